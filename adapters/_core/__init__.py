@@ -1,0 +1,1 @@
+"""The contract, and the few tools that every other layer shares."""

@@ -1,0 +1,166 @@
+"""The contract between a model framework and the trainer."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from adapters._core.trees import conform
+
+
+class OutputStates(NamedTuple):
+    """What one call of a module gives.
+
+    Args:
+        preds: The module's output, in any structure.
+        params: What the optimizer trains, or None if there is none.
+        states: All else that a call carries forward, or None if there is none.
+    """
+
+    preds: Any
+    params: Any
+    states: Any
+
+
+class Adapter(ABC):
+    """A module from any framework, seen as two pure functions.
+
+    `init` and `apply` are required. The other methods have defaults, and add detail.
+    """
+
+    @abstractmethod
+    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+        """Return a function of the module's inputs that gives its starting params and states.
+
+        Args:
+            rng: A JAX key, typed or raw. A module that already has weights keeps them.
+        """
+
+    @abstractmethod
+    def apply(
+        self, params: Any, states: Any, training: bool, rng: jax.Array
+    ) -> Callable[..., OutputStates]:
+        """Return a function of the module's inputs that calls it once.
+
+        Args:
+            params: Trainable weights, in the structure that `init` gave.
+            states: States; the result has new ones of the same structure and dtypes.
+            training: Whether dropout, BatchNorm and the like are in training mode.
+            rng: A JAX key, typed or raw.
+        """
+
+    def to_module(self, params: Any, states: Any) -> Any:
+        """Return the framework's own object with these weights; by default, a callable.
+
+        Args:
+            params: Trainable weights.
+            states: States.
+        """
+        return BoundModule(self, params, states)
+
+    def initial_weights(self) -> tuple[Any, Any] | None:
+        """Return `(params, states)` if the module has them without seeing data, else None."""
+        return None
+
+    def input_signature(self) -> inspect.Signature | None:
+        """Return the module's data arguments, so that a dict of inputs can be bound by name."""
+        return None
+
+    def layer_path(self, state_path: str) -> str:
+        """Return a state's path as if it stood among the params of its layer, for `freeze`.
+
+        Args:
+            state_path: The path of a leaf of `states`.
+        """
+        return state_path
+
+    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
+        """Return a function of the inputs that gives each layer's output by path, for `summary`.
+
+        Args:
+            params: Trainable weights.
+            states: States.
+        """
+        return lambda *args, **kwargs: {}
+
+    def _starting_from(self, params: Any, states: Any) -> "Adapter":
+        """This module, starting from the given weights where they are not None."""
+        return Preset(self, params, states)
+
+
+class Wrapper(Adapter):
+    """An adapter that leaves all to another one, for subclasses to change a part."""
+
+    def __init__(self, inner: Adapter) -> None:
+        self.inner = inner
+
+    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+        return self.inner.init(rng)
+
+    def apply(
+        self, params: Any, states: Any, training: bool, rng: jax.Array
+    ) -> Callable[..., OutputStates]:
+        return self.inner.apply(params, states, training, rng)
+
+    def to_module(self, params: Any, states: Any) -> Any:
+        return self.inner.to_module(params, states)
+
+    def initial_weights(self) -> tuple[Any, Any] | None:
+        return self.inner.initial_weights()
+
+    def input_signature(self) -> inspect.Signature | None:
+        return self.inner.input_signature()
+
+    def layer_path(self, state_path: str) -> str:
+        return self.inner.layer_path(state_path)
+
+    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
+        return self.inner.layer_outputs(params, states)
+
+    @property
+    def stages(self) -> dict[str, Adapter]:
+        """The stages of a wrapped chain."""
+        return self.inner.stages  # type: ignore[attr-defined]
+
+
+class Preset(Wrapper):
+    """An adapter whose `init` gives weights that the user chose."""
+
+    def __init__(self, inner: Adapter, params: Any, states: Any) -> None:
+        super().__init__(inner)
+        self._given = params, states
+
+    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+        def call(*args: Any, **kwargs: Any) -> OutputStates:
+            preds, params, states = self.inner.init(rng)(*args, **kwargs)
+            return OutputStates(preds, *self._replace(params, states))
+
+        return call
+
+    def initial_weights(self) -> tuple[Any, Any] | None:
+        own = self.inner.initial_weights()
+        return self._given if own is None else self._replace(*own)
+
+    def _replace(self, params: Any, states: Any) -> tuple[Any, Any]:
+        given_params, given_states = self._given
+        return (
+            params if given_params is None else conform("params", given_params, params),
+            states if given_states is None else conform("states", given_states, states),
+        )
+
+
+class BoundModule:
+    """An adapter with its weights: call it on inputs, or wrap it in a new `Model`."""
+
+    def __init__(self, adapter: Adapter, params: Any, states: Any) -> None:
+        self.adapter, self.params, self.states = adapter, params, states
+
+    def __call__(
+        self, *args: Any, training: bool = False, rng: jax.Array | None = None, **kwargs: Any
+    ) -> Any:
+        if rng is None and training:
+            raise TypeError("training=True needs a key too: pass rng=jax.random.key(...).")
+        rng = jax.random.key(0) if rng is None else rng
+        return self.adapter.apply(self.params, self.states, training, rng)(*args, **kwargs).preds

@@ -1,0 +1,76 @@
+"""Errors, warnings and the wording that they share."""
+
+import difflib
+import importlib
+import numbers
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType, ModuleType
+from typing import Any
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class NonFiniteError(FloatingPointError):
+    """Training met a NaN or an infinity.
+
+    Args:
+        message: What was not finite, and where it came from.
+        step: The value of `model.step` at which it happened; kept as the attribute `step`.
+    """
+
+    def __init__(self, message: str, step: int | None = None) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+def listing(names: Iterable[Any], limit: int = 25) -> str:
+    """Join names for a message, cutting a long list short."""
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest if shown else "none"
+
+
+def suggestion(name: Any, choices: Iterable[Any]) -> str:
+    """Return " Did you mean ...?" when one choice is spelled nearly like `name`."""
+    close = difflib.get_close_matches(str(name), [str(choice) for choice in choices], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def check_choice(argument: str, value: Any, choices: Iterable[Any]) -> None:
+    """Raise unless `value` is one of `choices`."""
+    choices = list(choices)
+    if value not in choices:
+        raise ValueError(
+            f"{argument}={value!r} is not a valid choice.{suggestion(value, choices)} "
+            f"Choose from: {listing(choices)}."
+        )
+
+
+def check_count(argument: str, value: Any, minimum: int = 1) -> int:
+    """Return `value` as an int, or raise if it is not a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{argument} must be an integer of at least {minimum}, got {value!r}.")
+    return int(value)
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module}, which does not import ({error}). "
+            f'Install it with: pip install "jax-adapters[{extra}]"'
+        ) from error
+
+
+def warn(message: str) -> None:
+    """Warn from the first line of the call stack that lies outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,0 +1,87 @@
+"""Losses and metrics that a module reports from inside its call."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from adapters._core.paths import unused_name
+
+
+class Extras(NamedTuple):
+    """What one call added, by name."""
+
+    losses: dict[str, jax.Array]
+    metrics: dict[str, jax.Array]
+
+
+class _Open(threading.local):
+    extras: Extras | None = None
+    trace: Any = None
+
+
+_open = _Open()
+# Part of JAX's cache key. A jitted function that was traced outside a model, where add_loss
+# does nothing, is traced again inside one, so that its loss cannot vanish unnoticed.
+_collecting = jax.make_user_context(False)
+
+
+@contextlib.contextmanager
+def collect() -> Iterator[Extras]:
+    """Gather what is added in this block. Open it inside any transform that wraps the module."""
+    before = _open.extras, _open.trace
+    _open.extras, _open.trace = Extras({}, {}), get_opaque_trace_state()
+    try:
+        with _collecting(True):
+            yield _open.extras
+    finally:
+        _open.extras, _open.trace = before
+
+
+def pass_on(extras: Extras) -> None:
+    """Add again, outside a transform, what was collected inside it and returned from it."""
+    for name, value in extras.losses.items():
+        add_loss(name, value)
+    for name, value in extras.metrics.items():
+        add_metric(name, value)
+
+
+def add_loss(name: str, value: Any) -> None:
+    """Add a term to the loss, from inside a module of any backend.
+
+    Outside a model this does nothing, so the module still works on its own.
+
+    Args:
+        name: The term's key in the logs. A name used again becomes `name_1`, `name_2`, ...
+        value: One value per row, which sample weights apply to, or a scalar: the batch's mean.
+    """
+    _add("add_loss", name, value)
+
+
+def add_metric(name: str, value: Any) -> None:
+    """Log a running average, from inside a module of any backend.
+
+    Args:
+        name: Its key in the logs. A name used again becomes `name_1`, `name_2`, ...
+        value: One value per row, which sample weights apply to, or a scalar: the batch's mean.
+    """
+    _add("add_metric", name, value)
+
+
+def _add(call: str, name: str, value: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{call} takes a name first, got {name!r}. Write {call}('name', value).")
+    if _open.extras is None:
+        return
+    if get_opaque_trace_state() != _open.trace:
+        raise RuntimeError(
+            f"{call}({name!r}, ...) was called inside a JAX transform (jit, vmap, scan, cond, "
+            "remat or grad) within the module, from where its value would leak a tracer. "
+            f"Return the value from the transformed function and call {call} outside it."
+        )
+    added = _open.extras.losses if call == "add_loss" else _open.extras.metrics
+    added[unused_name(name, added)] = jnp.asarray(value)

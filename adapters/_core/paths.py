@@ -1,0 +1,85 @@
+"""Names for the leaves of a pytree, and the globs that select them."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from adapters._core.errors import listing, suggestion
+
+
+def join(*parts: Any) -> str:
+    """Join the parts of a path, leaving out empty ones."""
+    return "/".join(text for text in map(str, parts) if text)
+
+
+def snake_case(name: str) -> str:
+    """`MeanSquaredError` gives `mean_squared_error`; `MLPBlock` gives `mlp_block`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def unused_name(name: str, taken: Iterable[str], separator: str = "_") -> str:
+    """The first of `name`, `name_1`, `name_2`, ... that is not taken."""
+    candidate, count = name, 0
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}{separator}{count}"
+    return candidate
+
+
+def by_path(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves of `tree`, in pytree order, keyed by path."""
+    leaves: dict[str, Any] = {}
+    for keys, leaf in jax.tree.flatten_with_path(tree)[0]:
+        path = join(prefix, jax.tree_util.keystr(keys, simple=True, separator="/"))
+        # {"a/b": x, "a": {"b": y}} spells one path twice, and both leaves must survive.
+        leaves[unused_name(path, leaves, "#")] = leaf
+    return leaves
+
+
+def map_by_path(f: Callable[[str, Any], Any], tree: Any, prefix: str = "") -> Any:
+    """Replace each leaf of `tree` with `f(path, leaf)`."""
+    leaves = [f(path, leaf) for path, leaf in by_path(tree, prefix).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def replace_by_path(tree: Any, leaves: Mapping[str, Any], prefix: str = "") -> Any:
+    """`tree`, with the given leaves in place of its own."""
+    return map_by_path(leaves.get, tree, prefix)
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Whether a glob names this path or a layer above it. `*` also crosses `/`."""
+    pattern = pattern.rstrip("/")
+    return (
+        path == pattern
+        or fnmatch.fnmatchcase(path, pattern)
+        or fnmatch.fnmatchcase(path, pattern + "/*")
+    )
+
+
+def first_matches(argument: str, patterns: Sequence[str], paths: Sequence[str]) -> dict[str, str]:
+    """Give each path its first matching pattern. A pattern that gets no path is an error."""
+    owners: dict[str, str] = {}
+    for pattern in patterns:
+        found = require_match(argument, pattern, paths)
+        if all(path in owners for path in found):
+            raise ValueError(
+                f"{argument} pattern {pattern!r} has no effect: earlier patterns take all of "
+                f"{listing(found)}. The first match wins, so put narrow patterns first."
+            )
+        owners = dict.fromkeys(found, pattern) | owners
+    return owners
+
+
+def require_match(argument: str, pattern: str, paths: Sequence[str]) -> list[str]:
+    """The paths that a glob selects, of which there must be at least one."""
+    found = [path for path in paths if matches(pattern, path)]
+    if not found:
+        raise ValueError(
+            f"{argument} pattern {pattern!r} matches nothing.{suggestion(pattern, paths)} "
+            f"The paths are: {listing(paths)}."
+        )
+    return found

@@ -1,0 +1,65 @@
+"""Running sums that stay exact in 32 bits.
+
+A float32 stops counting at 2**24, and JAX has no 64-bit types by default. So each sum is a
+pair whose second part holds what the first one rounded away: about 48 bits in all. The leaves
+of a pytree share one vector, which keeps a step to a single small kernel.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def zeros(like: Any) -> np.ndarray:
+    """Empty sums for a pytree of arrays or shapes."""
+    size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(like))
+    return np.zeros((2, size), jnp.result_type(float))
+
+
+def add(sums: Any, tree: Any) -> jax.Array:
+    """Add one batch's values."""
+    leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)]
+    if not leaves:
+        return sums
+    value = jnp.concatenate([leaf.astype(sums.dtype) for leaf in leaves])
+    high, low = sums[0], sums[1]
+    if any(_may_round(leaf) for leaf in leaves):
+        low = low + jnp.concatenate([_rounded_away(leaf, sums.dtype) for leaf in leaves])
+    total = high + value
+    taken = total - high
+    low = low + ((high - (total - taken)) + (value - taken))
+    low = jnp.where(jnp.isfinite(total), low, 0)  # An infinite sum stays infinite, not NaN.
+    high = total + low
+    return jnp.stack([high, jnp.where(jnp.isfinite(total), low - (high - total), 0)])
+
+
+def read(sums: Any, like: Any) -> Any:
+    """The totals in the structure of `like`: float64 if `sums` is a NumPy array."""
+    if isinstance(sums, np.ndarray):
+        sums = sums.astype(np.float64)
+    flat, start = sums[0] + sums[1], 0
+    leaves, structure = jax.tree.flatten(like)
+    totals = []
+    for leaf in leaves:
+        stop = start + math.prod(leaf.shape)
+        totals.append(flat[start:stop].reshape(leaf.shape))
+        start = stop
+    return jax.tree.unflatten(structure, totals)
+
+
+def ratio(total: Any, weight: Any) -> Any:
+    """`total / weight`, or 0 where there is no weight; for NumPy and JAX arrays alike."""
+    return total / (weight + (weight == 0)) * (weight != 0)
+
+
+def _may_round(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.integer)
+
+
+def _rounded_away(leaf: jax.Array, dtype: Any) -> jax.Array:
+    if not _may_round(leaf):
+        return jnp.zeros(leaf.shape, dtype)
+    return (leaf - leaf.astype(dtype).astype(leaf.dtype)).astype(dtype)

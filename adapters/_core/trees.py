@@ -1,0 +1,117 @@
+"""Small operations on arrays, keys and pytrees of them."""
+
+import math
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adapters._core.errors import listing
+from adapters._core.paths import by_path, replace_by_path
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is a NumPy or JAX array."""
+    return isinstance(value, jax.Array | np.ndarray)
+
+
+def is_float(array: Any) -> bool:
+    """Whether an array holds real floating-point numbers, bfloat16 included."""
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def is_key(array: Any) -> bool:
+    """Whether an array holds typed random keys."""
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def as_key(rng: Any) -> jax.Array:
+    """A typed key from a typed or raw one."""
+    if is_key(rng):
+        return rng
+    if not is_array(rng):
+        raise TypeError(f"rng must be a JAX key, such as jax.random.key(0), got {rng!r}.")
+    return jax.random.wrap_key_data(rng)
+
+
+def named_key(rng: Any, name: str) -> jax.Array:
+    """The key of one named stream, which does not depend on what other streams exist."""
+    return jax.random.fold_in(as_key(rng), np.uint32(zlib.crc32(name.encode())))
+
+
+def strong(value: Any) -> jax.Array:
+    """A JAX array that is not weakly typed: a weak one would retrace when it turns strong."""
+    array = jnp.asarray(value)
+    return (
+        jax.lax.convert_element_type(array, array.dtype) if jax.typeof(array).weak_type else array
+    )
+
+
+def or_none(tree: Any) -> Any:
+    """`tree`, or None when it has no leaves."""
+    return tree if jax.tree.leaves(tree) else None
+
+
+def shapes_of(tree: Any) -> Any:
+    """The shape and dtype of each leaf."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def nbytes(tree: Any) -> int:
+    """The size of all leaves, which may be shapes alone."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def cast_floats(tree: Any, dtype: Any) -> Any:
+    """Cast the floating-point leaves and leave the rest."""
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
+
+
+def widen(tree: Any) -> Any:
+    """Raise floating-point leaves of under 32 bits to float32."""
+
+    def one(leaf: Any) -> Any:
+        return leaf.astype(jnp.float32) if is_float(leaf) and leaf.dtype.itemsize < 4 else leaf
+
+    return jax.tree.map(one, tree)
+
+
+def cast_like(new: Any, old: Any) -> Any:
+    """Give each leaf of `new` the dtype that it has in `old`."""
+
+    def one(leaf: Any, before: Any) -> Any:
+        return leaf if is_key(leaf) else strong(leaf).astype(jnp.result_type(before))
+
+    return jax.tree.map(one, new, old)
+
+
+def select(condition: Any, new: Any, old: Any) -> Any:
+    """`new` where a scalar condition holds, else `old`. Untouched leaves cost nothing."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+
+
+def all_finite(tree: Any) -> jax.Array:
+    """Whether no leaf holds a NaN or an infinity."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], dtype=bool).all()
+
+
+def conform(what: str, given: Any, template: Any) -> Any:
+    """Put the leaves of `given` in the structure of `template`, checking each path and shape."""
+    new, old = by_path(given), by_path(template)
+    if new.keys() != old.keys():
+        raise ValueError(
+            f"The given {what} do not fit the module. "
+            f"Missing: {listing(path for path in old if path not in new)}. "
+            f"Unexpected: {listing(path for path in new if path not in old)}. "
+            f"Pass a pytree with the paths of model.{what}."
+        )
+    for path, leaf in new.items():
+        if np.shape(leaf) != old[path].shape:
+            raise ValueError(
+                f"The given {what} have shape {np.shape(leaf)} at {path!r}, "
+                f"but the module needs {old[path].shape}."
+            )
+    return replace_by_path(template, {path: strong(leaf) for path, leaf in new.items()})

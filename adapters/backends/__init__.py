@@ -1,0 +1,19 @@
+"""One adapter for each framework. A framework is imported only when its module is wrapped."""
+
+from adapters._core.registry import register_deferred
+
+for _type, _adapter in {
+    "flax.linen.Module": "linen.LinenAdapter",
+    "flax.nnx.Module": "nnx.NNXAdapter",
+    "haiku.Transformed": "haiku.HaikuAdapter",
+    "haiku.TransformedWithState": "haiku.HaikuAdapter",
+    "equinox.Module": "equinox.EquinoxAdapter",
+    "treex.Module": "treex.TreexAdapter",
+    "keras.Layer": "keras.KerasAdapter",
+    "adapters.nn.Module": "module.ModuleAdapter",
+    "builtins.tuple": "function.adapt_pair",
+    "builtins.object": "function.adapt_function",
+}.items():
+    register_deferred(_type, f"{__name__}.{_adapter}")
+
+__all__: list[str] = []

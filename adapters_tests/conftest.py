@@ -1,0 +1,68 @@
+"""Chooses which backends a run covers.
+
+`--backend linen --backend nnx` runs the tests of those backends, and `--backend core` the ones
+that need no framework. A chosen backend that does not import fails the run. With no option, the
+run covers whatever is installed.
+"""
+
+import importlib.util
+import os
+
+import pytest
+
+from adapters_tests import zoo
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+# These need a process or packages of their own, so they run only when named.
+collect_ignore = ["distributed", "loaders"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=list(zoo.PACKAGES))
+
+
+def chosen(config):
+    installed = [
+        name for name, package in zoo.PACKAGES.items() if importlib.util.find_spec(package)
+    ]
+    return config.getoption("--backend") or installed
+
+
+def pytest_sessionstart(session):
+    for name in zoo.families(chosen(session.config)):
+        zoo.load(name)
+
+
+def pytest_generate_tests(metafunc):
+    if "family" in metafunc.fixturenames:
+        metafunc.parametrize("family", zoo.families(chosen(metafunc.config)), indirect=True)
+
+
+@pytest.fixture
+def family(request):
+    """The module of `adapters_tests.zoo` for each chosen kind of model."""
+    return zoo.load(request.param)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file called `test_linen.py` or `test_linen_*.py` imports linen, and so on."""
+    words = collection_path.stem.split("_")
+    if words[0] == "test" and words[1] in zoo.PACKAGES and words[1] not in chosen(config):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    backends = set(chosen(config))
+
+    def wanted(item):
+        if "family" in item.fixturenames:
+            return bool(zoo.families(backends))
+        if marker := item.get_closest_marker("backend"):
+            return set(marker.args) <= backends
+        own = item.path.stem.split("_")[1]
+        return (own if own in zoo.PACKAGES else "core") in backends
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)

@@ -1,0 +1,40 @@
+"""The same small models, written natively in each framework.
+
+Each module here is a "family", and has:
+
+- `classifier(dropout=0.0)`: 4 features -> dense 8 without bias -> BatchNorm -> relu -> dropout ->
+  dense 3. Two calls give the same model, and `Model(classifier())` needs no other argument.
+- `BODY`: globs for the first dense layer and the BatchNorm.
+- `dropper()`: dropout at rate 0.5 and nothing else.
+- `reporter()`: dense 3 on 4 features, which adds the loss "activity" and the metric "size":
+  per row, the mean of its squared outputs and of its absolute outputs.
+- `hand_written(params, states, batches, optimizer)`: trains `classifier()` on integer-label
+  cross-entropy in the framework's own way, from the given start, without this library. It
+  returns a function that predicts with the result.
+- `call_native(module, x)`: predicts with what `to_module()` gave, in the framework's own way.
+- `CASES`: name -> a function giving `(module, inputs)`, for the table of contract tests.
+"""
+
+import importlib
+
+PACKAGES = {
+    "core": "jax",
+    "linen": "flax",
+    "nnx": "flax",
+    "haiku": "haiku",
+    "equinox": "equinox",
+    "treex": "treex",
+    "keras": "keras",
+}
+
+
+def families(backends):
+    return [
+        name
+        for backend in backends
+        for name in (("function", "module") if backend == "core" else (backend,))
+    ]
+
+
+def load(name):
+    return importlib.import_module(f"{__name__}.{name}")

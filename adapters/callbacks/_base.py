@@ -1,0 +1,192 @@
+"""The base class of callbacks."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+Logs = dict[str, Any]
+
+
+class Callback:
+    """Code that runs at set points of `fit`, `evaluate` and `predict`.
+
+    Subclass it and write the hooks that you need. Epochs and batches count from 0. Writing a
+    per-batch hook makes the loop return to Python after every batch, which slows small models.
+
+    Attributes:
+        model: The `Model` that is running. Set `self.model.stop_training = True` to end `fit`.
+        params: The call's `epochs`, `steps` (None if unknown) and `verbose`; also
+            `resumed=True` when `fit` carries on from a checkpoint.
+    """
+
+    model: Any = None
+    params: dict[str, Any]
+    _idle: tuple[Callable[..., None], ...] = ()
+    """Per-batch hooks of the class that have nothing to do, given this instance's arguments."""
+
+    def set_model(self, model: Any) -> None:
+        """Receive the model, before any hook.
+
+        Args:
+            model: Kept as `self.model`.
+        """
+        self.model = model
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Receive the call's settings, before any hook.
+
+        Args:
+            params: Kept as `self.params`.
+        """
+        self.params = params
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Run when `fit` starts.
+
+        Args:
+            logs: Empty.
+        """
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        """Run when `fit` ends without an exception.
+
+        Args:
+            logs: The last epoch's figures.
+        """
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        """Run before an epoch, and again if it is resumed midway.
+
+        Args:
+            epoch: The epoch's index.
+            logs: Empty.
+        """
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        """Run after an epoch and its validation.
+
+        Args:
+            epoch: The epoch's index.
+            logs: Its figures. Keys that you add reach later callbacks and the history.
+        """
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Run before a training batch; by default, call `on_batch_begin`.
+
+        Args:
+            batch: The batch's index in this pass over the data.
+            logs: Empty.
+        """
+        self.on_batch_begin(batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Run after a training batch; by default, call `on_batch_end`.
+
+        Args:
+            batch: The batch's index in this pass over the data.
+            logs: The epoch's figures so far.
+        """
+        self.on_batch_end(batch, logs)
+
+    def on_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Another name for `on_train_batch_begin`.
+
+        Args:
+            batch: The batch's index in this pass over the data.
+            logs: Empty.
+        """
+
+    def on_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Another name for `on_train_batch_end`.
+
+        Args:
+            batch: The batch's index in this pass over the data.
+            logs: The epoch's figures so far.
+        """
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        """Run when `evaluate` or a validation starts.
+
+        Args:
+            logs: Empty.
+        """
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        """Run when `evaluate` or a validation ends.
+
+        Args:
+            logs: Its figures.
+        """
+
+    def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Run before a batch of `evaluate` or of a validation.
+
+        Args:
+            batch: The batch's index in this pass over the data.
+            logs: Empty.
+        """
+
+    def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Run after a batch of `evaluate` or of a validation.
+
+        Args:
+            batch: The batch's index in this pass over the data.
+            logs: The figures so far.
+        """
+
+    def on_predict_begin(self, logs: Logs | None = None) -> None:
+        """Run when `predict` starts.
+
+        Args:
+            logs: Empty.
+        """
+
+    def on_predict_end(self, logs: Logs | None = None) -> None:
+        """Run when `predict` ends.
+
+        Args:
+            logs: Empty.
+        """
+
+    def on_predict_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Run before a batch of `predict`.
+
+        Args:
+            batch: The batch's index in this pass over the data.
+            logs: Empty.
+        """
+
+    def on_predict_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Run after a batch of `predict`.
+
+        Args:
+            batch: The batch's index in this pass over the data.
+            logs: The batch's predictions, under `outputs`.
+        """
+
+    def get_state(self) -> dict[str, Any]:
+        """Return a snapshot of what a resumed `fit` needs to carry on.
+
+        It may nest dicts with string keys, lists, numbers, strings, None and arrays.
+        """
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Carry on from a checkpoint; a resumed `fit` calls this after `on_train_begin`.
+
+        Args:
+            state: What `get_state` gave.
+        """
+
+    def _close(self) -> None:
+        """Release files. Unlike `on_train_end`, this is also called after an exception."""
+
+
+HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+def scalar(value: Any) -> float | None:
+    """A logged value as a float, or None if it is not one number."""
+    if isinstance(value, float | numbers.Real) or getattr(value, "shape", None) == ():
+        return float(value)
+    return None

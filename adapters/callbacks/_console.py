@@ -1,0 +1,107 @@
+"""Standard output: whole lines, and one unfinished line that is drawn over and over.
+
+A carriage return is the only control character used, since notebooks understand it too.
+"""
+
+import os
+import sys
+from typing import Any
+
+import jax
+
+_drawn = 0
+"""The width of the unfinished line."""
+
+
+def is_first_process() -> bool:
+    """Whether this is the one process that prints and writes logs."""
+    return jax.process_index() == 0
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with its control characters spelled out, apart from those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
+def is_live() -> bool:
+    """Whether a line can be redrawn: in a terminal or a notebook, but not in a log file."""
+    return _in_notebook(sys.stdout) or (
+        hasattr(sys.stdout, "isatty") and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    )
+
+
+def can_show(text: str) -> bool:
+    """Whether the output's encoding has these characters."""
+    return _encodable(text) == text
+
+
+def columns() -> int:
+    """How wide the unfinished line may be. One that wrapped could not be drawn over."""
+    if _in_notebook(sys.stdout):
+        return 110
+    try:
+        return (os.get_terminal_size(sys.stdout.fileno()).columns or 80) - 1
+    except (AttributeError, OSError, ValueError):
+        return 79
+
+
+def width(text: str) -> int:
+    """The number of terminal cells that `text` takes."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def draw(line: str) -> None:
+    """Replace the unfinished line."""
+    global _drawn
+    line, room = _encodable(printable(line)), columns()
+    line = line[:room]
+    while width(line) > room:
+        line = line[:-1]
+    size = width(line)
+    _write("\r" + line + " " * (min(_drawn, room) - size))
+    _drawn = size
+
+
+def erase() -> None:
+    """Remove the unfinished line."""
+    if _drawn:
+        _write(_eraser())
+
+
+def say(line: str) -> None:
+    """Print a whole line, in place of the unfinished one."""
+    if is_first_process():
+        _write(_eraser() + _encodable(printable(line)) + "\n")
+
+
+def _eraser() -> str:
+    global _drawn
+    size, _drawn = _drawn, 0
+    return "\r" + " " * min(size, columns()) + "\r" if size else ""
+
+
+def _encodable(text: str) -> str:
+    if text.isascii():
+        return text
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _in_notebook(stream: Any) -> bool:
+    kernel = sys.modules.get("ipykernel.iostream")
+    return kernel is not None and isinstance(stream, kernel.OutStream)
+
+
+def _write(text: str) -> None:
+    stream = sys.stdout
+    if stream is None:
+        return
+    stream.write(text)
+    if not _in_notebook(stream):  # A kernel flushes on a timer; doing it here waits on a thread.
+        stream.flush()

@@ -1,0 +1,106 @@
+"""The callbacks of one call, addressed as one."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from adapters.callbacks._base import HOOKS, Callback
+
+_ALIASES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
+
+
+class CallbackList:
+    """Checks what was passed as `callbacks=`, and gives each its model and params.
+
+    An object that is not a `Callback` is accepted if it has a hook, and may lack the rest.
+    """
+
+    def __init__(self, callbacks: Any, model: Any, params: dict[str, Any]) -> None:
+        self.callbacks = _as_list(callbacks)
+        self.call("set_model", model)
+        self.call("set_params", params)
+
+    def call(self, hook: str, *args: Any) -> None:
+        """Call one hook of every callback, in order."""
+        for callback in self.callbacks:
+            method = getattr(callback, hook, None)
+            if method is None and hook in _ALIASES:
+                method = getattr(callback, _ALIASES[hook], None)
+            if method is not None:
+                method(*args)
+
+    def wants_batches(self, kind: str) -> bool:
+        """Whether any callback has work to do at each batch of "train", "test" or "predict"."""
+        if not self.callbacks:
+            return False
+        hooks = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
+        hooks += [_ALIASES[hook] for hook in hooks if hook in _ALIASES]
+        return any(_overrides(callback, hook) for callback in self.callbacks for hook in hooks)
+
+    def get_state(self) -> dict[str, Any]:
+        """The states of the callbacks, in a list for each class name."""
+        return {
+            name: [_state_of(callback) for callback in group]
+            for name, group in self._by_class().items()
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Hand each callback its state, if it has one."""
+        for name, group in self._by_class().items():
+            for callback, own in zip(group, state.get(name, ()), strict=False):
+                if own and hasattr(callback, "set_state"):
+                    callback.set_state(own)
+
+    def close(self) -> None:
+        """Let every callback release what it holds, even if one of them fails to."""
+        if not self.callbacks:
+            return
+        with contextlib.ExitStack() as stack:
+            for callback in self.callbacks:
+                if isinstance(callback, Callback):
+                    stack.callback(callback._close)
+
+    def _by_class(self) -> dict[str, list[Any]]:
+        groups: dict[str, list[Any]] = {}
+        for callback in self.callbacks:
+            groups.setdefault(type(callback).__name__, []).append(callback)
+        return groups
+
+
+def _has_hooks(value: Any) -> bool:
+    return isinstance(value, Callback) or any(hasattr(value, hook) for hook in HOOKS)
+
+
+def _as_list(callbacks: Any) -> list[Any]:
+    if callbacks is None:
+        return []
+    several = isinstance(callbacks, Iterable) and not isinstance(callbacks, str | Mapping)
+    found = list(callbacks) if several and not _has_hooks(callbacks) else [callbacks]
+    for callback in found:
+        if isinstance(callback, type):
+            name = callback.__name__
+            raise TypeError(f"callbacks got the class {name}, not an instance. Pass {name}(...).")
+        if not _has_hooks(callback):
+            fix = (
+                "Wrap a function: adapters.callbacks.LambdaCallback(on_epoch_end=function)."
+                if callable(callback)
+                else "Pass a list of adapters.callbacks.Callback objects."
+            )
+            raise TypeError(f"callbacks got {callback!r}, which is not a callback. {fix}")
+    return found
+
+
+def _overrides(callback: Any, hook: str) -> bool:
+    method = getattr(callback, hook, None)
+    function = getattr(method, "__func__", method)
+    return function not in (None, getattr(Callback, hook), *getattr(callback, "_idle", ()))
+
+
+def _state_of(callback: Any) -> dict[str, Any]:
+    state = callback.get_state() if hasattr(callback, "get_state") else {}
+    if not isinstance(state, dict):
+        raise TypeError(
+            f"{type(callback).__name__}.get_state() must return a dict, got {state!r}. "
+            'Return, for example, {"count": self.count}.'
+        )
+    return state

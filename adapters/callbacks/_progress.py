@@ -1,0 +1,168 @@
+"""The progress bar, and the line that each epoch leaves behind."""
+
+import math
+from time import perf_counter
+from typing import Any
+
+from adapters._core.errors import check_choice
+from adapters.callbacks import _console as console
+from adapters.callbacks._base import Logs, scalar
+
+_REDRAW_SECONDS = 0.1
+_QUIET_PREDICT_SECONDS = 1.0
+# A first epoch that is shorter may be mostly compilation, and says little about the rest.
+_TELLING_FIRST_EPOCH_SECONDS = 30.0
+_BAR_CELLS = 12
+_TITLES = {"train": "Train", "test": "Evaluate", "predict": "Predict"}
+
+
+class Progress:
+    """Shows one call of `fit`, `evaluate` or `predict`.
+
+    Args:
+        verbose: 0 for nothing, 2 for a line an epoch, 1 for a bar as well where it can be
+            redrawn. "auto" is 1, but keeps a short or logged `predict` quiet.
+        kind: "train", "test" or "predict".
+        epochs: The number of the last epoch, when training.
+    """
+
+    def __init__(self, verbose: Any, kind: str, epochs: int | None = None) -> None:
+        check_choice("verbose", verbose, ("auto", 0, 1, 2))
+        self._kind, self._epochs = kind, epochs
+        self._speaks = verbose != 0
+        self._shy = verbose == "auto" and kind == "predict"
+        # None until it matters: asking the terminal would show in a prediction of one row.
+        self._live: bool | None = None if verbose in ("auto", 1) else False
+        self._drew = False
+        self._next_draw = math.inf
+        self._finished = 0
+        self._ended: float | None = None
+        self._epoch_seconds: float | None = None
+
+    def start(self, epoch: int | None, steps: int | None, done: int = 0) -> None:
+        """Begin a pass of `steps` batches, of which a resumed run has already `done` some."""
+        self._epoch, self._steps, self._skipped = epoch, steps, done
+        self._started = perf_counter()
+        self._first_update: tuple[float, int] | None = None
+        if self._live is False:
+            return
+        self._next_draw = self._started + (_QUIET_PREDICT_SECONDS if self._shy else _REDRAW_SECONDS)
+        if not (self._shy or self._finished) and self._is_live():
+            self._draw(done, [])  # Something to see while the step compiles.
+
+    def due(self) -> bool:
+        """Whether the bar wants an `update`."""
+        return perf_counter() >= self._next_draw and self._is_live()
+
+    def update(self, done: int, logs: Logs | None) -> None:
+        """Redraw the bar."""
+        if not self._is_live():
+            return
+        now, pace = perf_counter(), []
+        self._next_draw = now + _REDRAW_SECONDS
+        # The pace is taken from the first update on, which leaves compilation out.
+        since, before = self._first_update = self._first_update or (now, done)
+        if self._finished:
+            since, before = self._started, self._skipped
+        if done > before and now > since:
+            step_seconds = (now - since) / (done - before)
+            pace.append(_rate(step_seconds))
+            if self._steps:
+                later = self._epochs_left() * (self._epoch_seconds or self._steps * step_seconds)
+                pace.append(f"{_duration(max(self._steps - done, 0) * step_seconds + later)} left")
+        self._draw(done, pace + _figures(logs))
+
+    def finish(self, done: int, logs: Logs | None) -> None:
+        """End the pass, with a line that stays."""
+        self._next_draw = math.inf
+        if not self._speaks or (self._shy and not self._drew):
+            return
+        now = perf_counter()
+        seconds = now - self._started
+        parts = [self._title(), f"{done} step{'s' * (done != 1)}", _duration(seconds)]
+        if done > self._skipped:
+            parts.append(_rate(seconds / (done - self._skipped)))
+        if self._ended is not None:  # From end to end, so callbacks and checkpoints count.
+            last = now - self._ended
+            self._epoch_seconds = 0.7 * (self._epoch_seconds or last) + 0.3 * last
+        elif seconds >= _TELLING_FIRST_EPOCH_SECONDS and not self._skipped:
+            self._epoch_seconds = seconds
+        self._ended, self._finished = now, self._finished + 1
+        parts += _figures(logs)
+        if (left := self._epochs_left() * (self._epoch_seconds or 0)) >= 1:
+            parts.append(f"({_duration(left)} left)")
+        console.say("  ".join(parts))
+
+    def note(self, text: str) -> None:
+        """Print a line between the epochs' lines."""
+        if self._speaks:
+            console.say(text)
+
+    def close(self) -> None:
+        """Remove a bar that an exception left unfinished."""
+        self._next_draw = math.inf
+        if self._drew:
+            console.erase()
+
+    def _is_live(self) -> bool:
+        if self._live is None:
+            self._live = console.is_live() and console.is_first_process()
+        return self._live
+
+    def _epochs_left(self) -> int:
+        if self._epoch is None or self._epochs is None:
+            return 0
+        return max(self._epochs - self._epoch - 1, 0)
+
+    def _title(self) -> str:
+        if self._epoch is None:
+            return _TITLES[self._kind]
+        if self._epochs is None:
+            return f"Epoch {self._epoch + 1}"
+        return "Epoch " + f"{self._epoch + 1}/{self._epochs}".ljust(2 * len(str(self._epochs)) + 1)
+
+    def _draw(self, done: int, details: list[str]) -> None:
+        line, room = f"{self._title()}  ", console.columns()
+        if self._steps:
+            full, empty = "━─" if console.can_show("━─") else "=."
+            cells = min(_BAR_CELLS * done // self._steps, _BAR_CELLS)
+            if room >= 70:
+                line += (full * cells).ljust(_BAR_CELLS, empty) + " "
+            line += f"{done:>{len(str(self._steps))}}/{self._steps}"
+        else:
+            line += f"step {done}"
+        for detail in details:  # A figure that is cut short would read as another number.
+            if console.width(longer := f"{line}  {detail}") <= room:
+                line = longer
+        console.draw(line)
+        self._drew = True
+
+
+def _figures(logs: Logs | None) -> list[str]:
+    return [
+        f"{console.printable(str(key))}: {_number(key, number)}"
+        for key, value in (logs or {}).items()
+        if (number := scalar(value)) is not None
+    ]
+
+
+def _number(key: str, value: float) -> str:
+    if key == "skipped_steps":
+        return f"{value:.0f}"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
+
+
+def _rate(step_seconds: float) -> str:
+    if step_seconds >= 1:
+        return f"{step_seconds:.1f} s/step"
+    rate = 1 / max(step_seconds, 1e-9)
+    return f"{rate:.0f} steps/s" if rate >= 10 else f"{rate:.1f} steps/s"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"

@@ -1,0 +1,22 @@
+"""Named arrays on disk: saved models, checkpoints, foreign weights and exported functions."""
+
+from adapters._storage.checkpoints import CheckpointFolder
+from adapters._storage.container import DamagedFileError
+from adapters._storage.exporting import export
+from adapters._storage.importing import LoadReport, import_weights
+from adapters._storage.packing import pack, unpack
+from adapters._storage.reading import Saved, open_saved
+from adapters._storage.writing import save
+
+__all__ = [
+    "CheckpointFolder",
+    "DamagedFileError",
+    "LoadReport",
+    "Saved",
+    "export",
+    "import_weights",
+    "open_saved",
+    "pack",
+    "save",
+    "unpack",
+]

@@ -1,0 +1,189 @@
+"""A folder of numbered checkpoints that one run owns."""
+
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+
+from adapters._core.errors import check_count, listing, warn
+from adapters._storage import files, manifest, processes
+from adapters._storage.container import Container, DamagedFileError, damaged
+from adapters._storage.locks import Lock
+from adapters._storage.reading import Saved
+from adapters._storage.writing import Snapshot
+
+_NAME = re.compile(r"checkpoint-([0-9]{6,})(\.safetensors)?")
+_LOCK = ".adapters.lock"
+# A state may rightly be infinite: a running minimum starts there.
+_ALLOW_INFINITY = {"params": False, "ema_params": False, "states": True}
+
+
+class CheckpointFolder:
+    """Writes checkpoints in the background and keeps the newest. Use it in a `with` block.
+
+    With several processes, all of them must make the same calls.
+
+    Args:
+        directory: The folder, which is made if need be.
+        keep: How many whole checkpoints to keep.
+    """
+
+    def __init__(self, directory: files.PathLike, keep: int = 3) -> None:
+        self.directory = files.resolve(directory)
+        self._keep = check_count("keep", keep)
+        self._lock: Lock | None = None
+        self._writer: ThreadPoolExecutor | None = None
+        self._pending: Future[str | None] | None = None
+        self._whole: dict[str, bool] = {}
+
+    def __enter__(self) -> Self:
+        processes.on_first(self._acquire)
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="adapters-checkpoint")
+        self._whole = {}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.wait()
+        finally:
+            try:
+                if self._writer is not None:
+                    self._writer.shutdown()
+            finally:
+                if self._lock is not None:
+                    self._lock.release()
+                self._writer = self._lock = None
+
+    def latest(self) -> Saved | None:
+        """Return the newest whole checkpoint, or None if the folder has no checkpoints."""
+        self.wait()
+        names = processes.on_first(self._checkpoints)
+        for name in names:
+            try:
+                saved = self._verified(name)
+            except DamagedFileError as error:
+                self._whole[name] = False
+                warn(f"Passing over the checkpoint {name!r}. {error}")
+            else:
+                self._whole[name] = True
+                return saved
+        if names:
+            raise DamagedFileError(
+                f"Every checkpoint in '{self.directory}' is damaged: {listing(names)}. "
+                "Restore one from a copy. To start afresh, delete them or pass another folder."
+            )
+        return None
+
+    def write(self, arrays: Mapping[str, Any], meta: dict[str, Any]) -> None:
+        """Start writing the next checkpoint, once the one before is done.
+
+        Args:
+            arrays: As for `save`. JAX arrays among them must not be donated afterwards.
+            meta: As for `save`.
+        """
+        if self._writer is None:
+            raise RuntimeError("Write checkpoints inside `with CheckpointFolder(...) as folder:`.")
+        self.wait()
+        copies = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays.items()}
+        snapshot = Snapshot(copies, meta)
+        if processes.several():
+            if warning := self._write(snapshot, list(arrays)):
+                warn(warning)
+            return
+        if any((self.directory / n).is_dir() for n in self._checkpoints() if n not in self._whole):
+            # Verifying a folder computes on the devices, which only this thread may do.
+            self._surplus(self._keep - 1)
+        self._pending = self._writer.submit(self._write, snapshot, list(arrays))
+
+    def wait(self) -> None:
+        """Wait for the write in flight, and raise its error if it failed."""
+        if (pending := self._pending) is None:
+            return
+        pending.exception()  # An interrupt here leaves the write pending, to be awaited again.
+        self._pending = None
+        if warning := pending.result():
+            warn(warning)
+
+    def _acquire(self) -> None:
+        with files.explained(self.directory):
+            files.make_folder(self.directory)
+            try:
+                self._lock = Lock(self.directory / _LOCK)
+            except BlockingIOError:
+                raise RuntimeError(
+                    f"The checkpoint folder '{self.directory}' is in use by a live run. "
+                    "Stop that run, or pass another checkpoint_dir."
+                ) from None
+        if not self._lock.enforced:
+            warn(f"'{self.directory}' cannot be locked. Make sure that no other run uses it.")
+
+    def _write(self, snapshot: Snapshot, names: list[str]) -> str | None:
+        """Write and prune, or return the reason not to."""
+
+        def nonfinite() -> list[str]:
+            return [
+                name
+                for name in names
+                for group, allowed in _ALLOW_INFINITY.items()
+                if name.startswith(f"{group}/")
+                and snapshot.holds_nonfinite(name, allow_infinity=allowed)
+            ]
+
+        if spoiled := processes.on_first(nonfinite):
+            return (
+                f"No checkpoint was written, because {listing(spoiled, 5)} held values that are "
+                f"not finite. The earlier checkpoints in '{self.directory}' are kept."
+            )
+        number = processes.on_first(lambda: max(self._numbered().values(), default=0) + 1)
+        name = f"checkpoint-{number:06d}" + ("" if snapshot.is_folder else ".safetensors")
+        snapshot.write(self.directory / name)
+        self._whole[name] = True
+        surplus = self._surplus(self._keep)
+        processes.on_first(lambda: self._remove(surplus))
+        return None
+
+    def _numbered(self) -> dict[str, int]:
+        found = map(_NAME.fullmatch, os.listdir(self.directory))
+        return {match[0]: int(match[1]) for match in found if match}
+
+    def _checkpoints(self) -> list[str]:
+        """The names of our checkpoints, whole or not, newest first."""
+        numbers = self._numbered()
+        ours = [
+            name
+            for name in numbers
+            if (self.directory / name).is_file() or files.is_our_folder(self.directory / name)
+        ]
+        return sorted(ours, key=numbers.__getitem__, reverse=True)
+
+    def _verified(self, name: str) -> Saved:
+        def open_one() -> Saved:
+            path = self.directory / name
+            if path.is_file() and not manifest.has_manifest(Container(path)):
+                raise damaged(path, "it has no manifest")
+            return Saved(path)
+
+        saved = processes.on_all(open_one)
+        saved.verify()
+        return saved
+
+    def _surplus(self, keep: int) -> list[str]:
+        """The checkpoints that are older than the newest `keep` whole ones."""
+        names = processes.on_first(self._checkpoints)
+        while names and keep:
+            name = names.pop(0)
+            if name not in self._whole:
+                try:
+                    self._verified(name)
+                except (ValueError, OSError, ImportError):
+                    self._whole[name] = False
+            keep -= self._whole.setdefault(name, True)
+        return names
+
+    def _remove(self, names: list[str]) -> None:
+        for path in (self.directory / name for name in names):
+            if not path.is_symlink() and (path.is_dir() or manifest.opens_like_ours(path)):
+                files.remove(path)

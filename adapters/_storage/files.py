@@ -1,0 +1,173 @@
+"""Replacing a file or folder so that a kill at any moment leaves the old one or the new one."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from adapters._core.errors import listing
+from adapters._storage.locks import Lock
+
+PathLike = str | os.PathLike[str]
+
+# All that a saved folder holds.
+INDEX, SHARDS = "adapters.safetensors", "adapters.orbax"
+_STAGE = re.compile(r"\.adapters-[0-9a-f]{16}\.tmp")
+
+
+def resolve(path: PathLike) -> Path:
+    """An absolute path with no links, so that saving through a link keeps the link."""
+    text = os.fspath(path)
+    if not text or "://" in text:
+        raise ValueError(f"Expected a path on a local or mounted file system, got {text!r}.")
+    return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def is_our_folder(path: Path) -> bool:
+    """Whether this is a saved folder, whole or not."""
+    return (path / INDEX).is_file() or (path / SHARDS).is_dir()
+
+
+def set_aside(target: Path) -> Path:
+    """Where the old save waits while a folder is swapped, which takes two renames."""
+    digest = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
+    return target.with_name(f".adapters-{digest}.old")
+
+
+@contextlib.contextmanager
+def explained(target: Path) -> Iterator[None]:
+    """Make the system's errors name the user's path, not a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        message = f"Cannot write '{target}': {cause}. Earlier saves are unchanged."
+        raise OSError(*filter(None, (error.errno, message))) from error
+
+
+@contextlib.contextmanager
+def staged(target: Path, *, folder: bool = False) -> Iterator[Path]:
+    """Give a free path beside `target` to build its successor at, and clear it afterwards."""
+    _check_replaceable(target, folder)
+    make_folder(target.parent)
+    _clear_dead_stages(target.parent)
+    stage, lock = _new_stage(target.parent)
+    try:
+        yield stage / "new"
+    finally:
+        lock.release()
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def commit(new: Path, target: Path) -> None:
+    """Flush what was built at `new` to the disk and put it in the place of `target`."""
+    for path in (*new.rglob("*"), new):
+        _sync(path)
+    _check_replaceable(target, new.is_dir())
+    old = set_aside(target)
+    _finish_swap(old, target)
+    try:
+        if target.exists() and (target.is_dir() or new.is_dir()):
+            os.rename(target, old)
+        os.replace(new, target)
+        _sync(target.parent)
+    finally:
+        _finish_swap(old, target)
+
+
+def make_folder(path: Path) -> None:
+    """Make a folder and its parents."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise OSError(errno.ENOTDIR, f"'{path}' is a file, not a folder") from None
+
+
+def remove(path: Path) -> None:
+    """Delete a save, but nothing that someone else put in its folder."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    shutil.rmtree(path / SHARDS, ignore_errors=True)
+    (path / INDEX).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        path.rmdir()
+
+
+def _strangers(folder: Path) -> list[str]:
+    return sorted(set(os.listdir(folder)) - {INDEX, SHARDS}) if folder.is_dir() else []
+
+
+def _check_replaceable(target: Path, folder: bool) -> None:
+    if target.is_file() or not target.exists():
+        return
+    if not is_our_folder(target):
+        code, kind = (errno.EISDIR, "folder") if target.is_dir() else (errno.EEXIST, "special file")
+        raise OSError(
+            code,
+            f"it is a {kind} that Model.save did not write. "
+            "Pass the path of a file, such as 'model.safetensors'",
+        )
+    if not folder and (strangers := _strangers(target)):
+        raise OSError(
+            errno.EISDIR,
+            f"a file would replace this folder, which also holds {listing(strangers)}. "
+            "Move those away, or pass another path",
+        )
+
+
+def _finish_swap(old: Path, target: Path) -> None:
+    """Put the old save back if the new one did not arrive, and else delete it."""
+    if not old.exists():
+        return
+    if not target.exists():
+        os.rename(old, target)
+        return
+    for name in _strangers(old):
+        if target.is_dir() and not os.path.lexists(target / name):
+            os.rename(old / name, target / name)
+    remove(old)
+
+
+def _new_stage(parent: Path) -> tuple[Path, Lock]:
+    while True:
+        stage = parent / f".adapters-{secrets.token_hex(8)}.tmp"
+        stage.mkdir()
+        # Until it is locked, another save may take the stage for a dead one and clear it.
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+            lock = Lock(stage / "lock")
+            if (stage / "lock").exists():
+                return stage, lock
+            lock.release()
+
+
+def _clear_dead_stages(parent: Path) -> None:
+    for name in filter(_STAGE.fullmatch, os.listdir(parent)):
+        stage = parent / name
+        with contextlib.suppress(OSError):
+            lock = Lock(stage / "lock")
+            try:
+                if lock.enforced:
+                    # Moved first: its maker could put a new lock file in a half-cleared stage.
+                    dead = stage.rename(parent / f".adapters-{secrets.token_hex(8)}.tmp")
+                    shutil.rmtree(dead)
+            finally:
+                lock.release()
+
+
+def _sync(path: Path) -> None:
+    is_folder = path.is_dir()
+    try:
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        if not is_folder:  # Some file systems cannot flush a folder.
+            raise

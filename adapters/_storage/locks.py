@@ -1,0 +1,62 @@
+"""File locks that die with their process."""
+
+import os
+import sys
+from pathlib import Path
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _take(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+    def _drop(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _take(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _drop(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+_descriptors: dict["Lock", int] = {}
+
+
+class Lock:
+    """Locks a file, or raises `BlockingIOError` if anyone has, in this process or another.
+
+    `enforced` is False on a file system that has no locks.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.enforced = False
+        _descriptors[self] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _take(_descriptors[self])
+        except (BlockingIOError, PermissionError) as error:
+            self.release()
+            raise BlockingIOError(error.errno, "Locked by a live process", str(path)) from None
+        except OSError:
+            return
+        self.enforced = True
+
+    def release(self) -> None:
+        """Let go, if that has not happened yet."""
+        if (descriptor := _descriptors.pop(self, None)) is not None:
+            if self.enforced:
+                _drop(descriptor)
+            os.close(descriptor)
+
+
+def _forget() -> None:
+    """A forked data loader shares the descriptors, and would hold the locks of a dead parent."""
+    while _descriptors:
+        os.close(_descriptors.popitem()[1])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,137 @@
+"""What a saved file says about itself."""
+
+import functools
+import json
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adapters._core.trees import is_key
+from adapters._storage.container import METADATA, Container, damaged, stored_as
+
+VERSION = 1
+_MANIFEST, _CHECKSUM = "adapters.manifest", "adapters.checksum"
+_OPENING = f'{{"{METADATA}":{{"{_MANIFEST}"'.encode()
+
+
+class Entry(NamedTuple):
+    """One array in the manifest."""
+
+    path: str
+    shape: list[int]
+    dtype: str
+    checksum: str
+    key_impl: str | None = None
+    orbax: str | None = None
+    """Its name in the Orbax checkpoint, if it is there and not in the file."""
+
+    def struct(self) -> jax.ShapeDtypeStruct:
+        """The array as it was given."""
+        dtype = _one_key(self.key_impl)[0].dtype if self.key_impl else jnp.dtype(self.dtype)
+        return jax.ShapeDtypeStruct(tuple(self.shape), dtype)
+
+    def data_struct(self) -> jax.ShapeDtypeStruct:
+        """The numbers that stand for it on disk, which differ for typed keys."""
+        if not self.key_impl:
+            return self.struct()
+        data = _one_key(self.key_impl)[1]
+        return jax.ShapeDtypeStruct((*self.shape, *data.shape), data.dtype)
+
+
+@functools.cache
+def _one_key(impl: str) -> tuple[Any, Any]:
+    key = jax.eval_shape(lambda: jax.random.key(0, impl=impl))
+    return key, jax.eval_shape(jax.random.key_data, key)
+
+
+def is_numeric(dtype: Any) -> bool:
+    """Whether this is a dtype of numbers or booleans that its name brings back."""
+    return dtype.kind == "b" or (dtype.kind not in "mM" and jnp.issubdtype(dtype, jnp.number))
+
+
+def describe(name: str, array: Any) -> tuple[Entry, Any]:
+    """An array's entry, with a blank checksum of the final width, and the numbers to write."""
+    if not isinstance(name, str) or name == METADATA:
+        raise ValueError(f"An array's name must be a string other than {METADATA!r}, got {name!r}.")
+    impl = jax.random.key_impl(array) if is_key(array) else None
+    if not isinstance(array, jax.Array):
+        array = np.asarray(array)
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+    if not (is_numeric(array.dtype) if impl is None else isinstance(impl, str)):
+        raise TypeError(
+            f"Cannot save {name!r}, which has dtype {array.dtype}. "
+            "Only numbers, booleans and JAX's built-in kinds of key can be saved."
+        )
+    entry = Entry(name, list(array.shape), str(array.dtype), crc(b""), impl and str(impl))
+    return entry, jax.random.key_data(array) if impl else array
+
+
+def crc(data: Any) -> str:
+    """The checksum of some bytes."""
+    return f"crc32:{zlib.crc32(data):08x}"
+
+
+def encode(entries: Iterable[Entry], meta: Any) -> dict[str, str]:
+    """The metadata of a safetensors file."""
+    arrays = [{k: v for k, v in entry._asdict().items() if v is not None} for entry in entries]
+    text = json.dumps({"version": VERSION, "arrays": arrays, "meta": meta}, separators=(",", ":"))
+    return {_MANIFEST: text, _CHECKSUM: crc(text.encode())}
+
+
+def has_manifest(file: Container) -> bool:
+    """Whether this package wrote the file. One damaged key still leaves the other."""
+    return _MANIFEST in file.metadata or _CHECKSUM in file.metadata
+
+
+def opens_like_ours(path: Path) -> bool:
+    """Whether this package wrote a file that may be too damaged to parse."""
+    with path.open("rb") as file:
+        return file.read(8 + len(_OPENING))[8:] == _OPENING
+
+
+def decode(file: Container) -> tuple[dict[str, Entry], dict[str, Any]]:
+    """The entries and `meta`, checked against their checksum and against the header."""
+    if not has_manifest(file):
+        raise ValueError(
+            f"'{file.path}' is a safetensors file that Model.save did not write. "
+            "To take weights from it, use model.load_weights(path)."
+        )
+    try:
+        text = file.metadata[_MANIFEST]
+        manifest = json.loads(text)
+        newer = manifest["version"] > VERSION
+    except (ValueError, TypeError, KeyError) as error:
+        raise damaged(file.path, "its manifest cannot be read") from error
+    if newer:
+        raise ValueError(
+            f"'{file.path}' has format version {manifest['version']}, and this release reads up "
+            f"to version {VERSION}. Upgrade with: pip install --upgrade jax-adapters"
+        )
+    if file.metadata.get(_CHECKSUM) != crc(text.encode(errors="replace")):
+        raise damaged(file.path, "its manifest does not match its checksum")
+    try:
+        entries = {fields["path"]: Entry(**fields) for fields in manifest["arrays"]}
+        structs = {name: entry.data_struct() for name, entry in entries.items()}
+        meta = manifest["meta"]
+    except (ValueError, TypeError, KeyError) as error:
+        raise damaged(file.path, f"its manifest is not valid ({error})") from error
+    claimed = {
+        name: stored_as(struct.shape, struct.dtype)
+        for name, struct in structs.items()
+        if entries[name].orbax is None
+    }
+    held = {name: (slot.dtype, slot.shape) for name, slot in file.slots.items()}
+    for name in claimed | held:
+        if claimed.get(name) != held.get(name):
+            raise damaged(
+                file.path,
+                f"its manifest claims {claimed.get(name, 'nothing')} for {name!r}, "
+                f"but it holds {held.get(name, 'nothing')}",
+            )
+    return entries, meta

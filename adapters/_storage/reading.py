@@ -1,0 +1,172 @@
+"""Opening a save, and reading verified arrays from it."""
+
+import errno
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from adapters._core.errors import listing, suggestion, warn
+from adapters._storage import files, manifest, processes, shards
+from adapters._storage.container import Container, damaged, raw_bytes
+
+_FIX = (
+    "Build the model as it was when it was saved, "
+    "or take what fits with model.load_weights(path, strict=False, rename=...)."
+)
+
+
+def open_saved(path: files.PathLike) -> "Saved":
+    """Open what `save` wrote, reading only its manifest.
+
+    Args:
+        path: The file or folder.
+    """
+    return Saved(locate(path))
+
+
+def locate(path: files.PathLike) -> Path:
+    """Where the save at `path` lies."""
+    target = files.resolve(path)
+    if target.exists():
+        return target
+    if (old := files.set_aside(target)).exists():
+        warn(f"A save to '{target}' did not finish. Reading the one before it, from '{old}'.")
+        return old
+    raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(target))
+
+
+def is_zip(path: Path) -> bool:
+    """Whether a file begins as an .npz archive does."""
+    with path.open("rb") as file:
+        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
+
+
+class Saved:
+    """An open save.
+
+    Attributes:
+        path: The file or folder.
+        meta: What was given to `save`.
+        shapes: The shape and dtype of each array, by name.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_dir():
+            if is_zip(path) and zipfile.is_zipfile(path):
+                raise ValueError(
+                    f"'{path}' is an archive that Model.save did not write. "
+                    "To take weights from an .npz file, use model.load_weights(path)."
+                )
+        elif not files.is_our_folder(path):
+            raise ValueError(
+                f"'{path}' is a folder that Model.save did not write. Pass the path of one "
+                f"save. The folder holds: {listing(sorted(p.name for p in path.iterdir()))}."
+            )
+        elif not (path / files.INDEX).exists():
+            raise damaged(path, f"{files.INDEX} is missing")
+        self._file = Container(path / files.INDEX if path.is_dir() else path)
+        self._entries, self.meta = manifest.decode(self._file)
+        self.shapes = {name: entry.struct() for name, entry in self._entries.items()}
+        if not path.is_dir() and any(entry.orbax for entry in self._entries.values()):
+            raise ValueError(f"'{path}' is one part of a saved folder. Pass the folder's path.")
+
+    def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+        """Return verified JAX arrays, or NumPy ones for 64-bit dtypes that JAX would round.
+
+        If any sharding spans several processes, all of them must call this.
+
+        Args:
+            wanted: The expected shape and dtype by name, with a sharding if it matters.
+        """
+        return self._read(wanted, _place)
+
+    def read_to_host(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+        """Like `read`, but with NumPy arrays wherever no sharding is asked for."""
+        return self._read(wanted, lambda data, to: data if to is None else _place(data, to))
+
+    def verify(self) -> None:
+        """Check every checksum without gathering split arrays. All processes must call this."""
+        split = {}
+        for name, entry in self._entries.items():
+            if entry.orbax:
+                split[name] = shards.spread(tuple(entry.shape))
+
+        def check_file() -> None:
+            for name in self._file.slots:
+                self._from_file(name)
+
+        processes.on_first(check_file)
+        self._from_shards(split, processes.on_all)
+
+    def _read(
+        self, wanted: Mapping[str, jax.ShapeDtypeStruct], place: Callable[[np.ndarray, Any], Any]
+    ) -> dict[str, Any]:
+        self._check(wanted)
+        to = {name: getattr(struct, "sharding", None) for name, struct in wanted.items()}
+        collective = any(s is not None and not s.is_fully_addressable for s in to.values())
+        run = processes.on_all if collective else lambda step: step()
+        split = {name: to[name] for name in wanted if self._entries[name].orbax}
+        whole = [name for name in wanted if name not in split]
+        arrays = run(lambda: {name: place(self._from_file(name), to[name]) for name in whole})
+        for name, data in self._from_shards(split, run).items():
+            arrays[name] = place(data, to[name]) if isinstance(data, np.ndarray) else data
+        for name in wanted:
+            if impl := self._entries[name].key_impl:
+                arrays[name] = jax.random.wrap_key_data(arrays[name], impl=impl)
+        return {name: arrays[name] for name in wanted}
+
+    def _check(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+        if missing := [name for name in wanted if name not in self.shapes]:
+            others = [name for name in self.shapes if name not in wanted]
+            raise ValueError(
+                f"'{self.path}' lacks {listing(missing)}.{suggestion(missing[0], others)} "
+                f"Its other arrays are: {listing(others)}. {_FIX}"
+            )
+        for name, struct in wanted.items():
+            held = self.shapes[name]
+            if held.shape != tuple(struct.shape) or held.dtype != struct.dtype:
+                raise ValueError(
+                    f"'{self.path}' holds {name!r} with shape {held.shape} and dtype "
+                    f"{held.dtype}, but the model needs shape {tuple(struct.shape)} and dtype "
+                    f"{struct.dtype}. {_FIX}"
+                )
+
+    def _from_file(self, name: str) -> np.ndarray:
+        data, struct = raw_bytes(self._file.read(name)), self._entries[name].data_struct()
+        self._compare(name, manifest.crc(data))
+        return data.view(struct.dtype).reshape(struct.shape)
+
+    def _from_shards(self, to: Mapping[str, Any], run: Callable[..., Any]) -> dict[str, Any]:
+        if not to:
+            return {}
+        aliases, wanted = {name: str(self._entries[name].orbax) for name in to}, {}
+        for name, alias in aliases.items():
+            struct = self._entries[name].data_struct()
+            sharding = to[name] if _fits_jax(struct.dtype) else None
+            wanted[alias] = jax.ShapeDtypeStruct(struct.shape, struct.dtype, sharding=sharding)
+        loaded = run(lambda: shards.read(self.path / files.SHARDS, wanted))
+        for name, alias in aliases.items():
+            with jax.enable_x64(jax.enable_x64.value or not _fits_jax(wanted[alias].dtype)):
+                self._compare(name, shards.checksum(shards.survey(loaded[alias])))
+        return {name: loaded[alias] for name, alias in aliases.items()}
+
+    def _compare(self, name: str, checksum: str) -> None:
+        if checksum != self._entries[name].checksum:
+            raise damaged(self.path, f"the array {name!r} does not match its checksum")
+
+
+def _fits_jax(dtype: Any) -> bool:
+    return jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
+def _place(data: np.ndarray, sharding: Any) -> Any:
+    if not _fits_jax(data.dtype):
+        return data
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(data, sharding, may_alias=False)
+    return jax.make_array_from_callback(data.shape, sharding, data.__getitem__, data.dtype)

@@ -1,0 +1,137 @@
+"""Arrays that are split across devices: their checksums, and their way through Orbax."""
+
+import contextlib
+import errno
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from adapters._core.errors import import_extra
+from adapters._storage.container import damaged
+
+_SEEDS = (0x9E3779B9, 0x7F4A7C15)
+
+
+def is_split(array: Any) -> bool:
+    """Whether no single device holds all of this array."""
+    return isinstance(array, jax.Array) and array.size > 0 and not array.is_fully_replicated
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The values of an array that is not split."""
+    if array.size == 0:
+        return np.empty(array.shape, array.dtype)
+    return np.asarray(array.addressable_data(0) if isinstance(array, jax.Array) else array)
+
+
+@jax.jit
+def survey(array: jax.Array) -> tuple[jax.Array, ...]:
+    """Two checksum halves, whether there is a NaN, and whether there is an infinity.
+
+    Each word is hashed with its position and the hashes are added modulo 2**32, which gives one
+    result in any order, and so for any sharding.
+    """
+    words = _words(array)
+    position = jnp.zeros((), jnp.uint32)
+    for axis, size in enumerate(words.shape):
+        along = lax.broadcasted_iota(jnp.uint32, words.shape, axis)
+        position = position * np.uint32(size % 2**32) + along
+    halves = [_mix(words ^ _mix(position + np.uint32(s))).sum(dtype=jnp.uint32) for s in _SEEDS]
+    return *halves, jnp.isnan(array).any(), jnp.isinf(array).any()
+
+
+def checksum(surveyed: tuple[jax.Array, ...]) -> str:
+    """The manifest's form of what `survey` found."""
+    return "mix64:" + "".join(f"{int(to_host(half)):08x}" for half in surveyed[:2])
+
+
+def _words(array: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], axis=-1)
+    if array.dtype != bool:
+        bits = min(32, jax.dtypes.itemsize_bits(array.dtype))
+        array = lax.bitcast_convert_type(array, jnp.dtype(f"uint{bits}"))
+    return array.astype(jnp.uint32)
+
+
+def _mix(word: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer. It is one to one, so a change to one word always shows."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def spread(shape: tuple[int, ...]) -> NamedSharding:
+    """A sharding that splits this shape over as many of the devices as it can."""
+    left, parts = jax.device_count(), []
+    for size in shape:
+        parts.append(math.gcd(size, left))
+        left //= parts[-1]
+    names = [f"axis{axis}" for axis in range(len(shape))]
+    mesh = Mesh(np.reshape(np.array(jax.devices()), (*parts, left)), (*names, "copies"))
+    return NamedSharding(mesh, PartitionSpec(*names))
+
+
+def orbax() -> Any:
+    """Orbax's v1 API."""
+    return import_extra("orbax.checkpoint", "orbax", "Saving or loading sharded arrays").v1
+
+
+def write(folder: Path, arrays: Mapping[str, jax.Array]) -> None:
+    """Write a new Orbax checkpoint, each process its own shards."""
+    try:
+        with _plain_path(folder) as path:
+            orbax().save(path, dict(arrays))
+    except ValueError as error:
+        # TensorStore reports the system's errors as text.
+        if found := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise
+
+
+def read(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+    """Read arrays, unverified: onto their shardings, or as NumPy arrays if they have none."""
+    ocp = orbax()
+    context = ocp.Context()
+    context.pytree.loading.partial_load = True
+    # Each process reads alone: at Orbax's barriers, the others would wait for one that met damage.
+    context.multiprocessing.primary_host = jax.process_index()
+    context.multiprocessing.active_processes = {jax.process_index()}
+    like = {
+        name: struct
+        if struct.sharding
+        else np.broadcast_to(np.zeros((), struct.dtype), struct.shape)
+        for name, struct in wanted.items()
+    }
+    with _plain_path(folder) as path, context:
+        try:
+            return ocp.load(path, like)
+        except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Damage surfaces as almost any type.
+            if f"os_error_code='{errno.EACCES}'" in str(error):
+                raise PermissionError(errno.EACCES, "Permission denied", str(folder)) from error
+            reason = f"Orbax cannot read its arrays ({str(error)[:200]})"
+            raise damaged(folder.parent, reason) from error
+
+
+@contextlib.contextmanager
+def _plain_path(folder: Path) -> Iterator[Path]:
+    """Orbax reads some characters of a path as patterns, so it gets to such a path by a link."""
+    if re.fullmatch(r"[\w/. -]+", str(folder), re.ASCII):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "link")
+        link.symlink_to(folder.parent, target_is_directory=True)
+        yield link / folder.name

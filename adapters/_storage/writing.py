@@ -1,0 +1,113 @@
+"""Saving named arrays as one file, or as a folder when they are split across devices."""
+
+import contextlib
+import errno
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from adapters._storage import container, files, manifest, processes, shards
+
+
+def save(path: files.PathLike, arrays: Mapping[str, Any], meta: dict[str, Any]) -> None:
+    """Write arrays so that a kill at any moment leaves the old save or the new one.
+
+    With several processes, all must call this. The first one's `meta` is kept, and its copy of
+    each array that is not split.
+
+    Args:
+        path: The file. It becomes a folder if an array is split or there are several processes.
+        arrays: NumPy or JAX arrays by name.
+        meta: Anything that JSON can hold, infinities and NaN included.
+    """
+    Snapshot(arrays, meta).write(files.resolve(path))
+
+
+class Snapshot:
+    """A save that is ready to be written from any thread.
+
+    All computing on devices starts here, on the caller's thread: collectives that two threads
+    launch can reach the devices in different orders, and deadlock.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any], meta: dict[str, Any]) -> None:
+        self._meta = json.loads(json.dumps(meta))
+        self._entries, self._data = {}, {}
+        for name, array in arrays.items():
+            self._entries[name], self._data[name] = manifest.describe(name, array)
+        split = [name for name, data in self._data.items() if shards.is_split(data)]
+        if split:
+            shards.orbax()
+        self._surveys = {name: shards.survey(self._data[name]) for name in split}
+        self.is_folder = bool(split) or processes.several()
+
+    def holds_nonfinite(self, name: str, *, allow_infinity: bool) -> bool:
+        """Whether an array holds a NaN, or an infinity that is not allowed."""
+        data = self._data[name]
+        if not jnp.issubdtype(data.dtype, jnp.inexact):
+            return False
+        if name in self._surveys:
+            nan, infinity = map(shards.to_host, self._surveys[name][2:])
+            return bool(nan or (infinity and not allow_infinity))
+        values = shards.to_host(data)
+        return bool(np.isnan(values).any() if allow_infinity else not np.isfinite(values).all())
+
+    def write(self, target: Path) -> None:
+        """Build the save beside `target`, then put it in its place."""
+        with files.explained(target), contextlib.ExitStack() as stack:
+
+            def stage() -> str:
+                new = stack.enter_context(files.staged(target, folder=self.is_folder))
+                if self.is_folder:
+                    new.mkdir()
+                return str(new)
+
+            def finish() -> None:
+                with stack:
+                    self._write_file(new / files.INDEX if self.is_folder else new, entries)
+                    files.commit(new, target)
+
+            new = Path(processes.on_first(stage))
+            entries = self._entries | self._write_shards(new)
+            processes.on_first(finish)
+
+    def _write_shards(self, folder: Path) -> dict[str, manifest.Entry]:
+        if not self._surveys:
+            return {}
+
+        def check_shared() -> None:
+            if not folder.is_dir():
+                raise OSError(errno.ENOENT, "not all processes see it. Use a shared file system")
+
+        # Orbax confuses names that hold dots or slashes, so it gets numbers.
+        aliases = {name: f"array{index}" for index, name in enumerate(sorted(self._surveys))}
+        arrays = {alias: self._data[name] for name, alias in aliases.items()}
+        processes.on_all(check_shared)
+        processes.on_all(lambda: shards.write(folder / files.SHARDS, arrays))
+        return {
+            name: self._entries[name]._replace(
+                orbax=alias, checksum=shards.checksum(self._surveys[name])
+            )
+            for name, alias in aliases.items()
+        }
+
+    def _write_file(self, path: Path, entries: dict[str, manifest.Entry]) -> None:
+        slots = container.lay_out({n: a for n, a in self._data.items() if n not in self._surveys})
+
+        def header() -> bytes:
+            return container.header(slots, manifest.encode(entries.values(), self._meta))
+
+        with path.open("xb") as file:
+            # Checksums have a fixed width, so the header can come last and each array pass once.
+            file.seek(len(header()))
+            for name in slots:
+                data = container.raw_bytes(shards.to_host(self._data[name]))
+                entries[name] = entries[name]._replace(checksum=manifest.crc(data))
+                file.write(data.data)
+                del data
+            file.seek(0)
+            file.write(header())

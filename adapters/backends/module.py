@@ -1,0 +1,75 @@
+"""Subclasses of `adapters.Module`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from adapters._core.contract import Adapter, OutputStates
+from adapters._core.extras import collect
+from adapters._core.paths import join
+from adapters._core.trees import as_key, named_key
+from adapters.nn._module import Module, call_injector
+from adapters.nn._run import Run, nested
+
+
+class ModuleAdapter(Adapter):
+    """`params` and `states` are dicts within dicts, by submodule and parameter name."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._injector = call_injector(module)
+
+    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+        def call(*args: Any, **kwargs: Any) -> OutputStates:
+            # Each mode may use layers that the other does not.
+            first = Run(None, None, True, rng, initializing=True)
+            preds = self._call(first, rng, args, kwargs)
+            second = Run(nested(first.params), nested(first.states), False, rng, initializing=True)
+            with collect():
+                self._call(second, rng, args, kwargs)
+            _check_same_owners(first, second)
+            return OutputStates(preds, nested(second.params), nested(second.states))
+
+        return call
+
+    def apply(
+        self, params: Any, states: Any, training: bool, rng: jax.Array
+    ) -> Callable[..., OutputStates]:
+        def call(*args: Any, **kwargs: Any) -> OutputStates:
+            run = Run(params, states, training, rng)
+            preds = self._call(run, rng, args, kwargs)
+            return OutputStates(preds, params, nested(run.states))
+
+        return call
+
+    def input_signature(self) -> inspect.Signature:
+        return self._injector.inputs()
+
+    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
+        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            rng = jax.random.key(0)
+            run = Run(params, states, False, rng)
+            self._call(run, rng, args, kwargs)
+            return run.outputs
+
+        return call
+
+    def _call(self, run: Run, rng: jax.Array, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key = named_key(as_key(rng), "/")
+        offer = {"training": run.training, "rng": key, "initializing": run.initializing}
+        args, kwargs = self._injector.bind(args, kwargs, offer)
+        with run.open():
+            return self._module(*args, **kwargs)
+
+
+def _check_same_owners(training: Run, inference: Run) -> None:
+    """Inline layers are numbered as they are called, so one that is skipped shifts the rest."""
+    for path, origin in inference.origins.items():
+        if training.origins.get(path, origin) != origin:
+            raise ValueError(
+                f"{join(*path)!r} belongs to the module made at {training.origins[path]} in "
+                f"training, but to the one made at {origin} otherwise. Give a layer that runs in "
+                "one mode only a name of its own (name=...), or make it in __init__."
+            )

@@ -1,0 +1,190 @@
+"""The base class of modules, and the rule that names them."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+
+from adapters._core.injection import Injector, name_of
+from adapters._core.paths import join, snake_case, unused_name
+from adapters.nn._run import Path, Run, current
+
+
+class Module:
+    """A layer or model that makes its weights as it is called. Subclass it and write `call`.
+
+    Make submodules in `__init__` or inline. They are named after their class in snake case, then
+    `_1`, `_2`, and one that is called twice shares its weights. The weights live in the `Model`,
+    never on the module.
+
+    Args:
+        name: Its name in paths, in place of the class's.
+
+    >>> class Scale(Module):
+    ...     def call(self, x):
+    ...         return x * self.add_parameter("scale", lambda: jax.numpy.ones(x.shape[-1]))
+    """
+
+    call: Callable[..., Any]
+    name: str
+    _origin: str
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Set here, so that a subclass need not call super().__init__().
+        self, caller = super().__new__(cls), sys._getframe(1)
+        origin = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        vars(self).update(name=snake_case(cls.__name__), _origin=origin)
+        return self
+
+    def __init__(self, *, name: str | None = None) -> None:
+        if name is not None:
+            self.name = _checked_name(name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run, path = self._locate()
+        injector = call_injector(self)
+        offer: dict[str, Any] = {"training": run.training, "initializing": run.initializing}
+        offer["rng"] = run.next_key(path) if injector.asks("rng") else None
+        try:
+            given = inspect.signature(self.call).bind_partial(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"The arguments of {self._label()} do not fit call: {error}.") from None
+        _, named = injector.bind((), given, offer)
+        injected = {name: value for name, value in named.items() if name not in given}
+
+        run.calls.append((path, set(run.held[path])))
+        try:
+            output = self.call(*args, **kwargs, **injected)
+        finally:
+            run.calls.pop()
+        run.outputs[join(*path)] = output
+        return output
+
+    def add_parameter(
+        self, name: str, initializer: Callable[[], Any], trainable: bool = True
+    ) -> jax.Array:
+        """Return one of this module's weights, which is made while the model initializes.
+
+        Args:
+            name: Its name within this module.
+            initializer: A function of no arguments that gives its first value.
+            trainable: True puts it in `params`; False puts it in `states`.
+        """
+        run, path = self._locate()
+        if not callable(initializer):
+            raise TypeError(
+                f"{self._label()} gives add_parameter({name!r}, ...) a value of type "
+                f"{type(initializer).__name__}, but it takes a function: lambda: value."
+            )
+        path = (*path, _checked_name(name))
+        run.origins.setdefault(path, self._origin)
+        return run.read(self._label(), path, initializer, trainable)
+
+    def update_parameter(self, name: str, value: Any) -> None:
+        """Give a new value to a parameter that is not trainable. Does nothing during init.
+
+        Args:
+            name: The name given to `add_parameter`.
+            value: An array of the same shape; it is cast to the parameter's dtype.
+        """
+        run, path = self._locate()
+        run.write(self._label(), (*path, name), value)
+
+    def next_key(self) -> jax.Array:
+        """Return a new random key."""
+        run, path = self._locate()
+        return run.next_key(path)
+
+    def is_training(self) -> bool:
+        """Return whether the model is in training mode."""
+        return self._locate()[0].training
+
+    def is_initializing(self) -> bool:
+        """Return whether this call only serves to make the weights."""
+        return self._locate()[0].initializing
+
+    def _label(self) -> str:
+        """How errors refer to this module."""
+        _, path = current.run.places.get(id(self), (self, ())) if current.run else (self, ())
+        return f"module {join(*path) or self.name!r}"
+
+    def _locate(self) -> tuple[Run, Path]:
+        run = current.run
+        if run is None:
+            raise RuntimeError(
+                f"The {self._label()} ({type(self).__name__}) was called outside a model, where "
+                "it has no weights. Use adapters.Model(module).predict(x), or "
+                "adapters.adapt(module).init(key)(x). Inside a model, use it in call, "
+                "not in a module of another framework."
+            )
+        parent, taken = run.calls[-1] if run.calls else (None, set())
+        if id(self) not in run.places:
+            path = () if parent is None else (*parent, unused_name(self.name, taken))
+            run.places[id(self)] = self, path
+            _place_attributes(run, self, path)
+        _, path = run.places[id(self)]
+        if path and path[:-1] == parent:
+            taken.add(path[-1])
+        return run, path
+
+
+def to_module(f: Callable[..., Any]) -> type[Module]:
+    """Make a module class of a function, which may use other modules inline.
+
+    Args:
+        f: The body of `call`. If its first argument is called `self`, it receives the module.
+
+    >>> from adapters import nn
+    >>> @to_module
+    ... def block(x):
+    ...     return jax.nn.relu(nn.Linear(8)(x))
+    >>> block().name
+    'block'
+    """
+    if not callable(f) or isinstance(f, type | Module):
+        raise TypeError(f"to_module takes a function, got {f!r}. Use a module as it is.")
+    takes_self = inspect.isfunction(f) and list(inspect.signature(f).parameters)[:1] == ["self"]
+    body = {"call": f if takes_self else staticmethod(f), "__doc__": f.__doc__}
+    return type(name_of(f).strip("<>"), (Module,), body)
+
+
+def call_injector(module: Module) -> Injector:
+    """The reader of a module's `call` signature."""
+    if not hasattr(module, "call"):
+        raise TypeError(
+            f"{type(module).__name__} has no method called 'call'. "
+            "Write the forward pass as def call(self, x), not as __call__."
+        )
+    return Injector(module.call, module._label())
+
+
+def _checked_name(name: Any) -> str:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise ValueError(f"A name must be a non-empty string without '/', got {name!r}.")
+    return name
+
+
+def _place_attributes(run: Run, module: Module, path: Path) -> None:
+    """Name submodules in the order of their attributes, whichever of them a call goes on to use."""
+    names: set[str] = set()
+    placed = []
+    for child in _modules_in(vars(module), set()):
+        if id(child) not in run.places:
+            name = unused_name(child.name, names)
+            names.add(name)
+            run.places[id(child)] = child, (*path, name)
+            placed.append((child, (*path, name)))
+    run.held[path] = run.held.get(path, set()) | names
+    for child, child_path in placed:
+        _place_attributes(run, child, child_path)
+
+
+def _modules_in(value: Any, seen: set[int]) -> Iterator[Module]:
+    if isinstance(value, Module):
+        yield value
+    elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+        seen.add(id(value))
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _modules_in(part, seen)

@@ -56,6 +56,20 @@ def width(text: str) -> int:
     return cell_len(text)
 
 
+def fold(parts: list[str]) -> list[str]:
+    """Join parts into lines that fit a terminal, which would itself break in mid-number."""
+    whole = "  ".join(parts)
+    if _in_notebook(sys.stdout) or width(whole) <= (room := columns()):
+        return [whole]
+    lines = parts[:1]
+    for part in parts[1:]:
+        if width(longer := f"{lines[-1]}  {part}") <= room:
+            lines[-1] = longer
+        else:
+            lines.append(f"    {part}")
+    return lines
+
+
 def draw(line: str) -> None:
     """Replace the unfinished line."""
     global _drawn

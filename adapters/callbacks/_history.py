@@ -60,7 +60,8 @@ class History(Callback):
         Needs the `plot` extra. Values that are arrays, such as a confusion matrix, are left out.
 
         Args:
-            path: A file to save the picture to, in the format that its suffix names.
+            path: A file to save the picture to, in the format that its suffix names. Without
+                it, the figure stays open for `matplotlib.pyplot.show()` or a notebook to show.
         """
         panels = self._panels()
         if not panels:
@@ -79,11 +80,12 @@ class History(Callback):
             axes.grid(alpha=0.3)
             if keys != [title]:
                 axes.legend()
-        if path is not None and is_first_process():
-            figure.savefig(path)
-        # Left open, it would show twice in a notebook, and pile up in a script that only saves.
-        if path is not None or "inline" in pyplot.get_backend():
-            pyplot.close(figure)
+        if path is not None:
+            pyplot.close(figure)  # Open figures would pile up in a script that only saves.
+            if is_first_process():
+                figure.savefig(path)
+        elif "inline" in pyplot.get_backend():
+            _show_once(figure, pyplot)
         return figure
 
     def _panels(self) -> dict[str, list[str]]:
@@ -105,6 +107,18 @@ class History(Callback):
             label="validation" if validation else "training",
             marker="." if len(values) <= 50 else None,
         )
+
+
+def _show_once(figure: Any, pyplot: Any) -> None:
+    """A notebook shows a cell's value and then its open figures, and this one may be both."""
+    from IPython.display import display
+
+    def show() -> None:
+        del figure._ipython_display_
+        pyplot.close(figure)
+        display(figure)
+
+    figure._ipython_display_ = show
 
 
 def _on_host(value: Any) -> Any:

@@ -91,7 +91,8 @@ class Progress:
         parts += _figures(logs)
         if (left := self._epochs_left() * (self._epoch_seconds or 0)) >= 1:
             parts.append(f"({_duration(left)} left)")
-        console.say("  ".join(parts))
+        for line in console.fold(parts) if self._is_live() else ["  ".join(parts)]:
+            console.say(line)
 
     def note(self, text: str) -> None:
         """Print a line between the epochs' lines."""

@@ -1,0 +1,115 @@
+"""Stopping when a figure no longer improves."""
+
+from typing import Any
+
+import jax
+
+from adapters._core.errors import check_count
+from adapters.callbacks._base import Logs
+from adapters.callbacks._console import say
+from adapters.callbacks._monitor import Monitoring, check_number
+
+# Assigning params resets ema_params, so the order matters.
+_WEIGHTS = ("params", "states", "ema_params")
+
+
+class EarlyStopping(Monitoring):
+    """End `fit` when a figure has stopped improving.
+
+    Args:
+        monitor: The key of the logs to follow. Epochs without validation do not count for a
+            `val_` key.
+        min_delta: The change that an improvement must exceed.
+        patience: How many epochs without improvement end the run.
+        verbose: 1 to say when it stops and what it restores.
+        mode: "min", "max", or "auto" to ask the loss or metric which way is better.
+        baseline: A value that an improvement must also beat to renew the patience.
+        restore_best_weights: Whether to end with the params, states and moving average of the
+            best epoch, even if the run does not stop early.
+        start_from_epoch: How many epochs to ignore at the start.
+
+    Attributes:
+        best: The best value so far, or None.
+        best_epoch: The index of its epoch.
+        stopped_epoch: The index of the epoch that ended the run, or 0.
+    """
+
+    _saved = ("best", "best_epoch", "stopped_epoch", "wait")
+    wait: int
+    _leaves: dict[str, list[Any]]
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        min_delta: float = 0,
+        patience: int = 0,
+        verbose: int = 0,
+        mode: str = "auto",
+        baseline: float | None = None,
+        restore_best_weights: bool = False,
+        start_from_epoch: int = 0,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        self.patience = check_count("patience", patience, 0)
+        self.verbose = verbose
+        self.baseline = None if baseline is None else check_number("baseline", baseline)
+        self.restore_best_weights = restore_best_weights
+        self.start_from_epoch = check_count("start_from_epoch", start_from_epoch, 0)
+        self._reset()
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._reset()
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        value = self._read(logs)
+        if value is None or epoch < self.start_from_epoch:
+            return
+        self.wait += 1
+        if self._improves(value, self.best):
+            self.best, self.best_epoch = value, epoch
+            if self.restore_best_weights:
+                self._leaves = {
+                    name: jax.tree.leaves(getattr(self.model, name)) for name in _WEIGHTS
+                }
+            if self._improves(value, self.baseline):
+                self.wait = 0
+        elif self.wait >= self.patience and epoch > 0:
+            self.stopped_epoch = epoch
+            self.model.stop_training = True
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        super().on_train_end(logs)
+        if self.verbose and self.stopped_epoch:
+            say(f"Stopped after epoch {self.stopped_epoch + 1}: {self.monitor} no longer improves.")
+        if not self._leaves:
+            return
+        for name in _WEIGHTS:
+            if leaves := self._leaves[name]:
+                structure = jax.tree.structure(getattr(self.model, name))
+                setattr(self.model, name, jax.tree.unflatten(structure, leaves))
+        if self.verbose:
+            say(
+                f"Restored the weights of epoch {self.best_epoch + 1}, "
+                f"where {self.monitor} was {self.best:.5g}."
+            )
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {"weights": self._leaves}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if self._is_own(state) and self.restore_best_weights:
+            self._leaves = state["weights"]
+        # A run that stopped stays stopped, unless it is given more patience.
+        if self.stopped_epoch and self.wait >= self.patience:
+            self.model.stop_training = True
+        else:
+            self.stopped_epoch = 0
+
+    def _reset(self) -> None:
+        self.best = None
+        self.wait = self.best_epoch = self.stopped_epoch = 0
+        self._leaves = {}
+
+    def _close(self) -> None:
+        self._leaves = {}  # A copy of the weights would otherwise stay on the device.

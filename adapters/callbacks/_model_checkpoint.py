@@ -1,0 +1,116 @@
+"""Saving the model as it trains."""
+
+import os
+import string
+from typing import Any
+
+from adapters._core.errors import check_count, listing, suggestion
+from adapters.callbacks._base import Logs
+from adapters.callbacks._console import say
+from adapters.callbacks._monitor import Monitoring, check_number
+
+
+class ModelCheckpoint(Monitoring):
+    """Save the model at each epoch, or only when it is at its best.
+
+    To resume an interrupted run, use `fit(checkpoint_dir=...)`, which also keeps the position
+    in the data, the history and the callbacks' state.
+
+    Args:
+        filepath: Where to save. It may hold fields for the epoch's number (from 1) and any log
+            key: `"{epoch:03d}-{val_loss:.2f}.safetensors"`; also `batch` if `save_freq` is a
+            number. Missing folders are made.
+        monitor: The key of the logs that `save_best_only` follows.
+        verbose: 1 to announce each save.
+        save_best_only: Whether to save only when `monitor` is at its best so far. The best value
+            carries over to a later `fit` with the same callback.
+        save_weights_only: Whether to leave out the optimizer's state.
+        mode: "min", "max", or "auto" to ask the loss or metric which way is better.
+        save_freq: "epoch", or a number of batches.
+        initial_value_threshold: A value that the first save under `save_best_only` must beat.
+    """
+
+    _saved = ("best", "_batches")
+
+    def __init__(
+        self,
+        filepath: str | os.PathLike[str],
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_best_only: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+        initial_value_threshold: float | None = None,
+    ) -> None:
+        super().__init__(monitor, mode)
+        self.filepath = os.fspath(filepath)
+        try:
+            list(string.Formatter().parse(self.filepath))
+        except ValueError as error:
+            raise self._bad_template(error) from None
+        self.verbose = verbose
+        self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
+        self.save_freq = save_freq
+        if save_freq == "epoch":
+            self._idle = (ModelCheckpoint.on_train_batch_end,)
+        else:
+            check_count('save_freq, unless it is "epoch",', save_freq)
+            if save_best_only and monitor.startswith("val_"):
+                raise ValueError(
+                    f"save_freq={save_freq} saves between batches, where {monitor!r} is not "
+                    'known. Pass save_freq="epoch", or monitor a training figure such as "loss".'
+                )
+        if initial_value_threshold is not None:
+            self.best = check_number("initial_value_threshold", initial_value_threshold)
+        self._epoch = self._batches = 0
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        if isinstance(self.save_freq, str):
+            return
+        self._batches += 1
+        if self._batches >= self.save_freq:
+            self._batches = 0
+            self._save(logs or {}, epoch=self._epoch + 1, batch=batch + 1)
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if self.save_freq == "epoch":
+            self._save(logs or {}, epoch=epoch + 1)
+
+    def _save(self, logs: Logs, **position: int) -> None:
+        best, reason = self.best, ""
+        if self.save_best_only:
+            best = self._read(logs)
+            if best is None or not self._improves(best, self.best):
+                return
+            reason = f": {self.monitor} is at its best, {best:.5g}"
+        path = self._path(logs | position)
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        if self.save_weights_only:
+            self.model._save_weights(path)
+        else:
+            self.model.save(path)
+        self.best = best  # Only now, so that a failed save does not raise the bar.
+        if self.verbose:
+            say(f"Saved {path}{reason}.")
+
+    def _path(self, fields: dict[str, Any]) -> str:
+        try:
+            return os.path.expanduser(self.filepath.format_map(fields))
+        except KeyError as error:
+            name = error.args[0]
+            raise ValueError(
+                f"filepath {self.filepath!r} asks for {name!r}, which is not in these logs."
+                f"{suggestion(name, fields)} On offer: {listing(fields)}."
+            ) from None
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise self._bad_template(error) from None
+
+    def _bad_template(self, error: Exception) -> ValueError:
+        return ValueError(
+            f"filepath {self.filepath!r} cannot be filled in ({error}). Write fields like "
+            "{epoch:03d} or {val_loss:.2f}, and double a brace that is part of the name."
+        )

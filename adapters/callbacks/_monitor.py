@@ -1,0 +1,119 @@
+"""What the callbacks that follow one figure share."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from adapters._core.errors import check_choice, listing, suggestion
+from adapters.callbacks._base import Callback, Logs, scalar
+
+
+def check_number(argument: str, value: Any) -> float:
+    """Return `value` as a float, or raise if it is not a number."""
+    number = scalar(value)
+    if number is None or isinstance(value, bool) or math.isnan(number):
+        raise ValueError(f"{argument} must be a number, got {value!r}.")
+    return number
+
+
+class Monitoring(Callback):
+    """A callback that reads one key of the logs and knows its best value so far."""
+
+    _saved: tuple[str, ...] = ("best",)
+    """The attributes that a checkpoint keeps."""
+
+    def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
+        if not isinstance(monitor, str):
+            raise TypeError(f"monitor must be a key of the logs, such as 'loss', got {monitor!r}.")
+        check_choice("mode", mode, ("auto", "min", "max"))
+        self.monitor, self.mode = monitor, mode
+        self.min_delta = abs(check_number("min_delta", min_delta))
+        self.best: float | None = None
+        self._higher: bool | None = None
+        self._seen = False
+        self._missed_among: list[str] | None = None
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        super().set_params(params)
+        self._higher, self._seen, self._missed_among = None, False, None
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._missed_among is not None and not self._seen and self._validates() is None:
+            raise self._missing(self._missed_among)
+
+    def get_state(self) -> dict[str, Any]:
+        state = {"monitor": self.monitor, "mode": self.mode, "seen": self._seen}
+        return state | {name: getattr(self, name) for name in self._saved}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if self._is_own(state):
+            self._seen = state["seen"]
+            for name in self._saved:
+                setattr(self, name, state[name])
+
+    def _is_own(self, state: dict[str, Any]) -> bool:
+        """Whether a state followed the same figure; the best of another one would mislead."""
+        opposed = {state["mode"], self.mode} == {"min", "max"}
+        return state["monitor"] == self.monitor and not opposed
+
+    def _read(self, logs: Logs | None) -> float | None:
+        """The monitored value, or None in an epoch that does not measure it."""
+        logs = logs or {}
+        if self.monitor not in logs:
+            if not self._seen and not self._may_come_later(logs):
+                raise self._missing(list(logs))
+            self._missed_among = list(logs)
+            return None
+        value = scalar(logs[self.monitor])
+        if value is None:
+            raise ValueError(
+                f"{self._label()} needs one number, but the logs hold a "
+                f"{type(logs[self.monitor]).__name__} of shape {np.shape(logs[self.monitor])}. "
+                "Monitor a figure that is a scalar."
+            )
+        self._seen = True
+        if self._higher is None:
+            self._higher = self._direction()
+        return value
+
+    def _improves(self, value: float, on: float | None) -> bool:
+        if on is None:
+            return not math.isnan(value)
+        return value - self.min_delta > on if self._higher else value + self.min_delta < on
+
+    def _direction(self) -> bool:
+        if self.mode != "auto":
+            return self.mode == "max"
+        higher = self.model._higher_is_better(self.monitor)
+        if higher is None:
+            raise ValueError(
+                f"{self._label()} cannot tell whether higher or lower is better. "
+                'Pass mode="max" or mode="min".'
+            )
+        return higher
+
+    def _validates(self) -> bool | None:
+        return self.params.get("do_validation")
+
+    def _may_come_later(self, logs: Logs) -> bool:
+        """Whether the key may only be waiting for an epoch with validation."""
+        if not self.monitor.startswith("val_") or "val_loss" in logs:
+            return False
+        if self._validates() is None:
+            return self.monitor.removeprefix("val_") in logs
+        return bool(self._validates())
+
+    def _missing(self, keys: list[str]) -> ValueError:
+        plain = self.monitor.removeprefix("val_")
+        fix = (
+            f" Pass validation_data or validation_split to fit, or use monitor={plain!r}."
+            if plain in keys and "val_loss" not in keys
+            else suggestion(self.monitor, keys)
+        )
+        return ValueError(
+            f"{self._label()} finds no such key in the logs.{fix} The keys are: {listing(keys)}."
+        )
+
+    def _label(self) -> str:
+        return f"{type(self).__name__}(monitor={self.monitor!r})"

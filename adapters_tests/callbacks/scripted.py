@@ -1,0 +1,46 @@
+"""Plays chosen figures to callbacks, in the order that `fit` calls them."""
+
+import copy
+import types
+
+import numpy as np
+
+from adapters.callbacks._list import CallbackList
+
+
+def holder(**attributes):
+    """What callbacks read and assign on a model."""
+    defaults = {"stop_training": False, "params": None, "states": None, "ema_params": None}
+    directions = {"loss": False, "f1": True}
+    return types.SimpleNamespace(
+        **defaults | attributes,
+        _higher_is_better=lambda key: directions.get(key.removeprefix("val_")),
+    )
+
+
+def val_losses(*values):
+    return [{"loss": 0.5} | ({} if v is None else {"val_loss": float(v)}) for v in values]
+
+
+def play(callbacks, epochs, model=None, *, resume=None, finish=True, **params):
+    """Return the checkpoint `(next epoch, state)` after each epoch; params hold the epoch."""
+    model = model or holder()
+    params = {"epochs": len(epochs), "steps": 1, "verbose": 0} | params
+    group = CallbackList(callbacks, model, params | ({"resumed": True} if resume else {}))
+    checkpoints = []
+    try:
+        group.call("on_train_begin", {})
+        if resume:
+            group.set_state(copy.deepcopy(resume[1]))
+        for epoch in range(resume[0] if resume else 0, len(epochs)):
+            if model.stop_training:
+                break
+            group.call("on_epoch_begin", epoch, {})
+            model.params = {"w": np.full(2, float(epoch))}
+            group.call("on_epoch_end", epoch, dict(epochs[epoch]))
+            checkpoints.append((epoch + 1, group.get_state()))
+        if finish:
+            group.call("on_train_end", {})
+    finally:
+        group.close()
+    return checkpoints

@@ -1,0 +1,45 @@
+import pickle
+
+import jax.numpy as jnp
+import matplotlib
+import numpy as np
+import pytest
+
+from adapters.callbacks import History
+from adapters_tests.callbacks.scripted import play, val_losses
+
+matplotlib.use("agg")
+EPOCHS = [logs | {"matrix": np.eye(2)} for logs in val_losses(None, 3, None, 1)]
+
+
+def test_a_resumed_history_plots_validation_at_its_epochs(tmp_path):
+    history = History()
+    play(history, EPOCHS, resume=play(History(), EPOCHS)[1])
+    assert history.epoch == [0, 1, 2, 3]
+    assert history.history["val_loss"] == [3, 1]
+    np.testing.assert_array_equal(history.history["matrix"], [np.eye(2)] * 4)
+    (axes,) = history.plot(tmp_path / "curves.png").axes
+    assert {line.get_label(): line.get_xydata().tolist() for line in axes.lines} == {
+        "training": [[1, 0.5], [2, 0.5], [3, 0.5], [4, 0.5]],
+        "validation": [[2, 3], [4, 1]],
+    }
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_name_is_not_read_as_mathematics(tmp_path):
+    history = History()
+    play(history, [{r"$\oops$": 1.0}])
+    assert history.plot(tmp_path / "curves.svg").axes[0].get_title() == r"$\oops$"
+
+
+def test_holds_plain_numbers_and_pickles_without_the_model():
+    history = History()
+    play(history, [{"a": np.float32(1), "b": jnp.asarray(2.0)}])
+    values = pickle.loads(pickle.dumps(history)).history
+    assert values == {"a": [1], "b": [2]}
+    assert {type(value) for (value,) in values.values()} == {float}
+
+
+def test_nothing_to_plot():
+    with pytest.raises(ValueError, match="no figures"):
+        History().plot()

@@ -55,11 +55,17 @@ def ratio(total: Any, weight: Any) -> Any:
     return total / (weight + (weight == 0)) * (weight != 0)
 
 
+def namespace(array: Any) -> Any:
+    """`jax.numpy` for totals inside a step, and NumPy, with its float64, for those on the host."""
+    return jnp if isinstance(array, jax.Array) else np
+
+
 def _may_round(leaf: jax.Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.integer)
+    return jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.dtype.itemsize >= 4
 
 
 def _rounded_away(leaf: jax.Array, dtype: Any) -> jax.Array:
     if not _may_round(leaf):
         return jnp.zeros(leaf.shape, dtype)
-    return (leaf - leaf.astype(dtype).astype(leaf.dtype)).astype(dtype)
+    difference = leaf - leaf.astype(dtype).astype(leaf.dtype)
+    return difference.astype(jnp.int32).astype(dtype)  # An unsigned one may have wrapped around.

@@ -1,6 +1,7 @@
 """The one weighting rule: every loss and metric is `sum(w * value) / sum(w)`."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -42,6 +43,11 @@ def as_float(values: Any) -> jax.Array:
     return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
+def count_dtype(size: int) -> Any:
+    """A dtype that counts to `size` exactly; floats where they do, as they add up more cheaply."""
+    return jnp.float32 if size <= 2**24 else jnp.int32
+
+
 def _leading(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
     """`weights` with the rank of `shape`, matched from the row axis on; None if they do not fit."""
     while weights.ndim > len(shape) and weights.shape[-1] == 1:
@@ -71,6 +77,15 @@ def spread(label: str, sample_weight: Any, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(weights, shape)
 
 
+def tallies(label: str, sample_weight: Any, mask: Any, shape: tuple[int, ...]) -> jax.Array:
+    """What each element of `shape` adds to a count: its weight or 1, and 0 where masked out."""
+    if sample_weight is None:
+        weights = jnp.ones(shape, count_dtype(math.prod(shape)))
+    else:
+        weights = spread(label, sample_weight, shape)
+    return weights if mask is None else jnp.where(mask, weights, 0)
+
+
 def weigh(label: str, values: Any, sample_weight: Any, *, differentiated: bool) -> Weighted:
     """Sum values that have a row axis.
 
@@ -78,13 +93,17 @@ def weigh(label: str, values: Any, sample_weight: Any, *, differentiated: bool) 
     still be NaN, and a finite loss would hide that from the guard.
     """
     values, mask = values if isinstance(values, Masked) else (values, None)
-    values = as_float(values)
+    values = jnp.asarray(values)
     per_row = mask is None and values.size == values.shape[0]
-    if sample_weight is None and mask is None:
-        return Weighted(values.sum(), jnp.asarray(values.size), ROWS if per_row else None)
     if sample_weight is None:
+        counter = count_dtype(values.size)
+        values = values.astype(counter) if values.dtype == bool else as_float(values)
+        if mask is None:
+            count = jnp.asarray(values.size, counter)
+            return Weighted(values.sum(), count, ROWS if per_row else None)
         mask = jnp.broadcast_to(mask, values.shape)
-        return Weighted(jnp.where(mask, values, 0).sum(), mask.sum())
+        return Weighted(jnp.where(mask, values, 0).sum(), mask.sum(dtype=counter))
+    values = as_float(values)
     weights = spread(label, sample_weight, values.shape)
     if mask is not None:
         weights, values = weights * mask, jnp.where(mask, values, 0)
@@ -93,12 +112,16 @@ def weigh(label: str, values: Any, sample_weight: Any, *, differentiated: bool) 
     return Weighted((weights * values).sum(), weights.sum(), ROW_WEIGHTS if per_row else None)
 
 
-def weigh_mean(value: Any, rows: int, sample_weight: Any = None) -> Weighted:
+def weigh_mean(
+    value: Any, rows: int, sample_weight: Any = None, *, differentiated: bool = True
+) -> Weighted:
     """Sums for a value that is already a batch's mean, under `sample_weight` if that is given."""
     value = as_float(value).mean()
     if sample_weight is None:
-        return Weighted(value * rows, jnp.asarray(rows), ROWS)
+        return Weighted(value * rows, jnp.asarray(rows, count_dtype(rows)), ROWS)
     weight = as_float(sample_weight).sum()
+    if not differentiated:  # The mean of a batch with no weight is 0 / 0.
+        value = jnp.where(weight != 0, value, 0)
     basis = ROW_WEIGHTS if jnp.size(sample_weight) == rows else None
     return Weighted(value * weight, weight, basis)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from adapters._core.scoring import Offer, Scorer
+from adapters._core.formulas import check_number
+from adapters._core.scoring import Offer, Scorer, with_arrays
 from adapters._core.weighting import Masked, Weighted
 
 
@@ -31,12 +31,13 @@ class Loss(Scorer):
         self, fn: Callable[..., Any] | None = None, *, name: str | None = None, weight: float = 1.0
     ) -> None:
         f = getattr(self, "call", None) if fn is None else fn
-        if not callable(f):
-            raise TypeError(f"Loss needs a function, or a subclass with a call method, got {fn!r}.")
-        if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
-            raise ValueError(f"The weight of a loss must be a finite number, got {weight!r}.")
+        if f is None:
+            raise TypeError(
+                f"{type(self).__name__} needs a function, as in Loss(fn), or a method "
+                "call(self, y_true, y_pred)."
+            )
         super().__init__(f, name, self if fn is None else fn)
-        self.weight = weight
+        self.weight = check_number("The weight of a loss", weight, -math.inf)
 
     def __call__(
         self, y_true: Any = None, y_pred: Any = None, sample_weight: Any = None, **others: Any
@@ -50,15 +51,22 @@ class Loss(Scorer):
             **others: Whatever else the function asks for, such as `params`.
         """
         data = {"y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight}
-        data = {k: jnp.asarray(v) if isinstance(v, list) else v for k, v in data.items()}
-        return self._measure(data | others).mean()
+        return self._measure(with_arrays(data | others)).mean()
 
-    def _measure(self, offer: Offer) -> Weighted:
+    def _measure(self, offer: Offer, *, differentiated: bool = True) -> Weighted:
         values = self._call(offer)
         if not isinstance(values, Masked | numbers.Real) and not hasattr(values, "shape"):
             raise TypeError(
                 f"{self._label} returned {type(values).__name__}, but a loss must return an array. "
                 "For several terms, pass a list or dict of losses."
             )
-        sums = self._weigh(values, offer, differentiated=offer.get("training", True))
+        differentiated = differentiated and offer.get("training") is not False
+        sums = self._weigh(values, offer, differentiated=differentiated)
         return Weighted(sums.total * self.weight, sums.weight, sums.basis)
+
+
+class PlainLoss(Loss):
+    """A built-in loss with no options of its own."""
+
+    def __init__(self, *, name: str | None = None, weight: float = 1.0) -> None:
+        super().__init__(name=name, weight=weight)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from adapters._core import sums as running
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.scoring import Offer, Scorer
+from adapters._core.scoring import Offer, Scorer, with_arrays
 from adapters._core.trees import shapes_of
 from adapters._core.weighting import Masked, Weighted
 
@@ -49,8 +50,9 @@ class Metric(Scorer, Adapter):
 
     def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
         def call(*labels_and_preds: Any, **offer: Any) -> OutputStates:
-            measured = self._measure(_named(labels_and_preds, offer))
-            start = jax.tree.map(jax.numpy.asarray, self._start(shapes_of(measured)))
+            offer = {"training": False, "rng": rng} | _named(labels_and_preds, offer)
+            measured = self._measure(offer)
+            start = jax.tree.map(jnp.asarray, self._start(shapes_of(measured)))
             return OutputStates(self._batch_value(measured), None, start)
 
         return call
@@ -68,13 +70,19 @@ class Metric(Scorer, Adapter):
 
     def _measure(self, offer: Offer) -> Any:
         """What one batch contributes: a pytree of arrays."""
+        self._require_weighting(offer)
+        sums = self._invoke(self._prepare(offer)[0])
+        if sums is None:
+            raise TypeError(f"The sums method of {self._label} returned None, not a batch's sums.")
+        return jax.tree.map(jnp.asarray, sums)
+
+    def _require_weighting(self, offer: Offer) -> None:
         weighted = offer.get("sample_weight") is not None
         if weighted and self._injector.asks("y_true") and not self._injector.asks("sample_weight"):
             raise ValueError(
                 f"{self._label} reads the labels but would ignore the given weights. "
                 "Add a sample_weight argument to it."
             )
-        return jax.tree.map(jax.numpy.asarray, self._call(offer))
 
     def _batch_value(self, measured: Any) -> Any:
         """The figure for one batch alone."""
@@ -96,7 +104,8 @@ class Metric(Scorer, Adapter):
 
 
 def _named(labels_and_preds: tuple[Any, ...], offer: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(("y_true", "y_pred"), labels_and_preds, strict=False)) | offer
+    named = dict(zip(("y_true", "y_pred"), labels_and_preds, strict=False))
+    return with_arrays({"sample_weight": None} | named | offer)
 
 
 class Mean(Metric):
@@ -116,8 +125,6 @@ class Mean(Metric):
         name: str | None = None,
         higher_is_better: bool | None = None,
     ) -> None:
-        if not callable(fn):
-            raise TypeError(f"Mean needs a function, got {fn!r}.")
         Scorer.__init__(self, fn, name, fn)
         if higher_is_better is not None:
             self.higher_is_better = higher_is_better
@@ -131,11 +138,30 @@ class Mean(Metric):
     def _average(self, values: Any, offer: Offer) -> Any:
         if values is None:
             raise TypeError(f"{self._label} returned None, but a metric must return its values.")
+        if isinstance(values, OutputStates):
+            raise TypeError(
+                f"{self._label} returned OutputStates, which Mean cannot average. "
+                "Pass the function itself in metrics=, and it keeps its own state."
+            )
         return jax.tree.map(
-            lambda leaf: self._weigh(leaf, offer, differentiated=False),
+            lambda leaf: without_basis(self._weigh(leaf, offer, differentiated=False)),
             values,
             is_leaf=lambda node: isinstance(node, Masked),
         )
+
+
+def without_basis(sums: Weighted) -> Weighted:
+    """The same sums, in a pytree structure that is the same for every batch."""
+    return Weighted(sums.total, sums.weight)
+
+
+class BuiltInMean(Mean):
+    """The running average of the method `_values`."""
+
+    _values: Callable[..., Any]
+
+    def __init__(self, *, name: str | None = None) -> None:
+        Scorer.__init__(self, self._values, name, self)
 
 
 @jax.tree_util.register_dataclass

@@ -1,0 +1,71 @@
+"""Labels with or without a last axis of 1, whichever a user's function was written for.
+
+Given (n,) and (n, 1), `y_true - y_pred` needs the axis added, and `y_true - y_pred[:, 0]` needs
+it left out. The wrong choice fails or makes an n by n array, and a trace shows either.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from adapters._core.jaxprs import equations
+from adapters._core.trees import is_array
+
+_TRIAL_ROWS = 1013
+"""A row count that no other axis is likely to have, so that n by n cannot be rows by classes."""
+
+
+def aligned_labels(
+    call: Callable[[Mapping[str, Any]], Any], offer: Mapping[str, Any], rows: int
+) -> Any:
+    """The form of `offer["y_true"]` that suits `call`; the given one, if it does as well as any."""
+    labels, structure = jax.tree.flatten(offer.get("y_true"))
+    preds, other_structure = jax.tree.flatten(offer.get("y_pred"))
+    if structure != other_structure:
+        return offer.get("y_true")
+    forms = [_forms(label, pred) for label, pred in zip(labels, preds, strict=True)]
+    closest = [options[-1] for options in forms]
+    count = math.prod(map(len, forms))
+    if count == 1:
+        return offer.get("y_true")
+    choices = itertools.product(*forms) if count <= 16 else (labels, closest)
+    candidates = [jax.tree.unflatten(structure, choice) for choice in choices]
+    for size in (_TRIAL_ROWS, rows):  # Some functions work at one batch size only.
+        scores = [_accidents(call, {**offer, "y_true": y}, rows, size) for y in candidates]
+        if min(scores) < math.inf:
+            return candidates[scores.index(min(scores))]
+    # The function cannot be traced: equal shapes are the safest, and the real call reports a fault.
+    equal = [
+        new if len(options) > 1 and new.shape == pred.shape else options[0]
+        for new, pred, options in zip(closest, preds, forms, strict=True)
+    ]
+    return jax.tree.unflatten(structure, equal)
+
+
+def _forms(y_true: Any, y_pred: Any) -> list[Any]:
+    if is_array(y_true) and is_array(y_pred) and y_true.shape != y_pred.shape:
+        if y_pred.shape == (*y_true.shape, 1):
+            return [y_true, y_true[..., None]]
+        if y_true.ndim > 1 and y_true.shape[-1] == 1:
+            return [y_true, y_true[..., 0]]
+    return [y_true]
+
+
+def _accidents(call: Callable[..., Any], offer: dict[str, Any], rows: int, size: int) -> float:
+    """How many arrays with two row axes `call` makes for a batch of `size` rows."""
+
+    def resized(leaf: Any) -> jax.ShapeDtypeStruct:
+        shape = (size, *leaf.shape[1:]) if leaf.shape[:1] == (rows,) else leaf.shape
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
+
+    try:
+        data = {name: offer.get(name) for name in ("x", "y_true", "y_pred", "sample_weight")}
+        data = {name: jax.tree.map(resized, data[name]) for name in data.keys() & offer.keys()}
+        jaxpr = jax.make_jaxpr(lambda data: call(offer | data))(data)
+    except Exception:
+        return math.inf
+    shapes = (getattr(v.aval, "shape", ()) for e, _ in equations(jaxpr) for v in e.outvars)
+    return sum(shape.count(size) > 1 for shape in shapes)

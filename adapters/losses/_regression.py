@@ -1,0 +1,116 @@
+"""Losses for real-valued labels."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from adapters._core.formulas import EPSILON, check_number, cosine
+from adapters._core.tasks import Amounts, Task
+from adapters.losses._base import Loss, PlainLoss
+
+
+class MeanSquaredError(PlainLoss):
+    """`(y_true - y_pred) ** 2`.
+
+    Args:
+        name: Its key in the logs.
+        weight: A factor for this term in the total.
+    """
+
+    _task = Task()
+
+    def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return optax.losses.squared_error(y_pred, y_true)
+
+
+class MeanAbsoluteError(PlainLoss):
+    """`abs(y_true - y_pred)`.
+
+    Args:
+        name: Its key in the logs.
+        weight: A factor for this term in the total.
+    """
+
+    _task = Task()
+
+    def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return jnp.abs(y_pred - y_true)
+
+
+class MeanAbsolutePercentageError(PlainLoss):
+    """`100 * abs(y_true - y_pred) / abs(y_true)`, dividing by no less than 1e-7.
+
+    Args:
+        name: Its key in the logs.
+        weight: A factor for this term in the total.
+    """
+
+    _task = Task()
+
+    def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return 100 * jnp.abs(y_pred - y_true) / jnp.maximum(jnp.abs(y_true), EPSILON)
+
+
+class MeanSquaredLogarithmicError(PlainLoss):
+    """`(log(1 + y_true) - log(1 + y_pred)) ** 2`; a negative prediction counts as 0.
+
+    Args:
+        name: Its key in the logs.
+        weight: A factor for this term in the total.
+    """
+
+    _task = Amounts()
+
+    def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return optax.losses.squared_error(
+            jnp.log1p(jnp.where(y_pred < 0, 0, y_pred)), jnp.log1p(y_true)
+        )
+
+
+class LogCosh(PlainLoss):
+    """`log(cosh(y_true - y_pred))`.
+
+    Args:
+        name: Its key in the logs.
+        weight: A factor for this term in the total.
+    """
+
+    _task = Task()
+
+    def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return optax.losses.log_cosh(y_pred, y_true)
+
+
+class CosineSimilarity(PlainLoss):
+    """Minus the cosine between labels and predictions along the last axis: -1 is best.
+
+    Args:
+        name: Its key in the logs.
+        weight: A factor for this term in the total.
+    """
+
+    _task = Task()
+
+    def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return -cosine(self._label, y_true, y_pred)
+
+
+class Huber(Loss):
+    """Half the squared error up to `delta`, and linear beyond it.
+
+    Args:
+        delta: The size of error at which the loss turns linear.
+        name: Its key in the logs.
+        weight: A factor for this term in the total.
+    """
+
+    _task = Task()
+
+    def __init__(self, *, delta: float = 1.0, name: str | None = None, weight: float = 1.0) -> None:
+        super().__init__(name=name, weight=weight)
+        self._delta = check_number("delta", delta)
+        if not self._delta:
+            raise ValueError("delta=0 makes the loss 0 everywhere. Pass a positive delta.")
+
+    def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return optax.losses.huber_loss(y_pred, y_true, delta=self._delta)

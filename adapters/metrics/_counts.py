@@ -1,0 +1,192 @@
+"""Metrics that count decisions by class: precision, recall, F1 and the confusion matrix."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.errors import check_choice
+from adapters._core.scoring import Offer
+from adapters._core.sums import ratio
+from adapters._core.tasks import Binary, Decisions, has_classes
+from adapters._core.weighting import tallies
+from adapters.metrics._accuracy import cut_for
+from adapters.metrics._base import Metric
+
+
+class Counting(Metric):
+    """A built-in metric whose `sums` is given one weight for each label, 0 for an ignored one."""
+
+    def _measure(self, offer: Offer) -> Any:
+        prepared, mask = self._prepare(offer)
+        y_true, y_pred = prepared["y_true"], prepared["y_pred"]
+        weights = tallies(self._label, offer.get("sample_weight"), mask, y_true.shape)
+        return self.sums(y_true, y_pred, weights)
+
+
+class _Deciding(Counting):
+    def __init__(self, threshold: float | None, from_logits: bool, name: str | None) -> None:
+        super().__init__(name=name)
+        self._threshold = threshold
+        self._cut = cut_for(0.5 if threshold is None else threshold, from_logits)
+
+    def _classes(self, y_true: jax.Array, y_pred: jax.Array) -> tuple[jax.Array, jax.Array, int]:
+        """True and predicted class numbers, flat, and how many classes there are."""
+        if not has_classes(y_pred):
+            true, predicted = y_true > 0.5, y_pred > self._cut
+            return true.ravel().astype(int), predicted.ravel().astype(int), 2
+        if self._threshold is not None:
+            raise ValueError(
+                f"{self._label} has a threshold, but predictions of shape {y_pred.shape} are "
+                "decided by the highest score. Leave threshold out or, to judge each output on "
+                "its own, pass multi_label=True to Precision, Recall or F1Score."
+            )
+        return y_true.ravel(), y_pred.argmax(-1).ravel(), y_pred.shape[-1]
+
+
+class _Counts(NamedTuple):
+    """Total weights by class."""
+
+    right: Any
+    predicted: Any
+    true: Any
+
+
+class _ByClass(_Deciding):
+    higher_is_better = True
+
+    def __init__(
+        self,
+        *,
+        average: str | None = "auto",
+        multi_label: bool = False,
+        threshold: float | None = None,
+        from_logits: bool = True,
+        ignore_label: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(threshold, from_logits, name)
+        binary = () if multi_label else ("binary",)
+        check_choice("average", average, ("auto", *binary, "micro", "macro", "weighted", None))
+        task = Binary if multi_label else Decisions
+        self._task = task(from_logits=from_logits, ignore_label=ignore_label)
+        self._average, self._multi_label = average, multi_label
+
+    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> _Counts:
+        if self._multi_label:
+            true, predicted = y_true > 0.5, y_pred > self._cut
+            count = y_pred.shape[-1] if has_classes(y_pred) and self._average != "micro" else 1
+            cases = (true & predicted, predicted, true)
+            return _Counts(*((sample_weight * case).reshape(-1, count).sum(0) for case in cases))
+        true, predicted, count = self._classes(y_true, y_pred)
+        if self._average == "binary" and count != 2:
+            raise ValueError(
+                f"{self._label} has average='binary', but the predictions have {count} classes. "
+                "Pass average='macro', 'micro', 'weighted' or None."
+            )
+        weights = sample_weight.ravel()
+        return _Counts(
+            jax.ops.segment_sum(weights * (true == predicted), true, count),
+            jax.ops.segment_sum(weights, predicted, count),
+            jax.ops.segment_sum(weights, true, count),
+        )
+
+    def result(self, sums: _Counts) -> Any:
+        average = self._average
+        if average == "auto":
+            average = "binary" if len(sums.true) == 2 and not self._multi_label else "macro"
+        if average == "micro":
+            return self._score(_Counts(*(counts.sum() for counts in sums)))
+        scores = self._score(sums)
+        if average is None:
+            return scores
+        if average == "binary":
+            return scores[1]
+        # As in scikit-learn, a class that is neither seen nor predicted is left out.
+        present = (sums.true + sums.predicted > 0) | self._multi_label
+        shares = sums.true if average == "weighted" else present
+        return ratio((shares * scores).sum(), shares.sum())
+
+    def _score(self, counts: _Counts) -> Any:
+        raise NotImplementedError
+
+
+class Precision(_ByClass):
+    """The share of a class's predictions that are right; 0 if it has none.
+
+    Args:
+        average: "binary" (class 1 of two), "micro", "macro", "weighted", or None for an array by
+            class. "auto" is "binary" for one output or two classes, and otherwise "macro".
+        multi_label: Whether each output is a yes or no of its own.
+        threshold: The probability above which a yes-or-no output is a yes; 0.5 by default.
+        from_logits: False if the predictions are probabilities.
+        ignore_label: A label, such as padding, whose positions do not count.
+        name: Its key in the logs.
+    """
+
+    def _score(self, counts: _Counts) -> Any:
+        return ratio(counts.right, counts.predicted)
+
+
+class Recall(_ByClass):
+    """The share of a class's labels that are found; 0 if it has none.
+
+    Args:
+        average: "binary" (class 1 of two), "micro", "macro", "weighted", or None for an array by
+            class. "auto" is "binary" for one output or two classes, and otherwise "macro".
+        multi_label: Whether each output is a yes or no of its own.
+        threshold: The probability above which a yes-or-no output is a yes; 0.5 by default.
+        from_logits: False if the predictions are probabilities.
+        ignore_label: A label, such as padding, whose positions do not count.
+        name: Its key in the logs.
+    """
+
+    def _score(self, counts: _Counts) -> Any:
+        return ratio(counts.right, counts.true)
+
+
+class F1Score(_ByClass):
+    """The harmonic mean of precision and recall.
+
+    Args:
+        average: "binary" (class 1 of two), "micro", "macro", "weighted", or None for an array by
+            class. "auto" is "binary" for one output or two classes, and otherwise "macro".
+        multi_label: Whether each output is a yes or no of its own.
+        threshold: The probability above which a yes-or-no output is a yes; 0.5 by default.
+        from_logits: False if the predictions are probabilities.
+        ignore_label: A label, such as padding, whose positions do not count.
+        name: Its key in the logs.
+    """
+
+    def _score(self, counts: _Counts) -> Any:
+        return ratio(2 * counts.right, counts.predicted + counts.true)
+
+
+class ConfusionMatrix(_Deciding):
+    """An array of total weights, with a row for each true class and a column for each predicted.
+
+    Args:
+        threshold: The probability above which a single output is a yes; 0.5 by default.
+        from_logits: False if a single output is a probability.
+        ignore_label: A label, such as padding, whose positions do not count.
+        name: Its key in the logs.
+    """
+
+    def __init__(
+        self,
+        *,
+        threshold: float | None = None,
+        from_logits: bool = True,
+        ignore_label: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(threshold, from_logits, name)
+        self._task = Decisions(from_logits=from_logits, ignore_label=ignore_label)
+
+    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> jax.Array:
+        true, predicted, count = self._classes(y_true, y_pred)
+        cells = jax.ops.segment_sum(sample_weight.ravel(), true * count + predicted, count**2)
+        return jnp.reshape(cells, (count, count))
+
+    def result(self, sums: Any) -> Any:
+        return sums

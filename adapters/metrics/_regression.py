@@ -1,0 +1,131 @@
+"""Metrics for real-valued labels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adapters._core import sums as running
+from adapters._core.errors import check_choice
+from adapters._core.formulas import cosine
+from adapters._core.tasks import Task, has_classes
+from adapters._core.weighting import as_float
+from adapters.metrics._base import BuiltInMean
+from adapters.metrics._counts import Counting
+
+
+class MeanAbsoluteError(BuiltInMean):
+    """The mean of `abs(y_true - y_pred)`.
+
+    Args:
+        name: Its key in the logs.
+    """
+
+    higher_is_better = False
+    _task = Task()
+
+    def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return jnp.abs(y_pred - y_true)
+
+
+class MeanSquaredError(BuiltInMean):
+    """The mean of `(y_true - y_pred) ** 2`.
+
+    Args:
+        name: Its key in the logs.
+    """
+
+    higher_is_better = False
+    _task = Task()
+
+    def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return (y_pred - y_true) ** 2
+
+
+class RootMeanSquaredError(MeanSquaredError):
+    """The square root of the mean squared error over all the data.
+
+    Args:
+        name: Its key in the logs.
+    """
+
+    def result(self, sums: Any) -> Any:
+        return sums.mean() ** 0.5
+
+
+class CosineSimilarity(BuiltInMean):
+    """The mean cosine between labels and predictions along the last axis: 1 is best.
+
+    Args:
+        name: Its key in the logs.
+    """
+
+    higher_is_better = True
+    _task = Task()
+
+    def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        return cosine(self._label, y_true, y_pred)
+
+
+class R2Score(Counting):
+    """The share of the labels' variance that the predictions explain, for each output.
+
+    An output whose labels are all equal scores 1 if it is predicted exactly, and otherwise 0.
+
+    Args:
+        class_aggregation: How outputs are combined: "uniform_average",
+            "variance_weighted_average", or None for an array by output.
+        name: Its key in the logs.
+    """
+
+    higher_is_better = True
+    _task = Task()
+    # Squares of labels with a large mean would drown their variance. So the sums are taken
+    # around one label, the origin, and each batch's are moved to the first batch's origin.
+    _additive = False
+
+    def __init__(
+        self, *, class_aggregation: str | None = "uniform_average", name: str | None = None
+    ) -> None:
+        super().__init__(name=name)
+        choices = ("uniform_average", "variance_weighted_average", None)
+        check_choice("class_aggregation", class_aggregation, choices)
+        self._aggregation = class_aggregation
+
+    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> Any:
+        count = y_pred.shape[-1] if has_classes(y_pred) else 1
+        y, p, w = (as_float(a).reshape(-1, count) for a in (y_true, y_pred, sample_weight))
+        origin = jnp.take_along_axis(y, w.argmax(0, keepdims=True), axis=0)
+        terms = jnp.stack([w, w * (y - origin), w * (y - origin) ** 2, w * (y - p) ** 2])
+        return origin[0], jnp.where(w[None] != 0, terms, 0).sum(1)
+
+    def result(self, sums: Any) -> Any:
+        weight, first, second, error = sums
+        xp = running.namespace(sums)
+        variance = xp.maximum(second - first * running.ratio(first, weight), 0)
+        constant = xp.where(xp.isnan(error), error, error == 0)
+        scores = xp.where(variance == 0, constant, 1 - running.ratio(error, variance))
+        scores = scores * (weight > 0)
+        if self._aggregation is None:
+            return scores
+        shares = weight > 0
+        if self._aggregation == "variance_weighted_average":
+            shares = xp.where(variance.any(), variance, shares)
+        return running.ratio((shares * scores).sum(), shares.sum())
+
+    def _start(self, like: Any) -> Any:
+        origin, sums = like
+        return np.zeros(origin.shape, origin.dtype), running.zeros(sums)
+
+    def _merge(self, total: Any, measured: Any) -> Any:
+        (origin, so_far), (own_origin, sums) = total, measured
+        origin = jnp.where(running.read(so_far, sums)[0] > 0, origin, own_origin)
+        weight, first, second, error = sums
+        shift = own_origin - origin
+        second = second + shift * (2 * first + shift * weight)
+        moved = jnp.stack([weight, first + shift * weight, second, error])
+        return origin, running.add(so_far, moved)
+
+    def _finish(self, total: Any, like: Any) -> Any:
+        return self.result(running.read(total[1], like[1]))

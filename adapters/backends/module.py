@@ -9,9 +9,10 @@ import jax
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.extras import collect
 from adapters._core.paths import join
-from adapters._core.trees import as_key, named_key
+from adapters._core.trees import named_key
+from adapters.backends._weights import nested
 from adapters.nn._module import Module, call_injector
-from adapters.nn._run import Run, nested
+from adapters.nn._run import Run
 
 
 class ModuleAdapter(Adapter):
@@ -57,7 +58,7 @@ class ModuleAdapter(Adapter):
         return call
 
     def _call(self, run: Run, rng: jax.Array, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key = named_key(as_key(rng), "/")
+        key = named_key(rng, "/")
         offer = {"training": run.training, "rng": key, "initializing": run.initializing}
         args, kwargs = self._injector.bind(args, kwargs, offer)
         with run.open():

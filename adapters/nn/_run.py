@@ -146,17 +146,6 @@ class Run:
                 )
 
 
-def nested(flat: dict[Path, Any]) -> dict[str, Any] | None:
-    """Weights as dicts within dicts, or None if there are none."""
-    tree: dict[str, Any] = {}
-    for path, leaf in flat.items():
-        node = tree
-        for name in path[:-1]:
-            node = node.setdefault(name, {})
-        node[path[-1]] = leaf
-    return tree or None
-
-
 def _flat(tree: Any) -> dict[Path, Any]:
     return {
         tuple(jax.tree_util.keystr((key,), simple=True) for key in keys): leaf

@@ -1,0 +1,80 @@
+"""Moving weights between nested dicts and the objects of frameworks that hold their own."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.errors import listing
+from adapters._core.paths import by_path, join
+
+Path = tuple[str, ...]
+T = TypeVar("T")
+
+
+def nested(flat: Mapping[Path, Any]) -> dict[str, Any] | None:
+    """Weights as dicts within dicts, or None if there are none."""
+    tree: dict[str, Any] = {}
+    for path, leaf in flat.items():
+        node = tree
+        for name in path[:-1]:
+            node = node.setdefault(name, {})
+        node[path[-1]] = leaf
+    return tree or None
+
+
+def matched(what: str, tree: Any, slots: Mapping[Path, Any]) -> dict[Path, Any]:
+    """The leaf of `tree` for each slot, checked against the slot's shape."""
+    given, paths = by_path(tree), {join(*path): path for path in slots}
+    if given.keys() != paths.keys():
+        raise ValueError(
+            f"The given {what} do not fit the module. "
+            f"Missing: {listing(name for name in paths if name not in given)}. "
+            f"Unexpected: {listing(name for name in given if name not in paths)}. "
+            f"Pass the {what} that init gave."
+        )
+    for name, path in paths.items():
+        if jnp.shape(given[name]) != tuple(slots[path].shape):
+            raise ValueError(
+                f"The given {what} have shape {jnp.shape(given[name])} at {name!r}, but for these "
+                f"inputs the module needs {tuple(slots[path].shape)}. Pass inputs of the size that "
+                f"the model was built with, and {what} that fit it."
+            )
+    return {path: given[name] for name, path in paths.items()}
+
+
+def half_precision(params: Any, inputs: Any) -> str | None:
+    """The 16-bit type that the params were cast to, if any; with no params, that of the inputs."""
+    for leaf in jax.tree.leaves(params) or jax.tree.leaves(inputs):
+        if (name := str(getattr(leaf, "dtype", ""))) in ("bfloat16", "float16"):
+            return name
+    return None
+
+
+class Builds(Generic[T]):
+    """The forms that a lazily built module has taken, one for each shape of a row."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, T] = {}
+
+    def get(self, inputs: Any, build: Callable[[], T]) -> T:
+        """The form for these inputs. What `build` gives is kept, so it must hold no tracer."""
+        leaves, structure = jax.tree.flatten(inputs)
+        key = structure, tuple(str(jnp.shape(leaf)[1:]) for leaf in leaves)
+        if key not in self._made:
+            self._made[key] = build()
+        return self._made[key]
+
+    def fill(self, fill: Callable[[T], Any]) -> Any:
+        """Give weights to the latest form that they fit."""
+        misfit = ValueError(
+            "This module takes its shape from its inputs, and the adapter has seen none. "
+            "Call model.init(x), or the adapter's init or apply, before to_module."
+        )
+        for form in reversed(self._made.values()):
+            try:
+                return fill(form)
+            except ValueError as error:
+                misfit = error
+        raise misfit

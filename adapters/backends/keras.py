@@ -1,0 +1,308 @@
+"""Keras 3, on its JAX backend."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+from keras.src.backend.common import global_state
+
+from adapters._core import extras
+from adapters._core.contract import Adapter, OutputStates
+from adapters._core.errors import listing, suggestion, warn
+from adapters._core.injection import Injector
+from adapters._core.inputs import input_names
+from adapters._core.paths import join
+from adapters._core.trees import cast_like, named_key, strong
+from adapters.backends._keras_graph import Copy, layer_paths, weight_paths
+from adapters.backends._weights import Builds, Path, half_precision, matched, nested
+
+_P = inspect.Parameter
+
+
+class KerasAdapter(Adapter):
+    """`params` holds the trainable weights and `states` the others, by layer and weight name.
+
+    Each call works on its own copy of the layers, so Keras is free to write on them.
+    """
+
+    def __init__(self, model: keras.Layer) -> None:
+        if keras.backend.backend() != "jax":
+            raise RuntimeError(
+                f"Keras is running on its {keras.backend.backend()!r} backend, but only 'jax' can "
+                'be adapted. Set os.environ["KERAS_BACKEND"] = "jax" before the first import of '
+                "keras, and restart Python."
+            )
+        self._model = _with_own_arrays(Copy(model))
+        self._injector = Injector(self._model.call, f"Keras layer {model.name!r}")
+        self._builds: Builds[keras.Layer] = Builds()
+        self._built = _is_built(self._model)
+        if self._built:
+            _warn_of_constraints(self._model)
+
+    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+        def call(*args: Any, **kwargs: Any) -> OutputStates:
+            params, states = _starting_weights(self._template(args, kwargs), rng)
+            return self.apply(params, states, False, rng)(*args, **kwargs)._replace(states=states)
+
+        return call
+
+    def apply(
+        self, params: Any, states: Any, training: bool, rng: jax.Array
+    ) -> Callable[..., OutputStates]:
+        def call(*args: Any, **kwargs: Any) -> OutputStates:
+            model = Copy(self._template(args, kwargs)).model
+            return self._run(model, params, states, training, rng, args, kwargs)
+
+        return call
+
+    def to_module(self, params: Any, states: Any) -> keras.Layer:
+        def fill(template: keras.Layer) -> keras.Layer:
+            copy = Copy(template)
+            for variable, value in _assignments(copy.model, params, states):
+                variable._value = jnp.asarray(value, variable.dtype)
+            for variable in copy.parts:
+                if isinstance(variable, keras.Variable) and variable._value is None:
+                    variable._deferred_initialize()
+            _refresh(copy.model)
+            return _with_own_arrays(copy)
+
+        return fill(self._model) if self._built else self._builds.fill(fill)
+
+    def initial_weights(self) -> tuple[Any, Any] | None:
+        if not self._built:
+            return None
+        params, states = _split(self._model)
+        return jax.tree.map(lambda weight: strong(weight.value), (nested(params), nested(states)))
+
+    def input_signature(self) -> inspect.Signature:
+        if isinstance(self._model, keras.Function | keras.Sequential):
+            return inspect.Signature([_P("inputs", _P.VAR_POSITIONAL)])  # A dict arrives whole.
+        return self._injector.inputs()
+
+    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
+        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            model = Copy(self._template(args, kwargs)).model
+            outputs: dict[str, Any] = {}
+
+            def recording(path: str, method: Callable[..., Any]) -> Callable[..., Any]:
+                def record(*args: Any, **kwargs: Any) -> Any:
+                    outputs[path] = method(*args, **kwargs)
+                    return outputs[path]
+
+                return record
+
+            for path, layer in layer_paths(model).items():
+                layer.call = recording(join(*path), layer.call)
+            self._run(model, params, states, False, jax.random.key(0), args, kwargs)
+            return outputs
+
+        return call
+
+    def _run(
+        self,
+        model: keras.Layer,
+        params: Any,
+        states: Any,
+        training: bool,
+        rng: jax.Array,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> OutputStates:
+        if dtype := half_precision(params, (args, kwargs)):
+            _compute_in(model, dtype)
+        args, kwargs = self._arguments(args, kwargs, training, _seed(rng, ""), False)
+        values = _assignments(model, params, states)
+        weights = {id(weight) for weight in model.weights}
+        seeds = [variable for variable in model.variables if id(variable) not in weights]
+        values += [(seed, _seed(rng, f"seed {i}")) for i, seed in enumerate(seeds)]
+        with keras.StatelessScope(values, collect_losses=True, initialize_variables=False) as scope:
+            _refresh(model)
+            preds = model(*args, **kwargs)
+        regularized = [weight for weight in model.trainable_weights if weight.regularizer]
+        losses = scope.losses + [w.regularizer(scope.get_current_value(w)) for w in regularized]
+        if losses:
+            extras.add_loss("regularization", sum(jnp.sum(loss, dtype=float) for loss in losses))
+        new = {path: scope.get_current_value(weight) for path, weight in _split(model)[1].items()}
+        return OutputStates(preds, params, cast_like(nested(new), states))
+
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool, rng: Any, first: bool
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The inputs as Keras wants them: several in one argument, unless `call` names them."""
+        signature = self._injector.inputs()
+        names = [name for name in input_names(signature)[0] if name != "mask"]
+        spreads = any(p.kind is _P.VAR_POSITIONAL for p in signature.parameters.values())
+        if len(args) > 1 and len(names) == 1 and not spreads:
+            args = (args,)
+        if isinstance(self._model, keras.Function):
+            args, kwargs = ((args[0],), kwargs) if args else ((kwargs,), {})
+            args = (_graph_inputs(self._model, args[0]),)
+        offer = {"training": training, "rng": rng, "initializing": first}
+        args, kwargs = self._injector.bind(args, kwargs, offer)
+        return args, {"training": training, **kwargs}  # Keras hands it down to every layer.
+
+    def _template(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> keras.Layer:
+        """The model, built for these inputs. Weights that the build adds have no value yet."""
+        if self._built:
+            return self._model
+        return self._builds.get((args, kwargs), lambda: self._build(args, kwargs))
+
+    def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> keras.Layer:
+        def symbolic(array: Any) -> keras.KerasTensor:
+            # An exported function's batch size is a symbol, which Keras spells None.
+            shape = [size if isinstance(size, int) else None for size in jnp.shape(array)]
+            return keras.KerasTensor(shape, jnp.result_type(array).name)
+
+        model = Copy(self._model).model
+        args, kwargs = jax.tree.map(symbolic, (args, kwargs))
+        rng = keras.KerasTensor((2,), "uint32")
+        with _building() as scope:
+            given, named = self._arguments(args, kwargs, True, rng, True)
+            model(*given, **named)
+            for training in (True, False):  # Each mode may use layers that the other does not.
+                if not _is_built(model):
+                    given, named = self._arguments(args, kwargs, training, rng, True)
+                    keras.Operation.compute_output_spec(_Whole(model), *given, **named)
+        for weight in model.weights:
+            if (assigned := scope.get_current_value(weight)) is not None:
+                weight._value = assigned
+        _warn_of_constraints(model)
+        return model
+
+
+class _Whole(keras.Operation):
+    """Makes Keras trace a layer's call, even where it could work out the shapes without."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        super().__init__(name=layer.name)
+        self.call = layer.__call__
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[keras.StatelessScope]:
+    """Outside any JAX trace, where new weights get no value and `add_loss` does nothing."""
+    # Keras would give the weights on this list a value when some later scope of its own ends.
+    waiting = global_state.get_global_attribute("uninitialized_variables")
+    global_state.set_global_attribute("uninitialized_variables", [])
+    try:
+        with jax.core.eval_context(), extras.collect():
+            extras._open.extras = None
+            with keras.StatelessScope(initialize_variables=False) as scope:
+                yield scope
+    finally:
+        global_state.set_global_attribute("uninitialized_variables", waiting)
+
+
+def _is_built(model: keras.Layer) -> bool:
+    return all(layer.built for layer in model._flatten_layers())
+
+
+def _with_own_arrays(copy: Copy) -> keras.Layer:
+    """Keras's `fit` deletes the arrays of the model that it trains, so none may be shared."""
+    with jax.core.eval_context():
+        for part in copy.parts:
+            if isinstance(part, keras.Variable) and part._value is not None:
+                part._value = jnp.array(part._value)
+    return copy.model
+
+
+def _warn_of_constraints(model: keras.Layer) -> None:
+    if paths := [join(*path) for path, weight in _split(model)[0].items() if weight.constraint]:
+        warn(
+            f"The Keras constraints on {listing(paths)} have no effect, because Keras applies "
+            "them in its own optimizers. Chain a projection onto your Optax optimizer instead."
+        )
+
+
+def _split(model: keras.Layer) -> tuple[dict[Path, Any], dict[Path, Any]]:
+    """The weights that are trained, and the others."""
+    trainable = {id(weight) for weight in model.trainable_weights}
+    params: dict[Path, Any] = {}
+    states: dict[Path, Any] = {}
+    for path, weight in weight_paths(model).items():
+        (params if id(weight) in trainable else states)[path] = weight
+    return params, states
+
+
+def _assignments(model: keras.Layer, params: Any, states: Any) -> list[tuple[Any, Any]]:
+    return [
+        (weights[path], value)
+        for what, tree, weights in zip(
+            ("params", "states"), (params, states), _split(model), strict=True
+        )
+        for path, value in matched(what, tree, weights).items()
+    ]
+
+
+def _seed(rng: jax.Array, name: str) -> jax.Array:
+    """A state for a Keras seed generator, which is also a raw JAX key."""
+    return jax.random.bits(named_key(rng, name), (2,), jnp.uint32)
+
+
+def _starting_weights(template: keras.Layer, rng: jax.Array) -> tuple[Any, Any]:
+    copy = Copy(template)
+    with jax.core.eval_context():
+        generator = keras.random.SeedGenerator(0, name="init")
+    # An initializer with no seed drew one from Python's global state when it was made.
+    for part in copy.parts:
+        if isinstance(part, keras.Initializer) and getattr(part, "_init_seed", 0) is None:
+            part.seed = generator
+
+    def value(path: Path, weight: keras.Variable) -> jax.Array:
+        seed = generator.state, _seed(rng, join(*path))
+        with keras.StatelessScope([seed], initialize_variables=False):
+            return strong(jnp.asarray(weight.value, weight.dtype))
+
+    params, states = ({p: value(p, w) for p, w in part.items()} for part in _split(copy.model))
+    return nested(params), nested(states)
+
+
+def _refresh(model: keras.Layer) -> None:
+    """Normalization computes with a copy of its weights, made when it last adapted."""
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+
+
+def _compute_in(model: keras.Layer, dtype: str) -> None:
+    """A layer casts all that it is given to its own policy, which would undo a cast to 16 bits."""
+    for layer in model._flatten_layers():
+        # A graph holds token ids as float32, which a container must not round.
+        container = isinstance(layer, keras.Function | keras.Sequential)
+        if layer.dtype_policy.name == "float32" and not container:
+            layer.dtype_policy = f"mixed_{dtype}"
+
+
+def _graph_inputs(model: keras.Model, x: Any) -> Any:
+    """Inputs in the structure that a functional model was made with."""
+    expected = model.input
+    if isinstance(expected, Mapping):
+        names = list(expected)
+    else:
+        names = [tensor.name for tensor in model.inputs]
+    if isinstance(x, Mapping):
+        if unknown := [key for key in x if key not in names]:
+            raise ValueError(
+                f"x has the key {unknown[0]!r}, which matches no input of the Keras model."
+                f"{suggestion(unknown[0], names)} Its inputs are: {listing(names)}."
+            )
+        # Keras names any input that is left as None and is not optional.
+        if isinstance(expected, Mapping):
+            return {name: x.get(name) for name in names}
+        return keras.tree.pack_sequence_as(expected, [x.get(name) for name in names])
+    if isinstance(expected, Mapping) and len(names) > 1:
+        raise ValueError(
+            f"The Keras model takes its inputs by name, but got a {type(x).__name__}. "
+            f"Pass a dict with the keys {listing(names)}."
+        )
+    leaves = keras.tree.flatten(x)
+    if len(leaves) != len(model.inputs):
+        raise ValueError(
+            f"The Keras model takes {len(model.inputs)} inputs ({listing(names)}), but got "
+            f"{len(leaves)}. Pass them as a tuple or a dict."
+        )
+    return keras.tree.pack_sequence_as(expected, leaves)

@@ -1,0 +1,251 @@
+"""Treex, which imports after `adapters.enable_treex()`."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import treex as tx
+from treex import contexts
+
+from adapters._core.contract import Adapter, OutputStates
+from adapters._core.errors import listing
+from adapters._core.extras import add_loss, add_metric, collect
+from adapters._core.injection import Injector
+from adapters._core.paths import join
+from adapters._core.trees import as_key, cast_like, is_array, is_key, named_key, strong
+from adapters.backends._weights import Builds, Path, half_precision, matched, nested
+
+_KINDS = {tx.Rng: "rng", tx.LossLog: "losses", tx.MetricLog: "metrics"}
+_CASTING = (tx.Linear, tx.Conv, tx.ConvTranspose, tx.Embed)
+_NORMS = (tx.BatchNorm, tx.LayerNorm, tx.GroupNorm)
+
+
+class TreexAdapter(Adapter):
+    """`params` holds the `Parameter` fields that are not frozen, and `states` the other arrays.
+
+    `Rng` fields are seeded anew for each call. `LossLog` and `MetricLog` fields are reported.
+    """
+
+    def __init__(self, module: tx.Module) -> None:
+        label = f"module {type(module).__name__!r}"
+        if not callable(module):
+            raise TypeError(f"The {label} cannot be called. Give it a __call__ method.")
+        self._module = module.copy()
+        self._injector = Injector(self._module.__call__, label)
+        self._builds: Builds[tx.Module] = Builds()
+        self._built = all(part.initialized for _, part in _modules(self._module))
+
+    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+        def call(*args: Any, **kwargs: Any) -> OutputStates:
+            weights = self.initial_weights()
+            if weights is None:
+                module = self._initialized(rng, args, kwargs)
+                self._builds.get((args, kwargs), lambda: _emptied(module))
+                # The call that initializes may also have moved states that already had a value.
+                before, states = _read(self._module.init(as_key(rng)))["states"], _read(module)
+                for path, leaf in states["states"].items():
+                    if path in before and before[path].shape == leaf.shape:
+                        states["states"][path] = before[path].astype(leaf.dtype)
+                weights = nested(states["params"]), nested(states["states"])
+            return self.apply(*weights, False, rng)(*args, **kwargs)._replace(states=weights[1])
+
+        return call
+
+    def apply(
+        self, params: Any, states: Any, training: bool, rng: jax.Array
+    ) -> Callable[..., OutputStates]:
+        def call(*args: Any, **kwargs: Any) -> OutputStates:
+            module = _filled(self._template(args, kwargs), params, states, training, rng)
+            known = _read(module)["states"]
+            preds = self._call(module, params, training, rng, args, kwargs)
+            after = _read(module)
+            if changed := sorted(known.keys() ^ after["states"].keys()):
+                raise ValueError(
+                    f"{self._injector.label} added or removed the state "
+                    f"{listing(join(*path) for path in changed)} during a call. "
+                    "Give each state field an array in __init__, or under `if self.initializing()`."
+                )
+            for add, logs in ((add_loss, after["losses"]), (add_metric, after["metrics"])):
+                for path, value in logs.items():
+                    add(next(name for name in reversed(path) if not name.isdigit()), value)
+            return OutputStates(preds, params, cast_like(nested(after["states"]), states))
+
+        return call
+
+    def to_module(self, params: Any, states: Any) -> tx.Module:
+        def fill(template: tx.Module) -> tx.Module:
+            return _filled(template, params, states, False, jax.random.key(0))
+
+        return fill(self._module) if self._built else self._builds.fill(fill)
+
+    def initial_weights(self) -> tuple[Any, Any] | None:
+        if not self._built:
+            return None
+        weights = _read(self._module)
+        return nested(weights["params"]), nested(weights["states"])
+
+    def input_signature(self) -> inspect.Signature:
+        return self._injector.inputs()
+
+    def layer_path(self, state_path: str) -> str:
+        # FlaxModule and HaikuModule keep each collection in a field of its own.
+        collections = ("batch_stats_", "cache_", "state_")
+        return join(*("params_" if part in collections else part for part in state_path.split("/")))
+
+    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
+        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            rng, calls = jax.random.key(0), _Calls()
+            module = _filled(self._template(args, kwargs), params, states, False, rng)
+            with contexts._Context(call_info=calls):
+                self._call(module, params, False, rng, args, kwargs)
+            paths = {id(part): join(*path) for path, part in _modules(module)}
+            return {paths[key]: output for key, output in calls.outputs.items() if key in paths}
+
+        return call
+
+    def _call(
+        self,
+        module: tx.Module,
+        params: Any,
+        training: bool,
+        rng: jax.Array,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if dtype := half_precision(params, (args, kwargs)):
+            # These layers cast to their dtype, float32 by default, which would undo 16 bits.
+            for _, part in _modules(module):
+                if isinstance(part, _CASTING + _NORMS) and part.dtype == jnp.float32:
+                    part.dtype = jnp.dtype(dtype)
+        offer = {"training": training, "rng": named_key(rng, ""), "initializing": False}
+        args, kwargs = self._injector.bind(args, kwargs, offer)
+        with tx.rng_key(named_key(rng, "/")):
+            return module(*args, **kwargs)
+
+    def _initialized(
+        self, rng: jax.Array, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tx.Module:
+        offer = {"training": True, "rng": named_key(rng, ""), "initializing": True}
+        args, kwargs = self._injector.bind(args, kwargs, offer)
+        with collect():
+            return self._module.train().init(as_key(rng), tx.Inputs(*args, **kwargs))
+
+    def _template(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tx.Module:
+        """The module with all its fields and submodules, whatever values they hold."""
+
+        def build() -> tx.Module:
+            made = []
+            jax.eval_shape(
+                lambda: made.append(_emptied(self._initialized(jax.random.key(0), args, kwargs)))
+            )
+            return made[0]
+
+        return self._module if self._built else self._builds.get((args, kwargs), build)
+
+
+class _Calls:
+    """Where Treex notes each call. It would use a dict, but a dataclass module has no hash."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[int, Any] = {}
+
+    def __contains__(self, module: Any) -> bool:
+        return False
+
+    def __setitem__(self, module: Any, call: tuple[Any, Any]) -> None:
+        self.outputs[id(module)] = call[1]
+
+
+def _is_tree(value: Any) -> bool:
+    return isinstance(value, tx.Tree | tx.Named)
+
+
+def _nodes(tree: tx.Tree) -> Iterator[tuple[str, Any, list[tuple[Path, Any]], Any]]:
+    """Each field that Treex treats as a pytree: its name, kind, leaves and structure."""
+    tree.check_metadata_updates()
+    for name, value in list(vars(tree).items()):
+        if (field := tree.field_metadata[name]).node:
+            leaves, structure = jax.tree.flatten_with_path(value, _is_tree)
+            paths = [
+                ((name, *(jax.tree_util.keystr((key,), simple=True) for key in keys)), leaf)
+                for keys, leaf in leaves
+            ]
+            yield name, field.kind, paths, structure
+
+
+def _modules(tree: tx.Tree, prefix: Path = ()) -> Iterator[tuple[Path, tx.Module]]:
+    if isinstance(tree, tx.Module):
+        yield prefix, tree
+    for _, _, leaves, _ in _nodes(tree):
+        for path, leaf in leaves:
+            if isinstance(leaf, tx.Tree):
+                yield from _modules(leaf, prefix + path)
+
+
+def _rewrite(tree: tx.Tree, f: Callable[[str, Path, Any], Any], prefix: Path = ()) -> None:
+    """Replace each array of `tree`, in place, with `f(role, path, array)`."""
+
+    def one(kind: type, path: Path, leaf: Any) -> Any:
+        if isinstance(leaf, tx.Named):
+            return tx.Named(leaf.name, one(kind, (*path, leaf.name), leaf.value))
+        if isinstance(leaf, tx.Tree):
+            _rewrite(leaf, f, path)
+        elif is_array(leaf) or isinstance(leaf, numbers.Number | jax.ShapeDtypeStruct):
+            role = next((name for cls, name in _KINDS.items() if issubclass(kind, cls)), "states")
+            dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
+            trained = issubclass(kind, tx.Parameter) and not getattr(tree, "frozen", False)
+            return f(
+                "params" if trained and jnp.issubdtype(dtype, jnp.inexact) else role, path, leaf
+            )
+        return leaf
+
+    for name, kind, leaves, structure in _nodes(tree):
+        vars(tree)[name] = structure.unflatten(one(kind, prefix + p, leaf) for p, leaf in leaves)
+
+
+def _read(module: tx.Module) -> dict[str, dict[Path, jax.Array]]:
+    """A module's arrays, by role and path."""
+    found: dict[str, dict[Path, Any]] = {r: {} for r in ("params", "states", *_KINDS.values())}
+
+    def note(role: str, path: Path, leaf: Any) -> Any:
+        found[role][path] = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else strong(leaf)
+        return leaf
+
+    _rewrite(module, note)
+    return found
+
+
+def _emptied(module: tx.Module) -> tx.Module:
+    """A copy with shapes in place of arrays."""
+
+    def shape(role: str, path: Path, leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(jnp.shape(leaf), strong(leaf).dtype)
+
+    module = module.copy()
+    _rewrite(module, shape)
+    return module
+
+
+def _filled(
+    template: tx.Module, params: Any, states: Any, training: bool, rng: jax.Array
+) -> tx.Module:
+    module = template.train(training)
+    slots = _read(module)
+    given = matched("params", params, slots["params"]) | matched("states", states, slots["states"])
+
+    def value(role: str, path: Path, _: Any) -> jax.Array:
+        if path in given:
+            return jnp.asarray(given[path])
+        slot = slots[role][path]
+        if role != "rng":
+            return jnp.zeros(slot.shape, slot.dtype)
+        key = named_key(rng, join(*path))
+        if is_key(slot):
+            return jax.random.split(key, slot.shape) if slot.shape else key
+        return jax.random.bits(key, slot.shape, jnp.uint32)
+
+    _rewrite(module, value)
+    return module

@@ -1,0 +1,111 @@
+"""A model's layers and weights as a table, worked out from shapes alone."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+from rich.cells import cell_len
+
+from adapters._core.contract import Adapter
+from adapters._core.inputs import call_with
+from adapters._core.paths import by_path
+from adapters._core.trees import nbytes
+
+
+class Summary(str):
+    """The text of a summary. It has been printed already, so a notebook does not echo it."""
+
+    def __repr__(self) -> str:
+        return f"<Summary of {len(self.splitlines())} lines>"
+
+    def _ipython_display_(self) -> None:
+        pass
+
+
+def summary(
+    adapter: Adapter, params: Any, states: Any, x: Any, trainable: Collection[str]
+) -> Summary:
+    """Tabulate each layer's output, each weight, and the totals.
+
+    Args:
+        adapter: The model.
+        params: The shapes of its params.
+        states: The shapes of its states.
+        x: The shapes of one batch of inputs.
+        trainable: The paths of the params that are not frozen.
+    """
+    weights = [
+        (path, "trainable" if path in trainable else "frozen", leaf)
+        for path, leaf in by_path(params).items()
+    ] + [(path, "state", leaf) for path, leaf in by_path(states).items()]
+    rows = [
+        [path, kind, str(tuple(leaf.shape)), str(leaf.dtype), *_sizes([leaf])]
+        for path, kind, leaf in weights
+    ]
+    groups = {
+        "Trainable": ("trainable",),
+        "Not trainable": ("frozen", "state"),
+        "Total": ("trainable", "frozen", "state"),
+    }
+    totals = [
+        [label, "", "", "", *_sizes([leaf for _, kind, leaf in weights if kind in kinds])]
+        for label, kinds in groups.items()
+    ]
+    outputs = _table(["Layer", "Output"], [_outputs(adapter, params, states, x)], numeric=0)
+    header = ["Path", "Kind", "Shape", "Dtype", "Count", "Bytes"]
+    return Summary(f"{outputs}\n\n{_table(header, [rows, totals], numeric=2)}")
+
+
+def _outputs(adapter: Adapter, params: Any, states: Any, x: Any) -> list[list[str]]:
+    rows: list[list[str]] = []
+
+    def trace(params: Any, states: Any, x: Any) -> None:
+        # Read here, because returning a dict would sort the layers out of their calling order.
+        signature = adapter.input_signature()
+        outputs = dict(call_with(adapter.layer_outputs(params, states), signature, x))
+        if "" not in outputs:
+            call = adapter.apply(params, states, False, jax.random.key(0))
+            outputs[""] = call_with(call, signature, x).preds
+        outputs["(model)"] = outputs.pop("")
+        rows.extend([path, _describe(output)] for path, output in outputs.items())
+
+    jax.eval_shape(trace, params, states, x)
+    return rows
+
+
+def _describe(output: Any) -> str:
+    if hasattr(output, "shape") and hasattr(output, "dtype"):
+        return f"{tuple(output.shape)} {output.dtype}"
+    if isinstance(output, tuple | list):
+        return "[" + ", ".join(map(_describe, output)) + "]"
+    parts = output if isinstance(output, Mapping) else by_path(output)
+    if output is None or (list(parts) == [""] and parts[""] is output):
+        return "None" if output is None else type(output).__name__
+    return "{" + ", ".join(f"{name}: {_describe(part)}" for name, part in parts.items()) + "}"
+
+
+def _sizes(leaves: Sequence[Any]) -> list[str]:
+    return [f"{sum(math.prod(leaf.shape) for leaf in leaves):,}", f"{nbytes(leaves):,}"]
+
+
+def _table(header: list[str], sections: list[list[list[str]]], numeric: int) -> str:
+    """Columns as wide as their widest cell; the last `numeric` of them are set to the right."""
+    blocks = [
+        [list(map(_printable, row)) for row in rows] for rows in ([header], *sections) if rows
+    ]
+    widths = [max(cell_len(row[i]) for rows in blocks for row in rows) for i in range(len(header))]
+
+    def line(row: list[str]) -> str:
+        cells = []
+        for i, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            space = " " * (width - cell_len(cell))
+            cells.append(cell + space if i < len(row) - numeric else space + cell)
+        return "  ".join(cells).rstrip()
+
+    rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
+    return f"\n{rule}\n".join("\n".join(map(line, rows)) for rows in blocks)
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

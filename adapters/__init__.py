@@ -1,22 +1,56 @@
 """Keras-like training for models from any JAX framework."""
 
-from adapters import backends
+import importlib
+from typing import Any
+
+from adapters import callbacks, losses, metrics, nn
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.errors import NonFiniteError
+from adapters._core.errors import NonFiniteError, import_extra
 from adapters._core.extras import add_loss, add_metric
 from adapters._core.injection import inject_dependencies
 from adapters._core.inputs import Batch
 from adapters._core.registry import adapt, register_adapter
+from adapters._model import Model
+from adapters._training.state import TrainState
+from adapters._training.trainer import Trainer
+from adapters.backends._treex_compat import enable_treex
+from adapters.backends.chain import chain
+from adapters.callbacks import History
+from adapters.nn import Module, to_module
 
 __all__ = [
     "Adapter",
     "Batch",
+    "History",
+    "Model",
+    "Module",
     "NonFiniteError",
     "OutputStates",
+    "TrainState",
+    "Trainer",
     "adapt",
     "add_loss",
     "add_metric",
-    "backends",
+    "callbacks",
+    "chain",
+    "enable_treex",
     "inject_dependencies",
+    "losses",
+    "metrics",
+    "nn",
     "register_adapter",
+    "to_module",
 ]
+
+# Public too, but left out of __all__: `import *` must not need their frameworks.
+_ON_DEMAND = {"HaikuAdapter": "haiku", "EquinoxAdapter": "equinox"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module(f"{__name__}.testing")
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    framework = _ON_DEMAND[name]
+    import_extra(framework, framework, name)
+    return getattr(importlib.import_module(f"{__name__}.backends.{framework}"), name)

@@ -1,0 +1,141 @@
+"""Data that is held whole: in memory, on a device or in a memory map."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from adapters._core.inputs import Batch
+from adapters._core.trees import nbytes
+from adapters._data.convert import narrow
+from adapters._data.shuffle import Order
+from adapters._data.source import Block, Check, Position, Source, capacity, pad
+from adapters._data.weights import check_weights, with_class_weight
+
+_SLICE_ROWS = 2**16
+_BLOCK_BYTES = 2**22
+
+
+def take(batch: Batch, rows: Any) -> Batch:
+    """These rows of every array."""
+    return jax.tree.map(lambda leaf: leaf[rows], batch)
+
+
+@functools.cache
+def _device_budget() -> int:
+    """How much data may stay on the device: a quarter of an accelerator, or 1 GiB on a CPU."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_limit", 2**32) // 4
+
+
+class ArraySource(Source):
+    """Batches of rows. If they fit, the arrays stay on the device and only row numbers travel."""
+
+    steps: int
+
+    def __init__(
+        self,
+        data: Batch,
+        batch_size: int,
+        *,
+        shuffle_seed: Callable[[], Sequence[int]] | None = None,
+        drop_remainder: bool = False,
+        class_weight: Mapping[int, float] | None = None,
+        may_reside: bool = True,
+    ) -> None:
+        leaves = jax.tree.leaves(data)
+        self.rows = len(leaves[0])
+        if self.rows == 0:
+            raise ValueError("The data is empty: x has 0 rows. Pass at least one.")
+        if drop_remainder and self.rows < batch_size:
+            raise ValueError(
+                f"drop_remainder=True leaves no data: there are {self.rows} rows, and "
+                f"batch_size is {batch_size}. Lower batch_size, or keep the remainder."
+            )
+        check_weights(data.sample_weight)
+        self._batch_size = min(batch_size, self.rows)
+        self._full_steps, remainder = divmod(self.rows, self._batch_size)
+        self.steps = self._full_steps + bool(remainder and not drop_remainder)
+        self._shuffle_seed, self._class_weight = shuffle_seed, class_weight
+        self._offset = self._pass_step = 0
+
+        on_host = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
+        mapped = any(isinstance(leaf, np.memmap) for leaf in on_host)
+        self._resident: Batch | None = None
+        if may_reside and not mapped and nbytes(on_host) <= _device_budget():
+            self._data = narrow(with_class_weight(data, class_weight))
+            self._class_weight = None
+            self._resident = jax.device_put(self._data)
+            self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
+        else:
+            self._data = jax.tree.map(np.asarray, data)
+            most = capacity(nbytes(leaves) // self.rows * self._batch_size, _BLOCK_BYTES, 1024)
+            # Powers of four: few enough sizes to compile, however many lengths of data arrive.
+            self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
+        self.prefetched = self._resident is None and self._full_steps > self._capacity
+
+    def first(self) -> Batch:
+        return self._read(slice(self._batch_size))
+
+    def blocks(self, limit: int | None, step: int = 0) -> Iterator[Block]:
+        left = self.steps - self._offset
+        if limit is not None:
+            left = limit if self.repeats else min(limit, left)
+        order = None
+        while left:
+            if self._offset in (0, self.steps):
+                self._offset, self._pass_step, order = 0, step, None
+            if order is None and self._shuffle_seed is not None:
+                order = Order(self.rows, [*self._shuffle_seed(), self._pass_step])
+            block = self._block(order, left)
+            self._offset += block.steps
+            left, step = left - block.steps, step + block.steps
+            yield block
+        if limit is None:
+            self.rewind()
+
+    def check_with(self, check: Check) -> None:
+        labels = jax.tree.map(np.asarray, self._data._replace(x=None))
+        for start in range(0, self.rows, _SLICE_ROWS):
+            check(
+                with_class_weight(
+                    take(labels, slice(start, start + _SLICE_ROWS)), self._class_weight
+                )
+            )
+
+    def position(self) -> Position:
+        shape = [self.rows, self._batch_size]
+        return {"offset": self._offset, "pass_step": self._pass_step, "shape": shape}
+
+    def seek(self, position: Position) -> str:
+        shape = self.position()["shape"]
+        if position["offset"] and position.get("shape") != shape:
+            raise ValueError(
+                f"The checkpoint stands midway through data of [rows, batch_size] = "
+                f"{position.get('shape', 'a stream')}, but this run has {shape}. "
+                "Resume with the same data and batch_size, or use a new checkpoint_dir."
+            )
+        self._offset, self._pass_step = position["offset"], position.get("pass_step", 0)
+        return ""
+
+    def rewind(self) -> None:
+        self._offset = 0
+
+    def _read(self, rows: Any) -> Batch:
+        return narrow(with_class_weight(take(self._data, rows), self._class_weight))
+
+    def _block(self, order: Order | None, most: int) -> Block:
+        steps = min(self._full_steps - self._offset, self._capacity, most)
+        start, size, length = self._offset * self._batch_size, self._batch_size, self._capacity
+        if steps == 0:  # The short last batch runs at its own size: no row is ever padded.
+            steps, size, length = 1, self.rows - start, 1
+        stop = start + steps * size
+        if self._resident is not None:
+            rows = np.arange(start, stop) if order is None else order.slice(start, stop)
+            index = pad(rows.astype(np.int32).reshape(steps, size), length)
+            return Block(self._resident, index, steps, self.position())
+        data = self._read(slice(start, stop) if order is None else order.slice(start, stop))
+        data = jax.tree.map(lambda a: pad(a.reshape(steps, size, *a.shape[1:]), length), data)
+        return Block(data, None, steps, self.position())

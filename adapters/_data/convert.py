@@ -1,0 +1,170 @@
+"""Arrays, lists, tensors and data frames, turned into checked arrays."""
+
+import dataclasses
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from adapters._core.errors import listing
+from adapters._core.inputs import Batch
+from adapters._core.paths import by_path, join, map_by_path
+from adapters._core.trees import is_key
+
+
+@dataclasses.dataclass
+class Layout:
+    """What a model knows about its data, for reading frames and lists."""
+
+    inputs: Collection[str] = ()
+    required_inputs: Collection[str] = ()
+    outputs: Collection[str] = ()
+    input_rank: int | None = None
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """The order in which each frame's columns were first seen."""
+
+
+def is_frame(value: Any) -> bool:
+    """Whether this is a pandas, polars or similar data frame."""
+    return hasattr(value, "columns") and not isinstance(value, Mapping | tuple)
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether this is one array or column, from any library."""
+    return hasattr(value, "__array__") or hasattr(value, "toarray")
+
+
+def holds_values(value: Any) -> bool:
+    """Whether this is a list of numbers or text, nested to any depth."""
+    if not isinstance(value, list | range):
+        return False
+    while isinstance(value, list | tuple | range) and value:
+        value = value[0]
+    return value is None or isinstance(value, numbers.Number | np.generic | str | list | range)
+
+
+def convert(batch: Batch, layout: Layout) -> Batch:
+    """Make every leaf an array of numbers with the same number of rows. Copies no array."""
+    converted = Batch(*(_part(*named, layout) for named in zip(Batch._fields, batch, strict=True)))
+    leaves = by_path(converted)
+    if not jax.tree.leaves(converted.x):
+        raise ValueError(f"x is empty: it holds no array. Got {batch.x!r}.")
+    for path, leaf in leaves.items():
+        if leaf.ndim == 0:
+            raise ValueError(
+                f"{path} is a single value, but data needs a first axis of rows. Write "
+                "x[None] for one row, or bind a constant to the module with functools.partial."
+            )
+    if len({leaf.shape[0] for leaf in leaves.values()}) > 1:
+        sizes = ", ".join(f"{path} has {leaf.shape[0]}" for path, leaf in leaves.items())
+        raise ValueError(
+            f"The data has parts of different lengths: {sizes}. "
+            "Each needs the same number of rows on its first axis."
+        )
+    return converted
+
+
+def _part(name: str, tree: Any, layout: Layout) -> Any:
+    def is_leaf(node: Any) -> bool:
+        return is_frame(node) or holds_values(node)
+
+    def one(keys: Any, leaf: Any) -> Any:
+        path = join(name, jax.tree_util.keystr(keys, simple=True, separator="/"))
+        return _frame(path, leaf, layout) if is_frame(leaf) else _array(path, leaf)
+
+    if isinstance(tree, Mapping) and not isinstance(tree, dict):
+        tree = dict(tree)
+    if isinstance(tree, np.ndarray) and tree.dtype.names:
+        tree = {field: tree[field] for field in tree.dtype.names}
+    return jax.tree.map_with_path(one, tree, is_leaf=is_leaf)
+
+
+def _array(path: str, value: Any) -> Any:
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        if is_key(value):
+            raise TypeError(f"{path} holds typed keys. Pass jax.random.key_data({path}) instead.")
+        return value
+    if hasattr(value, "toarray"):
+        raise TypeError(
+            f"{path} is a sparse matrix. Pass {path}.toarray(), or yield dense batches."
+        )
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(f"{path} has masked values. Fill them, and give them sample_weight 0.")
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().numpy()
+    try:
+        array = value if isinstance(value, np.memmap) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{path} has rows of different lengths. Pad them to one length, "
+            "or pass a function that yields batches."
+        ) from error
+    if array.dtype.kind in "OUSTMm" or array.dtype.names:
+        sample = f", such as {array.flat[0]!r}" if array.size else ""
+        raise TypeError(
+            f"{path} holds text or objects (dtype {array.dtype}{sample}), but a model needs "
+            "numbers. Encode it, fill its missing values, or leave it out."
+        )
+    return array
+
+
+def _frame(path: str, frame: Any, layout: Layout) -> Any:
+    import narwhals
+
+    table = narwhals.from_native(frame, eager_only=True)
+    labels = {str(label): label for label in table.columns}
+
+    def column(name: str) -> Any:
+        return _array(f"column {name!r} of {path}", table.get_column(labels[name]).to_numpy())
+
+    if path == "x":
+        named = [name for name in layout.inputs if name in labels]
+        by_name = len(layout.required_inputs) > 1 or len(named) > 1
+        wanted = layout.required_inputs
+    else:
+        by_name = "/" not in path and any(name in labels for name in layout.outputs)
+        wanted = ()
+    if not by_name:
+        wanted = layout.columns.get(path, list(labels))
+    if missing := [name for name in wanted if name not in labels]:
+        raise ValueError(
+            f"{path} lacks the column {listing(missing)}. The model reads {listing(wanted)}, "
+            f"and this frame has {listing(labels)}."
+        )
+    if by_name:
+        return {name: column(name) for name in labels}
+    if not wanted:
+        raise ValueError(f"{path} is empty: the frame has no columns.")
+    matrix = np.stack([column(name) for name in wanted], axis=1)
+    layout.columns[path] = list(wanted)
+    return matrix
+
+
+def narrow(batch: Batch) -> Batch:
+    """Give host arrays the dtypes that JAX will use, refusing values that would not survive."""
+    return map_by_path(narrow_array, batch)
+
+
+def narrow_array(path: str, array: Any) -> Any:
+    """`narrow` for one array."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype == array.dtype:
+        return array
+    if dtype.kind in "iu" and array.size:
+        low, high, limits = array.min(), array.max(), np.iinfo(dtype)
+        if low < limits.min or high > limits.max:
+            raise _overflow(path, low if low < limits.min else high, dtype)
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype)
+    except FloatingPointError:
+        raise _overflow(path, np.abs(array[np.isfinite(array)]).max(), dtype) from None
+
+
+def _overflow(path: str, value: Any, dtype: np.dtype) -> ValueError:
+    return ValueError(
+        f"{path} holds {value}, which would overflow {dtype}, the type that JAX computes in. "
+        'Rescale or renumber it, or call jax.config.update("jax_enable_x64", True) first.'
+    )

@@ -1,0 +1,110 @@
+"""What the training loop asks of data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from adapters._core.inputs import Batch
+
+Position = dict[str, Any]
+"""A place in the data that JSON can hold. Its "offset" counts batches into the current pass."""
+
+Check = Callable[[Batch], None]
+
+
+class Block(NamedTuple):
+    """Consecutive batches of one shape, for one compiled loop.
+
+    With an `index`, step `i` is the rows `index[i]` of `data`. Without, it is `data[i]`. Either
+    may be longer than `steps`, so that blocks share a compiled program; the excess is never read.
+    """
+
+    data: Batch
+    index: np.ndarray | None
+    steps: int
+    position: Position
+    own_rows: slice | None = None
+    """With several processes, the rows of each batch that this one gave."""
+
+    @property
+    def rows(self) -> int:
+        """The size of each batch."""
+        return (jax.tree.leaves(self.data)[0] if self.index is None else self.index).shape[1]
+
+    def batch(self, step: int) -> Batch:
+        """One of the batches."""
+        where = step if self.index is None else self.index[step]
+        return jax.tree.map(lambda leaf: leaf[where], self.data)
+
+    def position_after(self, steps: int) -> Position:
+        """Where the data stands once this many of the block's batches are used."""
+        return self.position | {"offset": self.position["offset"] + steps}
+
+
+class Source(ABC):
+    """Data that can be read an epoch at a time, and picked up again at a saved position."""
+
+    steps: int | None
+    """Batches in one pass, if known."""
+
+    prefetched: bool
+    """Whether making blocks is enough work for a thread of its own."""
+
+    sample: Batch
+    """Set to the first batch: a process that has run out of data still needs its shapes."""
+
+    one_shot = False
+    """Whether the data can be read only once."""
+
+    repeats = False
+    """Set to go on into a new pass when a limit asks for more than this one has."""
+
+    tracks_state = False
+    """Set before reading, to put an iterator's own state in each position."""
+
+    most_per_block = 64
+    """Set to bound how far a stream is read ahead."""
+
+    @abstractmethod
+    def first(self) -> Batch:
+        """The first batch, which stays in the data."""
+
+    @abstractmethod
+    def blocks(self, limit: int | None, step: int = 0) -> Iterator[Block]:
+        """The rest of this pass, or `limit` batches.
+
+        `step` numbers the first of them; a pass is shuffled by the number that it starts at.
+        """
+
+    @abstractmethod
+    def check_with(self, check: Check) -> None:
+        """Run a check over the labels: now if they are at hand, else as they arrive."""
+
+    @abstractmethod
+    def position(self) -> Position:
+        """Where reading stands, once `blocks` has run to its end."""
+
+    @abstractmethod
+    def seek(self, position: Position) -> str:
+        """Go to a position from an earlier run, and say how."""
+
+    @abstractmethod
+    def rewind(self) -> None:
+        """Make the next read start a new pass, if the data can be read again."""
+
+
+def capacity(batch_bytes: int, budget: int = 2**20, most: int = 64) -> int:
+    """How many batches of this size go in one block."""
+    return max(1, min(most, budget // max(batch_bytes, 1)))
+
+
+def pad(array: np.ndarray, length: int) -> np.ndarray:
+    """Lengthen the first axis with zeros."""
+    if len(array) == length:
+        return array
+    padded = np.zeros((length, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded

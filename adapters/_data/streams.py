@@ -1,0 +1,259 @@
+"""Data that arrives a batch at a time."""
+
+import base64
+import itertools
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from adapters._core.errors import warn
+from adapters._core.inputs import Batch, as_batch
+from adapters._core.trees import nbytes
+from adapters._data.convert import Layout, convert, narrow
+from adapters._data.source import Block, Check, Position, Source, capacity
+from adapters._data.weights import check_weights, with_class_weight
+
+_FILL_SECONDS = 0.05
+"""A slow stream hands over a block that is not full, rather than keep the device waiting."""
+
+_REPLAY_SECONDS = 60.0
+_END = object()
+
+
+class StreamSource(Source):
+    """An iterable of batches, or a function that returns one."""
+
+    prefetched = True
+
+    def __init__(
+        self,
+        data: Any,
+        layout: Layout,
+        *,
+        class_weight: Mapping[int, float] | None = None,
+        inputs_only: bool = False,
+    ) -> None:
+        self._data, self._layout = data, layout
+        self._class_weight, self._inputs_only = class_weight, inputs_only
+        self.one_shot = isinstance(data, Iterator)
+        self.steps = _length(data)
+        self._check: Check | None = None
+        self._iterator: Any = None
+        self._ahead: list[Any] = []
+        self._start_state: Position = {}
+        self._passes = self._offset = 0
+        self._known: Any = None
+
+    def first(self) -> Batch:
+        if self._iterator is None:
+            self._open()
+        if not self._ahead:
+            self._ahead = list(itertools.islice(self._iterator, 1))
+        if not self._ahead:
+            raise self._empty()
+        return self._prepare(jax.tree.map(np.array, self._convert(self._ahead[0])))
+
+    def blocks(self, limit: int | None, step: int = 0) -> Iterator[Block]:
+        stack, count = None, 0
+        try:
+            while count != limit:
+                if self._iterator is None:
+                    self._open()
+                # An iterator's own state can only be read before the batch is drawn.
+                position = self.position() if stack is None else None
+                batch = self._ahead.pop() if self._ahead else next(self._iterator, _END)
+                if batch is _END:
+                    missing = limit - count if limit is not None and self.repeats else 0
+                    self._end_pass(missing)
+                    if not missing:
+                        break
+                    if stack is not None:
+                        full, stack = stack, None
+                        yield self._finish(full)
+                    continue
+                leaves, kind = self._flatten(batch)
+                self._offset, count = self._offset + 1, count + 1
+                if leaves is None:
+                    continue
+                if stack is not None and stack.kind != kind:
+                    full, stack = stack, None
+                    position = full.position | {"offset": self._offset - 1}
+                    yield self._finish(full)
+                if stack is None:
+                    assert position is not None
+                    stack = _Stack(
+                        kind, capacity(nbytes(leaves), most=self.most_per_block), position
+                    )
+                if stack.add(leaves):
+                    full, stack = stack, None
+                    yield self._finish(full)
+        except Exception:
+            if stack is not None:  # The batches before a failure still count.
+                yield self._finish(stack)
+            raise
+        if stack is not None:
+            yield self._finish(stack)
+
+    def check_with(self, check: Check) -> None:
+        self._check = check
+        check(self.first())
+
+    def position(self) -> Position:
+        own = self._start_state if self._offset == 0 else self._own_state()
+        return {"offset": self._offset, "passes": self._passes, **(own if self._iterator else {})}
+
+    def seek(self, position: Position) -> str:
+        if "passes" not in position:
+            if position["offset"]:
+                raise ValueError(
+                    "The checkpoint stands midway through arrays, but this run has a stream. "
+                    "Resume with the same data, or use a new checkpoint_dir."
+                )
+            return ""
+        stateful = hasattr(self._iterator, "set_state")
+        skipped, deadline = 0, time.monotonic() + _REPLAY_SECONDS
+        while self._passes < position["passes"] and not self.one_shot:
+            # A loader that reshuffles moves its random state on by being read.
+            while not stateful and time.monotonic() < deadline and self._skip(1):
+                skipped += 1
+            self._next_pass()
+            self._open()
+        if time.monotonic() >= deadline:
+            warn(
+                "Replaying the stream's earlier epochs took too long and was cut short. If it "
+                "reshuffles, its order from here on differs from that of an unbroken run. An "
+                "iterator with get_state and set_state, such as Grain's, resumes at once."
+            )
+        if stateful and "state" in position:
+            state = position["state"]
+            self._iterator.set_state(base64.b64decode(state) if position["encoded"] else state)
+            self._ahead, self._offset = [], position["state_offset"]
+        wanted = position["offset"] - self._offset
+        if self._skip(wanted) < wanted:
+            raise ValueError(
+                f"The checkpoint stands at batch {position['offset']} of the stream, but this one "
+                f"ends after {self._offset}. Resume with the same data, or use a new checkpoint_dir."
+            )
+        if stateful:
+            return "The stream was restored from its iterator's own state."
+        return f"The stream keeps no state, so it was skipped ahead by {skipped + wanted} batches."
+
+    def rewind(self) -> None:
+        if self._offset and not self.one_shot:
+            self._next_pass()
+
+    def _next_pass(self) -> None:
+        self._iterator, self._ahead = None, []
+        self._passes, self._offset = self._passes + 1, 0
+
+    def _open(self) -> None:
+        data = self._data() if is_factory(self._data) else self._data
+        if hasattr(data, "as_numpy_iterator"):
+            data = data.as_numpy_iterator()
+        elif hasattr(data, "__getitem__") and not hasattr(data, "__iter__"):
+            data = map(data.__getitem__, range(len(data)))
+        if hasattr(data, "shape") or isinstance(data, Mapping) or not hasattr(data, "__iter__"):
+            raise TypeError(
+                f"The data function returned {type(data).__name__}, not an iterable of batches. "
+                "Make it a generator that yields (x, y), or pass arrays directly."
+            )
+        self._iterator = iter(data)
+        self._start_state = self._own_state()
+
+    def _own_state(self) -> Position:
+        if not (self.tracks_state and hasattr(self._iterator, "get_state")):
+            return {}
+        state = self._iterator.get_state()
+        encoded = isinstance(state, bytes)
+        state = base64.b64encode(state).decode() if encoded else state
+        return {"state": state, "encoded": encoded, "state_offset": self._offset}
+
+    def _skip(self, count: int) -> int:
+        ahead = [self._ahead.pop()] if count and self._ahead else []
+        skipped = sum(1 for _ in itertools.islice(itertools.chain(ahead, self._iterator), count))
+        self._offset += skipped
+        return skipped
+
+    def _end_pass(self, missing: int) -> None:
+        if self._offset == 0:
+            raise self._empty()
+        if self.one_shot and missing:
+            raise ValueError(
+                f"The iterator ran out after {self._offset} batches, {missing} short of the "
+                "steps asked for. Ask for fewer, or pass a function that returns a new iterator."
+            )
+        self.steps = self._offset
+        self.rewind()
+
+    def _empty(self) -> ValueError:
+        return ValueError(
+            "The data is empty: the stream gave no batch. If it is a generator that was already "
+            "used up, pass a function that returns a new one each time."
+        )
+
+    def _convert(self, raw: Any) -> Batch:
+        batch = as_batch(raw)
+        return convert(Batch(batch.x) if self._inputs_only else batch, self._layout)
+
+    def _flatten(self, raw: Any) -> tuple[list[Any] | None, Any]:
+        """A batch's arrays, or None if it has no rows, and what makes it stack with others."""
+        leaves, structure = jax.tree.flatten(raw)
+        plain = all(type(leaf) is np.ndarray for leaf in leaves)
+        seen = (structure, [(leaf.shape, leaf.dtype) for leaf in leaves]) if plain else None
+        if plain and self._known is not None and self._known[0] == seen:
+            return leaves[: len(self._known[1][1])], self._known[1]  # Already checked.
+        converted, structure = jax.tree.flatten(self._convert(raw))
+        kind = (structure, [(leaf.shape, leaf.dtype) for leaf in converted])
+        if not len(converted[0]):
+            return None, None
+        if plain and all(a is b for a, b in zip(leaves, converted, strict=False)):
+            self._known = seen, kind
+        return converted, kind
+
+    def _prepare(self, batch: Batch) -> Batch:
+        check_weights(batch.sample_weight)
+        return narrow(with_class_weight(batch, self._class_weight))
+
+    def _finish(self, stack: "_Stack") -> Block:
+        """Check a block's rows all at once, which costs a step next to nothing."""
+        length, rows = stack.buffers[0].shape[:2]
+        for buffer in stack.buffers if self._class_weight else ():
+            buffer[stack.steps :] = buffer[0]  # Zeros would not pass for one-hot labels.
+        merged = [buffer.reshape(length * rows, *buffer.shape[2:]) for buffer in stack.buffers]
+        batch = self._prepare(jax.tree.unflatten(stack.kind[0], merged))
+        if self._check is not None:
+            self._check(jax.tree.map(lambda leaf: leaf[: stack.steps * rows], batch))
+        data = jax.tree.map(lambda leaf: leaf.reshape(length, rows, *leaf.shape[1:]), batch)
+        return Block(data, None, stack.steps, stack.position)
+
+
+class _Stack:
+    """A block being filled. Batches are copied as they come: a loader may reuse its arrays."""
+
+    def __init__(self, kind: Any, length: int, position: Position) -> None:
+        self.kind, self.position, self.steps = kind, position, 0
+        self.buffers = [np.zeros((length, *shape), dtype) for shape, dtype in kind[1]]
+        self._deadline = time.monotonic() + _FILL_SECONDS
+
+    def add(self, leaves: list[Any]) -> bool:
+        """Add a batch, and say whether the block is ready."""
+        for buffer, leaf in zip(self.buffers, leaves, strict=True):
+            buffer[self.steps] = leaf
+        self.steps += 1
+        return self.steps == len(self.buffers[0]) or time.monotonic() > self._deadline
+
+
+def is_factory(data: Any) -> bool:
+    """Whether this is a function that returns a stream."""
+    return callable(data) and not hasattr(data, "__iter__")
+
+
+def _length(data: Any) -> int | None:
+    try:
+        length = len(data)
+    except (TypeError, OverflowError, NotImplementedError):
+        return None
+    return length if length < 2**40 else None  # An endless Grain data set claims sys.maxsize.

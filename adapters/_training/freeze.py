@@ -1,0 +1,78 @@
+"""Which weights train, and which running statistics move."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import jax.numpy as jnp
+
+from adapters._core.contract import Adapter
+from adapters._core.paths import by_path, map_by_path, matches, replace_by_path, require_match
+
+FreezeSpec = str | Iterable[str] | Callable[[str], bool] | None
+
+
+def only(tree: Any, paths: Collection[str]) -> Any:
+    """`tree` with None in place of every other leaf, so that Optax sees its own structure."""
+    return map_by_path(lambda path, leaf: leaf if path in paths else None, tree)
+
+
+def merge(tree: Any, part: Any) -> Any:
+    """Put back what `only` took."""
+    return replace_by_path(tree, by_path(part))
+
+
+class Freeze:
+    """Globs or a predicate on paths."""
+
+    def __init__(self, spec: FreezeSpec, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._predicate = spec if callable(spec) else None
+        given: Any = () if spec is None or callable(spec) else spec
+        self._patterns = list(given) if isinstance(given, Iterable) else [given]
+        if isinstance(spec, str):
+            self._patterns = [spec]
+        if not all(isinstance(pattern, str) for pattern in self._patterns):
+            raise TypeError(
+                f"freeze takes a glob such as 'backbone/*', a list of globs, or a function of "
+                f"the path that returns True to freeze it. Got {spec!r}."
+            )
+
+    def check(self, params: Any, states: Any) -> None:
+        """Raise if a pattern selects nothing."""
+        state_paths = list(by_path(states))
+        paths = [*by_path(params), *state_paths, *map(self._adapter.layer_path, state_paths)]
+        for pattern in self._patterns:
+            require_match("freeze", pattern, list(dict.fromkeys(paths)))
+
+    def trainable(self, params: Any) -> set[str]:
+        """The paths that get a gradient. Integer leaves cannot."""
+        return {
+            path
+            for path, leaf in by_path(params).items()
+            if jnp.issubdtype(leaf.dtype, jnp.inexact) and not self._selects(path)
+        }
+
+    def hold_states(self, params: Any, new: Any, old: Any) -> Any:
+        """`new`, except for the states of frozen layers."""
+        if not self._patterns and self._predicate is None:
+            return new
+        frozen = {path: self._selects(path) for path in by_path(params)}
+
+        def is_held(state_path: str) -> bool:
+            layer = self._adapter.layer_path(state_path)
+            if self._selects(layer) or any(matches(p, state_path) for p in self._patterns):
+                return True
+            while layer:  # Follow the params of the nearest layer that has some.
+                layer = layer.rpartition("/")[0]
+                if near := [
+                    on for p, on in frozen.items() if not layer or p.startswith(layer + "/")
+                ]:
+                    return all(near)
+            return False
+
+        return replace_by_path(new, {p: leaf for p, leaf in by_path(old).items() if is_held(p)})
+
+    def _selects(self, path: str) -> bool:
+        if self._predicate is not None:
+            return bool(self._predicate(path))
+        return any(matches(pattern, path) for pattern in self._patterns)

@@ -42,6 +42,9 @@ def export(path: files.PathLike, predict: Callable[[Any], Any], x: Any) -> None:
     function, symbolic = jax.jit(exported), shapes(jax.export.symbolic_shape("batch")[0])
     try:
         jax.eval_shape(function, *symbolic)
+        # A reshape to a fixed size passes that trace, and would fail only on the server.
+        rows = max((leaf.shape[0] for leaf in leaves if leaf.shape), default=0)
+        jax.eval_shape(function, *shapes(rows + 1))
     except Exception as error:
         jax.eval_shape(function, *shapes(None))  # A fault at any batch size speaks for itself.
         raise ValueError(
@@ -66,6 +69,11 @@ def _lower(function: Any, args: Any) -> jax.export.Exported:
             return jax.export.export(function, platforms=sorted({here, *others}))(*args)
         except Exception as error:  # A missing lowering rule surfaces as several types.
             failure = error
+    if "non-addressable" in str(failure):
+        raise ValueError(
+            "Cannot export weights that are split across processes. "
+            "Save the model, then load and export it in a single process."
+        ) from failure
     raise ValueError(
         "Cannot export: the module uses an operation that JAX cannot serialize, such as a Python "
         f"callback. Leave it out when not training. JAX raised: {failure}"

@@ -68,9 +68,9 @@ def commit(new: Path, target: Path) -> None:
     """Flush what was built at `new` to the disk and put it in the place of `target`."""
     for path in (*new.rglob("*"), new):
         _sync(path)
-    _check_replaceable(target, new.is_dir())
     old = set_aside(target)
     _finish_swap(old, target)
+    _check_replaceable(target, new.is_dir())
     try:
         if target.exists() and (target.is_dir() or new.is_dir()):
             os.rename(target, old)

@@ -55,10 +55,9 @@ def import_weights(
     """
     source = locate(path)
     saved, entries = _open(source)
+    ours = saved is not None
     if saved is not None and _takes_array(rename):
-        saved, entries, ours = None, saved.read_to_host(entries), True
-    else:
-        ours = saved is not None
+        entries, saved = saved.read_to_host(entries), None
 
     origins: dict[str, str] = {}
     found, unused = {}, []
@@ -145,13 +144,14 @@ def _takes_array(rename: Rename) -> bool:
 
 def _renamed(entries: Mapping[str, Any], rename: Rename) -> dict[str, tuple[str, Any]]:
     """The new name and array of each entry that is kept, by its old name."""
+    f: Any = rename
     if rename is None or isinstance(rename, Mapping):
-        rename = _lookup(rename or {}, entries)
-    if not callable(rename):
+        f = _lookup(rename or {}, entries)
+    if not callable(f):
         raise TypeError(f"rename must be a dict of names or a function, got {rename!r}.")
     takes_array, kept = _takes_array(rename), {}
     for old, array in entries.items():
-        result = rename(old, array) if takes_array else rename(old)
+        result = f(old, array) if takes_array else f(old)
         match result:
             case None | (None, _):
                 pass

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adapters._core.errors import listing
 from adapters._core.trees import is_key
 from adapters._storage.container import METADATA, Container, damaged, stored_as
 
@@ -68,7 +69,7 @@ def describe(name: str, array: Any) -> tuple[Entry, Any]:
             f"Cannot save {name!r}, which has dtype {array.dtype}. "
             "Only numbers, booleans and JAX's built-in kinds of key can be saved."
         )
-    entry = Entry(name, list(array.shape), str(array.dtype), crc(b""), impl and str(impl))
+    entry = Entry(name, list(array.shape), str(array.dtype), crc(b""), str(impl) if impl else None)
     return entry, jax.random.key_data(array) if impl else array
 
 
@@ -99,8 +100,8 @@ def decode(file: Container) -> tuple[dict[str, Entry], dict[str, Any]]:
     """The entries and `meta`, checked against their checksum and against the header."""
     if not has_manifest(file):
         raise ValueError(
-            f"'{file.path}' is a safetensors file that Model.save did not write. "
-            "To take weights from it, use model.load_weights(path)."
+            f"'{file.path}' is a safetensors file that Model.save did not write, with the arrays "
+            f"{listing(file.slots, 3)}. To take weights from it, use model.load_weights(path)."
         )
     try:
         text = file.metadata[_MANIFEST]

@@ -29,6 +29,12 @@ def on_first(step: Callable[[], T]) -> T:
     return _together(step if jax.process_index() == 0 else lambda: None, share=True)
 
 
+def all_true(step: Callable[[], bool]) -> bool:
+    """Like `on_all`, and say whether `step` gave True in every process."""
+    result = on_all(step)
+    return all(_exchange(result)) if several() else result
+
+
 def _together(step: Callable[[], Any], share: bool) -> Any:
     if not several():
         return step()

@@ -78,7 +78,7 @@ class Saved:
     def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
         """Return verified JAX arrays, or NumPy ones for 64-bit dtypes that JAX would round.
 
-        If any sharding spans several processes, all of them must call this.
+        All processes must call this if a sharding spans them or an array was saved split.
 
         Args:
             wanted: The expected shape and dtype by name, with a sharding if it matters.
@@ -101,7 +101,7 @@ class Saved:
                 self._from_file(name)
 
         processes.on_first(check_file)
-        self._from_shards(split, processes.on_all)
+        self._from_shards(split)
 
     def _read(
         self, wanted: Mapping[str, jax.ShapeDtypeStruct], place: Callable[[np.ndarray, Any], Any]
@@ -113,7 +113,7 @@ class Saved:
         split = {name: to[name] for name in wanted if self._entries[name].orbax}
         whole = [name for name in wanted if name not in split]
         arrays = run(lambda: {name: place(self._from_file(name), to[name]) for name in whole})
-        for name, data in self._from_shards(split, run).items():
+        for name, data in self._from_shards(split).items():
             arrays[name] = place(data, to[name]) if isinstance(data, np.ndarray) else data
         for name in wanted:
             if impl := self._entries[name].key_impl:
@@ -141,7 +141,7 @@ class Saved:
         self._compare(name, manifest.crc(data))
         return data.view(struct.dtype).reshape(struct.shape)
 
-    def _from_shards(self, to: Mapping[str, Any], run: Callable[..., Any]) -> dict[str, Any]:
+    def _from_shards(self, to: Mapping[str, Any]) -> dict[str, Any]:
         if not to:
             return {}
         aliases, wanted = {name: str(self._entries[name].orbax) for name in to}, {}
@@ -149,7 +149,8 @@ class Saved:
             struct = self._entries[name].data_struct()
             sharding = to[name] if _fits_jax(struct.dtype) else None
             wanted[alias] = jax.ShapeDtypeStruct(struct.shape, struct.dtype, sharding=sharding)
-        loaded = run(lambda: shards.read(self.path / files.SHARDS, wanted))
+        # Orbax numbers its operations, so a process that read alone would fall out of step.
+        loaded = processes.on_all(lambda: shards.read(self.path / files.SHARDS, wanted))
         for name, alias in aliases.items():
             with jax.enable_x64(jax.enable_x64.value or not _fits_jax(wanted[alias].dtype)):
                 self._compare(name, shards.checksum(shards.survey(loaded[alias])))

@@ -17,6 +17,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from adapters._core.errors import import_extra
+from adapters._storage import processes
 from adapters._storage.container import damaged
 
 _SEEDS = (0x9E3779B9, 0x7F4A7C15)
@@ -89,11 +90,31 @@ def orbax() -> Any:
 
 def write(folder: Path, arrays: Mapping[str, jax.Array]) -> None:
     """Write a new Orbax checkpoint, each process its own shards."""
+    with _plain_path(folder) as path:
+        with _system_errors():
+            response = orbax().save_async(path, dict(arrays))
+
+        def finished() -> bool:
+            try:
+                with _system_errors():
+                    response.result(timeout=1 if processes.several() else None)
+            except TimeoutError as error:
+                if error.args:  # Orbax's own limit has a message; the end of our wait has none.
+                    raise
+                return False
+            return True
+
+        # If one process fails, Orbax keeps the others waiting for 20 minutes.
+        while not processes.all_true(finished):
+            pass
+
+
+@contextlib.contextmanager
+def _system_errors() -> Iterator[None]:
+    """TensorStore reports the system's errors as text."""
     try:
-        with _plain_path(folder) as path:
-            orbax().save(path, dict(arrays))
+        yield
     except ValueError as error:
-        # TensorStore reports the system's errors as text.
         if found := re.search(r"os_error_code='(\d+)'", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
         raise
@@ -104,7 +125,7 @@ def read(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, 
     ocp = orbax()
     context = ocp.Context()
     context.pytree.loading.partial_load = True
-    # Each process reads alone: at Orbax's barriers, the others would wait for one that met damage.
+    # No barriers: at one of Orbax's, the others would wait for a process that met damage.
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
     like = {

@@ -87,7 +87,7 @@ class Snapshot:
         aliases = {name: f"array{index}" for index, name in enumerate(sorted(self._surveys))}
         arrays = {alias: self._data[name] for name, alias in aliases.items()}
         processes.on_all(check_shared)
-        processes.on_all(lambda: shards.write(folder / files.SHARDS, arrays))
+        shards.write(folder / files.SHARDS, arrays)
         return {
             name: self._entries[name]._replace(
                 orbax=alias, checksum=shards.checksum(self._surveys[name])

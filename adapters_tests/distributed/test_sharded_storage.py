@@ -1,0 +1,189 @@
+import os
+import resource
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from adapters._core.trees import shapes_of
+from adapters._storage import (
+    CheckpointFolder,
+    DamagedFileError,
+    export,
+    files,
+    import_weights,
+    open_saved,
+    save,
+    shards,
+)
+from adapters_tests.storage.helpers import DTYPES, ODD_NAME, assert_same, flip, noise, read_all
+
+W = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
+
+
+def over(devices, *spec):
+    return NamedSharding(Mesh(np.array(jax.devices()[:devices]), "d"), PartitionSpec(*spec))
+
+
+def split(array=W):
+    return {"params/w": jax.device_put(array, over(4, "d"))}
+
+
+def like(array, sharding):
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def largest_shard_file(folder):
+    paths = [path for path in (folder / files.SHARDS).rglob("*") if path.is_file()]
+    return max(paths, key=lambda path: path.stat().st_size)
+
+
+def test_saved_on_four_devices_loads_on_any_number(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arrays = {dtype: noise(dtype) for dtype in DTYPES}
+    arrays |= {"a.b": W, "a/b": W + 1, "keys": jax.random.split(jax.random.key(0), 4)}
+    arrays = jax.device_put(arrays | {"empty": np.zeros((4, 0), np.float32)}, over(4, "d"))
+    arrays |= {"replicated": jax.device_put(W, over(4)), "host": noise("int32")}
+    path = f"{ODD_NAME}/{ODD_NAME}"
+    save(path, arrays, {"step": 1})
+    assert os.path.isdir(path)
+    saved = open_saved(path)
+    assert saved.meta == {"step": 1}
+    for sharding in (over(2, "d"), None):
+        got = saved.read({name: like(array, sharding) for name, array in arrays.items()})
+        assert_same(got, arrays)
+        for array in got.values():
+            assert array.sharding.is_equivalent_to(sharding or over(1), array.ndim)
+
+
+def test_64_bit_shards_come_back_unrounded(tmp_path):
+    with jax.enable_x64(True):
+        save(tmp_path / "model", split(noise("float64")), {})
+    assert_same(read_all(tmp_path / "model"), {"params/w": noise("float64")})
+
+
+def test_replicated_arrays_make_a_file_that_loads_onto_any_sharding(tmp_path):
+    save(tmp_path / "model", {"w": jax.device_put(W, over(4))}, {})
+    assert (tmp_path / "model").is_file()
+    got = open_saved(tmp_path / "model").read({"w": like(W, over(4, None, "d"))})
+    assert_same(got, {"w": W})
+    assert got["w"].addressable_data(0).shape == (64, 16)
+
+
+def test_the_checksum_ignores_sharding_but_not_order_and_gathers_nothing():
+    explicit = NamedSharding(jax.make_mesh((2, 2), ("a", "b")), PartitionSpec("a", "b"))
+    placed = [jax.device_put(W, s) for s in (over(1), over(4, "d"), over(2, None, "d"), explicit)]
+    assert len({shards.checksum(shards.survey(array)) for array in placed}) == 1
+    assert len({shards.checksum(shards.survey(a)) for a in (W, W.T, W[::-1], -W)}) == 4
+    assert "all-gather" not in shards.survey.lower(placed[1]).compile().as_text()
+
+
+def test_files_and_folders_replace_each_other(tmp_path):
+    path = tmp_path / "model"
+    for step, is_folder in enumerate([False, True, True, False]):
+        save(path, split(W + step) if is_folder else {"params/w": W + step}, {})
+        assert (path.is_dir(), os.listdir(tmp_path)) == (is_folder, ["model"])
+        assert_same(read_all(path), {"params/w": W + step})
+
+
+@pytest.mark.filterwarnings("ignore:A save to")
+@pytest.mark.parametrize("kinds", [(True, True), (True, False), (False, True)])
+def test_a_stop_after_any_rename_leaves_a_save_that_loads(tmp_path, monkeypatch, kinds):
+    old, new = (split(W + i) if kind else {"params/w": W + i} for i, kind in enumerate(kinds))
+    live, moments = tmp_path / "live", []
+    save(live / "model", old, {})
+
+    def photographed(rename):
+        def call(source, target):
+            rename(source, target)
+            if os.path.dirname(target) == str(live):
+                moments.append(shutil.copytree(live, tmp_path / str(len(moments))))
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", photographed(os.rename))
+        patch.setattr(os, "replace", photographed(os.replace))
+        save(live / "model", new, {})
+    for moment, expected in zip(moments, (old, new), strict=True):
+        assert_same(read_all(moment / "model"), expected)
+        save(moment / "model", {}, {})
+        assert os.listdir(moment) == ["model"]
+
+
+def test_what_is_not_ours_is_never_deleted(tmp_path):
+    save(tmp_path / "model", split(), {})
+    (tmp_path / "model" / "notes").write_text("mine")
+    save(tmp_path / "model", split(W + 1), {})
+    with pytest.raises(IsADirectoryError, match="also holds 'notes'"):
+        save(tmp_path / "model", {}, {})
+    with pytest.raises(IsADirectoryError, match="did not write"):
+        save(tmp_path, split(), {})
+    assert (tmp_path / "model" / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda folder: flip(largest_shard_file(folder), 2000),
+        lambda folder: os.truncate(largest_shard_file(folder), 100),
+        lambda folder: shutil.rmtree(folder / files.SHARDS),
+        lambda folder: (folder / files.INDEX).unlink(),
+    ],
+)
+def test_damage_is_noticed(tmp_path, harm):
+    save(tmp_path / "model", split(), {})
+    harm(tmp_path / "model")
+    with pytest.raises(DamagedFileError, match="model' is damaged"):
+        open_saved(tmp_path / "model").read({"params/w": like(W, over(4, "d"))})
+
+
+def test_a_full_disk_leaves_the_old_folder(tmp_path):
+    save(tmp_path / "model", split(), {})
+    large = split(noise("int32", (4, 2**21)))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, before[1]))
+    try:
+        with pytest.raises(OSError, match="model': File too large"):
+            save(tmp_path / "model", large, {})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert_same(read_all(tmp_path / "model"), split())
+
+
+def test_sharded_checkpoints_fall_back_prune_and_refuse_nan(tmp_path):
+    with CheckpointFolder(tmp_path, keep=2) as folder:
+        for step in (1, 2, 3):
+            folder.write(split(W + step), {"step": step})
+        folder.write(split(np.where(W.max() == W, np.nan, W)), {})
+        with pytest.warns(UserWarning, match="not finite"):
+            folder.wait()
+    flip(largest_shard_file(tmp_path / "checkpoint-000003"), 2000)
+    with CheckpointFolder(tmp_path, keep=2) as folder:
+        with pytest.warns(UserWarning, match="checkpoint-000003"):
+            assert folder.latest().meta == {"step": 2}
+        folder.write(split(), {})
+    assert sorted(path.name[-1] for path in tmp_path.glob("check*")) == ["2", "3", "4"]
+    with CheckpointFolder(tmp_path, keep=2) as folder:
+        folder.write(split(), {})
+    assert sorted(path.name[-1] for path in tmp_path.glob("check*")) == ["4", "5"]
+
+
+def test_weights_import_from_a_folder_straight_onto_their_devices(tmp_path):
+    save(tmp_path / "model", split() | {"opt_state/w": split()["params/w"]}, {})
+    expected = W.astype(jnp.bfloat16)
+    targets = {"params/v": like(expected, over(2, "d"))}
+    arrays, _ = import_weights(tmp_path / "model", targets, strict=True, rename={"w": "v"})
+    assert_same(arrays, {"params/v": expected})
+    assert arrays["params/v"].addressable_data(0).shape == (32, 64)
+
+
+def test_an_export_of_sharded_weights_runs_on_one_device(tmp_path):
+    weight = split()["params/w"]
+    export(tmp_path / "f", lambda x: x @ weight, shapes_of(W))
+    exported = jax.export.deserialize(bytearray((tmp_path / "f").read_bytes()))
+    assert exported.nr_devices == 1
+    np.testing.assert_allclose(exported.call(W[:3]), W[:3] @ W, atol=1e-4)

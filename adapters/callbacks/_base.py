@@ -15,8 +15,8 @@ class Callback:
 
     Attributes:
         model: The `Model` that is running. Set `self.model.stop_training = True` to end `fit`.
-        params: The call's `epochs`, `steps` (None if unknown) and `verbose`; also
-            `resumed=True` when `fit` carries on from a checkpoint.
+        params: The call's `epochs`, `steps` (None if unknown) and `verbose`. `fit` adds
+            `do_validation`, and `resumed=True` when it carries on from a checkpoint.
     """
 
     model: Any = None

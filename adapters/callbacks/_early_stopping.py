@@ -100,10 +100,10 @@ class EarlyStopping(Monitoring):
         super().set_state(state)
         if self._is_own(state) and self.restore_best_weights:
             self._leaves = state["weights"]
-        # A run that stopped stays stopped, unless it is given more patience.
+        # More epochs alone would not have kept an unbroken run from stopping here.
         if self.stopped_epoch and self.wait >= self.patience:
             self.model.stop_training = True
-        else:
+        if not self.model.stop_training:
             self.stopped_epoch = 0
 
     def _reset(self) -> None:

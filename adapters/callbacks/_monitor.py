@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from adapters._core.errors import check_choice, listing, suggestion
+from adapters._core.errors import check_choice, listing, suggestion, warn
 from adapters.callbacks._base import Callback, Logs, scalar
 
 
@@ -31,16 +31,15 @@ class Monitoring(Callback):
         self.min_delta = abs(check_number("min_delta", min_delta))
         self.best: float | None = None
         self._higher: bool | None = None
-        self._seen = False
-        self._missed_among: list[str] | None = None
+        self._seen = self._waited = False
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
-        self._higher, self._seen, self._missed_among = None, False, None
+        self._higher, self._seen, self._waited = None, False, False
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        if self._missed_among is not None and not self._seen and self._validates() is None:
-            raise self._missing(self._missed_among)
+        if self._waited and not self._seen:
+            warn(f"{self._label()} did nothing: no epoch was validated. Lower validation_freq.")
 
     def get_state(self) -> dict[str, Any]:
         state = {"monitor": self.monitor, "mode": self.mode, "seen": self._seen}
@@ -63,7 +62,7 @@ class Monitoring(Callback):
         if self.monitor not in logs:
             if not self._seen and not self._may_come_later(logs):
                 raise self._missing(list(logs))
-            self._missed_among = list(logs)
+            self._waited = True
             return None
         value = scalar(logs[self.monitor])
         if value is None:
@@ -93,16 +92,10 @@ class Monitoring(Callback):
             )
         return higher
 
-    def _validates(self) -> bool | None:
-        return self.params.get("do_validation")
-
     def _may_come_later(self, logs: Logs) -> bool:
         """Whether the key may only be waiting for an epoch with validation."""
-        if not self.monitor.startswith("val_") or "val_loss" in logs:
-            return False
-        if self._validates() is None:
-            return self.monitor.removeprefix("val_") in logs
-        return bool(self._validates())
+        validates = self.params.get("do_validation", False)
+        return validates and self.monitor.startswith("val_") and "val_loss" not in logs
 
     def _missing(self, keys: list[str]) -> ValueError:
         plain = self.monitor.removeprefix("val_")

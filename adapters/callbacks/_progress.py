@@ -161,6 +161,8 @@ def _rate(step_seconds: float) -> str:
 
 
 def _duration(seconds: float) -> str:
+    if seconds < 0.00995:
+        return f"{seconds * 1000:.1f}ms"
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 59.95:

@@ -25,7 +25,7 @@ def val_losses(*values):
 def play(callbacks, epochs, model=None, *, resume=None, finish=True, **params):
     """Return the checkpoint `(next epoch, state)` after each epoch; params hold the epoch."""
     model = model or holder()
-    params = {"epochs": len(epochs), "steps": 1, "verbose": 0} | params
+    params = {"epochs": len(epochs), "steps": 1, "verbose": 0, "do_validation": True} | params
     group = CallbackList(callbacks, model, params | ({"resumed": True} if resume else {}))
     checkpoints = []
     try:

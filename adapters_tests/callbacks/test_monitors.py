@@ -44,6 +44,11 @@ def test_early_stopping_resumes_from_any_epoch_and_stays_stopped():
     assert len(play(EarlyStopping(patience=3), epochs, resume=checkpoint)) == 1
 
 
+def test_a_run_that_never_validates_is_pointed_out():
+    with pytest.warns(UserWarning, match="did nothing.*validation_freq"):
+        play(ModelCheckpoint("unused", save_best_only=True), val_losses(None, None))
+
+
 def test_the_best_of_another_figure_is_not_resumed():
     epochs = [{"loss": 0.1, "f1": f1} for f1 in (0.0, 0.05, 0.01)]
     stopper = EarlyStopping("f1", patience=9)

@@ -85,7 +85,7 @@ def test_f1_is_maximised():
         lambda params, x: x * params["w"] + 1,
         params={"w": np.zeros(1, "float32")},
         loss="binary_crossentropy",
-        metrics=[adapters.metrics.F1(name="f1")],
+        metrics=[adapters.metrics.F1Score(name="f1")],
         optimizer=optax.sgd(0.1),
     )
     scores = LambdaCallback(on_epoch_end=lambda e, logs: logs.update(f1=(0.2, 0.6, 0.4, 0.9)[e]))
@@ -160,6 +160,15 @@ def test_a_crashed_run_resumes_to_the_same_logs_and_weights(tmp_path):
         run("broken", Crash(3))
     assert run("broken") == unbroken
     assert run("broken") == unbroken
+
+
+def test_a_stopped_run_trains_on_only_with_more_epochs_and_patience(tmp_path):
+    def epochs_run(epochs, patience):
+        callbacks = [scripted(*range(9)), EarlyStopping(patience=patience)]
+        history = line().fit(**DATA, epochs=epochs, callbacks=callbacks, checkpoint_dir=tmp_path)
+        return len(history.epoch)
+
+    assert [epochs_run(5, 1), epochs_run(6, 1), epochs_run(6, 3)] == [2, 2, 4]
 
 
 def test_an_exception_leaves_files_closed_and_the_model_usable(tmp_path):

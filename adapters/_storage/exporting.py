@@ -7,14 +7,15 @@ import jax
 from jax.tree_util import DictKey, GetAttrKey
 
 from adapters._core.errors import import_extra
-from adapters._storage import files, processes
+from adapters._storage import files
 
 
 def export(path: files.PathLike, predict: Callable[[Any], Any], x: Any) -> None:
     """Write `predict`, for any batch size, as the bytes that `jax.export.deserialize` reads.
 
     It is lowered for CPU, CUDA and TPU, or for as many of them as its operations allow. Custom
-    pytree nodes among its inputs and outputs become plain dicts and tuples.
+    pytree nodes among its inputs and outputs become plain dicts and tuples. One process may
+    call this without the others.
 
     Args:
         path: The file.
@@ -53,13 +54,9 @@ def export(path: files.PathLike, predict: Callable[[Any], Any], x: Any) -> None:
             f"x.reshape(x.shape[0], -1). It raised {type(error).__name__}: {error}"
         ) from error
     data = _lower(function, symbolic).serialize()
-
-    def write() -> None:
-        with files.explained(target), files.staged(target) as new:
-            new.write_bytes(data)
-            files.commit(new, target)
-
-    processes.on_first(write)
+    with files.explained(target), files.staged(target) as new:
+        new.write_bytes(data)
+        files.commit(new, target)
 
 
 def _lower(function: Any, args: Any) -> jax.export.Exported:

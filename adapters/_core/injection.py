@@ -142,7 +142,8 @@ class Injector:
         """The offered name that fills the parameter `own`, if any."""
         if own in offered:
             return own
-        if own == "key" and "query" in self._named:  # Attention's key is not a random one.
+        # Attention's key is not a random one, unless it has stepped aside as `key_`.
+        if own == "key" and "query" in self._named and "key_" not in self._named:
             return None
         return _MEANING[own] if _MEANING.get(own) in offered else None
 

@@ -60,15 +60,20 @@ def adapt(obj: Any) -> Adapter:
             f"Got the class {obj.__name__}, but a model needs an instance. "
             f"Write {obj.__name__}(...) instead."
         )
+    return factory_for(obj)(obj)
+
+
+def factory_for(obj: Any) -> Callable[[Any], Adapter]:
+    """What is registered for the most specific type of `obj`."""
     deferred = {loaded_type(name): factory for name, factory in _deferred.items()}
     # An abstract base class may claim a type that does not inherit from it.
     virtual = [cls for cls in _registered if cls is not object and isinstance(obj, cls)]
     for cls in (*type(obj).__mro__[:-1], *virtual, object):
         if cls in _registered:
-            return _registered[cls](obj)
+            return _registered[cls]
         if cls in deferred:
             module, _, attribute = deferred[cls].rpartition(".")
-            return getattr(importlib.import_module(module), attribute)(obj)
+            return getattr(importlib.import_module(module), attribute)
     raise unknown_module(obj)
 
 

@@ -10,7 +10,7 @@ import jax
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.injection import MODULE_NAMES, Injector, name_of
 from adapters._core.inputs import input_names
-from adapters._core.registry import adapt, loaded_type, unknown_module
+from adapters._core.registry import factory_for, loaded_type, unknown_module
 from adapters._core.trees import as_key, cast_like, is_array, named_key, or_none, strong
 
 _NAMES = (*MODULE_NAMES, "params", "states")
@@ -34,7 +34,7 @@ class FunctionAdapter(Adapter):
             try:
                 out = self._call(self._params, self._states, False, rng, True, args, kwargs)
             except (TypeError, AttributeError, ValueError) as error:
-                if lacks_params and "NoneType" in str(error):
+                if lacks_params and "None" in str(error):
                     raise ValueError(hint) from error
                 raise
             if not isinstance(out, OutputStates):
@@ -55,7 +55,8 @@ class FunctionAdapter(Adapter):
         return call
 
     def initial_weights(self) -> tuple[Any, Any] | None:
-        return None if self._params is None else (self._params, self._states)
+        makes_states = self._states is None and self._injector.asks("states")
+        return None if self._params is None or makes_states else (self._params, self._states)
 
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs(_NAMES)
@@ -83,11 +84,8 @@ class FunctionAdapter(Adapter):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        # New containers, in case the function writes into its arguments.
-        params, states = jax.tree.map(lambda leaf: leaf, (params, states))
-        offer = dict(
-            zip(_NAMES, (training, as_key(rng), initializing, params, states), strict=True)
-        )
+        offer = {"training": training, "rng": as_key(rng), "initializing": initializing}
+        offer |= {"params": _copy(params), "states": _copy(states)}
         args, kwargs = self._injector.bind(args, kwargs, offer)
         try:
             return self._f(*args, **kwargs)
@@ -108,17 +106,17 @@ class PairAdapter(Adapter):
         # In a pair, the key and the params come first by convention, whatever their names.
         self._init_injector = Injector(functools.partial(init, None), "the init function")
         self._injector = Injector(functools.partial(apply, None), "the apply function")
+        names, _ = input_names(self._init_injector.inputs())
+        self._is_stax = bool(names) and "shape" in names[0]
 
     def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
         def call(*args: Any, **kwargs: Any) -> OutputStates:
-            signature = self._init_injector.inputs()
-            names, _ = input_names(signature)
-            if names and "shape" in names[0]:
+            if self._is_stax:
                 shapes = [jax.tree.map(jax.numpy.shape, x) for x in (*args, *kwargs.values())]
                 _, made = self._init(as_key(rng), shapes[0] if len(shapes) == 1 else shapes)
             else:
-                data = (args, kwargs) if signature.parameters else ((), {})
-                offer = {"training": True, "initializing": True}
+                data = (args, kwargs) if self._init_injector.inputs().parameters else ((), {})
+                offer = {"training": False, "initializing": True}
                 init_args, init_kwargs = self._init_injector.bind(*data, offer)
                 made = self._init(as_key(rng), *init_args, **init_kwargs)
             weights = made[1:] if isinstance(made, OutputStates) else (made, None)
@@ -133,17 +131,23 @@ class PairAdapter(Adapter):
     ) -> Callable[..., OutputStates]:
         def call(*args: Any, **kwargs: Any) -> OutputStates:
             key = named_key(rng, "apply")
-            offer = {"training": training, "rng": key, "initializing": False, "states": states}
+            offer = {"training": training, "rng": key, "initializing": False}
+            offer["states"] = _copy(states)
             args, kwargs = self._injector.bind(args, kwargs, offer)
-            if self._injector.takes_kwargs and not self._injector.asks("rng"):
+            if self._is_stax and self._injector.takes_kwargs and not self._injector.asks("rng"):
                 kwargs["rng"] = key  # Where stax looks for it.
-            out = self._apply(params, *args, **kwargs)
+            out = self._apply(_copy(params), *args, **kwargs)
             return _outcome(self._injector.label, out, params, states)
 
         return call
 
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs(_NAMES)
+
+
+def _copy(tree: Any) -> Any:
+    """New containers, in case a function writes into its arguments."""
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def _outcome(label: str, out: Any, params: Any, states: Any) -> OutputStates:
@@ -195,7 +199,13 @@ def adapt_pair(pair: tuple[Any, ...]) -> Adapter:
     """Adapt `(init, apply)`, or the `(module, state)` of Equinox's `make_with_state`."""
     equinox_state = loaded_type("equinox.nn.State")
     if len(pair) == 2 and equinox_state and isinstance(pair[1], equinox_state):
-        return type(adapt(pair[0]))(pair)  # type: ignore[call-arg]
+        return factory_for(pair[0])(pair)
     if len(pair) != 2 or not all(map(callable, pair)):
         raise unknown_module(pair, " other than a pair of functions")
+    if any(factory_for(inspect.unwrap(part)) is not adapt_function for part in pair):
+        raise TypeError(
+            f"Got a tuple of {name_of(pair[0])} and {name_of(pair[1])}, but a pair must be the "
+            "functions (init, apply). To run one after the other, write "
+            "adapters.chain(first=..., second=...)."
+        )
     return PairAdapter(*pair)

@@ -15,6 +15,7 @@ from adapters._core.extras import add_loss, collect, pass_on
 from adapters._core.injection import Injector, mode_value
 from adapters._core.paths import join
 from adapters._core.trees import as_key, cast_like, named_key, or_none, strong
+from adapters.backends._layers import Recorder, grew
 
 _NOT_STATE = ("params", "losses", "intermediates", "perturbations")
 
@@ -27,25 +28,30 @@ class LinenAdapter(Adapter):
         if module.scope is not None:
             module, variables = module.unbind()
             self._variables = core.unfreeze(variables)
+        label = f"module {type(module).__name__!r}"
+        if not callable(module):
+            raise TypeError(f"{label} cannot be called. Give it a __call__(self, x) method.")
         self._module = module
-        self._injector = Injector(module.__call__, f"module {type(module).__name__!r}")
+        self._injector = Injector(module.__call__, label)
         self._streams = {"dropout"}
+        # A field left at None is linen's way to say that the call's argument decides.
+        flag = bool if self._injector.asks("training") else bool | None
         self._mode_fields = [
             field.name
             for field in dataclasses.fields(module)
             if mode_value(field.name, True) is not None
-            and isinstance(getattr(module, field.name), bool)
+            and isinstance(getattr(module, field.name), flag)
         ]
 
     def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
         def call(*args: Any, **kwargs: Any) -> OutputStates:
             if (weights := self.initial_weights()) is not None:
                 return self.apply(*weights, False, rng)(*args, **kwargs)._replace(states=weights[1])
-            preds, variables = self._run({}, True, rng, args, kwargs)
+            # In training mode, so that layers which only training uses get their weights.
+            preds, variables = self._run(None, True, rng, args, kwargs)
             params, states = _split(variables)
-            if states and any(isinstance(value, tuple) for value in _flat(states).values()):
-                _, again = jax.eval_shape(lambda: self._run(variables, True, rng, args, kwargs))
-                states = _without_sown(states, again)
+            if states is not None:
+                states = self._at_start(params, states, rng, args, kwargs)
             return OutputStates(preds, params, states)
 
         return call
@@ -54,15 +60,12 @@ class LinenAdapter(Adapter):
         self, params: Any, states: Any, training: bool, rng: jax.Array
     ) -> Callable[..., OutputStates]:
         def call(*args: Any, **kwargs: Any) -> OutputStates:
-            preds, changed = self._run(_merge(params, states), training, rng, args, kwargs, False)
-            for path, sown in _flat(changed.get("losses", {})).items():
-                for value in jax.tree.leaves(sown):
-                    add_loss(path[-1], value)
+            preds, changed = self._run(_merge(params, states), training, rng, args, kwargs)
             if states is None:
                 return OutputStates(preds, params, None)
-            flat = _flat(changed)
-            new = {path: flat.get(path, old) for path, old in _flat(states).items()}
-            new = cast_like(new, _flat(states))
+            old, new = _flat(states), _flat(changed)
+            new = old | {path: new[path] for path in old if not grew(old[path], new[path])}
+            new = cast_like(new, old)
             return OutputStates(preds, params, traverse_util.unflatten_dict(new))
 
         return call
@@ -82,19 +85,36 @@ class LinenAdapter(Adapter):
 
     def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
         def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
-            outputs = {}
+            recorder = Recorder()
 
             def record(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
                 output = method(*args, **kwargs)
                 if context.method_name == "__call__":
-                    outputs[join(*context.module.path)] = output
+                    recorder.record(join(*context.module.path), output)
                 return output
 
             with nn.intercept_methods(record):
                 self.apply(params, states, False, jax.random.key(0))(*args, **kwargs)
-            return outputs
+            return recorder.outputs()
 
         return call
+
+    def _at_start(self, params: Any, states: Any, rng: jax.Array, args: Any, kwargs: Any) -> Any:
+        """The states of an init in training mode, less what that call did to them."""
+
+        def run(variables: Any, training: bool) -> dict[tuple[str, ...], Any]:
+            with collect():  # The first call has reported its losses and metrics.
+                return _flat(self._run(variables, training, rng, args, kwargs)[1])
+
+        start = _flat(states)
+        if any(isinstance(value, tuple) for value in start.values()):
+            again = jax.eval_shape(lambda: run(_merge(params, states), True))
+            start = {path: old for path, old in start.items() if not grew(old, again[path])}
+        if start and (self._mode_fields or self._injector.asks("training")):
+            # A layer that never asks is_initializing() has already updated its statistics.
+            untouched = run(None, False)
+            start = cast_like({path: untouched.get(path, start[path]) for path in start}, start)
+        return or_none(traverse_util.unflatten_dict(start))
 
     def _in_mode(self, training: bool) -> nn.Module:
         return self._module.clone(
@@ -108,9 +128,9 @@ class LinenAdapter(Adapter):
         rng: jax.Array,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        initializing: bool = True,
     ) -> tuple[Any, Any]:
-        module = self._in_mode(training)
+        """The output and the variables after one call, which makes them if given None."""
+        module, initializing = self._in_mode(training), variables is None
         offer = {"training": training, "rng": named_key(rng, ""), "initializing": initializing}
         args, bound = self._injector.bind(args, kwargs, offer)
         for name in self._mode_fields:
@@ -120,7 +140,7 @@ class LinenAdapter(Adapter):
             rngs = {name: named_key(rng, name) for name in self._streams}
             try:
                 with collect() as extras:
-                    if initializing and not variables:
+                    if initializing:
                         rngs["params"] = as_key(rng)
                         result = module.init_with_output(rngs, *args, **bound)
                     else:
@@ -135,6 +155,9 @@ class LinenAdapter(Adapter):
                 self._streams = self._streams | {missing[1]}
             else:
                 pass_on(extras)
+                for path, sown in _flat(result[1].get("losses", {})).items():
+                    for value in jax.tree.leaves(sown):
+                        add_loss(path[-1], value)
                 return result[0], core.unfreeze(result[1])
 
 
@@ -143,20 +166,10 @@ def _flat(tree: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
 
 
 def _split(variables: Mapping[str, Any]) -> tuple[Any, Any]:
-    states = {name: tree for name, tree in variables.items() if name not in _NOT_STATE}
-    return or_none(variables.get("params")), or_none(jax.tree.map(strong, states))
+    states = {path: value for path, value in _flat(variables).items() if path[0] not in _NOT_STATE}
+    weights = or_none(variables.get("params")), or_none(traverse_util.unflatten_dict(states))
+    return jax.tree.map(strong, weights)
 
 
 def _merge(params: Any, states: Any) -> dict[str, Any]:
     return {**(states or {}), **({} if params is None else {"params": params})}
-
-
-def _without_sown(states: Any, after_another_call: Any) -> Any:
-    """Drop what `sow` appends to: carried as state, it would grow at every step."""
-    again = _flat(after_another_call)
-    kept = {
-        path: value
-        for path, value in _flat(states).items()
-        if jax.tree.structure(value) == jax.tree.structure(again.get(path, value))
-    }
-    return or_none(traverse_util.unflatten_dict(kept))

@@ -1,0 +1,109 @@
+"""Reaching the layers inside a module: their mode, precision, outputs and sown values."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from adapters._core.injection import mode_value
+from adapters._core.trees import cast_floats, is_array, is_float, shapes_of, widen
+
+Around = Callable[..., Any]
+"""`around(layer, call, *args, **kwargs)` runs in place of `call(layer, *args, **kwargs)`."""
+
+
+def set_mode(layer: Any, training: bool) -> None:
+    """Set the mode flags, such as `inference`, of a layer that nobody else holds."""
+    for name, value in list(vars(layer).items()):
+        if isinstance(value, bool) and (flag := mode_value(name, training)) is not None:
+            object.__setattr__(layer, name, flag)
+
+
+def intercept(layer: Any, around: Around) -> None:
+    """Route the calls of a layer that nobody else holds through `around`."""
+    object.__setattr__(layer, "__class__", _subclass(type(layer), around))
+
+
+@functools.lru_cache(maxsize=256)
+def _subclass(cls: type, around: Around) -> type:
+    call = next(vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base))
+
+    def original(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call.__get__(layer, cls)(*args, **kwargs)
+
+    @functools.wraps(cls.__call__, updated=())
+    def intercepted(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(layer, original, *args, **kwargs)
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": intercepted})
+
+
+def grew(before: Any, after: Any) -> bool:
+    """Whether `sow` appended to a variable: carried as state, it would grow at every step."""
+    return isinstance(before, tuple) and isinstance(after, tuple) and len(after) > len(before)
+
+
+def is_mixed(params: Any, states: Any) -> bool:
+    """Whether 16-bit params come with wider states."""
+    param_sizes, state_sizes = (
+        [leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+        for tree in (params, states)
+    )
+    return min(param_sizes, default=4) < 4 <= max(state_sizes, default=0)
+
+
+def in_float32(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a BatchNorm in float32, and give its output the dtype of its input.
+
+    Left alone, it would round its statistics to 16 bits, or widen every layer after it.
+    """
+    x = args[0] if args else kwargs.get("x", kwargs.get("inputs"))
+    args, kwargs = widen((args, kwargs))
+    out = call(*args, **kwargs)
+    if not is_float(x):
+        return out
+    if isinstance(out, tuple):
+        return cast_floats(out[0], jnp.result_type(x)), *out[1:]
+    return cast_floats(out, jnp.result_type(x))
+
+
+def batch_norm_in_float32(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`in_float32`, for `intercept`."""
+    return in_float32(functools.partial(call, layer), *args, **kwargs)
+
+
+class Recorder:
+    """Gathers the outputs of layers by path. Make and read it outside the module's call."""
+
+    def __init__(self) -> None:
+        self._trace = get_opaque_trace_state()
+        self._outputs: dict[str, Any] = {}
+
+    def record(self, path: str, output: Any) -> None:
+        """Keep the arrays of one output; inside an inner transform, only their shapes."""
+        arrays = jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, output)
+        inner = get_opaque_trace_state() != self._trace
+        self._outputs[path] = shapes_of(arrays) if inner else arrays
+
+    def watch(self, path: str, layer: Any, pick: Callable[[Any], Any] = lambda out: out) -> None:
+        """Record `pick(output)` at each call of a layer that nobody else holds."""
+
+        def around(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            output = call(layer, *args, **kwargs)
+            self.record(path, pick(output))
+            return output
+
+        if callable(layer):
+            intercept(layer, around)
+
+    def outputs(self) -> dict[str, Any]:
+        """What was recorded, in order, with zeros where only the shape could be kept."""
+        # Emptied, since the classes that `watch` made outlive the trace.
+        recorded, self._outputs = self._outputs, {}
+        return {
+            path: jax.tree.map(lambda x: x if is_array(x) else jnp.zeros(x.shape, x.dtype), output)
+            for path, output in recorded.items()
+        }

@@ -92,7 +92,7 @@ class _Unfreeze(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.func, ast.Attribute) and node.func.attr == "unfreeze" and not node.args:
-            node.func, node.args = ast.Name("__unfreeze__", ast.Load()), [node.func.value]
+            return ast.Call(ast.Name("__unfreeze__", ast.Load()), [node.func.value], [])
         return node
 
 

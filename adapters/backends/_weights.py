@@ -44,9 +44,11 @@ def matched(what: str, tree: Any, slots: Mapping[Path, Any]) -> dict[Path, Any]:
     return {path: given[name] for name, path in paths.items()}
 
 
-def half_precision(params: Any, inputs: Any) -> str | None:
+def half_precision(params: Any, slots: Mapping[Path, Any], inputs: Any) -> str | None:
     """The 16-bit type that the params were cast to, if any; with no params, that of the inputs."""
-    for leaf in jax.tree.leaves(params) or jax.tree.leaves(inputs):
+    own = {join(*path): slot.dtype for path, slot in slots.items()}
+    cast = [x for path, x in by_path(params).items() if jnp.result_type(x) != own.get(path)]
+    for leaf in cast if slots else jax.tree.leaves(inputs):
         if (name := str(getattr(leaf, "dtype", ""))) in ("bfloat16", "float16"):
             return name
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import keyword
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,9 +19,12 @@ from adapters._core.inputs import input_names
 from adapters._core.paths import join
 from adapters._core.trees import cast_like, named_key, strong
 from adapters.backends._keras_graph import Copy, layer_paths, weight_paths
+from adapters.backends._layers import Recorder
 from adapters.backends._weights import Builds, Path, half_precision, matched, nested
 
 _P = inspect.Parameter
+_WHOLE = inspect.Signature([_P("inputs", _P.VAR_POSITIONAL)])
+"""A signature under which a dict of inputs is passed whole."""
 
 
 class KerasAdapter(Adapter):
@@ -79,26 +83,29 @@ class KerasAdapter(Adapter):
         return jax.tree.map(lambda weight: strong(weight.value), (nested(params), nested(states)))
 
     def input_signature(self) -> inspect.Signature:
-        if isinstance(self._model, keras.Function | keras.Sequential):
-            return inspect.Signature([_P("inputs", _P.VAR_POSITIONAL)])  # A dict arrives whole.
+        if isinstance(self._model, keras.Function):
+            return _graph_signature(self._model)
+        if isinstance(self._model, keras.Sequential):
+            return _WHOLE
         return self._injector.inputs()
 
     def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
         def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
             model = Copy(self._template(args, kwargs)).model
-            outputs: dict[str, Any] = {}
+            recorder = Recorder()
 
             def recording(path: str, method: Callable[..., Any]) -> Callable[..., Any]:
                 def record(*args: Any, **kwargs: Any) -> Any:
-                    outputs[path] = method(*args, **kwargs)
-                    return outputs[path]
+                    output = method(*args, **kwargs)
+                    recorder.record(path, output)
+                    return output
 
                 return record
 
             for path, layer in layer_paths(model).items():
                 layer.call = recording(join(*path), layer.call)
             self._run(model, params, states, False, jax.random.key(0), args, kwargs)
-            return outputs
+            return recorder.outputs()
 
         return call
 
@@ -112,7 +119,7 @@ class KerasAdapter(Adapter):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> OutputStates:
-        if dtype := half_precision(params, (args, kwargs)):
+        if dtype := half_precision(params, _split(model)[0], (args, kwargs)):
             _compute_in(model, dtype)
         args, kwargs = self._arguments(args, kwargs, training, _seed(rng, ""), False)
         values = _assignments(model, params, states)
@@ -166,7 +173,7 @@ class KerasAdapter(Adapter):
             for training in (True, False):  # Each mode may use layers that the other does not.
                 if not _is_built(model):
                     given, named = self._arguments(args, kwargs, training, rng, True)
-                    keras.Operation.compute_output_spec(_Whole(model), *given, **named)
+                    keras.Operation.compute_output_spec(_Traced(model), *given, **named)
         for weight in model.weights:
             if (assigned := scope.get_current_value(weight)) is not None:
                 weight._value = assigned
@@ -174,7 +181,7 @@ class KerasAdapter(Adapter):
         return model
 
 
-class _Whole(keras.Operation):
+class _Traced(keras.Operation):
     """Makes Keras trace a layer's call, even where it could work out the shapes without."""
 
     def __init__(self, layer: keras.Layer) -> None:
@@ -277,13 +284,25 @@ def _compute_in(model: keras.Layer, dtype: str) -> None:
             layer.dtype_policy = f"mixed_{dtype}"
 
 
+def _graph_names(model: keras.Model) -> list[str]:
+    if isinstance(model.input, Mapping):
+        return list(model.input)
+    return [tensor.name for tensor in model.inputs]
+
+
+def _graph_signature(model: keras.Model) -> inspect.Signature:
+    """Several inputs by name, which also tells a list of inputs from a list of batches."""
+    names = _graph_names(model)
+    if len(names) < 2 or any(not name.isidentifier() or keyword.iskeyword(name) for name in names):
+        return _WHOLE
+    optional = any(getattr(t._keras_history.operation, "optional", False) for t in model.inputs)
+    default = None if optional else _P.empty
+    return inspect.Signature([_P(n, _P.POSITIONAL_OR_KEYWORD, default=default) for n in names])
+
+
 def _graph_inputs(model: keras.Model, x: Any) -> Any:
     """Inputs in the structure that a functional model was made with."""
-    expected = model.input
-    if isinstance(expected, Mapping):
-        names = list(expected)
-    else:
-        names = [tensor.name for tensor in model.inputs]
+    expected, names = model.input, _graph_names(model)
     if isinstance(x, Mapping):
         if unknown := [key for key in x if key not in names]:
             raise ValueError(

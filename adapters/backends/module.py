@@ -10,6 +10,7 @@ from adapters._core.contract import Adapter, OutputStates
 from adapters._core.extras import collect
 from adapters._core.paths import join
 from adapters._core.trees import named_key
+from adapters.backends._layers import Recorder
 from adapters.backends._weights import nested
 from adapters.nn._module import Module, call_injector
 from adapters.nn._run import Run
@@ -51,9 +52,10 @@ class ModuleAdapter(Adapter):
     def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
         def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
             rng = jax.random.key(0)
-            run = Run(params, states, False, rng)
+            run, recorder = Run(params, states, False, rng), Recorder()
+            run.record = recorder.record
             self._call(run, rng, args, kwargs)
-            return run.outputs
+            return recorder.outputs()
 
         return call
 

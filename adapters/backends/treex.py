@@ -16,6 +16,7 @@ from adapters._core.extras import add_loss, add_metric, collect
 from adapters._core.injection import Injector
 from adapters._core.paths import join
 from adapters._core.trees import as_key, cast_like, is_array, is_key, named_key, strong
+from adapters.backends._layers import Recorder
 from adapters.backends._weights import Builds, Path, half_precision, matched, nested
 
 _KINDS = {tx.Rng: "rng", tx.LossLog: "losses", tx.MetricLog: "metrics"}
@@ -45,12 +46,13 @@ class TreexAdapter(Adapter):
                 module = self._initialized(rng, args, kwargs)
                 self._builds.get((args, kwargs), lambda: _emptied(module))
                 # The call that initializes may also have moved states that already had a value.
-                before, states = _read(self._module.init(as_key(rng)))["states"], _read(module)
-                for path, leaf in states["states"].items():
+                before, made = _read(self._module.init(as_key(rng)))["states"], _read(module)
+                for path, leaf in made["states"].items():
                     if path in before and before[path].shape == leaf.shape:
-                        states["states"][path] = before[path].astype(leaf.dtype)
-                weights = nested(states["params"]), nested(states["states"])
-            return self.apply(*weights, False, rng)(*args, **kwargs)._replace(states=weights[1])
+                        made["states"][path] = before[path].astype(leaf.dtype)
+                weights = nested(made["params"]), nested(made["states"])
+            params, states = weights
+            return self.apply(params, states, False, rng)(*args, **kwargs)._replace(states=states)
 
         return call
 
@@ -97,12 +99,12 @@ class TreexAdapter(Adapter):
 
     def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
         def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
-            rng, calls = jax.random.key(0), _Calls()
+            rng = jax.random.key(0)
             module = _filled(self._template(args, kwargs), params, states, False, rng)
+            calls = _Calls(module)
             with contexts._Context(call_info=calls):
                 self._call(module, params, False, rng, args, kwargs)
-            paths = {id(part): join(*path) for path, part in _modules(module)}
-            return {paths[key]: output for key, output in calls.outputs.items() if key in paths}
+            return calls.outputs()
 
         return call
 
@@ -115,7 +117,8 @@ class TreexAdapter(Adapter):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        if dtype := half_precision(params, (args, kwargs)):
+        slots = _read(self._template(args, kwargs))["params"]
+        if dtype := half_precision(params, slots, (args, kwargs)):
             # These layers cast to their dtype, float32 by default, which would undo 16 bits.
             for _, part in _modules(module):
                 if isinstance(part, _CASTING + _NORMS) and part.dtype == jnp.float32:
@@ -146,17 +149,19 @@ class TreexAdapter(Adapter):
         return self._module if self._built else self._builds.get((args, kwargs), build)
 
 
-class _Calls:
+class _Calls(Recorder):
     """Where Treex notes each call. It would use a dict, but a dataclass module has no hash."""
 
-    def __init__(self) -> None:
-        self.outputs: dict[int, Any] = {}
+    def __init__(self, module: tx.Module) -> None:
+        super().__init__()
+        self._paths = {id(part): join(*path) for path, part in _modules(module)}
 
     def __contains__(self, module: Any) -> bool:
         return False
 
     def __setitem__(self, module: Any, call: tuple[Any, Any]) -> None:
-        self.outputs[id(module)] = call[1]
+        if id(module) in self._paths:
+            self.record(self._paths[id(module)], call[1])
 
 
 def _is_tree(value: Any) -> bool:

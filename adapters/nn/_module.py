@@ -59,7 +59,7 @@ class Module:
             output = self.call(*args, **kwargs, **injected)
         finally:
             run.calls.pop()
-        run.outputs[join(*path)] = output
+        run.record(join(*path), output)
         return output
 
     def add_parameter(

@@ -46,7 +46,8 @@ class Run:
         """The modules being called, with the names that their submodules have taken."""
         self.origins: dict[Path, str] = {}
         """Where in the source the owner of each weight was made."""
-        self.outputs: dict[str, Any] = {}
+        self.record: Callable[[str, Any], None] = lambda path, output: None
+        """Is told each module's output."""
         self._rng = rng
         self._draws: collections.Counter[str] = collections.Counter()
         self._making: str | None = None

@@ -54,7 +54,8 @@ def _pads(
     if isinstance(module.padding, str):
         pads = jax.lax.padtype_to_pads(space, window, strides, module.padding)
     else:
-        pads = [p if isinstance(p, Sequence) else (p, p) for p in _per_axis(module, "padding", x)]
+        sizes = _per_axis(module, "padding", x)
+        pads = [(p[0], p[1]) if isinstance(p, Sequence) else (p, p) for p in sizes]
     if any(size + sum(pad) < w for size, pad, w in zip(space, pads, window, strict=True)):
         raise ValueError(
             f"{module._label()} has a window of {tuple(window)}, which does not fit in its input "

@@ -3,9 +3,8 @@ import jax.numpy as jnp
 import optax
 
 import adapters
-from adapters.backends._treex_compat import enable_treex
 
-enable_treex()
+adapters.enable_treex()
 
 import treex as tx  # noqa: E402
 

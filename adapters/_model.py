@@ -12,7 +12,7 @@ from adapters import _storage
 from adapters._core.errors import check_choice, check_count
 from adapters._core.inputs import Batch
 from adapters._core.registry import adapt
-from adapters._core.trees import shapes_of
+from adapters._core.trees import conform, shapes_of
 from adapters._data import choose
 from adapters._data.convert import Layout, convert, narrow_array
 from adapters._reports import inspection, summary
@@ -462,7 +462,7 @@ class Model:
 
     @property
     def learning_rate(self) -> Any:
-        """The rate that `optax.inject_hyperparams` exposes, a dict of several, or None. Assignable."""
+        """The rate under `optax.inject_hyperparams`, a dict of several, or None. Assignable."""
         rates = self._engine.learning_rates() if self._engine.built else {}
         if rates.keys() <= {"learning_rate"}:
             return rates.get("learning_rate")
@@ -520,9 +520,10 @@ class Model:
     def _assign(self, **fields: Any) -> None:
         if self._engine.built:
             return weights.assign(self._engine, **fields)
-        adapter = self._adapter._starting_from(fields.get("params"), fields.get("states"))
-        adapter.initial_weights()  # Checks paths and shapes, if the module knows its own.
-        self._adapter = adapter
+        for name, given in fields.items():
+            if (known := self._read(name)) is not None:
+                fields[name] = conform(name, given, known)
+        self._adapter = self._adapter._starting_from(fields.get("params"), fields.get("states"))
         self._configure()
 
     def _batch(self, x: Any, y: Any, sample_weight: Any) -> tuple[Batch, Layout]:

@@ -42,6 +42,7 @@ def recognise(f: Callable[..., Any]) -> tuple[Callable[..., Any], Task | None]:
     def loss(y_true: Any, y_pred: Any) -> Any:
         return f(y_pred, y_true)
 
+    loss.__module__ = inner.__module__  # The trainer gives Optax's losses one output at a time.
     task = _TASKS.get(inner.__name__)
     if isinstance(task, Classes) and "axis" in parameters and parameters["axis"].default != -1:
         task = None

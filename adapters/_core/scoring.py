@@ -148,7 +148,7 @@ class Scorer:
             data = (offer.get(name) for name in ("y_true", "y_pred", "sample_weight"))
             offer["y_true"], offer["y_pred"], mask = self._task.prepare(self._label, *data)
         elif self._injector.receives("y_true") and self._injector.receives("y_pred"):
-            offer["y_true"] = aligned_labels(self._invoke, offer, rows_of(offer))
+            offer["y_true"] = aligned_labels(self._rehearse, offer, rows_of(offer))
         return offer, mask
 
     def _call(self, offer: Offer) -> Any:
@@ -163,6 +163,10 @@ class Scorer:
     def _invoke(self, offer: Offer) -> Any:
         args, kwargs = self._injector.bind((), {}, offer)
         return self._f(*args, **kwargs)
+
+    def _rehearse(self, offer: Offer) -> Any:
+        """Run all that the function does with the labels, for a trace to look at."""
+        return self._invoke(offer)
 
     def _doubt_weighting(self, offer: Offer) -> None:
         try:

@@ -74,7 +74,7 @@ def inspect(jaxpr: Any, lowered: jax.stages.Lowered, plan: str) -> Inspection:
         compiled = lowered.compile()
     except (
         jax.errors.JaxRuntimeError
-    ) as error:  # An accelerator's compiler refuses what cannot fit.
+    ) as error:  # An accelerator refuses what cannot fit.
         return Inspection(arrays, {}, None, plan, jaxpr, str(error).splitlines()[0])
     stats, cost = compiled.memory_analysis(), compiled.cost_analysis() or {}
     names = {"arguments": "argument", "outputs": "output", "temporaries": "temp"}
@@ -94,7 +94,7 @@ def out_of_memory(error: Exception, jaxpr: Any) -> str:
 
 
 def intermediates(jaxpr: Any) -> list[Intermediate]:
-    """The arrays that a program computes, largest first, once for each shape and source line."""
+    """The arrays that a program computes, largest first, once for each shape and place."""
     found: dict[Any, Intermediate] = {}
     for equation, outers in equations(jaxpr):
         if inner_jaxprs(equation) and equation.primitive.name != "scan":
@@ -109,7 +109,7 @@ def intermediates(jaxpr: Any) -> list[Intermediate]:
             array = Intermediate(
                 aval.shape, str(aval.dtype), size, equation.primitive.name, source, inside
             )
-            found.setdefault((array.shape, array.dtype, source), array)
+            found.setdefault((array.shape, array.dtype, source, inside), array)
     return sorted(found.values(), key=lambda array: -array.bytes)
 
 

@@ -35,6 +35,11 @@ def all_true(step: Callable[[], bool]) -> bool:
     return all(_exchange(result)) if several() else result
 
 
+def gather(value: Any) -> list[Any]:
+    """Every process's value, which must be JSON."""
+    return _exchange(value) if several() else [value]
+
+
 def _together(step: Callable[[], Any], share: bool) -> Any:
     if not several():
         return step()

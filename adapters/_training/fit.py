@@ -19,6 +19,8 @@ from adapters._training.steps import TrainStep
 from adapters.callbacks._list import CallbackList
 from adapters.callbacks._progress import Progress
 
+_SCALE_SEARCH_STEPS = 30
+
 
 @dataclasses.dataclass
 class Schedule:
@@ -140,10 +142,10 @@ class Fit:
             self._save(epoch)
             return None
 
-        if logs.get(tally.SKIPPED) == epoch.done:
-            warn(
-                f"Every step of epoch {at.epoch + 1} was skipped as not finite: nothing was learned."
-            )
+        # Under float16, a few skipped steps are only the loss scale finding its level.
+        telling = epoch.done > _SCALE_SEARCH_STEPS or self._engine.trainer._skips
+        if logs.get(tally.SKIPPED) == epoch.done and telling:
+            warn("Every step of an epoch was skipped as not finite, so it learned nothing.")
         self._progress.finish(epoch.done, logs)
         self._callbacks.call("on_epoch_end", at.epoch, logs)
         at.epoch += 1

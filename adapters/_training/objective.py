@@ -132,6 +132,7 @@ class Objective:
                         f"{scorer._label} needs labels for the output {output!r}, "
                         f"but y has only {listing(by_path(y_true))}."
                     )
+                _require_one_array(scorer, part["sample_weight"])
                 tally.note_scored(scorer, output, part["y_pred"])
                 yield (
                     name,
@@ -164,6 +165,14 @@ def _require_outputs(what: str, keys: Any, outputs: list[str]) -> None:
                 f"{what} has the key {key!r}, which is not an output of the module."
                 f"{suggestion(key, outputs)} Its outputs are: {listing(outputs)}."
             )
+
+
+def _require_one_array(scorer: Scorer, weights: Any) -> None:
+    if weights is not None and not is_array(weights) and scorer._injector.receives("y_true"):
+        raise ValueError(
+            f"sample_weight has the parts {listing(by_path(weights))}, but {scorer._label} is not "
+            "paired with one output. Pass one array of weights, or a dict of losses by output."
+        )
 
 
 def _measure(scorer: Any, offer: Offer) -> Any:

@@ -1,0 +1,62 @@
+"""Two real processes, on 127.0.0.1: killed, resumed, terminated, resumed, and compared with one."""
+
+import contextlib
+import json
+import signal
+import socket
+
+import pytest
+
+from adapters_tests.distributed.worker import PARTS, X, Y, as_one_process, make
+from adapters_tests.tools import assert_close, leaves, start_child, weights
+
+
+@contextlib.contextmanager
+def pair(folder, job):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with contextlib.ExitStack() as stack:
+        children = []
+        for index in range(2):
+            child = start_child("adapters_tests.distributed.worker", address, index, folder, job)
+            children.append(stack.enter_context(child))
+            stack.callback(child.kill)
+        yield children
+
+
+def finish(child, seconds=300):
+    output = child.communicate(timeout=seconds)[0]
+    return child.returncode, output
+
+
+def test_two_processes_survive_a_kill_and_a_sigterm_and_end_like_one(tmp_path):
+    with pair(tmp_path, "kill") as (first, second):
+        code, output = finish(second)
+        assert code == -signal.SIGKILL, output
+        assert finish(first, 30)[0] != 0
+
+    with pair(tmp_path, "terminate") as children:  # Sent to one, and agreed by both.
+        (code, output), (other_code, _) = map(finish, children)
+        assert code == other_code == -signal.SIGTERM, output
+        assert "at epoch 2, batch 1" in output
+
+    with pair(tmp_path, "finish") as children:
+        (code, output), (other_code, other_output) = map(finish, children)
+        assert code == other_code == 0, output + other_output
+        assert "at epoch 2, batch 4" in output and "Epoch 3/3" in output
+        assert "Epoch" not in other_output and "Resuming" not in other_output
+    assert len((tmp_path / "log.csv").read_text().splitlines()) == 1 + 3
+
+    one = make(freeze="half")
+    history = one.fit(as_one_process(), epochs=3, verbose=0).history
+    results = [json.loads((tmp_path / f"result-{i}.json").read_text()) for i in range(2)]
+    for result, part in zip(results, PARTS, strict=True):
+        assert_close(result["history"], history, 1e-4)
+        assert result["evaluate"] == pytest.approx(one.evaluate(X, Y, verbose=0), abs=1e-4)
+        assert_close(result["predict"], one.predict(X[part]).tolist(), 1e-4)
+
+    for sharding in ("fsdp", None):  # Saved on 2 x 4 devices, loaded on 4 and on 1.
+        loaded = make(sharding=sharding, freeze="half")
+        loaded.load(tmp_path / "final")
+        assert [leaf.tobytes().hex() for leaf in leaves(weights(loaded)[:2])] == results[0]["bits"]
+        assert loaded.params["half"].dtype == "bfloat16"

@@ -1,0 +1,88 @@
+"""One of two processes with four devices each, for the tests to start."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import adapters
+from adapters_tests.tools import batches, classifier, leaves, points, weights
+from adapters_tests.zoo import function
+
+X, Y = points(59)
+# The second process runs out first, and with a short batch.
+PARTS = slice(0, 40), slice(40, 59)
+
+
+class Family:
+    """The usual classifier, with a bfloat16 weight after it."""
+
+    @staticmethod
+    def classifier(dropout):
+        init = lambda key: jax.random.normal(key, (8,), jnp.bfloat16)  # noqa: E731
+        return adapters.chain(net=function.classifier(dropout), half=(init, lambda w, x: x + w[0]))
+
+
+def make(**options):
+    return classifier(Family, 0.3, **options)
+
+
+def as_one_process():
+    """The batches that the two processes make together."""
+    first, second = (batches(X[part], Y[part], size=8) for part in PARTS)
+    joined = [
+        tuple(map(np.concatenate, zip(*pair, strict=True)))
+        for pair in zip(first, second, strict=False)
+    ]
+    return joined + first[len(second) :]
+
+
+def main(address, index, folder, job):
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        address,
+        2,
+        index,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=10,
+        shutdown_timeout_seconds=10,
+    )
+    x, y = X[PARTS[index]], Y[PARTS[index]]
+    model = make(sharding="fsdp", freeze="half")
+
+    class Fate(adapters.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if index == 1 and (job, model.step) in (("kill", 7), ("terminate", 9)):
+                os.kill(os.getpid(), signal.SIGKILL if job == "kill" else signal.SIGTERM)
+
+    hooks = [adapters.callbacks.CSVLogger(folder / "log.csv")] + [Fate()] * (job != "finish")
+    history = model.fit(
+        x,
+        y,
+        batch_size=16,
+        epochs=3,
+        shuffle=False,
+        callbacks=hooks,
+        checkpoint_dir=folder / "run",
+        checkpoint_every=2,
+    )
+    model.save(folder / "final")
+    whole = jax.jit(lambda tree: tree, out_shardings=model._engine.settings.placement.replicated)
+    result = {
+        "history": history.history,
+        "evaluate": model.evaluate(x, y, batch_size=16, verbose=0),
+        "predict": model.predict(x, batch_size=16).tolist(),
+        "bits": [leaf.tobytes().hex() for leaf in leaves(whole(weights(model)[:2]))],
+    }
+    (folder / f"result-{index}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4])

@@ -1,0 +1,60 @@
+"""Grain and PyTorch, for real."""
+
+import grain
+import pytest
+import torch
+
+from adapters_tests.tools import Crash, CrashAt, assert_close, linear, points, same_bits
+
+X, _ = points(40)
+T = X[:, 0] * 2
+ROWS = list(zip(X, T, strict=True))
+
+
+def from_grain(shuffle=False):
+    rows = grain.MapDataset.source(ROWS)
+    return (rows.shuffle(seed=0) if shuffle else rows).to_iter_dataset().batch(16)
+
+
+def from_grain_loader(shuffle=False):
+    sampler = grain.samplers.IndexSampler(40, shuffle=shuffle, num_epochs=1, seed=0)
+    operations = [grain.transforms.Batch(16)]
+    return grain.DataLoader(data_source=ROWS, sampler=sampler, operations=operations)
+
+
+def from_torch(shuffle=False, **options):
+    rows = torch.utils.data.TensorDataset(torch.from_numpy(X), torch.from_numpy(T))
+    seeded = torch.Generator().manual_seed(0)
+    return torch.utils.data.DataLoader(rows, 16, shuffle, generator=seeded, **options)
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        from_grain,
+        from_grain_loader,
+        from_torch,
+        lambda: grain.MapDataset.source(ROWS).batch(16),
+        lambda: from_torch(num_workers=1, multiprocessing_context="spawn"),
+    ],
+)
+def test_a_loader_trains_like_the_arrays(loader):
+    model, expected = linear(), linear()
+    model.fit(loader(), epochs=2, validation_data=loader(), verbose=0)
+    expected.fit(X, T, batch_size=16, epochs=2, shuffle=False, verbose=0)
+    assert_close(model.params, expected.params, 1e-6)
+    assert_close(model.predict(loader()), expected.predict(torch.from_numpy(X)))
+
+
+@pytest.mark.parametrize(
+    ("loader", "said"),
+    [(from_grain, "own state"), (from_grain_loader, "own state"), (from_torch, "skipped ahead")],
+)
+def test_a_shuffling_loader_resumes_exactly(loader, said, tmp_path, capsys):
+    saving = {"epochs": 3, "checkpoint_dir": tmp_path, "checkpoint_every": 1}
+    with pytest.raises(Crash):
+        linear().fit(loader(True), callbacks=[CrashAt(1, 2)], **saving)
+    resumed, unbroken = linear(), linear()
+    resumed.fit(loader(True), **saving)
+    unbroken.fit(loader(True), epochs=3)
+    assert same_bits(resumed.params, unbroken.params) and said in capsys.readouterr().out

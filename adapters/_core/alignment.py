@@ -24,7 +24,7 @@ def aligned_labels(
     """The form of `offer["y_true"]` that suits `call`; the given one, if it does as well as any."""
     labels, structure = jax.tree.flatten(offer.get("y_true"))
     preds, other_structure = jax.tree.flatten(offer.get("y_pred"))
-    if structure != other_structure:
+    if structure != other_structure:  # type: ignore[operator]
         return offer.get("y_true")
     forms = [_forms(label, pred) for label, pred in zip(labels, preds, strict=True)]
     closest = [options[-1] for options in forms]

@@ -1,12 +1,10 @@
 """A plain function or a loss in `metrics=`."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from adapters._core.contract import OutputStates
 from adapters._core.paths import by_path
@@ -23,16 +21,10 @@ class LossMetric(Mean):
 
     def __init__(self, loss: Any) -> None:
         super().__init__(loss._f, name=loss.name, higher_is_better=loss.weight < 0)
-        self._loss = loss
+        self._loss, self._task = loss, loss._task
 
     def _measure(self, offer: Offer) -> Any:
         return without_basis(self._loss._measure(offer, differentiated=False))
-
-    def _check_labels(self, y_true: np.ndarray, y_pred: jax.ShapeDtypeStruct) -> None:
-        self._loss._check_labels(y_true, y_pred)
-
-    def _doubt_predictions(self, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
-        return self._loss._doubt_predictions(y_pred, affine)
 
 
 @jax.tree_util.register_dataclass
@@ -83,6 +75,13 @@ class FunctionMetric(Mean):
         offer = self._prepare({**offer, **_FIRST_CALL})[0]
         wanted = [name for name in _ARRAYS if name in offer and self._injector.receives(name)]
         return _Arguments({name: offer[name] for name in wanted}, offer.get("training", False))
+
+    def _rehearse(self, offer: Offer) -> Any:
+        output = self._invoke(offer)
+        if not isinstance(output, OutputStates):
+            return output
+        # The first call may return its starting values without reading the labels.
+        return self._invoke({**offer, "states": output.states, "initializing": False})
 
     def _start(self, like: Any) -> Any:
         if self._additive:

@@ -24,7 +24,8 @@ def set_mode(layer: Any, training: bool) -> None:
 
 def intercept(layer: Any, around: Around) -> None:
     """Route the calls of a layer that nobody else holds through `around`."""
-    object.__setattr__(layer, "__class__", _subclass(type(layer), around))
+    cls: type = type(layer)
+    object.__setattr__(layer, "__class__", _subclass(cls, around))
 
 
 @functools.lru_cache(maxsize=256)

@@ -218,7 +218,8 @@ class _CastingState(eqx.nn.State):
             return cast_like(new, old) if is_float(strong(new)) == is_float(old) else new
 
         old = self.get(item)
-        if jax.tree.structure(value) == jax.tree.structure(old):
+        structure: Any = jax.tree.structure(old)
+        if structure == jax.tree.structure(value):
             value = jax.tree.map(cast, value, old)
         return _as(_CastingState, super().set(item, value))
 

@@ -153,7 +153,8 @@ def _copy(tree: Any) -> Any:
 def _outcome(label: str, out: Any, params: Any, states: Any) -> OutputStates:
     if not isinstance(out, OutputStates):
         return OutputStates(out, params, states)
-    before, after = jax.tree.structure(states), jax.tree.structure(out.states)
+    before: Any = jax.tree.structure(states)
+    after = jax.tree.structure(out.states)
     if before != after:
         raise ValueError(
             f"{label} was given states of structure {before} but returned {after}. "

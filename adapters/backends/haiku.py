@@ -7,6 +7,7 @@ from typing import Any
 
 import haiku as hk
 import jax
+import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.extras import collect
@@ -42,8 +43,9 @@ class HaikuAdapter(Adapter):
             # In training mode, because only then does BatchNorm make its statistics.
             offer = {"training": True, "rng": named_key(rng, ""), "initializing": True}
             with collect():  # The call below reports the same losses and metrics.
-                made = self._pure.init(as_key(rng), *self._injector.bind(args, kwargs, offer))
-            params, states = (or_none(jax.tree.map(strong, tree)) for tree in made)
+                arguments = self._injector.bind(args, kwargs, offer)
+                params, states = jax.tree.map(strong, self._pure.init(as_key(rng), *arguments))
+            params, states = or_none(params), or_none(_at_start(states))
             preds = self.apply(params, states, True, rng)(*args, **kwargs).preds
             return OutputStates(preds, params, states)
 
@@ -88,6 +90,14 @@ class HaikuAdapter(Adapter):
             return recorder.outputs()
 
         return call
+
+
+def _at_start(states: dict[str, Any]) -> dict[str, Any]:
+    """Reset each moving average, in which Haiku's init leaves the first batch's statistics."""
+    for layer, state in states.items():
+        if state.keys() == {"average", "counter", "hidden"}:
+            state["average"] = jnp.full_like(state["average"], int(layer.endswith("/var_ema")))
+    return states
 
 
 def _from_transformed(f: Any) -> hk.TransformedWithState:

@@ -136,8 +136,10 @@ class LinenAdapter(Adapter):
         for name in self._mode_fields:
             if not self._injector.requires(name):  # Linen refuses a flag that is set twice.
                 bound.pop(name, None)
+        # Init falls back on "params", so its result must not depend on what apply has learned.
+        streams = {"dropout"} if initializing else set(self._streams)
         while True:
-            rngs = {name: named_key(rng, name) for name in self._streams}
+            rngs = {name: named_key(rng, name) for name in sorted(streams)}
             try:
                 with collect() as extras:
                     if initializing:
@@ -150,9 +152,10 @@ class LinenAdapter(Adapter):
                 # Linen names a missing stream only in this error. Its fallback on "params"
                 # would repeat one key across a scan that splits the stream by name.
                 missing = re.search(r'needs PRNG for "(.+?)"', str(error))
-                if missing is None or missing[1] in self._streams:
+                if missing is None or missing[1] in streams:
                     raise
-                self._streams = self._streams | {missing[1]}
+                streams.add(missing[1])
+                self._streams = self._streams | streams
             else:
                 pass_on(extras)
                 for path, sown in _flat(result[1].get("losses", {})).items():

@@ -1,0 +1,48 @@
+"""Short forms of the contract's two calls."""
+
+import functools
+
+import jax
+import numpy as np
+
+import adapters
+from adapters._core.extras import collect
+
+KEY, OTHER_KEY = jax.random.key(0), jax.random.key(1)
+X = np.random.default_rng(0).normal(size=(6, 4)).astype("float32")
+
+# Each program runs once, so optimizing it would cost more than it saves.
+jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def start(module, *inputs):
+    adapter = adapters.adapt(module)
+    _, params, states = jit(lambda key: adapter.init(key)(*inputs))(KEY)
+    return adapter, params, states
+
+
+def run(module, *inputs, training=True, key=KEY):
+    adapter, params, states = start(module, *inputs)
+    return jit(adapter.apply(params, states, training, key))(*inputs)
+
+
+def reported(module, *inputs):
+    """The output of one call in training mode, and what it added."""
+    adapter, params, states = start(module, *inputs)
+
+    @jit
+    def call():
+        with collect() as extras:
+            return adapter.apply(params, states, True, KEY)(*inputs).preds, extras
+
+    return call()
+
+
+def layer_shapes(module, *inputs):
+    adapter, params, states = start(module, *inputs)
+    outputs = jax.eval_shape(adapter.layer_outputs(params, states), *inputs)
+    return jax.tree.map(lambda output: output.shape, outputs)
+
+
+def assert_close(got, expected, atol=1e-5):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=1e-5), got, expected)

@@ -71,20 +71,21 @@ def from_pytorch(name: str, array: np.ndarray) -> tuple[str, np.ndarray] | None:
 def read_digits(size: int) -> tuple[np.ndarray, np.ndarray]:
     digits = load_digits()
     small = (Image.fromarray(image) for image in (digits.images * 255 / 16).astype(np.uint8))
-    return np.stack([image.resize((size, size)).convert("RGB") for image in small]), digits.target
+    large = [np.asarray(image.resize((size, size)).convert("RGB")) for image in small]
+    return np.stack(large), digits.target
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a new head on a frozen ResNet-18.")
     parser.add_argument("folder", nargs="?", type=Path, help="one subfolder of images per class")
     parser.add_argument("--epochs", type=int, default=3, help="default: 3")
-    parser.add_argument("--size", type=int, help="side in pixels; default: 224, or 64 for digits")
+    parser.add_argument("--size", type=int, help="side in pixels; default: 224, or 96 for digits")
     args = parser.parse_args()
     if args.epochs < 1 or (args.size is not None and args.size < 1):
         parser.error("--epochs and --size must be at least 1")
 
     x, names = (
-        read_folder(args.folder, args.size or 224) if args.folder else read_digits(args.size or 64)
+        read_folder(args.folder, args.size or 224) if args.folder else read_digits(args.size or 96)
     )
     classes, y = np.unique(names, return_inverse=True)
     held_out = np.zeros(len(y), bool)

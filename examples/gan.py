@@ -28,6 +28,8 @@ class Generator(nn.Module):
 
 
 class GAN(adapters.Trainer):
+    adapter: Any  # The chain, with an adapter for each of its `stages`.
+
     def init(self, rng: jax.Array, batch: adapters.Batch) -> adapters.TrainState:
         return super().init(rng, adapters.Batch(jnp.zeros((1, NOISE))))  # The chain takes noise.
 
@@ -68,7 +70,7 @@ def main() -> None:
         ema=0.99,
         trainer=GAN,
     )
-    model.fit(load_digits().data / 16, epochs=60, batch_size=64, drop_remainder=True, verbose=0)
+    model.fit(load_digits().data / 16, epochs=80, batch_size=64, drop_remainder=True, verbose=0)
 
     generator = model.to_module().stages["generator"]
     judge_digits(generator(np.random.default_rng(0).normal(size=(1000, NOISE))))

@@ -18,7 +18,7 @@ def judge_digits(samples: ArrayLike) -> None:
     known, real, labels, _ = train_test_split(x / 16, y, random_state=0)
     classifier = KNeighborsClassifier(10).fit(known, labels)
 
-    for row in np.hstack(samples[:5].reshape(-1, 8, 8)):
+    for row in np.hstack([sample.reshape(8, 8) for sample in samples[:5]]):
         print("".join(" .:*#"[round(4 * pixel)] * 2 for pixel in row))
 
     scores = {}

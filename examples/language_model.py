@@ -1,8 +1,8 @@
 """A small transformer that learns to spell from the lines of Python's own documentation.
 
 Lines differ in length, so they are padded. The padding mask is the `sample_weight`, which keeps
-padding out of the loss and the metric; with `accumulate_steps`, each real character still counts
-the same, whichever batch it is in.
+padding out of the loss. With `accumulate_steps`, each real character still counts the same,
+whichever batch it is in.
 
 Run: python examples/language_model.py
 """
@@ -27,7 +27,7 @@ class Transformer(nn.Module):
         real = tokens != PAD
         mask = nn.combine_masks(nn.make_causal_mask(tokens), nn.make_attention_mask(real, real))
         h = nn.Embed(VOCABULARY, WIDTH)(tokens) + nn.Embed(LENGTH, WIDTH)(jnp.arange(LENGTH))
-        h += nn.MultiHeadAttention(num_heads=2)(nn.LayerNorm()(h), mask=mask)
+        h += nn.MultiHeadAttention(num_heads=2, use_bias=False)(nn.LayerNorm()(h), mask=mask)
         h += nn.Dense(WIDTH)(nn.relu(nn.Dense(2 * WIDTH)(nn.LayerNorm()(h))))
         return nn.Dense(VOCABULARY)(h)
 
@@ -55,11 +55,7 @@ def main() -> None:
     print(f"{len(train):,} lines to train on; {np.mean(train == PAD):.0%} of tokens are padding")
 
     model = adapters.Model(
-        Transformer(),
-        loss="crossentropy",
-        metrics=["accuracy"],
-        optimizer=optax.adam(1e-2),
-        accumulate_steps=2,
+        Transformer(), loss="crossentropy", optimizer=optax.adam(1e-2), accumulate_steps=2
     )
     x, y = train[:, :-1], train[:, 1:]
     model.fit(x, y, sample_weight=y != PAD, epochs=2, batch_size=16, drop_remainder=True, verbose=2)

@@ -1,6 +1,6 @@
 """A generator trained on the Sinkhorn divergence of ott-jax, between batches of images.
 
-The loss has inner loops and custom derivatives, and runs inside the fused step like any other.
+The loss has inner loops and custom derivatives, and still runs 28 steps to a compiled call.
 
 Run: pip install ott-jax && python examples/sinkhorn.py
 """
@@ -31,7 +31,9 @@ def divergence(y_pred: jax.Array, x: jax.Array) -> jax.Array:
 
 def main() -> None:
     x = load_digits().data / 16
-    model = adapters.Model(Generator(), loss=divergence, optimizer=optax.adam(1e-2))
+    model = adapters.Model(
+        Generator(), loss=divergence, optimizer=optax.adam(1e-2), steps_per_execution=28
+    )
     history = model.fit(x, epochs=15, batch_size=64, drop_remainder=True, verbose=0)
 
     first, *_, last = history.history["loss"]

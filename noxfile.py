@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -14,7 +15,7 @@ nox.options.reuse_venv = "yes"
 ENV = {"KERAS_BACKEND": "jax"}
 PYTEST = ["pytest", "pytest-xdist"]
 CORE_TEST_NEEDS = [".[export,plot,tensorboard]", "scikit-learn", "pandas", "polars", "tensorboard"]
-# Treex caps Python at 3.10 and asks for JAX 0.3; it runs on today's through enable_treex().
+# Treex caps Python at 3.10, but runs on today's through enable_treex().
 TREEX = ["--no-deps", "treex==0.6.12", "treeo==0.0.10"]
 TREEX_NEEDS = ["einops", "pyyaml", "certifi"]
 EXTRA_OF = {
@@ -25,6 +26,7 @@ EXTRA_OF = {
     "treex": "flax",
     "keras": "keras",
 }
+EVERY_BACKEND = [f"--backend={name}" for name in ("core", *EXTRA_OF)]
 
 
 def install(session: nox.Session, project: str, *others: str, treex: bool = False) -> None:
@@ -34,7 +36,9 @@ def install(session: nox.Session, project: str, *others: str, treex: bool = Fals
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
-    session.run("pytest", "-q", "-n", "auto", "--maxprocesses=4", *arguments, *session.posargs, env=ENV)
+    session.run(
+        "pytest", "-q", "-n", "auto", "--maxprocesses=4", *arguments, *session.posargs, env=ENV
+    )
 
 
 def newest_python() -> str:
@@ -92,3 +96,75 @@ def backend_session(name: str, extra: str) -> None:
 
 for backend, backend_extra in EXTRA_OF.items():
     backend_session(backend, backend_extra)
+
+
+@nox.session(python=newest_python())
+def newest(session: nox.Session) -> None:
+    """The core and every backend, on the newest Python and JAX."""
+    install(session, ".[examples]", "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
+    pytest(session, *EVERY_BACKEND)
+
+
+@nox.session
+def distributed(session: nox.Session) -> None:
+    """Every backend on four simulated devices, and two real processes."""
+    install(session, ".[examples,orbax,export]", *PYTEST, treex=True)
+    pytest(session, *EVERY_BACKEND, "adapters_tests/distributed")
+
+
+@nox.session
+def examples(session: nox.Session) -> None:
+    """The examples, the code in the docs, and the tests that mix frameworks."""
+    install(session, ".[examples]", *CORE_TEST_NEEDS, *PYTEST, "ott-jax", "pillow", treex=True)
+    pytest(session, *EVERY_BACKEND, "adapters_tests/docs")
+    pytest(session, *EVERY_BACKEND, "-m", "backend")
+
+
+@nox.session(default=False)
+def loaders(session: nox.Session) -> None:
+    """Grain and PyTorch loaders."""
+    install(session, ".", *PYTEST, "grain", "pip")
+    session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0")
+    session.run("pytest", "-q", "--backend", "core", "adapters_tests/loaders")
+
+
+@nox.session(default=False, reuse_venv=False)
+def floors(session: nox.Session) -> None:
+    """The tests, with the lowest versions that pyproject.toml allows."""
+    project = ".[examples,orbax,export,plot,tensorboard]"
+    install(session, project, "--resolution", "lowest-direct", treex=True)
+    session.install(*PYTEST, "pandas", "polars", "tensorboard")
+    pytest(session, *EVERY_BACKEND)
+    pytest(session, "--backend", "core", "adapters_tests/distributed")
+
+
+@nox.session(default=False)
+def package(session: nox.Session) -> None:
+    """Install from a wheel and from git, with no extra and with each alone, and train."""
+    root, uv = Path.cwd(), nox.virtualenv.UV
+    extras = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        session.run(uv, "build", "-q", "--out-dir", outside, str(root), external=True)
+        [wheel] = Path(outside).glob("*.whl")
+        script = shutil.copy(root / "adapters_tests" / "installed.py", outside)
+        for source in (wheel.as_uri(), f"git+{root.as_uri()}"):
+            for extra in ("", *extras):
+                wanted = f"jax-adapters{f'[{extra}]' if extra else ''} @ {source}"
+                alone = ["run", "-q", "--isolated", "--no-project", "--python", sys.executable]
+                session.run(uv, *alone, "--with", wanted, script, extra or "none", external=True)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """The benchmarks. Name sections after `--`; add `-P 3.13` for the newest JAX."""
+    install(session, ".[examples]", "mlxtend", treex=True)
+    session.run("python", "benchmarks/run.py", *session.posargs, env=ENV)
+    if not session.posargs:
+        session.run("python", "benchmarks/save_memory.py")
+
+
+@nox.session(default=False)
+def docs(session: nox.Session) -> None:
+    """Rewrite docs/api.md from the docstrings."""
+    install(session, ".[haiku,equinox]")
+    session.run("python", "docs/make_api.py")

@@ -11,6 +11,7 @@ from adapters._core.injection import inject_dependencies
 from adapters._core.inputs import Batch
 from adapters._core.registry import adapt, register_adapter
 from adapters._model import Model
+from adapters._storage import DamagedFileError
 from adapters._training.state import TrainState
 from adapters._training.trainer import Trainer
 from adapters.backends._treex_compat import enable_treex
@@ -21,6 +22,7 @@ from adapters.nn import Module, to_module
 __all__ = [
     "Adapter",
     "Batch",
+    "DamagedFileError",
     "History",
     "Model",
     "Module",

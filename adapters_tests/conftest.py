@@ -15,7 +15,7 @@ from adapters_tests import zoo
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 # These need a process or packages of their own, so they run only when named.
-collect_ignore = ["distributed", "loaders"]
+collect_ignore = ["distributed", "docs", "loaders"]
 
 
 def pytest_addoption(parser):

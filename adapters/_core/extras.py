@@ -42,6 +42,14 @@ def collect() -> Iterator[Extras]:
         _open.extras, _open.trace = before
 
 
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Ignore what is added in this block, as outside a model."""
+    with collect():
+        _open.extras = None
+        yield
+
+
 def pass_on(extras: Extras) -> None:
     """Add again, outside a transform, what was collected inside it and returned from it."""
     for name, value in extras.losses.items():

@@ -72,9 +72,7 @@ def inspect(jaxpr: Any, lowered: jax.stages.Lowered, plan: str) -> Inspection:
     arrays = intermediates(jaxpr)
     try:
         compiled = lowered.compile()
-    except (
-        jax.errors.JaxRuntimeError
-    ) as error:  # An accelerator refuses what cannot fit.
+    except jax.errors.JaxRuntimeError as error:  # An accelerator refuses what cannot fit.
         return Inspection(arrays, {}, None, plan, jaxpr, str(error).splitlines()[0])
     stats, cost = compiled.memory_analysis(), compiled.cost_analysis() or {}
     names = {"arguments": "argument", "outputs": "output", "temporaries": "temp"}

@@ -39,7 +39,7 @@ def _entries(given: Any, resolve: Callable[[Any], Scorer], key: str | None = Non
 def _wants_arrays(scorer: Scorer) -> bool:
     """Whether this is one of ours or Optax's, which score one output at a time."""
     f = getattr(scorer._f, "func", scorer._f)
-    known = scorer._aligns_labels or getattr(f, "__module__", "").startswith("optax")
+    known = scorer._aligns_labels or str(getattr(f, "__module__", "")).startswith("optax")
     return known and scorer._injector.asks("y_pred")
 
 

@@ -11,6 +11,9 @@ from adapters._storage import processes
 from adapters._training import saving
 from adapters._training.engine import Engine
 
+_POSITIONS = ("position", "validation_position")
+"""The fields in which each process has a value of its own."""
+
 
 @dataclasses.dataclass
 class Bookmark:
@@ -37,8 +40,8 @@ def write(folder: _storage.CheckpointFolder, engine: Engine, bookmark: Bookmark)
     """Start writing a checkpoint."""
     arrays, meta = saving.snapshot(engine, engine.holder.lend())
     fields = dict(vars(bookmark))
-    for name in ("position", "validation_position"):
-        fields[name] = processes._exchange(fields[name]) if processes.several() else [fields[name]]
+    for name in _POSITIONS:
+        fields[name] = processes.gather(fields[name])
     run, more = _storage.pack(fields, "run")
     folder.write(arrays | more, meta | {"run": run, "identity": _identity(engine)})
 
@@ -64,7 +67,7 @@ def read(folder: _storage.CheckpointFolder, engine: Engine, saved: _storage.Save
             f"{len(fields['position'])} processes, but this run has {count}. Resume with as many, "
             f"or start a new run from model.load('{saved.path}')."
         )
-    for name in ("position", "validation_position"):
+    for name in _POSITIONS:
         fields[name] = fields[name][index % len(fields[name])]
     return Bookmark(**fields)
 

@@ -196,10 +196,12 @@ def _building() -> Iterator[keras.StatelessScope]:
     waiting = global_state.get_global_attribute("uninitialized_variables")
     global_state.set_global_attribute("uninitialized_variables", [])
     try:
-        with jax.core.eval_context(), extras.collect():
-            extras._open.extras = None
-            with keras.StatelessScope(initialize_variables=False) as scope:
-                yield scope
+        with (
+            jax.core.eval_context(),
+            extras.suspended(),
+            keras.StatelessScope(initialize_variables=False) as scope,
+        ):
+            yield scope
     finally:
         global_state.set_global_attribute("uninitialized_variables", waiting)
 

@@ -75,6 +75,7 @@ def test_many_steps_share_a_call_and_the_batch_is_split():
         module, "mse", None, optax.sgd(0.1), params=np.ones(4, "f4"), sharding="data"
     )
     assert "steps per compiled call" in model.inspect(X[:8], X[:8, 0]).plan
+    model.init(X)
     seen.clear()
     model.fit(X[:40], X[:40, 0], batch_size=8, verbose=0)
     assert {sharding.shard_shape((8, 4)) for sharding in seen} == {(2, 4)}

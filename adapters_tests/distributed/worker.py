@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import adapters
+from adapters_tests import zoo
 from adapters_tests.tools import batches, classifier, leaves, points, weights
-from adapters_tests.zoo import function
 
 X, Y = points(59)
 # The second process runs out first, and with a short batch.
@@ -25,7 +25,9 @@ class Family:
     @staticmethod
     def classifier(dropout):
         init = lambda key: jax.random.normal(key, (8,), jnp.bfloat16)  # noqa: E731
-        return adapters.chain(net=function.classifier(dropout), half=(init, lambda w, x: x + w[0]))
+        return adapters.chain(
+            net=zoo.load("function").classifier(dropout), half=(init, lambda w, x: x + w[0])
+        )
 
 
 def make(**options):

@@ -1,0 +1,42 @@
+"""Each example runs, and itself exits with an error if its model did not learn."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from adapters_tests.tools import ROOT
+
+
+def run(script):
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / script], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert not re.search(r"^\S*(adapters|examples)/\S*: \w*Warning", done.stderr, re.MULTILINE)
+    return done.stdout
+
+
+def test_the_main_example_trains_every_backend_to_95_percent():
+    accuracies = [
+        float(figure) for figure in re.findall(r"\b[01]\.\d{3}\b", run("compare_backends.py"))
+    ]
+    assert len(accuracies) == len(list((ROOT / "examples" / "backends").glob("with_*.py")))
+    assert min(accuracies) >= 0.95
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vae",
+        "gan",
+        "consistency",
+        "sinkhorn",
+        "language_model",
+        "two_processes",
+        "backends/with_linen",
+    ],
+)
+def test_an_example_prints_its_result(name):
+    assert re.search(r"\d\.\d", run(f"{name}.py"))

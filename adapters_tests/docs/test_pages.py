@@ -1,0 +1,51 @@
+"""The code in the README and the docs runs, and their links lead somewhere."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+
+import pytest
+
+import adapters
+from adapters_tests.tools import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text())))
+    assert runpy.run_path("page.py", run_name="__main__")["adapters"] is adapters
+
+
+def test_the_examples_in_docstrings_run():
+    names = [info.name for info in pkgutil.walk_packages(adapters.__path__, "adapters.")]
+    adapters.enable_treex()
+    modules = map(importlib.import_module, names)
+    results = [doctest.testmod(module, extraglobs={"adapters": adapters}) for module in modules]
+    assert sum(r.attempted for r in results) > 0 == sum(r.failed for r in results)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_lead_somewhere():
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "examples" / "README.md"]:
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+
+
+def test_ci_runs_the_readmes_test_command():
+    command = (ROOT / ".ci" / "run").read_text().splitlines()[-1]
+    assert f"\n{command}\n" in (ROOT / "README.md").read_text()

@@ -1,0 +1,202 @@
+"""Speed against hand-written loops and Keras, as ratios within one run.
+
+    python benchmarks/run.py [section ...]
+
+A figure that misses its target is marked. Close other programs first.
+"""
+
+import argparse
+import contextlib
+import functools
+import os
+import platform
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import growth
+import jax
+import jax.numpy as jnp
+import loops
+import networks
+import numpy as np
+from timing import heading, judged, race, row
+from workloads import UNTUNED, WORKLOADS, Workload
+
+from adapters.callbacks import CSVLogger, EarlyStopping
+
+OVER_KERAS = {"tiny": 10, "deep": 3}
+
+
+def per_step(work: Workload, contestants: dict[str, loops.Train], rounds: int) -> dict[str, float]:
+    """Microseconds per training step."""
+    runs = {name: functools.partial(train, work.epochs) for name, train in contestants.items()}
+    return {name: 1e6 * s / work.epochs / work.steps for name, s in race(runs, rounds).items()}
+
+
+def hand_written(work: Workload) -> dict[str, loops.Train]:
+    return {"jit": loops.jit_loop(work), "scan": loops.scan(work), "scan x4": loops.scan(work, 4)}
+
+
+def training(rounds: int) -> None:
+    peers = ["jit", "scan", "scan x4", "Keras", "Keras x32", "nnx.jit", "filter_jit"]
+    heading(
+        "Warm `fit`, microseconds per step",
+        ["workload", "ours", *peers, "ours / best by hand", "Keras / ours"],
+    )
+    for name, make in WORKLOADS.items():
+        work = make()
+        contestants = {"ours": loops.ours(work), **hand_written(work)}
+        contestants |= {"Keras": loops.keras(work), "Keras x32": loops.keras(work, 32)}
+        contestants |= {"nnx.jit": loops.nnx_jit(work), "filter_jit": loops.filter_jit(work)}
+        t = per_step(work, contestants, rounds)
+        by_hand = judged(t["ours"] / min(t["jit"], t["scan"], t["scan x4"]), 1.15)
+        over_keras = judged(t["Keras"] / t["ours"], at_least=OVER_KERAS.get(name, 1))
+        row([name, *t.values(), by_hand, over_keras])
+
+
+def untuned(rounds: int) -> None:
+    heading(
+        "Shapes that the rule was not tuned on, microseconds per step",
+        ["workload", "ours", "jit", "scan", "scan x4", "ours / best by hand"],
+    )
+    for name, make in UNTUNED.items():
+        work = make()
+        ours, *others = per_step(
+            work, {"": loops.ours(work), **hand_written(work)}, rounds
+        ).values()
+        row([name, ours, *others, judged(ours / min(others), 1.15)])
+
+
+def backends(rounds: int) -> None:
+    names = ["nnx", "haiku", "equinox", "treex", "keras", "module", "function"]
+    heading("Warm `fit` of each backend / linen", ["workload", *names])
+    for name in ("tiny", "deep", "mlp"):
+        work = WORKLOADS[name]()
+        contestants = {key: loops.ours(work, getattr(networks, key)) for key in ["linen", *names]}
+        t = per_step(work, contestants, 3 * rounds)
+        row([name, *(judged(t[key] / t["linen"], 1.1) for key in names)])
+
+
+class Terminal:
+    """Passes for a terminal, so that the bar is drawn, and writes to the null device."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def isatty(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
+def extras(rounds: int) -> None:
+    heading(
+        "Other ways to call `fit`",
+        [
+            "workload",
+            "bar and callbacks / none",
+            "generator / `jit` loop on it",
+            "one epoch a call / best by hand",
+        ],
+    )
+    for name, make in WORKLOADS.items():
+        work = make()
+        with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as null:
+            hooks = [EarlyStopping("loss", patience=1000), CSVLogger(f"{folder}/log.csv")]
+            plain = loops.ours(work)
+            contestants = {
+                "plain": plain,
+                "dressed": functools.partial(plain, verbose=1, callbacks=hooks),
+                "stream": loops.ours_from_stream(work),
+                "jit stream": loops.jit_loop(work, from_stream=True),
+                "singly": lambda epochs, plain=plain: [plain(1) for _ in range(epochs)],
+                "best": loops.jit_loop(work) if name == "cnn" else loops.scan(work),
+            }
+            with contextlib.redirect_stdout(Terminal(null)):
+                t = per_step(work, contestants, 3 * rounds)
+        dressed, stream = (
+            judged(t["dressed"] / t["plain"], 1.05),
+            judged(t["stream"] / t["jit stream"], 1),
+        )
+        row([name, dressed, stream, judged(t["singly"] / t["best"], 1.15)])
+
+
+def inference_by_hand(work: Workload, params: Any) -> dict[str, Callable[[], Any]]:
+    """From NumPy arrays to NumPy results, as `evaluate` and `predict` go."""
+    net = networks.linen(work)
+    x, y = (a.reshape(work.steps, work.batch_size, *a.shape[1:]) for a in (work.x, work.y))
+    forward = jax.jit(lambda params, x: net.apply({"params": params}, x))
+    test = jax.jit(lambda params, sums, x, y: sums + loops.score(forward(params, x), y)[1])
+    mapped = jax.jit(lambda params, x: jax.lax.map(functools.partial(forward, params), x))
+
+    @jax.jit
+    def scanned(params: Any, x: Any, y: Any) -> Any:
+        return jax.lax.scan(lambda s, b: (test(params, s, *b), None), jnp.zeros(2), (x, y))[0]
+
+    def looped() -> Any:
+        sums = np.zeros(2, np.float32)
+        for batch in zip(x, y, strict=True):
+            sums = test(params, sums, *batch)
+        return np.asarray(sums)
+
+    return {
+        "test loop": looped,
+        "test scan": lambda: np.asarray(scanned(params, x, y)),
+        "predict loop": lambda: np.concatenate([forward(params, batch) for batch in x]),
+        "predict scan": lambda: np.asarray(mapped(params, x)),
+        "bare": lambda: [np.asarray(forward(params, work.x[:1])) for _ in range(200)],
+    }
+
+
+def inference(rounds: int) -> None:
+    heading(
+        "Inference / hand-written",
+        ["workload", "rows", "`evaluate`", "bulk `predict`", "`predict` of one row"],
+    )
+    cases = [(name, 1) for name in WORKLOADS] + [("tiny", 50), ("deep", 50)]
+    for name, copies in cases:
+        work = WORKLOADS[name]()
+        work = work._replace(
+            x=np.concatenate([work.x] * copies), y=np.concatenate([work.y] * copies)
+        )
+        model, size = loops.model(work), work.batch_size
+        model.init(work.x)
+        contestants = {
+            "evaluate": functools.partial(
+                model.evaluate, work.x, work.y, batch_size=size, verbose=0
+            ),
+            "predict": functools.partial(model.predict, work.x, batch_size=size),
+            "one": lambda model=model, work=work: [model.predict(work.x[:1]) for _ in range(200)],
+        }
+        t = race(contestants | inference_by_hand(work, model.params), 3 * rounds)
+        evaluate = judged(t["evaluate"] / min(t["test loop"], t["test scan"]), 1.15)
+        predict = judged(t["predict"] / min(t["predict loop"], t["predict scan"]), 1.15)
+        row([name, f"{len(work.x):,}", evaluate, predict, judged(t["one"] / t["bare"], 3)])
+
+
+SECTIONS: dict[str, Callable[[int], None]] = {
+    "training": training,
+    "untuned": untuned,
+    "backends": backends,
+    "extras": extras,
+    "inference": inference,
+    "startup": growth.startup,
+    "scaling": growth.scaling,
+    "memory": growth.memory,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--rounds", type=int, default=5, help="timed turns of each contestant")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"there is no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
+    device = jax.devices()[0].device_kind
+    print(
+        f"JAX {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores"
+    )
+    for section in arguments.sections or SECTIONS:
+        SECTIONS[section](arguments.rounds)

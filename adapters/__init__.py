@@ -44,7 +44,7 @@ __all__ = [
     "to_module",
 ]
 
-# Public too, but left out of __all__: `import *` must not need their frameworks.
+# Short names for classes that their backends list; `import *` must not need the frameworks.
 _ON_DEMAND = {"HaikuAdapter": "haiku", "EquinoxAdapter": "equinox"}
 
 

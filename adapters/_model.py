@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from adapters import _storage
 from adapters._core.errors import check_choice, check_count
@@ -14,7 +13,7 @@ from adapters._core.inputs import Batch
 from adapters._core.registry import adapt
 from adapters._core.trees import conform, shapes_of
 from adapters._data import choose
-from adapters._data.convert import Layout, convert, narrow_array
+from adapters._data.convert import Layout, convert
 from adapters._reports import inspection, summary
 from adapters._training import inference, saving, weights
 from adapters._training.ema import Decay
@@ -22,10 +21,11 @@ from adapters._training.engine import Engine
 from adapters._training.fit import Fit, Schedule
 from adapters._training.freeze import FreezeSpec
 from adapters._training.placement import Placement
-from adapters._training.steps import Settings, TestStep, TrainStep
+from adapters._training.steps import Settings, TestStep
+from adapters._training.train_step import TrainStep
 from adapters._training.trainer import Trainer
 from adapters.callbacks import History
-from adapters.callbacks._list import CallbackList
+from adapters.callbacks._list import as_list
 
 Path = str | os.PathLike[str]
 
@@ -86,6 +86,7 @@ class Model:
         if not callable(trainer):
             raise TypeError(f"trainer must be a Trainer class, not an instance. Got {trainer!r}.")
         self._adapter = adapt(module)
+        self._given = {"params": params, "states": states}
         if params is not None or states is not None:
             self._adapter = self._adapter._starting_from(params, states)
         self._options: dict[str, Any] = {"freeze": freeze, "use_ema": True}
@@ -213,8 +214,9 @@ class Model:
         schedule.check(train, validation)
 
         history = History()
-        given = CallbackList(callbacks, self, {}).callbacks
-        run = Fit(engine, self, schedule, train, validation, [*given, history], verbose)
+        run = Fit(
+            engine, self, schedule, train, validation, [*as_list(callbacks), history], verbose
+        )
         step = engine.prepare(TrainStep, train, layout)
         if validation is not None:
             engine.prepare(TestStep, validation, layout)
@@ -270,9 +272,9 @@ class Model:
         """
         engine = self._engine
         plain = steps is None and not callbacks and verbose in ("auto", 0)
-        if plain and type(x) in engine.array_types and x.ndim and 0 < len(x) <= (batch_size or 32):
+        if plain and inference.is_one_batch(engine, x, batch_size):
             outputs = self.predict_on_batch(x)
-            if (x.shape, x.dtype) in engine.direct:
+            if (x.shape, x.dtype) in engine.direct:  # Else it has no rows, as the loop will say.
                 return outputs
         layout = engine.layout()
         data = choose.read(x, None, None, layout)
@@ -314,15 +316,8 @@ class Model:
             x: Inputs.
         """
         engine = self._engine
-        if type(x) in engine.array_types and (known := engine.direct.get((x.shape, x.dtype))):
-            holder = engine.holder
-            with holder.lock:
-                outputs = known(holder.leaves, narrow_array("x", x) if x.dtype.itemsize > 4 else x)
-            return (
-                np.array(outputs)
-                if type(outputs) in engine.array_types
-                else jax.tree.map(np.array, outputs)
-            )
+        if type(x) in engine.array_types and (x.shape, x.dtype) in engine.direct:
+            return inference.predict_again(engine, x)
         if engine.several_processes:
             data, layout = self._batch(x, None, None)
             return inference.predict(engine, self, iter([data]), layout, None, None, 0, None)
@@ -349,12 +344,7 @@ class Model:
             x: The inputs of one batch, as arrays or `jax.ShapeDtypeStruct`s.
             y: Its labels.
         """
-        engine, batch = self._engine, self._shapes(x, y)
-        state = engine.abstract_state(batch)
-        if state.pending is not None:
-            names = engine.trainer._groups_for(state, batch)
-            state = jax.eval_shape(functools.partial(engine.trainer._with_room, names=names), state)
-        step = TrainStep(engine.trainer, engine.settings._replace(eager=False), state, batch)
+        step = self._engine.abstract_train_step(self._shapes(x, y))
         report = inspection.inspect(step.jaxpr, step.lowered(), str(step.plan))
         if jax.process_index() == 0:
             print(report)
@@ -506,15 +496,17 @@ class Model:
     def _read(self, field: str) -> Any:
         if self._engine.built:
             return self._engine.holder.lend(field)
-        start = self._adapter.initial_weights() or (None, None)
-        return dict(zip(("params", "states"), start, strict=True)).get(field)
+        start = self._adapter.initial_weights()
+        return (self._given if start is None else dict(zip(self._given, start, strict=True))).get(
+            field
+        )
 
     def _weights(self, saved: Path | None = None) -> dict[str, Any]:
         """The weights by field; a module that makes them from data gets its shapes from a save."""
         if not self._engine.built and self._adapter.initial_weights() is None:
             if saved is not None:
                 weights.build_like(self._engine, saved)
-            self._engine.holder  # noqa: B018 - raises, naming the fix, if there is still no state
+            self._engine.require_built()
         return {name: self._read(name) for name in ("params", "states", "ema_params")}
 
     def _assign(self, **fields: Any) -> None:
@@ -524,6 +516,7 @@ class Model:
             if (known := self._read(name)) is not None:
                 fields[name] = conform(name, given, known)
         self._adapter = self._adapter._starting_from(fields.get("params"), fields.get("states"))
+        self._given |= {name: fields[name] for name in self._given if name in fields}
         self._configure()
 
     def _batch(self, x: Any, y: Any, sample_weight: Any) -> tuple[Batch, Layout]:

@@ -1,23 +1,30 @@
 """Interleaved timing, and tables of ratios."""
 
 import gc
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 
 def race(contestants: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Median seconds of each contestant. They take turns, so that noise hits all alike."""
-    times: dict[str, list[float]] = {name: [] for name in contestants}
-    for round_ in range(-1, rounds):  # The first one compiles, and does not count.
+    """Typical seconds of each contestant.
+
+    They take turns. Each time is divided by its round's geometric mean before the median is
+    taken, so that a machine whose speed drifts between rounds favours nobody.
+    """
+    times = np.empty((rounds + 1, len(contestants)))
+    for round_ in times:
         gc.collect()
-        for name, run in contestants.items():
+        for place, run in enumerate(contestants.values()):
             start = time.perf_counter()
             run()
-            if round_ >= 0:
-                times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+            round_[place] = time.perf_counter() - start
+    times = times[1:]  # The first round compiles.
+    pace = np.exp(np.log(times).mean(axis=1, keepdims=True))
+    typical = np.median(times / pace, axis=0) * np.median(pace)
+    return dict(zip(contestants, typical.tolist(), strict=True))
 
 
 def judged(ratio: float, at_most: float = float("inf"), at_least: float = 0) -> str:

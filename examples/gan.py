@@ -28,8 +28,6 @@ class Generator(nn.Module):
 
 
 class GAN(adapters.Trainer):
-    adapter: Any  # The chain, with an adapter for each of its `stages`.
-
     def init(self, rng: jax.Array, batch: adapters.Batch) -> adapters.TrainState:
         return super().init(rng, adapters.Batch(jnp.zeros((1, NOISE))))  # The chain takes noise.
 

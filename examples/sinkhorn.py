@@ -31,9 +31,7 @@ def divergence(y_pred: jax.Array, x: jax.Array) -> jax.Array:
 
 def main() -> None:
     x = load_digits().data / 16
-    model = adapters.Model(
-        Generator(), loss=divergence, optimizer=optax.adam(1e-2), steps_per_execution=28
-    )
+    model = adapters.Model(Generator(), loss=divergence, optimizer=optax.adam(1e-2))
     history = model.fit(x, epochs=15, batch_size=64, drop_remainder=True, verbose=0)
 
     first, *_, last = history.history["loss"]

@@ -141,7 +141,10 @@ class Preset(Wrapper):
 
     def initial_weights(self) -> tuple[Any, Any] | None:
         own = self.inner.initial_weights()
-        return self._given if own is None else self._replace(*own)
+        if own is not None:
+            return self._replace(*own)
+        # Only the module's init can tell whether a part that was not given exists.
+        return None if any(part is None for part in self._given) else self._given
 
     def _replace(self, params: Any, states: Any) -> tuple[Any, Any]:
         given_params, given_states = self._given

@@ -46,10 +46,8 @@ def input_names(signature: inspect.Signature | None) -> tuple[list[str], list[st
 
 def call_with(f: Callable[..., Any], signature: inspect.Signature | None, x: Any) -> Any:
     """Call `f` on `x`: a tuple by position, a dict by name or whole, anything else whole."""
-    if type(x) is not tuple and not isinstance(x, list | Mapping):
-        return f(x)
-    if type(x) is tuple:
-        return f(*x)
+    if not isinstance(x, list | Mapping):
+        return f(*x) if type(x) is tuple else f(x)
     signature = inspect.signature(f) if signature is None else signature
     names, required = input_names(signature)
     if isinstance(x, list):

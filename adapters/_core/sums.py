@@ -5,7 +5,9 @@ pair whose second part holds what the first one rounded away: about 48 bits in a
 of a pytree share one vector, which keeps a step to a single small kernel.
 """
 
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,20 +40,35 @@ def add(sums: Any, tree: Any) -> jax.Array:
 
 def read(sums: Any, like: Any) -> Any:
     """The totals in the structure of `like`: float64 if `sums` is a NumPy array."""
-    if isinstance(sums, np.ndarray):
-        sums = sums.astype(np.float64)
-    flat, start = sums[0] + sums[1], 0
+    return unpacker(like)(sums)
+
+
+def unpacker(like: Any) -> Callable[[Any], Any]:
+    """`read` for one structure, to call many times."""
     leaves, structure = jax.tree.flatten(like)
-    totals = []
-    for leaf in leaves:
-        stop = start + math.prod(leaf.shape)
-        totals.append(flat[start:stop].reshape(leaf.shape))
-        start = stop
-    return jax.tree.unflatten(structure, totals)
+    stops = itertools.accumulate(math.prod(leaf.shape) for leaf in leaves)
+    spans = list(itertools.pairwise([0, *stops]))
+    shapes = [leaf.shape for leaf in leaves]
+
+    def unpack(sums: Any) -> Any:
+        if isinstance(sums, np.ndarray):
+            sums = sums.astype(np.float64)
+        flat = sums[0] + sums[1]
+        return jax.tree.unflatten(
+            structure,
+            [
+                flat[start:stop].reshape(shape) if shape else flat[start]
+                for (start, stop), shape in zip(spans, shapes, strict=True)
+            ],
+        )
+
+    return unpack
 
 
 def ratio(total: Any, weight: Any) -> Any:
     """`total / weight`, or 0 where there is no weight; for NumPy and JAX arrays alike."""
+    if isinstance(total, float) and isinstance(weight, float):  # Each epoch's logs: keep it quick.
+        return total / weight if weight else total * 0
     return total / (weight + (weight == 0)) * (weight != 0)
 
 

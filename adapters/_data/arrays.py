@@ -60,6 +60,8 @@ class ArraySource(Source):
         self.steps = self._full_steps + bool(remainder and not drop_remainder)
         self._shuffle_seed, self._class_weight = shuffle_seed, class_weight
         self._offset = self._pass_step = 0
+        self._seed: Sequence[int] = ()
+        self._shuffled: tuple[int, Order] | None = None
 
         on_host = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
         mapped = any(isinstance(leaf, np.memmap) for leaf in on_host)
@@ -74,7 +76,9 @@ class ArraySource(Source):
             most = capacity(nbytes(leaves) // self.rows * self._batch_size, _BLOCK_BYTES, 1024)
             # Powers of four: few enough sizes to compile, however many lengths of data arrive.
             self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
-        self.prefetched = self._resident is None and self._full_steps > self._capacity
+        # Rows in memory and in order are mere views, which no thread would make sooner.
+        laborious = mapped or shuffle_seed is not None
+        self.prefetched = self._resident is None and laborious and self._full_steps > self._capacity
 
     def first(self) -> Batch:
         return self._read(slice(self._batch_size))
@@ -83,18 +87,19 @@ class ArraySource(Source):
         left = self.steps - self._offset
         if limit is not None:
             left = limit if self.repeats else min(limit, left)
-        order = None
         while left:
             if self._offset in (0, self.steps):
-                self._offset, self._pass_step, order = 0, step, None
-            if order is None and self._shuffle_seed is not None:
-                order = Order(self.rows, [*self._shuffle_seed(), self._pass_step])
-            block = self._block(order, left)
+                self._offset, self._pass_step = 0, step
+            block = self._block(self._order(self._pass_step), left)
             self._offset += block.steps
             left, step = left - block.steps, step + block.steps
             yield block
         if limit is None:
             self.rewind()
+
+    def anticipate(self, step: int) -> None:
+        if self._offset == 0:
+            self._order(step)
 
     def check_with(self, check: Check) -> None:
         labels = jax.tree.map(np.asarray, self._data._replace(x=None))
@@ -123,6 +128,14 @@ class ArraySource(Source):
     def rewind(self) -> None:
         self._offset = 0
 
+    def _order(self, step: int) -> Order | None:
+        if self._shuffle_seed is None:
+            return None
+        if self._shuffled is None or self._shuffled[0] != step:
+            self._seed = self._seed or self._shuffle_seed()
+            self._shuffled = step, Order(self.rows, [*self._seed, step])
+        return self._shuffled[1]
+
     def _read(self, rows: Any) -> Batch:
         return narrow(with_class_weight(take(self._data, rows), self._class_weight))
 
@@ -134,8 +147,8 @@ class ArraySource(Source):
         stop = start + steps * size
         if self._resident is not None:
             rows = np.arange(start, stop) if order is None else order.slice(start, stop)
-            index = pad(rows.astype(np.int32).reshape(steps, size), length)
-            return Block(self._resident, index, steps, self.position())
+            picks = pad(rows.astype(np.int32).reshape(steps, size), length)
+            return Block(self._resident, picks, steps, self.position())
         data = self._read(slice(start, stop) if order is None else order.slice(start, stop))
         data = jax.tree.map(lambda a: pad(a.reshape(steps, size, *a.shape[1:]), length), data)
         return Block(data, None, steps, self.position())

@@ -95,7 +95,12 @@ class _Batches(list[Any]):
 
 
 def _is_stream(x: Any) -> bool:
-    if isinstance(x, str | bytes) or is_array_like(x) or is_frame(x) or holds_values(x):
+    if (
+        isinstance(x, np.ndarray | str | bytes)
+        or is_array_like(x)
+        or is_frame(x)
+        or holds_values(x)
+    ):
         return False
     if isinstance(x, Mapping) or not jax.tree_util.all_leaves([x]):
         return False

@@ -13,6 +13,8 @@ from adapters._core.inputs import Batch
 from adapters._core.paths import by_path, join, map_by_path
 from adapters._core.trees import is_key
 
+_NARROW = frozenset(map(np.dtype, ("float32", "int32", "uint8", "bool")))
+
 
 @dataclasses.dataclass
 class Layout:
@@ -47,6 +49,8 @@ def holds_values(value: Any) -> bool:
 
 def convert(batch: Batch, layout: Layout) -> Batch:
     """Make every leaf an array of numbers with the same number of rows. Copies no array."""
+    if all(part is None or _is_plain(part, batch.x) for part in batch) and batch.x is not None:
+        return batch
     converted = Batch(*(_part(*named, layout) for named in zip(Batch._fields, batch, strict=True)))
     leaves = by_path(converted)
     if not jax.tree.leaves(converted.x):
@@ -64,6 +68,12 @@ def convert(batch: Batch, layout: Layout) -> Batch:
             "Each needs the same number of rows on its first axis."
         )
     return converted
+
+
+def _is_plain(part: Any, x: Any) -> bool:
+    """The usual case, which needs nothing."""
+    plain = type(part) is type(x) is np.ndarray and part.dtype.kind in "fiub"
+    return plain and part.ndim > 0 and part.shape[:1] == x.shape[:1]
 
 
 def _part(name: str, tree: Any, layout: Layout) -> Any:
@@ -144,6 +154,8 @@ def _frame(path: str, frame: Any, layout: Layout) -> Any:
 
 def narrow(batch: Batch) -> Batch:
     """Give host arrays the dtypes that JAX will use, refusing values that would not survive."""
+    if all(leaf.dtype in _NARROW for leaf in jax.tree.leaves(batch)):
+        return batch
     return map_by_path(narrow_array, batch)
 
 

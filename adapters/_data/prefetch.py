@@ -3,21 +3,23 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
-_JOIN_SECONDS = 0.5
+_DEPTH = 2
+_JOIN_SECONDS = 10.0
 
 
-def prefetch(items: Iterator[T], depth: int = 2) -> Generator[T | None, None, None]:
+def prefetch(items: Iterator[T], hurried: Callable[[], bool]) -> Generator[T | None, None, None]:
     """Yield the items, and None every so often while none is ready, so that Ctrl-C is noticed.
 
-    An exception arrives in its turn, with its traceback. Closing the generator ends the thread.
+    An exception arrives in its turn, with its traceback. Closing the generator ends the thread,
+    and waits for the item in the making unless `hurried()`.
     """
-    ready: queue.Queue[tuple[bool, Any]] = queue.Queue(depth)
+    ready: queue.Queue[tuple[bool, Any]] = queue.Queue(_DEPTH)
     closed = threading.Event()
 
     def produce() -> None:
@@ -33,6 +35,7 @@ def prefetch(items: Iterator[T], depth: int = 2) -> Generator[T | None, None, No
     # A daemon, since a generator that is stuck in a read cannot be made to return.
     thread = threading.Thread(target=produce, name="adapters-prefetch", daemon=True)
     thread.start()
+    interrupted = False
     try:
         while True:
             try:
@@ -46,9 +49,12 @@ def prefetch(items: Iterator[T], depth: int = 2) -> Generator[T | None, None, No
                 return
             else:
                 raise value
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
     finally:
         closed.set()
         with contextlib.suppress(queue.Empty):
             while True:
                 ready.get_nowait()  # Make room for the thread's last item.
-        thread.join(_JOIN_SECONDS)
+        thread.join(_POLL_SECONDS if interrupted or hurried() else _JOIN_SECONDS)

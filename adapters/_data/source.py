@@ -18,12 +18,12 @@ Check = Callable[[Batch], None]
 class Block(NamedTuple):
     """Consecutive batches of one shape, for one compiled loop.
 
-    With an `index`, step `i` is the rows `index[i]` of `data`. Without, it is `data[i]`. Either
+    With `picks`, step `i` is the rows `picks[i]` of `data`. Without, it is `data[i]`. Either
     may be longer than `steps`, so that blocks share a compiled program; the excess is never read.
     """
 
     data: Batch
-    index: np.ndarray | None
+    picks: np.ndarray | None
     steps: int
     position: Position
     own_rows: slice | None = None
@@ -32,11 +32,11 @@ class Block(NamedTuple):
     @property
     def rows(self) -> int:
         """The size of each batch."""
-        return (jax.tree.leaves(self.data)[0] if self.index is None else self.index).shape[1]
+        return (jax.tree.leaves(self.data)[0] if self.picks is None else self.picks).shape[1]
 
     def batch(self, step: int) -> Batch:
         """One of the batches."""
-        where = step if self.index is None else self.index[step]
+        where = step if self.picks is None else self.picks[step]
         return jax.tree.map(lambda leaf: leaf[where], self.data)
 
     def position_after(self, steps: int) -> Position:
@@ -78,6 +78,9 @@ class Source(ABC):
 
         `step` numbers the first of them; a pass is shuffled by the number that it starts at.
         """
+
+    def anticipate(self, step: int) -> None:  # noqa: B027 - optional
+        """Use an idle moment to get ready for a pass that is likely to start at this step."""
 
     @abstractmethod
     def check_with(self, check: Check) -> None:

@@ -11,10 +11,9 @@ import jax
 from adapters._core.jaxprs import equations, inner_jaxprs
 
 _SHOWN = 10
-_OURS = (
-    os.path.dirname(jax.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
+_STEP_FILE = os.path.join(_PACKAGE, "_training", "train_step.py")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
 
@@ -98,7 +97,7 @@ def intermediates(jaxpr: Any) -> list[Intermediate]:
         if inner_jaxprs(equation) and equation.primitive.name != "scan":
             continue  # Its results are listed where they are made; only a scan stacks new ones.
         for variable in equation.outvars:
-            aval = variable.aval
+            aval: Any = variable.aval
             if not getattr(aval, "shape", ()):
                 continue
             source = _source([equation, *reversed(outers)])
@@ -118,7 +117,7 @@ def _source(chain: list[Any]) -> str:
         traceback = equation.source_info.traceback
         for frame in traceback.frames if traceback else ():
             name = frame.file_name
-            if name.endswith(os.path.join("_training", "steps.py")) and name.startswith(_OURS):
+            if name == _STEP_FILE:
                 break  # What lies further out is only the call of fit or inspect.
             if name.startswith((*_OURS, "<frozen")):
                 continue

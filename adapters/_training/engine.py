@@ -16,7 +16,8 @@ from adapters._training import accumulate, checks, learning_rate, together
 from adapters._training.holder import Holder
 from adapters._training.placement import put
 from adapters._training.state import TrainState
-from adapters._training.steps import Settings, Step, TestStep, TrainStep
+from adapters._training.steps import Settings, Step, TestStep
+from adapters._training.train_step import TrainStep
 from adapters._training.trainer import Trainer
 
 S = TypeVar("S", bound=Step)
@@ -40,6 +41,8 @@ class Engine:
         self.directions: dict[str, bool | None] = {}
         """For each log key seen so far, whether higher is better."""
         self._patterns = patterns
+        self._flush: Any = None
+        self._rates: dict[str, str] | None = None
         self._holder: Holder | None = None
         self._predictions_checked = self._shapes_warned = False
         self.configure(trainer, settings)
@@ -47,6 +50,7 @@ class Engine:
     def configure(self, trainer: Trainer, settings: Settings) -> None:
         """Use these from now on."""
         self.trainer, self.settings = trainer, settings
+        self._input_names = input_names(trainer.adapter.input_signature())
         self._forget()
 
     @property
@@ -57,6 +61,10 @@ class Engine:
     @property
     def holder(self) -> Holder:
         """The state."""
+        return self._holder or self.require_built()
+
+    def require_built(self) -> Holder:
+        """Raise, naming the fix, unless there is a state."""
         if self._holder is None:
             raise RuntimeError(
                 "The model has no weights yet, because it has seen no data. "
@@ -70,10 +78,9 @@ class Engine:
 
     def layout(self) -> Layout:
         """What the data needs to know. Its columns count only once `prepare` has succeeded."""
-        signature = self.trainer.adapter.input_signature()
         rank = getattr(self.sample and self.sample.x, "ndim", None)
         keys = self.trainer._objective.keys
-        return Layout(*input_names(signature), keys, rank, dict(self.columns))
+        return Layout(*self._input_names, keys, rank, dict(self.columns))
 
     def abstract_state(self, batch: Batch) -> TrainState:
         """The shapes of the state: of the live one, or of the one that this batch would build."""
@@ -123,6 +130,7 @@ class Engine:
         run = jax.jit(
             lambda consts, leaves: jax.core.eval_jaxpr(closed.jaxpr, consts, *leaves),
             out_shardings=shardings,
+            compiler_options={"xla_backend_optimization_level": 1},  # It runs only once.
         )
         return jax.tree.unflatten(jax.tree.structure(shapes), run(*inputs))
 
@@ -162,6 +170,14 @@ class Engine:
         self.columns = layout.columns
         return step
 
+    def abstract_train_step(self, batch: Batch) -> TrainStep:
+        """The training step for a batch of these shapes, with nothing built or changed."""
+        trainer, state = self.trainer, self.abstract_state(batch)
+        if state.pending is not None:
+            room = functools.partial(trainer._with_room, names=trainer._groups_for(state, batch))
+            state = jax.eval_shape(room, state)
+        return TrainStep(trainer, self.settings._replace(eager=False), state, batch)
+
     def flush(self) -> None:
         """Update from the batches that are left over from accumulating."""
         holder = self.holder
@@ -174,7 +190,10 @@ class Engine:
     def params_are_finite(self) -> bool:
         """Whether no weight is a NaN or an infinity."""
         with self.holder.lock:
-            return bool(_all_finite(self.holder.arrays("params")))
+            params = self.holder.arrays("params")
+            if self.settings.placement is None and jax.default_backend() == "cpu":
+                return all(np.isfinite(leaf).all() for leaf in params)  # With nothing to compile.
+            return bool(_all_finite(params))
 
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
@@ -194,8 +213,7 @@ class Engine:
 
     def _forget(self) -> None:
         self._steps: dict[Any, Any] = {}
-        self._flush: Any = None
-        self._rates: dict[str, str] | None = None
+        self._flush = self._rates = None
         self.direct: dict[Any, Any] = {}
         """Compiled predictions for one small array, by its shape and dtype."""
 

@@ -15,9 +15,10 @@ from adapters._core.paths import by_path
 from adapters._data.prefetch import prefetch
 from adapters._data.source import Block, Source
 from adapters._reports.inspection import out_of_memory
-from adapters._training import checks, tally, together
+from adapters._training import checks, together
 from adapters._training.engine import Engine
-from adapters._training.steps import PredictStep, Step, TestStep, TrainStep
+from adapters._training.steps import PredictStep, Step, TestStep
+from adapters._training.train_step import TrainStep
 from adapters.callbacks._list import CallbackList
 from adapters.callbacks._progress import Progress
 
@@ -36,6 +37,8 @@ class Epoch:
         self.done = 0
         self.room = _NO_LIMIT
         """The most steps that the next call may take; the caller may set it between calls."""
+        self.hurried = False
+        """Set after a signal, when a stream that is stuck must not be waited for."""
         self._engine, self._source = engine, source
         self._callbacks, self._progress = callbacks, progress
         self._hooked = callbacks.wants_batches(self.kind)
@@ -51,9 +54,10 @@ class Epoch:
         automatic = settings.steps_per_execution == "auto"
         per_hook = 1 if automatic else int(settings.steps_per_execution)
         source.most_per_block = per_hook if self._hooked else max(per_hook, most_per_block)
+        resumed_at = self.done
         blocks: Any = source.blocks(limit, first_step)
         if source.prefetched and not settings.eager:
-            blocks = prefetch(blocks)
+            blocks = prefetch(blocks, lambda: self.hurried)
         try:
             with contextlib.closing(blocks):
                 for block in self._joined(blocks):
@@ -61,6 +65,7 @@ class Epoch:
                         yield
                     else:
                         yield from self._run_block(block, per_hook if self._hooked else _NO_LIMIT)
+            source.anticipate(first_step + self.done - resumed_at)  # While the device works.
             self.settle()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or self._step is None:
@@ -94,7 +99,7 @@ class Epoch:
 
     def _run_block(self, block: Block, most: int) -> Iterator[None]:
         engine, several = self._engine, self._engine.several_processes
-        leading = 2 if block.index is None else 1
+        leading = 2 if block.picks is None else 1
         step = self._step = engine.step(self.step_type, block.data, leading, block.rows)
         if step.shapes is None:
             step.rehearse(engine.holder, block.batch(0))
@@ -129,9 +134,9 @@ class Epoch:
             return block._replace(data=jax.device_put(block.data, placement.of_rows(block.rows, 1)))
         if one_call:  # Which moves the arrays itself, and faster.
             return block
-        if block.index is None:
+        if block.picks is None:
             return block._replace(data=jax.device_put(block.data))
-        return block._replace(index=jax.device_put(block.index))
+        return block._replace(picks=jax.device_put(block.picks))
 
 
 class TestEpoch(Epoch):
@@ -165,7 +170,7 @@ class TestEpoch(Epoch):
         self.settle()
         if self._first is None:
             return {}
-        return tally.read(self.totals, self._first.shapes.contribution, self.done)
+        return self._first.reader(self.totals, self.done)
 
     def settle(self, keep: int = 0) -> None:
         while len(self._flying) > keep:
@@ -201,7 +206,7 @@ class TrainEpoch(TestEpoch):
     def settle(self, keep: int = 0) -> None:
         while len(self._flying) > keep:
             failed, block, block_start = self._flying.popleft()
-            if (number := int(failed)) >= 0:
+            if (number := int(np.asarray(failed))) >= 0:
                 self._flying.clear()
                 raise self._not_finite(number, block, number - block_start)
 
@@ -218,7 +223,7 @@ class TrainEpoch(TestEpoch):
             batch = jax.tree.map(functools.partial(_own_shards, place), block.data)
         else:
             batch = block.batch(place)
-        rows = None if block.index is None else np.asarray(block.index)[place]
+        rows = None if block.picks is None else np.asarray(block.picks)[place]
         if causes := checks.describe_nonfinite(batch, rows):
             cause = f"{'; '.join(causes)}. That step changed nothing. Mend the data"
         elif not self._engine.params_are_finite():

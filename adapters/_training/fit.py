@@ -15,7 +15,7 @@ from adapters._training import resume, saving, tally, together
 from adapters._training.engine import Engine
 from adapters._training.epochs import TestEpoch, TrainEpoch
 from adapters._training.signals import Interrupts
-from adapters._training.steps import TrainStep
+from adapters._training.train_step import TrainStep
 from adapters.callbacks._list import CallbackList
 from adapters.callbacks._progress import Progress
 
@@ -151,7 +151,7 @@ class Fit:
         at.epoch += 1
         if self._validation is not None and self._validation.one_shot:
             at.validation_position = self._validation.position()
-        self._save(None)
+        self._save(epoch, finished=True)
         return logs
 
     def _train_through(self, epoch: TrainEpoch) -> None:
@@ -164,6 +164,7 @@ class Fit:
             for _ in calls:
                 moved, at.batches = at.batches != before + epoch.done, before + epoch.done
                 if self._should_stop():
+                    epoch.hurried = self._interrupted
                     break
                 if every and moved:
                     epoch.room = every - at.batches % every
@@ -180,6 +181,7 @@ class Fit:
         with contextlib.closing(epoch.calls(self._schedule.validation_steps)) as calls:
             for _ in calls:
                 if self._should_stop() and self._interrupted:
+                    epoch.hurried = True
                     return {}
         logs = epoch.logs()
         self._callbacks.call("on_test_end", logs)
@@ -195,20 +197,21 @@ class Fit:
         self._interrupted |= bool(signal)
         return bool(self._interrupted or stop)
 
-    def _save(self, epoch: TrainEpoch | None) -> None:
-        """Write a checkpoint: midway through `epoch`, or between two."""
+    def _save(self, epoch: TrainEpoch, finished: bool = False) -> None:
+        """Write a checkpoint: midway through `epoch`, or after it."""
         if self._folder is None:
             return
         at = dataclasses.replace(self._at, callbacks=self._callbacks.get_state())
-        if epoch is None:
-            self._should_stop()
-            at.position = self._train.position()
-        else:
-            epoch.settle()
-            at.position = epoch.position()
-            if epoch.done:
-                at.done, at.keys = epoch.done, epoch.keys()
-                at.totals = [np.array(leaf) for leaf in jax.tree.leaves(epoch.totals)]
+        epoch.settle()
+        at.position = epoch.position()
+        if finished:
+            self._should_stop()  # The processes must agree on what a callback just decided.
+            if self._schedule.steps_per_epoch is None:
+                self._train.rewind()
+                at.position = self._train.position()
+        elif epoch.done:
+            at.done, at.keys = epoch.done, epoch.keys()
+            at.totals = [np.array(leaf) for leaf in jax.tree.leaves(epoch.totals)]
         at.stopped_within = self._schedule.epochs if self._model.stop_training else None
         resume.write(self._folder, self._engine, at)
 

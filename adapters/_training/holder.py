@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adapters._core.paths import by_path
 from adapters._training.state import TrainState
@@ -59,7 +60,7 @@ class Holder:
     def number(self, path: str) -> Any:
         """One small array of the state, as Python values."""
         with self.lock:
-            return self.leaves[self.index[path]].tolist()
+            return np.array(self.leaves[self.index[path]]).tolist()
 
     def arrays(self, field: str) -> list[Any]:
         """The leaves of one field, for use before the next step."""

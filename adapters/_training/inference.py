@@ -9,12 +9,13 @@ import numpy as np
 from adapters._core.errors import check_count
 from adapters._core.inputs import Batch
 from adapters._data import choose
-from adapters._data.convert import Layout
+from adapters._data.convert import Layout, narrow_array
 from adapters._data.source import Source
 from adapters._training.engine import Engine
 from adapters._training.epochs import Epoch, PredictEpoch, TestEpoch, TrainEpoch
 from adapters._training.signals import Interrupts
-from adapters._training.steps import PredictStep, TestStep, TrainStep
+from adapters._training.steps import PredictStep, TestStep
+from adapters._training.train_step import TrainStep
 from adapters.callbacks._list import CallbackList
 from adapters.callbacks._progress import Progress
 
@@ -39,7 +40,10 @@ def evaluate(
     callbacks: Any,
 ) -> dict[str, Any]:
     """The losses and metrics of the whole data."""
-    source = open_source(engine, data, layout, batch_size)
+    # Arrays that are read once gain nothing by moving to the device first.
+    on_device = isinstance(data, Batch) and isinstance(jax.tree.leaves(data)[0], jax.Array)
+    options = {} if on_device else {"may_reside": False}
+    source = open_source(engine, data, layout, batch_size, **options)
     return _run(TestEpoch, engine, model, source, layout, steps, verbose, callbacks).logs()
 
 
@@ -111,8 +115,25 @@ def predict_on_batch(engine: Engine, data: Batch, layout: Layout) -> Any:
     x = source.sample.x
     if engine.settings.placement is not None:
         x = jax.device_put(x, engine.settings.placement.of_rows(len(jax.tree.leaves(x)[0])))
-    elif isinstance(data.x, np.ndarray | jax.Array) and step.has_rows:
+    elif isinstance(data.x, np.ndarray | jax.Array) and data.x.dtype.isnative and step.has_rows:
         engine.direct[data.x.shape, data.x.dtype] = step.direct
     with engine.holder.lock:
         outputs = step.direct(engine.holder.leaves, x)
     return jax.tree.map(np.array, outputs)
+
+
+def is_one_batch(engine: Engine, x: Any, batch_size: int | None) -> bool:
+    """Whether `x` is a single array that needs no loop."""
+    if type(x) not in engine.array_types or engine.settings.placement is not None:
+        return False
+    most = choose.DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+    return x.ndim > 0 and type(most) is int and 0 < len(x) <= most
+
+
+def predict_again(engine: Engine, x: Any) -> Any:
+    """The quick path, for one array of a shape that `predict_on_batch` has seen."""
+    holder, call = engine.holder, engine.direct[x.shape, x.dtype]
+    with holder.lock:
+        outputs = call(holder.leaves, narrow_array("x", x) if x.dtype.itemsize > 4 else x)
+    is_array = type(outputs) in engine.array_types
+    return np.array(outputs) if is_array else jax.tree.map(np.array, outputs)

@@ -9,7 +9,7 @@ CALL_SECONDS = 0.1
 """How long a call should last: its overhead vanishes, and the bar and Ctrl-C stay prompt."""
 
 _MOST_STEPS = 4096
-_ASSUMED_WHILE_TRIPS = 100
+_ASSUMED_WHILE_TRIPS = 10
 # Rough rates: FLOPs per second, bytes per second, and seconds to start one operation.
 _RATES = {"cpu": (5e10, 2e10, 1e-7)}
 _ACCELERATOR_RATES = (2e13, 1e12, 2e-6)
@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         if not self.fused:
             return f"one step per compiled call: {self.reason}"
-        return f"up to {self.steps:,} steps per compiled call: {self.reason}"
+        return f"up to {self.steps:,} step{'s' * (self.steps > 1)} per compiled call: {self.reason}"
 
 
 EAGER = Plan(False, 1, "run_eagerly=True compiles nothing")
@@ -33,14 +33,14 @@ EAGER = Plan(False, 1, "run_eagerly=True compiles nothing")
 
 def choose(jaxpr: Any, platform: str, requested: int | str) -> Plan:
     """Decide from the traced step and the platform alone, so that every run decides alike."""
-    trapped = platform == "cpu" and _has_free_convolution(jaxpr)
+    trapped = platform == "cpu" and _slows_down_in_a_loop(jaxpr)
     if isinstance(requested, int):
         # A loop of one step gives the same bits as the longer loops that "auto" would run.
         return Plan(requested > 1 or not trapped, requested, f"steps_per_execution={requested}")
     seconds = _estimate(jaxpr, platform)
     steps = max(1, min(_MOST_STEPS, int(CALL_SECONDS / seconds)))
     if trapped:
-        return Plan(False, steps, "on a CPU, convolutions run several times slower inside a loop")
+        return Plan(False, steps, "on a CPU, its convolutions would be much slower in a loop")
     return Plan(True, steps, f"a step is estimated at {seconds * 1e6:,.0f} microseconds")
 
 
@@ -52,13 +52,24 @@ def calls_python(jaxpr: Any) -> bool:
     )
 
 
-def _has_free_convolution(jaxpr: Any) -> bool:
-    """One that is inside a loop of the module's own is slow already, and loses nothing by ours."""
+def _slows_down_in_a_loop(jaxpr: Any) -> bool:
+    """Whether the step has a convolution that XLA's fast CPU kernel would miss inside a loop.
+
+    That kernel needs channels last. XLA rearranges other layouts, which every convolution's
+    gradient has, only outside loops. One in a loop of the module's own is slow either way.
+    """
     return any(
         equation.primitive.name == "conv_general_dilated"
+        and not _has_channels_last(equation.params["dimension_numbers"])
         and not any(outer.primitive.name in ("scan", "while") for outer in outers)
         for equation, outers in equations(jaxpr)
     )
+
+
+def _has_channels_last(numbers: Any) -> bool:
+    last = len(numbers.lhs_spec) - 1
+    image, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    return tuple(map(tuple, numbers)) == (image, kernel, image)
 
 
 def _estimate(jaxpr: Any, platform: str) -> float:
@@ -68,14 +79,14 @@ def _estimate(jaxpr: Any, platform: str) -> float:
         written = sum(_size(variable) for variable in equation.outvars)
         # The compiler merges elementwise operations, so about one result in four is written.
         cost = start + _flops(equation) / flop_rate + written / byte_rate
-        seconds += cost * math.prod(map(_trips, outers))
+        seconds += cost * _trips(outers)
     return seconds
 
 
-def _trips(equation: Any) -> int:
-    if equation.primitive.name == "scan":
-        return equation.params["length"]
-    return _ASSUMED_WHILE_TRIPS if equation.primitive.name == "while" else 1
+def _trips(outers: tuple[Any, ...]) -> int:
+    """A `while` has no known length. Guessing low is safe: a call that proves slow is cut short."""
+    trips = math.prod(e.params["length"] for e in outers if e.primitive.name == "scan")
+    return trips * (_ASSUMED_WHILE_TRIPS if any(e.primitive.name == "while" for e in outers) else 1)
 
 
 def _size(variable: Any) -> int:

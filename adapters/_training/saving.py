@@ -94,10 +94,8 @@ def restore(engine: Engine, saved: _storage.Saved) -> None:
 
 def weight_targets(engine: Engine, weights: Mapping[str, Any]) -> dict[str, Any]:
     """The shapes and shardings of params, states and average, by their names in a file."""
-    state = TrainState(
-        weights["params"], weights["states"], None, None, None, weights["ema_params"]
-    )  # type: ignore[arg-type]
-    return by_path(_placed(engine, state))
+    fields: dict[str, Any] = dict.fromkeys(_FIELDS) | dict(weights)
+    return by_path(_placed(engine, TrainState(**fields)))
 
 
 def _placed(engine: Engine, state: TrainState) -> Any:

@@ -11,15 +11,16 @@ import numpy as np
 
 from adapters._core.inputs import Batch
 from adapters._core.paths import by_path
-from adapters._core.trees import as_key, nbytes, select, shapes_of
+from adapters._core.trees import as_key, nbytes, shapes_of
 from adapters._data.source import Block, capacity
-from adapters._training import custom, plan, tally
+from adapters._training import plan, tally
 from adapters._training.holder import Holder
 from adapters._training.placement import Placement, put
 from adapters._training.state import TrainState
 from adapters._training.trainer import Trainer
 
 _OUTPUT_BYTES = 2**24
+_TRUSTED_INDEX: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Settings(NamedTuple):
@@ -51,7 +52,8 @@ class Step:
         self._trainer, self._placement, self._eager = trainer, settings.placement, settings.eager
         leaves, self._structure = jax.tree.flatten(shapes_of(state))
         self._rows = jax.tree.leaves(batch)[0].shape[0]
-        self._shardings = self._replicated = None
+        self._shardings: Any = None
+        self._replicated: Any = None
         number, batch = jax.ShapeDtypeStruct((), jnp.int32), shapes_of(batch)
         if self._placement is not None:
             self._shardings = jax.tree.leaves(self._placement.of_state(state))
@@ -64,12 +66,13 @@ class Step:
             number = number.update(sharding=self._replicated)
         self.arguments = leaves, batch, number
         # Every program calls this one jitted function, so they share its one trace.
-        self.call: Any = self._step if self._eager else jax.jit(self._step)
+        jitted = jax.jit(self._step)
+        self.call: Any = self._step if self._eager else jitted
         self.jaxpr: Any = None
         self.plan = plan.EAGER
         self.shapes: Any = None
         if not self._eager:
-            traced = self.call.trace(*self.arguments)
+            traced = jitted.trace(*self.arguments)
             self.jaxpr = traced.jaxpr
             self.plan = plan.choose(self.jaxpr, jax.default_backend(), settings.steps_per_execution)
             self._learn(traced.out_info)
@@ -109,15 +112,20 @@ class Step:
             return state
         return state.replace(rng=jax.random.fold_in(as_key(state.rng), number))
 
-    def _batch(self, data: Batch, index: Any, i: Any) -> Batch:
-        if index is None:
+    def _batch(self, data: Batch, picks: Any, i: Any) -> Batch:
+        if picks is None:
             batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[i], data)
         else:
-            rows = jnp.asarray(index)[i]
+            rows = jnp.asarray(picks)[i]
             batch = jax.tree.map(lambda leaf: leaf.at[rows].get(**_TRUSTED_INDEX), data)
         if self._placement is None:
             return batch
         return jax.lax.with_sharding_constraint(batch, self._placement.of_rows(self._rows))
+
+    def _spans(self, start: int, stop: int, done: int) -> list[np.ndarray]:
+        """For each call: its start and stop in the block, and the number of the block's start."""
+        width = stop - start if self.plan.fused else 1
+        return [np.array([i, i + width, done - start], np.int32) for i in range(start, stop, width)]
 
     def _compile(self, f: Callable[..., Any], shardings: Any, donate: tuple[int, ...] = ()) -> Any:
         if self._eager:
@@ -132,15 +140,13 @@ class Step:
         return jax.tree.map(lambda leaf: put(np.asarray(leaf), self._replicated), tree)
 
 
-_TRUSTED_INDEX: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-
-
 class TestStep(Step):
     """Adds batches to an epoch's totals."""
 
     def _learn(self, shapes: Result) -> None:
         super()._learn(shapes)
         self.empty_totals = self._on_device(tally.start(shapes.contribution))
+        self.reader = tally.Reader(shapes.contribution)
         self.layout = shapes.contribution.keys, shapes_of(self.empty_totals)
 
     def _step(self, leaves: list[Any], batch: Batch, number: Any) -> Result:
@@ -153,16 +159,16 @@ class TestStep(Step):
         self, holder: Holder, totals: Any, block: Block, start: int, stop: int, done: int
     ) -> Any:
         """Add the block's batches from `start` to `stop`, of which the first is number `done`."""
-        for span in _spans(self.plan, start, stop, done):
+        for span in self._spans(start, stop, done):
             with holder.lock:
-                totals = self._program(holder.leaves, totals, block.data, block.index, span)
+                totals = self._program(holder.leaves, totals, block.data, block.picks, span)
         return totals
 
     @functools.cached_property
     def _program(self) -> Any:
-        def test(leaves: list[Any], totals: Any, data: Batch, index: Any, span: Any) -> Any:
+        def test(leaves: list[Any], totals: Any, data: Batch, picks: Any, span: Any) -> Any:
             def one(i: Any, totals: Any) -> Any:
-                result = self.call(leaves, self._batch(data, index, i), span[2] + i)
+                result = self.call(leaves, self._batch(data, picks, i), span[2] + i)
                 return tally.merge(totals, result.contribution)
 
             if not self.plan.fused:
@@ -170,101 +176,6 @@ class TestStep(Step):
             return jax.lax.fori_loop(span[0], span[1], one, totals)
 
         return self._compile(test, self._replicated)
-
-
-class TrainStep(TestStep):
-    """Learns from batches, and stops at the first whose loss is not finite."""
-
-    def _learn(self, shapes: Result) -> None:
-        super()._learn(shapes)
-        self.running = self._on_device(np.int32(-1))
-        """The value of `failed` until a step fails; from then on it is that step's number."""
-        self._may_raise = self.jaxpr is not None and plan.calls_python(self.jaxpr)
-        self._proven = self._eager
-
-    def _step(self, leaves: list[Any], batch: Batch, number: Any) -> Result:
-        trainer, state = self._trainer, self._state(leaves)
-        with tally.recording() as record:
-            result = trainer.train_step(state, batch)
-        custom.check_result(trainer, state, result)
-        new, logs = result[0], dict(result[1])
-        skipped = logs.pop(tally.SKIPPED, 0)
-        if type(trainer).train_step is Trainer.train_step:
-            finite = jnp.isfinite(logs["loss"])
-        else:
-            new, finite = custom.complete(trainer, state, new, logs, record)
-        applied = finite & (skipped == 0) if trainer._skips or trainer._scales_loss else None
-        added = tally.contribution(logs, record, self._rows, batch.sample_weight, applied)
-        return Result(jax.tree.leaves(new), added, finite, record.preds, tuple(record.scored))
-
-    def run(
-        self, holder: Holder, totals: Any, block: Block, start: int, stop: int, done: int
-    ) -> Any:
-        """Train on those batches. Here `totals` is the pair `(totals, failed)`."""
-        for span in _spans(self.plan, start, stop, done):
-            with holder.lock:
-                holder.donating = True
-                try:
-                    totals = self._donate(holder, totals, block.data, block.index, span)
-                finally:
-                    holder.donating = False
-        return totals
-
-    def _donate(self, holder: Holder, *arguments: Any) -> Any:
-        if self._proven and not self._may_raise:
-            holder.leaves, totals = self._program(holder.private(), *arguments)
-            return totals
-        # A call that fails, for lack of memory say, still eats the arrays that it was given.
-        # So until one has succeeded, it gets copies, or the originals wait on the host.
-        if jax.default_backend() == "cpu" or jax.process_count() > 1:
-            given = holder.copied(range(len(holder.leaves)))
-            leaves, totals = jax.block_until_ready(self._program(given, *arguments))
-        else:
-            shardings = [leaf.sharding for leaf in holder.leaves]
-            spare = jax.device_get(holder.leaves)
-            try:
-                leaves, totals = jax.block_until_ready(self._program(holder.private(), *arguments))
-            except BaseException:
-                holder.advance(jax.device_put(spare, shardings))
-                raise
-        holder.advance(leaves)
-        self._proven = True
-        return totals
-
-    @functools.cached_property
-    def _program(self) -> Any:
-        skips = self._trainer._skips
-
-        def train(leaves: list[Any], carried: Any, data: Batch, index: Any, span: Any) -> Any:
-            def one(loop: Any) -> Any:
-                i, leaves, totals, failed = loop
-                result = self.call(leaves, self._batch(data, index, i), i)
-                totals = tally.merge(totals, result.contribution, result.finite if skips else None)
-                failed = failed if skips else jnp.where(result.finite, failed, span[2] + i)
-                return i + 1, self._placed(result.leaves), totals, failed
-
-            first = (span[0], leaves, *carried)
-            if self.plan.fused:
-                last = jax.lax.while_loop(lambda s: (s[0] < span[1]) & (s[3] < 0), one, first)
-            else:  # Calls that were already sent off when a step failed must change nothing.
-                last = one(first) if skips else select(carried[1] < 0, one(first), first)
-            return last[1], last[2:]
-
-        return self._compile(train, (self._shardings, self._replicated), donate=(0,))
-
-    def lowered(self) -> jax.stages.Lowered:
-        """One step as `fit` would compile it, from shapes alone."""
-
-        def train(*arguments: Any) -> Any:
-            result = self.call(*arguments)
-            return self._placed(result.leaves), result.contribution
-
-        return jax.jit(train, donate_argnums=0).lower(*self.arguments)
-
-    def _placed(self, leaves: list[Any]) -> list[Any]:
-        if self._shardings is None:
-            return leaves
-        return jax.lax.with_sharding_constraint(leaves, self._shardings)
 
 
 class PredictStep(Step):
@@ -292,13 +203,14 @@ class PredictStep(Step):
         """A function of the leaves and one batch's `x`."""
         first = np.int32(0)
         return self._compile(
-            lambda leaves, x: self.call(leaves, Batch(x), first).preds, self._replicated
+            lambda leaves, x: self.call(leaves, Batch(jax.tree.map(jnp.asarray, x)), first).preds,
+            self._replicated,
         )
 
     def run(self, holder: Holder, block: Block, start: int, stop: int, done: int) -> list[Any]:
         """Pairs of a count and stacked outputs, of which that many are filled."""
         outputs = []
-        for span in _spans(self.plan, start, stop, done):
+        for span in self._spans(start, stop, done):
             with holder.lock:
                 outputs.append((span[1] - span[0], self._program(holder.leaves, block.data, span)))
         return outputs
@@ -324,9 +236,3 @@ class PredictStep(Step):
             return jax.lax.fori_loop(span[0], span[1], fill, empty)
 
         return self._compile(predict, self._replicated)
-
-
-def _spans(plan_: plan.Plan, start: int, stop: int, done: int) -> list[np.ndarray]:
-    """For each call: where it starts and stops in the block, and the number of the block's start."""
-    width = stop - start if plan_.fused else 1
-    return [np.array([i, i + width, done - start], np.int32) for i in range(start, stop, width)]

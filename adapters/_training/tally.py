@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from adapters._core import sums
 from adapters._core.paths import by_path
@@ -53,6 +54,7 @@ class Record:
     sources: dict[int, tuple[Any, Reading, int]] = dataclasses.field(default_factory=dict)
     scored: dict[Scored, None] = dataclasses.field(default_factory=dict)
     preds: Any = None
+    trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
 
 
 class _Current(threading.local):
@@ -81,7 +83,9 @@ def note_scored(scorer: Scorer, output: str | None, y_pred: Any) -> None:
 def report(readings: Mapping[str, Reading], preds: Any) -> dict[str, jax.Array]:
     """The logs of one batch."""
     logs = {}
-    record = _current.record or Record()
+    record = _current.record
+    if record is None or record.trace != get_opaque_trace_state():  # Its tracers would leak.
+        record = Record()
     record.preds = preds
     for name, reading in readings.items():
         values = by_path(reading.metric._batch_value(reading.measured), name)
@@ -142,23 +146,30 @@ def merge(totals: Any, new: Contribution, keep: Any = None) -> Any:
     return merged if keep is None else select(keep, merged, totals)
 
 
-def read(totals: Any, like: Contribution, steps: int) -> dict[str, Any]:
-    """The figures so far, worked out on the host in float64."""
-    packed, states = jax.tree.map(np.array, totals)
-    counts, summed = sums.read(packed, like.additive())
-    summed, states = iter(summed), iter(states)
-    values = [
-        jax.tree.leaves(
+class Reader:
+    """Works out the figures from totals, on the host and in float64."""
+
+    def __init__(self, like: Contribution) -> None:
+        self._like = like
+        self._unpack = sums.unpacker(like.additive())
+
+    def __call__(self, totals: Any, steps: int) -> dict[str, Any]:
+        counts, summed = self._unpack(np.asarray(totals[0]))
+        summed, states = iter(summed), iter(totals[1])
+        values = [
             r.metric.result(next(summed))
             if r.metric._additive
-            else r.metric._finish(next(states), r.measured)
-        )
-        for r in like.readings
-    ]
-    logs = {key: values[reading][position] for key, reading, position in like.keys}
-    logs = {key: np.asarray(v) if np.ndim(v) else float(v) for key, v in logs.items()}
-    if counts is not None:
-        if not counts[0]:  # With every step left out there is no figure, and 0 would look good.
-            logs = {key: value * np.nan for key, value in logs.items()}
-        logs[SKIPPED] = float(steps - counts[1])
-    return logs
+            else r.metric._finish(jax.tree.map(np.array, next(states)), r.measured)
+            for r in self._like.readings
+        ]
+        logs = {key: _figure(values[reading], place) for key, reading, place in self._like.keys}
+        if counts is not None:
+            if not counts[0]:  # With every step left out there is no figure; 0 would look good.
+                logs = {key: value * np.nan for key, value in logs.items()}
+            logs[SKIPPED] = float(steps - counts[1])
+        return logs
+
+
+def _figure(result: Any, place: int) -> Any:
+    value = result if isinstance(result, float) else jax.tree.leaves(result)[place]
+    return np.asarray(value) if getattr(value, "ndim", 0) else float(value)

@@ -54,6 +54,9 @@ class Trainer:
         remat: True or a `jax.checkpoint_policies` policy, to recompute activations.
         on_nonfinite: "raise" or "skip". Either way, a step with a non-finite loss changes no
             weight. "skip" also checks the gradients, and moves on to the next step.
+
+    Attributes:
+        adapter: The module's adapter, under `precision` and `remat`. A chain's has `stages`.
     """
 
     def __init__(
@@ -74,7 +77,7 @@ class Trainer:
         check_choice("precision", precision, CHOICES)
         check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
         averaging.check(ema)
-        self.adapter = adapt(adapter)
+        self.adapter: Any = adapt(adapter)
         if precision not in (None, "float32"):
             self.adapter = HalfPrecision(self.adapter, str(precision))
         if remat is not False and remat is not None:
@@ -118,22 +121,25 @@ class Trainer:
         grads, outcome = self._gradients(state, batch)
         logs = self._logs(state, state.params, batch, True, outcome)
 
-        new = state.replace(
-            states=self._freeze.hold_states(state.params, outcome.states, state.states)
-        )
-        if state.pending is None:
-            loss_at = lambda params: _total(self._forward(state, params, batch, True).terms)  # noqa: E731
-            new = self._update(new, grads["loss"], logs["loss"], loss_at)
-        else:
-            groups = accumulate.group(outcome.terms)
-            new = new.replace(pending=accumulate.add(state.pending, groups, grads))
+        def learn(state: TrainState) -> TrainState:
+            states = self._freeze.hold_states(state.params, outcome.states, state.states)
+            if state.pending is None:
+                new = self._update(state, grads["loss"], logs["loss"], loss_at)
+            else:
+                groups = accumulate.group(outcome.terms)
+                new = state.replace(pending=accumulate.add(state.pending, groups, grads))
+            return new.replace(states=states)
 
-        new, applied = self._guard(state, new, jnp.isfinite(logs["loss"]), grads)
+        def loss_at(params: Any) -> jax.Array:
+            return _total(self._forward(state, params, batch, True).terms)
+
+        finite = applied = jnp.isfinite(logs["loss"])
         if self._skips or self._scales_loss:
+            applied = finite & all_finite(grads)
             logs[tally.SKIPPED] = (~applied).astype(jnp.float32)
+        new = self._count(_guarded(applied, learn, state), finite, applied)
         if new.pending is not None:
-            due = new.pending.batches >= self._accumulate_steps
-            new = jax.lax.cond(due, self._apply_pending, lambda same: same, new)
+            new = _when(new.pending.batches >= self._accumulate_steps, self._apply_pending, new)
         return new, logs
 
     def test_step(self, state: TrainState, batch: Any) -> Logs:
@@ -178,9 +184,7 @@ class Trainer:
         """
         if state.pending is None or not state.pending.groups:
             return state
-        return jax.lax.cond(
-            state.pending.batches > 0, self._apply_pending, lambda same: same, state
-        )
+        return _when(state.pending.batches > 0, self._apply_pending, state)
 
     def _call(self, f: Callable[..., OutputStates], x: Any) -> OutputStates:
         out = call_with(f, self.adapter.input_signature(), x)
@@ -284,22 +288,14 @@ class Trainer:
         new = select(accumulate.has_weight(state.pending), new, state)
         return new.replace(step=state.step + 1, pending=jax.tree.map(jnp.zeros_like, state.pending))
 
-    def _guard(
-        self, old: TrainState, new: TrainState, finite: jax.Array, grads: Any
-    ) -> tuple[TrainState, jax.Array]:
-        """Keep the step only if it is sound, and count the batch unless `fit` is about to raise."""
-        applied = finite & all_finite(grads) if self._skips or self._scales_loss else finite
-        new = select(applied, new, old)
-        if old.loss_scale is not None:
-            new = new.replace(
-                loss_scale=select(finite, old.loss_scale.adjust(~applied), old.loss_scale)
-            )
+    def _count(self, state: TrainState, finite: jax.Array, applied: jax.Array) -> TrainState:
+        """Count the batch and adjust the loss scale, unless `fit` is about to raise."""
+        if (scale := state.loss_scale) is not None:
+            state = state.replace(loss_scale=select(finite, scale.adjust(~applied), scale))
         count = 1 if self._skips else finite.astype(jnp.int32)
-        if new.pending is None:
-            return new.replace(step=old.step + count), applied
-        return new.replace(
-            pending=new.pending._replace(batches=old.pending.batches + count)
-        ), applied
+        if state.pending is None:
+            return state.replace(step=state.step + count)
+        return state.replace(pending=state.pending._replace(batches=state.pending.batches + count))
 
     def _restart(self, state: TrainState) -> TrainState:
         """The state with a new optimizer state, for the weights that now train."""
@@ -323,6 +319,25 @@ class Trainer:
     def _with_room(self, state: TrainState, names: list[str]) -> TrainState:
         trainable = only(state.params, self._freeze.trainable(state.params))
         return state.replace(pending=accumulate.empty(names, trainable))
+
+
+def _when(
+    condition: jax.Array, f: Callable[[TrainState], TrainState], state: TrainState
+) -> TrainState:
+    return jax.lax.cond(condition, f, lambda same: same, state)
+
+
+def _guarded(
+    sound: jax.Array, f: Callable[[TrainState], TrainState], state: TrainState
+) -> TrainState:
+    """`f(state)` if the step is sound.
+
+    On a CPU, selecting makes the compiler copy the optimizer's moments at each step, and a branch
+    is nearly free. On an accelerator, a branch would wait for the host.
+    """
+    if jax.default_backend() == "cpu":
+        return _when(sound, f, state)
+    return select(sound, f(state), state)
 
 
 def _total(terms: Mapping[str, Weighted]) -> jax.Array:

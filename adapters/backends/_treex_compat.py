@@ -5,6 +5,7 @@ import builtins
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
@@ -107,7 +108,9 @@ class _PatchingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         own = {"__import__": _import, "__unfreeze__": _unfreeze}
         vars(module)["__builtins__"] = vars(builtins) | own
-        super().exec_module(module)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*invalid escape sequence")  # In its docstrings.
+            super().exec_module(module)
 
 
 class _AdvisingLoader(SourceFileLoader):

@@ -16,6 +16,8 @@ from adapters._core.paths import by_path, join, replace_by_path
 from adapters._core.trees import as_key, cast_like, is_array, is_float, or_none, strong
 from adapters.backends._layers import Recorder, batch_norm_in_float32, intercept, is_mixed, set_mode
 
+__all__ = ["EquinoxAdapter"]
+
 _BATCH = "batch"
 
 

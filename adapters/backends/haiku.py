@@ -15,6 +15,8 @@ from adapters._core.injection import Injector, name_of
 from adapters._core.trees import as_key, cast_like, named_key, or_none, strong
 from adapters.backends._layers import Recorder, in_float32, is_mixed
 
+__all__ = ["HaikuAdapter"]
+
 
 class HaikuAdapter(Adapter):
     """Adapts a Haiku function. `params` and `states` are Haiku's own two dicts.

@@ -16,7 +16,7 @@ class CallbackList:
     """
 
     def __init__(self, callbacks: Any, model: Any, params: dict[str, Any]) -> None:
-        self.callbacks = _as_list(callbacks)
+        self.callbacks = as_list(callbacks)
         self.call("set_model", model)
         self.call("set_params", params)
 
@@ -71,7 +71,7 @@ def _has_hooks(value: Any) -> bool:
     return isinstance(value, Callback) or any(hasattr(value, hook) for hook in HOOKS)
 
 
-def _as_list(callbacks: Any) -> list[Any]:
+def as_list(callbacks: Any) -> list[Any]:
     if callbacks is None:
         return []
     several = isinstance(callbacks, Iterable) and not isinstance(callbacks, str | Mapping)

@@ -28,3 +28,14 @@ def test_longer_steps_get_shorter_calls():
 
     short, long = (choose(recurrent(length), jnp.ones((64, 64))) for length in (10, 100))
     assert short.fused and long.fused and short.steps == pytest.approx(10 * long.steps, rel=0.2)
+
+
+def test_a_convolution_with_channels_last_may_loop_until_it_is_differentiated():
+    def forward(kernel):
+        layout = ("NHWC", "HWIO", "NHWC")
+        image = IMAGE.transpose(0, 2, 3, 1)
+        return jax.lax.conv_general_dilated(image, kernel, (1, 1), "SAME", None, None, layout).sum()
+
+    assert plan.choose(jax.make_jaxpr(forward)(KERNEL), "cpu", "auto").fused
+    assert not plan.choose(jax.make_jaxpr(convolve)(KERNEL), "cpu", "auto").fused
+    assert not choose(forward, KERNEL).fused

@@ -12,7 +12,8 @@ nox.needs_version = ">=2025.2"
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 
-ENV = {"KERAS_BACKEND": "jax"}
+# uv installs no bytecode, so without a cache of it every child process would import slowly.
+ENV = {"KERAS_BACKEND": "jax", "PYTHONDONTWRITEBYTECODE": None}
 PYTEST = ["pytest", "pytest-xdist"]
 CORE_TEST_NEEDS = [".[export,plot,tensorboard]", "scikit-learn", "pandas", "polars", "tensorboard"]
 # Treex caps Python at 3.10, but runs on today's through enable_treex().

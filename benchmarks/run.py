@@ -194,9 +194,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"there is no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
-    device = jax.devices()[0].device_kind
-    print(
-        f"JAX {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores"
-    )
+    device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device}")
     for section in arguments.sections or SECTIONS:
         SECTIONS[section](arguments.rounds)

@@ -38,6 +38,8 @@ def members(cls: Any) -> Iterator[tuple[str, Any]]:
 
 def signature(value: Any) -> inspect.Signature:
     """Without annotations and `self`."""
+    if getattr(value, "__init__", None) is ValueError.__init__:  # It publishes no signature.
+        return inspect.Signature()
     parameters = inspect.signature(value).parameters.values()
     return inspect.Signature(
         [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]

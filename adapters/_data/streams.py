@@ -135,7 +135,7 @@ class StreamSource(Source):
         if self._skip(wanted) < wanted:
             raise ValueError(
                 f"The checkpoint stands at batch {position['offset']} of the stream, but this one "
-                f"ends after {self._offset}. Resume with the same data, or use a new checkpoint_dir."
+                f"ends after {self._offset}. Resume with the same data or a new checkpoint_dir."
             )
         if stateful:
             return "The stream was restored from its iterator's own state."

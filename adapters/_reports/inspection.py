@@ -84,9 +84,9 @@ def out_of_memory(error: Exception, jaxpr: Any) -> str:
     if jaxpr is None:
         return str(error)
     return (
-        f"{error}\n\n{_table(intermediates(jaxpr)[:5])}\n\nLower batch_size (accumulate_steps keeps "
-        "the gradient the same), or try remat, precision or sharding. model.inspect(x, y) gives "
-        "the full report without running anything."
+        f"{error}\n\n{_table(intermediates(jaxpr)[:5])}\n\n"
+        "Lower batch_size (accumulate_steps keeps the gradient the same), or try remat, precision "
+        "or sharding. model.inspect(x, y) gives the full report without running anything."
     )
 
 

@@ -237,7 +237,7 @@ class TrainEpoch(TestEpoch):
                 "the gradients, look for a logarithm or division at 0"
             )
         return NonFiniteError(
-            f"The loss is not finite at step {step} (batch {number} of the epoch, counting from 0): "
+            f"The loss is not finite at step {step} (batch {number} of the epoch, from 0): "
             f"{cause}, or pass on_nonfinite='skip' to leave such steps out.",
             step,
         )

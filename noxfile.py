@@ -14,8 +14,9 @@ nox.options.reuse_venv = "yes"
 
 # uv installs no bytecode, so without a cache of it every child process would import slowly.
 ENV = {"KERAS_BACKEND": "jax", "PYTHONDONTWRITEBYTECODE": None}
+EVERY_EXTRA = ".[examples,orbax,export,plot,tensorboard]"
 PYTEST = ["pytest", "pytest-xdist"]
-CORE_TEST_NEEDS = [".[export,plot,tensorboard]", "scikit-learn", "pandas", "polars", "tensorboard"]
+CORE_TEST_NEEDS = ["scikit-learn", "pandas", "polars", "tensorboard"]
 # Treex caps Python at 3.10, but runs on today's through enable_treex().
 TREEX = ["--no-deps", "treex==0.6.12", "treeo==0.0.10"]
 TREEX_NEEDS = ["einops", "pyyaml", "certifi"]
@@ -82,14 +83,14 @@ def types(session: nox.Session) -> None:
 @nox.session
 def core(session: nox.Session) -> None:
     """The tests that need no model framework, with none installed."""
-    install(session, *CORE_TEST_NEEDS, *PYTEST)
-    pytest(session, "--backend", "core")
+    install(session, ".[export,plot,tensorboard]", *CORE_TEST_NEEDS, *PYTEST)
+    pytest(session, "--backend=core")
 
 
 def backend_session(name: str, extra: str) -> None:
     def run(session: nox.Session) -> None:
         install(session, f".[{extra},export]", *PYTEST, treex=name == "treex")
-        pytest(session, "--backend", name)
+        pytest(session, f"--backend={name}")
 
     run.__doc__ = f"The tests of {name}, with that framework alone."
     nox.session(name=name)(run)
@@ -102,7 +103,7 @@ for backend, backend_extra in EXTRA_OF.items():
 @nox.session(python=newest_python())
 def newest(session: nox.Session) -> None:
     """The core and every backend, on the newest Python and JAX."""
-    install(session, ".[examples]", "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
+    install(session, EVERY_EXTRA, "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
     pytest(session, *EVERY_BACKEND)
 
 
@@ -116,7 +117,7 @@ def distributed(session: nox.Session) -> None:
 @nox.session
 def examples(session: nox.Session) -> None:
     """The examples, the code in the docs, and the tests that mix frameworks."""
-    install(session, ".[examples]", *CORE_TEST_NEEDS, *PYTEST, "ott-jax", "pillow", treex=True)
+    install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, "ott-jax", "pillow", treex=True)
     pytest(session, *EVERY_BACKEND, "adapters_tests/docs")
     pytest(session, *EVERY_BACKEND, "-m", "backend")
 
@@ -126,17 +127,16 @@ def loaders(session: nox.Session) -> None:
     """Grain and PyTorch loaders."""
     install(session, ".", *PYTEST, "grain", "pip")
     session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0")
-    session.run("pytest", "-q", "--backend", "core", "adapters_tests/loaders")
+    session.run("pytest", "-q", "--backend=core", "adapters_tests/loaders")
 
 
 @nox.session(default=False, reuse_venv=False)
 def floors(session: nox.Session) -> None:
     """The tests, with the lowest versions that pyproject.toml allows."""
-    project = ".[examples,orbax,export,plot,tensorboard]"
-    install(session, project, "--resolution", "lowest-direct", treex=True)
-    session.install(*PYTEST, "pandas", "polars", "tensorboard")
+    install(session, EVERY_EXTRA, "--resolution", "lowest-direct", treex=True)
+    session.install(*PYTEST, *CORE_TEST_NEEDS)
     pytest(session, *EVERY_BACKEND)
-    pytest(session, "--backend", "core", "adapters_tests/distributed")
+    pytest(session, "--backend=core", "adapters_tests/distributed")
 
 
 @nox.session(default=False)

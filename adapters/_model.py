@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from adapters._core.trees import conform, shapes_of
 from adapters._data import choose
 from adapters._data.convert import Layout, convert
 from adapters._reports import inspection, summary
-from adapters._training import inference, saving, weights
+from adapters._training import inference, resume, saving, weights
 from adapters._training.ema import Decay
 from adapters._training.engine import Engine
 from adapters._training.fit import Fit, Schedule
@@ -89,7 +89,7 @@ class Model:
         self._given = {"params": params, "states": states}
         if params is not None or states is not None:
             self._adapter = self._adapter._starting_from(params, states)
-        self._options: dict[str, Any] = {"freeze": freeze, "use_ema": True}
+        self._options: dict[str, Any] = {"freeze": _lasting(freeze), "use_ema": True}
         self._make_trainer = functools.partial(
             trainer,
             loss=loss,
@@ -191,6 +191,7 @@ class Model:
             checkpoint_dir,
             checkpoint_every,
         )
+        layout.columns |= resume.saved_columns(checkpoint_dir)
         data, held_out = choose.read(x, y, sample_weight, layout), None
         if validation_data is not None:
             held_out = choose.read_validation(validation_data, layout)
@@ -203,7 +204,7 @@ class Model:
             layout,
             batch_size,
             drop_remainder=drop_remainder,
-            class_weight=class_weight,
+            class_weight=inference.class_weights(engine, class_weight),
             shuffle_seed=engine.shuffle_seed if shuffle else None,
         )
         train.repeats, train.tracks_state = True, checkpoint_dir is not None
@@ -211,6 +212,7 @@ class Model:
         if held_out is not None:
             size = batch_size if validation_batch_size is None else validation_batch_size
             validation = inference.open_source(engine, held_out, layout, size)
+            validation.repeats = validation.one_shot  # So that running out is an error.
         schedule.check(train, validation)
 
         history = History()
@@ -387,8 +389,14 @@ class Model:
             rename: A dict from the file's names to paths, or a function of `name` or of
                 `(name, array)` that returns a path or `(path, array)`. None drops the entry.
         """
-        new, report = weights.read_file(self._engine, self._weights(path), path, strict, rename)
+        engine, own = self._engine, weights.own_save(path)
+        # The average, and the weights of some modules, exist only once the model is built.
+        if own and (self._adapter.initial_weights() is None or engine.trainer._ema is not None):
+            weights.build_like(engine, own)
+        new, report = weights.read_file(engine, self._weights(), path, strict, rename)
         self._assign(**new)
+        if own and not report.missing:
+            engine.columns = own.meta["columns"]
         return report
 
     def export(self, path: Path) -> None:
@@ -443,7 +451,7 @@ class Model:
 
     @freeze.setter
     def freeze(self, value: FreezeSpec) -> None:
-        self._configure(freeze=value)
+        self._configure(freeze=_lasting(value))
 
     @property
     def step(self) -> int:
@@ -476,6 +484,9 @@ class Model:
         known = self._engine.directions
         return known.get(key, known.get(key.removeprefix("val_")))
 
+    def _params_are_finite(self) -> bool:
+        return self._engine.params_are_finite()
+
     def _save_weights(self, path: Path) -> None:
         self._save(path, weights_only=True)
 
@@ -501,11 +512,8 @@ class Model:
             field
         )
 
-    def _weights(self, saved: Path | None = None) -> dict[str, Any]:
-        """The weights by field; a module that makes them from data gets its shapes from a save."""
+    def _weights(self) -> dict[str, Any]:
         if not self._engine.built and self._adapter.initial_weights() is None:
-            if saved is not None:
-                weights.build_like(self._engine, saved)
             self._engine.require_built()
         return {name: self._read(name) for name in ("params", "states", "ema_params")}
 
@@ -534,3 +542,8 @@ class Model:
         return jax.tree.map(
             lambda s: s.update(dtype=jax.dtypes.canonicalize_dtype(s.dtype)), shapes
         )
+
+
+def _lasting(freeze: FreezeSpec) -> FreezeSpec:
+    """The patterns are read again whenever the model is reconfigured."""
+    return list(freeze) if isinstance(freeze, Iterator) else freeze

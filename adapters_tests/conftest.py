@@ -1,6 +1,6 @@
 """Chooses which backends a run covers.
 
-`--backend linen --backend nnx` runs the tests of those backends, and `--backend core` the ones
+`--backend=linen --backend=nnx` runs the tests of those backends, and `--backend=core` the ones
 that need no framework. A chosen backend that does not import fails the run. With no option, the
 run covers whatever is installed.
 """

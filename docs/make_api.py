@@ -38,7 +38,9 @@ def members(cls: Any) -> Iterator[tuple[str, Any]]:
 
 def signature(value: Any) -> inspect.Signature:
     """Without annotations and `self`."""
-    if getattr(value, "__init__", None) is ValueError.__init__:  # It publishes no signature.
+    if inspect.isclass(value) and inspect.isfunction(value.__init__):
+        value = value.__init__  # Rather than a __new__ that takes anything.
+    elif inspect.isclass(value) and issubclass(value, Exception):  # It publishes no signature.
         return inspect.Signature()
     parameters = inspect.signature(value).parameters.values()
     return inspect.Signature(

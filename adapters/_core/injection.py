@@ -3,13 +3,14 @@
 import difflib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from adapters._core.errors import listing, suggestion, warn
 
 _SYNONYMS = {
-    "training": ("train", "is_training", "deterministic", "inference"),
+    "training": ("train", "is_training", "is_train", "deterministic", "inference"),
     "rng": ("key",),
     "states": ("state",),
     "y_true": ("target", "targets", "labels"),
@@ -17,6 +18,7 @@ _SYNONYMS = {
     "x": ("inputs",),
 }
 _MEANING = {synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms}
+_LIKE_A_MODE = re.compile(r"(^|_)(train|training|eval|inference)(_mode)?$|^use_running_average$")
 _NEGATED = ("deterministic", "inference")
 # These also name ordinary inputs, so they are the first to give way to a positional argument.
 _ALSO_DATA = ("key", "state")
@@ -164,7 +166,14 @@ class Injector:
             self._spelling_checked = True
             for p in unfilled:
                 close = difflib.get_close_matches(p.name, spellings, n=1, cutoff=0.9)
-                if close and len(p.name) > 5 and close[0] != p.name:
+                close = close if len(p.name) > 5 and close != [p.name] else []
+                if (
+                    "training" in offer
+                    and isinstance(p.default, bool)
+                    and _LIKE_A_MODE.search(p.name)
+                ):
+                    close = ["training"]
+                if close:
                     warn(
                         f"{self.label} takes {p.name!r}, which is not on offer and so keeps its "
                         f"default. Did you mean {close[0]!r}?"

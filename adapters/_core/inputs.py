@@ -47,7 +47,7 @@ def input_names(signature: inspect.Signature | None) -> tuple[list[str], list[st
 def call_with(f: Callable[..., Any], signature: inspect.Signature | None, x: Any) -> Any:
     """Call `f` on `x`: a tuple by position, a dict by name or whole, anything else whole."""
     if not isinstance(x, list | Mapping):
-        return f(*x) if type(x) is tuple else f(x)
+        return _by_position(f, signature, x) if type(x) is tuple else f(x)
     signature = inspect.signature(f) if signature is None else signature
     names, required = input_names(signature)
     if isinstance(x, list):
@@ -72,3 +72,15 @@ def call_with(f: Callable[..., Any], signature: inspect.Signature | None, x: Any
         return f(x)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"{complaint} Passed whole, the dict gave: {error}") from error
+
+
+def _by_position(f: Callable[..., Any], signature: inspect.Signature | None, x: Any) -> Any:
+    try:
+        return f(*x)
+    except TypeError as error:
+        if len(x) > len(input_names(signature)[0]):
+            error.add_note(
+                f"x is a tuple, so its {len(x)} parts were passed as inputs. "
+                "If one of them is the labels, pass it apart: fit(x, y)."
+            )
+        raise

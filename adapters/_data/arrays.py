@@ -1,7 +1,8 @@
 """Data that is held whole: in memory, on a device or in a memory map."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +13,10 @@ from adapters._core.trees import nbytes
 from adapters._data.convert import narrow
 from adapters._data.shuffle import Order
 from adapters._data.source import Block, Check, Position, Source, capacity, pad
-from adapters._data.weights import check_weights, with_class_weight
+from adapters._data.weights import ClassWeights, check_weights, with_class_weight
 
 _SLICE_ROWS = 2**16
+_SAMPLED_ROWS = 64
 _BLOCK_BYTES = 2**22
 
 
@@ -42,7 +44,7 @@ class ArraySource(Source):
         *,
         shuffle_seed: Callable[[], Sequence[int]] | None = None,
         drop_remainder: bool = False,
-        class_weight: Mapping[int, float] | None = None,
+        class_weight: ClassWeights | None = None,
         may_reside: bool = True,
     ) -> None:
         leaves = jax.tree.leaves(data)
@@ -102,13 +104,18 @@ class ArraySource(Source):
             self._order(step)
 
     def check_with(self, check: Check) -> None:
-        labels = jax.tree.map(np.asarray, self._data._replace(x=None))
+        labels = jax.tree.map(np.asarray, self._data._replace(x=None))  # `first` saw the inputs.
         for start in range(0, self.rows, _SLICE_ROWS):
             check(
                 with_class_weight(
                     take(labels, slice(start, start + _SLICE_ROWS)), self._class_weight
                 )
             )
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        spread = take(self._data, slice(None, None, 1 + self.rows // _SAMPLED_ROWS))
+        return zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(spread)))
 
     def position(self) -> Position:
         shape = [self.rows, self._batch_size]

@@ -13,7 +13,7 @@ from adapters._data.arrays import ArraySource, take
 from adapters._data.convert import Layout, convert, holds_values, is_array_like, is_frame
 from adapters._data.source import Source
 from adapters._data.streams import StreamSource
-from adapters._data.weights import check_class_weight
+from adapters._data.weights import ClassWeights
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -68,10 +68,9 @@ def open_source(
     inputs_only: bool = False,
     shuffle_seed: Callable[[], Sequence[int]] | None = None,
     drop_remainder: bool = False,
-    class_weight: Mapping[int, float] | None = None,
+    class_weight: ClassWeights | None = None,
 ) -> Source:
     """A source for what `read` gave. `batch_size` counts the rows of all processes together."""
-    check_class_weight(class_weight)
     size = DEFAULT_BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
     if not isinstance(data, Batch):
         return StreamSource(data, layout, class_weight=class_weight, inputs_only=inputs_only)

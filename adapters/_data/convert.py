@@ -30,6 +30,8 @@ class Layout:
 
 def is_frame(value: Any) -> bool:
     """Whether this is a pandas, polars or similar data frame."""
+    if type(value).__name__ == "LazyFrame":
+        raise TypeError("Got a lazy data frame, which has no rows yet. Pass frame.collect().")
     return hasattr(value, "columns") and not isinstance(value, Mapping | tuple)
 
 

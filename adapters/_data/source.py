@@ -26,6 +26,8 @@ class Block(NamedTuple):
     picks: np.ndarray | None
     steps: int
     position: Position
+    unchecked: Batch | None = None
+    """The labels and weights of all its rows, if no check has seen them yet."""
     own_rows: slice | None = None
     """With several processes, the rows of each batch that this one gave."""
 
@@ -68,6 +70,11 @@ class Source(ABC):
     most_per_block = 64
     """Set to bound how far a stream is read ahead."""
 
+    @property
+    def fingerprint(self) -> int | None:
+        """A checksum of some rows from all over the data, if they are at hand."""
+        return None
+
     @abstractmethod
     def first(self) -> Batch:
         """The first batch, which stays in the data."""
@@ -84,7 +91,7 @@ class Source(ABC):
 
     @abstractmethod
     def check_with(self, check: Check) -> None:
-        """Run a check over the labels: now if they are at hand, else as they arrive."""
+        """Run a check over the labels that are at hand. Blocks bring any others as `unchecked`."""
 
     @abstractmethod
     def position(self) -> Position:

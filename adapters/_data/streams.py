@@ -14,7 +14,7 @@ from adapters._core.inputs import Batch, as_batch
 from adapters._core.trees import nbytes
 from adapters._data.convert import Layout, convert, narrow
 from adapters._data.source import Block, Check, Position, Source, capacity
-from adapters._data.weights import check_weights, with_class_weight
+from adapters._data.weights import ClassWeights, check_weights, with_class_weight
 
 _FILL_SECONDS = 0.05
 """A slow stream hands over a block that is not full, rather than keep the device waiting."""
@@ -33,14 +33,14 @@ class StreamSource(Source):
         data: Any,
         layout: Layout,
         *,
-        class_weight: Mapping[int, float] | None = None,
+        class_weight: ClassWeights | None = None,
         inputs_only: bool = False,
     ) -> None:
         self._data, self._layout = data, layout
         self._class_weight, self._inputs_only = class_weight, inputs_only
         self.one_shot = isinstance(data, Iterator)
         self.steps = _length(data)
-        self._check: Check | None = None
+        self._had_rows = False
         self._iterator: Any = None
         self._ahead: list[Any] = []
         self._start_state: Position = {}
@@ -50,11 +50,14 @@ class StreamSource(Source):
     def first(self) -> Batch:
         if self._iterator is None:
             self._open()
-        if not self._ahead:
-            self._ahead = list(itertools.islice(self._iterator, 1))
-        if not self._ahead:
-            raise self._empty()
-        return self._prepare(jax.tree.map(np.array, self._convert(self._ahead[0])))
+        while True:
+            self._ahead = self._ahead or list(itertools.islice(self._iterator, 1))
+            if not self._ahead:
+                raise self._empty()
+            batch = self._convert(self._ahead[0])
+            if len(jax.tree.leaves(batch)[0]):
+                return self._prepare(jax.tree.map(np.array, batch))
+            self._skip(1)
 
     def blocks(self, limit: int | None, step: int = 0) -> Iterator[Block]:
         stack, count = None, 0
@@ -75,13 +78,14 @@ class StreamSource(Source):
                         yield self._finish(full)
                     continue
                 leaves, kind = self._flatten(batch)
-                self._offset, count = self._offset + 1, count + 1
-                if leaves is None:
-                    continue
+                self._offset += 1
                 if stack is not None and stack.kind != kind:
                     full, stack = stack, None
                     position = full.position | {"offset": self._offset - 1}
                     yield self._finish(full)
+                if leaves is None:  # A batch without rows is no step.
+                    continue
+                count, self._had_rows = count + 1, True
                 if stack is None:
                     assert position is not None
                     stack = _Stack(
@@ -98,7 +102,6 @@ class StreamSource(Source):
             yield self._finish(stack)
 
     def check_with(self, check: Check) -> None:
-        self._check = check
         check(self.first())
 
     def position(self) -> Position:
@@ -132,7 +135,8 @@ class StreamSource(Source):
             self._iterator.set_state(base64.b64decode(state) if position["encoded"] else state)
             self._ahead, self._offset = [], position["state_offset"]
         wanted = position["offset"] - self._offset
-        if self._skip(wanted) < wanted:
+        self._had_rows = position["offset"] > 0
+        if self._skip(max(wanted, 0)) < wanted:
             raise ValueError(
                 f"The checkpoint stands at batch {position['offset']} of the stream, but this one "
                 f"ends after {self._offset}. Resume with the same data or a new checkpoint_dir."
@@ -147,7 +151,7 @@ class StreamSource(Source):
 
     def _next_pass(self) -> None:
         self._iterator, self._ahead = None, []
-        self._passes, self._offset = self._passes + 1, 0
+        self._passes, self._offset, self._had_rows = self._passes + 1, 0, False
 
     def _open(self) -> None:
         data = self._data() if is_factory(self._data) else self._data
@@ -178,7 +182,7 @@ class StreamSource(Source):
         return skipped
 
     def _end_pass(self, missing: int) -> None:
-        if self._offset == 0:
+        if not self._had_rows:
             raise self._empty()
         if self.one_shot and missing:
             raise ValueError(
@@ -190,7 +194,7 @@ class StreamSource(Source):
 
     def _empty(self) -> ValueError:
         return ValueError(
-            "The data is empty: the stream gave no batch. If it is a generator that was already "
+            "The data is empty: it gave no batch with rows. If it is a generator that was "
             "used up, pass a function that returns a new one each time."
         )
 
@@ -218,16 +222,15 @@ class StreamSource(Source):
         return narrow(with_class_weight(batch, self._class_weight))
 
     def _finish(self, stack: "_Stack") -> Block:
-        """Check a block's rows all at once, which costs a step next to nothing."""
+        """Convert a block's rows all at once, which costs a step next to nothing."""
         length, rows = stack.buffers[0].shape[:2]
         for buffer in stack.buffers if self._class_weight else ():
             buffer[stack.steps :] = buffer[0]  # Zeros would not pass for one-hot labels.
         merged = [buffer.reshape(length * rows, *buffer.shape[2:]) for buffer in stack.buffers]
         batch = self._prepare(jax.tree.unflatten(stack.kind[0], merged))
-        if self._check is not None:
-            self._check(jax.tree.map(lambda leaf: leaf[: stack.steps * rows], batch))
+        unchecked = jax.tree.map(lambda leaf: leaf[: stack.steps * rows], batch._replace(x=None))
         data = jax.tree.map(lambda leaf: leaf.reshape(length, rows, *leaf.shape[1:]), batch)
-        return Block(data, None, stack.steps, stack.position)
+        return Block(data, None, stack.steps, stack.position, unchecked)
 
 
 class _Stack:

@@ -1,8 +1,9 @@
 """A folder of numbered checkpoints that one run owns."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -77,12 +78,22 @@ class CheckpointFolder:
             )
         return None
 
-    def write(self, arrays: Mapping[str, Any], meta: dict[str, Any]) -> None:
+    def peek(self) -> dict[str, Any]:
+        """Return the newest readable `meta`, or nothing. Needs no lock, and reads no array."""
+        for name in self._checkpoints() if self.directory.is_dir() else ():
+            with contextlib.suppress(ValueError, OSError):
+                return Saved(self.directory / name).meta
+        return {}
+
+    def write(
+        self, arrays: Mapping[str, Any], meta: dict[str, Any], infinite: Collection[str] = ()
+    ) -> None:
         """Start writing the next checkpoint, once the one before is done.
 
         Args:
             arrays: As for `save`. JAX arrays among them must not be donated afterwards.
             meta: As for `save`.
+            infinite: Names of weights that rightly hold infinities, such as an attention mask.
         """
         if self._writer is None:
             raise RuntimeError("Write checkpoints inside `with CheckpointFolder(...) as folder:`.")
@@ -90,13 +101,13 @@ class CheckpointFolder:
         copies = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays.items()}
         snapshot = Snapshot(copies, meta)
         if processes.several():
-            if warning := self._write(snapshot, list(arrays)):
+            if warning := self._write(snapshot, list(arrays), infinite):
                 warn(warning)
             return
         if any((self.directory / n).is_dir() for n in self._checkpoints() if n not in self._whole):
             # Verifying a folder computes on the devices, which only this thread may do.
             self._surplus(self._keep - 1)
-        self._pending = self._writer.submit(self._write, snapshot, list(arrays))
+        self._pending = self._writer.submit(self._write, snapshot, list(arrays), infinite)
 
     def wait(self) -> None:
         """Wait for the write in flight, and raise its error if it failed."""
@@ -120,7 +131,7 @@ class CheckpointFolder:
         if not self._lock.enforced:
             warn(f"'{self.directory}' cannot be locked. Make sure that no other run uses it.")
 
-    def _write(self, snapshot: Snapshot, names: list[str]) -> str | None:
+    def _write(self, snapshot: Snapshot, names: list[str], infinite: Collection[str]) -> str | None:
         """Write and prune, or return the reason not to."""
 
         def nonfinite() -> list[str]:
@@ -129,7 +140,7 @@ class CheckpointFolder:
                 for name in names
                 for group, allowed in _ALLOW_INFINITY.items()
                 if name.startswith(f"{group}/")
-                and snapshot.holds_nonfinite(name, allow_infinity=allowed)
+                and snapshot.holds_nonfinite(name, allow_infinity=allowed or name in infinite)
             ]
 
         if spoiled := processes.on_first(nonfinite):

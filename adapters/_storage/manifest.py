@@ -112,7 +112,7 @@ def decode(file: Container) -> tuple[dict[str, Entry], dict[str, Any]]:
     if newer:
         raise ValueError(
             f"'{file.path}' has format version {manifest['version']}, and this release reads up "
-            f"to version {VERSION}. Upgrade with: pip install --upgrade jax-adapters"
+            f"to version {VERSION}. To open it, upgrade jax-adapters."
         )
     if file.metadata.get(_CHECKSUM) != crc(text.encode(errors="replace")):
         raise damaged(file.path, "its manifest does not match its checksum")

@@ -12,7 +12,7 @@ from adapters._core.errors import warn
 from adapters._core.inputs import Batch
 from adapters._core.jaxprs import inner_jaxprs
 from adapters._core.paths import by_path
-from adapters._training.objective import pick
+from adapters._training.pairing import pick
 from adapters._training.steps import Step
 from adapters._training.tally import Scored
 

@@ -42,9 +42,9 @@ def complete(
     trainer: Trainer, old: TrainState, new: TrainState, logs: Mapping[str, Any], record: Record
 ) -> tuple[TrainState, jax.Array]:
     """Do whatever the subclass left undone: freeze, average, count, and guard. Say if it stands."""
-    if _untouched(new, old, "ema_params"):
+    if not record.guarded and _untouched(new, old, "ema_params"):
         new = ema.update(new, trainer._ema, old.step)
-    if new.step is old.step:
+    if not record.guarded and new.step is old.step:
         new = new.replace(step=old.step + 1)
     frozen = by_path(old.params).keys() - trainer._freeze.trainable(old.params)
     new = new.replace(
@@ -53,8 +53,7 @@ def complete(
     )
     new = cast_like(new, old)
     losses = [value for key, value in logs.items() if "loss" in key] or list(logs.values())
-    # The standard step has already guarded the losses that it reported.
-    if own := [value for value in losses if id(value) not in record.sources]:
+    if own := [value for value in losses if not any(value is done for done in record.guarded)]:
         kept = old.replace(step=new.step) if trainer._skips else old
         new = select(all_finite(own), new, kept)
     return new, all_finite(losses)

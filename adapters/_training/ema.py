@@ -41,8 +41,9 @@ def update(state: TrainState, decay: Decay, step: jax.Array) -> TrainState:
     def one(average: jax.Array, param: jax.Array) -> jax.Array:
         if not jnp.issubdtype(param.dtype, jnp.inexact):
             return param
-        # In this form, the average of a frozen weight keeps its bits.
-        return (average + rate * (param - average)).astype(average.dtype)
+        # A frozen weight keeps its bits, even an infinite one such as an attention mask.
+        moved = jnp.where(param == average, average, average + rate * (param - average))
+        return moved.astype(average.dtype)
 
     return state.replace(ema_params=jax.tree.map(one, state.ema_params, state.params))
 

@@ -9,8 +9,9 @@ import numpy as np
 from adapters._core.errors import warn
 from adapters._core.inputs import Batch, input_names
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.trees import all_finite, shapes_of
-from adapters._data.convert import Layout
+from adapters._core.trees import all_finite, is_float, shapes_of
+from adapters._data.arrays import take
+from adapters._data.convert import Layout, narrow
 from adapters._data.source import Source
 from adapters._training import accumulate, checks, learning_rate, together
 from adapters._training.holder import Holder
@@ -23,7 +24,7 @@ from adapters._training.trainer import Trainer
 S = TypeVar("S", bound=Step)
 
 _MANY_SHAPES = 16
-_all_finite = jax.jit(all_finite)
+_each_finite = jax.jit(lambda arrays: [all_finite(array) for array in arrays])
 
 
 class Engine:
@@ -40,6 +41,8 @@ class Engine:
         self.columns: dict[str, list[str]] = {}
         self.directions: dict[str, bool | None] = {}
         """For each log key seen so far, whether higher is better."""
+        self.born_infinite: set[str] = set()
+        """Params that were not finite from the start, such as an attention mask."""
         self._patterns = patterns
         self._flush: Any = None
         self._rates: dict[str, str] | None = None
@@ -107,6 +110,7 @@ class Engine:
             state = jax.tree.map(jax.numpy.asarray, state)
         if self._holder is None:
             self._holder, self.sample = Holder(state), sample
+            self.born_infinite = self._nonfinite_params()
             self.array_types = np.ndarray, type(state.step)
         else:
             before = self._holder.structure, shapes_of(self._holder.leaves)
@@ -188,12 +192,14 @@ class Engine:
                 holder.set(self._flush(holder.view()))
 
     def params_are_finite(self) -> bool:
-        """Whether no weight is a NaN or an infinity."""
-        with self.holder.lock:
-            params = self.holder.arrays("params")
-            if self.settings.placement is None and jax.default_backend() == "cpu":
-                return all(np.isfinite(leaf).all() for leaf in params)  # With nothing to compile.
-            return bool(_all_finite(params))
+        """Whether training has put no NaN or infinity in the weights."""
+        return self._nonfinite_params() <= self.born_infinite
+
+    def output_rank(self, batch: Batch) -> int | None:
+        """How many axes the module's output has for this batch, if it is one array."""
+        inputs = Batch(shapes_of(narrow(take(Batch(batch.x), slice(2)))).x)
+        preds = jax.eval_shape(self.trainer.predict_step, self.abstract_state(inputs), inputs)
+        return getattr(preds, "ndim", None)
 
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
@@ -210,6 +216,17 @@ class Engine:
             old = by_path(state)
             new = {path: np.asarray(rate, old[path].dtype) for path, rate in changes.items()}
             self.adopt(replace_by_path(state, new))
+
+    def _nonfinite_params(self) -> set[str]:
+        holder = self.holder
+        with holder.lock:
+            paths = [path for path in holder.index if path.partition("/")[0] == "params"]
+            params = [holder.leaves[holder.index[path]] for path in paths]
+            if self.settings.placement is None and jax.default_backend() == "cpu":
+                finite = [not is_float(a) or np.isfinite(a).all() for a in params]  # No compiling.
+            else:
+                finite = jax.device_get(_each_finite(params))
+        return {path for path, sound in zip(paths, finite, strict=True) if not sound}
 
     def _forget(self) -> None:
         self._steps: dict[Any, Any] = {}

@@ -42,6 +42,8 @@ class Epoch:
         self._engine, self._source = engine, source
         self._callbacks, self._progress = callbacks, progress
         self._hooked = callbacks.wants_batches(self.kind)
+        if engine.several_processes:  # A hook in one process cuts the calls of all.
+            self._hooked = bool(together.gather(self._hooked).any())
         self._last: tuple[Block, int] | None = None
         self._start_position = source.position()
         self._step: Any = None
@@ -103,6 +105,8 @@ class Epoch:
         step = self._step = engine.step(self.step_type, block.data, leading, block.rows)
         if step.shapes is None:
             step.rehearse(engine.holder, block.batch(0))
+        if block.unchecked is not None:
+            checks.check_labels(step.shapes.scored, block.unchecked)
         # Processes must cut their calls alike, so they cannot each watch a clock.
         paced = engine.settings.steps_per_execution == "auto" and not several
         most = min(most, getattr(step, "most_steps", most))

@@ -131,7 +131,7 @@ class Fit:
         at, schedule = self._at, self._schedule
         if not epoch.done:
             at.first_step = self._engine.holder.number("step")
-        self._callbacks.call("on_epoch_begin", at.epoch, {})
+        self._begin_epoch()
         self._progress.start(at.epoch, schedule.steps_per_epoch or self._train.steps, epoch.done)
         self._train_through(epoch)
         logs = epoch.logs()
@@ -154,12 +154,20 @@ class Fit:
         self._save(epoch, finished=True)
         return logs
 
+    def _begin_epoch(self) -> None:
+        """In an epoch that is resumed, what the hook does to the model was already done."""
+        holder, begun, self._at.begun = self._engine.holder, self._at.begun, False
+        saved, structure = holder.lend() if begun else None, holder.structure
+        self._callbacks.call("on_epoch_begin", self._at.epoch, {})
+        if saved is not None and structure == holder.structure:
+            self._engine.adopt(saved)
+
     def _train_through(self, epoch: TrainEpoch) -> None:
         at, limit, every = self._at, self._schedule.steps_per_epoch, self._schedule.checkpoint_every
         before = at.batches - epoch.done
         if every:
             epoch.room = every - at.batches % every
-        calls = epoch.calls(limit and limit - epoch.done, at.first_step + epoch.done)
+        calls = epoch.calls(limit and max(limit - epoch.done, 0), at.first_step + epoch.done)
         with contextlib.closing(calls):
             for _ in calls:
                 moved, at.batches = at.batches != before + epoch.done, before + epoch.done
@@ -203,7 +211,7 @@ class Fit:
             return
         at = dataclasses.replace(self._at, callbacks=self._callbacks.get_state())
         epoch.settle()
-        at.position = epoch.position()
+        at.position, at.begun = epoch.position(), not finished
         if finished:
             self._should_stop()  # The processes must agree on what a callback just decided.
             if self._schedule.steps_per_epoch is None:
@@ -212,6 +220,7 @@ class Fit:
         elif epoch.done:
             at.done, at.keys = epoch.done, epoch.keys()
             at.totals = [np.array(leaf) for leaf in jax.tree.leaves(epoch.totals)]
+        at.fingerprint = self._train.fingerprint
         at.stopped_within = self._schedule.epochs if self._model.stop_training else None
         resume.write(self._folder, self._engine, at)
 
@@ -233,6 +242,11 @@ class Fit:
             saving.restore(self._engine, saved)
         except ValueError as error:
             raise resume.refusal(folder, str(error)) from None
+        if jax.process_index() == 0 and at.fingerprint not in (None, self._train.fingerprint):
+            warn(
+                f"fit resumes from '{folder.directory}', which was trained on other data. "
+                "If this is a new run, such as another fold, give it a checkpoint_dir of its own."
+            )
         self._at = dataclasses.replace(at, done=0, keys=[], totals=[])
         self._model.stop_training = stopped
         self._params["resumed"] = True

@@ -62,10 +62,6 @@ class Holder:
         with self.lock:
             return np.array(self.leaves[self.index[path]]).tolist()
 
-    def arrays(self, field: str) -> list[Any]:
-        """The leaves of one field, for use before the next step."""
-        return [self.leaves[i] for i in jax.tree.leaves(getattr(self._positions, field))]
-
     def private(self) -> list[Any]:
         """The leaves, none of which anyone else can see."""
         if self._shared:

@@ -11,6 +11,7 @@ from adapters._core.inputs import Batch
 from adapters._data import choose
 from adapters._data.convert import Layout, narrow_array
 from adapters._data.source import Source
+from adapters._data.weights import ClassWeights
 from adapters._training.engine import Engine
 from adapters._training.epochs import Epoch, PredictEpoch, TestEpoch, TrainEpoch
 from adapters._training.signals import Interrupts
@@ -27,6 +28,11 @@ def open_source(
     options.setdefault("may_reside", engine.settings.placement is None)
     processes = jax.process_count() if engine.several_processes else 1
     return choose.open_source(data, layout, batch_size, processes=processes, **options)
+
+
+def class_weights(engine: Engine, by_class: Any) -> ClassWeights | None:
+    """What a source needs for `class_weight`."""
+    return None if by_class is None else ClassWeights(by_class, engine.output_rank)
 
 
 def evaluate(
@@ -95,7 +101,9 @@ def on_batch(
     engine: Engine, data: Batch, layout: Layout, training: bool, class_weight: Any = None
 ) -> dict[str, Any]:
     """Train or test on exactly these rows, and return their logs."""
-    source = choose.open_source(iter([data]), layout, None, class_weight=class_weight)
+    source = choose.open_source(
+        iter([data]), layout, None, class_weight=class_weights(engine, class_weight)
+    )
     source.prefetched = False
     engine.prepare(TrainStep if training else TestStep, source, layout)
     kind = TrainEpoch if training else TestEpoch

@@ -27,10 +27,13 @@ class Bookmark:
     """How many of those belong to this epoch."""
     first_step: int = 0
     """The step at which this epoch began, on which its shuffle depends."""
+    begun: bool = False
+    """Whether the state already shows what `on_epoch_begin` did to it."""
     keys: list[str] = dataclasses.field(default_factory=list)
     totals: list[Any] = dataclasses.field(default_factory=list)
     position: Any = None
     validation_position: Any = None
+    fingerprint: int | None = None
     callbacks: dict[str, Any] = dataclasses.field(default_factory=dict)
     stopped_within: int | None = None
     """The `epochs` of a run that a callback ended."""
@@ -43,7 +46,15 @@ def write(folder: _storage.CheckpointFolder, engine: Engine, bookmark: Bookmark)
     for name in _POSITIONS:
         fields[name] = processes.gather(fields[name])
     run, more = _storage.pack(fields, "run")
-    folder.write(arrays | more, meta | {"run": run, "identity": _identity(engine)})
+    infinite = {prefix + path for path in engine.born_infinite for prefix in ("", "ema_")}
+    folder.write(arrays | more, meta | {"run": run, "identity": _identity(engine)}, infinite)
+
+
+def saved_columns(directory: Any) -> dict[str, list[str]]:
+    """The order in which the run in this folder reads data frames; needed before the data is."""
+    return (
+        {} if directory is None else _storage.CheckpointFolder(directory).peek().get("columns", {})
+    )
 
 
 def read(folder: _storage.CheckpointFolder, engine: Engine, saved: _storage.Saved) -> Bookmark:

@@ -53,6 +53,8 @@ class Record:
 
     sources: dict[int, tuple[Any, Reading, int]] = dataclasses.field(default_factory=dict)
     scored: dict[Scored, None] = dataclasses.field(default_factory=dict)
+    guarded: list[Any] = dataclasses.field(default_factory=list)
+    """The logs of the standard training step, which guards, counts and averages for itself."""
     preds: Any = None
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
 
@@ -80,7 +82,7 @@ def note_scored(scorer: Scorer, output: str | None, y_pred: Any) -> None:
         _current.record.scored[Scored(scorer, output, shapes_of(y_pred))] = None
 
 
-def report(readings: Mapping[str, Reading], preds: Any) -> dict[str, jax.Array]:
+def report(readings: Mapping[str, Reading], preds: Any, guarded: bool) -> dict[str, jax.Array]:
     """The logs of one batch."""
     logs = {}
     record = _current.record
@@ -92,6 +94,8 @@ def report(readings: Mapping[str, Reading], preds: Any) -> dict[str, jax.Array]:
         for position, (key, value) in enumerate(values.items()):
             logs[key] = jnp.array(value)  # A new object, even if two metrics give the same one.
             record.sources[id(logs[key])] = logs[key], reading, position
+    if guarded:
+        record.guarded += logs.values()
     return logs
 
 

@@ -106,7 +106,7 @@ class Trainer:
         if state.pending is None:
             return state
         # A batch that is only fit for predicting cannot show the terms; `fit` makes room later.
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(Exception):
             state = self._with_room(state, self._groups_for(state, batch))
         return state
 
@@ -234,7 +234,7 @@ class Trainer:
             raise ValueError(
                 "There is nothing to evaluate. Pass Model(..., loss=..., metrics=...)."
             )
-        return tally.report(readings, outcome.preds)
+        return tally.report(readings, outcome.preds, guarded=training)
 
     def _gradients(self, state: TrainState, batch: Batch) -> tuple[dict[str, Any], _Outcome]:
         """The gradient of the loss, or of each group of its terms when they are accumulated."""

@@ -23,6 +23,8 @@ def assign(engine: Engine, **fields: Any) -> None:
             new[name] = cast_like(conform(name, given, old), old)
         if "params" in new and state.ema_params is not None:
             new.setdefault("ema_params", ema.start(new["params"]))
+        if "params" in new:  # Gradients that were gathered for the old ones do not apply.
+            new["pending"] = jax.tree.map(jax.numpy.zeros_like, state.pending)
         engine.adopt(state.replace(**new))
 
 
@@ -38,10 +40,18 @@ def read_file(
     return new, report
 
 
-def build_like(engine: Engine, path: Any) -> None:
-    """Build from the input shapes that one of our own saves records. Other files have none."""
-    with contextlib.suppress(ValueError):
-        sample = saving.saved_sample(_storage.open_saved(path))
+def own_save(path: Any) -> _storage.Saved | None:
+    """The save at this path, or None if it is some other file."""
+    try:
+        return _storage.open_saved(path)
+    except ValueError:
+        return None
+
+
+def build_like(engine: Engine, saved: _storage.Saved) -> None:
+    """Build from the input shapes that a save records, if this module can take them."""
+    with contextlib.suppress(ValueError, TypeError):
+        sample = saving.saved_sample(saved)
         engine.build(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), sample))
 
 

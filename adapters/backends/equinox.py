@@ -177,14 +177,19 @@ class EquinoxAdapter(Adapter):
                 out, changed = call(key, *eqx.combine(row, shared))
             return out, extras, changed
 
-        keys = jax.random.split(key, len(jax.tree.leaves(rows)[0]))
+        keys = jax.random.split(key, (jax.tree.leaves(rows)[0].shape[0],))
         try:
             out, extras, changed = jax.vmap(one, out_axes=(0, 0, None), axis_name=axis)(keys, rows)
-        except ValueError as error:
+        except (ValueError, TypeError, IndexError) as error:
             if "out_axes" in str(error):
                 error.add_note(
                     f"If the state of {self._label} differs from row to row, average it with "
                     f"jax.lax.pmean(value, {axis!r}), or write the module for a whole batch and "
+                    "pass adapters.EquinoxAdapter(module, batched=True)."
+                )
+            else:
+                error.add_note(
+                    f"{self._label} is called on one row at a time. If it takes a whole batch, "
                     "pass adapters.EquinoxAdapter(module, batched=True)."
                 )
             raise

@@ -4,7 +4,7 @@ import os
 import string
 from typing import Any
 
-from adapters._core.errors import check_count, listing, suggestion
+from adapters._core.errors import check_count, listing, suggestion, warn
 from adapters.callbacks._base import Logs
 from adapters.callbacks._console import say
 from adapters.callbacks._monitor import Monitoring, check_number
@@ -88,6 +88,8 @@ class ModelCheckpoint(Monitoring):
                 return
             reason = f": {self.monitor} is at its best, {best:.5g}"
         path = self._path(logs | position)
+        if not self.model._params_are_finite():
+            return warn(f"The weights are not finite, so they were not saved to {path!r}.")
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         if self.save_weights_only:
             self.model._save_weights(path)

@@ -36,11 +36,12 @@ def test_every_container_trains_alike(tmp_path):
 
 
 @FRAMES
-def test_columns_are_bound_by_name_even_after_a_load(frame, tmp_path):
+@pytest.mark.parametrize("load", ["load", "load_weights"])
+def test_columns_are_bound_by_name_even_after_a_load(frame, load, tmp_path):
     model, loaded = linear(), linear()
     model.fit(frame(COLUMNS), T, verbose=0)
     model.save(tmp_path / "f")
-    loaded.load(tmp_path / "f")
+    getattr(loaded, load)(tmp_path / "f")
     shuffled = frame({"note": ["text"] * 40} | {name: COLUMNS[name] for name in "dbac"})
     assert same_bits(loaded.predict(shuffled), model.predict(X))
     with pytest.raises(ValueError, match="lacks the column 'c'"):

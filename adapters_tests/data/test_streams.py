@@ -141,3 +141,20 @@ def test_a_generator_may_call_the_model_that_it_feeds():
             yield X[:8], model.predict(X[:8])
 
     assert model.fit(self_labelled, verbose=0).history["loss"] == pytest.approx([0], abs=1e-10)
+
+
+def test_each_batch_is_checked_against_its_own_number_of_classes():
+    few, many = (np.zeros((2, 3)), np.array([0, 2])), (np.zeros((2, 8)), np.array([6, 1]))
+    logs = identity("crossentropy").evaluate([few, many], verbose=0)
+    assert logs["loss"] == pytest.approx(np.log([3, 8]).mean())
+    with pytest.raises(ValueError, match="label 6"):
+        identity("crossentropy").evaluate([many, (few[0], many[1])], verbose=0)
+
+
+def test_data_that_runs_out_or_has_no_rows_is_an_error():
+    with pytest.raises(ValueError, match="ran out"):
+        recorder().fit(X, epochs=2, validation_data=numbered(2), validation_steps=2, verbose=0)
+    with pytest.raises(ValueError, match="empty"):
+        linear().train_on_batch(X[:0], T[:0])
+    with pytest.raises(ValueError, match="empty"):
+        linear().predict(iter([X[:0]]))

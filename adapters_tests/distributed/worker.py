@@ -64,7 +64,9 @@ def main(address, index, folder, job):
             if index == 1 and (job, model.step) in (("kill", 7), ("terminate", 9)):
                 os.kill(os.getpid(), signal.SIGKILL if job == "kill" else signal.SIGTERM)
 
-    hooks = [adapters.callbacks.CSVLogger(folder / "log.csv")] + [Fate()] * (job != "finish")
+    hooks = [adapters.callbacks.CSVLogger(folder / "log.csv")] + [Fate()] * (
+        index == 1
+    )  # A batch hook in one process alone.
     history = model.fit(
         x,
         y,

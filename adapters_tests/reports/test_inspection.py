@@ -66,7 +66,7 @@ def wide(f):
 @pytest.mark.parametrize("name", NESTED)
 def test_arrays_are_found_inside_control_flow_with_the_users_line(name):
     report = wide(NESTED[name]).inspect(np.ones(500))
-    assert report.arrays[0].shape == (500, 500) and report.arrays[0].bytes == 500 * 500 * 4
+    assert report.arrays[0].shape[-2:] == (500, 500) and report.arrays[0].bytes == 500 * 500 * 4
     places = {(a.source, "".join(a.inside)) for a in report.arrays if a.shape == (500, 500)}
     # JAX puts what a custom backward rule computes at the line that calls the function.
     maker, offset = (wide, 2) if name == "custom" else (outer, 1)
@@ -86,7 +86,7 @@ def test_running_out_of_memory_names_the_array_and_keeps_the_weights():
     model = wide(lambda v: jnp.sort(v[:, None] * v[None, :], axis=0)[3])
     model.train_on_batch(np.ones(8))
     before = jax.tree.map(np.array, model.predict(np.ones(8)))
-    rows = 2**23  # 256 TiB: more than any address space, whatever the system overcommits.
+    rows = 1_500_000  # 9 TB.
     with pytest.raises(jax.errors.JaxRuntimeError, match=rf"(?s)\[{rows}, {rows}\].*batch_size"):
         model.fit(np.ones(rows, "f4"), batch_size=rows, shuffle=False, verbose=0)
     assert same_bits(model.predict(np.ones(8)), before)

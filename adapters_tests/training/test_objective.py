@@ -52,6 +52,32 @@ def test_a_list_pairs_with_a_tuple_and_one_loss_serves_all():
     assert logs["loss"] == pytest.approx(MSE_A + MSE_B, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("loss", "metrics", "expected"),
+    [
+        ({1: "mae", "output_0": "mse"}, None, {"loss": MSE_A + MAE_B}),
+        ({"0": "mse"}, None, {"loss": MSE_A}),
+        ([None, "mse"], [["mae"], None], {"loss": MSE_B, "output_0_mae": MAE_A}),
+        (["mae", None], [[], ["mae", "mse"]], {"loss": MAE_A, "output_1_mse": MSE_B}),
+    ],
+)
+def test_keys_gaps_and_nested_lists_choose_among_a_tuple(loss, metrics, expected):
+    logs = two_outputs(lambda *parts: parts, loss, metrics).evaluate(X, (ZERO, ZERO), verbose=0)
+    assert {key: logs[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+    assert "output_0_mse" not in logs
+
+
+def test_an_optimizer_in_the_place_of_the_metrics_is_named():
+    with pytest.raises(TypeError, match="optimizer="):
+        identity("mse", optax.adam(0.1))
+
+
+def test_a_mode_flag_under_another_name_is_not_silently_left_alone():
+    assert adapters.Model(lambda x, is_train=True: x + is_train).predict(ZERO).max() == 0
+    with pytest.warns(UserWarning, match="'train_mode'.*Did you mean 'training'"):
+        adapters.Model(lambda x, train_mode=True: x).predict(ZERO)
+
+
 def test_a_function_gets_all_the_outputs():
     model = two_outputs(as_dict, lambda y_pred: y_pred["a"] * y_pred["b"])
     assert model.evaluate(X, verbose=0) == pytest.approx({"loss": (A * B).mean()}, abs=1e-6)
@@ -62,8 +88,10 @@ def test_a_function_gets_all_the_outputs():
     [
         ({"a": "mse", "bb": "mse"}, as_dict(ZERO, ZERO), None, "'bb'.*Did you mean 'b'"),
         ({"a": "mse", "b": "mse"}, {"a": ZERO}, None, "needs labels for the output 'b'"),
+        (["mse", "mae"], as_dict(ZERO, ZERO), None, "Pass a dict with those keys"),
         ("mse", ZERO, None, "has the outputs 'a', 'b'"),
         ("mse", as_dict(ZERO, ZERO), {"c": ZERO}, "sample_weight has the key 'c'"),
+        ("mse", as_dict(ZERO, ZERO), (ZERO, ZERO), "sample_weight has the key '0'"),
     ],
 )
 def test_outputs_that_do_not_pair_are_named(loss, y, weights, message):
@@ -104,3 +132,12 @@ def test_class_weight_is_a_weight_for_each_row():
     expected = trained(Y, sample_weight=np.array([3, 1, 0.5])[Y] * w)
     assert_close(trained(Y, class_weight=by_class, sample_weight=w), expected)
     assert_close(trained(jnp.eye(3)[Y], class_weight=by_class, sample_weight=w), expected)
+
+
+def test_class_weight_does_not_take_sequences_for_one_hot_rows():
+    logits, y = X[:3].reshape(2, 3, 2), np.array([[0, 1, 0], [1, 0, 0]])
+    model = adapters.Model(
+        lambda params, x: x * params, "crossentropy", None, optax.sgd(0.0), params=1.0
+    )
+    expected = model.test_on_batch(logits, y, sample_weight=1 + 8 * y)
+    assert model.train_on_batch(logits, y, class_weight={1: 9}) == pytest.approx(expected)

@@ -204,3 +204,34 @@ def test_reduce_on_plateau_is_given_the_loss():
     )
     model.fit(X, batch_size=10, verbose=0)
     assert_close(model.params["w"], np.full(4, 1 - (1 + 0.5 + 0.25 + 0.125)))
+
+
+def test_an_infinite_mask_among_the_params_is_no_fault(tmp_path):
+    model = adapters.Model(
+        lambda params, x: x @ params["w"] + params["mask"],
+        "crossentropy",
+        optimizer=optax.sgd(0.1),
+        params={"w": np.eye(4, dtype="f4"), "mask": np.array([0, 0, 0, -np.inf], "f4")},
+        freeze=(path for path in ["mask"]),
+        ema=0.5,
+    )
+    model.use_ema = False  # Reconfigures, and so reads `freeze` again.
+    model.fit(X, Y, checkpoint_dir=tmp_path, verbose=0)
+    assert model.ema_params["mask"].tolist() == [0, 0, 0, -np.inf]
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 1
+
+
+def test_new_params_drop_the_gradients_gathered_for_the_old():
+    model = linear(accumulate_steps=2)
+    model.train_on_batch(X, 1000 * T)
+    model.params = {"w": np.zeros(4)}
+    model.fit(X, 0 * T, verbose=0)
+    assert_close(model.params["w"], np.zeros(4), 0)
+
+
+def test_load_weights_brings_the_average_into_an_unbuilt_model(tmp_path):
+    model, other = linear(ema=0.9), linear(ema=0.9)
+    model.train_on_batch(X, T)
+    model.save(tmp_path / "f")
+    other.load_weights(tmp_path / "f")
+    assert same_bits((other.params, other.ema_params), (model.params, model.ema_params))

@@ -24,6 +24,7 @@ from adapters_tests.zoo import function
 
 CHILD = "adapters_tests.training.child"
 T = X[:, 0] * 2
+WITH_GAPS = [part for batch in batches(X, T, size=25) for part in ((X[:0], T[:0]), batch)]
 
 
 def test_kill_9_resumes_to_the_bits_of_an_unbroken_run(family, tmp_path):
@@ -132,6 +133,7 @@ class Counter:
         (reshuffling, "skipped ahead by 7 batches"),
         (lambda: reshuffling() | {"steps_per_epoch": 3}, "skipped ahead by 5 batches"),
         (lambda: {"x": itertools.cycle(batches(X, T, size=20)), "steps_per_epoch": 4}, "by 6"),
+        (lambda: {"x": WITH_GAPS, "steps_per_epoch": 3}, "skipped ahead"),
         (lambda: {"x": Counter(), "steps_per_epoch": 4}, "its iterator's own state"),
         (lambda: {"x": X, "y": T, "batch_size": 20, "steps_per_epoch": 4}, "epoch 2, batch 2"),
     ],
@@ -162,6 +164,12 @@ def test_a_finished_run_stays_finished_and_more_epochs_train_on(tmp_path):
         assert same_bits(run(5, checkpoint_dir=tmp_path), run(5))
 
 
+def test_a_folder_that_is_reused_for_other_data_warns(tmp_path):
+    linear().fit(X[:50], T[:50], checkpoint_dir=tmp_path, verbose=0)
+    with pytest.warns(UserWarning, match="trained on other data"):
+        linear().fit(X[50:], T[50:], checkpoint_dir=tmp_path, verbose=0)
+
+
 def test_a_folder_that_is_not_this_runs_is_refused_untouched(tmp_path):
     saving = {"checkpoint_dir": tmp_path, "verbose": 0}
     with pytest.raises(Crash):
@@ -178,3 +186,36 @@ def test_a_folder_that_is_not_this_runs_is_refused_untouched(tmp_path):
     intruder = LambdaCallback(on_epoch_end=lambda *_: linear().fit(X, T, **saving))
     with pytest.raises(RuntimeError, match="live run"):
         linear().fit(X, T, callbacks=[intruder], **saving)
+
+
+def test_a_resumed_run_reads_a_frame_as_the_first_one_did(tmp_path):
+    import pandas as pd  # Only the core's environment has it.
+
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    linear().fit(frame, T, checkpoint_dir=tmp_path, verbose=0)
+    resumed, unbroken = linear(), linear()
+    resumed.fit(frame[list("dcba")], T, epochs=2, checkpoint_dir=tmp_path, verbose=0)
+    unbroken.fit(frame, T, epochs=2, verbose=0)
+    assert same_bits(resumed.params, unbroken.params)
+
+
+def test_what_a_hook_does_at_an_epochs_start_is_done_once(tmp_path):
+    def run(*callbacks, **saving):
+        model = linear(optimizer=optax.inject_hyperparams(optax.sgd)(0.1))
+
+        def halve(epoch, logs):
+            model.learning_rate /= 2
+
+        model.fit(X, T, callbacks=[LambdaCallback(halve), *callbacks], **FIT, **saving)
+        return model.params, model.learning_rate
+
+    with pytest.raises(Crash):
+        run(CrashAt(1, 3), checkpoint_dir=tmp_path, checkpoint_every=1)
+    assert same_bits(run(checkpoint_dir=tmp_path), run())
+
+
+def test_fewer_steps_per_epoch_end_the_resumed_epoch(tmp_path):
+    saving, model = {"checkpoint_dir": tmp_path, "checkpoint_every": 1, "verbose": 0}, linear()
+    with pytest.raises(Crash):
+        linear().fit(Counter(), steps_per_epoch=8, callbacks=[CrashAt(0, 7)], **saving)
+    assert model.fit(Counter(), steps_per_epoch=3, **saving).epoch == [0] and model.step == 7

@@ -112,6 +112,17 @@ def test_a_failed_load_changes_nothing(tmp_path):
     assert same_bits(weights(model), before)
 
 
+def test_weights_that_are_not_finite_replace_no_good_ones(tmp_path):
+    def loss(params, step):  # Finite, but its second gradient is not.
+        return jnp.sqrt((params["w"] ** 2).sum() * (step == 0))
+
+    keep = adapters.callbacks.ModelCheckpoint(tmp_path / "kept")
+    with pytest.raises(adapters.NonFiniteError), pytest.warns(UserWarning, match="not finite"):
+        linear(loss).fit(X, epochs=3, callbacks=[keep], checkpoint_dir=tmp_path, verbose=0)
+    for path in (tmp_path / "kept", max(tmp_path.glob("checkpoint-*"))):
+        assert_close(safetensors.numpy.load_file(path)["params/w"], np.full(4, 0.95))
+
+
 def test_a_model_that_would_drop_a_part_of_the_file_refuses_it(tmp_path):
     model = classifier(function, ema=0.9, freeze="out")
     model.init(X)

@@ -119,3 +119,25 @@ def test_a_custom_step_that_cannot_work_is_told_why():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             model.fit(X, T, verbose=0)
+
+
+def test_a_custom_step_that_logs_with_test_step_is_guarded():
+    class Plain(adapters.Trainer):
+        def train_step(self, state, batch):
+            grads = jax.grad(lambda p: self.test_step(state.replace(params=p), batch)["loss"])
+            return self.apply_gradients(state, grads(state.params)), self.test_step(state, batch)
+
+    model = linear(trainer=Plain)
+    with pytest.raises(adapters.NonFiniteError, match="step 0"):
+        model.train_on_batch(X * np.nan, T)
+    assert_close(model.params["w"], np.ones(4), 0)
+
+
+def test_an_eager_subclass_counts_accumulated_updates_once():
+    class Same(adapters.Trainer):
+        def train_step(self, state, batch):
+            return super().train_step(state, batch)
+
+    model = linear(trainer=Same, accumulate_steps=2, run_eagerly=True)
+    model.fit(X, T, batch_size=10, verbose=0)
+    assert model.step == 2

@@ -7,6 +7,7 @@ run covers whatever is installed.
 
 import importlib.util
 import os
+import tempfile
 
 import pytest
 
@@ -27,6 +28,15 @@ def chosen(config):
         name for name, package in zoo.PACKAGES.items() if importlib.util.find_spec(package)
     ]
     return config.getoption("--backend") or installed
+
+
+def pytest_configure(config):
+    """Many tests compile the same small programs. Workers and child processes share the results."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="jax-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 def pytest_sessionstart(session):

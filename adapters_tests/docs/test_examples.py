@@ -20,7 +20,7 @@ def run(script):
 
 def test_the_main_example_trains_every_backend_to_95_percent():
     accuracies = [
-        float(figure) for figure in re.findall(r"\b[01]\.\d{3}\b", run("compare_backends.py"))
+        float(figure) for figure in re.findall(r"  [01]\.\d{3}\b", run("compare_backends.py"))
     ]
     assert len(accuracies) == len(list((ROOT / "examples" / "backends").glob("with_*.py")))
     assert min(accuracies) >= 0.95

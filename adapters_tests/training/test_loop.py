@@ -33,7 +33,7 @@ def test_import_loads_no_framework():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def test_any_chunking_gives_the_same_bits_and_eager_agrees():
+def test_any_chunking_gives_the_same_bits():
     def run(**options):
         model = classifier(function, 0.3, **options)
         history = model.fit(X, Y, batch_size=6, epochs=2, verbose=0).history
@@ -42,8 +42,16 @@ def test_any_chunking_gives_the_same_bits_and_eager_agrees():
     fused = run()
     for count in (1, 4):
         assert same_bits(run(steps_per_execution=count), fused)
-    assert_close(run(run_eagerly=True), fused)
     assert not same_bits(run(seed=1), fused)
+
+
+def test_eager_steps_agree_with_fused_ones():
+    def run(**options):
+        model = linear(metrics="mae", optimizer=optax.adam(0.1), ema=0.5, **options)
+        history = model.fit(X, T, batch_size=16, validation_data=(X[:8], T[:8]), verbose=0).history
+        return weights(model), history
+
+    assert_close(run(run_eagerly=True), run())
 
 
 def test_eager_steps_see_real_values():

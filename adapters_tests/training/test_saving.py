@@ -114,7 +114,7 @@ def test_a_failed_load_changes_nothing(tmp_path):
 
 def test_weights_that_are_not_finite_replace_no_good_ones(tmp_path):
     def loss(params, step):  # Finite, but its second gradient is not.
-        return jnp.sqrt((params["w"] ** 2).sum() * (step == 0))
+        return jnp.sqrt((params["w"] ** 2).sum() * (1 - step))
 
     keep = adapters.callbacks.ModelCheckpoint(tmp_path / "kept")
     with pytest.raises(adapters.NonFiniteError), pytest.warns(UserWarning, match="not finite"):

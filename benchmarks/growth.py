@@ -27,10 +27,7 @@ def startup(rounds: int) -> None:
         ["workload", "ours", "Keras", "ours / Keras"],
     )
     for name in WORKLOADS:
-        turns = [
-            [in_child("first_epoch", who, name) for who in ("ours", "keras")] for _ in range(3)
-        ]
-        ours, keras = np.median(turns, axis=0)
+        ours, keras = (in_child("first_epoch", who, name) for who in ("ours", "keras"))
         row([name, f"{ours:.2f}", f"{keras:.2f}", judged(ours / keras, 1)])
 
 

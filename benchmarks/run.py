@@ -34,6 +34,11 @@ def per_step(work: Workload, contestants: dict[str, loops.Train], rounds: int) -
     return {name: 1e6 * s / work.epochs / work.steps for name, s in race(runs, rounds).items()}
 
 
+def turns(name: str, rounds: int) -> int:
+    """The two workloads with short runs are the noisiest, and the cheapest to repeat."""
+    return rounds * (2 if name in ("tiny", "deep") else 1)
+
+
 def hand_written(work: Workload) -> dict[str, loops.Train]:
     return {"jit": loops.jit_loop(work), "scan": loops.scan(work), "scan x4": loops.scan(work, 4)}
 
@@ -49,7 +54,7 @@ def training(rounds: int) -> None:
         contestants = {"ours": loops.ours(work), **hand_written(work)}
         contestants |= {"Keras": loops.keras(work), "Keras x32": loops.keras(work, 32)}
         contestants |= {"nnx.jit": loops.nnx_jit(work), "filter_jit": loops.filter_jit(work)}
-        t = per_step(work, contestants, rounds)
+        t = per_step(work, contestants, turns(name, rounds))
         by_hand = judged(t["ours"] / min(t["jit"], t["scan"], t["scan x4"]), 1.15)
         over_keras = judged(t["Keras"] / t["ours"], at_least=OVER_KERAS.get(name, 1))
         row([name, *t.values(), by_hand, over_keras])
@@ -74,7 +79,7 @@ def backends(rounds: int) -> None:
     for name in ("tiny", "deep", "mlp"):
         work = WORKLOADS[name]()
         contestants = {key: loops.ours(work, getattr(networks, key)) for key in ["linen", *names]}
-        t = per_step(work, contestants, 3 * rounds)
+        t = per_step(work, contestants, turns(name, rounds))
         row([name, *(judged(t[key] / t["linen"], 1.1) for key in names)])
 
 
@@ -115,7 +120,7 @@ def extras(rounds: int) -> None:
                 "best": loops.jit_loop(work) if name == "cnn" else loops.scan(work),
             }
             with contextlib.redirect_stdout(Terminal(null)):
-                t = per_step(work, contestants, 3 * rounds)
+                t = per_step(work, contestants, turns(name, rounds))
         dressed, stream = (
             judged(t["dressed"] / t["plain"], 1.05),
             judged(t["stream"] / t["jit stream"], 1),

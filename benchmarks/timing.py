@@ -11,15 +11,16 @@ import numpy as np
 def race(contestants: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """Typical seconds of each contestant.
 
-    They take turns. Each time is divided by its round's geometric mean before the median is
-    taken, so that a machine whose speed drifts between rounds favours nobody.
+    They take turns, in a random order. Each time is divided by its round's geometric mean
+    before the median is taken, so that a machine whose speed drifts favours nobody.
     """
     times = np.empty((rounds + 1, len(contestants)))
+    runs, random = list(contestants.values()), np.random.default_rng(0)
     for round_ in times:
         gc.collect()
-        for place, run in enumerate(contestants.values()):
+        for place in random.permutation(len(runs)):  # Whoever goes first finds the caches cold.
             start = time.perf_counter()
-            run()
+            runs[place]()
             round_[place] = time.perf_counter() - start
     times = times[1:]  # The first round compiles.
     pace = np.exp(np.log(times).mean(axis=1, keepdims=True))

@@ -8,12 +8,20 @@ from pathlib import Path
 
 import nox
 
-nox.needs_version = ">=2025.2"
+nox.needs_version = ">=2026.10"
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
+nox.options.allow_parallel = True
+# The longest start first, so that `nox -j auto` keeps every core busy to the end.
+nox.options.sessions = [
+    *("newest", "core", "distributed", "examples"),
+    *("keras", "treex", "linen", "haiku", "nnx", "equinox", "types", "lint"),
+]
 
 # uv installs no bytecode, so without a cache of it every child process would import slowly.
 ENV = {"KERAS_BACKEND": "jax", "PYTHONDONTWRITEBYTECODE": None}
+# Compiling is most of a test's time. `core`, `examples` and `floors` keep the usual compiler.
+QUICK = ENV | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 EVERY_EXTRA = ".[examples,orbax,export,plot,tensorboard]"
 PYTEST = ["pytest", "pytest-xdist"]
 CORE_TEST_NEEDS = ["scikit-learn", "pandas", "polars", "tensorboard"]
@@ -37,10 +45,9 @@ def install(session: nox.Session, project: str, *others: str, treex: bool = Fals
         session.install(*TREEX)
 
 
-def pytest(session: nox.Session, *arguments: str) -> None:
-    session.run(
-        "pytest", "-q", "-n", "auto", "--maxprocesses=4", *arguments, *session.posargs, env=ENV
-    )
+def pytest(session: nox.Session, *arguments: str, env: dict[str, str | None] = ENV) -> None:
+    workers = [] if session.parallel else ["-n", "auto", "--maxprocesses=4"]
+    session.run("pytest", "-q", *workers, *arguments, *session.posargs, env=env)
 
 
 def newest_python() -> str:
@@ -57,7 +64,7 @@ def newest_python() -> str:
     return "3.13"
 
 
-@nox.session(default=False)
+@nox.session
 def demo(session: nox.Session) -> None:
     """The main example: one network in each framework, trained on the digits."""
     install(session, ".[examples]", treex=True)
@@ -90,7 +97,7 @@ def core(session: nox.Session) -> None:
 def backend_session(name: str, extra: str) -> None:
     def run(session: nox.Session) -> None:
         install(session, f".[{extra},export]", *PYTEST, treex=name == "treex")
-        pytest(session, f"--backend={name}")
+        pytest(session, f"--backend={name}", env=QUICK)
 
     run.__doc__ = f"The tests of {name}, with that framework alone."
     nox.session(name=name)(run)
@@ -104,14 +111,15 @@ for backend, backend_extra in EXTRA_OF.items():
 def newest(session: nox.Session) -> None:
     """The core and every backend, on the newest Python and JAX."""
     install(session, EVERY_EXTRA, "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
-    pytest(session, *EVERY_BACKEND)
+    pytest(session, *EVERY_BACKEND, env=QUICK)
+    pytest(session, "adapters_tests/docs/test_examples.py", "-k", "main_example")
 
 
 @nox.session
 def distributed(session: nox.Session) -> None:
     """Every backend on four simulated devices, and two real processes."""
     install(session, ".[examples,orbax,export]", *PYTEST, treex=True)
-    pytest(session, *EVERY_BACKEND, "adapters_tests/distributed")
+    pytest(session, *EVERY_BACKEND, "adapters_tests/distributed", env=QUICK)
 
 
 @nox.session
@@ -119,10 +127,10 @@ def examples(session: nox.Session) -> None:
     """The examples, the code in the docs, and the tests that mix frameworks."""
     install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, "ott-jax", "pillow", treex=True)
     pytest(session, *EVERY_BACKEND, "adapters_tests/docs")
-    pytest(session, *EVERY_BACKEND, "-m", "backend")
+    pytest(session, *EVERY_BACKEND, "-m", "backend", "adapters_tests/backends")
 
 
-@nox.session(default=False)
+@nox.session
 def loaders(session: nox.Session) -> None:
     """Grain and PyTorch loaders."""
     install(session, ".", *PYTEST, "grain", "pip")
@@ -130,7 +138,7 @@ def loaders(session: nox.Session) -> None:
     session.run("pytest", "-q", "--backend=core", "adapters_tests/loaders")
 
 
-@nox.session(default=False, reuse_venv=False)
+@nox.session(reuse_venv=False)
 def floors(session: nox.Session) -> None:
     """The tests, with the lowest versions that pyproject.toml allows."""
     install(session, EVERY_EXTRA, "--resolution", "lowest-direct", treex=True)
@@ -139,7 +147,7 @@ def floors(session: nox.Session) -> None:
     pytest(session, "--backend=core", "adapters_tests/distributed")
 
 
-@nox.session(default=False)
+@nox.session
 def package(session: nox.Session) -> None:
     """Install from a wheel and from git, with no extra and with each alone, and train."""
     root, uv = Path.cwd(), nox.virtualenv.UV
@@ -155,7 +163,7 @@ def package(session: nox.Session) -> None:
                 session.run(uv, *alone, "--with", wanted, script, extra or "none", external=True)
 
 
-@nox.session(default=False)
+@nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks. Name sections after `--`; add `-P 3.13` for the newest JAX."""
     install(session, ".[examples]", "mlxtend", treex=True)
@@ -164,7 +172,7 @@ def bench(session: nox.Session) -> None:
         session.run("python", "benchmarks/save_memory.py")
 
 
-@nox.session(default=False)
+@nox.session
 def docs(session: nox.Session) -> None:
     """Rewrite docs/api.md from the docstrings."""
     install(session, ".[haiku,equinox]")

@@ -7,6 +7,7 @@ run covers whatever is installed.
 
 import importlib.util
 import os
+import re
 import tempfile
 
 import pytest
@@ -55,12 +56,18 @@ def family(request):
     return zoo.load(request.param)
 
 
+def owner(path):
+    """A file called `test_linen.py` or `test_linen_*.py` belongs to linen, and so on."""
+    word = path.stem.partition("_")[2].partition("_")[0]
+    return word if word in zoo.PACKAGES else "core"
+
+
 def pytest_ignore_collect(collection_path, config):
-    """A file called `test_linen.py` or `test_linen_*.py` imports linen, and so on."""
-    words = collection_path.stem.split("_")
-    if words[0] == "test" and words[1] in zoo.PACKAGES and words[1] not in chosen(config):
-        return True
-    return None
+    """Leave out files with no chosen test, since what they import may not be installed."""
+    if not collection_path.match("test_*.py") or owner(collection_path) in chosen(config):
+        return None
+    shared = re.search(r"\(family\b|mark\.backend", collection_path.read_text(encoding="utf-8"))
+    return None if shared and owner(collection_path) == "core" else True
 
 
 def pytest_collection_modifyitems(config, items):
@@ -71,8 +78,7 @@ def pytest_collection_modifyitems(config, items):
             return bool(zoo.families(backends))
         if marker := item.get_closest_marker("backend"):
             return set(marker.args) <= backends
-        own = item.path.stem.split("_")[1]
-        return (own if own in zoo.PACKAGES else "core") in backends
+        return owner(item.path) in backends
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)

@@ -41,14 +41,6 @@ def weights(model):
     return jax.tree.leaves((model.params, model.states, model.ema_params))
 
 
-def assert_same(left, right):
-    def bits(leaf):
-        typed = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(leaf) if typed else leaf).tobytes()
-
-    assert list(map(bits, left)) == list(map(bits, right))
-
-
 class Crash(Callback):
     def __init__(self, epoch):
         self.epoch = epoch
@@ -56,18 +48,6 @@ class Crash(Callback):
     def on_epoch_end(self, epoch, logs=None):
         if epoch == self.epoch:
             raise RuntimeError("crash")
-
-
-def test_the_best_epoch_is_restored_without_an_early_stop(family):
-    x, y = np.linspace(-1, 2, 32, dtype="float32").reshape(8, 4), np.arange(8) % 3
-    loss = optax.softmax_cross_entropy_with_integer_labels
-    model = adapters.Model(family.classifier(), loss, optimizer=optax.sgd(0.1), ema=0.5)
-    seen = []
-    record = LambdaCallback(on_epoch_end=lambda *_: seen.append(weights(model)))
-    stopper = EarlyStopping(patience=5, restore_best_weights=True)
-    model.fit(x, y, epochs=3, verbose=0, callbacks=[scripted(3, 1, 2), record, stopper])
-    assert_same(weights(model), seen[1])
-    assert not np.array_equal(seen[1][0], seen[2][0])
 
 
 def test_line_history_csv_and_events_agree(tmp_path, capsys):

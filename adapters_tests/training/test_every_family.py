@@ -9,6 +9,7 @@ import pytest
 import adapters
 from adapters._core.jaxprs import equations
 from adapters._core.paths import by_path, matches
+from adapters.callbacks import EarlyStopping, LambdaCallback
 from adapters_tests.tools import (
     Crash,
     CrashAt,
@@ -121,6 +122,20 @@ def test_accumulating_gives_the_update_of_one_large_batch(family):
         return model.params
 
     assert_close(trained(32, accumulate_steps=4), trained(100), 1e-6)
+
+
+def test_the_best_epoch_is_restored_without_an_early_stop(family):
+    model, seen = classifier(family, ema=0.5), []
+
+    def record(epoch, logs):
+        logs["val_loss"] = [3, 1, 2][epoch]
+        seen.append(weights(model)[:3])
+
+    stopper = EarlyStopping(patience=5, restore_best_weights=True)
+    callbacks = [LambdaCallback(on_epoch_end=record), stopper]
+    model.fit(X, Y, batch_size=40, epochs=3, verbose=0, callbacks=callbacks)
+    assert same_bits(weights(model)[:3], seen[1])
+    assert not any(map(same_bits, seen[1], seen[2]))
 
 
 def traced_step(family, **options):

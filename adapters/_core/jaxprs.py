@@ -19,3 +19,13 @@ def equations(
         yield equation, outer
         for inner in inner_jaxprs(equation):
             yield from equations(inner, (*outer, equation))
+
+
+def without_dead_code(jaxpr: Any) -> Any:
+    """The program without the outermost operations that neither give a result nor have effects."""
+    needed, kept = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or any(id(result) in needed for result in equation.outvars):
+            needed.update(map(id, equation.invars))
+            kept.append(equation)
+    return jaxpr.replace(eqns=kept[::-1])

@@ -13,7 +13,7 @@ from adapters._core.trees import all_finite, is_float, shapes_of
 from adapters._data.arrays import take
 from adapters._data.convert import Layout, narrow
 from adapters._data.source import Source
-from adapters._training import accumulate, checks, learning_rate, together
+from adapters._training import accumulate, checks, learning_rate, once, together
 from adapters._training.holder import Holder
 from adapters._training.placement import put
 from adapters._training.state import TrainState
@@ -121,22 +121,9 @@ class Engine:
 
     def compute(self, f: Any, *arguments: Any) -> TrainState:
         """Run a function that makes a state, so that each array is born where it belongs."""
-        placement = self.settings.placement
         if self.settings.eager:
             return f(*jax.device_put(arguments))
-        closed, shapes = jax.make_jaxpr(f, return_shape=True)(*arguments)
-        # Weights that the module already has travel as arguments, not as compiled-in constants.
-        inputs = list(closed.consts), jax.tree.leaves(arguments)
-        shardings = None
-        if placement is not None:
-            shardings = jax.tree.leaves(placement.of_state(shapes))
-            inputs = jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs)
-        run = jax.jit(
-            lambda consts, leaves: jax.core.eval_jaxpr(closed.jaxpr, consts, *leaves),
-            out_shardings=shardings,
-            compiler_options={"xla_backend_optimization_level": 1},  # It runs only once.
-        )
-        return jax.tree.unflatten(jax.tree.structure(shapes), run(*inputs))
+        return once.run(f, arguments, self.settings.placement)
 
     @property
     def several_processes(self) -> bool:
@@ -284,10 +271,3 @@ class Engine:
 
 def _runs_standard_step(trainer: Trainer) -> bool:
     return type(trainer).train_step is Trainer.train_step or bool(trainer._objective.loss_names)
-
-
-def _free_to_move(mesh: Any, array: Any) -> Any:
-    """An array that is tied to other devices than the mesh's would make `jit` refuse."""
-    if getattr(array, "committed", False) and array.sharding.device_set != set(mesh.devices.flat):
-        return jax.device_get(array)
-    return array

@@ -1,0 +1,66 @@
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import adapters
+from adapters._core.jaxprs import without_dead_code
+from adapters_tests.tools import assert_close
+
+X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)
+
+
+def stack(depth):
+    def init(key, shape):
+        return shape, [jax.random.normal(k, (3, 3)) / 2 for k in jax.random.split(key, depth)]
+
+    def apply(params, x):
+        for w in params:
+            x = jnp.tanh(x @ w)
+        return x
+
+    return init, apply
+
+
+@contextlib.contextmanager
+def compiled_programs():
+    names = []
+
+    def note(event, seconds, fun_name=None, **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.mark.parametrize(("depth", "whole"), [(2, True), (30, False)])
+def test_only_a_deep_stack_is_built_piecemeal_and_either_trains_like_an_eager_model(depth, whole):
+    model, eager = (
+        adapters.Model(stack(depth), "mse", optimizer=optax.adam(0.01), run_eagerly=eagerly)
+        for eagerly in (False, True)
+    )
+    with compiled_programs() as names:
+        model.init(X)
+    assert ("jit(evaluate)" in names) == whole and "jit(tanh)" not in names
+    with compiled_programs() as names:
+        model.fit(X, X, epochs=3, verbose=0)
+    assert names.count("jit(train)") == 1
+    eager.fit(X, X, epochs=3, verbose=0)
+    assert_close(model.params, eager.params, atol=1e-4)
+
+
+def test_dead_code_goes_but_effects_stay():
+    def f(x):
+        jax.debug.print("{}", jnp.cos(x))
+        jnp.exp(x)
+        return jnp.sin(x)
+
+    kept = {e.primitive.name for e in without_dead_code(jax.make_jaxpr(f)(1.0).jaxpr).eqns}
+    assert {"sin", "cos"} <= kept and "exp" not in kept

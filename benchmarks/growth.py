@@ -21,13 +21,20 @@ def in_child(*arguments: Any) -> Any:
     return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
 
 
+def in_children(rounds: int, *jobs: tuple[Any, ...]) -> np.ndarray:
+    """The median result of each job. A process is slow to start, so it gets fewer turns."""
+    turns = [[in_child(*job) for job in jobs] for _ in range(max(1, rounds // 4))]
+    return np.median(turns, axis=0)
+
+
 def startup(rounds: int) -> None:
     heading(
         "Seconds from before importing the framework to the end of the first epoch",
         ["workload", "ours", "Keras", "ours / Keras"],
     )
     for name in WORKLOADS:
-        ours, keras = (in_child("first_epoch", who, name) for who in ("ours", "keras"))
+        jobs = [("first_epoch", who, name) for who in ("ours", "keras")]
+        ours, keras = in_children(rounds, *jobs)
         row([name, f"{ours:.2f}", f"{keras:.2f}", judged(ours / keras, 1)])
 
 
@@ -42,19 +49,13 @@ def first_epoch(who: str, name: str) -> float:
 def scaling(rounds: int) -> None:
     heading(
         "Growth at ten times the size: ours, and the hand-written `scan`",
-        ["ten times the", "warm epoch", "first epoch", "peak memory"],
+        ["ten times the", "warm epoch", "first epoch", "peak memory", "large first epoch, seconds"],
     )
     for name, small, large in [("rows", (10, 1), (100, 1)), ("layers", (1, 8), (1, 80))]:
-        ours, by_hand = (
-            np.divide(in_child("size", who, *large), in_child("size", who, *small))
-            for who in ("ours", "scan")
-        )
-        row(
-            [
-                name,
-                *(f"{judged(a, 1.05 * b)} and {b:.2f}" for a, b in zip(ours, by_hand, strict=True)),
-            ]
-        )
+        jobs = [("size", who, *shape) for shape in (small, large) for who in ("ours", "scan")]
+        before, after = np.split(in_children(rounds, *jobs), 2)
+        cells = [f"{judged(ours, 1.05 * scan)} and {scan:.2f}" for ours, scan in (after / before).T]
+        row([name, *cells, "{:.1f} and {:.1f}".format(*after[:, 1])])
 
 
 def size(who: str, copies: str, layers: str) -> list[float]:

@@ -141,8 +141,9 @@ def loaders(session: nox.Session) -> None:
 @nox.session(reuse_venv=False)
 def floors(session: nox.Session) -> None:
     """The tests, with the lowest versions that pyproject.toml allows."""
-    install(session, EVERY_EXTRA, "--resolution", "lowest-direct", treex=True)
-    session.install(*PYTEST, *CORE_TEST_NEEDS)
+    install(session, EVERY_EXTRA, "--resolution", "lowest-direct")
+    session.install(*PYTEST, *CORE_TEST_NEEDS, *TREEX_NEEDS)  # These have no floor to go down to.
+    session.install(*TREEX)
     pytest(session, *EVERY_BACKEND)
     pytest(session, "--backend=core", "adapters_tests/distributed")
 

@@ -17,7 +17,6 @@ from adapters._data.weights import ClassWeights, check_weights, with_class_weigh
 
 _SLICE_ROWS = 2**16
 _SAMPLED_ROWS = 64
-_BLOCK_BYTES = 2**22
 
 
 def take(batch: Batch, rows: Any) -> Batch:
@@ -75,7 +74,7 @@ class ArraySource(Source):
             self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
         else:
             self._data = jax.tree.map(np.asarray, data)
-            most = capacity(nbytes(leaves) // self.rows * self._batch_size, _BLOCK_BYTES, 1024)
+            most = capacity(nbytes(leaves) // self.rows * self._batch_size, most=1024)
             # Powers of four: few enough sizes to compile, however many lengths of data arrive.
             self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
         # Rows in memory and in order are mere views, which no thread would make sooner.

@@ -106,7 +106,7 @@ class Source(ABC):
         """Make the next read start a new pass, if the data can be read again."""
 
 
-def capacity(batch_bytes: int, budget: int = 2**20, most: int = 64) -> int:
+def capacity(batch_bytes: int, budget: int = 2**22, most: int = 64) -> int:
     """How many batches of this size go in one block."""
     return max(1, min(most, budget // max(batch_bytes, 1)))
 

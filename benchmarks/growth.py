@@ -54,7 +54,8 @@ def scaling(rounds: int) -> None:
     for name, small, large in [("rows", (10, 1), (100, 1)), ("layers", (1, 8), (1, 80))]:
         jobs = [("size", who, *shape) for shape in (small, large) for who in ("ours", "scan")]
         before, after = np.split(in_children(rounds, *jobs), 2)
-        cells = [f"{judged(ours, 1.05 * scan)} and {scan:.2f}" for ours, scan in (after / before).T]
+        growth = (after / before).round(2)
+        cells = [f"{judged(ours, scan)} and {scan:.2f}" for ours, scan in growth.T]
         row([name, *cells, "{:.1f} and {:.1f}".format(*after[:, 1])])
 
 

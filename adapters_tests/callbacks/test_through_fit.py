@@ -1,6 +1,5 @@
 """The callbacks, driven by a real `Model`."""
 
-import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -17,6 +16,7 @@ from adapters.callbacks import (
     TensorBoard,
 )
 from adapters_tests.callbacks.test_tensorboard import read
+from adapters_tests.tools import leaves, weights
 
 X = np.float32([[1], [1], [1]])
 Y = np.float32([[4], [2], [0]])
@@ -35,10 +35,6 @@ def line(optimizer=None, **arguments):
 
 def scripted(*values):
     return LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(val_loss=values[epoch]))
-
-
-def weights(model):
-    return jax.tree.leaves((model.params, model.states, model.ema_params))
 
 
 class Crash(Callback):
@@ -132,7 +128,7 @@ def test_a_crashed_run_resumes_to_the_same_logs_and_weights(tmp_path):
         ]
         history = model.fit(**DATA, epochs=8, callbacks=callbacks, checkpoint_dir=tmp_path / name)
         logged = (tmp_path / f"{name}.csv").read_text()
-        return history.epoch, history.history, logged, [w.tolist() for w in weights(model)]
+        return history.epoch, history.history, logged, [w.tolist() for w in leaves(weights(model))]
 
     unbroken = run("unbroken")
     assert unbroken[0] == list(range(6))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,7 +43,10 @@ class Snapshot:
         split = [name for name, data in self._data.items() if shards.is_split(data)]
         if split:
             shards.orbax()
-        self._surveys = {name: shards.survey(self._data[name]) for name in split}
+        # One at a time: on a CPU, many collectives in flight take every thread, and deadlock.
+        self._surveys = {
+            name: jax.block_until_ready(shards.survey(self._data[name])) for name in split
+        }
         self.is_folder = bool(split) or processes.several()
 
     def holds_nonfinite(self, name: str, *, allow_infinity: bool) -> bool:

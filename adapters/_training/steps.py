@@ -130,9 +130,13 @@ class Step:
     def _compile(self, f: Callable[..., Any], shardings: Any, donate: tuple[int, ...] = ()) -> Any:
         if self._eager:
             return jax.disable_jit()(f)
-        return jax.jit(
+        program = jax.jit(
             f, donate_argnums=donate, out_shardings=shardings if self._placement else None
         )
+        if self._placement is None or jax.default_backend() != "cpu":
+            return program
+        # On a CPU, many collectives in flight take every thread, and deadlock.
+        return lambda *arguments: jax.block_until_ready(program(*arguments))
 
     def _on_device(self, tree: Any) -> Any:
         if self._replicated is None:

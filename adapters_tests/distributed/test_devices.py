@@ -133,3 +133,31 @@ def test_a_sharded_run_resumes_and_its_save_opens_anywhere(tmp_path):
     resumed.export(tmp_path / "f")
     served = jax.export.deserialize(bytearray((tmp_path / "f").read_bytes()))
     assert_close(served.call(X[:3]), resumed.to_module()(X[:3]))
+
+
+def test_many_split_arrays_save_without_a_deadlock(tmp_path):
+    """A deadlock makes XLA abort the process after 40 seconds."""
+
+    def make():
+        module = nn.Sequential(*(nn.Linear(64) for _ in range(12)))
+        return adapters.Model(module, "mse", None, optax.adam(0.01), sharding="fsdp")
+
+    model, loaded, x = make(), make(), np.ones((32, 64), "f4")
+    model.fit(x, x, epochs=2, checkpoint_dir=tmp_path / "run", verbose=0)
+    for _ in range(3):
+        model.save(tmp_path / "model")
+    loaded.load(tmp_path / "model")
+    assert same_bits(weights(loaded), weights(model))
+
+
+def test_many_single_steps_run_without_a_deadlock():
+    """On a CPU, a convolution's steps get a call each."""
+    x = np.random.default_rng(0).normal(size=(4000, 4, 4, 1)).astype("f4")
+
+    def trained(sharding):
+        module = nn.Sequential(nn.Conv(4, (3, 3)), nn.Flatten(), nn.Linear(4))
+        model = adapters.Model(module, "mse", None, optax.adam(0.001), sharding=sharding)
+        model.fit(x, x[:, 0, :, 0], batch_size=8, epochs=2, verbose=0)
+        return model.params
+
+    assert_close(trained("fsdp"), trained(None), 1e-4)

@@ -4,18 +4,17 @@ import importlib
 from typing import Any
 
 from adapters import callbacks, losses, metrics, nn
+from adapters._core.added import add_loss, add_metric
+from adapters._core.batch import Batch
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.errors import NonFiniteError, import_extra
-from adapters._core.extras import add_loss, add_metric
+from adapters._core.errors import DamagedFileError, NonFiniteError, import_extra
 from adapters._core.injection import inject_dependencies
-from adapters._core.inputs import Batch
 from adapters._core.registry import adapt, register_adapter
 from adapters._model import Model
-from adapters._storage import DamagedFileError
-from adapters._training.state import TrainState
-from adapters._training.trainer import Trainer
+from adapters._step.state import TrainState
+from adapters._step.trainer import Trainer
+from adapters._wrappers.chain import chain
 from adapters.backends._treex_compat import enable_treex
-from adapters.backends.chain import chain
 from adapters.callbacks import History
 from adapters.nn import Module, to_module
 

@@ -8,22 +8,25 @@ from typing import Any
 import jax
 
 from adapters import _storage
+from adapters._core.batch import Batch
 from adapters._core.errors import check_choice, check_count
-from adapters._core.inputs import Batch
 from adapters._core.registry import adapt
 from adapters._core.trees import conform, shapes_of
-from adapters._data import choose
+from adapters._data import opening as choose
 from adapters._data.convert import Layout, convert
+from adapters._loops import checkpointing as resume
+from adapters._loops import inference
+from adapters._loops.fit import Fit, Schedule
 from adapters._reports import inspection, summary
-from adapters._training import inference, resume, saving, weights
-from adapters._training.ema import Decay
-from adapters._training.engine import Engine
-from adapters._training.fit import Fit, Schedule
-from adapters._training.freeze import FreezeSpec
-from adapters._training.placement import Placement
-from adapters._training.steps import Settings, TestStep
-from adapters._training.train_step import TrainStep
-from adapters._training.trainer import Trainer
+from adapters._runtime.engine import Engine
+from adapters._runtime.placement import Placement
+from adapters._runtime.programs import TrainStep
+from adapters._runtime.traced import Settings, TestStep
+from adapters._saves import load_weights as weights
+from adapters._saves import whole_state as saving
+from adapters._step.ema import Decay
+from adapters._step.freeze import FreezeSpec
+from adapters._step.trainer import Trainer
 from adapters.callbacks import History
 from adapters.callbacks._list import as_list
 

@@ -26,6 +26,10 @@ class NonFiniteError(FloatingPointError):
         self.step = step
 
 
+class DamagedFileError(ValueError):
+    """A saved file was cut short or changed after it was written."""
+
+
 def listing(names: Iterable[Any], limit: int = 25) -> str:
     """Join names for a message, cutting a long list short."""
     shown = [repr(name) for name in names]

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from adapters._core.inputs import Batch
+from adapters._core.batch import Batch
 from adapters._core.trees import nbytes
 from adapters._data.convert import narrow
+from adapters._data.sample_weights import ClassWeights, check_weights, with_class_weight
 from adapters._data.shuffle import Order
 from adapters._data.source import Block, Check, Position, Source, capacity, pad
-from adapters._data.weights import ClassWeights, check_weights, with_class_weight
 
 _SLICE_ROWS = 2**16
 _SAMPLED_ROWS = 64

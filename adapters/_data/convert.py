@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from adapters._core.batch import Batch
 from adapters._core.errors import listing
-from adapters._core.inputs import Batch
 from adapters._core.paths import by_path, join, map_by_path
 from adapters._core.trees import is_key
 

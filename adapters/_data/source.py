@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from adapters._core.inputs import Batch
+from adapters._core.batch import Batch
 
 Position = dict[str, Any]
 """A place in the data that JSON can hold. Its "offset" counts batches into the current pass."""

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from adapters._core.batch import Batch, as_batch
 from adapters._core.errors import warn
-from adapters._core.inputs import Batch, as_batch
 from adapters._core.trees import nbytes
 from adapters._data.convert import Layout, convert, narrow
+from adapters._data.sample_weights import ClassWeights, check_weights, with_class_weight
 from adapters._data.source import Block, Check, Position, Source, capacity
-from adapters._data.weights import ClassWeights, check_weights, with_class_weight
 
 _FILL_SECONDS = 0.05
 """A slow stream hands over a block that is not full, rather than keep the device waiting."""

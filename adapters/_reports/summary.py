@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from rich.cells import cell_len
 
+from adapters._core.batch import call_with
 from adapters._core.contract import Adapter
-from adapters._core.inputs import call_with
 from adapters._core.paths import by_path
 from adapters._core.trees import nbytes
 

@@ -1,7 +1,6 @@
 """Named arrays on disk: saved models, checkpoints, foreign weights and exported functions."""
 
 from adapters._storage.checkpoints import CheckpointFolder
-from adapters._storage.container import DamagedFileError
 from adapters._storage.exporting import export
 from adapters._storage.importing import LoadReport, import_weights
 from adapters._storage.packing import pack, unpack
@@ -10,7 +9,6 @@ from adapters._storage.writing import save
 
 __all__ = [
     "CheckpointFolder",
-    "DamagedFileError",
     "LoadReport",
     "Saved",
     "export",

@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from adapters._core.errors import check_count, listing, warn
-from adapters._storage import files, manifest, processes
-from adapters._storage.container import Container, DamagedFileError, damaged
+from adapters._core import peers as processes
+from adapters._core.errors import DamagedFileError, check_count, listing, warn
+from adapters._storage import files, manifest
 from adapters._storage.locks import Lock
 from adapters._storage.reading import Saved
+from adapters._storage.safetensors_file import Container, damaged
 from adapters._storage.writing import Snapshot
 
 _NAME = re.compile(r"checkpoint-([0-9]{6,})(\.safetensors)?")

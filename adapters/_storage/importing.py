@@ -15,8 +15,8 @@ import numpy as np
 from adapters._core.errors import listing, suggestion
 from adapters._core.trees import is_array, is_float, is_key
 from adapters._storage import files, manifest
-from adapters._storage.container import Container, damaged
 from adapters._storage.reading import Saved, is_zip, locate
+from adapters._storage.safetensors_file import Container, damaged
 
 _PARAMS, _STATES, _EMA = _GROUPS = ("params/", "states/", "ema_params/")
 

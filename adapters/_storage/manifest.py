@@ -13,7 +13,7 @@ import numpy as np
 
 from adapters._core.errors import listing
 from adapters._core.trees import is_key
-from adapters._storage.container import METADATA, Container, damaged, stored_as
+from adapters._storage.safetensors_file import METADATA, Container, damaged, stored_as
 
 VERSION = 1
 _MANIFEST, _CHECKSUM = "adapters.manifest", "adapters.checksum"

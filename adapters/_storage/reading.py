@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from adapters._core import peers as processes
 from adapters._core.errors import listing, suggestion, warn
-from adapters._storage import files, manifest, processes, shards
-from adapters._storage.container import Container, damaged, raw_bytes
+from adapters._storage import files, manifest, shards
+from adapters._storage.safetensors_file import Container, damaged, raw_bytes
 
 _FIX = (
     "Build the model as it was when it was saved, "

@@ -16,9 +16,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from adapters._core import peers as processes
 from adapters._core.errors import import_extra
-from adapters._storage import processes
-from adapters._storage.container import damaged
+from adapters._storage.safetensors_file import damaged
 
 _SEEDS = (0x9E3779B9, 0x7F4A7C15)
 

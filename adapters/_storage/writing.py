@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._storage import container, files, manifest, processes, shards
+from adapters._core import peers as processes
+from adapters._storage import files, manifest, shards
+from adapters._storage import safetensors_file as container
 
 
 def save(path: files.PathLike, arrays: Mapping[str, Any], meta: dict[str, Any]) -> None:

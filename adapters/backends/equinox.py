@@ -9,8 +9,8 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from adapters._core.added import collect, pass_on
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.extras import collect, pass_on
 from adapters._core.injection import MODULE_NAMES, Injector
 from adapters._core.paths import by_path, join, replace_by_path
 from adapters._core.trees import as_key, cast_like, is_array, is_float, or_none, strong

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
+from adapters._core.batch import input_names
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.injection import MODULE_NAMES, Injector, name_of
-from adapters._core.inputs import input_names
 from adapters._core.registry import factory_for, loaded_type, unknown_module
 from adapters._core.trees import as_key, cast_like, is_array, named_key, or_none, strong
 

@@ -9,8 +9,8 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from adapters._core.added import collect
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.extras import collect
 from adapters._core.injection import Injector, name_of
 from adapters._core.trees import as_key, cast_like, named_key, or_none, strong
 from adapters.backends._layers import Recorder, in_float32, is_mixed

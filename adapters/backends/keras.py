@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import keras
 from keras.src.backend.common import global_state
 
-from adapters._core import extras
+from adapters._core import added as extras
+from adapters._core.batch import input_names
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import listing, suggestion, warn
 from adapters._core.injection import Injector
-from adapters._core.inputs import input_names
 from adapters._core.paths import join
 from adapters._core.trees import cast_like, named_key, strong
 from adapters.backends._keras_graph import Copy, layer_paths, weight_paths

@@ -10,8 +10,8 @@ import jax
 from flax import core, errors, traverse_util
 from flax import linen as nn
 
+from adapters._core.added import add_loss, collect, pass_on
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.extras import add_loss, collect, pass_on
 from adapters._core.injection import Injector, mode_value
 from adapters._core.paths import join
 from adapters._core.trees import as_key, cast_like, named_key, or_none, strong

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from adapters._core.added import collect
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.extras import collect
 from adapters._core.paths import join
 from adapters._core.trees import named_key
 from adapters.backends._layers import Recorder

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import treex as tx
 from treex import contexts
 
+from adapters._core.added import add_loss, add_metric, collect
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import listing
-from adapters._core.extras import add_loss, add_metric, collect
 from adapters._core.injection import Injector
 from adapters._core.paths import join
 from adapters._core.trees import as_key, cast_like, is_array, is_key, named_key, strong

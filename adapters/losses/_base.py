@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from adapters._core.formulas import check_number
-from adapters._core.scoring import Offer, Scorer, with_arrays
-from adapters._core.weighting import Masked, Weighted
+from adapters._scoring.formulas import check_number
+from adapters._scoring.scorer import Offer, Scorer, with_arrays
+from adapters._scoring.weighting import Masked, Weighted
 
 
 class Loss(Scorer):

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adapters._core.formulas import (
+from adapters._scoring.formulas import (
     EPSILON,
     binary_logits,
     check_number,
     class_logits,
     crossentropy,
 )
-from adapters._core.tasks import Binary, Classes, Signs
+from adapters._scoring.label_kinds import Binary, Classes, Signs
 from adapters.losses._base import Loss, PlainLoss
 
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adapters._core.formulas import EPSILON, check_number, cosine
-from adapters._core.tasks import Amounts, Task
+from adapters._scoring.formulas import EPSILON, check_number, cosine
+from adapters._scoring.label_kinds import Amounts, Task
 from adapters.losses._base import Loss, PlainLoss
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from adapters._core.scoring import NAMED_LOSSES, Scorer, check_function, from_name
+from adapters._scoring.scorer import NAMED_LOSSES, Scorer, check_function, from_name
 from adapters.losses import _classification, _penalties, _regression
 from adapters.losses._base import Loss
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.errors import check_count
-from adapters._core.formulas import check_number, class_logits, crossentropy
-from adapters._core.sums import namespace
-from adapters._core.tasks import Binary, Classes, Decisions, has_classes
+from adapters._scoring.formulas import check_number, class_logits, crossentropy
+from adapters._scoring.label_kinds import Binary, Classes, Decisions, has_classes
+from adapters._scoring.sums import namespace
 from adapters.metrics._base import BuiltInMean
 
 

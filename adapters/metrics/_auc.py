@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.errors import check_count
-from adapters._core.sums import namespace, ratio
-from adapters._core.tasks import Binary, Decisions, has_classes
+from adapters._scoring.label_kinds import Binary, Decisions, has_classes
+from adapters._scoring.sums import namespace, ratio
 from adapters.metrics._counts import Counting
 
 _REACH = math.asinh(1000)

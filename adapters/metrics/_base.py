@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core import sums as running
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.scoring import Offer, Scorer, with_arrays
 from adapters._core.trees import shapes_of
-from adapters._core.weighting import Masked, Weighted
+from adapters._scoring import sums as running
+from adapters._scoring.scorer import Offer, Scorer, with_arrays
+from adapters._scoring.weighting import Masked, Weighted
 
 
 class Metric(Scorer, Adapter):

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.errors import check_choice
-from adapters._core.scoring import Offer
-from adapters._core.sums import ratio
-from adapters._core.tasks import Binary, Decisions, has_classes
-from adapters._core.weighting import tallies
+from adapters._scoring.label_kinds import Binary, Decisions, has_classes
+from adapters._scoring.scorer import Offer
+from adapters._scoring.sums import ratio
+from adapters._scoring.weighting import tallies
 from adapters.metrics._accuracy import cut_for
 from adapters.metrics._base import Metric
 

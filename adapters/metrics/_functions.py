@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from adapters._core.contract import OutputStates
 from adapters._core.paths import by_path
-from adapters._core.scoring import Offer
 from adapters._core.trees import cast_like, strong
+from adapters._scoring.scorer import Offer
 from adapters.metrics._base import Mean, without_basis
 
 _ARRAYS = ("y_true", "y_pred", "x", "sample_weight", "params", "ema_params", "rng", "step")

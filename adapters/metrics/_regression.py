@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core import sums as running
 from adapters._core.errors import check_choice
-from adapters._core.formulas import cosine
-from adapters._core.tasks import Task, has_classes
-from adapters._core.weighting import as_float
+from adapters._scoring import sums as running
+from adapters._scoring.formulas import cosine
+from adapters._scoring.label_kinds import Task, has_classes
+from adapters._scoring.weighting import as_float
 from adapters.metrics._base import BuiltInMean
 from adapters.metrics._counts import Counting
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from adapters._core.scoring import NAMED_LOSSES, Scorer, from_name
+from adapters._scoring.scorer import NAMED_LOSSES, Scorer, from_name
 from adapters.metrics import _accuracy, _auc, _counts, _regression
 from adapters.metrics._base import Metric
 from adapters.metrics._functions import FunctionMetric, LossMetric

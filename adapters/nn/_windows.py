@@ -10,7 +10,7 @@ import numpy as np
 from jax.nn import initializers
 
 from adapters._core.errors import check_choice, check_count
-from adapters._core.weighting import as_float
+from adapters._scoring.weighting import as_float
 from adapters.nn._layers import LECUN_NORMAL, Initializer, weight, with_axes
 from adapters.nn._module import Module
 

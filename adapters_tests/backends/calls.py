@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import adapters
-from adapters._core.extras import collect
+from adapters._core.added import collect
 
 KEY, OTHER_KEY = jax.random.key(0), jax.random.key(1)
 X = np.random.default_rng(0).normal(size=(6, 4)).astype("float32")

@@ -6,7 +6,7 @@ import pytest
 
 import adapters
 from adapters._core.paths import by_path
-from adapters.backends.chain import chain
+from adapters._wrappers.chain import chain
 from adapters_tests import zoo
 from adapters_tests.backends.calls import (
     KEY,

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._core.extras import collect
-from adapters._core.inputs import call_with
+from adapters._core.added import collect
+from adapters._core.batch import call_with
 from adapters._core.trees import cast_floats
 from adapters.backends.haiku import HaikuAdapter
 from adapters_tests.backends.calls import KEY, X, assert_close, jit, layer_shapes, run, start

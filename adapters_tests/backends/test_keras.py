@@ -11,7 +11,7 @@ import pytest
 from keras import layers
 
 import adapters
-from adapters._core.extras import collect
+from adapters._core.added import collect
 from adapters._core.jaxprs import equations
 from adapters._core.paths import by_path
 from adapters._core.trees import cast_floats

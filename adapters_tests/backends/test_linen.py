@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._core.extras import collect
+from adapters._core.added import collect
 from adapters_tests.backends.calls import (
     KEY,
     X,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._core.extras import collect
+from adapters._core.added import collect
 from adapters._core.jaxprs import equations
 from adapters._core.paths import by_path
 from adapters._core.trees import cast_floats

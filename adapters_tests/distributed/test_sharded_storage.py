@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from adapters import DamagedFileError
 from adapters._core.trees import shapes_of
 from adapters._storage import (
     CheckpointFolder,
-    DamagedFileError,
     export,
     files,
     import_weights,

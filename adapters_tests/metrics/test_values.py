@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 
 import adapters
 from adapters import metrics
-from adapters._core import sums
+from adapters._scoring import sums
 from adapters.metrics._resolve import as_metric
 from adapters_tests.losses import data as d
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from adapters._storage import CheckpointFolder, DamagedFileError
+from adapters import DamagedFileError
+from adapters._storage import CheckpointFolder
 from adapters_tests.storage.helpers import ODD_NAME, flip, join_file, split_file
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from adapters._storage import DamagedFileError, files, open_saved, save
+from adapters import DamagedFileError
+from adapters._storage import files, open_saved, save
 from adapters_tests.storage.helpers import (
     DTYPES,
     ODD_NAME,

@@ -7,7 +7,7 @@ from jax.example_libraries import stax
 
 import adapters
 from adapters import OutputStates
-from adapters.backends.chain import chain
+from adapters._wrappers.chain import chain
 from adapters.metrics._base import Mean
 
 BODY = ["hidden", "norm"]

@@ -1,0 +1,1 @@
+"""When things happen: passes over data, validation, checkpoints and callbacks."""

@@ -1,0 +1,1 @@
+"""How and where steps run: the live state, compiled programs and devices."""

@@ -1,0 +1,112 @@
+"""Several processes, each with its own part of the data, taking the same steps."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from adapters._core.batch import Batch
+from adapters._core.trees import nbytes
+from adapters._data.source import Block, Position, capacity, pad
+from adapters._runtime.placement import Placement, put
+
+
+def gather(*numbers: int) -> np.ndarray:
+    """These numbers from every process, one row each."""
+    return np.asarray(multihost_utils.process_allgather(np.array(numbers, np.int32)))
+
+
+def first_row(batch: Batch) -> Batch:
+    """The first process's first row, so that all build the same model."""
+    row = jax.tree.map(lambda leaf: np.asarray(leaf[:1]), batch)
+    _require_alike(gather(_fingerprint(row, 1))[:, 0])
+    return jax.tree.map(lambda rows: rows[0], multihost_utils.process_allgather(row))
+
+
+def global_blocks(
+    blocks: Iterator[Block | None], placement: Placement, sample: Batch, position: Position
+) -> Iterator[Block]:
+    """Join the batches of all processes, step by step, until none has any left.
+
+    Equal batches are joined in place. Where they differ in size, or a process has run out, the
+    rows are exchanged instead, so that each counts exactly once and nobody waits for ever.
+    """
+    ready = (block for block in blocks if block is not None)
+    block, used = next(ready, None), 0
+    data = jax.tree.map(lambda leaf: np.asarray(leaf)[None], sample)
+    while True:
+        if block is not None and used == block.steps:
+            position = block.position_after(used)
+            block, used = next(ready, None), 0
+        if block is not None:
+            data, position = block.data, block.position_after(used)
+        steps, rows = (block.steps - used, block.rows) if block else (0, 0)
+        in_place = bool(rows) and _holds_own_rows(placement, rows)
+        all_steps, all_rows, shapes, all_in_place = gather(
+            steps, rows, _fingerprint(data, 2), in_place
+        ).T
+        if not all_steps.any():
+            return
+        _require_alike(shapes)
+        start = int(all_rows[: jax.process_index()].sum())
+        unchecked = block.unchecked if block and not used else None
+        own_rows = slice(start, start + rows)
+        if all_in_place.all() and len(set(all_rows)) == 1:
+            length = capacity(nbytes(data) // len(jax.tree.leaves(data)[0]))
+            count = min(int(all_steps.min()), length)
+            joined = _join(data, slice(used, used + count), length, placement)
+            yield Block(joined, None, count, position, unchecked, own_rows)
+        else:
+            count = 1
+            joined = _exchange(data, used if block else 0, all_rows, placement)
+            # A process that has run out stays where it is, though the step counts.
+            stays = position | {"offset": position["offset"] - (block is None)}
+            yield Block(joined, None, 1, stays, unchecked, own_rows)
+        used += count
+
+
+def _fingerprint(data: Batch, leading: int) -> int:
+    leaves, structure = jax.tree.flatten(data)
+    text = str((structure, [(leaf.shape[leading:], leaf.dtype) for leaf in leaves]))
+    return zlib.crc32(text.encode()) >> 1
+
+
+def _require_alike(fingerprints: np.ndarray) -> None:
+    if len(set(fingerprints)) > 1:
+        raise ValueError(
+            "The processes' batches differ in more than their number of rows. At each step, all "
+            "need the same structure, dtypes and row shape: pad sequences to a common length."
+        )
+
+
+def _holds_own_rows(placement: Placement, rows: int) -> bool:
+    """Whether this process's devices take exactly its share of an evenly split batch."""
+    total, start = rows * jax.process_count(), rows * jax.process_index()
+    parts = placement.of_rows(total).addressable_devices_indices_map((total,)).values()
+    held = {row for part in parts if part for row in range(*part[0].indices(total))}
+    return held == set(range(start, start + rows))
+
+
+def _join(data: Batch, steps: slice, length: int, placement: Placement) -> Batch:
+    def one(leaf: np.ndarray) -> jax.Array:
+        total = leaf.shape[1] * jax.process_count()
+        return jax.make_array_from_process_local_data(
+            placement.of_rows(total, 1), pad(leaf[steps], length), (length, total, *leaf.shape[2:])
+        )
+
+    return jax.tree.map(one, data)
+
+
+def _exchange(data: Batch, step: int, all_rows: np.ndarray, placement: Placement) -> Batch:
+    own = all_rows[jax.process_index()]
+
+    def one(leaf: np.ndarray) -> Any:
+        # Padded for the journey only.
+        parts = multihost_utils.process_allgather(pad(leaf[step, :own], all_rows.max()))
+        rows = np.concatenate([part[:n] for part, n in zip(parts, all_rows, strict=True)])
+        return put(rows[None], placement.of_rows(len(rows), 1))
+
+    return jax.tree.map(one, data)

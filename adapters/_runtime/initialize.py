@@ -1,0 +1,53 @@
+"""Running a function that makes a state, where compiling takes far longer than running."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.jaxprs import equations, without_dead_code
+from adapters._runtime.placement import Placement
+from adapters._step.state import TrainState
+
+# Compiling one draw alone, with the operations around it, costs about as much as this many do
+# in a whole program.
+_DRAWS_PER_SHAPE = 8
+
+
+def run(f: Any, arguments: Any, placement: Placement | None) -> TrainState:
+    """`f(*arguments)`, with each array born where it belongs."""
+    closed, shapes = jax.make_jaxpr(f, return_shape=True)(*arguments)
+    jaxpr = without_dead_code(closed.jaxpr)
+    # Weights that the module already has travel as arguments, not as compiled-in constants.
+    inputs = list(closed.consts), jax.tree.leaves(arguments)
+
+    def evaluate(consts: list[Any], leaves: list[Any]) -> list[jax.Array]:
+        return [jnp.asarray(leaf) for leaf in jax.core.eval_jaxpr(jaxpr, consts, *leaves)]
+
+    if placement is None and _repeats_draws(jaxpr):
+        leaves = evaluate(*jax.device_put(inputs))
+    else:
+        shardings = None
+        if placement is not None:
+            shardings = jax.tree.leaves(placement.of_state(shapes))
+            inputs = jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs)
+        options = {"xla_backend_optimization_level": 1}
+        leaves = jax.jit(evaluate, out_shardings=shardings, compiler_options=options)(*inputs)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def _repeats_draws(jaxpr: Any) -> bool:
+    """Whether running operation by operation is quicker, as in a deep stack of equal layers.
+
+    A whole program compiles each random draw anew. Singly, draws of one shape share a program.
+    """
+    draws = [e.params["shape"] for e, _ in equations(jaxpr) if e.primitive.name == "random_bits"]
+    return len(draws) > _DRAWS_PER_SHAPE * len(set(draws))
+
+
+def _free_to_move(mesh: Any, array: Any) -> Any:
+    """An array that is tied to other devices than the mesh's would make `jit` refuse."""
+    if getattr(array, "committed", False) and array.sharding.device_set != set(mesh.devices.flat):
+        return jax.device_get(array)
+    return array

@@ -1,0 +1,138 @@
+"""The one weighting rule: every loss and metric is `sum(w * value) / sum(w)`."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adapters._scoring.sums import ratio
+
+ROWS, ROW_WEIGHTS = "rows", "row_weights"
+
+
+class Masked(NamedTuple):
+    """Values of which only those under a true `mask` count."""
+
+    values: Any
+    mask: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weighted:
+    """The two sums of a weighted mean.
+
+    `basis` is `ROWS` or `ROW_WEIGHTS` when `weight` is known to be the batch's row count or the
+    sum of its row weights. Terms with one basis can share one accumulated gradient.
+    """
+
+    total: Any
+    weight: Any
+    basis: str | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def mean(self) -> Any:
+        """The weighted mean, or 0 where there is no weight."""
+        return ratio(self.total, self.weight)
+
+
+def as_float(values: Any) -> jax.Array:
+    """An array of at least float32."""
+    values = jnp.asarray(values)
+    return values.astype(jnp.promote_types(values.dtype, jnp.float32))
+
+
+def count_dtype(size: int) -> Any:
+    """A dtype that counts to `size` exactly; floats where they do, as they add up more cheaply."""
+    return jnp.float32 if size <= 2**24 else jnp.int32
+
+
+def _leading(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
+    """`weights` with the rank of `shape`, matched from the row axis on; None if they do not fit."""
+    while weights.ndim > len(shape) and weights.shape[-1] == 1:
+        weights = weights[..., 0]
+    if weights.ndim > len(shape):
+        return None
+    if any(have not in (want, 1) for have, want in zip(weights.shape, shape, strict=False)):
+        return None
+    return weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim))
+
+
+def weights_fit(sample_weight: Any, shape: tuple[int, ...]) -> bool:
+    """Whether these weights can be given to values of this shape."""
+    return _leading(jnp.asarray(sample_weight), shape) is not None
+
+
+def spread(label: str, sample_weight: Any, shape: tuple[int, ...]) -> jax.Array:
+    """One weight for each element of `shape`, from weights per row or per element."""
+    if sample_weight is None:
+        return jnp.ones(shape, float)
+    weights = _leading(as_float(sample_weight), shape)
+    if weights is None:
+        raise ValueError(
+            f"{label} gives values of shape {shape}, which sample_weight of shape "
+            f"{jnp.shape(sample_weight)} does not fit. Pass one weight per row, or one per value."
+        )
+    return jnp.broadcast_to(weights, shape)
+
+
+def tallies(label: str, sample_weight: Any, mask: Any, shape: tuple[int, ...]) -> jax.Array:
+    """What each element of `shape` adds to a count: its weight or 1, and 0 where masked out."""
+    if sample_weight is None:
+        weights = jnp.ones(shape, count_dtype(math.prod(shape)))
+    else:
+        weights = spread(label, sample_weight, shape)
+    return weights if mask is None else jnp.where(mask, weights, 0)
+
+
+def weigh(label: str, values: Any, sample_weight: Any, *, differentiated: bool) -> Weighted:
+    """Sum values that have a row axis.
+
+    A NaN with weight 0 is left out, unless the result is `differentiated`: its gradient would
+    still be NaN, and a finite loss would hide that from the guard.
+    """
+    values, mask = values if isinstance(values, Masked) else (values, None)
+    values = jnp.asarray(values)
+    per_row = mask is None and values.size == values.shape[0]
+    if sample_weight is None:
+        counter = count_dtype(values.size)
+        values = values.astype(counter) if values.dtype == bool else as_float(values)
+        if mask is None:
+            count = jnp.asarray(values.size, counter)
+            return Weighted(values.sum(), count, ROWS if per_row else None)
+        mask = jnp.broadcast_to(mask, values.shape)
+        return Weighted(jnp.where(mask, values, 0).sum(), mask.sum(dtype=counter))
+    values = as_float(values)
+    weights = spread(label, sample_weight, values.shape)
+    if mask is not None:
+        weights, values = weights * mask, jnp.where(mask, values, 0)
+    if not differentiated:
+        values = jnp.where(weights != 0, values, 0)
+    return Weighted((weights * values).sum(), weights.sum(), ROW_WEIGHTS if per_row else None)
+
+
+def weigh_mean(
+    value: Any, rows: int, sample_weight: Any = None, *, differentiated: bool = True
+) -> Weighted:
+    """Sums for a value that is already a batch's mean, under `sample_weight` if that is given."""
+    value = as_float(value).mean()
+    if sample_weight is None:
+        return Weighted(value * rows, jnp.asarray(rows, count_dtype(rows)), ROWS)
+    weight = as_float(sample_weight).sum()
+    if not differentiated:  # The mean of a batch with no weight is 0 / 0.
+        value = jnp.where(weight != 0, value, 0)
+    basis = ROW_WEIGHTS if jnp.size(sample_weight) == rows else None
+    return Weighted(value * weight, weight, basis)
+
+
+def weigh_unlabelled(
+    label: str, value: Any, rows: int, sample_weight: Any, *, differentiated: bool
+) -> Weighted:
+    """Sums for a value that ignores the labels, such as a penalty; weights apply if they fit."""
+    shape = jnp.shape(value)
+    if shape[:1] != (rows,):
+        return weigh_mean(value, rows)
+    if not hasattr(sample_weight, "shape") or not weights_fit(sample_weight, shape):
+        sample_weight = None
+    return weigh(label, value, sample_weight, differentiated=differentiated)

@@ -1,0 +1,55 @@
+"""An exponential moving average of the params."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.trees import cast_like, widen
+from adapters._step.state import TrainState
+
+Decay = float | Callable[[jax.Array], Any] | None
+
+
+def check(decay: Decay) -> None:
+    """Raise unless this is None, a number from 0 up to 1, or a function that starts at one."""
+    if decay is None:
+        return
+    with jax.ensure_compile_time_eval():
+        first = float(decay(jnp.int32(0))) if callable(decay) else decay
+    is_number = isinstance(first, numbers.Real) and not isinstance(first, bool)
+    if not is_number or not 0 <= first <= 1 or decay == 1:
+        raise ValueError(
+            f"ema={first!r} is not a valid decay. Choose a number from 0 up to but not including "
+            "1, such as 0.999, a function of the step that returns one, or None."
+        )
+
+
+def start(params: Any) -> Any:
+    """The average starts at the params, in float32: 16 bits would round its small moves away."""
+    return widen(params)
+
+
+def update(state: TrainState, decay: Decay, step: jax.Array) -> TrainState:
+    """Move the average towards the params that update number `step` gave."""
+    if decay is None:
+        return state
+    rate = 1 - (decay(step) if callable(decay) else decay)
+
+    def one(average: jax.Array, param: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(param.dtype, jnp.inexact):
+            return param
+        # A frozen weight keeps its bits, even an infinite one such as an attention mask.
+        moved = jnp.where(param == average, average, average + rate * (param - average))
+        return moved.astype(average.dtype)
+
+    return state.replace(ema_params=jax.tree.map(one, state.ema_params, state.params))
+
+
+def for_inference(state: TrainState, use_ema: bool) -> Any:
+    """The params that evaluation and prediction use."""
+    if use_ema and state.ema_params is not None:
+        return cast_like(state.ema_params, state.params)
+    return state.params

@@ -1,0 +1,157 @@
+"""Which output each loss or metric reads, and what it is called in the logs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from adapters._core.errors import listing, suggestion
+from adapters._core.paths import by_path
+from adapters._core.trees import is_array
+from adapters._scoring.scorer import Scorer
+
+
+class Entry(NamedTuple):
+    """A loss or metric, with the dict key that it stood under, and whether it stood there alone."""
+
+    scorer: Any
+    key: str | None = None
+    alone: bool = True
+
+
+class Scorers:
+    """What was passed as `loss=` or as `metrics=`."""
+
+    def __init__(self, kind: str, given: Any, resolve: Callable[[Any], Scorer]) -> None:
+        self._kind = kind
+        items = given if type(given) in (list, tuple) else [given]
+        self._items = [_entries(item, resolve) for item in items]
+        # Keras's way to say "none for this output", or "several for this one".
+        self._has_gaps = items is given and any(
+            i is None or isinstance(i, list | tuple) for i in items
+        )
+        self.entries = _together(self._items)
+
+    def pair(self, y_true: Any, y_pred: Any) -> Iterator[tuple[str, Any, str | None]]:
+        """Each log key with its scorer and its output, or None if it reads them all."""
+        names = _output_names(y_pred)
+        for entry in self._placed(y_true, y_pred):
+            scorer, key, alone = entry
+            named = key if key in names or key is None else key.removeprefix("output_")
+            if named in names:
+                outputs = [named]
+            elif _wants_arrays(scorer) and not is_array(y_pred):
+                outputs = _labelled_outputs(entry, y_true, y_pred)
+            else:
+                yield (
+                    scorer.name if key is None else key if alone else f"{key}_{scorer.name}",
+                    scorer,
+                    None,
+                )
+                continue
+            for output in map(str, outputs):
+                suffix = "loss" if self._kind == "loss" and alone else scorer.name
+                yield f"{'output_' * output.isdigit()}{output}_{suffix}", scorer, output
+
+    def _placed(self, y_true: Any, y_pred: Any) -> list[Entry]:
+        """The entries; keyed by output, if the list has one item for each, as in Keras."""
+        names = _output_names(y_pred)
+        # A penalty on the params may stand anywhere in the list, and takes no place.
+        places = [item for item in self._items if not item or any(map(_reads_outputs, item))]
+        plainly_one_each = (
+            self._kind == "loss"
+            and len(places) == len(_output_names(y_true)) == len(names)
+            and any(_wants_arrays(entry.scorer) and entry.key is None for entry in self.entries)
+        )
+        if len(names) < 2 or not (self._has_gaps or plainly_one_each):
+            return self.entries
+        if isinstance(y_pred, Mapping) or len(places) != len(names):
+            raise ValueError(
+                f"A list of {len(places)} cannot say which {self._kind} goes with which of "
+                f"{listing(names)}. Pass a dict with those keys."
+            )
+        outputs = iter(names)
+        keys = [next(outputs) if any(item is p for p in places) else None for item in self._items]
+        return [
+            e._replace(key=e.key or k)
+            for item, k in zip(self._items, keys, strict=True)
+            for e in item
+        ]
+
+
+def pick(tree: Any, output: str | None) -> Any:
+    """The part of the predictions, labels or weights that belongs to one output."""
+    if output is None or tree is None or is_array(tree):
+        return tree
+    parts = tree.values() if isinstance(tree, Mapping) else tree if _output_names(tree) else ()
+    named = dict(zip(_output_names(tree), parts, strict=True))
+    return named[output] if output in named else by_path(tree).get(output)
+
+
+def check_weights(sample_weight: Any, y_pred: Any) -> None:
+    """Raise if some weights belong to no output, and so would be ignored."""
+    if not is_array(sample_weight) and not is_array(y_pred):
+        known = list(dict.fromkeys([*_output_names(y_pred), *by_path(y_pred)]))
+        _require_outputs("sample_weight", by_path(sample_weight), known)
+
+
+def _entries(given: Any, resolve: Callable[[Any], Scorer], key: str | None = None) -> list[Entry]:
+    if given is None:
+        return []
+    if hasattr(given, "init") and hasattr(given, "update") and isinstance(given, tuple):
+        raise TypeError("Got an Optax optimizer as a loss or metric. Pass it as optimizer=....")
+    if isinstance(given, Mapping):
+        return [e for name, value in given.items() for e in _entries(value, resolve, str(name))]
+    if isinstance(given, list | tuple):
+        return _together([_entries(value, resolve, key) for value in given])
+    return [Entry(resolve(given), key)]
+
+
+def _together(items: list[list[Entry]]) -> list[Entry]:
+    found = [entry for item in items for entry in item]
+    keys = [entry.key for entry in found]
+    return [entry._replace(alone=keys.count(entry.key) == 1) for entry in found]
+
+
+def _reads_outputs(entry: Entry) -> bool:
+    return entry.scorer._injector.receives("y_pred")
+
+
+def _wants_arrays(scorer: Scorer) -> bool:
+    """Whether this is one of ours or Optax's, which score one output at a time."""
+    f = getattr(scorer._f, "func", scorer._f)
+    known = scorer._aligns_labels or str(getattr(f, "__module__", "")).startswith("optax")
+    return known and scorer._injector.asks("y_pred")
+
+
+def _output_names(tree: Any) -> list[str]:
+    if isinstance(tree, Mapping):
+        return [str(key) for key in tree]
+    if isinstance(tree, tuple | list):
+        return list(getattr(tree, "_fields", map(str, range(len(tree)))))
+    return []
+
+
+def _labelled_outputs(entry: Entry, y_true: Any, y_pred: Any) -> list[str]:
+    """The outputs for a scorer that was given no particular one: all that have labels."""
+    outputs = list(by_path(y_pred))
+    if entry.key is not None:
+        _require_outputs(entry.scorer._kind, [entry.key], [*_output_names(y_pred)] or outputs)
+        return [entry.key]
+    if y_true is None or is_array(y_true):
+        if len(outputs) == 1:
+            return outputs
+        raise ValueError(
+            f"{entry.scorer._label} scores one array, but the module has the outputs "
+            f"{listing(outputs)}. Pass labels in the same structure, name the output as in "
+            f"{{{outputs[0]!r}: ...}}, or pass a function that picks from y_pred."
+        )
+    _require_outputs("y", by_path(y_true), outputs)
+    return list(by_path(y_true))
+
+
+def _require_outputs(what: str, keys: Iterable[str], outputs: list[str]) -> None:
+    for key in keys:
+        if key not in outputs:
+            raise ValueError(
+                f"{what} has the key {key!r}, which is not an output of the module."
+                f"{suggestion(key, outputs)} Its outputs are: {listing(outputs)}."
+            )

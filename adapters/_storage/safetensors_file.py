@@ -1,0 +1,148 @@
+"""The safetensors layout, streamed one array at a time.
+
+The library's own writer needs every array on the host at once, and its NumPy reader has no
+8-bit floats.
+"""
+
+import functools
+import json
+import math
+import os
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from adapters._core.errors import DamagedFileError
+
+METADATA = "__metadata__"
+_MAX_HEADER = 100_000_000  # The safetensors library reads no more.
+_NATIVE = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bfloat16", "float16", "float32", "float64", "complex64"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
+
+
+def damaged(path: Path, reason: str) -> DamagedFileError:
+    """The error for a file that cannot be trusted."""
+    return DamagedFileError(f"'{path}' is damaged: {reason}. Use another copy or an earlier save.")
+
+
+class Slot(NamedTuple):
+    """One array's entry in the header."""
+
+    dtype: str
+    shape: list[int]
+    data_offsets: list[int]
+
+
+@functools.cache
+def _dtypes() -> dict[str, np.dtype]:
+    def code(name: str) -> str:
+        return safetensors.TensorSpec(dtype=name, shape=[0], data_ptr=0, data_len=0).dtype
+
+    return {code(name): jnp.dtype(name) for name in _NATIVE}
+
+
+def stored_as(shape: tuple[int, ...], dtype: np.dtype) -> tuple[str, list[int]]:
+    """The header's dtype and shape. A dtype that safetensors lacks becomes an axis of bytes."""
+    for code, native in _dtypes().items():
+        if native == dtype:
+            return code, list(shape)
+    return "U8", [*shape, dtype.itemsize]
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """An array's bytes in C order, without a copy if it is laid out that way."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def lay_out(arrays: Mapping[str, Any]) -> dict[str, Slot]:
+    """Give each array its place, the widest dtypes first so that all are aligned."""
+    slots, start = {}, 0
+    for name, array in sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize):
+        stop = start + array.size * array.dtype.itemsize
+        slots[name] = Slot(*stored_as(array.shape, array.dtype), [start, stop])
+        start = stop
+    return slots
+
+
+def header(slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> bytes:
+    """All that comes before the arrays' bytes."""
+    table = {METADATA: metadata} | {name: slot._asdict() for name, slot in slots.items()}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER:
+        raise ValueError(
+            f"The manifest takes {len(text):,} bytes, and a safetensors file allows "
+            f"{_MAX_HEADER:,}. Keep bulky state in arrays instead of lists."
+        )
+    return len(text).to_bytes(8, "little") + text
+
+
+class Container:
+    """A safetensors file with a checked header. It stays open, so a later save cannot swap it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        size = os.fstat(self._file.fileno()).st_size
+        length = int.from_bytes(self._file.read(8), "little")
+        self._start = 8 + length
+        self._held = size - self._start
+        if self._held < 0 or length > _MAX_HEADER:
+            raise damaged(
+                path,
+                f"its header claims {self._start:,} bytes and the file has {size:,}, "
+                "so it was cut short or is not a safetensors file",
+            )
+        try:
+            self._table = dict(json.loads(self._file.read(length)))
+            self.metadata = dict(self._table.pop(METADATA, None) or {})
+        except (ValueError, TypeError) as error:
+            raise damaged(path, "its header is not that of a safetensors file") from error
+
+    @functools.cached_property
+    def slots(self) -> dict[str, Slot]:
+        """The arrays' entries, checked to cover exactly the bytes that the file holds."""
+        try:
+            slots = {
+                name: Slot(*(entry[field] for field in Slot._fields))
+                for name, entry in self._table.items()
+            }
+            end = 0
+            for name, slot in sorted(slots.items(), key=lambda item: item[1].data_offsets):
+                start, stop = slot.data_offsets
+                if any(type(n) is not int or n < 0 for n in (*slot.shape, start, stop)):
+                    raise ValueError(f"{name!r} has a size that is not a count")
+                if slot.dtype not in _dtypes():
+                    raise ValueError(f"{name!r} has the unknown dtype {slot.dtype!r}")
+                size = math.prod(slot.shape) * _dtypes()[slot.dtype].itemsize
+                if (start, stop) != (end, end + size):
+                    raise ValueError(f"{name!r} of shape {slot.shape} does not fit its bytes")
+                end = stop
+        except (ValueError, TypeError, KeyError) as error:
+            raise damaged(self.path, f"its header is not valid ({error})") from error
+        if end != self._held:
+            cause = "it was cut short" if end > self._held else "something was appended"
+            raise damaged(
+                self.path,
+                f"its header claims {end:,} bytes of arrays and it holds {self._held:,}, "
+                f"so {cause}",
+            )
+        return slots
+
+    def read(self, name: str) -> np.ndarray:
+        """A new array, with the header's dtype and shape."""
+        code, shape, (start, stop) = self.slots[name]
+        data = np.empty(stop - start, np.uint8)
+        self._file.seek(self._start + start)
+        if self._file.readinto(data.data) != data.size:
+            raise damaged(self.path, f"it was cut short within {name!r}")
+        return data.view(_dtypes()[code]).reshape(shape)

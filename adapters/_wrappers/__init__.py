@@ -1,0 +1,1 @@
+"""Adapters that are made of adapters."""

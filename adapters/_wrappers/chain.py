@@ -1,0 +1,168 @@
+"""Modules of any frameworks, one after another."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from adapters._core.batch import call_with
+from adapters._core.contract import Adapter, BoundModule, OutputStates
+from adapters._core.errors import listing, suggestion
+from adapters._core.paths import join
+from adapters._core.registry import adapt
+from adapters._core.trees import named_key
+
+
+def chain(**stages: Any) -> "Chain":
+    """Join modules of any frameworks into one, which feeds each stage's output to the next.
+
+    A tuple is passed on as positional arguments, and a dict by name, or whole to a stage that
+    takes one input. Params and states are dicts by stage name. `to_module()` gives a callable
+    whose `stages` holds each framework's own object.
+
+    Args:
+        **stages: The modules in order, each under the name that starts its paths.
+
+    Returns:
+        An adapter, whose `stages` holds the adapter of each stage.
+
+    >>> list(chain(double=lambda x: 2 * x, shift=lambda x: x + 1).stages)
+    ['double', 'shift']
+    """
+    if not stages:
+        raise ValueError("chain needs at least one stage. Write chain(backbone=a, head=b).")
+    adapted = {}
+    for name, stage in stages.items():
+        if not name or "/" in name:
+            raise ValueError(f"A stage's name is one part of a path, with no '/', got {name!r}.")
+        try:
+            adapted[name] = adapt(stage)
+        except Exception as error:
+            error.add_note(f"In stage {name!r} of the chain.")
+            raise
+    return Chain(adapted)
+
+
+class Chain(Adapter):
+    """What `chain` returns."""
+
+    def __init__(self, stages: dict[str, Adapter]) -> None:
+        self.stages = stages
+
+    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+        return self._through(lambda name, stage: stage.init(named_key(rng, name)))
+
+    def apply(
+        self, params: Any, states: Any, training: bool, rng: jax.Array
+    ) -> Callable[..., OutputStates]:
+        return self._through(
+            lambda name, stage: stage.apply(
+                *_of(name, params, states), training, named_key(rng, name)
+            )
+        )
+
+    def to_module(self, params: Any, states: Any) -> "BoundChain":
+        return BoundChain(self, params, states)
+
+    def initial_weights(self) -> tuple[Any, Any] | None:
+        known = {}
+        for name, stage in self.stages.items():
+            if (weights := stage.initial_weights()) is None:
+                return None
+            known[name] = weights
+        return _by_stage(known)
+
+    def input_signature(self) -> inspect.Signature | None:
+        return next(iter(self.stages.values())).input_signature()
+
+    def layer_path(self, state_path: str) -> str:
+        name, _, rest = state_path.partition("/")
+        return join(name, self.stages[name].layer_path(rest))
+
+    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
+        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            outputs = {}
+
+            def recording(name: str, stage: Adapter) -> Callable[..., OutputStates]:
+                def run(*args: Any, **kwargs: Any) -> OutputStates:
+                    weights = _of(name, params, states)
+                    for path, output in stage.layer_outputs(*weights)(*args, **kwargs).items():
+                        outputs[join(name, path)] = output
+                    out = stage.apply(*weights, False, jax.random.key(0))(*args, **kwargs)
+                    outputs[name] = out.preds
+                    return out
+
+                return run
+
+            self._through(recording)(*args, **kwargs)
+            return outputs
+
+        return call
+
+    def _starting_from(self, params: Any, states: Any) -> Adapter:
+        for what, given in (("params", params), ("states", states)):
+            if given is not None and not isinstance(given, Mapping):
+                raise TypeError(
+                    f"The {what} of a chain are a dict by stage name, got {type(given).__name__}. "
+                    f"The stages are: {listing(self.stages)}."
+                )
+            for name in given or ():
+                if name not in self.stages:
+                    raise ValueError(
+                        f"The given {what} have the key {name!r}, which is no stage of the chain."
+                        f"{suggestion(name, self.stages)} The stages are: {listing(self.stages)}."
+                    )
+        stages = dict(self.stages)
+        for name, stage in self.stages.items():
+            weights = _of(name, params, states)
+            if any(part is not None for part in weights):
+                stages[name] = stage._starting_from(*weights)
+        return Chain(stages)
+
+    def _through(
+        self, function_of: Callable[[str, Adapter], Callable[..., OutputStates]]
+    ) -> Callable[..., OutputStates]:
+        def call(*args: Any, **kwargs: Any) -> OutputStates:
+            x: Any = None
+            weights: dict[str, tuple[Any, Any]] = {}
+            for name, stage in self.stages.items():
+                f = function_of(name, stage)
+                try:
+                    out = (
+                        call_with(f, stage.input_signature(), x) if weights else f(*args, **kwargs)
+                    )
+                except Exception as error:
+                    error.add_note(f"In stage {name!r} of the chain.")
+                    raise
+                x, weights[name] = out.preds, (out.params, out.states)
+            return OutputStates(x, *_by_stage(weights))
+
+        return call
+
+
+class BoundChain(BoundModule):
+    """A chain with its weights: call it on inputs, wrap it in a new `Model`, or take it apart."""
+
+    adapter: Chain
+
+    @property
+    def stages(self) -> dict[str, Any]:
+        """Each stage as its framework's own object, by name."""
+        return {
+            name: stage.to_module(*_of(name, self.params, self.states))
+            for name, stage in self.adapter.stages.items()
+        }
+
+
+def _of(name: str, params: Any, states: Any) -> tuple[Any, Any]:
+    return (params or {}).get(name), (states or {}).get(name)
+
+
+def _by_stage(weights: dict[str, tuple[Any, Any]]) -> tuple[Any, Any]:
+    params = {name: pair[0] for name, pair in weights.items()}
+    states = {name: pair[1] for name, pair in weights.items()}
+    return (
+        params if any(part is not None for part in params.values()) else None,
+        states if any(part is not None for part in states.values()) else None,
+    )

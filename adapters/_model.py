@@ -1,36 +1,40 @@
-"""`Model`: the front that users see. It holds one `TrainState`, and delegates."""
+"""`Model`: the front that users see. It holds the arguments and their documentation."""
 
 import functools
-import os
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
-from adapters import _storage
 from adapters._core.batch import Batch
 from adapters._core.errors import check_choice, check_count
+from adapters._core.peers import is_first_process
 from adapters._core.registry import adapt
-from adapters._core.trees import conform, shapes_of
-from adapters._data import opening as choose
-from adapters._data.convert import Layout, convert
-from adapters._loops import checkpointing as resume
-from adapters._loops import inference
-from adapters._loops.fit import Fit, Schedule
+from adapters._core.trees import Params, Preds, States, shapes_of
+from adapters._data.convert import convert
+from adapters._loops import on_batch
+from adapters._loops.fit import Fit
+from adapters._loops.fit_data import FitData
+from adapters._loops.inference import Inference
+from adapters._loops.schedule import Schedule
 from adapters._reports import inspection, summary
 from adapters._runtime.engine import Engine
-from adapters._runtime.placement import Placement
-from adapters._runtime.programs import TrainStep
-from adapters._runtime.traced import Settings, TestStep
-from adapters._saves import load_weights as weights
-from adapters._saves import whole_state as saving
+from adapters._runtime.placement import OneDevice, OnMesh
+from adapters._runtime.starting_weights import StartingWeights
+from adapters._runtime.traced import Settings
+from adapters._saves import whole_state
+from adapters._saves.export import export
+from adapters._saves.load_weights import load_weights
+from adapters._step.custom import make_steps
 from adapters._step.ema import Decay
 from adapters._step.freeze import FreezeSpec
 from adapters._step.trainer import Trainer
+from adapters._storage import LoadReport
+from adapters._storage.files import PathLike as Path
+from adapters._storage.importing import Rename
 from adapters.callbacks import History
-from adapters.callbacks._list import as_list
 
-Path = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 class Model:
@@ -69,8 +73,8 @@ class Model:
         optimizer: Any = None,
         *,
         seed: int = 0,
-        params: Any = None,
-        states: Any = None,
+        params: Params = None,
+        states: States = None,
         freeze: FreezeSpec = None,
         ema: Decay = None,
         accumulate_steps: int = 1,
@@ -88,12 +92,8 @@ class Model:
             steps_per_execution = check_count("steps_per_execution", steps_per_execution)
         if not callable(trainer):
             raise TypeError(f"trainer must be a Trainer class, not an instance. Got {trainer!r}.")
-        self._adapter = adapt(module)
-        self._given = {"params": params, "states": states}
-        if params is not None or states is not None:
-            self._adapter = self._adapter._starting_from(params, states)
-        self._options: dict[str, Any] = {"freeze": _lasting(freeze), "use_ema": True}
-        self._make_trainer = functools.partial(
+        steps = functools.partial(
+            make_steps,
             trainer,
             loss=loss,
             metrics=metrics,
@@ -104,13 +104,11 @@ class Model:
             remat=remat,
             on_nonfinite=on_nonfinite,
         )
-        placement = None if sharding is None else Placement(sharding)
-        self._engine = Engine(
-            self._make_trainer(self._adapter, **self._options),
-            Settings(placement, steps_per_execution, bool(run_eagerly)),
-            check_count("seed", seed, 0),
-            list(optimizer) if isinstance(optimizer, Mapping) else [],
-        )
+        start = StartingWeights(adapt(module)).given(params, states)
+        placement = OneDevice() if sharding is None else OnMesh(sharding)
+        settings = Settings(placement, steps_per_execution, bool(run_eagerly))
+        seed = check_count("seed", seed, 0)
+        self._engine = Engine(steps, start, settings, seed, freeze=_lasting(freeze), use_ema=True)
         self.stop_training = False
         self.history: History | None = None
 
@@ -121,16 +119,7 @@ class Model:
             x: Inputs, as for `fit`.
             y: Labels, if any.
         """
-        layout = self._engine.layout()
-        data = choose.read(x, y, None, layout)
-        source = choose.open_source(data, layout, None, may_reside=False)
-        if source.one_shot:
-            raise ValueError(
-                "init would use up the iterator's first batch. Pass one batch of arrays, or leave "
-                "init out: fit, evaluate and predict build the model and lose no batch."
-            )
-        self._engine.build(source.first())
-        self._engine.columns = layout.columns
+        self._engine.init(x, y)
 
     def fit(
         self,
@@ -179,55 +168,18 @@ class Model:
             checkpoint_dir: A folder to save to after each epoch, and to resume from.
             checkpoint_every: Also save after every so many batches.
         """
-        engine, layout = self._engine, self._engine.layout()
-        if jax.process_count() > 1 and not engine.several_processes:
-            raise ValueError(
-                f"This run has {jax.process_count()} processes, and each would train a model of "
-                "its own. Pass Model(..., sharding='data')."
-            )
+        data = FitData(
+            *(x, y, sample_weight, class_weight, batch_size, shuffle, drop_remainder),
+            *(validation_data, validation_split, validation_batch_size),
+        )
         schedule = Schedule(
-            epochs,
-            initial_epoch,
-            steps_per_epoch,
-            validation_steps,
-            validation_freq,
-            checkpoint_dir,
-            checkpoint_every,
+            *(epochs, initial_epoch, steps_per_epoch, validation_steps, validation_freq),
+            *(checkpoint_dir, checkpoint_every),
         )
-        layout.columns |= resume.saved_columns(checkpoint_dir)
-        data, held_out = choose.read(x, y, sample_weight, layout), None
-        if validation_data is not None:
-            held_out = choose.read_validation(validation_data, layout)
-        elif validation_split:
-            data, held_out = choose.split(data, validation_split)
-
-        train = inference.open_source(
-            engine,
-            data,
-            layout,
-            batch_size,
-            drop_remainder=drop_remainder,
-            class_weight=inference.class_weights(engine, class_weight),
-            shuffle_seed=engine.shuffle_seed if shuffle else None,
-        )
-        train.repeats, train.tracks_state = True, checkpoint_dir is not None
-        validation = None
-        if held_out is not None:
-            size = batch_size if validation_batch_size is None else validation_batch_size
-            validation = inference.open_source(engine, held_out, layout, size)
-            validation.repeats = validation.one_shot  # So that running out is an error.
-        schedule.check(train, validation)
-
-        history = History()
-        run = Fit(
-            engine, self, schedule, train, validation, [*as_list(callbacks), history], verbose
-        )
-        step = engine.prepare(TrainStep, train, layout)
-        if validation is not None:
-            engine.prepare(TestStep, validation, layout)
-        self.history = history
-        run.run(step)
-        return history
+        fit = Fit(self._engine, self, data, schedule, callbacks, verbose)
+        self.history = fit.history
+        fit.run()
+        return fit.history
 
     def evaluate(
         self,
@@ -251,11 +203,8 @@ class Model:
             callbacks: A list of `Callback` objects.
             verbose: As for `fit`.
         """
-        layout = self._engine.layout()
-        data = choose.read(x, y, sample_weight, layout)
-        return inference.evaluate(
-            self._engine, self, data, layout, batch_size, steps, verbose, callbacks
-        )
+        call = Inference(self._engine, self, batch_size, steps, callbacks, verbose)
+        return call.evaluate(x, y, sample_weight)
 
     def predict(
         self,
@@ -265,7 +214,7 @@ class Model:
         steps: int | None = None,
         callbacks: Any = None,
         verbose: str | int = "auto",
-    ) -> Any:
+    ) -> Preds:
         """Return the module's outputs as NumPy arrays, in inference mode.
 
         Args:
@@ -275,15 +224,10 @@ class Model:
             callbacks: A list of `Callback` objects.
             verbose: As for `fit`, but "auto" shows a bar only if predicting takes a while.
         """
-        engine = self._engine
         plain = steps is None and not callbacks and verbose in ("auto", 0)
-        if plain and inference.is_one_batch(engine, x, batch_size):
-            outputs = self.predict_on_batch(x)
-            if (x.shape, x.dtype) in engine.direct:  # Else it has no rows, as the loop will say.
-                return outputs
-        layout = engine.layout()
-        data = choose.read(x, None, None, layout)
-        return inference.predict(engine, self, data, layout, batch_size, steps, verbose, callbacks)
+        if plain and on_batch.is_one_batch(self._engine, x, batch_size):
+            return on_batch.predict(self._engine, x, need_rows=True)
+        return Inference(self._engine, self, batch_size, steps, callbacks, verbose).predict(x)
 
     def train_on_batch(
         self,
@@ -300,9 +244,7 @@ class Model:
             sample_weight: Weights per row or per element.
             class_weight: Weights by class number.
         """
-        return inference.on_batch(
-            self._engine, *self._batch(x, y, sample_weight), True, class_weight
-        )
+        return on_batch.score(self._engine, "train", Batch(x, y, sample_weight), class_weight)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
         """Return the loss and metrics of these rows, from one step.
@@ -312,21 +254,15 @@ class Model:
             y: Labels.
             sample_weight: Weights per row or per element.
         """
-        return inference.on_batch(self._engine, *self._batch(x, y, sample_weight), False)
+        return on_batch.score(self._engine, "test", Batch(x, y, sample_weight))
 
-    def predict_on_batch(self, x: Any) -> Any:
+    def predict_on_batch(self, x: Any) -> Preds:
         """Return the outputs for these rows, from one step.
 
         Args:
             x: Inputs.
         """
-        engine = self._engine
-        if type(x) in engine.array_types and (x.shape, x.dtype) in engine.direct:
-            return inference.predict_again(engine, x)
-        if engine.several_processes:
-            data, layout = self._batch(x, None, None)
-            return inference.predict(engine, self, iter([data]), layout, None, None, 0, None)
-        return inference.predict_on_batch(engine, *self._batch(x, None, None))
+        return on_batch.predict(self._engine, x)
 
     def summary(self, x: Any) -> str:
         """Print and return a table of the weights and layer outputs. Changes and runs nothing.
@@ -334,13 +270,11 @@ class Model:
         Args:
             x: Inputs, as arrays or `jax.ShapeDtypeStruct`s.
         """
-        batch, trainer = self._shapes(x, None), self._engine.trainer
-        state = self._engine.abstract_state(batch)
-        trainable = trainer._freeze.trainable(state.params)
-        table = summary.summary(self._adapter, state.params, state.states, batch.x, trainable)
-        if jax.process_index() == 0:
-            print(table)
-        return table
+        engine, batch = self._engine, self._shapes(x, None)
+        state = engine.abstract_state(batch)
+        trainable = engine.recipe.freeze.trainable(state.params)
+        adapter = engine.start.adapter
+        return _printed(summary.summary(adapter, state.params, state.states, batch.x, trainable))
 
     def inspect(self, x: Any, y: Any = None) -> inspection.Inspection:
         """Print and return a report on the training step's memory. Allocates and runs nothing.
@@ -349,18 +283,13 @@ class Model:
             x: The inputs of one batch, as arrays or `jax.ShapeDtypeStruct`s.
             y: Its labels.
         """
-        step = self._engine.abstract_train_step(self._shapes(x, y))
-        report = inspection.inspect(step.jaxpr, step.lowered(), str(step.plan))
-        if jax.process_index() == 0:
-            print(report)
-        return report
+        program = self._engine.abstract_program(self._shapes(x, y))
+        traced = program.traced
+        return _printed(inspection.inspect(traced.jaxpr, program.lowered(), str(traced.plan)))
 
     def to_module(self) -> Any:
         """Return the framework's own object, with the weights that `predict` uses."""
-        if self._engine.built:
-            return self._adapter.to_module(*weights.for_inference(self._engine))
-        start = self._weights()
-        return self._adapter.to_module(start["params"], start["states"])
+        return self._engine.to_module()
 
     def save(self, path: Path) -> None:
         """Save the weights, optimizer state, step and randomness. An older file survives a crash.
@@ -368,7 +297,7 @@ class Model:
         Args:
             path: The safetensors file to write; a folder if the state is split across devices.
         """
-        self._save(path, weights_only=False)
+        whole_state.save(self._engine, path)
 
     def load(self, path: Path) -> None:
         """Fill this model from what `save` wrote. Needs no data; on an error, changes nothing.
@@ -377,13 +306,9 @@ class Model:
             path: A save of a model that was built the same way. For inference, the optimizer may
                 be left out.
         """
-        saved = _storage.open_saved(path)
-        saving.restore(self._engine, saved)
-        self.use_ema = saved.meta["use_ema"]
+        whole_state.load(self._engine, path)
 
-    def load_weights(
-        self, path: Path, *, strict: bool = True, rename: Any = None
-    ) -> _storage.LoadReport:
+    def load_weights(self, path: Path, *, strict: bool = True, rename: Rename = None) -> LoadReport:
         """Take params and states by path, and return the paths `loaded`, `missing` and `unused`.
 
         Args:
@@ -392,15 +317,7 @@ class Model:
             rename: A dict from the file's names to paths, or a function of `name` or of
                 `(name, array)` that returns a path or `(path, array)`. None drops the entry.
         """
-        engine, own = self._engine, weights.own_save(path)
-        # The average, and the weights of some modules, exist only once the model is built.
-        if own and (self._adapter.initial_weights() is None or engine.trainer._ema is not None):
-            weights.build_like(engine, own)
-        new, report = weights.read_file(engine, self._weights(), path, strict, rename)
-        self._assign(**new)
-        if own and not report.missing:
-            engine.columns = own.meta["columns"]
-        return report
+        return load_weights(self._engine, path, strict, rename)
 
     def export(self, path: Path) -> None:
         """Write the prediction function and its weights, for `jax.export.deserialize`.
@@ -408,58 +325,58 @@ class Model:
         Args:
             path: The file to write. The function in it takes any number of rows.
         """
-        weights.export(self._engine, path)
+        export(self._engine, path)
 
     @property
-    def params(self) -> Any:
+    def params(self) -> Params:
         """The weights that train, or None before there are any. Assigning restarts the average."""
-        return self._read("params")
+        return self._engine.read("params")
 
     @params.setter
-    def params(self, value: Any) -> None:
-        self._assign(params=value)
+    def params(self, value: Params) -> None:
+        self._engine.assign(params=value)
 
     @property
-    def states(self) -> Any:
+    def states(self) -> States:
         """The module's other state, such as BatchNorm statistics. Assignable."""
-        return self._read("states")
+        return self._engine.read("states")
 
     @states.setter
-    def states(self, value: Any) -> None:
-        self._assign(states=value)
+    def states(self, value: States) -> None:
+        self._engine.assign(states=value)
 
     @property
-    def ema_params(self) -> Any:
+    def ema_params(self) -> Params:
         """The moving average of the params, or None without `ema=`. Assignable."""
-        return self._read("ema_params")
+        return self._engine.read("ema_params")
 
     @ema_params.setter
-    def ema_params(self, value: Any) -> None:
-        weights.assign(self._engine, ema_params=value)
+    def ema_params(self, value: Params) -> None:
+        self._engine.state.assign(ema_params=value)
 
     @property
     def use_ema(self) -> bool:
         """Whether validation, `evaluate`, `predict`, `to_module` and `export` use the average."""
-        return self._options["use_ema"]
+        return self._engine.options["use_ema"]
 
     @use_ema.setter
     def use_ema(self, value: bool) -> None:
         if bool(value) != self.use_ema:
-            self._configure(use_ema=bool(value))
+            self._engine.configure(use_ema=bool(value))
 
     @property
     def freeze(self) -> FreezeSpec:
         """What is frozen. Assigning, between two fits, starts the optimizer afresh."""
-        return self._options["freeze"]
+        return self._engine.options["freeze"]
 
     @freeze.setter
     def freeze(self, value: FreezeSpec) -> None:
-        self._configure(freeze=_lasting(value))
+        self._engine.configure(freeze=_lasting(value))
 
     @property
     def step(self) -> int:
         """How many updates are done."""
-        return self._engine.holder.number("step") if self._engine.built else 0
+        return self._engine.state.number("step") if self._engine.built else 0
 
     @property
     def learning_rate(self) -> Any:
@@ -470,7 +387,7 @@ class Model:
         return {key.partition("/")[2]: rate for key, rate in rates.items()}
 
     @learning_rate.setter
-    def learning_rate(self, value: Any) -> None:
+    def learning_rate(self, value: float | dict[str, float]) -> None:
         self._engine.set_learning_rate(value)
 
     @property
@@ -480,64 +397,17 @@ class Model:
 
     @run_eagerly.setter
     def run_eagerly(self, value: bool) -> None:
-        engine = self._engine
-        engine.configure(engine.trainer, engine.settings._replace(eager=bool(value)))
+        self._engine.run_eagerly(bool(value))
 
     def _higher_is_better(self, key: str) -> bool | None:
         known = self._engine.directions
         return known.get(key, known.get(key.removeprefix("val_")))
 
     def _params_are_finite(self) -> bool:
-        return self._engine.params_are_finite()
+        return self._engine.state.params_are_finite()
 
     def _save_weights(self, path: Path) -> None:
-        self._save(path, weights_only=True)
-
-    def _save(self, path: Path, weights_only: bool) -> None:
-        holder = self._engine.holder
-        with holder.lock:
-            _storage.save(path, *saving.snapshot(self._engine, holder.view(), weights_only))
-
-    def _configure(self, **changes: Any) -> None:
-        engine, options = self._engine, self._options | changes
-        trainer = self._make_trainer(self._adapter, **options)
-        if "freeze" in changes and engine.built:
-            engine.flush()
-            engine.adopt(engine.compute(trainer._restart, engine.holder.view()))
-        engine.configure(trainer, engine.settings)
-        self._options = options
-
-    def _read(self, field: str) -> Any:
-        if self._engine.built:
-            return self._engine.holder.lend(field)
-        start = self._adapter.initial_weights()
-        return (self._given if start is None else dict(zip(self._given, start, strict=True))).get(
-            field
-        )
-
-    def _weights(self) -> dict[str, Any]:
-        if not self._engine.built and self._adapter.initial_weights() is None:
-            self._engine.require_built()
-        return {name: self._read(name) for name in ("params", "states", "ema_params")}
-
-    def _assign(self, **fields: Any) -> None:
-        if self._engine.built:
-            return weights.assign(self._engine, **fields)
-        for name, given in fields.items():
-            if (known := self._read(name)) is not None:
-                fields[name] = conform(name, given, known)
-        self._adapter = self._adapter._starting_from(fields.get("params"), fields.get("states"))
-        self._given |= {name: fields[name] for name in self._given if name in fields}
-        self._configure()
-
-    def _batch(self, x: Any, y: Any, sample_weight: Any) -> tuple[Batch, Layout]:
-        layout = self._engine.layout()
-        data = choose.read(x, y, sample_weight, layout)
-        if not isinstance(data, Batch):
-            raise TypeError(
-                f"This call takes one batch of arrays, not a stream ({type(x).__name__})."
-            )
-        return data, layout
+        whole_state.save(self._engine, path, weights_only=True)
 
     def _shapes(self, x: Any, y: Any) -> Batch:
         """The shapes of a batch, parts of which may be given as shapes already."""
@@ -545,6 +415,12 @@ class Model:
         return jax.tree.map(
             lambda s: s.update(dtype=jax.dtypes.canonicalize_dtype(s.dtype)), shapes
         )
+
+
+def _printed(report: T) -> T:
+    if is_first_process():
+        print(report)
+    return report
 
 
 def _lasting(freeze: FreezeSpec) -> FreezeSpec:

@@ -1,5 +1,6 @@
 """Data, tiny models and comparisons that many tests share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -70,6 +71,21 @@ def same_bits(a, b):
 
 def weights(model):
     return model.params, model.states, model.ema_params, model.step
+
+
+@contextlib.contextmanager
+def compiled_programs():
+    names = []
+
+    def note(event, seconds, fun_name=None, **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def start_child(module, *arguments, **options):

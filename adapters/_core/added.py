@@ -12,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from adapters._core.paths import unused_name
 
 
-class Extras(NamedTuple):
+class Added(NamedTuple):
     """What one call added, by name."""
 
     losses: dict[str, jax.Array]
@@ -20,7 +20,7 @@ class Extras(NamedTuple):
 
 
 class _Open(threading.local):
-    extras: Extras | None = None
+    added: Added | None = None
     trace: Any = None
 
 
@@ -31,30 +31,30 @@ _collecting = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
-def collect() -> Iterator[Extras]:
+def collect() -> Iterator[Added]:
     """Gather what is added in this block. Open it inside any transform that wraps the module."""
-    before = _open.extras, _open.trace
-    _open.extras, _open.trace = Extras({}, {}), get_opaque_trace_state()
+    before = _open.added, _open.trace
+    _open.added, _open.trace = Added({}, {}), get_opaque_trace_state()
     try:
         with _collecting(True):
-            yield _open.extras
+            yield _open.added
     finally:
-        _open.extras, _open.trace = before
+        _open.added, _open.trace = before
 
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Ignore what is added in this block, as outside a model."""
     with collect():
-        _open.extras = None
+        _open.added = None
         yield
 
 
-def pass_on(extras: Extras) -> None:
+def pass_on(added: Added) -> None:
     """Add again, outside a transform, what was collected inside it and returned from it."""
-    for name, value in extras.losses.items():
+    for name, value in added.losses.items():
         add_loss(name, value)
-    for name, value in extras.metrics.items():
+    for name, value in added.metrics.items():
         add_metric(name, value)
 
 
@@ -83,7 +83,7 @@ def add_metric(name: str, value: Any) -> None:
 def _add(call: str, name: str, value: Any) -> None:
     if not isinstance(name, str):
         raise TypeError(f"{call} takes a name first, got {name!r}. Write {call}('name', value).")
-    if _open.extras is None:
+    if _open.added is None:
         return
     if get_opaque_trace_state() != _open.trace:
         raise RuntimeError(
@@ -91,5 +91,5 @@ def _add(call: str, name: str, value: Any) -> None:
             "remat or grad) within the module, from where its value would leak a tracer. "
             f"Return the value from the transformed function and call {call} outside it."
         )
-    added = _open.extras.losses if call == "add_loss" else _open.extras.metrics
-    added[unused_name(name, added)] = jnp.asarray(value)
+    values = _open.added.losses if call == "add_loss" else _open.added.metrics
+    values[unused_name(name, values)] = jnp.asarray(value)

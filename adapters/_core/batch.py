@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from adapters._core.errors import listing, suggestion
 
 _P = inspect.Parameter
@@ -35,6 +37,12 @@ def as_batch(value: Any) -> Batch:
             "Group several inputs in a tuple of their own: ((x1, x2), y)."
         )
     return Batch(*value)
+
+
+def count_rows(batch: Batch) -> int:
+    """The length of the labels, else of the weights, else of the first input; 1 for scalars."""
+    leaves = jax.tree.leaves((batch.y, batch.sample_weight, batch.x))
+    return next((leaf.shape[0] for leaf in leaves if getattr(leaf, "shape", ())), 1)
 
 
 def input_names(signature: inspect.Signature | None) -> tuple[list[str], list[str]]:

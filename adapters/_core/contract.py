@@ -86,8 +86,13 @@ class Adapter(ABC):
         return lambda *args, **kwargs: {}
 
     def _starting_from(self, params: Any, states: Any) -> "Adapter":
-        """This module, starting from the given weights where they are not None."""
+        """What `starting_from` calls, for a subclass that can take the weights more directly."""
         return Preset(self, params, states)
+
+
+def starting_from(adapter: Adapter, params: Any, states: Any) -> Adapter:
+    """The adapter's module, starting from the given weights where they are not None."""
+    return adapter._starting_from(params, states)  # noqa: SLF001
 
 
 class Wrapper(Adapter):

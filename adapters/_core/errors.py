@@ -2,12 +2,13 @@
 
 import difflib
 import importlib
+import inspect
+import math
 import numbers
 import os
-import sys
 import warnings
 from collections.abc import Iterable
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -60,6 +61,18 @@ def check_count(argument: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def check_number(
+    argument: str, value: Any, low: float = 0, high: float = math.inf, *, finite: bool = True
+) -> float:
+    """Return `value` as a float, or raise unless it is a number from `low` to `high`."""
+    real = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not (real and low <= float(value) <= high and (math.isfinite(value) or not finite)):
+        limits = f" from {low} to {high}" if high < math.inf else f" of at least {low}"
+        limits = limits if low > -math.inf else ""
+        raise ValueError(f"{argument} must be a {'finite ' * finite}number{limits}, got {value!r}.")
+    return float(value)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
@@ -73,8 +86,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 def warn(message: str) -> None:
     """Warn from the first line of the call stack that lies outside this package."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
+    frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

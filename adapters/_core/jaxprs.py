@@ -1,18 +1,21 @@
 """Reading traced programs."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+_REARRANGING = (
+    *("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type"),
+)
 
 
-def inner_jaxprs(equation: JaxprEqn) -> list[Any]:
+def inner_jaxprs(equation: JaxprEqn) -> list[Jaxpr]:
     """The programs that one operation holds: a loop's body, a branch, a jitted call."""
     return list(jaxprs_in_params(equation.params))
 
 
 def equations(
-    jaxpr: Any, outer: tuple[JaxprEqn, ...] = ()
+    jaxpr: Jaxpr | ClosedJaxpr, outer: tuple[JaxprEqn, ...] = ()
 ) -> Iterator[tuple[JaxprEqn, tuple[JaxprEqn, ...]]]:
     """Every operation at any depth, with the operations that enclose it."""
     for equation in jaxpr.eqns:
@@ -21,7 +24,22 @@ def equations(
             yield from equations(inner, (*outer, equation))
 
 
-def without_dead_code(jaxpr: Any) -> Any:
+def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
+    """What computes a value, looking through calls and changes of shape or dtype."""
+    for equation in reversed(jaxpr.eqns):
+        place = next((i for i, out in enumerate(equation.outvars) if out is variable), None)
+        if place is None:
+            continue
+        inner = inner_jaxprs(equation)
+        if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
+            return last_operation(inner[0], inner[0].outvars[place])
+        if equation.primitive.name not in _REARRANGING:
+            return equation
+        variable = equation.invars[0]
+    return None
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     """The program without the outermost operations that neither give a result nor have effects."""
     needed, kept = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from adapters._core.contract import Adapter, BoundModule
+from adapters._core.contract import Adapter, BoundModule, starting_from
 
 Factory = TypeVar("Factory", bound=Callable[[Any], Adapter])
 
 _registered: dict[type, Callable[[Any], Adapter]] = {
-    BoundModule: lambda bound: bound.adapter._starting_from(bound.params, bound.states)
+    BoundModule: lambda bound: starting_from(bound.adapter, bound.params, bound.states)
 }
 _deferred: dict[str, str] = {}
 

@@ -1,8 +1,9 @@
 """Small operations on arrays, keys and pytrees of them."""
 
+import dataclasses
 import math
 import zlib
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,20 @@ import numpy as np
 
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, replace_by_path
+
+Array: TypeAlias = jax.Array | np.ndarray
+# Each of these is any nesting of arrays, which no static type can spell. The name says which.
+PyTree: TypeAlias = Any
+Params: TypeAlias = PyTree
+States: TypeAlias = PyTree
+Preds: TypeAlias = PyTree
+Shapes: TypeAlias = PyTree
+"""A pytree with a `jax.ShapeDtypeStruct` in the place of each array."""
+
+
+def static(**options: Any) -> Any:
+    """A field of a registered dataclass that is part of the structure, and not a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
 
 
 def is_array(value: Any) -> bool:
@@ -62,6 +77,12 @@ def shapes_of(tree: Any) -> Any:
 def nbytes(tree: Any) -> int:
     """The size of all leaves, which may be shapes alone."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def as_float(values: Any) -> jax.Array:
+    """An array of at least float32."""
+    values = jnp.asarray(values)
+    return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
 def cast_floats(tree: Any, dtype: Any) -> Any:

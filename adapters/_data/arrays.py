@@ -2,13 +2,13 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from adapters._core.batch import Batch
+from adapters._core.batch import Batch, count_rows
 from adapters._core.trees import nbytes
 from adapters._data.convert import narrow
 from adapters._data.sample_weights import ClassWeights, check_weights, with_class_weight
@@ -45,9 +45,10 @@ class ArraySource(Source):
         drop_remainder: bool = False,
         class_weight: ClassWeights | None = None,
         may_reside: bool = True,
+        repeats: bool = False,
     ) -> None:
         leaves = jax.tree.leaves(data)
-        self.rows = len(leaves[0])
+        self.rows = count_rows(data)
         if self.rows == 0:
             raise ValueError("The data is empty: x has 0 rows. Pass at least one.")
         if drop_remainder and self.rows < batch_size:
@@ -59,7 +60,7 @@ class ArraySource(Source):
         self._batch_size = min(batch_size, self.rows)
         self._full_steps, remainder = divmod(self.rows, self._batch_size)
         self.steps = self._full_steps + bool(remainder and not drop_remainder)
-        self._shuffle_seed, self._class_weight = shuffle_seed, class_weight
+        self._shuffle_seed, self._class_weight, self._repeats = shuffle_seed, class_weight, repeats
         self._offset = self._pass_step = 0
         self._seed: Sequence[int] = ()
         self._shuffled: tuple[int, Order] | None = None
@@ -84,10 +85,10 @@ class ArraySource(Source):
     def first(self) -> Batch:
         return self._read(slice(self._batch_size))
 
-    def blocks(self, limit: int | None, step: int = 0) -> Iterator[Block]:
+    def blocks(self, limit: int | None, step: int, most_ahead: int) -> Generator[Block, None, None]:
         left = self.steps - self._offset
         if limit is not None:
-            left = limit if self.repeats else min(limit, left)
+            left = limit if self._repeats else min(limit, left)
         while left:
             if self._offset in (0, self.steps):
                 self._offset, self._pass_step = 0, step

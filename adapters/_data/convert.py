@@ -15,6 +15,9 @@ from adapters._core.trees import is_key
 
 _NARROW = frozenset(map(np.dtype, ("float32", "int32", "uint8", "bool")))
 
+Columns = dict[str, list[str]]
+"""The order in which each frame's columns were first seen, by the frame's path."""
+
 
 @dataclasses.dataclass
 class Layout:
@@ -24,8 +27,7 @@ class Layout:
     required_inputs: Collection[str] = ()
     outputs: Collection[str] = ()
     input_rank: int | None = None
-    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    """The order in which each frame's columns were first seen."""
+    columns: Columns = dataclasses.field(default_factory=dict)
 
 
 def is_frame(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from adapters._core.batch import Batch, as_batch
+from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.errors import check_count
 from adapters._data.arrays import ArraySource, take
 from adapters._data.convert import Layout, convert, holds_values, is_array_like, is_frame
@@ -48,7 +48,7 @@ def split(data: Any, fraction: float) -> tuple[Batch, Batch]:
         raise ValueError(f"validation_split must lie between 0 and 1, got {fraction!r}.")
     if not isinstance(data, Batch):
         raise ValueError("validation_split needs arrays. With a stream, pass validation_data.")
-    rows = len(jax.tree.leaves(data)[0])
+    rows = count_rows(data)
     kept = math.floor(rows * (1 - fraction) + 1e-9)
     if not 0 < kept < rows:
         raise ValueError(
@@ -61,19 +61,32 @@ def split(data: Any, fraction: float) -> tuple[Batch, Batch]:
 def open_source(
     data: Any,
     layout: Layout,
-    batch_size: int | None,
     *,
+    batch_size: int | None = None,
     processes: int = 1,
     may_reside: bool = True,
     inputs_only: bool = False,
     shuffle_seed: Callable[[], Sequence[int]] | None = None,
     drop_remainder: bool = False,
     class_weight: ClassWeights | None = None,
+    repeats: bool = False,
+    tracks_state: bool = False,
 ) -> Source:
-    """A source for what `read` gave. `batch_size` counts the rows of all processes together."""
+    """A source for what `read` gave.
+
+    `batch_size` counts the rows of all processes together. A source that `repeats` goes on into a
+    new pass when a limit asks for more. `tracks_state` puts an iterator's state in each position.
+    """
     size = DEFAULT_BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
     if not isinstance(data, Batch):
-        return StreamSource(data, layout, class_weight=class_weight, inputs_only=inputs_only)
+        return StreamSource(
+            data,
+            layout,
+            class_weight=class_weight,
+            inputs_only=inputs_only,
+            repeats=repeats,
+            tracks_state=tracks_state,
+        )
     if size % processes:
         raise ValueError(
             f"batch_size={size} cannot be shared equally by {processes} processes. "
@@ -86,6 +99,7 @@ def open_source(
         drop_remainder=drop_remainder,
         class_weight=class_weight,
         may_reside=may_reside,
+        repeats=repeats,
     )
 
 

@@ -1,7 +1,7 @@
 """What the training loop asks of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import jax
@@ -55,35 +55,32 @@ class Source(ABC):
     prefetched: bool
     """Whether making blocks is enough work for a thread of its own."""
 
-    sample: Batch
-    """Set to the first batch: a process that has run out of data still needs its shapes."""
-
     one_shot = False
     """Whether the data can be read only once."""
 
-    repeats = False
-    """Set to go on into a new pass when a limit asks for more than this one has."""
-
-    tracks_state = False
-    """Set before reading, to put an iterator's own state in each position."""
-
-    most_per_block = 64
-    """Set to bound how far a stream is read ahead."""
+    _sample: Batch | None = None
 
     @property
     def fingerprint(self) -> int | None:
         """A checksum of some rows from all over the data, if they are at hand."""
         return None
 
+    @property
+    def sample(self) -> Batch:
+        """The first batch that was at hand. A process that has run out still needs its shapes."""
+        self._sample = self._sample or self.first()
+        return self._sample
+
     @abstractmethod
     def first(self) -> Batch:
         """The first batch, which stays in the data."""
 
     @abstractmethod
-    def blocks(self, limit: int | None, step: int = 0) -> Iterator[Block]:
+    def blocks(self, limit: int | None, step: int, most_ahead: int) -> Generator[Block, None, None]:
         """The rest of this pass, or `limit` batches.
 
         `step` numbers the first of them; a pass is shuffled by the number that it starts at.
+        A stream puts at most `most_ahead` batches in a block.
         """
 
     def anticipate(self, step: int) -> None:  # noqa: B027 - optional

@@ -3,13 +3,13 @@
 import base64
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from adapters._core.batch import Batch, as_batch
+from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.errors import warn
 from adapters._core.trees import nbytes
 from adapters._data.convert import Layout, convert, narrow
@@ -35,7 +35,10 @@ class StreamSource(Source):
         *,
         class_weight: ClassWeights | None = None,
         inputs_only: bool = False,
+        repeats: bool = False,
+        tracks_state: bool = False,
     ) -> None:
+        self._repeats, self._tracks_state = repeats, tracks_state
         self._data, self._layout = data, layout
         self._class_weight, self._inputs_only = class_weight, inputs_only
         self.one_shot = isinstance(data, Iterator)
@@ -55,11 +58,11 @@ class StreamSource(Source):
             if not self._ahead:
                 raise self._empty()
             batch = self._convert(self._ahead[0])
-            if len(jax.tree.leaves(batch)[0]):
+            if count_rows(batch):
                 return self._prepare(jax.tree.map(np.array, batch))
             self._skip(1)
 
-    def blocks(self, limit: int | None, step: int = 0) -> Iterator[Block]:
+    def blocks(self, limit: int | None, step: int, most_ahead: int) -> Generator[Block, None, None]:
         stack, count = None, 0
         try:
             while count != limit:
@@ -69,7 +72,7 @@ class StreamSource(Source):
                 position = self.position() if stack is None else None
                 batch = self._ahead.pop() if self._ahead else next(self._iterator, _END)
                 if batch is _END:
-                    missing = limit - count if limit is not None and self.repeats else 0
+                    missing = limit - count if limit is not None and self._repeats else 0
                     self._end_pass(missing)
                     if not missing:
                         break
@@ -88,9 +91,7 @@ class StreamSource(Source):
                 count, self._had_rows = count + 1, True
                 if stack is None:
                     assert position is not None
-                    stack = _Stack(
-                        kind, capacity(nbytes(leaves), most=self.most_per_block), position
-                    )
+                    stack = _Stack(kind, capacity(nbytes(leaves), most=most_ahead), position)
                 if stack.add(leaves):
                     full, stack = stack, None
                     yield self._finish(full)
@@ -102,7 +103,7 @@ class StreamSource(Source):
             yield self._finish(stack)
 
     def check_with(self, check: Check) -> None:
-        check(self.first())
+        check(self.sample)
 
     def position(self) -> Position:
         own = self._start_state if self._offset == 0 else self._own_state()
@@ -168,7 +169,7 @@ class StreamSource(Source):
         self._start_state = self._own_state()
 
     def _own_state(self) -> Position:
-        if not (self.tracks_state and hasattr(self._iterator, "get_state")):
+        if not (self._tracks_state and hasattr(self._iterator, "get_state")):
             return {}
         state = self._iterator.get_state()
         encoded = isinstance(state, bytes)

@@ -1,96 +1,121 @@
 """Checkpoints of a running `fit`: the state, and where the loop stands."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
 
 from adapters import _storage
-from adapters._core import peers as processes
-from adapters._core.trees import shapes_of
+from adapters._data.convert import Columns
+from adapters._data.source import Position
+from adapters._loops.collectors import SavedTotals
 from adapters._runtime.engine import Engine
-from adapters._saves import whole_state as saving
-
-_POSITIONS = ("position", "validation_position")
-"""The fields in which each process has a value of its own."""
+from adapters._runtime.placement import shapes_in_place
+from adapters._saves import whole_state
 
 
 @dataclasses.dataclass
 class Bookmark:
-    """Where a run stands, besides its `TrainState`."""
+    """Where a run stands, besides its `TrainState`. docs/file-format.md explains each field."""
 
     epoch: int
-    """The epoch that is under way, or the next one."""
     batches: int = 0
-    """How many the whole run has taken."""
-    done: int = 0
-    """How many of those belong to this epoch."""
     first_step: int = 0
-    """The step at which this epoch began, on which its shuffle depends."""
     begun: bool = False
-    """Whether the state already shows what `on_epoch_begin` did to it."""
-    keys: list[str] = dataclasses.field(default_factory=list)
-    totals: list[Any] = dataclasses.field(default_factory=list)
-    position: Any = None
-    validation_position: Any = None
+    position: Position = dataclasses.field(default_factory=dict)
+    validation_position: Position | None = None
     fingerprint: int | None = None
     callbacks: dict[str, Any] = dataclasses.field(default_factory=dict)
     stopped_within: int | None = None
-    """The `epochs` of a run that a callback ended."""
 
 
-def write(folder: _storage.CheckpointFolder, engine: Engine, bookmark: Bookmark) -> None:
-    """Start writing a checkpoint."""
-    arrays, meta = saving.snapshot(engine, engine.holder.lend())
-    fields = dict(vars(bookmark))
-    for name in _POSITIONS:
-        fields[name] = processes.gather(fields[name])
-    run, more = _storage.pack(fields, "run")
-    infinite = {prefix + path for path in engine.born_infinite for prefix in ("", "ema_")}
-    folder.write(arrays | more, meta | {"run": run, "identity": _identity(engine)}, infinite)
+class Checkpoints:
+    """The checkpoints of one run. Enter `folder` to write or read them."""
 
+    def __init__(self, directory: str | os.PathLike[str], engine: Engine) -> None:
+        self.folder, self._engine = _storage.CheckpointFolder(directory), engine
 
-def saved_columns(directory: Any) -> dict[str, list[str]]:
-    """The order in which the run in this folder reads data frames; needed before the data is."""
-    return (
-        {} if directory is None else _storage.CheckpointFolder(directory).peek().get("columns", {})
-    )
+    def columns(self) -> Columns:
+        """The order in which the saved run reads data frames; needed before the data is."""
+        return self.folder.peek().get("columns", {})
 
-
-def read(folder: _storage.CheckpointFolder, engine: Engine, saved: _storage.Saved) -> Bookmark:
-    """Return a checkpoint's bookmark, having made sure that it belongs to this model."""
-    theirs, ours = saved.meta.get("identity", {}), _identity(engine)
-    for key, value in ours.items():
-        if theirs.get(key) != value:
-            raise refusal(folder, f"its {key} is {theirs.get(key)!r}, and this one's is {value!r}.")
-    # A callback's copy of the weights lies like the weights.
-    like = {leaf.shape: leaf.sharding for leaf in reversed(engine.holder.leaves)}
-    wanted = {name: shapes_of(s) for name, s in saved.shapes.items() if name.startswith("run/")}
-    if (placement := engine.settings.placement) is not None:
-        wanted = {
-            n: s.update(sharding=like.get(s.shape, placement.replicated)) for n, s in wanted.items()
+    def write(self, at: Bookmark, totals: SavedTotals) -> None:
+        """Start writing a checkpoint. The keys here are the saved format."""
+        engine = self._engine
+        fields = {
+            "epoch": at.epoch,
+            "batches": at.batches,
+            "done": totals.done,
+            "first_step": at.first_step,
+            "begun": at.begun,
+            "keys": totals.keys,
+            "totals": totals.sums,
+            "position": engine.peers.gather(at.position),
+            "validation_position": engine.peers.gather(at.validation_position),
+            "fingerprint": at.fingerprint,
+            "callbacks": at.callbacks,
+            "stopped_within": at.stopped_within,
         }
-    fields = _storage.unpack(saved.meta["run"], saved.read(wanted))
-    count, index = jax.process_count(), jax.process_index()
-    if fields["done"] and len(fields["position"]) != count:
-        raise ValueError(
-            f"The checkpoint in '{folder.directory}' stands midway through an epoch of "
-            f"{len(fields['position'])} processes, but this run has {count}. Resume with as many, "
-            f"or start a new run from model.load('{saved.path}')."
+        run, more = _storage.pack(fields, "run")
+        arrays, meta = whole_state.snapshot(engine, engine.state.lend())
+        infinite = {start + path for path in engine.state.born_infinite for start in ("", "ema_")}
+        self.folder.write(
+            arrays | more, meta | {"run": run, "identity": self._identity()}, infinite
         )
-    for name in _POSITIONS:
-        fields[name] = fields[name][index % len(fields[name])]
-    return Bookmark(**fields)
 
+    def read(self, saved: _storage.Saved) -> tuple[Bookmark, SavedTotals]:
+        """Where a checkpoint stands, once it is known to belong to this model."""
+        theirs, peers = saved.meta.get("identity", {}), self._engine.peers
+        for key, ours in self._identity().items():
+            if theirs.get(key) != ours:
+                raise self._refusal(
+                    f"its {key} is {theirs.get(key)!r}, and this one's is {ours!r}."
+                )
+        # A callback's copy of the weights lies like the weights.
+        placement = self._engine.settings.placement
+        with self._engine.state.borrowed() as state:
+            leaves = jax.tree.leaves(shapes_in_place(state, placement))
+        like = {leaf.shape: leaf.sharding for leaf in reversed(leaves)}
+        wanted = {
+            name: array.update(sharding=like.get(array.shape, placement.replicated))
+            for name, array in saved.shapes.items()
+            if name.startswith("run/")
+        }
+        run = _storage.unpack(saved.meta["run"], saved.read(wanted))
+        processes = len(run["position"])
+        if run["done"] and processes != peers.count:
+            raise ValueError(
+                f"The checkpoint in '{self.folder.directory}' stands midway through an epoch of "
+                f"{processes} processes, but this run has {peers.count}. Resume with as many, "
+                f"or start a new run from model.load('{saved.path}')."
+            )
+        at = Bookmark(
+            epoch=run["epoch"],
+            batches=run["batches"],
+            first_step=run["first_step"],
+            begun=run["begun"],
+            position=run["position"][peers.index % processes],
+            validation_position=run["validation_position"][peers.index % processes],
+            fingerprint=run["fingerprint"],
+            callbacks=run["callbacks"],
+            stopped_within=run["stopped_within"],
+        )
+        return at, SavedTotals(run["done"], run["keys"], run["totals"])
 
-def refusal(folder: _storage.CheckpointFolder, reason: str) -> ValueError:
-    """The error for a folder that holds another model."""
-    return ValueError(
-        f"'{folder.directory}' holds the checkpoints of another model, so nothing was changed. "
-        f"Pass a new checkpoint_dir, or build the model as it was: {reason}"
-    )
+    def restore(self, saved: _storage.Saved) -> None:
+        """Replace the model's state with a checkpoint's."""
+        try:
+            whole_state.restore(self._engine, saved)
+        except ValueError as error:
+            raise self._refusal(str(error)) from None
 
+    def _identity(self) -> dict[str, Any]:
+        """What tells apart two models whose arrays have the same shapes."""
+        return {"seed": self._engine.seed, "loss": self._engine.recipe.objective.loss_names}
 
-def _identity(engine: Engine) -> dict[str, Any]:
-    """What tells apart two models whose arrays have the same shapes."""
-    return {"seed": engine.seed, "loss": engine.trainer._objective.loss_names}
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"'{self.folder.directory}' holds the checkpoints of another model, so nothing was "
+            f"changed. Pass a new checkpoint_dir, or build the model as it was: {reason}"
+        )

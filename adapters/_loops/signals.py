@@ -32,7 +32,11 @@ class Interrupts:
     def __exit__(self, *exception: object) -> None:
         self._deliver()
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def share(self, number: int) -> None:
+        """Take a signal that another process received as this one's own."""
+        self.received = self.received or number
+
+    def _handle(self, number: int, frame: object) -> None:
         forked = os.getpid() != self._process  # A loader's worker inherits this handler.
         insisting = self.received == number == signal.SIGINT and not self._busy()
         self.received = number

@@ -13,7 +13,7 @@ from adapters._core.jaxprs import equations, inner_jaxprs
 _SHOWN = 10
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
-_STEP_FILE = os.path.join(_PACKAGE, "_runtime", "programs.py")
+_STEP_FILE = os.path.join(_PACKAGE, "_runtime", "traced.py")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
 

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-from rich.cells import cell_len
 
 from adapters._core.batch import call_with
 from adapters._core.contract import Adapter
 from adapters._core.paths import by_path
+from adapters._core.text import printable, width
 from adapters._core.trees import nbytes
 
 
@@ -91,21 +91,15 @@ def _sizes(leaves: Sequence[Any]) -> list[str]:
 
 def _table(header: list[str], sections: list[list[list[str]]], numeric: int) -> str:
     """Columns as wide as their widest cell; the last `numeric` of them are set to the right."""
-    blocks = [
-        [list(map(_printable, row)) for row in rows] for rows in ([header], *sections) if rows
-    ]
-    widths = [max(cell_len(row[i]) for rows in blocks for row in rows) for i in range(len(header))]
+    blocks = [[list(map(printable, row)) for row in rows] for rows in ([header], *sections) if rows]
+    widths = [max(width(row[i]) for rows in blocks for row in rows) for i in range(len(header))]
 
     def line(row: list[str]) -> str:
         cells = []
-        for i, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            space = " " * (width - cell_len(cell))
+        for i, (cell, room) in enumerate(zip(row, widths, strict=True)):
+            space = " " * (room - width(cell))
             cells.append(cell + space if i < len(row) - numeric else space + cell)
         return "  ".join(cells).rstrip()
 
     rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
     return f"\n{rule}\n".join("\n".join(map(line, rows)) for rows in blocks)
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,30 +1,26 @@
 """Checks of labels and predictions that run on the host, so that a step pays nothing for them."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
 from adapters._core.batch import Batch
-from adapters._core.errors import warn
-from adapters._core.jaxprs import inner_jaxprs
+from adapters._core.errors import NonFiniteError, warn
+from adapters._core.jaxprs import last_operation
 from adapters._core.paths import by_path
-from adapters._runtime.traced import Step
+from adapters._core.trees import Preds
+from adapters._data.source import Block
+from adapters._runtime.live_state import Leaves, LiveState
+from adapters._runtime.programs import TestProgram, TrainProgram
+from adapters._runtime.traced import Settings
 from adapters._step.pairing import pick
-from adapters._step.totals import Scored
+from adapters._step.report import Scored
 
 _LINEAR = ("add", "dot_general", "conv_general_dilated")
-_RESHAPING = (
-    "reshape",
-    "squeeze",
-    "transpose",
-    "convert_element_type",
-    "broadcast_in_dim",
-    "slice",
-)
 
 
 def check_labels(scored: Iterable[Scored], batch: Batch) -> None:
@@ -35,53 +31,82 @@ def check_labels(scored: Iterable[Scored], batch: Batch) -> None:
             continue
         labels = np.asarray(labels)
         try:
-            scorer._check_labels(labels, y_pred)
+            scorer.check_labels(labels, y_pred)
         except ValueError:
             if not hasattr(weights, "shape") or weights.shape != labels.shape[: weights.ndim]:
                 raise
             counted = np.where(np.asarray(weights).T != 0, labels.T, np.zeros((), labels.dtype)).T
-            scorer._check_labels(counted, y_pred)
+            scorer.check_labels(counted, y_pred)
 
 
-def check_predictions(step: Step, forward: Callable[[], Any]) -> None:
-    """Warn, once, if the module gives probabilities where logits are wanted, or the reverse."""
-    forward = functools.cache(forward)
-    paths = list(by_path(step.shapes.preds))
-    linear = {}
-    if step.jaxpr is not None and paths:
-        jaxpr = step.jaxpr.jaxpr
-        outputs = jaxpr.outvars[-len(paths) :]
-        linear = {path: _is_linear(jaxpr, v) for path, v in zip(paths, outputs, strict=True)}
-    for scorer, output, _ in step.shapes.scored if paths else ():
+def check_predictions(
+    program: TrainProgram | TestProgram, settings: Settings, state: LiveState, batch: Batch
+) -> None:
+    """Warn if the module gives probabilities where logits are wanted, or the reverse."""
+    if program.report.preds is None:
+        return
+
+    def forward(leaves: Leaves, batch: Batch) -> Preds:
+        return program.traced.call(leaves, batch, np.int32(0))[1].preds
+
+    preds = functools.cache(lambda: state.call(settings.compile(forward, None), batch))
+    linear = _linear_outputs(program)
+    for scorer, output, _ in program.report.scored:
 
         def y_pred(output: str | None = output) -> np.ndarray:
-            return np.asarray(pick(forward(), output), np.float32)
+            return np.asarray(pick(preds(), output), np.float32)
 
-        if doubt := scorer._doubt_predictions(y_pred, linear.get(output or "", False)):
+        if doubt := scorer.doubt_predictions(y_pred, (output or "") in linear):
             return warn(doubt)
 
 
-def _is_linear(jaxpr: Any, variable: Any) -> bool:
-    """Whether a value comes straight from a linear layer, which spares running the module."""
-    makers = {id(out): equation for equation in jaxpr.eqns for out in equation.outvars}
-    while not isinstance(variable, Literal) and (equation := makers.get(id(variable))) is not None:
-        inner = inner_jaxprs(equation)
-        if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
-            position = [id(out) for out in equation.outvars].index(id(variable))
-            return _is_linear(inner[0], inner[0].outvars[position])
-        if equation.primitive.name not in _RESHAPING:
-            # Adding a constant is how softmax outputs are kept away from 0.
-            constant = any(isinstance(operand, Literal) for operand in equation.invars)
-            return equation.primitive.name in _LINEAR and not constant
-        variable = equation.invars[0]
-    return False
+def _linear_outputs(program: TrainProgram | TestProgram) -> list[str]:
+    """The outputs that come straight from a linear layer: logits, with no need to compile."""
+    if program.traced.jaxpr is None:
+        return []
+    jaxpr, structure = program.traced.jaxpr.jaxpr, jax.tree.structure(program.traced.shapes)
+    variables = by_path(jax.tree.unflatten(structure, jaxpr.outvars)[1].preds)
+    return [
+        path
+        for path, variable in variables.items()
+        if (last := last_operation(jaxpr, variable)) and last.primitive.name in _LINEAR
+        # Adding a constant is how softmax outputs are kept away from 0.
+        if not any(isinstance(operand, Literal) for operand in last.invars)
+    ]
 
 
-def describe_nonfinite(tree: Any, rows: Any = None) -> list[str]:
-    """Where each array first holds a NaN or an infinity. `rows` numbers a batch's rows."""
-    found = []
-    for path, leaf in by_path(tree).items():
-        if not jax.numpy.issubdtype(leaf.dtype, jax.numpy.inexact):
+def not_finite(state: LiveState, block: Block, place: int, number: int) -> NonFiniteError:
+    """The error for the batch at this place in a block, which has this number in the epoch."""
+    if causes := _nonfinite_values(block, place):
+        cause = f"{'; '.join(causes)}. That step changed nothing. Mend the data"
+    elif not state.params_are_finite():
+        cause = (
+            "the weights were not finite before it, as happens when a gradient is not finite "
+            "though its loss is (a square root or norm at 0). Mend that, reload the weights"
+        )
+    else:
+        cause = (
+            "its inputs are finite. That step changed nothing. Lower the learning rate, clip "
+            "the gradients, look for a logarithm or division at 0"
+        )
+    step = state.number("step")
+    return NonFiniteError(
+        f"The loss is not finite at step {step} (batch {number} of the epoch, from 0): "
+        f"{cause}, or pass on_nonfinite='skip' to leave such steps out.",
+        step,
+    )
+
+
+def _nonfinite_values(block: Block, place: int) -> list[str]:
+    """Where each array of a batch first holds a NaN or an infinity."""
+
+    def own_shards(leaf: jax.Array) -> np.ndarray:
+        return np.concatenate([np.asarray(shard.data)[place] for shard in leaf.addressable_shards])
+
+    batch = block.batch(place) if block.own_rows is None else jax.tree.map(own_shards, block.data)
+    rows, found = None if block.picks is None else np.asarray(block.picks)[place], []
+    for path, leaf in by_path(batch).items():
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
             continue
         bad = np.argwhere(~np.isfinite(leaf := np.asarray(leaf)))
         if len(bad):

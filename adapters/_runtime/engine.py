@@ -1,241 +1,296 @@
-"""A trainer with its live state: builds it, places it, and keeps the steps compiled for it."""
+"""A model's steps with its state: builds that once, and keeps a program for each batch shape."""
 
 import functools
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from adapters._core.batch import Batch, input_names
+from adapters._core.batch import Batch, count_rows, input_names
 from adapters._core.errors import warn
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.trees import all_finite, is_float, shapes_of
+from adapters._core.trees import Array, PyTree, cast_like, shapes_of
+from adapters._data import opening
 from adapters._data.arrays import take
-from adapters._data.convert import Layout, narrow
-from adapters._data.source import Source
-from adapters._runtime import data_checks as checks
-from adapters._runtime import global_batches as together
-from adapters._runtime import initialize as once
-from adapters._runtime.live_state import Holder
-from adapters._runtime.placement import put
-from adapters._runtime.programs import TrainStep
-from adapters._runtime.traced import Settings, Step, TestStep
+from adapters._data.convert import Columns, Layout, narrow
+from adapters._data.sample_weights import ClassWeights
+from adapters._data.source import Block, Source
+from adapters._runtime import data_checks, global_batches
+from adapters._runtime.initialize import compute_in_place
+from adapters._runtime.live_state import LiveState
+from adapters._runtime.placement import OneDevice
+from adapters._runtime.programs import PredictProgram, Program, TestProgram, TrainProgram
+from adapters._runtime.starting_weights import StartingWeights
+from adapters._runtime.traced import Inputs, Settings
 from adapters._step import accumulate, learning_rate
 from adapters._step.state import TrainState
-from adapters._step.trainer import Trainer
+from adapters._step.steps import Steps
 
-S = TypeVar("S", bound=Step)
+P = TypeVar("P", bound=Program)
 
 _MANY_SHAPES = 16
-_each_finite = jax.jit(lambda arrays: [all_finite(array) for array in arrays])
+_ONE_ARRAY = jax.tree.structure(Batch(0))
 
 
 class Engine:
-    """What a `Model` delegates to."""
+    """What a `Model` delegates to.
 
-    array_types: tuple[type, ...] = (np.ndarray,)
+    Args:
+        make_steps: A function of the adapter and the options.
+        options: Those arguments of `make_steps` that may change later.
+
+    Attributes:
+        sample: The shapes of the batch that the state was built from.
+        directions: For each log key seen so far, whether higher is better.
+    """
 
     def __init__(
-        self, trainer: Trainer, settings: Settings, seed: int, patterns: list[str]
+        self,
+        make_steps: Callable[..., Steps],
+        start: StartingWeights,
+        settings: Settings,
+        seed: int,
+        **options: Any,
     ) -> None:
-        self.seed = seed
+        self._make_steps, self.settings, self.seed = make_steps, settings, seed
+        self.peers = settings.placement.peers
+        self._state: LiveState | None = None
         self.sample: Batch | None = None
-        """The shapes of the batch that the state was built from."""
-        self.columns: dict[str, list[str]] = {}
+        self.columns: Columns = {}
         self.directions: dict[str, bool | None] = {}
-        """For each log key seen so far, whether higher is better."""
-        self.born_infinite: set[str] = set()
-        """Params that were not finite from the start, such as an attention mask."""
-        self._patterns = patterns
-        self._flush: Any = None
-        self._rates: dict[str, str] | None = None
-        self._holder: Holder | None = None
         self._predictions_checked = self._shapes_warned = False
-        self.configure(trainer, settings)
+        self.options: dict[str, Any] = {}
+        self.configure(start, **options)
 
-    def configure(self, trainer: Trainer, settings: Settings) -> None:
-        """Use these from now on."""
-        self.trainer, self.settings = trainer, settings
-        self._input_names = input_names(trainer.adapter.input_signature())
+    def configure(self, start: StartingWeights | None = None, **changes: Any) -> None:
+        """Make the steps anew. A new `freeze` restarts the optimizer. An error changes nothing."""
+        start, options = start or self.start, self.options | changes
+        steps = self._make_steps(start.adapter, **options)
+        if "freeze" in changes and self.built:
+            self.flush()
+            self._change(functools.partial(self.compute, steps.restart))
+        self.start: StartingWeights = start
+        self.options, self.steps, self.recipe = options, steps, steps.recipe
+        self._input_names = input_names(steps.adapter.input_signature())
+        self._forget()
+
+    def run_eagerly(self, eager: bool) -> None:
+        """Turn compiling off or on."""
+        self.settings = self.settings._replace(eager=eager)
         self._forget()
 
     @property
     def built(self) -> bool:
         """Whether there is a state."""
-        return self._holder is not None
+        return self._state is not None
 
     @property
-    def holder(self) -> Holder:
-        """The state."""
-        return self._holder or self.require_built()
-
-    def require_built(self) -> Holder:
-        """Raise, naming the fix, unless there is a state."""
-        if self._holder is None:
+    def state(self) -> LiveState:
+        """The state, or an error that names the fix."""
+        if self._state is None:
             raise RuntimeError(
                 "The model has no weights yet, because it has seen no data. "
                 "Call model.init(x), fit or load first."
             )
-        return self._holder
+        return self._state
 
-    def shuffle_seed(self) -> list[int]:
-        """The seed as the state holds it, so that a loaded model shuffles like the saved one."""
-        return self.holder.number("rng")
+    def read(self, field: str) -> PyTree:
+        """The "params", "states" or "ema_params" to keep for ever, or None before there are any."""
+        return self.state.lend(field) if self.built else self.start.read(field)
+
+    def weights(self) -> dict[str, PyTree]:
+        """All three, from the state or from a module that has weights of its own."""
+        known = not self.built and self.start.adapter.initial_weights() is not None
+        read = self.start.read if known else self.state.lend
+        return {field: read(field) for field in ("params", "states", "ema_params")}
+
+    def to_module(self) -> Any:
+        """The framework's own object, with the weights that predictions use."""
+        if not self.built:
+            start = self.weights()
+            return self.start.adapter.to_module(start["params"], start["states"])
+        with self.state.borrowed() as state:
+            averaged = self.recipe.use_ema and state.ema_params is not None
+            params = cast_like(self.read("ema_params" if averaged else "params"), state.params)
+            return self.start.adapter.to_module(params, self.read("states"))
+
+    def assign(self, **fields: PyTree) -> None:
+        """Replace some of the three."""
+        if self.built:
+            self.state.assign(**fields)
+        else:
+            self.configure(self.start.assigned(**fields))
+
+    def abstract_state(self, batch: Batch) -> TrainState:
+        """The shapes of the state: of the live one, or of the one that this batch would build."""
+        if self.built:
+            with self.state.borrowed() as state:
+                return shapes_of(state)
+        key = jax.eval_shape(lambda: jax.random.PRNGKey(0))
+        return shapes_of(jax.eval_shape(self.steps.init, key, shapes_of(batch)))
+
+    def init(self, x: Any, y: Any) -> None:
+        """Build from the first rows of the user's data."""
+        layout = self.layout()
+        source = self.open(opening.read(x, y, None, layout), layout, may_reside=False, processes=1)
+        if source.one_shot:
+            raise ValueError(
+                "init would use up the iterator's first batch. Pass one batch of arrays, or leave "
+                "init out: fit, evaluate and predict build the model and lose no batch."
+            )
+        self.build(source.sample)
+        self.keep_columns(layout.columns)
+
+    def build(self, batch: Batch) -> None:
+        """Make the state, unless there is one."""
+        if not self.built:
+            batch = global_batches.first_row(batch, self.peers)
+            key = np.asarray(jax.random.PRNGKey(self.seed))
+            self.adopt(self.compute(self.steps.init, key, batch), shapes_of(batch))
+
+    def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
+        """Make this the state. A first one needs the shapes of the batch that it is for."""
+        if self._state is None:
+            self._state, self.sample = LiveState(state, self.settings.placement), sample
+        elif self._state.set(state):
+            self._forget()
+
+    def keep_columns(self, columns: Columns) -> None:
+        """Read data frames in this order of columns from now on."""
+        self.columns = columns
+
+    def compute(self, f: Callable[..., TrainState], *arguments: PyTree) -> TrainState:
+        """Run a function that makes a state, so that each array is born where it belongs."""
+        if self.settings.eager:
+            return f(*jax.device_put(arguments))
+        return compute_in_place(f, arguments, self.settings.placement)
 
     def layout(self) -> Layout:
         """What the data needs to know. Its columns count only once `prepare` has succeeded."""
         rank = getattr(self.sample and self.sample.x, "ndim", None)
-        keys = self.trainer._objective.keys
+        keys = self.recipe.objective.output_keys
         return Layout(*self._input_names, keys, rank, dict(self.columns))
 
-    def abstract_state(self, batch: Batch) -> TrainState:
-        """The shapes of the state: of the live one, or of the one that this batch would build."""
-        if self._holder is not None:
-            with self._holder.lock:
-                return shapes_of(self._holder.view())
-        key = jax.eval_shape(lambda: jax.random.PRNGKey(0))
-        return shapes_of(jax.eval_shape(self.trainer.init, key, shapes_of(batch)))
+    def open(
+        self,
+        data: Any,
+        layout: Layout,
+        *,
+        may_reside: bool = True,
+        class_weight: Any = None,
+        **options: Any,
+    ) -> Source:
+        """A source that suits the devices, with the options of `opening.open_source`."""
+        options["may_reside"] = may_reside and isinstance(self.settings.placement, OneDevice)
+        options.setdefault("processes", self.peers.count)
+        by_class = None if class_weight is None else ClassWeights(class_weight, self._output_rank)
+        return opening.open_source(data, layout, class_weight=by_class, **options)
 
-    def build(self, batch: Batch) -> None:
-        """Make the state, unless there is one."""
-        if self._holder is not None:
-            return
-        if self.several_processes:
-            batch = together.first_row(batch)
-        key = np.asarray(jax.random.PRNGKey(self.seed))
-        self.adopt(self.compute(self.trainer.init, key, batch), shapes_of(batch))
-
-    def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
-        """Make this the state, placing any array that is not yet where it belongs."""
-        if self.settings.placement is not None:
-            state = jax.tree.map(put, state, self.settings.placement.of_state(state))
-        else:
-            state = jax.tree.map(jax.numpy.asarray, state)
-        if self._holder is None:
-            self._holder, self.sample = Holder(state), sample
-            self.born_infinite = self._nonfinite_params()
-            self.array_types = np.ndarray, type(state.step)
-        else:
-            before = self._holder.structure, shapes_of(self._holder.leaves)
-            self._holder.set(state)
-            if before == (self._holder.structure, shapes_of(self._holder.leaves)):
-                return
-        self._forget()
-
-    def compute(self, f: Any, *arguments: Any) -> TrainState:
-        """Run a function that makes a state, so that each array is born where it belongs."""
-        if self.settings.eager:
-            return f(*jax.device_put(arguments))
-        return once.run(f, arguments, self.settings.placement)
-
-    @property
-    def several_processes(self) -> bool:
-        """Whether steps are taken together with other processes."""
-        return self.settings.placement is not None and jax.process_count() > 1
-
-    def step(self, kind: type[S], batch: Batch, leading: int = 0, rows: int | None = None) -> S:
-        """The step for batches like this one, or for a block whose arrays have `leading` axes."""
-        leaves, structure = jax.tree.flatten(batch)
-        first = () if rows is None else (rows,)
-        key = (kind, structure, *((first + leaf.shape[leading:], leaf.dtype) for leaf in leaves))
-        if key not in self._steps:
-            shapes = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*s) for s in key[2:]])
-            self._steps[key] = self._trace(kind, shapes)
-        return self._steps[key]
-
-    def prepare(self, kind: type[S], source: Source, layout: Layout) -> S:
+    def prepare(self, kind: type[P], source: Source, layout: Layout) -> P:
         """Build if need be, trace the step, and check the data, all before anything changes."""
-        batch = source.sample = source.first()
-        fresh = not self.built
+        batch, fresh = source.sample, not self.built
         try:
             self.build(batch)
-            rows = len(jax.tree.leaves(batch)[0])
-            shared = jax.process_count() if self.several_processes else 1
-            step = self.step(kind, batch, 1, rows * shared)
-            step.rehearse(self.holder, batch)
-            if isinstance(step, TestStep):
-                source.check_with(functools.partial(checks.check_labels, step.shapes.scored))
-                self._get_to_know(step, batch)
+            rows = count_rows(batch) * self.peers.count
+            program = self._program(kind, batch, 1, rows, lambda: batch)
+            if not isinstance(program, PredictProgram):
+                self._check(program, source)
         except Exception:
             if fresh:  # Bad data must not decide the shapes of the weights.
-                self._holder = self.sample = None
+                self._state = self.sample = None
                 self._forget()
             raise
-        self.columns = layout.columns
-        return step
+        self.keep_columns(layout.columns)
+        return program
 
-    def abstract_train_step(self, batch: Batch) -> TrainStep:
-        """The training step for a batch of these shapes, with nothing built or changed."""
-        trainer, state = self.trainer, self.abstract_state(batch)
+    def program(self, kind: type[P], block: Block) -> P:
+        """The program for a block's batches."""
+        leading = 2 if block.picks is None else 1
+        return self._program(kind, block.data, leading, block.rows, lambda: block.batch(0))
+
+    def known_program(self, x: Array) -> PredictProgram | None:
+        """The program that predicts for one array like this, if it has been traced."""
+        return self._programs.get((PredictProgram, _ONE_ARRAY, (x.shape, x.dtype)))
+
+    def abstract_program(self, batch: Batch) -> TrainProgram:
+        """The training program for a batch of these shapes, with nothing built or changed."""
+        state = self.abstract_state(batch)
         if state.pending is not None:
-            room = functools.partial(trainer._with_room, names=trainer._groups_for(state, batch))
-            state = jax.eval_shape(room, state)
-        return TrainStep(trainer, self.settings._replace(eager=False), state, batch)
+            state = jax.eval_shape(self.steps.fitted, state, batch)
+        return TrainProgram(self.steps, self.settings._replace(eager=False), Inputs(state, batch))
 
     def flush(self) -> None:
         """Update from the batches that are left over from accumulating."""
-        holder = self.holder
-        if "pending/batches" in holder.index and holder.number("pending/batches"):
-            with holder.lock:
-                if self._flush is None:
-                    self._flush = self._flusher()
-                holder.set(self._flush(holder.view()))
-
-    def params_are_finite(self) -> bool:
-        """Whether training has put no NaN or infinity in the weights."""
-        return self._nonfinite_params() <= self.born_infinite
-
-    def output_rank(self, batch: Batch) -> int | None:
-        """How many axes the module's output has for this batch, if it is one array."""
-        inputs = Batch(shapes_of(narrow(take(Batch(batch.x), slice(2)))).x)
-        preds = jax.eval_shape(self.trainer.predict_step, self.abstract_state(inputs), inputs)
-        return getattr(preds, "ndim", None)
+        if "pending/batches" in self.state.paths and self.state.number("pending/batches"):
+            self._change(self._flush)
 
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
-        if self._rates is None:
-            self._rates = learning_rate.find(self.holder.index, self._patterns)
-        return {key: self.holder.number(path) for key, path in self._rates.items()}
+        return {key: self.state.number(path) for key, path in self._rate_paths.items()}
 
-    def set_learning_rate(self, value: Any) -> None:
+    def set_learning_rate(self, value: float | dict[str, float]) -> None:
         """Change the exposed learning rates."""
-        holder = self.holder
-        rates = learning_rate.find(holder.index, self._patterns)
-        with holder.lock:
-            state, changes = holder.view(), learning_rate.changes(rates, holder.index, value)
+        changes = learning_rate.changes(self._rate_paths, self.state.paths, value)
+        with self.state.borrowed() as state:
             old = by_path(state)
             new = {path: np.asarray(rate, old[path].dtype) for path, rate in changes.items()}
             self.adopt(replace_by_path(state, new))
 
-    def _nonfinite_params(self) -> set[str]:
-        holder = self.holder
-        with holder.lock:
-            paths = [path for path in holder.index if path.partition("/")[0] == "params"]
-            params = [holder.leaves[holder.index[path]] for path in paths]
-            if self.settings.placement is None and jax.default_backend() == "cpu":
-                finite = [not is_float(a) or np.isfinite(a).all() for a in params]  # No compiling.
-            else:
-                finite = jax.device_get(_each_finite(params))
-        return {path for path, sound in zip(paths, finite, strict=True) if not sound}
+    @functools.cached_property
+    def _rate_paths(self) -> dict[str, str]:
+        optimizers = self.recipe.optimizers
+        return learning_rate.find(self.state.paths, optimizers.patterns if optimizers else [])
+
+    @functools.cached_property
+    def _flush(self) -> Callable[[TrainState], TrainState]:
+        with self.state.borrowed() as state:
+            shardings = self.settings.placement.of_state(state)
+            return self.settings.compile(
+                self.steps.flush, jax.tree.unflatten(jax.tree.structure(state), shardings)
+            )
 
     def _forget(self) -> None:
-        self._steps: dict[Any, Any] = {}
-        self._flush = self._rates = None
-        self.direct: dict[Any, Any] = {}
-        """Compiled predictions for one small array, by its shape and dtype."""
+        self._programs: dict[tuple[Hashable, ...], Any] = {}
+        for cached in ("_rate_paths", "_flush"):
+            vars(self).pop(cached, None)
 
-    def _flusher(self) -> Any:
-        if self.settings.eager:
-            return jax.disable_jit()(self.trainer.flush)
-        placement = self.settings.placement
-        shardings = placement and placement.of_state(self.holder.view())
-        return jax.jit(self.trainer.flush, out_shardings=shardings)
+    def _change(self, f: Callable[[TrainState], TrainState]) -> None:
+        with self.state.borrowed() as state:
+            self.adopt(f(state))
 
-    def _trace(self, kind: type[S], batch: Batch) -> S:
-        if kind is TrainStep and "pending/batches" in self.holder.index:
-            self._make_room(batch)
-        step = kind(self.trainer, self.settings, self.abstract_state(batch), batch)
-        count = 1 + sum(key[0] is kind for key in self._steps)
+    def _program(
+        self, kind: type[P], data: Batch, leading: int, rows: int, example: Callable[[], Batch]
+    ) -> P:
+        """The program for batches that have `rows` in place of the data's `leading` axes."""
+        leaves, structure = jax.tree.flatten(data)
+        shapes = [((rows, *leaf.shape[leading:]), leaf.dtype) for leaf in leaves]
+        key = (kind, structure, *shapes)
+        if key not in self._programs:
+            batch = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*s) for s in shapes])
+            if kind is TrainProgram:
+                self._make_room(batch)
+
+            def rehearse(step: Callable[..., PyTree]) -> PyTree:
+                return self.state.call(step, jax.device_put(example()), 0)
+
+            inputs = Inputs(self.abstract_state(batch), batch, rehearse)
+            self._programs[key] = kind(self.steps, self.settings, inputs)
+            self._warn_of_many_shapes(kind, batch)
+        return self._programs[key]
+
+    def _make_room(self, batch: Batch) -> None:
+        """Fit the sums of gradients to the loss terms of such a batch, if none are in use."""
+        if "pending/batches" not in self.state.paths or self.state.number("pending/batches"):
+            return
+        with self.state.borrowed() as state:
+            names = list(jax.eval_shape(self.steps.fitted, state, batch).pending.groups)
+            if state.pending.groups.keys() != set(names):
+                fitted = functools.partial(self.steps.fitted, to=names)
+                self.adopt(self.compute(fitted, state.replace(pending=accumulate.empty())))
+
+    def _warn_of_many_shapes(self, kind: type[P], batch: Batch) -> None:
+        count = sum(key[0] is kind for key in self._programs)
         if count > _MANY_SHAPES and not (self._shapes_warned or self.settings.eager):
             self._shapes_warned = True
             warn(
@@ -244,33 +299,17 @@ class Engine:
                 "at most batch_size shapes, but other axes have no bound. To compile less, pad "
                 "sequences to a few fixed lengths, and keep batch_size small and fixed."
             )
-        return step
 
-    def _make_room(self, batch: Batch) -> None:
-        """Fit the sums of gradients to the loss terms of such a batch, if none are in use."""
-        holder = self.holder
-        if holder.number("pending/batches") or not _runs_standard_step(self.trainer):
-            return
-        state = holder.view()
-        names = self.trainer._groups_for(shapes_of(state), batch)
-        if set(names) != state.pending.groups.keys():
-            room = functools.partial(self.trainer._with_room, names=names)
-            self.adopt(self.compute(room, state.replace(pending=accumulate.empty())))
-
-    def _get_to_know(self, step: TestStep, batch: Batch) -> None:
-        added = step.shapes.contribution
-        for key, reading, _ in added.keys:
-            self.directions[key] = added.readings[reading].metric.higher_is_better
-        if not (self._predictions_checked or self.several_processes):
-            leaves, number = self.holder.leaves, np.int32(0)
-
-            def preds(leaves: Any, batch: Batch) -> Any:
-                return step.call(leaves, batch, number).preds
-
-            forward = preds if self.settings.eager else jax.jit(preds)
-            checks.check_predictions(step, lambda: forward(leaves, batch))
+    def _check(self, program: TrainProgram | TestProgram, source: Source) -> None:
+        report = program.report
+        source.check_with(functools.partial(data_checks.check_labels, report.scored))
+        for key, index, _ in report.keys:
+            self.directions[key] = report.readings[index].higher_is_better
+        if not self._predictions_checked and self.peers.count == 1:
+            data_checks.check_predictions(program, self.settings, self.state, source.sample)
             self._predictions_checked = True
 
-
-def _runs_standard_step(trainer: Trainer) -> bool:
-    return type(trainer).train_step is Trainer.train_step or bool(trainer._objective.loss_names)
+    def _output_rank(self, batch: Batch) -> int | None:
+        inputs = shapes_of(narrow(take(Batch(batch.x), slice(2))))
+        preds = jax.eval_shape(self.steps.predict, self.abstract_state(inputs), inputs)
+        return getattr(preds, "ndim", None)

@@ -1,7 +1,10 @@
 """How many steps go in one compiled call: the rule behind `steps_per_execution="auto"`."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.lax import ConvDimensionNumbers
 
 from adapters._core.jaxprs import equations
 
@@ -31,7 +34,35 @@ class Plan(NamedTuple):
 EAGER = Plan(False, 1, "run_eagerly=True compiles nothing")
 
 
-def choose(jaxpr: Any, platform: str, requested: int | str) -> Plan:
+class Pace:
+    """The `steps` of the next call: fewer than `most` if timing shows that Ctrl-C would wait.
+
+    The program is the same for any length, so this changes no result.
+    """
+
+    def __init__(self, most: int, timed: bool) -> None:
+        self.steps = 1 if timed else most
+        self._most, self._timed = most, timed
+        self._rising, self._compiled = timed, False
+
+    def is_trial(self, steps: int) -> bool:
+        """Whether a call of this length must be waited for, to show how long it takes."""
+        return self._rising and steps == self.steps < self._most
+
+    def adjust(self, steps: int, seconds: float) -> None:
+        """Take note of how long a call took."""
+        compiled, self._compiled = self._compiled, True  # The first call was mostly compilation.
+        if not (self._timed and compiled and steps == self.steps):
+            return
+        if self._rising:
+            fitting = int(2 * CALL_SECONDS * steps / max(seconds, 1e-9))
+            self.steps = max(1, min(self._most, fitting))
+            self._rising = steps * 4 < self.steps
+        elif seconds > 5 * CALL_SECONDS:
+            self.steps = max(1, steps // 2)
+
+
+def choose(jaxpr: ClosedJaxpr, platform: str, requested: int | str) -> Plan:
     """Decide from the traced step and the platform alone, so that every run decides alike."""
     trapped = platform == "cpu" and _slows_down_in_a_loop(jaxpr)
     if isinstance(requested, int):
@@ -44,7 +75,7 @@ def choose(jaxpr: Any, platform: str, requested: int | str) -> Plan:
     return Plan(True, steps, f"a step is estimated at {seconds * 1e6:,.0f} microseconds")
 
 
-def calls_python(jaxpr: Any) -> bool:
+def calls_python(jaxpr: ClosedJaxpr) -> bool:
     """Whether the step runs Python code, which may raise at any time."""
     return any(
         e.primitive.name in ("pure_callback", "io_callback", "debug_callback")
@@ -52,7 +83,7 @@ def calls_python(jaxpr: Any) -> bool:
     )
 
 
-def _slows_down_in_a_loop(jaxpr: Any) -> bool:
+def _slows_down_in_a_loop(jaxpr: ClosedJaxpr) -> bool:
     """Whether the step has a convolution that XLA's fast CPU kernel would miss inside a loop.
 
     That kernel needs channels last. XLA rearranges other layouts, which every convolution's
@@ -66,41 +97,41 @@ def _slows_down_in_a_loop(jaxpr: Any) -> bool:
     )
 
 
-def _has_channels_last(numbers: Any) -> bool:
+def _has_channels_last(numbers: ConvDimensionNumbers) -> bool:
     last = len(numbers.lhs_spec) - 1
     image, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
     return tuple(map(tuple, numbers)) == (image, kernel, image)
 
 
-def _estimate(jaxpr: Any, platform: str) -> float:
+def _estimate(jaxpr: ClosedJaxpr, platform: str) -> float:
     flop_rate, byte_rate, start = _RATES.get(platform, _ACCELERATOR_RATES)
     seconds = start
     for equation, outers in equations(jaxpr):
-        written = sum(_size(variable) for variable in equation.outvars)
+        written = sum(math.prod(_shape(variable)) for variable in equation.outvars)
         # The compiler merges elementwise operations, so about one result in four is written.
         cost = start + _flops(equation) / flop_rate + written / byte_rate
         seconds += cost * _trips(outers)
     return seconds
 
 
-def _trips(outers: tuple[Any, ...]) -> int:
+def _trips(outers: tuple[JaxprEqn, ...]) -> int:
     """A `while` has no known length. Guessing low is safe: a call that proves slow is cut short."""
     trips = math.prod(e.params["length"] for e in outers if e.primitive.name == "scan")
     return trips * (_ASSUMED_WHILE_TRIPS if any(e.primitive.name == "while" for e in outers) else 1)
 
 
-def _size(variable: Any) -> int:
-    return math.prod(getattr(variable.aval, "shape", ()))
+def _shape(variable: Var | Literal) -> tuple[int, ...]:
+    return getattr(variable.aval, "shape", ())
 
 
-def _flops(equation: Any) -> float:
+def _flops(equation: JaxprEqn) -> float:
     if equation.primitive.name == "dot_general":
         (contracted, _), _ = equation.params["dimension_numbers"]
-        depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+        depth = math.prod(_shape(equation.invars[0])[axis] for axis in contracted)
     elif equation.primitive.name == "conv_general_dilated":
         kernel = equation.invars[1]
-        features = kernel.aval.shape[equation.params["dimension_numbers"].rhs_spec[0]]
-        depth = _size(kernel) // max(features, 1)
+        features = _shape(kernel)[equation.params["dimension_numbers"].rhs_spec[0]]
+        depth = math.prod(_shape(kernel)) // max(features, 1)
     else:
         return 0
-    return 2 * depth * _size(equation.outvars[0])
+    return 2 * depth * math.prod(_shape(equation.outvars[0]))

@@ -1,33 +1,30 @@
 """Several processes, each with its own part of the data, taking the same steps."""
 
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from adapters._core.batch import Batch
+from adapters._core.peers import Peers
 from adapters._core.trees import nbytes
 from adapters._data.source import Block, Position, capacity, pad
-from adapters._runtime.placement import Placement, put
+from adapters._runtime.placement import OnMesh, put
 
 
-def gather(*numbers: int) -> np.ndarray:
-    """These numbers from every process, one row each."""
-    return np.asarray(multihost_utils.process_allgather(np.array(numbers, np.int32)))
-
-
-def first_row(batch: Batch) -> Batch:
-    """The first process's first row, so that all build the same model."""
+def first_row(batch: Batch, peers: Peers) -> Batch:
+    """The first process's first row, so that all build the same model. Alone, the whole batch."""
+    if peers.count == 1:
+        return batch
     row = jax.tree.map(lambda leaf: np.asarray(leaf[:1]), batch)
-    _require_alike(gather(_fingerprint(row, 1))[:, 0])
+    _require_alike(peers.gather(_fingerprint(row, 1)))
     return jax.tree.map(lambda rows: rows[0], multihost_utils.process_allgather(row))
 
 
 def global_blocks(
-    blocks: Iterator[Block | None], placement: Placement, sample: Batch, position: Position
+    blocks: Iterator[Block | None], placement: OnMesh, sample: Batch, position: Position
 ) -> Iterator[Block]:
     """Join the batches of all processes, step by step, until none has any left.
 
@@ -45,9 +42,8 @@ def global_blocks(
             data, position = block.data, block.position_after(used)
         steps, rows = (block.steps - used, block.rows) if block else (0, 0)
         in_place = bool(rows) and _holds_own_rows(placement, rows)
-        all_steps, all_rows, shapes, all_in_place = gather(
-            steps, rows, _fingerprint(data, 2), in_place
-        ).T
+        own = [steps, rows, _fingerprint(data, 2), in_place]
+        all_steps, all_rows, shapes, all_in_place = np.array(placement.peers.gather(own)).T
         if not all_steps.any():
             return
         _require_alike(shapes)
@@ -71,10 +67,10 @@ def global_blocks(
 def _fingerprint(data: Batch, leading: int) -> int:
     leaves, structure = jax.tree.flatten(data)
     text = str((structure, [(leaf.shape[leading:], leaf.dtype) for leaf in leaves]))
-    return zlib.crc32(text.encode()) >> 1
+    return zlib.crc32(text.encode())
 
 
-def _require_alike(fingerprints: np.ndarray) -> None:
+def _require_alike(fingerprints: Iterable[int]) -> None:
     if len(set(fingerprints)) > 1:
         raise ValueError(
             "The processes' batches differ in more than their number of rows. At each step, all "
@@ -82,7 +78,7 @@ def _require_alike(fingerprints: np.ndarray) -> None:
         )
 
 
-def _holds_own_rows(placement: Placement, rows: int) -> bool:
+def _holds_own_rows(placement: OnMesh, rows: int) -> bool:
     """Whether this process's devices take exactly its share of an evenly split batch."""
     total, start = rows * jax.process_count(), rows * jax.process_index()
     parts = placement.of_rows(total).addressable_devices_indices_map((total,)).values()
@@ -90,7 +86,7 @@ def _holds_own_rows(placement: Placement, rows: int) -> bool:
     return held == set(range(start, start + rows))
 
 
-def _join(data: Batch, steps: slice, length: int, placement: Placement) -> Batch:
+def _join(data: Batch, steps: slice, length: int, placement: OnMesh) -> Batch:
     def one(leaf: np.ndarray) -> jax.Array:
         total = leaf.shape[1] * jax.process_count()
         return jax.make_array_from_process_local_data(
@@ -100,10 +96,10 @@ def _join(data: Batch, steps: slice, length: int, placement: Placement) -> Batch
     return jax.tree.map(one, data)
 
 
-def _exchange(data: Batch, step: int, all_rows: np.ndarray, placement: Placement) -> Batch:
+def _exchange(data: Batch, step: int, all_rows: np.ndarray, placement: OnMesh) -> Batch:
     own = all_rows[jax.process_index()]
 
-    def one(leaf: np.ndarray) -> Any:
+    def one(leaf: np.ndarray) -> jax.Array:
         # Padded for the journey only.
         parts = multihost_utils.process_allgather(pad(leaf[step, :own], all_rows.max()))
         rows = np.concatenate([part[:n] for part, n in zip(parts, all_rows, strict=True)])

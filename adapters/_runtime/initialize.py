@@ -1,13 +1,16 @@
 """Running a function that makes a state, where compiling takes far longer than running."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
+from jax.sharding import Mesh
 
 from adapters._core.jaxprs import equations, without_dead_code
-from adapters._runtime.placement import Placement
+from adapters._core.trees import Array, PyTree
+from adapters._runtime.placement import OnMesh, Placement
 from adapters._step.state import TrainState
 
 # Compiling one draw alone, with the operations around it, costs about as much as this many do
@@ -15,29 +18,28 @@ from adapters._step.state import TrainState
 _DRAWS_PER_SHAPE = 8
 
 
-def run(f: Any, arguments: Any, placement: Placement | None) -> TrainState:
+def compute_in_place(
+    f: Callable[..., TrainState], arguments: PyTree, placement: Placement
+) -> TrainState:
     """`f(*arguments)`, with each array born where it belongs."""
     closed, shapes = jax.make_jaxpr(f, return_shape=True)(*arguments)
     jaxpr = without_dead_code(closed.jaxpr)
     # Weights that the module already has travel as arguments, not as compiled-in constants.
     inputs = list(closed.consts), jax.tree.leaves(arguments)
 
-    def evaluate(consts: list[Any], leaves: list[Any]) -> list[jax.Array]:
+    def evaluate(consts: list[Array], leaves: list[Array]) -> list[jax.Array]:
         return [jnp.asarray(leaf) for leaf in jax.core.eval_jaxpr(jaxpr, consts, *leaves)]
 
-    if placement is None and _repeats_draws(jaxpr):
-        leaves = evaluate(*jax.device_put(inputs))
+    options = {"xla_backend_optimization_level": 1}
+    program = jax.jit(evaluate, out_shardings=placement.of_state(shapes), compiler_options=options)
+    if isinstance(placement, OnMesh):
+        leaves = program(*jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs))
     else:
-        shardings = None
-        if placement is not None:
-            shardings = jax.tree.leaves(placement.of_state(shapes))
-            inputs = jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs)
-        options = {"xla_backend_optimization_level": 1}
-        leaves = jax.jit(evaluate, out_shardings=shardings, compiler_options=options)(*inputs)
+        leaves = evaluate(*jax.device_put(inputs)) if _repeats_draws(jaxpr) else program(*inputs)
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-def _repeats_draws(jaxpr: Any) -> bool:
+def _repeats_draws(jaxpr: Jaxpr) -> bool:
     """Whether running operation by operation is quicker, as in a deep stack of equal layers.
 
     A whole program compiles each random draw anew. Singly, draws of one shape share a program.
@@ -46,7 +48,7 @@ def _repeats_draws(jaxpr: Any) -> bool:
     return len(draws) > _DRAWS_PER_SHAPE * len(set(draws))
 
 
-def _free_to_move(mesh: Any, array: Any) -> Any:
+def _free_to_move(mesh: Mesh, array: PyTree) -> PyTree:
     """An array that is tied to other devices than the mesh's would make `jit` refuse."""
     if getattr(array, "committed", False) and array.sharding.device_set != set(mesh.devices.flat):
         return jax.device_get(array)

@@ -1,86 +1,147 @@
 """The one live `TrainState` of a model, and who may see its arrays."""
 
-import functools
+import contextlib
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.paths import by_path
+from adapters._core.trees import PyTree, all_finite, cast_like, conform, is_float, shapes_of
+from adapters._runtime.placement import OneDevice, Placement, put
+from adapters._step import ema
 from adapters._step.state import TrainState
 
+T = TypeVar("T")
+Leaves = list[jax.Array]
 
-@jax.jit
-def _copy(arrays: list[jax.Array]) -> list[jax.Array]:
-    return [jnp.copy(array) for array in arrays]
+_copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
+_each_finite = jax.jit(lambda arrays: [all_finite(array) for array in arrays])
 
 
-class Holder:
+class LiveState:
     """Keeps the state as a flat list, which a compiled call takes at no cost for any backend.
 
     Steps donate these arrays. Any that someone else may hold is marked as shared, and is copied
-    before the next step. Hold `lock` while using `leaves`: a data generator on the prefetch
-    thread may call the model too.
+    before the next step. There is a lock, because a data generator on the prefetch thread may
+    call the model too.
+
+    Attributes:
+        paths: The place of each leaf, by path.
+        born_infinite: Params that were not finite from the start, such as an attention mask.
+        donating: Whether a step has taken the arrays and not yet given new ones.
     """
 
-    def __init__(self, state: TrainState) -> None:
-        self.lock = threading.RLock()
-        self.donating = False
-        self.leaves: list[Any] = []
-        self.structure: Any = jax.tree.structure(None)
+    def __init__(self, state: TrainState, placement: Placement) -> None:
+        self._placement, self._lock = placement, threading.RLock()
+        self._leaves: Leaves = []
         self._shared: set[int] = set()
+        self._structure: Any = jax.tree.structure(None)
+        self.donating = False
         self.set(state)
+        self.born_infinite = self._nonfinite_params()
 
-    def set(self, state: TrainState) -> None:
-        """Replace the state. New arrays count as shared."""
-        with self.lock:
-            owned = {id(leaf) for i, leaf in enumerate(self.leaves) if i not in self._shared}
-            self.leaves, structure = jax.tree.flatten(state)
-            self._shared = {i for i, leaf in enumerate(self.leaves) if id(leaf) not in owned}
-            if structure != self.structure:
-                self.structure = structure
-                self.index = {path: i for i, path in enumerate(by_path(state))}
-                self.__dict__.pop("_positions", None)
+    def set(self, state: TrainState) -> bool:
+        """Replace the state, placing each array where it belongs. Say if its shapes changed."""
+        leaves, structure = jax.tree.flatten(state)
+        leaves = list(map(put, leaves, self._placement.of_state(state)))
+        with self._lock:
+            reshaped = (self._structure, shapes_of(self._leaves)) != (structure, shapes_of(leaves))
+            owned = {id(leaf) for i, leaf in enumerate(self._leaves) if i not in self._shared}
+            self._shared = {i for i, leaf in enumerate(leaves) if id(leaf) not in owned}
+            self._leaves, self._structure = leaves, structure
+            if reshaped:
+                self._places: TrainState = jax.tree.unflatten(structure, range(len(leaves)))
+                self.paths: dict[str, int] = by_path(self._places)
+        return reshaped
 
-    def view(self) -> TrainState:
-        """The state, for use before the next step."""
-        return jax.tree.unflatten(self.structure, self.leaves)
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[TrainState]:
+        """The state, for use in this block alone. No step runs meanwhile."""
+        with self._lock:
+            yield jax.tree.unflatten(self._structure, self._leaves)
 
-    def lend(self, field: str | None = None) -> Any:
+    def lend(self, field: str | None = None) -> PyTree:
         """The state or one field of it, to keep for ever."""
-        with self.lock:
-            part = self._positions if field is None else getattr(self._positions, field)
-            positions, structure = jax.tree.flatten(part)
-            self._shared.update(positions)
-            return jax.tree.unflatten(structure, [self.leaves[i] for i in positions])
+        with self._lock:
+            part = self._places if field is None else getattr(self._places, field)
+            places, structure = jax.tree.flatten(part)
+            self._shared.update(places)
+            return jax.tree.unflatten(structure, [self._leaves[i] for i in places])
 
     def number(self, path: str) -> Any:
         """One small array of the state, as Python values."""
-        with self.lock:
-            return np.array(self.leaves[self.index[path]]).tolist()
+        with self._lock:
+            return np.array(self._leaves[self.paths[path]]).tolist()
 
-    def private(self) -> list[Any]:
+    def assign(self, **fields: PyTree) -> None:
+        """Replace params, states or the average. New params restart the average."""
+        with self.borrowed() as state:
+            new = {}
+            for name, given in fields.items():
+                old = getattr(state, name)
+                new[name] = cast_like(conform(name, given, old), old)
+            if "params" in new and state.ema_params is not None:
+                new.setdefault("ema_params", ema.start(new["params"]))
+            if "params" in new:  # Gradients that were gathered for the old ones do not apply.
+                new["pending"] = jax.tree.map(jnp.zeros_like, state.pending)
+            self.set(state.replace(**new))
+
+    def call(self, program: Callable[..., T], *arguments: PyTree) -> T:
+        """`program(leaves, *arguments)`, for a program that only reads the state."""
+        with self._lock:
+            return program(self._leaves, *arguments)
+
+    def run(
+        self, program: Callable[..., tuple[Leaves, T]], *arguments: PyTree, may_fail: bool
+    ) -> T:
+        """Donate the leaves to a program, keep the new ones that it gives, and return the rest."""
+        with self._lock:
+            self.donating = True
+            try:
+                if may_fail:
+                    self._leaves, result = self._run_with_spare(program, arguments)
+                else:
+                    self._leaves, result = program(self._own(), *arguments)
+                self._shared = set()
+            finally:
+                self.donating = False
+        return result
+
+    def params_are_finite(self) -> bool:
+        """Whether training has put no NaN or infinity in the weights."""
+        return self._nonfinite_params() <= self.born_infinite
+
+    def _run_with_spare(
+        self, program: Callable[..., tuple[Leaves, T]], arguments: tuple[PyTree, ...]
+    ) -> tuple[Leaves, T]:
+        """A call that fails still eats its arrays: give it copies, or keep some on the host."""
+        if jax.default_backend() == "cpu" or jax.process_count() > 1:
+            return jax.block_until_ready(program(_copy(self._leaves), *arguments))
+        spare, shardings = jax.device_get(self._leaves), [leaf.sharding for leaf in self._leaves]
+        try:
+            return jax.block_until_ready(program(self._own(), *arguments))
+        except BaseException:
+            self._leaves = jax.device_put(spare, shardings)
+            raise
+
+    def _own(self) -> Leaves:
         """The leaves, none of which anyone else can see."""
-        if self._shared:
-            self.leaves = self.copied(self._shared)
+        if places := sorted(self._shared):
+            copies = dict(zip(places, _copy([self._leaves[i] for i in places]), strict=True))
+            self._leaves = [copies.get(i, leaf) for i, leaf in enumerate(self._leaves)]
             self._shared = set()
-        return self.leaves
+        return self._leaves
 
-    def copied(self, positions: Iterable[int]) -> list[Any]:
-        """The leaves, with copies at these positions."""
-        positions, leaves = sorted(positions), list(self.leaves)
-        originals = [leaves[i] for i in positions]
-        for i, copy in zip(positions, _copy(originals), strict=True):
-            leaves[i] = copy
-        return leaves
-
-    def advance(self, leaves: list[Any]) -> None:
-        """Take a step's result."""
-        self.leaves, self._shared = leaves, set()
-
-    @functools.cached_property
-    def _positions(self) -> TrainState:
-        return jax.tree.unflatten(self.structure, range(len(self.leaves)))
+    def _nonfinite_params(self) -> frozenset[str]:
+        with self._lock:
+            paths = [path for path in self.paths if path.partition("/")[0] == "params"]
+            params = [self._leaves[self.paths[path]] for path in paths]
+            if isinstance(self._placement, OneDevice) and jax.default_backend() == "cpu":
+                finite = [not is_float(a) or np.isfinite(a).all() for a in params]  # No compiling.
+            else:
+                finite = jax.device_get(_each_finite(params))
+        return frozenset(path for path, sound in zip(paths, finite, strict=True) if not sound)

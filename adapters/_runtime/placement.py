@@ -1,21 +1,51 @@
-"""Where the state and the batches lie when there are several devices."""
+"""Where the state and the batches lie: on one device, or on a mesh."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from adapters._core.errors import check_count, listing
-from adapters._core.paths import by_path, first_matches, map_by_path
+from adapters._core.paths import by_path, first_matches
+from adapters._core.peers import Alone, Peers, everyone
+from adapters._core.trees import Array, PyTree, Shapes, shapes_of
 from adapters._step.state import TrainState
+
+T = TypeVar("T")
+Axes = str | tuple[str, ...] | None
 
 _LIKE_PARAMS = ("params", "ema_params", "opt_state", "pending")
 
 
-class Placement:
+class OneDevice:
+    """JAX's default device, with the methods of `OnMesh`. Each sharding is None."""
+
+    peers: Peers = Alone()
+    replicated = None
+
+    def of_state(self, state: TrainState) -> list[None]:
+        return [None] * len(jax.tree.leaves(state))
+
+    def of_rows(self, rows: int, axis: int = 0) -> None:
+        return None
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        return jax.device_put(tree)
+
+    def constrain(self, tree: T, shardings: PyTree) -> T:
+        return tree
+
+    def jit(
+        self, f: Callable[..., T], shardings: PyTree, donate: tuple[int, ...]
+    ) -> Callable[..., T]:
+        return jax.jit(f, donate_argnums=donate)
+
+
+class OnMesh:
     """A mesh, and a sharding for each array on it.
 
     Args:
@@ -43,14 +73,15 @@ class Placement:
             n for n in names if n not in used
         )
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.peers = everyone()
 
-    def of_state(self, state: TrainState) -> Any:
+    def of_state(self, state: TrainState) -> list[NamedSharding]:
         """A sharding for each leaf. Moments, averages and gradient sums lie like their weight."""
         params = by_path(state.params)
         owners = first_matches("sharding", list(self._rules), list(params))
         specs = {path: self._checked(path, params[path].shape, owners[path]) for path in owners}
 
-        def one(path: str, leaf: Any) -> NamedSharding:
+        def one(path: str, leaf: Shapes) -> NamedSharding:
             parts = path.split("/")
             if parts[0] not in _LIKE_PARAMS:
                 return self.replicated
@@ -62,7 +93,7 @@ class Placement:
                     return NamedSharding(self.mesh, specs.get(own, PartitionSpec()))
             return self.replicated
 
-        return map_by_path(one, state)
+        return [one(path, leaf) for path, leaf in by_path(state).items()]
 
     def of_rows(self, rows: int, axis: int = 0) -> NamedSharding:
         """The sharding of a batch. One that does not divide evenly runs replicated, unpadded."""
@@ -70,7 +101,25 @@ class Placement:
             return self.replicated
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self._batch_axes))
 
-    def _size(self, part: Any) -> int:
+    def replicate(self, tree: PyTree) -> PyTree:
+        """A copy on each device, of arrays that every process holds alike."""
+        return jax.tree.map(lambda leaf: put(np.asarray(leaf), self.replicated), tree)
+
+    def constrain(self, tree: T, shardings: PyTree) -> T:
+        """Inside a program, lay arrays out this way."""
+        return jax.lax.with_sharding_constraint(tree, shardings)
+
+    def jit(
+        self, f: Callable[..., T], shardings: PyTree, donate: tuple[int, ...]
+    ) -> Callable[..., T]:
+        """Compile `f`, whose results have these shardings."""
+        program = jax.jit(f, donate_argnums=donate, out_shardings=shardings)
+        if jax.default_backend() != "cpu":
+            return program
+        # On a CPU, many collectives in flight take every thread, and deadlock.
+        return lambda *arguments: jax.block_until_ready(program(*arguments))
+
+    def _size(self, part: Axes) -> int:
         return math.prod(self.mesh.shape[axis] for axis in _axes(part))
 
     def _largest_axis(self, shape: tuple[int, ...]) -> PartitionSpec:
@@ -105,8 +154,20 @@ class Placement:
         return spec
 
 
-def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+Placement: TypeAlias = OneDevice | OnMesh
+
+
+def shapes_in_place(state: TrainState, placement: Placement) -> TrainState:
+    """The shape, dtype and sharding that each array of the state has or should have."""
+    leaves, structure = jax.tree.flatten(shapes_of(state))
+    pairs = zip(leaves, placement.of_state(state), strict=True)
+    return jax.tree.unflatten(structure, [leaf.update(sharding=to) for leaf, to in pairs])
+
+
+def put(array: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
     """Place an array of which every process holds the same copy."""
+    if sharding is None:
+        return jnp.asarray(array)
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
@@ -115,7 +176,7 @@ def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
 
 
-def _axes(part: Any) -> tuple[str, ...]:
+def _axes(part: Axes) -> tuple[str, ...]:
     return () if part is None else (part,) if isinstance(part, str) else tuple(part)
 
 

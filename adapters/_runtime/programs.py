@@ -1,117 +1,188 @@
-"""The compiled training loop, which donates the state and stops at a loss that is not finite."""
+"""The compiled loops that train, test and predict on a block of batches of one shape."""
 
-import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.trees import select
-from adapters._data.source import Block
-from adapters._runtime import fusing as plan
-from adapters._runtime.live_state import Holder
-from adapters._runtime.traced import Result, TestStep
-from adapters._step import custom
-from adapters._step import totals as tally
-from adapters._step.trainer import Trainer
+from adapters._core.paths import by_path
+from adapters._core.trees import Array, Preds, PyTree, as_key, nbytes, select
+from adapters._data.source import Block, capacity
+from adapters._runtime import fusing
+from adapters._runtime.live_state import Leaves, LiveState
+from adapters._runtime.placement import Placement
+from adapters._runtime.traced import Inputs, Settings, Traced
+from adapters._scoring.readings import Reading
+from adapters._step.report import Report
+from adapters._step.state import TrainState
+from adapters._step.steps import Steps
+from adapters._step.totals import Tally
+
+Stacked = tuple[int, Preds]
+"""How many batches are filled in, and room for the outputs of several."""
+
+_OUTPUT_BYTES = 2**24
 
 
-class TrainStep(TestStep):
+class Carry(NamedTuple):
+    """What goes from call to call. In training, `failed` is -1 or the batch that was not finite."""
+
+    totals: PyTree
+    failed: PyTree = None
+
+
+class TrainProgram:
     """Learns from batches, and stops at the first whose loss is not finite."""
 
-    def _learn(self, shapes: Result) -> None:
-        super()._learn(shapes)
-        self.running = self._on_device(np.int32(-1))
-        """The value of `failed` until a step fails; from then on it is that step's number."""
-        self._may_raise = self.jaxpr is not None and plan.calls_python(self.jaxpr)
-        self._proven = self._eager
+    def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
+        def step(state: TrainState, batch: Batch, number: Array) -> tuple[Leaves, Report]:
+            state, report = steps.train(state, batch)
+            return jax.tree.leaves(state), report
 
-    def _step(self, leaves: list[Any], batch: Batch, number: Any) -> Result:
-        trainer, state = self._trainer, self._state(leaves)
-        with tally.recording() as record:
-            result = trainer.train_step(state, batch)
-        custom.check_result(trainer, state, result)
-        new, logs = result[0], dict(result[1])
-        skipped = logs.pop(tally.SKIPPED, 0)
-        if type(trainer).train_step is Trainer.train_step:
-            finite = jnp.isfinite(logs["loss"])
-        else:
-            new, finite = custom.complete(trainer, state, new, logs, record)
-        applied = finite & (skipped == 0) if trainer._skips or trainer._scales_loss else None
-        added = tally.contribution(logs, record, self._rows, batch.sample_weight, applied)
-        return Result(jax.tree.leaves(new), added, finite, record.preds, tuple(record.scored))
+        self.traced = traced = Traced(step, settings, inputs)
+        self.report = traced.shapes[1]
+        self.tally = Tally(self.report)
+        self.pace = _pace(settings, traced.plan.steps)
+        self._placement = placement = settings.placement
+        self.start: Carry = placement.replicate(Carry(self.tally.empty, np.int32(-1)))
+        loop = _train_loop(traced, self.tally, placement, steps.recipe.skips)
+        self._loop = settings.compile(loop, (traced.shardings, placement.replicated), donate=(0,))
+        self._calls_python = traced.jaxpr is not None and fusing.calls_python(traced.jaxpr)
+        self._proven = settings.eager  # A first call may fail for lack of memory.
 
-    def run(
-        self, holder: Holder, totals: Any, block: Block, start: int, stop: int, done: int
-    ) -> Any:
-        """Train on those batches. Here `totals` is the pair `(totals, failed)`."""
-        for span in self._spans(start, stop, done):
-            with holder.lock:
-                holder.donating = True
-                try:
-                    totals = self._donate(holder, totals, block.data, block.picks, span)
-                finally:
-                    holder.donating = False
-        return totals
-
-    def _donate(self, holder: Holder, *arguments: Any) -> Any:
-        if self._proven and not self._may_raise:
-            holder.leaves, totals = self._program(holder.private(), *arguments)
-            return totals
-        # A call that fails, for lack of memory say, still eats the arrays that it was given.
-        # So until one has succeeded, it gets copies, or the originals wait on the host.
-        if jax.default_backend() == "cpu" or jax.process_count() > 1:
-            given = holder.copied(range(len(holder.leaves)))
-            leaves, totals = jax.block_until_ready(self._program(given, *arguments))
-        else:
-            shardings = [leaf.sharding for leaf in holder.leaves]
-            spare = jax.device_get(holder.leaves)
-            try:
-                leaves, totals = jax.block_until_ready(self._program(holder.private(), *arguments))
-            except BaseException:
-                holder.advance(jax.device_put(spare, shardings))
-                raise
-        holder.advance(leaves)
-        self._proven = True
-        return totals
-
-    @functools.cached_property
-    def _program(self) -> Any:
-        skips = self._trainer._skips
-
-        def train(leaves: list[Any], carried: Any, data: Batch, picks: Any, span: Any) -> Any:
-            def one(loop: Any) -> Any:
-                i, leaves, totals, failed = loop
-                result = self.call(leaves, self._batch(data, picks, i), i)
-                totals = tally.merge(totals, result.contribution, result.finite if skips else None)
-                failed = failed if skips else jnp.where(result.finite, failed, span[2] + i)
-                return i + 1, self._placed(result.leaves), totals, failed
-
-            def goes_on(loop: Any) -> Any:
-                i, _, _, failed = loop
-                return (i < span[1]) & (failed < 0)
-
-            first = (span[0], leaves, *carried)
-            if self.plan.fused:
-                last = jax.lax.while_loop(goes_on, one, first)
-            else:  # Calls that were already sent off when a step failed must change nothing.
-                last = one(first) if skips else select(carried[1] < 0, one(first), first)
-            return last[1], last[2:]
-
-        return self._compile(train, (self._shardings, self._replicated), donate=(0,))
+    def run(self, state: LiveState, carry: Carry, block: Block, part: range, done: int) -> Carry:
+        """Train on a part of the block, whose first batch is number `done` of the pass."""
+        for span in self.traced.spans(part, done):
+            may_fail = self._calls_python or not self._proven
+            carry = state.run(self._loop, carry, block.data, block.picks, span, may_fail=may_fail)
+            self._proven = True
+        return carry
 
     def lowered(self) -> jax.stages.Lowered:
         """One step as `fit` would compile it, from shapes alone."""
 
-        def train(*arguments: Any) -> Any:
-            result = self.call(*arguments)
-            return self._placed(result.leaves), result.contribution
+        def train(*arguments: PyTree) -> tuple[Leaves, list[Reading]]:
+            leaves, report = self.traced.call(*arguments)
+            return self._placement.constrain(leaves, self.traced.shardings), report.readings
 
-        return jax.jit(train, donate_argnums=0).lower(*self.arguments)
+        return jax.jit(train, donate_argnums=0).lower(*self.traced.arguments)
 
-    def _placed(self, leaves: list[Any]) -> list[Any]:
-        if self._shardings is None:
-            return leaves
-        return jax.lax.with_sharding_constraint(leaves, self._shardings)
+
+def _train_loop(
+    traced: Traced[tuple[Leaves, Report]], tally: Tally, placement: Placement, skips: bool
+) -> Callable[..., tuple[Leaves, Carry]]:
+    def train(leaves: Leaves, carry: Carry, data: Batch, picks: Array, span: Array) -> PyTree:
+        def one(loop: PyTree) -> PyTree:
+            i, leaves, (totals, failed) = loop
+            leaves, report = traced.call(leaves, traced.batch(data, picks, i), i)
+            totals = tally.add(totals, report, report.finite if skips else None)
+            failed = failed if skips else jnp.where(report.finite, failed, span[2] + i)
+            return i + 1, placement.constrain(leaves, traced.shardings), Carry(totals, failed)
+
+        def goes_on(loop: PyTree) -> jax.Array:
+            return (loop[0] < span[1]) & (loop[2].failed < 0)
+
+        first = span[0], leaves, carry
+        if traced.plan.fused:
+            return jax.lax.while_loop(goes_on, one, first)[1:]
+        # Calls that were already sent off when a step failed must change nothing.
+        return (one(first) if skips else select(goes_on(first), one(first), first))[1:]
+
+    return train
+
+
+class TestProgram:
+    """Adds batches to the totals of a pass."""
+
+    def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
+        def step(state: TrainState, batch: Batch, number: Array) -> tuple[None, Report]:
+            return None, steps.test(_with_own_key(state, number), batch)  # No state is new.
+
+        self.traced = traced = Traced(step, settings, inputs)
+        self.report = traced.shapes[1]
+        self.tally = tally = Tally(self.report)
+        self.pace = _pace(settings, traced.plan.steps)
+        self.start: Carry = settings.placement.replicate(Carry(tally.empty))
+
+        def test(leaves: Leaves, carry: Carry, data: Batch, picks: Array, span: Array) -> Carry:
+            def one(i: Array, carry: Carry) -> Carry:
+                _, report = traced.call(leaves, traced.batch(data, picks, i), span[2] + i)
+                return Carry(tally.add(carry.totals, report))
+
+            if not traced.plan.fused:
+                return one(span[0], carry)
+            return jax.lax.fori_loop(span[0], span[1], one, carry)
+
+        self._loop = settings.compile(test, settings.placement.replicated)
+
+    def run(self, state: LiveState, carry: Carry, block: Block, part: range, done: int) -> Carry:
+        """Score a part of the block, whose first batch is number `done` of the pass."""
+        for span in self.traced.spans(part, done):
+            carry = state.call(self._loop, carry, block.data, block.picks, span)
+        return carry
+
+
+class PredictProgram:
+    """Gives the module's outputs. `direct(leaves, x)` gives those of one batch, with no loop."""
+
+    def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
+        def step(state: TrainState, batch: Batch, number: Array) -> Preds:
+            return steps.predict(_with_own_key(state, number), batch)
+
+        self.traced = traced = Traced(step, settings, inputs)
+        most = capacity(nbytes(traced.shapes), _OUTPUT_BYTES, traced.plan.steps)
+        self.pace = _pace(settings, most)
+        outputs = by_path(traced.shapes, "output").items()
+        self._rowless = [(p, a.shape) for p, a in outputs if a.shape[:1] != (traced.rows,)]
+
+        def direct(leaves: Leaves, x: PyTree) -> Preds:
+            return traced.call(leaves, Batch(jax.tree.map(jnp.asarray, x)), np.int32(0))
+
+        def predict(leaves: Leaves, data: Batch, span: Array) -> Preds:
+            def one(i: Array) -> Preds:
+                return traced.call(leaves, traced.batch(data, None, i), span[2] + i)
+
+            def fill(i: Array, outputs: Preds) -> Preds:
+                return jax.tree.map(lambda a, new: a.at[i - span[0]].set(new), outputs, one(i))
+
+            length = min(most, len(jax.tree.leaves(data)[0]))
+            if not traced.plan.fused or length == 1:
+                return jax.tree.map(lambda leaf: leaf[None], one(span[0]))
+            empty = jax.tree.map(lambda s: jnp.zeros((length, *s.shape), s.dtype), traced.shapes)
+            return jax.lax.fori_loop(span[0], span[1], fill, empty)
+
+        self.direct = settings.compile(direct, settings.placement.replicated)
+        self._loop = settings.compile(predict, settings.placement.replicated)
+
+    def require_rows(self) -> None:
+        """Raise unless the outputs of several batches can be joined."""
+        for path, shape in self._rowless:
+            raise ValueError(
+                f"The module's {path} has shape {shape} for a batch of {self.traced.rows} rows, "
+                "so batches cannot be joined. Return rows first, or use predict_on_batch."
+            )
+
+    def run(self, state: LiveState, block: Block, part: range, done: int) -> list[Stacked]:
+        """The outputs for a part of the block, whose first batch is number `done` of the pass."""
+        self.require_rows()
+        return [
+            (span[1] - span[0], state.call(self._loop, block.data, span))
+            for span in self.traced.spans(part, done)
+        ]
+
+
+Program: TypeAlias = TrainProgram | TestProgram | PredictProgram
+
+
+def _with_own_key(state: TrainState, number: Array) -> TrainState:
+    """Without training, the step never moves: its number gives each batch a key of its own."""
+    return state.replace(rng=jax.random.fold_in(as_key(state.rng), number))
+
+
+def _pace(settings: Settings, most: int) -> fusing.Pace:
+    # Processes must cut their calls alike, so they cannot each watch a clock.
+    alone = settings.placement.peers.count == 1
+    return fusing.Pace(most, timed=alone and settings.steps_per_execution == "auto")

@@ -1,8 +1,4 @@
-"""The arithmetic and option checks that losses and metrics share."""
-
-import math
-import numbers
-from typing import Any
+"""The arithmetic that losses and metrics share."""
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +6,6 @@ import optax
 
 EPSILON = 1e-7
 """How close to 0 or 1 a probability may come before its logarithm is taken, as in Keras."""
-
-
-def check_number(argument: str, value: Any, low: float = 0, high: float = math.inf) -> float:
-    """Return `value` as a float, or raise unless it is a finite number from `low` to `high`."""
-    real = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not (real and math.isfinite(value) and low <= float(value) <= high):
-        limits = f" from {low} to {high}" if high < math.inf else f" of at least {low}"
-        limits = limits if low > -math.inf else ""
-        raise ValueError(f"{argument} must be a finite number{limits}, got {value!r}.")
-    return float(value)
 
 
 def class_logits(y_pred: jax.Array, from_logits: bool | None) -> jax.Array:

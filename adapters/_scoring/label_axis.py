@@ -65,7 +65,7 @@ def _accidents(call: Callable[..., Any], offer: dict[str, Any], rows: int, size:
         data = {name: offer.get(name) for name in ("x", "y_true", "y_pred", "sample_weight")}
         data = {name: jax.tree.map(resized, data[name]) for name in data.keys() & offer.keys()}
         jaxpr = jax.make_jaxpr(lambda data: call(offer | data))(data)
-    except Exception:
+    except Exception:  # The wrong form can fail in any way. A real fault shows in the real call.
         return math.inf
     shapes = (getattr(v.aval, "shape", ()) for e, _ in equations(jaxpr) for v in e.outvars)
     return sum(shape.count(size) > 1 for shape in shapes)

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import listing
-from adapters._core.trees import is_array
-from adapters._scoring.weighting import as_float, spread, weights_fit
+from adapters._core.trees import as_float, is_array
+from adapters._scoring.weighting import spread, weights_fit
 
 _SLACK = 0.02
 """How far from 1 a row of probabilities may sum: enough for bfloat16."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Task:
-    """Real-valued labels in the shape of the predictions; the base of the other tasks.
+class LabelKind:
+    """Real-valued labels in the shape of the predictions; the base of the other kinds.
 
     Args:
         from_logits: The scale of the predictions, or None if any will do.
@@ -49,7 +49,7 @@ class Task:
                     "same keys, or write a function that picks one."
                 )
         y_pred = as_float(y_pred)
-        y_true, mask = self._fit(who, jnp.asarray(y_true), y_pred, weights)
+        y_true, mask = self.conform(who, jnp.asarray(y_true), y_pred, weights)
         return y_true, y_pred, mask
 
     def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
@@ -88,7 +88,7 @@ class Task:
     def _needs_scale(self, y_pred: Any) -> bool:
         return True
 
-    def _fit(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
+    def conform(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
         if y_pred.shape not in (y_true.shape, (*y_true.shape, 1)) and (
             y_true.shape != (*y_pred.shape, 1)
         ):
@@ -114,7 +114,7 @@ class Task:
         return None
 
 
-class Amounts(Task):
+class Amounts(LabelKind):
     """Labels that are not negative."""
 
     def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
@@ -125,7 +125,7 @@ class Amounts(Task):
             )
 
 
-class Signs(Task):
+class Signs(LabelKind):
     """Labels of -1 and 1, or 0 and 1, which become -1 and 1."""
 
     def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
@@ -135,12 +135,12 @@ class Signs(Task):
                 "For more than two classes, use 'categorical_hinge'."
             )
 
-    def _fit(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
-        y_true, mask = super()._fit(who, y_true, y_pred, weights)
+    def conform(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
+        y_true, mask = super().conform(who, y_true, y_pred, weights)
         return jnp.where(y_true == 0, -1, y_true), mask
 
 
-class Binary(Task):
+class Binary(LabelKind):
     """One label from 0 to 1 for each prediction."""
 
     def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
@@ -153,7 +153,7 @@ class Binary(Task):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Classes(Task):
+class Classes(LabelKind):
     """One class for each row of scores, as a number or as a row of probabilities.
 
     Args:
@@ -192,7 +192,7 @@ class Classes(Task):
             "'binary_accuracy', and multi_label=True in Precision, Recall, F1Score and AUC."
         )
 
-    def _fit(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
+    def conform(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
         if not has_classes(y_pred):
             raise ValueError(
                 f"{who} needs a score for each of two or more classes, but got predictions of "
@@ -222,7 +222,7 @@ class Classes(Task):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Decisions(Task):
+class Decisions(LabelKind):
     """`Binary` for a single output, and class numbers for several.
 
     Args:
@@ -237,10 +237,10 @@ class Decisions(Task):
     def _needs_scale(self, y_pred: Any) -> bool:
         return not (self.by_rank and has_classes(y_pred))
 
-    def _fit(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
-        return self._for(y_pred)._fit(who, y_true, y_pred, weights)
+    def conform(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
+        return self._for(y_pred).conform(who, y_true, y_pred, weights)
 
-    def _for(self, y_pred: Any) -> Task:
+    def _for(self, y_pred: Any) -> LabelKind:
         if has_classes(y_pred):
             return Classes(ignore_label=self.ignore_label, form="numbers")
         return Binary(ignore_label=self.ignore_label)

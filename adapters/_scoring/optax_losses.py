@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from adapters._scoring.label_kinds import Binary, Classes, Signs, Task
+from adapters._scoring.label_kinds import Binary, Classes, LabelKind, Signs
 
 _LABELS = ("labels", "targets", "log_targets")
-_TASKS: dict[str, Task] = {
-    name: task
-    for names, task in {
+_KINDS: dict[str, LabelKind] = {
+    name: kind
+    for names, kind in {
         "softmax_cross_entropy_with_integer_labels": Classes(from_logits=True, form="numbers_only"),
         "multiclass_hinge_loss multiclass_perceptron_loss": Classes(form="numbers_only"),
         "multiclass_sparsemax_loss": Classes(form="numbers_only"),
@@ -19,16 +19,16 @@ _TASKS: dict[str, Task] = {
         "sigmoid_binary_cross_entropy sigmoid_focal_loss": Binary(from_logits=True),
         "sparsemax_loss": Binary(),
         "hinge_loss perceptron_loss": Signs(),
-        "squared_error l2_loss huber_loss log_cosh cosine_similarity cosine_distance": Task(),
-        "kl_divergence kl_divergence_with_log_targets": Task(),
-        "convex_kl_divergence generalized_kl_divergence": Task(),
+        "squared_error l2_loss huber_loss log_cosh cosine_similarity": LabelKind(),
+        "cosine_distance kl_divergence kl_divergence_with_log_targets": LabelKind(),
+        "convex_kl_divergence generalized_kl_divergence": LabelKind(),
     }.items()
     for name in names.split()
 }
 
 
-def recognise(f: Callable[..., Any]) -> tuple[Callable[..., Any], Task | None]:
-    """An Optax loss as a function of `(y_true, y_pred)`, with its task; any other `f` as it is."""
+def recognise(f: Callable[..., Any]) -> tuple[Callable[..., Any], LabelKind | None]:
+    """An Optax loss as a function of `(y_true, y_pred)`, with its labels; any other as it is."""
     inner = f
     while isinstance(inner, functools.partial):
         inner = inner.func
@@ -43,7 +43,7 @@ def recognise(f: Callable[..., Any]) -> tuple[Callable[..., Any], Task | None]:
         return f(y_pred, y_true)
 
     loss.__module__ = inner.__module__  # The trainer gives Optax's losses one output at a time.
-    task = _TASKS.get(inner.__name__)
-    if isinstance(task, Classes) and "axis" in parameters and parameters["axis"].default != -1:
-        task = None
-    return loss, task
+    kind = _KINDS.get(inner.__name__)
+    if isinstance(kind, Classes) and "axis" in parameters and parameters["axis"].default != -1:
+        kind = None
+    return loss, kind

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from adapters._core.trees import as_float, static
 from adapters._scoring.sums import ratio
 
 ROWS, ROW_WEIGHTS = "rows", "row_weights"
@@ -30,17 +31,15 @@ class Weighted:
 
     total: Any
     weight: Any
-    basis: str | None = dataclasses.field(default=None, metadata={"static": True})
+    basis: str | None = static(default=None)
 
     def mean(self) -> Any:
         """The weighted mean, or 0 where there is no weight."""
         return ratio(self.total, self.weight)
 
-
-def as_float(values: Any) -> jax.Array:
-    """An array of at least float32."""
-    values = jnp.asarray(values)
-    return values.astype(jnp.promote_types(values.dtype, jnp.float32))
+    def without_basis(self) -> "Weighted":
+        """The same sums, in a pytree structure that is the same for every batch."""
+        return Weighted(self.total, self.weight)
 
 
 def count_dtype(size: int) -> Any:

@@ -50,8 +50,9 @@ def group(terms: Mapping[str, Weighted]) -> dict[str, Weighted]:
     }
 
 
-def add(pending: Pending, groups: Mapping[str, Weighted], grads: Mapping[str, Any]) -> Pending:
+def add(pending: Pending, terms: Mapping[str, Weighted], grads: Mapping[str, Any]) -> Pending:
     """Add one batch. `grads` are those of each group's mean."""
+    groups = group(terms)
 
     def one(old: Group, new: Weighted, grad: Any) -> Group:
         summed = jax.tree.map(lambda sum_, g: sum_ + new.weight * g, old.grads, widen(grad))

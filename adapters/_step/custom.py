@@ -1,64 +1,134 @@
-"""What `fit` adds around the `train_step` of a `Trainer` subclass."""
+"""The `Steps` of a `Trainer` subclass: its own methods, and whatever they leave undone."""
 
-from collections.abc import Mapping
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from adapters._core.errors import listing
-from adapters._core.paths import by_path
-from adapters._core.trees import all_finite, cast_like, select
-from adapters._step import ema
-from adapters._step.freeze import merge, only
+from adapters._core.batch import Batch, count_rows
+from adapters._core.contract import Adapter
+from adapters._core.trees import Preds, PyTree, all_finite, select
+from adapters._scoring.readings import SUM_OF_MEANS, Reading
+from adapters._scoring.weighting import weigh_unlabelled
+from adapters._step import ema, update
+from adapters._step.recording import Record, recording
+from adapters._step.report import SKIPPED, Figure, Report
 from adapters._step.state import TrainState
-from adapters._step.totals import Record
-from adapters._step.trainer import Trainer
+from adapters._step.steps import Steps
+from adapters._step.trainer import Logs, Trainer, overrides, standard_steps
 
 
-def check_result(trainer: Trainer, old: TrainState, result: Any) -> None:
-    """Raise unless a step gave a state like the old one, and logs."""
-    name = f"{type(trainer).__name__}.train_step"
-    is_pair = isinstance(result, tuple) and len(result) == 2
-    if not (is_pair and isinstance(result[0], TrainState) and isinstance(result[1], Mapping)):
-        raise TypeError(f"{name} must return (state, logs): a TrainState and a dict of arrays.")
-    before, after = (
-        {path: jax.numpy.shape(leaf) for path, leaf in by_path(state).items()}
-        for state in (old, result[0])
-    )
-    if changed := [path for path in before | after if before.get(path) != after.get(path)]:
-        raise ValueError(
-            f"{name} added, removed or reshaped {listing(changed)}. The state must keep its "
-            "structure and shapes: create all of it in init."
-        )
-    for field, option in (("pending", "accumulate_steps"), ("loss_scale", "precision='float16'")):
-        if getattr(old, field) is not None and _untouched(result[0], old, field):
-            raise ValueError(
-                f"{option} needs the standard step, which {name} does not call. "
-                "Call super().train_step, or leave that option out."
-            )
+def make_steps(trainer_class: Callable[..., Trainer], adapter: Adapter, **options: Any) -> Steps:
+    """The steps of a new trainer."""
+    trainer = trainer_class(adapter, **options)
+    return standard_steps(trainer) if type(trainer) is Trainer else CustomSteps(trainer)
 
 
-def complete(
-    trainer: Trainer, old: TrainState, new: TrainState, logs: Mapping[str, Any], record: Record
-) -> tuple[TrainState, jax.Array]:
-    """Do whatever the subclass left undone: freeze, average, count, and guard. Say if it stands."""
-    if not record.guarded and _untouched(new, old, "ema_params"):
-        new = ema.update(new, trainer._ema, old.step)
-    if not record.guarded and new.step is old.step:
-        new = new.replace(step=old.step + 1)
-    frozen = by_path(old.params).keys() - trainer._freeze.trainable(old.params)
-    new = new.replace(
-        params=merge(new.params, only(old.params, frozen)),
-        states=trainer._freeze.hold_states(old.params, new.states, old.states),
-    )
-    new = cast_like(new, old)
-    losses = [value for key, value in logs.items() if "loss" in key] or list(logs.values())
-    if own := [value for value in losses if not any(value is done for done in record.guarded)]:
-        kept = old.replace(step=new.step) if trainer._skips else old
-        new = select(all_finite(own), new, kept)
-    return new, all_finite(losses)
+class CustomSteps:
+    """Judges a subclass's result by its values, which are the same after `jit` or `tree.map`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._standard = trainer, standard_steps(trainer)
+        self.adapter, self.recipe = self._standard.adapter, self._standard.recipe
+        self._calls_standard = False
+
+    def init(self, rng: jax.Array, batch: Batch) -> TrainState:
+        own = overrides(self._trainer, "init")
+        return (self._trainer if own else self._standard).init(rng, batch)
+
+    def restart(self, state: TrainState) -> TrainState:
+        return self._standard.restart(state)
+
+    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
+        # With an init and a loss of its own, it may never give the module a batch as it comes.
+        apart = overrides(self._trainer, "init") and not self.recipe.objective.loss_names
+        return state if apart and isinstance(to, Batch) else self._standard.fitted(state, to)
+
+    def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
+        if not overrides(self._trainer, "train_step"):
+            return self._standard.train(state, batch)
+        with recording() as record:
+            result = self._trainer.train_step(state, batch)
+        self._calls_standard |= record.trained  # A step under its own jit is traced only once.
+        new, logs = self._checked(state, result)
+        skipped = logs.pop(SKIPPED, 0)
+        losses = [value for key, value in logs.items() if _is_loss(key)] or list(logs.values())
+        finite = all_finite(losses)
+        if state.pending is None:  # Accumulating is left to the standard step, which counts.
+            new = self._counted_and_averaged(state, new, finite)
+        guarded = [
+            v for report in record.reports if report.finite is not None for v in report.values
+        ]
+        if not all(any(loss is value for value in guarded) for loss in losses):
+            new = select(finite, new, self._standard.close_batch(state, finite, finite))
+        applied = finite & (skipped == 0) if self.recipe.checks_gradients else None
+        report = _report(logs, batch, record)
+        return new, dataclasses.replace(report, finite=finite, applied=applied)
+
+    def test(self, state: TrainState, batch: Batch) -> Report:
+        with recording() as record:
+            logs = self._trainer.test_step(state, batch)
+        return _report(logs, batch, record)
+
+    def predict(self, state: TrainState, batch: Batch) -> Preds:
+        return self._trainer.predict_step(state, batch)
+
+    def flush(self, state: TrainState) -> TrainState:
+        return self._trainer.flush(state)
+
+    def _checked(self, old: TrainState, result: object) -> tuple[TrainState, Logs]:
+        method = f"{type(self._trainer).__name__}.train_step"
+        match result:
+            case tuple((TrainState() as new, Mapping() as logs)):
+                new = update.accept(self.recipe, method, old, new)
+            case _:
+                raise TypeError(
+                    f"{method} must return (state, logs): a TrainState and a dict of arrays."
+                )
+        needs = {"accumulate_steps": old.pending, "precision='float16'": old.loss_scale}
+        for option, part in needs.items():
+            if part is not None and not self._calls_standard:
+                raise ValueError(
+                    f"{option} needs the standard step, which {method} does not call. "
+                    "Call super().train_step, or leave that option out."
+                )
+        return new, dict(logs)
+
+    def _counted_and_averaged(
+        self, old: TrainState, new: TrainState, finite: jax.Array
+    ) -> TrainState:
+        counted = new.step != old.step
+        if self.recipe.ema is not None:
+            # The standard step leaves the average alone on purpose when it skips a batch.
+            averaged = _differ(new.ema_params, old.ema_params) | (counted & self._calls_standard)
+            new = select(finite & ~averaged, ema.update(new, self.recipe.ema, old.step), new)
+        return new.replace(step=new.step + (finite & ~counted).astype(new.step.dtype))
 
 
-def _untouched(new: TrainState, old: TrainState, field: str) -> bool:
-    pairs = zip(*(jax.tree.leaves(getattr(state, field)) for state in (new, old)), strict=True)
-    return all(a is b for a, b in pairs)
+def _report(logs: Logs, batch: Batch, record: Record) -> Report:
+    """An array from a standard step keeps its exact sums. Any other is averaged over the rows."""
+    known = [figure for report in record.reports for figure in report.figures().values()]
+
+    def figure(key: str, value: jax.Array) -> Figure:
+        if exact := next((figure for figure in known if figure.value is value), None):
+            return exact
+        rows, weights = count_rows(batch), batch.sample_weight
+        term = weigh_unlabelled(repr(key), value, rows, weights, differentiated=False)
+        return Figure(term.mean(), Reading([term], SUM_OF_MEANS, False if _is_loss(key) else None))
+
+    preds = record.reports[-1].preds if record.reports else None
+    return Report.of({key: figure(key, value) for key, value in logs.items()}, preds, record.scored)
+
+
+def _is_loss(key: str) -> bool:
+    """Whether a word of the key names a loss, as in `d_loss` and `logloss`."""
+    words = set(re.findall("[a-z]+", key)) - {"gloss", "floss"}
+    return any(word.endswith(("loss", "losses")) for word in words)
+
+
+def _differ(a: PyTree, b: PyTree) -> jax.Array:
+    same = jax.tree.map(lambda x, y: jnp.array_equal(x, y, equal_nan=True), a, b)
+    return ~jnp.array(jax.tree.leaves(same), bool).all()

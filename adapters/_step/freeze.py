@@ -52,6 +52,10 @@ class Freeze:
             if jnp.issubdtype(leaf.dtype, jnp.inexact) and not self._selects(path)
         }
 
+    def frozen(self, params: Any) -> set[str]:
+        """All the other paths."""
+        return by_path(params).keys() - self.trainable(params)
+
     def hold_states(self, params: Any, new: Any, old: Any) -> Any:
         """`new`, except for the states of frozen layers."""
         if not self._patterns and self._predicate is None:

@@ -1,97 +1,119 @@
 """The losses and metrics of a model, applied to one batch."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
-from adapters._core.added import Extras
+from adapters._core.added import Added
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, unused_name
-from adapters._core.trees import is_array
+from adapters._core.trees import is_array, shapes_of
+from adapters._scoring.measure import Measure
+from adapters._scoring.readings import SUM_OF_MEANS, Reading
 from adapters._scoring.scorer import Offer, Scorer, rows_of
 from adapters._scoring.weighting import Weighted, weigh_unlabelled
-from adapters._step import totals as tally
-from adapters._step.pairing import Scorers, check_weights, pick
+from adapters._step.pairing import Measures, check_weights, pick
+from adapters._step.report import SKIPPED, Scored
 from adapters.losses._resolve import as_loss
-from adapters.metrics._base import Reading
 from adapters.metrics._resolve import as_metric
 
-_RESERVED = ("loss", "learning_rate", tally.SKIPPED)
+T = TypeVar("T")
+
+Terms = OrderedDict[str, Weighted]
+"""The terms of the loss by name. JAX would sort a plain dict, and the logs keep the given order."""
+
+_RESERVED = ("loss", "learning_rate", SKIPPED)
 
 
 class Objective:
     """Turns one batch's predictions into named loss terms and metric readings."""
 
     def __init__(self, loss: Any, metrics: Any) -> None:
-        self._losses = Scorers("loss", loss, as_loss)
-        self._metrics = Scorers("metric", metrics, as_metric)
+        self._losses = Measures("loss", loss, as_loss)
+        self._metrics = Measures("metric", metrics, as_metric)
         losses = self._losses.entries
-        self.keys = [entry.key for entry in (*losses, *self._metrics.entries) if entry.key]
+        self.output_keys = [entry.key for entry in (*losses, *self._metrics.entries) if entry.key]
         self.loss_names = [entry.key or entry.scorer.name for entry in losses]
+        self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
 
-    def losses(self, offer: Offer, extras: Extras) -> dict[str, Weighted]:
+    def losses(self, offer: Offer, added: Added) -> Terms:
         """The terms of the loss, the module's own included."""
-        terms: dict[str, Weighted] = {}
-        for name, loss, part in _shares(self._losses, offer):
-            terms[unused_name(name, [*_RESERVED, *terms])] = _measure(loss, part)
-        for name, value in extras.losses.items():
-            terms[unused_name(name, [*_RESERVED, *terms])] = _weigh_extra(name, value, offer)
+        terms = Terms()
+        for name, loss, share in _shares(self._losses, offer):
+            terms[unused_name(name, [*_RESERVED, *terms])] = _take(loss, share)
+        for name, value in added.losses.items():
+            terms[unused_name(name, [*_RESERVED, *terms])] = _weigh_added(name, value, offer)
         return terms
 
-    def readings(
-        self, terms: Mapping[str, Weighted], offer: Offer, extras: Extras
-    ) -> dict[str, Reading]:
+    def readings(self, terms: Terms, offer: Offer, added: Added) -> dict[str, Reading]:
         """All that goes in the logs."""
-        found = {"loss": Reading(list(terms.values()), tally.TOTAL)} if terms else {}
-        if len(terms) > 1 or extras.losses or any(entry.key for entry in self._losses.entries):
-            found |= {name: Reading([term], tally.TOTAL) for name, term in terms.items()}
-        for name, metric, part in _shares(self._metrics, offer):
-            found[unused_name(name, [*_RESERVED, *found])] = Reading(_measure(metric, part), metric)
-        for name, value in extras.metrics.items():
-            reading = Reading([_weigh_extra(name, value, offer)], tally.AVERAGE)
+        found = {"loss": Reading(list(terms.values()), SUM_OF_MEANS, False)} if terms else {}
+        if len(terms) > 1 or added.losses or any(entry.key for entry in self._losses.entries):
+            found |= {name: Reading([term], SUM_OF_MEANS, False) for name, term in terms.items()}
+        for name, metric, share in _shares(self._metrics, offer):
+            found[unused_name(name, [*_RESERVED, *found])] = _take(metric, share)
+        for name, value in added.metrics.items():
+            reading = Reading([_weigh_added(name, value, offer)], SUM_OF_MEANS)
             found[unused_name(name, [*_RESERVED, *found])] = reading
         return found
 
-
-def _shares(scorers: Scorers, offer: Offer) -> Iterator[tuple[str, Any, Offer]]:
-    """Each scorer with its log key and its share of the offer."""
-    y_true, y_pred = offer["y_true"], offer["y_pred"]
-    check_weights(offer["sample_weight"], y_pred)
-    for index, (name, scorer, output) in enumerate(scorers.pair(y_true, y_pred)):
-        part = {key: pick(offer[key], output) for key in ("y_true", "y_pred", "sample_weight")}
-        if part["y_true"] is None and y_true is not None and scorer._injector.requires("y_true"):
-            raise ValueError(
-                f"{scorer._label} needs labels for the output {output!r}, "
-                f"but y has only {listing(by_path(y_true))}."
-            )
-        _require_one_array(scorer, part["sample_weight"])
-        tally.note_scored(scorer, output, part["y_pred"])
-        yield name, scorer, {**offer, **part, "rng": jax.random.fold_in(offer["rng"], index)}
-
-
-def _require_one_array(scorer: Scorer, weights: Any) -> None:
-    if weights is not None and not is_array(weights) and scorer._injector.receives("y_true"):
-        raise ValueError(
-            f"sample_weight has the parts {listing(by_path(weights))}, but {scorer._label} is not "
-            "paired with one output. Pass one array of weights, or a dict of losses by output."
+    def scored(self, offer: Offer) -> tuple[Scored, ...]:
+        """Each loss and metric that reads one array of predictions."""
+        return tuple(
+            Scored(measure.scorer, output, shapes_of(y_pred))
+            for measures in (self._losses, self._metrics)
+            for _, measure, output in measures.pair(offer["y_true"], offer["y_pred"])
+            if is_array(y_pred := pick(offer["y_pred"], output))
         )
 
 
-def _measure(scorer: Any, offer: Offer) -> Any:
-    if "ema_params" not in offer and scorer._injector.requires("ema_params"):
-        raise ValueError(f"{scorer._label} asks for 'ema_params'. Pass Model(..., ema=0.999).")
+def total(terms: Mapping[str, Weighted]) -> jax.Array:
+    """The loss."""
+    return jnp.asarray(sum(term.mean() for term in terms.values()))
+
+
+def _shares(measures: Measures, offer: Offer) -> Iterator[tuple[str, Measure[Any], Offer]]:
+    """Each measure with its log key and its share of the offer."""
+    y_true, y_pred = offer["y_true"], offer["y_pred"]
+    check_weights(offer["sample_weight"], y_pred)
+    for index, (name, measure, output) in enumerate(measures.pair(y_true, y_pred)):
+        part = {key: pick(offer[key], output) for key in ("y_true", "y_pred", "sample_weight")}
+        share = {**offer, **part, "rng": jax.random.fold_in(offer["rng"], index)}
+        _check_share(measure.scorer, share, offer, output)
+        yield name, measure, share
+
+
+def _check_share(scorer: Scorer, share: Offer, offer: Offer, output: str | None) -> None:
+    injector, weights = scorer.injector, share["sample_weight"]
+    if share["y_true"] is None and offer["y_true"] is not None and injector.requires("y_true"):
+        raise ValueError(
+            f"{scorer.label} needs labels for the output {output!r}, "
+            f"but y has only {listing(by_path(offer['y_true']))}."
+        )
+    if weights is not None and not is_array(weights) and injector.receives("y_true"):
+        raise ValueError(
+            f"sample_weight has the parts {listing(by_path(weights))}, but {scorer.label} is not "
+            "paired with one output. Pass one array of weights, or a dict of losses by output."
+        )
+    if "ema_params" not in offer and injector.requires("ema_params"):
+        raise ValueError(f"{scorer.label} asks for 'ema_params'. Pass Model(..., ema=0.999).")
+
+
+def _take(measure: Measure[T], offer: Offer) -> T:
     try:
-        return scorer._measure(offer)
+        return measure.take(offer)
     except (TypeError, AttributeError) as error:
         if not is_array(offer["y_pred"]):
             error.add_note(
-                f"{scorer._label} was given all the outputs at once: "
+                f"{measure.scorer.label} was given all the outputs at once: "
                 f"{listing(by_path(offer['y_pred']))}. To give it one, pass a dict by output key."
             )
         raise
 
 
-def _weigh_extra(name: str, value: Any, offer: Offer) -> Weighted:
+def _weigh_added(name: str, value: jax.Array, offer: Offer) -> Weighted:
     rows, weights = rows_of(offer), offer["sample_weight"]
     return weigh_unlabelled(repr(name), value, rows, weights, differentiated=offer["training"])

@@ -24,6 +24,7 @@ class Optimizers:
                     f"optimizer must be an Optax optimizer such as optax.adam(1e-3), or a dict of "
                     f"them by path pattern. Got {one!r}."
                 )
+        self.patterns = list(given) if self._several else []
         self._by_pattern = {key: optax.with_extra_args_support(one) for key, one in given.items()}
 
     def init(self, params: Any, trainable: Collection[str]) -> Any:

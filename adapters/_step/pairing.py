@@ -6,21 +6,28 @@ from typing import Any, NamedTuple
 from adapters._core.errors import listing, suggestion
 from adapters._core.paths import by_path
 from adapters._core.trees import is_array
+from adapters._scoring.measure import Measure
 from adapters._scoring.scorer import Scorer
+
+Resolve = Callable[[Any], Measure[Any]]
 
 
 class Entry(NamedTuple):
     """A loss or metric, with the dict key that it stood under, and whether it stood there alone."""
 
-    scorer: Any
+    measure: Measure[Any]
     key: str | None = None
     alone: bool = True
 
+    @property
+    def scorer(self) -> Scorer:
+        return self.measure.scorer
 
-class Scorers:
+
+class Measures:
     """What was passed as `loss=` or as `metrics=`."""
 
-    def __init__(self, kind: str, given: Any, resolve: Callable[[Any], Scorer]) -> None:
+    def __init__(self, kind: str, given: Any, resolve: Resolve) -> None:
         self._kind = kind
         items = given if type(given) in (list, tuple) else [given]
         self._items = [_entries(item, resolve) for item in items]
@@ -30,26 +37,23 @@ class Scorers:
         )
         self.entries = _together(self._items)
 
-    def pair(self, y_true: Any, y_pred: Any) -> Iterator[tuple[str, Any, str | None]]:
-        """Each log key with its scorer and its output, or None if it reads them all."""
+    def pair(self, y_true: Any, y_pred: Any) -> Iterator[tuple[str, Measure[Any], str | None]]:
+        """Each log key with its measure and its output, or None if it reads them all."""
         names = _output_names(y_pred)
         for entry in self._placed(y_true, y_pred):
-            scorer, key, alone = entry
+            (measure, key, alone), scorer = entry, entry.scorer
             named = key if key in names or key is None else key.removeprefix("output_")
             if named in names:
                 outputs = [named]
-            elif _wants_arrays(scorer) and not is_array(y_pred):
+            elif scorer.wants_arrays and not is_array(y_pred):
                 outputs = _labelled_outputs(entry, y_true, y_pred)
             else:
-                yield (
-                    scorer.name if key is None else key if alone else f"{key}_{scorer.name}",
-                    scorer,
-                    None,
-                )
+                name = scorer.name if key is None else key if alone else f"{key}_{scorer.name}"
+                yield name, measure, None
                 continue
             for output in map(str, outputs):
                 suffix = "loss" if self._kind == "loss" and alone else scorer.name
-                yield f"{'output_' * output.isdigit()}{output}_{suffix}", scorer, output
+                yield f"{'output_' * output.isdigit()}{output}_{suffix}", measure, output
 
     def _placed(self, y_true: Any, y_pred: Any) -> list[Entry]:
         """The entries; keyed by output, if the list has one item for each, as in Keras."""
@@ -59,7 +63,7 @@ class Scorers:
         plainly_one_each = (
             self._kind == "loss"
             and len(places) == len(_output_names(y_true)) == len(names)
-            and any(_wants_arrays(entry.scorer) and entry.key is None for entry in self.entries)
+            and any(entry.scorer.wants_arrays and entry.key is None for entry in self.entries)
         )
         if len(names) < 2 or not (self._has_gaps or plainly_one_each):
             return self.entries
@@ -93,7 +97,7 @@ def check_weights(sample_weight: Any, y_pred: Any) -> None:
         _require_outputs("sample_weight", by_path(sample_weight), known)
 
 
-def _entries(given: Any, resolve: Callable[[Any], Scorer], key: str | None = None) -> list[Entry]:
+def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[Entry]:
     if given is None:
         return []
     if hasattr(given, "init") and hasattr(given, "update") and isinstance(given, tuple):
@@ -112,14 +116,7 @@ def _together(items: list[list[Entry]]) -> list[Entry]:
 
 
 def _reads_outputs(entry: Entry) -> bool:
-    return entry.scorer._injector.receives("y_pred")
-
-
-def _wants_arrays(scorer: Scorer) -> bool:
-    """Whether this is one of ours or Optax's, which score one output at a time."""
-    f = getattr(scorer._f, "func", scorer._f)
-    known = scorer._aligns_labels or str(getattr(f, "__module__", "")).startswith("optax")
-    return known and scorer._injector.asks("y_pred")
+    return entry.scorer.injector.receives("y_pred")
 
 
 def _output_names(tree: Any) -> list[str]:
@@ -134,13 +131,13 @@ def _labelled_outputs(entry: Entry, y_true: Any, y_pred: Any) -> list[str]:
     """The outputs for a scorer that was given no particular one: all that have labels."""
     outputs = list(by_path(y_pred))
     if entry.key is not None:
-        _require_outputs(entry.scorer._kind, [entry.key], [*_output_names(y_pred)] or outputs)
+        _require_outputs(entry.scorer.kind, [entry.key], [*_output_names(y_pred)] or outputs)
         return [entry.key]
     if y_true is None or is_array(y_true):
         if len(outputs) == 1:
             return outputs
         raise ValueError(
-            f"{entry.scorer._label} scores one array, but the module has the outputs "
+            f"{entry.scorer.label} scores one array, but the module has the outputs "
             f"{listing(outputs)}. Pass labels in the same structure, name the output as in "
             f"{{{outputs[0]!r}: ...}}, or pass a function that picks from y_pred."
         )

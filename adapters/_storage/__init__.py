@@ -1,7 +1,6 @@
-"""Named arrays on disk: saved models, checkpoints, foreign weights and exported functions."""
+"""Named arrays on disk: saved models, checkpoints and foreign weights."""
 
 from adapters._storage.checkpoints import CheckpointFolder
-from adapters._storage.exporting import export
 from adapters._storage.importing import LoadReport, import_weights
 from adapters._storage.packing import pack, unpack
 from adapters._storage.reading import Saved, open_saved
@@ -11,7 +10,6 @@ __all__ = [
     "CheckpointFolder",
     "LoadReport",
     "Saved",
-    "export",
     "import_weights",
     "open_saved",
     "pack",

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from adapters._core import peers as processes
 from adapters._core.errors import DamagedFileError, check_count, listing, warn
+from adapters._core.peers import everyone
 from adapters._storage import files, manifest
 from adapters._storage.locks import Lock
 from adapters._storage.reading import Saved
-from adapters._storage.safetensors_file import Container, damaged
+from adapters._storage.safetensors_file import SafetensorsFile, damaged
 from adapters._storage.writing import Snapshot
 
 _NAME = re.compile(r"checkpoint-([0-9]{6,})(\.safetensors)?")
@@ -42,7 +42,7 @@ class CheckpointFolder:
         self._whole: dict[str, bool] = {}
 
     def __enter__(self) -> Self:
-        processes.on_first(self._acquire)
+        everyone().on_first(self._acquire)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="adapters-checkpoint")
         self._whole = {}
         return self
@@ -62,7 +62,7 @@ class CheckpointFolder:
     def latest(self) -> Saved | None:
         """Return the newest whole checkpoint, or None if the folder has no checkpoints."""
         self.wait()
-        names = processes.on_first(self._checkpoints)
+        names = everyone().on_first(self._checkpoints)
         for name in names:
             try:
                 saved = self._verified(name)
@@ -101,7 +101,7 @@ class CheckpointFolder:
         self.wait()
         copies = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays.items()}
         snapshot = Snapshot(copies, meta)
-        if processes.several():
+        if everyone().count > 1:
             if warning := self._write(snapshot, list(arrays), infinite):
                 warn(warning)
             return
@@ -144,17 +144,17 @@ class CheckpointFolder:
                 and snapshot.holds_nonfinite(name, allow_infinity=allowed or name in infinite)
             ]
 
-        if spoiled := processes.on_first(nonfinite):
+        if spoiled := everyone().on_first(nonfinite):
             return (
                 f"No checkpoint was written, because {listing(spoiled, 5)} held values that are "
                 f"not finite. The earlier checkpoints in '{self.directory}' are kept."
             )
-        number = processes.on_first(lambda: max(self._numbered().values(), default=0) + 1)
+        number = everyone().on_first(lambda: max(self._numbered().values(), default=0) + 1)
         name = f"checkpoint-{number:06d}" + ("" if snapshot.is_folder else ".safetensors")
         snapshot.write(self.directory / name)
         self._whole[name] = True
         surplus = self._surplus(self._keep)
-        processes.on_first(lambda: self._remove(surplus))
+        everyone().on_first(lambda: self._remove(surplus))
         return None
 
     def _numbered(self) -> dict[str, int]:
@@ -174,17 +174,17 @@ class CheckpointFolder:
     def _verified(self, name: str) -> Saved:
         def open_one() -> Saved:
             path = self.directory / name
-            if path.is_file() and not manifest.has_manifest(Container(path)):
+            if path.is_file() and not manifest.has_manifest(SafetensorsFile(path)):
                 raise damaged(path, "it has no manifest")
             return Saved(path)
 
-        saved = processes.on_all(open_one)
+        saved = everyone().on_all(open_one)
         saved.verify()
         return saved
 
     def _surplus(self, keep: int) -> list[str]:
         """The checkpoints that are older than the newest `keep` whole ones."""
-        names = processes.on_first(self._checkpoints)
+        names = everyone().on_first(self._checkpoints)
         while names and keep:
             name = names.pop(0)
             if name not in self._whole:

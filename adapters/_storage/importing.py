@@ -16,7 +16,7 @@ from adapters._core.errors import listing, suggestion
 from adapters._core.trees import is_array, is_float, is_key
 from adapters._storage import files, manifest
 from adapters._storage.reading import Saved, is_zip, locate
-from adapters._storage.safetensors_file import Container, damaged
+from adapters._storage.safetensors_file import SafetensorsFile, damaged
 
 _PARAMS, _STATES, _EMA = _GROUPS = ("params/", "states/", "ema_params/")
 
@@ -100,7 +100,7 @@ def _open(path: Path) -> tuple[Saved | None, dict[str, Any]]:
     if not path.is_dir():
         if is_zip(path):
             return None, _read_npz(path)
-        file = Container(path)
+        file = SafetensorsFile(path)
         if not manifest.has_manifest(file):
             return None, {name: file.read(name) for name in file.slots}
     saved = Saved(path)

@@ -13,7 +13,7 @@ import numpy as np
 
 from adapters._core.errors import listing
 from adapters._core.trees import is_key
-from adapters._storage.safetensors_file import METADATA, Container, damaged, stored_as
+from adapters._storage.safetensors_file import METADATA, SafetensorsFile, damaged, stored_as
 
 VERSION = 1
 _MANIFEST, _CHECKSUM = "adapters.manifest", "adapters.checksum"
@@ -85,7 +85,7 @@ def encode(entries: Iterable[Entry], meta: Any) -> dict[str, str]:
     return {_MANIFEST: text, _CHECKSUM: crc(text.encode())}
 
 
-def has_manifest(file: Container) -> bool:
+def has_manifest(file: SafetensorsFile) -> bool:
     """Whether this package wrote the file. One damaged key still leaves the other."""
     return _MANIFEST in file.metadata or _CHECKSUM in file.metadata
 
@@ -96,7 +96,7 @@ def opens_like_ours(path: Path) -> bool:
         return file.read(8 + len(_OPENING))[8:] == _OPENING
 
 
-def decode(file: Container) -> tuple[dict[str, Entry], dict[str, Any]]:
+def decode(file: SafetensorsFile) -> tuple[dict[str, Entry], dict[str, Any]]:
     """The entries and `meta`, checked against their checksum and against the header."""
     if not has_manifest(file):
         raise ValueError(

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from adapters._core import peers as processes
 from adapters._core.errors import listing, suggestion, warn
+from adapters._core.peers import everyone
 from adapters._storage import files, manifest, shards
-from adapters._storage.safetensors_file import Container, damaged, raw_bytes
+from adapters._storage.safetensors_file import SafetensorsFile, damaged, raw_bytes
 
 _FIX = (
     "Build the model as it was when it was saved, "
@@ -70,7 +70,7 @@ class Saved:
             )
         elif not (path / files.INDEX).exists():
             raise damaged(path, f"{files.INDEX} is missing")
-        self._file = Container(path / files.INDEX if path.is_dir() else path)
+        self._file = SafetensorsFile(path / files.INDEX if path.is_dir() else path)
         self._entries, self.meta = manifest.decode(self._file)
         self.shapes = {name: entry.struct() for name, entry in self._entries.items()}
         if not path.is_dir() and any(entry.orbax for entry in self._entries.values()):
@@ -101,7 +101,7 @@ class Saved:
             for name in self._file.slots:
                 self._from_file(name)
 
-        processes.on_first(check_file)
+        everyone().on_first(check_file)
         self._from_shards(split)
 
     def _read(
@@ -110,7 +110,7 @@ class Saved:
         self._check(wanted)
         to = {name: getattr(struct, "sharding", None) for name, struct in wanted.items()}
         collective = any(s is not None and not s.is_fully_addressable for s in to.values())
-        run = processes.on_all if collective else lambda step: step()
+        run = everyone().on_all if collective else lambda step: step()
         split = {name: to[name] for name in wanted if self._entries[name].orbax}
         whole = [name for name in wanted if name not in split]
         arrays = run(lambda: {name: place(self._from_file(name), to[name]) for name in whole})
@@ -151,7 +151,7 @@ class Saved:
             sharding = to[name] if _fits_jax(struct.dtype) else None
             wanted[alias] = jax.ShapeDtypeStruct(struct.shape, struct.dtype, sharding=sharding)
         # Orbax numbers its operations, so a process that read alone would fall out of step.
-        loaded = processes.on_all(lambda: shards.read(self.path / files.SHARDS, wanted))
+        loaded = everyone().on_all(lambda: shards.read(self.path / files.SHARDS, wanted))
         for name, alias in aliases.items():
             with jax.enable_x64(jax.enable_x64.value or not _fits_jax(wanted[alias].dtype)):
                 self._compare(name, shards.checksum(shards.survey(loaded[alias])))

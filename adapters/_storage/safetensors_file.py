@@ -15,17 +15,21 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from adapters._core.errors import DamagedFileError
 
 METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000  # The safetensors library reads no more.
-_NATIVE = (
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("bfloat16", "float16", "float32", "float64", "complex64"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
-)
+_CODES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"},
+    **{"C64": "complex64", "F8_E8M0": "float8_e8m0fnu"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz"},
+    **{"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
+}
+_DTYPES = {code: jnp.dtype(name) for code, name in _CODES.items()}
 
 
 def damaged(path: Path, reason: str) -> DamagedFileError:
@@ -41,17 +45,9 @@ class Slot(NamedTuple):
     data_offsets: list[int]
 
 
-@functools.cache
-def _dtypes() -> dict[str, np.dtype]:
-    def code(name: str) -> str:
-        return safetensors.TensorSpec(dtype=name, shape=[0], data_ptr=0, data_len=0).dtype
-
-    return {code(name): jnp.dtype(name) for name in _NATIVE}
-
-
 def stored_as(shape: tuple[int, ...], dtype: np.dtype) -> tuple[str, list[int]]:
     """The header's dtype and shape. A dtype that safetensors lacks becomes an axis of bytes."""
-    for code, native in _dtypes().items():
+    for code, native in _DTYPES.items():
         if native == dtype:
             return code, list(shape)
     return "U8", [*shape, dtype.itemsize]
@@ -85,7 +81,7 @@ def header(slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-class Container:
+class SafetensorsFile:
     """A safetensors file with a checked header. It stays open, so a later save cannot swap it."""
 
     def __init__(self, path: Path) -> None:
@@ -121,9 +117,9 @@ class Container:
                 start, stop = slot.data_offsets
                 if any(type(n) is not int or n < 0 for n in (*slot.shape, start, stop)):
                     raise ValueError(f"{name!r} has a size that is not a count")
-                if slot.dtype not in _dtypes():
+                if slot.dtype not in _DTYPES:
                     raise ValueError(f"{name!r} has the unknown dtype {slot.dtype!r}")
-                size = math.prod(slot.shape) * _dtypes()[slot.dtype].itemsize
+                size = math.prod(slot.shape) * _DTYPES[slot.dtype].itemsize
                 if (start, stop) != (end, end + size):
                     raise ValueError(f"{name!r} of shape {slot.shape} does not fit its bytes")
                 end = stop
@@ -145,4 +141,4 @@ class Container:
         self._file.seek(self._start + start)
         if self._file.readinto(data.data) != data.size:
             raise damaged(self.path, f"it was cut short within {name!r}")
-        return data.view(_dtypes()[code]).reshape(shape)
+        return data.view(_DTYPES[code]).reshape(shape)

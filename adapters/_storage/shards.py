@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from adapters._core import peers as processes
 from adapters._core.errors import import_extra
+from adapters._core.peers import everyone
 from adapters._storage.safetensors_file import damaged
 
 _SEEDS = (0x9E3779B9, 0x7F4A7C15)
@@ -97,7 +97,7 @@ def write(folder: Path, arrays: Mapping[str, jax.Array]) -> None:
         def finished() -> bool:
             try:
                 with _system_errors():
-                    response.result(timeout=1 if processes.several() else None)
+                    response.result(timeout=1 if everyone().count > 1 else None)
             except TimeoutError as error:
                 if error.args:  # Orbax's own limit has a message; the end of our wait has none.
                     raise
@@ -105,7 +105,7 @@ def write(folder: Path, arrays: Mapping[str, jax.Array]) -> None:
             return True
 
         # If one process fails, Orbax keeps the others waiting for 20 minutes.
-        while not processes.all_true(finished):
+        while not all(everyone().gather(everyone().on_all(finished))):
             pass
 
 

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core import peers as processes
-from adapters._storage import files, manifest, shards
-from adapters._storage import safetensors_file as container
+from adapters._core.peers import everyone
+from adapters._storage import files, manifest, safetensors_file, shards
 
 
 def save(path: files.PathLike, arrays: Mapping[str, Any], meta: dict[str, Any]) -> None:
@@ -49,7 +48,7 @@ class Snapshot:
         self._surveys = {
             name: jax.block_until_ready(shards.survey(self._data[name])) for name in split
         }
-        self.is_folder = bool(split) or processes.several()
+        self.is_folder = bool(split) or everyone().count > 1
 
     def holds_nonfinite(self, name: str, *, allow_infinity: bool) -> bool:
         """Whether an array holds a NaN, or an infinity that is not allowed."""
@@ -77,9 +76,9 @@ class Snapshot:
                     self._write_file(new / files.INDEX if self.is_folder else new, entries)
                     files.commit(new, target)
 
-            new = Path(processes.on_first(stage))
+            new = Path(everyone().on_first(stage))
             entries = self._entries | self._write_shards(new)
-            processes.on_first(finish)
+            everyone().on_first(finish)
 
     def _write_shards(self, folder: Path) -> dict[str, manifest.Entry]:
         if not self._surveys:
@@ -92,7 +91,7 @@ class Snapshot:
         # Orbax confuses names that hold dots or slashes, so it gets numbers.
         aliases = {name: f"array{index}" for index, name in enumerate(sorted(self._surveys))}
         arrays = {alias: self._data[name] for name, alias in aliases.items()}
-        processes.on_all(check_shared)
+        everyone().on_all(check_shared)
         shards.write(folder / files.SHARDS, arrays)
         return {
             name: self._entries[name]._replace(
@@ -102,16 +101,18 @@ class Snapshot:
         }
 
     def _write_file(self, path: Path, entries: dict[str, manifest.Entry]) -> None:
-        slots = container.lay_out({n: a for n, a in self._data.items() if n not in self._surveys})
+        slots = safetensors_file.lay_out(
+            {n: a for n, a in self._data.items() if n not in self._surveys}
+        )
 
         def header() -> bytes:
-            return container.header(slots, manifest.encode(entries.values(), self._meta))
+            return safetensors_file.header(slots, manifest.encode(entries.values(), self._meta))
 
         with path.open("xb") as file:
             # Checksums have a fixed width, so the header can come last and each array pass once.
             file.seek(len(header()))
             for name in slots:
-                data = container.raw_bytes(shards.to_host(self._data[name]))
+                data = safetensors_file.raw_bytes(shards.to_host(self._data[name]))
                 entries[name] = entries[name]._replace(checksum=manifest.crc(data))
                 file.write(data.data)
                 del data

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from adapters._core.batch import call_with
-from adapters._core.contract import Adapter, BoundModule, OutputStates
+from adapters._core.contract import Adapter, BoundModule, OutputStates, starting_from
 from adapters._core.errors import listing, suggestion
 from adapters._core.paths import join
 from adapters._core.registry import adapt
@@ -117,7 +117,7 @@ class Chain(Adapter):
         for name, stage in self.stages.items():
             weights = _of(name, params, states)
             if any(part is not None for part in weights):
-                stages[name] = stage._starting_from(*weights)
+                stages[name] = starting_from(stage, *weights)
         return Chain(stages)
 
     def _through(

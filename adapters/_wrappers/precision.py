@@ -1,16 +1,14 @@
-"""Computing in 16 bits with float32 weights, and the loss scale that float16 needs."""
+"""Computing in 16 bits with float32 weights."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, OutputStates, Wrapper
 from adapters._core.trees import cast_floats, cast_like, widen
 
 CHOICES = (None, "float32", "bfloat16", "float16")
-_STEPS_BEFORE_GROWTH = 2000
 
 
 class HalfPrecision(Wrapper):
@@ -33,21 +31,3 @@ class HalfPrecision(Wrapper):
     @property
     def stages(self) -> dict[str, Adapter]:
         return {name: HalfPrecision(stage, self._dtype) for name, stage in super().stages.items()}
-
-
-class LossScale(NamedTuple):
-    """A factor that lifts small gradients into the range of float16."""
-
-    factor: jax.Array
-    good_steps: jax.Array
-
-    @classmethod
-    def start(cls) -> "LossScale":
-        return cls(jnp.float32(2**15), jnp.int32(0))
-
-    def adjust(self, overflowed: jax.Array) -> "LossScale":
-        """Halve after an overflow, and double after a long run without one."""
-        grow = ~overflowed & (self.good_steps + 1 >= _STEPS_BEFORE_GROWTH)
-        factor = jnp.where(overflowed, self.factor / 2, self.factor * (1 + grow))
-        good_steps = jnp.where(overflowed | grow, 0, self.good_steps + 1)
-        return LossScale(jnp.clip(factor, 2.0**-14, 2.0**24), good_steps)

@@ -26,13 +26,13 @@ class Remat(Wrapper):
     ) -> Callable[..., OutputStates]:
         def call(*args: Any, **kwargs: Any) -> OutputStates:
             def forward(params: Any) -> Any:
-                with collect() as extras:
+                with collect() as added:
                     out = self.inner.apply(params, states, training, rng)(*args, **kwargs)
-                return out.preds, out.states, extras
+                return out.preds, out.states, added
 
             policy = None if self._policy is True else self._policy
-            preds, new_states, extras = jax.checkpoint(forward, policy=policy)(params)
-            pass_on(extras)
+            preds, new_states, added = jax.checkpoint(forward, policy=policy)(params)
+            pass_on(added)
             return OutputStates(preds, params, new_states)
 
         return call

@@ -173,13 +173,13 @@ class EquinoxAdapter(Adapter):
             )
 
         def one(key: jax.Array, row: Any) -> Any:
-            with collect() as extras:
+            with collect() as added:
                 out, changed = call(key, *eqx.combine(row, shared))
-            return out, extras, changed
+            return out, added, changed
 
         keys = jax.random.split(key, (jax.tree.leaves(rows)[0].shape[0],))
         try:
-            out, extras, changed = jax.vmap(one, out_axes=(0, 0, None), axis_name=axis)(keys, rows)
+            out, added, changed = jax.vmap(one, out_axes=(0, 0, None), axis_name=axis)(keys, rows)
         except (ValueError, TypeError, IndexError) as error:
             if "out_axes" in str(error):
                 error.add_note(
@@ -193,7 +193,7 @@ class EquinoxAdapter(Adapter):
                     "pass adapters.EquinoxAdapter(module, batched=True)."
                 )
             raise
-        pass_on(extras)
+        pass_on(added)
         return out, changed
 
     def _call(

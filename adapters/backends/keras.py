@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import keras
 from keras.src.backend.common import global_state
 
-from adapters._core import added as extras
+from adapters._core import added
 from adapters._core.batch import input_names
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import listing, suggestion, warn
@@ -132,7 +132,7 @@ class KerasAdapter(Adapter):
         regularized = [weight for weight in model.trainable_weights if weight.regularizer]
         losses = scope.losses + [w.regularizer(scope.get_current_value(w)) for w in regularized]
         if losses:
-            extras.add_loss("regularization", sum(jnp.sum(loss, dtype=float) for loss in losses))
+            added.add_loss("regularization", sum(jnp.sum(loss, dtype=float) for loss in losses))
         new = {path: scope.get_current_value(weight) for path, weight in _split(model)[1].items()}
         return OutputStates(preds, params, cast_like(nested(new), states))
 
@@ -198,7 +198,7 @@ def _building() -> Iterator[keras.StatelessScope]:
     try:
         with (
             jax.core.eval_context(),
-            extras.suspended(),
+            added.suspended(),
             keras.StatelessScope(initialize_variables=False) as scope,
         ):
             yield scope

@@ -141,7 +141,7 @@ class LinenAdapter(Adapter):
         while True:
             rngs = {name: named_key(rng, name) for name in sorted(streams)}
             try:
-                with collect() as extras:
+                with collect() as added:
                     if initializing:
                         rngs["params"] = as_key(rng)
                         result = module.init_with_output(rngs, *args, **bound)
@@ -157,7 +157,7 @@ class LinenAdapter(Adapter):
                 streams.add(missing[1])
                 self._streams = self._streams | streams
             else:
-                pass_on(extras)
+                pass_on(added)
                 for path, sown in _flat(result[1].get("losses", {})).items():
                     for value in jax.tree.leaves(sown):
                         add_loss(path[-1], value)

@@ -5,24 +5,12 @@ A carriage return is the only control character used, since notebooks understand
 
 import os
 import sys
-from typing import Any
 
-import jax
+from adapters._core.peers import is_first_process
+from adapters._core.text import printable, width
 
 _drawn = 0
 """The width of the unfinished line."""
-
-
-def is_first_process() -> bool:
-    """Whether this is the one process that prints and writes logs."""
-    return jax.process_index() == 0
-
-
-def printable(text: str, keep: str = "") -> str:
-    """`text` with its control characters spelled out, apart from those in `keep`."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
 def is_live() -> bool:
@@ -45,15 +33,6 @@ def columns() -> int:
         return (os.get_terminal_size(sys.stdout.fileno()).columns or 80) - 1
     except (AttributeError, OSError, ValueError):
         return 79
-
-
-def width(text: str) -> int:
-    """The number of terminal cells that `text` takes."""
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len
-
-    return cell_len(text)
 
 
 def fold(parts: list[str]) -> list[str]:
@@ -107,7 +86,7 @@ def _encodable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _in_notebook(stream: Any) -> bool:
+def _in_notebook(stream: object) -> bool:
     kernel = sys.modules.get("ipykernel.iostream")
     return kernel is not None and isinstance(stream, kernel.OutStream)
 

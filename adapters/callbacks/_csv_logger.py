@@ -9,8 +9,9 @@ from typing import IO, Any
 
 from adapters._core.errors import listing
 from adapters._core.paths import unused_name
+from adapters._core.peers import is_first_process
+from adapters._core.text import printable
 from adapters.callbacks._base import Callback, Logs
-from adapters.callbacks._console import is_first_process, printable
 
 _ABSENT = "NA"
 

@@ -1,13 +1,14 @@
 """Stopping when a figure no longer improves."""
 
+import math
 from typing import Any
 
 import jax
 
-from adapters._core.errors import check_count
+from adapters._core.errors import check_count, check_number
 from adapters.callbacks._base import Logs
 from adapters.callbacks._console import say
-from adapters.callbacks._monitor import Monitoring, check_number
+from adapters.callbacks._monitor import Monitoring
 
 # Assigning params resets ema_params, so the order matters.
 _WEIGHTS = ("params", "states", "ema_params")
@@ -52,7 +53,11 @@ class EarlyStopping(Monitoring):
         super().__init__(monitor, mode, min_delta)
         self.patience = check_count("patience", patience, 0)
         self.verbose = verbose
-        self.baseline = None if baseline is None else check_number("baseline", baseline)
+        self.baseline = (
+            None
+            if baseline is None
+            else check_number("baseline", baseline, -math.inf, finite=False)
+        )
         self.restore_best_weights = restore_best_weights
         self.start_from_epoch = check_count("start_from_epoch", start_from_epoch, 0)
         self._reset()

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from adapters._core.errors import import_extra
+from adapters._core.peers import is_first_process
+from adapters._core.text import printable
 from adapters.callbacks._base import Callback, Logs, scalar
-from adapters.callbacks._console import is_first_process, printable
 
 
 class History(Callback):

@@ -58,7 +58,7 @@ class CallbackList:
         with contextlib.ExitStack() as stack:
             for callback in self.callbacks:
                 if isinstance(callback, Callback):
-                    stack.callback(callback._close)
+                    stack.callback(callback._close)  # noqa: SLF001
 
     def _by_class(self) -> dict[str, list[Any]]:
         groups: dict[str, list[Any]] = {}

@@ -1,13 +1,14 @@
 """Saving the model as it trains."""
 
+import math
 import os
 import string
 from typing import Any
 
-from adapters._core.errors import check_count, listing, suggestion, warn
+from adapters._core.errors import check_count, check_number, listing, suggestion, warn
 from adapters.callbacks._base import Logs
 from adapters.callbacks._console import say
-from adapters.callbacks._monitor import Monitoring, check_number
+from adapters.callbacks._monitor import Monitoring
 
 
 class ModelCheckpoint(Monitoring):
@@ -62,7 +63,9 @@ class ModelCheckpoint(Monitoring):
                     'known. Pass save_freq="epoch", or monitor a training figure such as "loss".'
                 )
         if initial_value_threshold is not None:
-            self.best = check_number("initial_value_threshold", initial_value_threshold)
+            self.best = check_number(
+                "initial_value_threshold", initial_value_threshold, -math.inf, finite=False
+            )
         self._epoch = self._batches = 0
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
@@ -88,11 +91,11 @@ class ModelCheckpoint(Monitoring):
                 return
             reason = f": {self.monitor} is at its best, {best:.5g}"
         path = self._path(logs | position)
-        if not self.model._params_are_finite():
+        if not self.model._params_are_finite():  # noqa: SLF001
             return warn(f"The weights are not finite, so they were not saved to {path!r}.")
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         if self.save_weights_only:
-            self.model._save_weights(path)
+            self.model._save_weights(path)  # noqa: SLF001
         else:
             self.model.save(path)
         self.best = best  # Only now, so that a failed save does not raise the bar.

@@ -5,30 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from adapters._core.errors import check_choice, listing, suggestion, warn
+from adapters._core.errors import check_choice, check_number, listing, suggestion, warn
 from adapters.callbacks._base import Callback, Logs, scalar
-
-
-def check_number(argument: str, value: Any) -> float:
-    """Return `value` as a float, or raise if it is not a number."""
-    number = scalar(value)
-    if number is None or isinstance(value, bool) or math.isnan(number):
-        raise ValueError(f"{argument} must be a number, got {value!r}.")
-    return number
 
 
 class Monitoring(Callback):
     """A callback that reads one key of the logs and knows its best value so far."""
 
     _saved: tuple[str, ...] = ("best",)
-    """The attributes that a checkpoint keeps."""
+    """The attributes that a checkpoint keeps. These names are the saved format."""
 
     def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f"monitor must be a key of the logs, such as 'loss', got {monitor!r}.")
         check_choice("mode", mode, ("auto", "min", "max"))
         self.monitor, self.mode = monitor, mode
-        self.min_delta = abs(check_number("min_delta", min_delta))
+        self.min_delta = abs(check_number("min_delta", min_delta, -math.inf, finite=False))
         self.best: float | None = None
         self._higher: bool | None = None
         self._seen = self._waited = False
@@ -84,7 +76,7 @@ class Monitoring(Callback):
     def _direction(self) -> bool:
         if self.mode != "auto":
             return self.mode == "max"
-        higher = self.model._higher_is_better(self.monitor)
+        higher = self.model._higher_is_better(self.monitor)  # noqa: SLF001
         if higher is None:
             raise ValueError(
                 f"{self._label()} cannot tell whether higher or lower is better. "

@@ -5,6 +5,8 @@ from time import perf_counter
 from typing import Any
 
 from adapters._core.errors import check_choice
+from adapters._core.peers import is_first_process
+from adapters._core.text import printable, width
 from adapters.callbacks import _console as console
 from adapters.callbacks._base import Logs, scalar
 
@@ -107,7 +109,7 @@ class Progress:
 
     def _is_live(self) -> bool:
         if self._live is None:
-            self._live = console.is_live() and console.is_first_process()
+            self._live = console.is_live() and is_first_process()
         return self._live
 
     def _epochs_left(self) -> int:
@@ -133,7 +135,7 @@ class Progress:
         else:
             line += f"step {done}"
         for detail in details:  # A figure that is cut short would read as another number.
-            if console.width(longer := f"{line}  {detail}") <= room:
+            if width(longer := f"{line}  {detail}") <= room:
                 line = longer
         console.draw(line)
         self._drew = True
@@ -141,7 +143,7 @@ class Progress:
 
 def _figures(logs: Logs | None) -> list[str]:
     return [
-        f"{console.printable(str(key))}: {_number(key, number)}"
+        f"{printable(str(key))}: {_number(key, number)}"
         for key, value in (logs or {}).items()
         if (number := scalar(value)) is not None
     ]

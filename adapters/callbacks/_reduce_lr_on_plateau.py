@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from adapters._core.errors import check_count
+from adapters._core.errors import check_count, check_number
 from adapters.callbacks._base import Logs
 from adapters.callbacks._console import say
-from adapters.callbacks._monitor import Monitoring, check_number
+from adapters.callbacks._monitor import Monitoring
 
 
 class ReduceLROnPlateau(Monitoring):
@@ -40,12 +40,10 @@ class ReduceLROnPlateau(Monitoring):
         min_lr: float = 0.0,
     ) -> None:
         super().__init__(monitor, mode, min_delta)
-        self.factor = check_number("factor", factor)
+        self.factor = check_number("factor", factor, -np.inf)
         if not 0 <= self.factor < 1:
             raise ValueError(f"factor must be at least 0 and below 1, such as 0.5, got {factor!r}.")
-        self.min_lr = check_number("min_lr", min_lr)
-        if self.min_lr < 0:
-            raise ValueError(f"min_lr must be at least 0, got {min_lr!r}.")
+        self.min_lr = check_number("min_lr", min_lr, finite=False)
         self.patience = check_count("patience", patience, 0)
         self.verbose = verbose
         self.cooldown = check_count("cooldown", cooldown, 0)

@@ -9,9 +9,9 @@ import numpy as np
 
 from adapters._core.errors import check_count, import_extra
 from adapters._core.paths import by_path
+from adapters._core.peers import is_first_process
 from adapters._core.trees import is_float
 from adapters.callbacks._base import Callback, Logs, scalar
-from adapters.callbacks._console import is_first_process
 
 _FLUSH_SECONDS = 1.0
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 
-from adapters._scoring.formulas import check_number
+from adapters._core.errors import check_number
+from adapters._scoring.measure import Measurable
 from adapters._scoring.scorer import Offer, Scorer, with_arrays
 from adapters._scoring.weighting import Masked, Weighted
 
 
-class Loss(Scorer):
+class Loss(Measurable):
     """A term of the training loss, with a name and a weight.
 
     Wrap a function, or subclass and write `call`. Either takes its arguments by name (`y_true`,
@@ -51,17 +52,17 @@ class Loss(Scorer):
             **others: Whatever else the function asks for, such as `params`.
         """
         data = {"y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight}
-        return self._measure(with_arrays(data | others)).mean()
+        return self._measure().take(with_arrays(data | others)).mean()
 
-    def _measure(self, offer: Offer, *, differentiated: bool = True) -> Weighted:
-        values = self._call(offer)
+    def _take(self, scorer: Scorer, offer: Offer, *, differentiated: bool = True) -> Weighted:
+        values = scorer.values(offer)
         if not isinstance(values, Masked | numbers.Real) and not hasattr(values, "shape"):
             raise TypeError(
                 f"{self._label} returned {type(values).__name__}, but a loss must return an array. "
                 "For several terms, pass a list or dict of losses."
             )
         differentiated = differentiated and offer.get("training") is not False
-        sums = self._weigh(values, offer, differentiated=differentiated)
+        sums = scorer.weigh(values, offer, differentiated=differentiated)
         return Weighted(sums.total * self.weight, sums.weight, sums.basis)
 
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adapters._core.errors import check_number
 from adapters._scoring.formulas import (
     EPSILON,
     binary_logits,
-    check_number,
     class_logits,
     crossentropy,
 )
@@ -39,7 +39,7 @@ class Crossentropy(Loss):
         weight: float = 1.0,
     ) -> None:
         super().__init__(name=name, weight=weight)
-        self._task = Classes(from_logits=from_logits, ignore_label=ignore_label)
+        self._label_kind = Classes(from_logits=from_logits, ignore_label=ignore_label)
         self._from_logits = from_logits
         self._smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
 
@@ -73,7 +73,7 @@ class BinaryCrossentropy(Loss):
         weight: float = 1.0,
     ) -> None:
         super().__init__(name=name, weight=weight)
-        self._task = Binary(from_logits=from_logits, ignore_label=ignore_label)
+        self._label_kind = Binary(from_logits=from_logits, ignore_label=ignore_label)
         self._from_logits = from_logits
         self._smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
 
@@ -107,7 +107,7 @@ class BinaryFocalCrossentropy(Loss):
         weight: float = 1.0,
     ) -> None:
         super().__init__(name=name, weight=weight)
-        self._task = Binary(from_logits=from_logits, ignore_label=ignore_label)
+        self._label_kind = Binary(from_logits=from_logits, ignore_label=ignore_label)
         self._from_logits = from_logits
         self._gamma = check_number("gamma", gamma)
         self._alpha = None if alpha is None else check_number("alpha", alpha, 0, 1)
@@ -140,7 +140,7 @@ class CategoricalFocalCrossentropy(Loss):
         weight: float = 1.0,
     ) -> None:
         super().__init__(name=name, weight=weight)
-        self._task = Classes(from_logits=from_logits, ignore_label=ignore_label, form="rows")
+        self._label_kind = Classes(from_logits=from_logits, ignore_label=ignore_label, form="rows")
         self._from_logits = from_logits
         self._gamma, self._alpha = check_number("gamma", gamma), check_number("alpha", alpha)
 
@@ -164,7 +164,7 @@ class KLDivergence(Loss):
         self, *, from_logits: bool = True, name: str | None = None, weight: float = 1.0
     ) -> None:
         super().__init__(name=name, weight=weight)
-        self._task = Classes(from_logits=from_logits, form="rows")
+        self._label_kind = Classes(from_logits=from_logits, form="rows")
         self._from_logits = from_logits
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
@@ -185,7 +185,7 @@ class Hinge(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Signs()
+    _label_kind = Signs()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return optax.losses.hinge_loss(y_pred, y_true)
@@ -199,7 +199,7 @@ class SquaredHinge(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Signs()
+    _label_kind = Signs()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return optax.losses.hinge_loss(y_pred, y_true) ** 2
@@ -213,7 +213,7 @@ class CategoricalHinge(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Classes(form="numbers")
+    _label_kind = Classes(form="numbers")
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return optax.losses.multiclass_hinge_loss(y_pred, y_true)

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adapters._scoring.formulas import EPSILON, check_number, cosine
-from adapters._scoring.label_kinds import Amounts, Task
+from adapters._core.errors import check_number
+from adapters._scoring.formulas import EPSILON, cosine
+from adapters._scoring.label_kinds import Amounts, LabelKind
 from adapters.losses._base import Loss, PlainLoss
 
 
@@ -17,7 +18,7 @@ class MeanSquaredError(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Task()
+    _label_kind = LabelKind()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return optax.losses.squared_error(y_pred, y_true)
@@ -31,7 +32,7 @@ class MeanAbsoluteError(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Task()
+    _label_kind = LabelKind()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return jnp.abs(y_pred - y_true)
@@ -45,7 +46,7 @@ class MeanAbsolutePercentageError(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Task()
+    _label_kind = LabelKind()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return 100 * jnp.abs(y_pred - y_true) / jnp.maximum(jnp.abs(y_true), EPSILON)
@@ -59,7 +60,7 @@ class MeanSquaredLogarithmicError(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Amounts()
+    _label_kind = Amounts()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return optax.losses.squared_error(
@@ -75,7 +76,7 @@ class LogCosh(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Task()
+    _label_kind = LabelKind()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return optax.losses.log_cosh(y_pred, y_true)
@@ -89,7 +90,7 @@ class CosineSimilarity(PlainLoss):
         weight: A factor for this term in the total.
     """
 
-    _task = Task()
+    _label_kind = LabelKind()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return -cosine(self._label, y_true, y_pred)
@@ -104,7 +105,7 @@ class Huber(Loss):
         weight: A factor for this term in the total.
     """
 
-    _task = Task()
+    _label_kind = LabelKind()
 
     def __init__(self, *, delta: float = 1.0, name: str | None = None, weight: float = 1.0) -> None:
         super().__init__(name=name, weight=weight)

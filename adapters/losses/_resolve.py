@@ -1,8 +1,10 @@
-"""From what the user passed in `loss=` to a `Loss`."""
+"""From what the user passed in `loss=` to a `Measure`."""
 
 from typing import Any
 
-from adapters._scoring.scorer import NAMED_LOSSES, Scorer, check_function, from_name
+from adapters._scoring import measure
+from adapters._scoring.measure import NAMED_LOSSES, Measurable, Measure, measure_of
+from adapters._scoring.weighting import Weighted
 from adapters.losses import _classification, _penalties, _regression
 from adapters.losses._base import Loss
 
@@ -30,17 +32,16 @@ _NAMES = {
 NAMED_LOSSES.update({name: cls for cls, names in _NAMES.items() for name in names.split()})
 
 
-def as_loss(obj: Any) -> Loss:
+def as_loss(given: Any) -> Measure[Weighted]:
     """The loss that one string, function or instance stands for."""
-    if isinstance(obj, str):
-        return from_name("loss", obj, NAMED_LOSSES)
-    if isinstance(obj, Loss):
-        obj._require_init()
-        return obj
-    if isinstance(obj, Scorer):
+    if isinstance(given, str):
+        given = measure.from_name("loss", given, NAMED_LOSSES)
+    if not isinstance(given, Measurable):
+        measure.check_function("loss", given)
+        given = Loss(given)
+    if not isinstance(given, Loss):
         raise TypeError(
-            f"Got the metric {type(obj).__name__} as a loss. Pass it in metrics=, "
+            f"Got the metric {type(given).__name__} as a loss. Pass it in metrics=, "
             "and take the loss from adapters.losses."
         )
-    check_function("loss", obj)
-    return Loss(obj)
+    return measure_of(given)

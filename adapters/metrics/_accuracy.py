@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core.errors import check_count
-from adapters._scoring.formulas import check_number, class_logits, crossentropy
+from adapters._core.errors import check_count, check_number
+from adapters._scoring.formulas import class_logits, crossentropy
 from adapters._scoring.label_kinds import Binary, Classes, Decisions, has_classes
 from adapters._scoring.sums import namespace
 from adapters.metrics._base import BuiltInMean
@@ -41,7 +41,7 @@ class Accuracy(BuiltInMean):
         self, *, from_logits: bool = True, ignore_label: int | None = None, name: str | None = None
     ) -> None:
         super().__init__(name=name)
-        self._task = Decisions(from_logits=from_logits, ignore_label=ignore_label)
+        self._label_kind = Decisions(from_logits=from_logits, ignore_label=ignore_label)
         self._cut = cut_for(0.5, from_logits)
 
     def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
@@ -71,7 +71,7 @@ class BinaryAccuracy(BuiltInMean):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        self._task = Binary(from_logits=from_logits, ignore_label=ignore_label)
+        self._label_kind = Binary(from_logits=from_logits, ignore_label=ignore_label)
         self._cut = cut_for(threshold, from_logits)
 
     def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
@@ -93,7 +93,7 @@ class TopKAccuracy(BuiltInMean):
         self, *, k: int = 5, ignore_label: int | None = None, name: str | None = None
     ) -> None:
         super().__init__(name=name)
-        self._task = Classes(ignore_label=ignore_label, form="numbers")
+        self._label_kind = Classes(ignore_label=ignore_label, form="numbers")
         self._k = check_count("k", k)
 
     def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
@@ -120,7 +120,7 @@ class Perplexity(BuiltInMean):
         self, *, from_logits: bool = True, ignore_label: int | None = None, name: str | None = None
     ) -> None:
         super().__init__(name=name)
-        self._task = Classes(from_logits=from_logits, ignore_label=ignore_label)
+        self._label_kind = Classes(from_logits=from_logits, ignore_label=ignore_label)
         self._from_logits = from_logits
 
     def result(self, sums: Any) -> Any:

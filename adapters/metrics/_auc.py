@@ -45,9 +45,9 @@ class AUC(Counting):
         self._bins = check_count("num_thresholds", num_thresholds, 2)
         self._multi_label, self._from_logits = multi_label, from_logits
         if multi_label:
-            self._task = Binary(from_logits=from_logits, ignore_label=ignore_label)
+            self._label_kind = Binary(from_logits=from_logits, ignore_label=ignore_label)
         else:
-            self._task = Decisions(
+            self._label_kind = Decisions(
                 from_logits=from_logits, ignore_label=ignore_label, by_rank=False
             )
 

@@ -1,6 +1,5 @@
 """The base class of metrics, and the running average of a function."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.trees import shapes_of
-from adapters._scoring import sums as running
+from adapters._core.trees import PyTree, shapes_of
+from adapters._scoring.measure import Measurable
+from adapters._scoring.readings import Fold, Reading, Summed
 from adapters._scoring.scorer import Offer, Scorer, with_arrays
 from adapters._scoring.weighting import Masked, Weighted
 
 
-class Metric(Scorer, Adapter):
+class Metric(Measurable, Adapter):
     """A figure over a whole data set, kept as sums on the device.
 
     Subclass it and write two methods. `sums` takes its arguments by name (`y_true`, `y_pred`,
@@ -31,9 +31,6 @@ class Metric(Scorer, Adapter):
     """
 
     _kind = "metric"
-    _additive = True
-    """False in a subclass that folds batches in its own way, with the last three methods."""
-
     higher_is_better: bool | None = None
     sums: Callable[..., Any]
     result: Callable[..., Any]
@@ -50,10 +47,9 @@ class Metric(Scorer, Adapter):
 
     def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
         def call(*labels_and_preds: Any, **offer: Any) -> OutputStates:
-            offer = {"training": False, "rng": rng} | _named(labels_and_preds, offer)
-            measured = self._measure(offer)
-            start = jax.tree.map(jnp.asarray, self._start(shapes_of(measured)))
-            return OutputStates(self._batch_value(measured), None, start)
+            reading = self._read(labels_and_preds, {"training": False, "rng": rng} | offer)
+            start = reading.fold.start(shapes_of(reading.measured))
+            return OutputStates(reading.value(), None, jax.tree.map(jnp.asarray, start))
 
         return call
 
@@ -61,51 +57,28 @@ class Metric(Scorer, Adapter):
         self, params: Any, states: Any, training: bool, rng: jax.Array
     ) -> Callable[..., OutputStates]:
         def call(*labels_and_preds: Any, **offer: Any) -> OutputStates:
-            offer = {"training": training, "rng": rng} | _named(labels_and_preds, offer)
-            measured = self._measure(offer)
-            total = self._merge(states, measured)
-            return OutputStates(self._finish(total, measured), None, total)
+            reading = self._read(labels_and_preds, {"training": training, "rng": rng} | offer)
+            total = reading.fold.merge(states, reading.measured)
+            return OutputStates(reading.fold.finish(total, reading.measured), None, total)
 
         return call
 
-    def _measure(self, offer: Offer) -> Any:
-        """What one batch contributes: a pytree of arrays."""
-        self._require_weighting(offer)
-        sums = self._invoke(self._prepare(offer)[0])
+    def _read(self, labels_and_preds: tuple[Any, ...], offer: dict[str, Any]) -> Reading:
+        named = dict(zip(("y_true", "y_pred"), labels_and_preds, strict=False))
+        return self._measure().take(with_arrays({"sample_weight": None} | named | offer))
+
+    def _take(self, scorer: Scorer, offer: Offer) -> Reading:
+        return Reading(self._batch_sums(scorer, offer), self._fold(), self.higher_is_better)
+
+    def _fold(self) -> Fold:
+        return Summed(self.result)
+
+    def _batch_sums(self, scorer: Scorer, offer: Offer) -> PyTree:
+        require_weighting(scorer, offer)
+        sums = scorer.invoke(scorer.prepare(offer)[0])
         if sums is None:
             raise TypeError(f"The sums method of {self._label} returned None, not a batch's sums.")
         return jax.tree.map(jnp.asarray, sums)
-
-    def _require_weighting(self, offer: Offer) -> None:
-        weighted = offer.get("sample_weight") is not None
-        if weighted and self._injector.asks("y_true") and not self._injector.asks("sample_weight"):
-            raise ValueError(
-                f"{self._label} reads the labels but would ignore the given weights. "
-                "Add a sample_weight argument to it."
-            )
-
-    def _batch_value(self, measured: Any) -> Any:
-        """The figure for one batch alone."""
-        if self._additive:
-            return self.result(measured)
-        return self._finish(self._merge(self._start(shapes_of(measured)), measured), measured)
-
-    def _start(self, like: Any) -> Any:
-        """The total before any batch, from the shapes of a contribution."""
-        return running.zeros(like)
-
-    def _merge(self, total: Any, measured: Any) -> Any:
-        """The total after one more batch."""
-        return running.add(total, measured)
-
-    def _finish(self, total: Any, like: Any) -> Any:
-        """The figure, from a total of JAX arrays or of NumPy arrays."""
-        return self.result(running.read(total, like))
-
-
-def _named(labels_and_preds: tuple[Any, ...], offer: dict[str, Any]) -> dict[str, Any]:
-    named = dict(zip(("y_true", "y_pred"), labels_and_preds, strict=False))
-    return with_arrays({"sample_weight": None} | named | offer)
 
 
 class Mean(Metric):
@@ -125,34 +98,15 @@ class Mean(Metric):
         name: str | None = None,
         higher_is_better: bool | None = None,
     ) -> None:
-        Scorer.__init__(self, fn, name, fn)
+        Measurable.__init__(self, fn, name, fn)
         if higher_is_better is not None:
             self.higher_is_better = higher_is_better
 
-    def result(self, sums: Any) -> Any:
-        return jax.tree.map(Weighted.mean, sums, is_leaf=lambda node: isinstance(node, Weighted))
+    def result(self, sums: PyTree) -> PyTree:
+        return means(sums)
 
-    def _measure(self, offer: Offer) -> Any:
-        return self._average(self._call(offer), offer)
-
-    def _average(self, values: Any, offer: Offer) -> Any:
-        if values is None:
-            raise TypeError(f"{self._label} returned None, but a metric must return its values.")
-        if isinstance(values, OutputStates):
-            raise TypeError(
-                f"{self._label} returned OutputStates, which Mean cannot average. "
-                "Pass the function itself in metrics=, and it keeps its own state."
-            )
-        return jax.tree.map(
-            lambda leaf: without_basis(self._weigh(leaf, offer, differentiated=False)),
-            values,
-            is_leaf=lambda node: isinstance(node, Masked),
-        )
-
-
-def without_basis(sums: Weighted) -> Weighted:
-    """The same sums, in a pytree structure that is the same for every batch."""
-    return Weighted(sums.total, sums.weight)
+    def _batch_sums(self, scorer: Scorer, offer: Offer) -> PyTree:
+        return weighted_sums(scorer, scorer.values(offer), offer)
 
 
 class BuiltInMean(Mean):
@@ -161,13 +115,35 @@ class BuiltInMean(Mean):
     _values: Callable[..., Any]
 
     def __init__(self, *, name: str | None = None) -> None:
-        Scorer.__init__(self, self._values, name, self)
+        Measurable.__init__(self, self._values, name, self)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """What one batch contributes to one metric."""
+def weighted_sums(scorer: Scorer, values: PyTree, offer: Offer) -> PyTree:
+    """The `Weighted` sums of each array that a metric's function returned."""
+    if values is None:
+        raise TypeError(f"{scorer.label} returned None, but a metric must return its values.")
+    if isinstance(values, OutputStates):
+        raise TypeError(
+            f"{scorer.label} returned OutputStates, which Mean cannot average. "
+            "Pass the function itself in metrics=, and it keeps its own state."
+        )
+    return jax.tree.map(
+        lambda leaf: scorer.weigh(leaf, offer, differentiated=False).without_basis(),
+        values,
+        is_leaf=lambda node: isinstance(node, Masked),
+    )
 
-    measured: Any
-    metric: Metric = dataclasses.field(metadata={"static": True})
+
+def means(sums: PyTree) -> PyTree:
+    """The figures, from totals of what `weighted_sums` gave."""
+    return jax.tree.map(Weighted.mean, sums, is_leaf=lambda node: isinstance(node, Weighted))
+
+
+def require_weighting(scorer: Scorer, offer: Offer) -> None:
+    """Raise if a function that does its own summing cannot know of the weights."""
+    asks = scorer.injector.asks
+    if offer.get("sample_weight") is not None and asks("y_true") and not asks("sample_weight"):
+        raise ValueError(
+            f"{scorer.label} reads the labels but would ignore the given weights. "
+            "Add a sample_weight argument to it."
+        )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from adapters._core.errors import check_choice
 from adapters._scoring.label_kinds import Binary, Decisions, has_classes
-from adapters._scoring.scorer import Offer
+from adapters._scoring.scorer import Offer, Scorer
 from adapters._scoring.sums import ratio
 from adapters._scoring.weighting import tallies
 from adapters.metrics._accuracy import cut_for
@@ -17,8 +17,8 @@ from adapters.metrics._base import Metric
 class Counting(Metric):
     """A built-in metric whose `sums` is given one weight for each label, 0 for an ignored one."""
 
-    def _measure(self, offer: Offer) -> Any:
-        prepared, mask = self._prepare(offer)
+    def _batch_sums(self, scorer: Scorer, offer: Offer) -> Any:
+        prepared, mask = scorer.prepare(offer)
         y_true, y_pred = prepared["y_true"], prepared["y_pred"]
         weights = tallies(self._label, offer.get("sample_weight"), mask, y_true.shape)
         return self.sums(y_true, y_pred, weights)
@@ -68,8 +68,8 @@ class _ByClass(_Deciding):
         super().__init__(threshold, from_logits, name)
         binary = () if multi_label else ("binary",)
         check_choice("average", average, ("auto", *binary, "micro", "macro", "weighted", None))
-        task = Binary if multi_label else Decisions
-        self._task = task(from_logits=from_logits, ignore_label=ignore_label)
+        kind = Binary if multi_label else Decisions
+        self._label_kind = kind(from_logits=from_logits, ignore_label=ignore_label)
         self._average, self._multi_label = average, multi_label
 
     def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> _Counts:
@@ -181,7 +181,7 @@ class ConfusionMatrix(_Deciding):
         name: str | None = None,
     ) -> None:
         super().__init__(threshold, from_logits, name)
-        self._task = Decisions(from_logits=from_logits, ignore_label=ignore_label)
+        self._label_kind = Decisions(from_logits=from_logits, ignore_label=ignore_label)
 
     def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> jax.Array:
         true, predicted, count = self._classes(y_true, y_pred)

@@ -1,16 +1,18 @@
 """Metrics for real-valued labels."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import check_choice
+from adapters._core.trees import PyTree, as_float
 from adapters._scoring import sums as running
 from adapters._scoring.formulas import cosine
-from adapters._scoring.label_kinds import Task, has_classes
-from adapters._scoring.weighting import as_float
+from adapters._scoring.label_kinds import LabelKind, has_classes
+from adapters._scoring.readings import Fold
 from adapters.metrics._base import BuiltInMean
 from adapters.metrics._counts import Counting
 
@@ -23,7 +25,7 @@ class MeanAbsoluteError(BuiltInMean):
     """
 
     higher_is_better = False
-    _task = Task()
+    _label_kind = LabelKind()
 
     def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return jnp.abs(y_pred - y_true)
@@ -37,7 +39,7 @@ class MeanSquaredError(BuiltInMean):
     """
 
     higher_is_better = False
-    _task = Task()
+    _label_kind = LabelKind()
 
     def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return (y_pred - y_true) ** 2
@@ -62,7 +64,7 @@ class CosineSimilarity(BuiltInMean):
     """
 
     higher_is_better = True
-    _task = Task()
+    _label_kind = LabelKind()
 
     def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         return cosine(self._label, y_true, y_pred)
@@ -80,10 +82,7 @@ class R2Score(Counting):
     """
 
     higher_is_better = True
-    _task = Task()
-    # Squares of labels with a large mean would drown their variance. So the sums are taken
-    # around one label, the origin, and each batch's are moved to the first batch's origin.
-    _additive = False
+    _label_kind = LabelKind()
 
     def __init__(
         self, *, class_aggregation: str | None = "uniform_average", name: str | None = None
@@ -114,11 +113,23 @@ class R2Score(Counting):
             shares = xp.where(variance.any(), variance, shares)
         return running.ratio((shares * scores).sum(), shares.sum())
 
-    def _start(self, like: Any) -> Any:
+    def _fold(self) -> Fold:
+        return _AroundOrigin(self.result)
+
+
+class _AroundOrigin(NamedTuple):
+    """Squares of labels with a large mean would drown their variance.
+
+    So the sums are taken around one label, the origin, and each batch's are moved to the first's.
+    """
+
+    result: Callable[[PyTree], PyTree]
+
+    def start(self, like: Any) -> Any:
         origin, sums = like
         return np.zeros(origin.shape, origin.dtype), running.zeros(sums)
 
-    def _merge(self, total: Any, measured: Any) -> Any:
+    def merge(self, total: Any, measured: Any) -> Any:
         (origin, so_far), (own_origin, sums) = total, measured
         origin = jnp.where(running.read(so_far, sums)[0] > 0, origin, own_origin)
         weight, first, second, error = sums
@@ -127,5 +138,5 @@ class R2Score(Counting):
         moved = jnp.stack([weight, first + shift * weight, second, error])
         return origin, running.add(so_far, moved)
 
-    def _finish(self, total: Any, like: Any) -> Any:
+    def finish(self, total: Any, like: Any) -> Any:
         return self.result(running.read(total[1], like[1]))

@@ -1,11 +1,16 @@
-"""From what the user passed in `metrics=` to a `Metric`."""
+"""From what the user passed in `metrics=` to a `Measure`."""
 
+import functools
 from typing import Any
 
-from adapters._scoring.scorer import NAMED_LOSSES, Scorer, from_name
+from adapters._scoring import measure
+from adapters._scoring.measure import NAMED_LOSSES, Measurable, Measure, measure_of
+from adapters._scoring.readings import SUM_OF_MEANS, Reading
+from adapters._scoring.scorer import Offer, Scorer
+from adapters._scoring.weighting import Weighted
 from adapters.metrics import _accuracy, _auc, _counts, _regression
 from adapters.metrics._base import Metric
-from adapters.metrics._functions import FunctionMetric, LossMetric
+from adapters.metrics._functions import read_function
 
 _NAMES = {
     _accuracy.Accuracy: "accuracy acc categorical_accuracy sparse_categorical_accuracy",
@@ -28,11 +33,22 @@ _NAMES = {
 _NAMED = {name: cls for cls, names in _NAMES.items() for name in names.split()}
 
 
-def as_metric(obj: Any) -> Metric:
+def as_metric(given: Any) -> Measure[Reading]:
     """The metric that one string, function, loss or instance stands for."""
-    if isinstance(obj, str):
-        obj = from_name("metric", obj, NAMED_LOSSES | _NAMED)
-    if not isinstance(obj, Scorer):
-        return FunctionMetric(obj)
-    obj._require_init()
-    return obj if isinstance(obj, Metric) else LossMetric(obj)
+    if isinstance(given, str):
+        given = measure.from_name("metric", given, NAMED_LOSSES | _NAMED)
+    if isinstance(given, Metric):
+        return measure_of(given)
+    if isinstance(given, Measurable):
+        return _logged_only(measure_of(given), higher_is_better=given.weight < 0)  # type: ignore[attr-defined]
+    measure.check_function("metric", given)
+    scorer = Scorer("metric", given, measure.default_name(given))
+    return Measure(scorer, functools.partial(read_function, scorer))
+
+
+def _logged_only(loss: Measure[Weighted], higher_is_better: bool) -> Measure[Reading]:
+    def read(offer: Offer) -> Reading:
+        sums = loss.take(offer, differentiated=False)
+        return Reading([sums.without_basis()], SUM_OF_MEANS, higher_is_better)
+
+    return Measure(loss.scorer, read)

@@ -10,7 +10,7 @@ from jax.nn import initializers
 
 from adapters._core.errors import check_count
 from adapters._core.trees import is_array
-from adapters.nn._module import Module
+from adapters.nn._module import Module, label_of
 
 Initializer = Callable[..., Any]
 
@@ -26,9 +26,9 @@ def weight(module: Module, name: str, init: Initializer, shape: tuple[int, ...])
 def with_axes(module: Module, x: Any, least: int, layout: str) -> jax.Array:
     """`x` as an array, which must have at least this many axes."""
     if not is_array(x):
-        raise TypeError(f"{module._label()} takes one array, got a {type(x).__name__}.")
+        raise TypeError(f"{label_of(module)} takes one array, got a {type(x).__name__}.")
     if x.ndim < least:
-        raise ValueError(f"{module._label()} takes {layout}, got shape {x.shape}. Add an axis.")
+        raise ValueError(f"{label_of(module)} takes {layout}, got shape {x.shape}. Add an axis.")
     return jnp.asarray(x)
 
 
@@ -91,7 +91,7 @@ class Embedding(Module):
         x = jnp.asarray(x)
         if not jnp.issubdtype(x.dtype, jnp.integer):
             raise TypeError(
-                f"{self._label()} takes integer indices, got {x.dtype}. Use x.astype('int32')."
+                f"{label_of(self)} takes integer indices, got {x.dtype}. Use x.astype('int32')."
             )
         shape = self.num_embeddings, self.features
         return jnp.take(weight(self, "embedding", self.embedding_init, shape), x, axis=0)

@@ -33,7 +33,7 @@ class Module:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Set here, so that a subclass need not call super().__init__().
-        self, caller = super().__new__(cls), sys._getframe(1)
+        self, caller = super().__new__(cls), sys._getframe(1)  # noqa: SLF001
         origin = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         vars(self).update(name=snake_case(cls.__name__), _origin=origin)
         return self
@@ -50,7 +50,9 @@ class Module:
         try:
             given = inspect.signature(self.call).bind_partial(*args, **kwargs).arguments
         except TypeError as error:
-            raise TypeError(f"The arguments of {self._label()} do not fit call: {error}.") from None
+            raise TypeError(
+                f"The arguments of {label_of(self)} do not fit call: {error}."
+            ) from None
         _, named = injector.bind((), given, offer)
         injected = {name: value for name, value in named.items() if name not in given}
 
@@ -75,12 +77,12 @@ class Module:
         run, path = self._locate()
         if not callable(initializer):
             raise TypeError(
-                f"{self._label()} gives add_parameter({name!r}, ...) a value of type "
+                f"{label_of(self)} gives add_parameter({name!r}, ...) a value of type "
                 f"{type(initializer).__name__}, but it takes a function: lambda: value."
             )
         path = (*path, _checked_name(name))
         run.origins.setdefault(path, self._origin)
-        return run.read(self._label(), path, initializer, trainable)
+        return run.read(label_of(self), path, initializer, trainable)
 
     def update_parameter(self, name: str, value: Any) -> None:
         """Give a new value to a parameter that is not trainable. Does nothing during init.
@@ -90,7 +92,7 @@ class Module:
             value: An array of the same shape; it is cast to the parameter's dtype.
         """
         run, path = self._locate()
-        run.write(self._label(), (*path, name), value)
+        run.write(label_of(self), (*path, name), value)
 
     def next_key(self) -> jax.Array:
         """Return a new random key."""
@@ -105,16 +107,11 @@ class Module:
         """Return whether this call only serves to make the weights."""
         return self._locate()[0].initializing
 
-    def _label(self) -> str:
-        """How errors refer to this module."""
-        _, path = current.run.places.get(id(self), (self, ())) if current.run else (self, ())
-        return f"module {join(*path) or self.name!r}"
-
     def _locate(self) -> tuple[Run, Path]:
         run = current.run
         if run is None:
             raise RuntimeError(
-                f"The {self._label()} ({type(self).__name__}) was called outside a model, where "
+                f"The {label_of(self)} ({type(self).__name__}) was called outside a model, where "
                 "it has no weights. Use adapters.Model(module).predict(x), or "
                 "adapters.adapt(module).init(key)(x). Inside a model, use it in call, "
                 "not in a module of another framework."
@@ -150,6 +147,12 @@ def to_module(f: Callable[..., Any]) -> type[Module]:
     return type(name_of(f).strip("<>"), (Module,), body)
 
 
+def label_of(module: Module) -> str:
+    """How errors refer to a module."""
+    _, path = current.run.places.get(id(module), (module, ())) if current.run else (module, ())
+    return f"module {join(*path) or module.name!r}"
+
+
 def call_injector(module: Module) -> Injector:
     """The reader of a module's `call` signature."""
     if not hasattr(module, "call"):
@@ -157,7 +160,7 @@ def call_injector(module: Module) -> Injector:
             f"{type(module).__name__} has no method called 'call'. "
             "Write the forward pass as def call(self, x), not as __call__."
         )
-    return Injector(module.call, module._label())
+    return Injector(module.call, label_of(module))
 
 
 def _checked_name(name: Any) -> str:

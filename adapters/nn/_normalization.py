@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._scoring.weighting import as_float
+from adapters._core.trees import as_float
 from adapters.nn._layers import with_axes
 from adapters.nn._module import Module
 

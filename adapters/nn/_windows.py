@@ -10,9 +10,9 @@ import numpy as np
 from jax.nn import initializers
 
 from adapters._core.errors import check_choice, check_count
-from adapters._scoring.weighting import as_float
+from adapters._core.trees import as_float
 from adapters.nn._layers import LECUN_NORMAL, Initializer, weight, with_axes
-from adapters.nn._module import Module
+from adapters.nn._module import Module, label_of
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]
@@ -40,7 +40,7 @@ def _per_axis(module: Module, argument: str, x: jax.Array) -> tuple[Any, ...]:
         return (value,) * axes
     if len(value) != axes:
         raise ValueError(
-            f"{module._label()} has {argument}={value}, but its input of shape {x.shape}, read as "
+            f"{label_of(module)} has {argument}={value}, but its input of shape {x.shape}, read as "
             f"{_LAYOUT}, has {axes} spatial axes. If channels are missing, pass x[..., None]."
         )
     return tuple(value)
@@ -58,7 +58,7 @@ def _pads(
         pads = [(p[0], p[1]) if isinstance(p, Sequence) else (p, p) for p in sizes]
     if any(size + sum(pad) < w for size, pad, w in zip(space, pads, window, strict=True)):
         raise ValueError(
-            f"{module._label()} has a window of {tuple(window)}, which does not fit in its input "
+            f"{label_of(module)} has a window of {tuple(window)}, which does not fit in its input "
             f"of shape {x.shape}. Use a smaller window or padding='SAME'."
         )
     return list(pads)
@@ -112,7 +112,7 @@ class Conv(Module):
         )
         if x.shape[-1] % self.groups or self.features % self.groups:
             raise ValueError(
-                f"{self._label()} has groups={self.groups}, which must divide both its "
+                f"{label_of(self)} has groups={self.groups}, which must divide both its "
                 f"{x.shape[-1]} input channels and its {self.features} features."
             )
         shape = (*size, x.shape[-1] // self.groups, self.features)

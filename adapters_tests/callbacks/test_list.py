@@ -105,12 +105,15 @@ def test_a_state_must_be_a_dict():
 
 
 def test_a_failing_close_does_not_keep_others_open():
-    closed, group = [], [Counter(), Counter(), Counter()]
-    group[0]._close = group[2]._close = lambda: closed.append(True)
-    group[1]._close = lambda: 1 / 0
+    closed = []
+
+    class Holding(Counter):
+        def _close(self):
+            closed.append(1 / self.count)
+
     with pytest.raises(ZeroDivisionError):
-        CallbackList(group, None, {}).close()
-    assert closed == [True, True]
+        CallbackList([Holding(1), Holding(0), Holding(1)], None, {}).close()
+    assert closed == [1, 1]
 
 
 def test_lambda_callback_refuses_a_mistyped_hook_and_a_value():

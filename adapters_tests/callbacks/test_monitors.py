@@ -10,8 +10,9 @@ from adapters_tests.callbacks.scripted import holder, play, val_losses
 
 def saver():
     saved = []
-    model = holder(save=lambda path: saved.append(os.path.basename(path)))
-    model._params_are_finite = lambda: True
+    model = holder(
+        save=lambda path: saved.append(os.path.basename(path)), _params_are_finite=lambda: True
+    )
     return model, saved
 
 

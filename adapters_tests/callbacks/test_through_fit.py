@@ -1,5 +1,7 @@
 """The callbacks, driven by a real `Model`."""
 
+import io
+
 import numpy as np
 import optax
 import pandas as pd
@@ -151,6 +153,6 @@ def test_an_exception_leaves_files_closed_and_the_model_usable(tmp_path):
     model, logger = line(), CSVLogger(tmp_path / "log.csv")
     with pytest.raises(RuntimeError, match="crash"):
         model.fit(**DATA, epochs=3, callbacks=[logger, TensorBoard(tmp_path), Crash(1)])
-    assert logger._file is None
+    assert not any(isinstance(value, io.IOBase) for value in vars(logger).values())
     assert [step for step, _ in read(tmp_path / "train")["epoch_loss"]] == [0, 1]
     assert model.fit(**DATA).epoch == [0]

@@ -27,6 +27,11 @@ MESH = {"data": 2, "model": 2}
 RULES = {"hidden/kernel": jax.P(None, "model"), "out/kernel": jax.P("model")}
 
 
+def whole_state(model):
+    """No public name shows where the optimizer's arrays lie."""
+    return model._engine.state.lend()  # noqa: SLF001
+
+
 def outcome(model):
     history = model.fit(X, Y, batch_size=16, epochs=2, verbose=0).history
     return history, weights(model), model.predict(X[:16])
@@ -47,7 +52,7 @@ def test_rules_by_path_with_every_option_end_like_one_device():
     )
     assert_close(outcome(model), outcome(plain), 1e-4)
     assert_close(*(one.evaluate(batches(X, Y), verbose=0) for one in (model, plain)), 1e-4)
-    state = by_path(model._engine.holder.view())
+    state = by_path(whole_state(model))
     like_kernel = [leaf for path, leaf in state.items() if path.endswith("hidden/kernel")]
     assert [leaf.addressable_data(0).shape for leaf in like_kernel] == [(4, 4)] * 5
 
@@ -58,7 +63,7 @@ def test_fsdp_leaves_each_device_a_quarter_from_the_start():
     tokens = np.arange(64).reshape(16, 4) % 50
     for act in (model.init, model.train_on_batch):
         act(tokens, Y[:16])
-        state = model._engine.holder.view()
+        state = whole_state(model)
         for tree in (state.params, state.opt_state):
             on_one = jax.tree.map(lambda leaf: leaf.addressable_data(3), tree)
             assert nbytes(on_one) / nbytes(tree) == pytest.approx(0.25, abs=0.01)

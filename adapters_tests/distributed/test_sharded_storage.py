@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import adapters
 from adapters import DamagedFileError
-from adapters._core.trees import shapes_of
 from adapters._storage import (
     CheckpointFolder,
-    export,
     files,
     import_weights,
     open_saved,
@@ -183,7 +182,9 @@ def test_weights_import_from_a_folder_straight_onto_their_devices(tmp_path):
 
 def test_an_export_of_sharded_weights_runs_on_one_device(tmp_path):
     weight = split()["params/w"]
-    export(tmp_path / "f", lambda x: x @ weight, shapes_of(W))
+    model = adapters.Model(lambda params, x: x @ params, params=weight, sharding="fsdp")
+    model.init(W)
+    model.export(tmp_path / "f")
     exported = jax.export.deserialize(bytearray((tmp_path / "f").read_bytes()))
     assert exported.nr_devices == 1
     np.testing.assert_allclose(exported.call(W[:3]), W[:3] @ W, atol=1e-4)

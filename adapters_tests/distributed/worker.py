@@ -1,5 +1,6 @@
 """One of two processes with four devices each, for the tests to start."""
 
+import functools
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 import adapters
 from adapters_tests import zoo
@@ -78,7 +80,7 @@ def main(address, index, folder, job):
         checkpoint_every=2,
     )
     model.save(folder / "final")
-    whole = jax.jit(lambda tree: tree, out_shardings=model._engine.settings.placement.replicated)
+    whole = functools.partial(multihost_utils.process_allgather, tiled=True)
     result = {
         "history": history.history,
         "evaluate": model.evaluate(x, y, batch_size=16, verbose=0),

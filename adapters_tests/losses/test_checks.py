@@ -11,18 +11,23 @@ import pytest
 
 import adapters
 from adapters import losses, metrics
-from adapters.losses._resolve import as_loss
-from adapters.metrics._resolve import as_metric
 from adapters_tests.losses import data as d
+from adapters_tests.tools import compiled_programs, identity
 
 INTEGER = optax.softmax_cross_entropy_with_integer_labels
-TEN, ONE = (jax.ShapeDtypeStruct((32, size), np.float32) for size in (10, 1))
+TEN, ONE = 10, 1
 BY_CLASS = ["crossentropy", INTEGER, functools.partial(INTEGER, axis=-1), "accuracy", "f1", "auc"]
+
+
+def checker(scorer):
+    """Evaluates labels against predictions with so many outputs."""
+    model = adapters.Model(lambda x: x, metrics=[scorer])
+    return lambda labels, outputs: model.test_on_batch(np.zeros((len(labels), outputs)), labels)
 
 
 @pytest.mark.parametrize("scorer", [*BY_CLASS, "top_k_accuracy", "perplexity", "confusion_matrix"])
 def test_a_label_that_is_no_class_is_named(scorer):
-    check = as_metric(scorer)._check_labels
+    check = checker(scorer)
     check(np.array([0.0, 9.0]), TEN)
     for label in (10, -1, 2.5, np.nan):
         for labels in (np.array([0, label, 9]), np.array([[0], [label]])):
@@ -31,7 +36,7 @@ def test_a_label_that_is_no_class_is_named(scorer):
 
 
 def test_an_ignored_label_hides_no_other():
-    check = losses.Crossentropy(ignore_label=-100)._check_labels
+    check = checker(losses.Crossentropy(ignore_label=-100))
     check(np.array([-100, -100]), TEN)
     with pytest.raises(ValueError, match="label -1,"):
         check(np.array([-100, -1, 3]), TEN)
@@ -51,7 +56,7 @@ def test_an_ignored_label_hides_no_other():
 )
 def test_other_labels_out_of_range(scorer, labels, y_pred, message):
     with pytest.raises(ValueError, match=message):
-        as_metric(scorer)._check_labels(np.array(labels), y_pred)
+        checker(scorer)(np.array(labels), y_pred)
 
 
 @pytest.mark.parametrize("loss", ["crossentropy", INTEGER])
@@ -83,7 +88,7 @@ def test_an_unchecked_bad_label_gives_nan_and_not_a_wrong_number(label):
 )
 def test_shapes_that_would_broadcast_are_both_named(loss, labels, preds):
     with pytest.raises(ValueError) as error:
-        as_loss(loss)(np.zeros(labels), np.zeros(preds))
+        d.evaluate(np.zeros(labels), np.zeros(preds), loss=loss)
     assert str(labels) in str(error.value) and str(preds) in str(error.value)
 
 
@@ -100,9 +105,8 @@ def squeezing(y_true, y_pred):
 def test_a_last_axis_of_one_does_not_matter(scorer, shape):
     y = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     pairs = [(y, y[..., None]), (y[..., None], y)][: 1 if scorer is squeezing else 2]
-    metric = as_metric(scorer).init(jax.random.key(0))
-    values = jax.jit(lambda: [(as_loss(scorer)(*pair), metric(*pair).preds) for pair in pairs])()
-    assert not np.any(values)
+    for pair in pairs:
+        assert list(d.evaluate(*pair, loss=scorer, metrics=[scorer]).values()) == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +119,7 @@ def test_a_last_axis_of_one_does_not_matter(scorer, shape):
 )
 def test_a_column_of_labels_fits_when_rows_and_classes_are_as_many(f):
     scores = np.arange(16, dtype=np.float32).reshape(4, 4) ** 2
-    value = jax.jit(as_loss(f))(np.array([[3], [0], [0], [1]]), scores)
+    value = jax.jit(losses.Loss(f))(np.array([[3], [0], [0], [1]]), scores)
     assert value == scores[range(4), [3, 0, 0, 1]].mean()
 
 
@@ -124,17 +128,17 @@ def test_labels_are_aligned_leaf_by_leaf():
         return plain(y_true["a"], y_pred["a"]) + squeezing(y_true["b"], y_pred["b"]).mean()
 
     y = np.arange(5, dtype=np.float32)
-    assert jax.jit(as_loss(both))({"a": y, "b": y}, {"a": y[:, None], "b": y[:, None]}) == 0
+    assert jax.jit(losses.Loss(both))({"a": y, "b": y}, {"a": y[:, None], "b": y[:, None]}) == 0
 
 
 def test_weights_are_neither_dropped_nor_applied_twice_in_silence():
     with pytest.raises(ValueError, match="returns a scalar"):
-        as_loss(plain)([0.0, 0.0], [1.0, 3.0], [1, 3])
-    twice = as_loss(lambda y_true, y_pred, sample_weight: sample_weight * (y_pred - y_true))
+        losses.Loss(plain)([0.0, 0.0], [1.0, 3.0], [1, 3])
+    twice = losses.Loss(lambda y_true, y_pred, sample_weight: sample_weight * (y_pred - y_true))
     with pytest.warns(UserWarning, match="weighted again"):
         twice([0.0, 0.0], [1.0, 3.0], [1, 3])
     with warnings.catch_warnings(action="error"):
-        unused = as_loss(lambda y_true, y_pred, sample_weight: y_pred - y_true)
+        unused = losses.Loss(lambda y_true, y_pred, sample_weight: y_pred - y_true)
         assert unused([0.0, 0.0], [1.0, 3.0], [1, 3]) == 2.5
 
 
@@ -155,12 +159,19 @@ def test_weights_are_neither_dropped_nor_applied_twice_in_silence():
     ],
 )
 def test_predictions_on_the_wrong_scale(scorer, y_pred, word):
-    doubt = as_metric(scorer)._doubt_predictions(lambda: y_pred, False)
-    assert doubt is None if word is None else word in doubt and "from_logits" in doubt
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        labels = np.zeros(y_pred.shape if scorer in ("bce", "mse") else len(y_pred))
+        d.evaluate(labels, y_pred, batch_size=60, metrics=[scorer])
+    said = [word in str(w.message) and "from_logits" in str(w.message) for w in caught]
+    assert said == ([] if word is None else [True])
 
 
-def test_a_linear_last_layer_spares_the_forward_pass():
-    assert as_loss("crossentropy")._doubt_predictions(pytest.fail, True) is None
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_linear_last_layer_gives_logits_whatever_they_look_like(wrap):
+    model = adapters.Model(wrap(lambda x: (x @ np.eye(4)).reshape(-1, 4)), "crossentropy")
+    with warnings.catch_warnings(action="error"), compiled_programs() as names:
+        model.test_on_batch(d.PROBABILITIES, d.IDS)
+    assert "jit(test)" in names and "jit(forward)" not in names
 
 
 def test_a_model_with_a_softmax_warns_once():
@@ -173,8 +184,10 @@ def test_a_model_with_a_softmax_warns_once():
 
 def test_a_string_is_logged_as_typed():
     for name in ("sparse_categorical_crossentropy", "mse", "MSE", "MeanAbsoluteError"):
-        assert as_loss(name).name == as_metric(name).name == name
-    assert isinstance(as_metric("acc"), metrics.Accuracy)
+        assert list(d.evaluate(d.ONE_HOT, d.LOGITS, metrics=name)) == [name]
+        assert name in d.evaluate(d.ONE_HOT, d.LOGITS, loss=[name, "huber"])
+    right = np.mean(d.LOGITS.argmax(-1) == d.IDS)
+    assert d.evaluate(d.IDS, d.LOGITS, metrics="acc") == pytest.approx({"acc": right})
     assert [losses.KLDivergence().name, losses.L2().name] == ["kl_divergence", "l2"]
 
 
@@ -186,22 +199,22 @@ class Forgetful(losses.Loss):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: as_loss("crosentropy"), "Did you mean 'crossentropy'.*'squared_hinge'"),
-        (lambda: as_metric("acuracy"), "Did you mean 'accuracy'"),
-        (lambda: as_loss(losses.Huber), r"Write Huber\(\)"),
-        (lambda: as_metric(metrics.AUC), r"Write AUC\(\)"),
-        (lambda: as_loss(metrics.AUC()), "Pass it in metrics="),
-        (lambda: as_loss(3), "Got 3 as a loss"),
-        (lambda: as_loss(Forgetful()), r"super\(\).__init__"),
+        (lambda: identity(loss="crosentropy"), "Did you mean 'crossentropy'.*'squared_hinge'"),
+        (lambda: identity(metrics="acuracy"), "Did you mean 'accuracy'"),
+        (lambda: identity(loss=losses.Huber), r"Write Huber\(\)"),
+        (lambda: identity(metrics=metrics.AUC), r"Write AUC\(\)"),
+        (lambda: identity(loss=metrics.AUC()), "Pass it in metrics="),
+        (lambda: identity(loss=3), "Got 3 as a loss"),
+        (lambda: identity(loss=Forgetful()), r"super\(\).__init__"),
         (lambda: losses.Loss(losses.Huber()), "already a loss"),
         (lambda: losses.Huber(weight=np.nan), "finite number, got nan"),
         (lambda: losses.Crossentropy(label_smoothing=2), "from 0 to 1, got 2"),
         (lambda: losses.Crossentropy(ignore_label="pad"), "integer, got 'pad'"),
         (lambda: metrics.BinaryAccuracy(threshold=0.0), "probability even for logits"),
         (lambda: metrics.F1Score(average="marco"), "Did you mean 'macro'"),
-        (lambda: as_loss(optax.l2_loss)(None, d.LOGITS), "needs labels"),
-        (lambda: as_loss("mse")(d.SOFT, {"a": d.SOFT}), "dict with keys 'a'"),
-        (lambda: as_loss(lambda y_ture: 0)(d.IDS, d.LOGITS), "Did you mean 'y_true'"),
+        (lambda: losses.Loss(optax.l2_loss)(None, d.LOGITS), "needs labels"),
+        (lambda: losses.MeanSquaredError()(d.SOFT, {"a": d.SOFT}), "dict with keys 'a'"),
+        (lambda: losses.Loss(lambda y_ture: 0)(d.IDS, d.LOGITS), "Did you mean 'y_true'"),
     ],
 )
 def test_a_mistake_is_told_its_fix(mistake, message):

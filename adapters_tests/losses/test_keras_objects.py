@@ -1,16 +1,15 @@
 import keras
 import pytest
 
-from adapters.losses._resolve import as_loss
-from adapters.metrics._resolve import as_metric
+from adapters_tests.tools import identity
 
 
 class Custom(keras.losses.Loss):
     pass
 
 
-@pytest.mark.parametrize("resolve", [as_loss, as_metric])
-def test_keras_own_losses_and_metrics_are_refused(resolve):
+@pytest.mark.parametrize("argument", ["loss", "metrics"])
+def test_keras_own_losses_and_metrics_are_refused(argument):
     for given in (
         keras.losses.SparseCategoricalCrossentropy(),
         keras.losses.MeanSquaredError,
@@ -19,4 +18,4 @@ def test_keras_own_losses_and_metrics_are_refused(resolve):
         Custom(),
     ):
         with pytest.raises(TypeError, match=r"Keras's own .* adapters\.(losses|metrics)"):
-            resolve(given)
+            identity(**{argument: given})

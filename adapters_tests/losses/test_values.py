@@ -11,7 +11,6 @@ from sklearn import metrics as sk
 
 import adapters
 from adapters import losses
-from adapters.losses._resolve import as_loss
 from adapters_tests.losses import data as d
 
 P, Q = np.float64(d.PROBABILITIES), d.sigmoid(d.TAG_LOGITS)
@@ -146,11 +145,11 @@ def test_padding_counts_the_same_as_a_mask_or_as_an_ignored_label(batch_size):
     assert ignored["loss"] == pytest.approx(masked["loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["crossentropy", "kld", "categorical_focal_crossentropy"])
+@pytest.mark.parametrize("name", ["Crossentropy", "KLDivergence", "CategoricalFocalCrossentropy"])
 def test_a_class_ruled_out_by_minus_infinity_gives_no_nan(name):
-    f = jax.jit(jax.value_and_grad(lambda p: as_loss(name)([[1.0, 0, 0]], p)))
+    f = jax.jit(jax.value_and_grad(lambda p: getattr(losses, name)()([[1.0, 0, 0]], p)))
     value, gradient = f(np.float32([[0, 0, -np.inf]]))
-    assert value == pytest.approx(np.log(2) * (1 / 16 if "focal" in name else 1))
+    assert value == pytest.approx(np.log(2) * (1 / 16 if "Focal" in name else 1))
     assert np.isfinite(gradient).all()
 
 
@@ -184,6 +183,6 @@ OPTAX = {
 )
 def test_optax_losses_work_as_they_are(name, arrays):
     f = getattr(optax.losses, name)
-    ours, theirs = jax.jit(lambda y, p: (as_loss(f)(y, p), f(p, y).mean()))(*arrays)
+    ours, theirs = jax.jit(lambda y, p: (losses.Loss(f)(y, p), f(p, y).mean()))(*arrays)
     assert ours == pytest.approx(float(theirs), rel=1e-5)
-    assert as_loss(f).name == name
+    assert losses.Loss(f).name == name

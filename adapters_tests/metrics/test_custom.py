@@ -8,7 +8,6 @@ import pytest
 
 import adapters
 from adapters import OutputStates, metrics
-from adapters.metrics._resolve import as_metric
 from adapters_tests.losses import data as d
 
 Y, PREDS = d.AMOUNTS[:, 0], d.GUESSES[:, :1]
@@ -57,18 +56,28 @@ def test_a_function_keeps_its_own_state_and_starts_afresh_each_epoch():
 
 
 def test_for_any_other_function_states_are_the_models():
-    metric = as_metric(lambda y_pred, states: y_pred * states["scale"])
-    assert metric.init(jax.random.key(0))(y_pred=np.ones(3), states={"scale": 4.0}).preds == 4
+    model = adapters.Model(
+        lambda x, states: x,
+        metrics=lambda y_pred, states: y_pred * states["scale"],
+        states={"scale": 4.0},
+    )
+    assert model.evaluate(np.ones(3), verbose=0) == {"lambda": 4}
 
 
-@pytest.mark.parametrize("given", ["mae", worst])
-def test_a_metric_is_an_adapter(given):
-    metric, key = as_metric(given), jax.random.key(0)
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [
+        (metrics.MeanAbsoluteError(), ERRORS.mean()),
+        (metrics.R2Score(), 1 - (ERRORS**2).mean() / Y.var()),
+    ],
+)
+def test_a_metric_is_an_adapter(metric, expected):
+    key = jax.random.key(0)
     step = jax.jit(lambda states, *batch: metric.apply(None, states, False, key)(*batch))
     states = metric.init(key)(Y[:30], PREDS[:30]).states
     for rows in (slice(30), slice(30, None)):
         figure, _, states = step(states, Y[rows], PREDS[rows])
-    assert figure == pytest.approx(ERRORS.max() if given is worst else ERRORS.mean())
+    assert figure == pytest.approx(expected, rel=1e-5)
 
 
 def growing(y_pred, states):

@@ -11,8 +11,8 @@ from sklearn import metrics as sk
 import adapters
 from adapters import metrics
 from adapters._scoring import sums
-from adapters.metrics._resolve import as_metric
 from adapters_tests.losses import data as d
+from adapters_tests.tools import identity
 
 KEY = jax.random.key(0)
 CHOSEN, TAGGED = d.LOGITS.argmax(-1), d.TAG_LOGITS > 0
@@ -144,7 +144,7 @@ def test_every_exported_metric_runs_through_fit():
 
 
 def one_batch(metric, *arrays, **offer):
-    return jax.jit(lambda: as_metric(metric).init(KEY)(*arrays, **offer).preds)()
+    return jax.jit(lambda: metric.init(KEY)(*arrays, **offer).preds)()
 
 
 def test_rmse_is_not_a_mean_of_batches():
@@ -153,7 +153,7 @@ def test_rmse_is_not_a_mean_of_batches():
 
 
 def test_logits_are_cut_at_zero():
-    assert one_batch("accuracy", [1, 0], [0.2, -0.2]) == 1
+    assert one_batch(metrics.Accuracy(), [1, 0], [0.2, -0.2]) == 1
 
 
 def test_no_weight_gives_no_nan():
@@ -163,15 +163,15 @@ def test_no_weight_gives_no_nan():
 
 
 def test_a_class_that_never_occurs_is_left_out_of_the_macro_average():
-    assert one_batch("f1", [0, 1], [[1.0, 0, 0], [0, 1, 0]]) == 1
+    assert one_batch(metrics.F1Score(), [0, 1], [[1.0, 0, 0], [0, 1, 0]]) == 1
 
 
 def test_tied_and_nan_scores_earn_no_free_hits():
     assert one_batch(metrics.TopKAccuracy(k=1), [0, 1, 2, 3], np.zeros((4, 4))) == 0.25
     assert one_batch(metrics.TopKAccuracy(k=2), [0, 3], np.full((2, 4), np.nan)) == 0
-    assert one_batch("auc", [0, 1], [0.5, 0.5]) == 0.5
-    assert np.isnan(one_batch("auc", [0, 1], [np.nan, 1.0]))
-    assert np.isnan(one_batch("auc", [1, 1], [0.0, 1.0]))
+    assert one_batch(metrics.AUC(), [0, 1], [0.5, 0.5]) == 0.5
+    assert np.isnan(one_batch(metrics.AUC(), [0, 1], [np.nan, 1.0]))
+    assert np.isnan(one_batch(metrics.AUC(), [1, 1], [0.0, 1.0]))
 
 
 @pytest.mark.parametrize(("centre", "scale"), [(0, 0.1), (0, 3), (0, 100), (30, 3), (-200, 20)])
@@ -180,14 +180,14 @@ def test_auc_resolves_timid_and_confident_logits(centre, scale):
     labels = rng.integers(2, size=5000)
     logits = np.float32(centre + scale * (rng.normal(size=5000) + labels))
     expected = pytest.approx(sk.roc_auc_score(labels, logits), abs=3e-4)
-    assert one_batch("auc", labels, logits) == expected
-    assert one_batch("auc", labels, np.stack([0 * logits, logits], -1)) == expected
+    assert one_batch(metrics.AUC(), labels, logits) == expected
+    assert one_batch(metrics.AUC(), labels, np.stack([0 * logits, logits], -1)) == expected
 
 
 @pytest.mark.parametrize(("error", "expected"), [(0, 1), (1, 0), (np.nan, np.nan)])
 def test_r2_of_constant_labels(error, expected):
     labels = np.full(7, 0.1, np.float32)
-    np.testing.assert_equal(float(one_batch("r2", labels, labels + error)), expected)
+    np.testing.assert_equal(float(one_batch(metrics.R2Score(), labels, labels + error)), expected)
 
 
 def test_r2_of_a_large_mean_over_many_batches_after_one_without_weight():
@@ -203,16 +203,10 @@ def test_r2_of_a_large_mean_over_many_batches_after_one_without_weight():
 def test_counts_stay_exact_past_two_to_the_24():
     rows, labels = 4099, np.zeros(4099, int)
     logits = np.float32(np.arange(rows) == 0)
-    matrix, accuracy = metrics.ConfusionMatrix(), metrics.Accuracy()
-
-    def measure():
-        return [m._measure({"y_true": labels, "y_pred": logits}) for m in (matrix, accuracy)]
-
-    like = jax.eval_shape(measure)
-    total = jax.lax.fori_loop(0, 9001, lambda _, t: sums.add(t, measure()), sums.zeros(like))
-    cells, hits = sums.read(np.asarray(total), like)
-    np.testing.assert_array_equal(matrix.result(cells), [[9001 * 4098, 9001], [0, 0]])
-    assert (hits.total, hits.weight) == (9001 * 4098, 9001 * 4099)
+    batches = ((logits, labels) for _ in range(9001))
+    logs = identity(metrics=["confusion_matrix", "accuracy"]).evaluate(batches, verbose=0)
+    np.testing.assert_array_equal(logs["confusion_matrix"], [[9001 * 4098, 9001], [0, 0]])
+    assert logs["accuracy"] == 4098 / 4099
 
 
 def test_sums_keep_large_integers_and_infinity():
@@ -224,14 +218,13 @@ def test_sums_keep_large_integers_and_infinity():
 
 def test_a_contribution_does_not_depend_on_rows_length_or_weights():
     for metric, _ in many_classes():
-        measured = [
+        first, second = (
             jax.eval_shape(
-                metric._measure,
-                {"y_true": np.zeros(shape), "y_pred": np.zeros((*shape, 4)), "sample_weight": w},
+                metric.init(KEY), np.zeros(shape), np.zeros((*shape, 4)), sample_weight=w
             )
             for shape, w in [((3, 1), None), ((5, 7), np.ones(5))]
-        ]
-        assert measured[0] == measured[1]
+        )
+        assert first.states == second.states
 
 
 @pytest.mark.parametrize(

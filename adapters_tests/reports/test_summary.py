@@ -7,7 +7,6 @@ import numpy as np
 import adapters
 from adapters import nn
 from adapters._core.paths import by_path
-from adapters._reports.summary import summary
 
 X = np.full((6, 4), 100, "float32")
 
@@ -18,9 +17,7 @@ def rows(text):
 
 
 def summarize(module, x):
-    adapter = adapters.adapt(module)
-    _, params, states = jax.eval_shape(adapter.init(jax.random.key(0)), x)
-    return summary(adapter, params, states, x, by_path(params))
+    return adapters.Model(module).summary(x)
 
 
 def test_every_weight_is_listed_and_counted(family, capsys):

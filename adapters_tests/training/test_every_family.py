@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file
 
 import adapters
 from adapters._core.jaxprs import equations
@@ -79,7 +80,7 @@ def test_added_losses_and_metrics_count_by_row_weight(family):
     assert history["activity"][-1] < history["activity"][0]
 
 
-def test_frozen_layers_keep_their_bits_under_weight_decay(family):
+def test_frozen_layers_keep_their_bits_under_weight_decay(family, tmp_path):
     model = classifier(family, optimizer=optax.adamw(0.1, weight_decay=0.5), freeze=family.BODY)
     model.init(X)
     params, states = by_path(model.params), model.states
@@ -88,7 +89,9 @@ def test_frozen_layers_keep_their_bits_under_weight_decay(family):
     kept = {path for path, leaf in by_path(model.params).items() if same_bits(leaf, params[path])}
     assert kept == frozen and len(params) - len(frozen) == 2
     assert leaves(states) and same_bits(states, model.states)
-    assert len(leaves(model._engine.holder.view().opt_state)) == 1 + 2 * 2  # A count, two moments.
+    model.save(tmp_path / "f")
+    moments = [name for name in load_file(tmp_path / "f") if name.startswith("opt_state/")]
+    assert len(moments) == 1 + 2 * 2  # A count, and two for each weight of the last layer.
 
     model.freeze = None
     model.fit(X, Y, batch_size=20, verbose=0)

@@ -1,5 +1,3 @@
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +6,7 @@ import pytest
 
 import adapters
 from adapters._core.jaxprs import without_dead_code
-from adapters_tests.tools import assert_close
+from adapters_tests.tools import assert_close, compiled_programs
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)
 
@@ -23,21 +21,6 @@ def stack(depth):
         return x
 
     return init, apply
-
-
-@contextlib.contextmanager
-def compiled_programs():
-    names = []
-
-    def note(event, seconds, fun_name=None, **_):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 @pytest.mark.parametrize(("depth", "whole"), [(2, True), (30, False)])

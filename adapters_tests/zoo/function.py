@@ -7,8 +7,9 @@ from jax.example_libraries import stax
 
 import adapters
 from adapters import OutputStates
+from adapters._core.contract import starting_from
 from adapters._wrappers.chain import chain
-from adapters.metrics._base import Mean
+from adapters.metrics import Mean
 
 BODY = ["hidden", "norm"]
 
@@ -104,7 +105,7 @@ CASES = {
         lambda a, b: {"sum": a[:, :2] + b, "parts": (a, b)},
         (X, X[:, :2]),
     ),
-    "given params": lambda: (adapters.adapt(linear)._starting_from({"w": X[:4]}, None), (X,)),
+    "given params": lambda: (starting_from(adapters.adapt(linear), {"w": X[:4]}, None), (X,)),
     "init and apply": lambda: (
         (lambda key, x: {"w": jax.random.normal(key, (4, 8))}, linear),
         (X,),

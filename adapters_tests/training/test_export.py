@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from adapters._core.trees import shapes_of
-from adapters._storage import export
+import adapters
 from adapters_tests.storage.helpers import run_python
 
 W = np.arange(6, dtype=np.float32).reshape(3, 2)
@@ -23,6 +22,12 @@ class Output:
     extras: tuple
 
 
+def export(path, predict, x):
+    model = adapters.Model(predict)
+    model.init(x)
+    model.export(path)
+
+
 def load(path):
     return jax.export.deserialize(bytearray(path.read_bytes()))
 
@@ -31,7 +36,7 @@ def test_a_process_with_only_jax_runs_it_at_any_batch_size(tmp_path):
     def predict(x):
         return Output(x @ W, (Pair(x[:, 0], None), {1: [x.sum(1)]}))
 
-    export(tmp_path / "f", predict, shapes_of(X[:2]))
+    export(tmp_path / "f", predict, X[:2])
     script = """
         import json, sys, jax, numpy as np
         f = jax.export.deserialize(bytearray(open(sys.argv[1], "rb").read()))
@@ -45,9 +50,9 @@ def test_a_process_with_only_jax_runs_it_at_any_batch_size(tmp_path):
 
 
 def test_a_tuple_is_positional_and_other_inputs_are_whole(tmp_path):
-    export(tmp_path / "f", lambda x: x[0] - x[1]["b"], shapes_of((X, {"b": X})))
+    export(tmp_path / "f", lambda a, more: a - more["b"], (X, {"b": X}))
     np.testing.assert_array_equal(load(tmp_path / "f").call(3 * X[:1], {"b": X[:1]}), 2 * X[:1])
-    export(tmp_path / "f", lambda x: x.first - x.second, shapes_of(Pair(X, X)))
+    export(tmp_path / "f", lambda x: x.first - x.second, Pair(X, X))
     np.testing.assert_array_equal(load(tmp_path / "f").call({"first": 3 * X, "second": X}), 2 * X)
 
 
@@ -55,7 +60,7 @@ def test_an_operation_that_some_platform_lacks_narrows_the_platforms(tmp_path):
     def predict(x):
         return x * jax.scipy.linalg.schur(jnp.diag(W[1]))[0].trace()
 
-    export(tmp_path / "f", predict, shapes_of(X))
+    export(tmp_path / "f", predict, X)
     assert "cuda" not in load(tmp_path / "f").platforms
     np.testing.assert_allclose(load(tmp_path / "f").call(X), 5 * X)
 
@@ -65,11 +70,11 @@ def test_an_operation_that_some_platform_lacks_narrows_the_platforms(tmp_path):
     [
         (lambda x: jnp.stack([x[i] for i in range(x.shape[0])]), "symbolic batch size"),
         (lambda x: x.reshape(15), "symbolic batch size"),
-        (lambda x: jax.pure_callback(np.sin, shapes_of(x), x), "cannot serialize"),
+        (lambda x: jax.pure_callback(np.sin, x, x), "cannot serialize"),
     ],
 )
 def test_what_cannot_be_exported_leaves_the_old_file(tmp_path, predict, message):
     (tmp_path / "f").write_text("old")
     with pytest.raises(ValueError, match=message):
-        export(tmp_path / "f", predict, shapes_of(X))
+        export(tmp_path / "f", predict, X)
     assert (tmp_path / "f").read_text() == "old"

@@ -6,21 +6,33 @@ from typing import Any
 import jax
 from jax.tree_util import DictKey, GetAttrKey
 
+from adapters._core.batch import Batch, count_rows
 from adapters._core.errors import import_extra
+from adapters._core.peers import is_first_process
+from adapters._core.trees import Preds, PyTree, Shapes
+from adapters._runtime.engine import Engine
+from adapters._runtime.placement import OnMesh
 from adapters._storage import files
 
 
-def export(path: files.PathLike, predict: Callable[[Any], Any], x: Any) -> None:
+def export(engine: Engine, path: files.PathLike) -> None:
+    """Write the prediction function, with the weights inside it."""
+    state, placement = engine.state.lend(), engine.settings.placement
+    state = state.replace(opt_state=None, loss_scale=None)
+    if isinstance(placement, OnMesh):  # The exported function runs on one device.
+        whole = jax.jit(lambda same: same, out_shardings=placement.replicated)
+        state = jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0)), whole(state))
+    state = state.replace(rng=jax.random.fold_in(state.rng, 0))  # As for predict's first batch.
+    assert engine.sample is not None
+    if is_first_process():
+        _write(path, lambda x: engine.steps.predict(state, Batch(x)), engine.sample.x)
+
+
+def _write(path: files.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) -> None:
     """Write `predict`, for any batch size, as the bytes that `jax.export.deserialize` reads.
 
-    It is lowered for CPU, CUDA and TPU, or for as many of them as its operations allow. Custom
-    pytree nodes among its inputs and outputs become plain dicts and tuples. One process may
-    call this without the others.
-
-    Args:
-        path: The file.
-        predict: A function of `x` that closes over its weights.
-        x: The shapes of one batch. The items of a tuple become positional arguments.
+    Custom pytree nodes among its inputs and outputs become plain dicts and tuples, and the items
+    of a tuple `x` become positional arguments.
     """
     import_extra("flatbuffers", "export", "Exporting a model")
     target = files.resolve(path)
@@ -28,11 +40,11 @@ def export(path: files.PathLike, predict: Callable[[Any], Any], x: Any) -> None:
     positions = _plain(jax.tree.unflatten(structure, range(len(leaves))))
     positions = positions if type(x) is tuple else (positions,)
 
-    def exported(*args: Any) -> Any:
+    def exported(*args: PyTree) -> Preds:
         given = dict(zip(jax.tree.leaves(positions), jax.tree.leaves(args), strict=True))
         return _plain(predict(jax.tree.unflatten(structure, [given[i] for i in sorted(given)])))
 
-    def shapes(batch: Any) -> Any:
+    def shapes(batch: Any) -> Shapes:
         def one(index: int) -> jax.ShapeDtypeStruct:
             shape = leaves[index].shape
             shape = (batch, *shape[1:]) if shape and batch is not None else shape
@@ -44,8 +56,7 @@ def export(path: files.PathLike, predict: Callable[[Any], Any], x: Any) -> None:
     try:
         jax.eval_shape(function, *symbolic)
         # A reshape to a fixed size passes that trace, and would fail only on the server.
-        rows = max((leaf.shape[0] for leaf in leaves if leaf.shape), default=0)
-        jax.eval_shape(function, *shapes(rows + 1))
+        jax.eval_shape(function, *shapes(count_rows(Batch(x)) + 1))
     except Exception as error:
         jax.eval_shape(function, *shapes(None))  # A fault at any batch size speaks for itself.
         raise ValueError(
@@ -59,25 +70,21 @@ def export(path: files.PathLike, predict: Callable[[Any], Any], x: Any) -> None:
         files.commit(new, target)
 
 
-def _lower(function: Any, args: Any) -> jax.export.Exported:
+def _lower(function: jax.stages.Wrapped, args: Shapes) -> jax.export.Exported:
+    """For CPU, CUDA and TPU, or for as many of them as JAX has rules for the operations."""
     here = jax.export.default_export_platform()
     for others in (("cpu", "cuda", "tpu"), ("cpu", "cuda"), ("cpu", "tpu"), ("cpu",), ()):
         try:
             return jax.export.export(function, platforms=sorted({here, *others}))(*args)
-        except Exception as error:  # A missing lowering rule surfaces as several types.
+        except (RuntimeError, ValueError) as error:  # How JAX says that a rule is missing.
             failure = error
-    if "non-addressable" in str(failure):
-        raise ValueError(
-            "Cannot export weights that are split across processes. "
-            "Save the model, then load and export it in a single process."
-        ) from failure
     raise ValueError(
         "Cannot export: the module uses an operation that JAX cannot serialize, such as a Python "
         f"callback. Leave it out when not training. JAX raised: {failure}"
     ) from failure
 
 
-def _plain(node: Any) -> Any:
+def _plain(node: PyTree) -> PyTree:
     """The same tree, made only of nodes that every process knows."""
     if node is None or jax.tree_util.all_leaves([node]):
         return node

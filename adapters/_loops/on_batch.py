@@ -1,0 +1,83 @@
+"""The calls that take exactly one batch, and the quick path for a small array."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from adapters._core.batch import Batch, count_rows
+from adapters._core.trees import Preds, PyTree
+from adapters._data import opening
+from adapters._data.convert import Layout, narrow_array
+from adapters._loops.collectors import Totals
+from adapters._loops.inference import Inference
+from adapters._loops.one_pass import Pass
+from adapters._loops.signals import Interrupts
+from adapters._runtime.engine import Engine
+from adapters._runtime.placement import OneDevice
+from adapters._runtime.programs import PredictProgram
+from adapters.callbacks._base import Logs
+from adapters.callbacks._list import CallbackList
+from adapters.callbacks._progress import Progress
+
+
+def score(engine: Engine, kind: str, given: Batch, class_weight: Any = None) -> Logs:
+    """Take one step of the `kind` "train" or "test", and return the logs of these rows."""
+    batch, layout = _read(engine, given)
+    source, totals = (
+        engine.open(iter([batch]), layout, class_weight=class_weight),
+        Totals(engine, kind),
+    )
+    engine.prepare(totals.program_type, source, layout)
+    unwatched = CallbackList(None, None, {}), Progress(0, kind)
+    step = Pass(engine, source, totals, *unwatched, limit=1, read_ahead=False)
+    with Interrupts(lambda: engine.state.donating), step:
+        while step.advance():
+            pass
+    return totals.logs()
+
+
+def predict(engine: Engine, x: Any, *, need_rows: bool = False) -> Preds:
+    """The outputs for these rows, which have no row axis themselves unless they `need_rows`."""
+    if engine.peers.count > 1:
+        return Inference(engine).predict(iter([_read(engine, Batch(x))[0]]))
+    program = None
+    if _is_plain(engine, x):
+        if isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
+            x = narrow_array("x", x)
+        program = engine.known_program(x)
+    if program is None:
+        program, x = _prepare(engine, x)
+    if need_rows:
+        program.require_rows()
+    outputs = engine.state.call(program.direct, x)
+    return np.array(outputs) if isinstance(outputs, jax.Array) else jax.tree.map(np.array, outputs)
+
+
+def is_one_batch(engine: Engine, x: Any, batch_size: int | None) -> bool:
+    """Whether `x` is a single array that needs no loop."""
+    most = opening.DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+    return _is_plain(engine, x) and x.ndim > 0 and type(most) is int and 0 < len(x) <= most
+
+
+def _is_plain(engine: Engine, x: Any) -> bool:
+    is_array = type(x) is np.ndarray or isinstance(x, jax.Array)
+    return is_array and isinstance(engine.settings.placement, OneDevice)
+
+
+def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:
+    batch, layout = _read(engine, Batch(x))
+    rows = max(count_rows(batch), 1)
+    source = engine.open(batch, layout, batch_size=rows, may_reside=False)
+    program = engine.prepare(PredictProgram, source, layout)
+    return program, jax.device_put(source.sample.x, engine.settings.placement.of_rows(rows))
+
+
+def _read(engine: Engine, given: Batch) -> tuple[Batch, Layout]:
+    layout = engine.layout()
+    batch = opening.read(*given, layout)
+    if not isinstance(batch, Batch):
+        raise TypeError(
+            f"This call takes one batch of arrays, not a stream ({type(given.x).__name__})."
+        )
+    return batch, layout

@@ -1,0 +1,60 @@
+"""What one batch contributes to a figure, and how batches are folded into that figure."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+
+from adapters._core.trees import PyTree, Shapes, shapes_of, static
+from adapters._scoring import sums
+
+
+class Fold(Protocol):
+    """A way to total what was measured on each batch."""
+
+    def start(self, like: Shapes) -> PyTree:
+        """The total before any batch, from the shapes of what one batch measures."""
+
+    def merge(self, total: PyTree, measured: PyTree) -> PyTree:
+        """The total after one more batch."""
+
+    def finish(self, total: PyTree, like: Shapes) -> PyTree:
+        """The figure, from a total of JAX arrays or of NumPy arrays."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Summed:
+    """The usual `Fold`: add the batches up, and call `result` on the sums."""
+
+    result: Callable[[PyTree], PyTree]
+
+    def start(self, like: Shapes) -> PyTree:
+        return sums.zeros(like)
+
+    def merge(self, total: PyTree, measured: PyTree) -> PyTree:
+        return sums.add(total, measured)
+
+    def finish(self, total: PyTree, like: Shapes) -> PyTree:
+        return self.result(sums.read(total, like))
+
+
+SUM_OF_MEANS = Summed(lambda terms: sum(term.mean() for term in terms))
+"""The fold for a list of `Weighted` terms."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reading:
+    """What one batch contributes to one loss or metric."""
+
+    measured: PyTree
+    fold: Fold = static()
+    higher_is_better: bool | None = static(default=None)
+
+    def value(self) -> PyTree:
+        """The figure for this batch alone."""
+        fold, measured = self.fold, self.measured
+        if isinstance(fold, Summed):
+            return fold.result(measured)
+        return fold.finish(fold.merge(fold.start(shapes_of(measured)), measured), measured)

@@ -1,0 +1,46 @@
+"""What the standard steps reported while a subclass's step called them.
+
+`super().train_step` gives a subclass plain arrays, so the sums behind them come this way.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+
+from jax.extend.core import get_opaque_trace_state
+
+from adapters._step.report import Report, Scored
+
+
+@dataclasses.dataclass
+class Record:
+    """`reports` lacks those made under a JAX transform, whose arrays must not leave it."""
+
+    reports: list[Report] = dataclasses.field(default_factory=list)
+    scored: tuple[Scored, ...] = ()
+    trained: bool = False
+    trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
+
+
+_open: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Record]:
+    """Record the reports that are noted in this block."""
+    token = _open.set(record := Record())
+    try:
+        yield record
+    finally:
+        _open.reset(token)
+
+
+def note(report: Report) -> None:
+    """Add a report to the open record, if there is one."""
+    if (record := _open.get()) is None:
+        return
+    record.scored = tuple(dict.fromkeys(record.scored + report.scored))
+    record.trained |= report.finite is not None
+    if record.trace == get_opaque_trace_state():
+        record.reports.append(report)

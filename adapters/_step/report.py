@@ -1,0 +1,79 @@
+"""What one step says about its batch.
+
+An epoch's RMSE is not the mean of its batches' RMSEs, so each log comes with the sums behind it.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.paths import by_path
+from adapters._core.trees import Preds, static
+from adapters._scoring.readings import Reading
+from adapters._scoring.scorer import Scorer
+
+SKIPPED = "skipped_steps"
+
+
+class Figure(NamedTuple):
+    """One log of one batch. Its value is leaf number `place` of what its reading gives."""
+
+    value: jax.Array
+    reading: Reading
+    place: int = 0
+
+
+class Scored(NamedTuple):
+    """That a loss or metric read an output of this shape: what the data checks need to know."""
+
+    scorer: Scorer
+    output: str | None
+    y_pred: jax.ShapeDtypeStruct
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A step's logs. The compiler drops the parts that a program does not use.
+
+    Attributes:
+        keys: For each of `values`: its log key, which of `readings` it comes from, and its place.
+        finite: In training, whether the loss was finite.
+        applied: Whether the batch was learned from, if skipped steps are counted.
+    """
+
+    values: list[jax.Array]
+    readings: list[Reading]
+    preds: Preds
+    keys: tuple[tuple[str, int, int], ...] = static()
+    scored: tuple[Scored, ...] = static()
+    finite: jax.Array | None = None
+    applied: jax.Array | None = None
+
+    @classmethod
+    def of(
+        cls, figures: Mapping[str, Figure], preds: Preds, scored: tuple[Scored, ...]
+    ) -> "Report":
+        """A report in which figures that share a reading share its sums."""
+        readings = list(dict.fromkeys(figure.reading for figure in figures.values()))
+        keys = tuple((key, readings.index(f.reading), f.place) for key, f in figures.items())
+        return cls([figure.value for figure in figures.values()], readings, preds, keys, scored)
+
+    def figures(self) -> dict[str, Figure]:
+        """The logs by key, with their readings."""
+        return {
+            key: Figure(value, self.readings[index], place)
+            for value, (key, index, place) in zip(self.values, self.keys, strict=True)
+        }
+
+
+def figures_of(readings: Mapping[str, Reading]) -> dict[str, Figure]:
+    """A figure for each reading, or for each leaf of one whose result is a pytree."""
+    return {
+        key: Figure(jnp.array(value), reading, place)  # A copy, even if two give the same array.
+        for name, reading in readings.items()
+        for place, (key, value) in enumerate(by_path(reading.value(), name).items())
+    }

@@ -1,0 +1,137 @@
+"""The steps that the runtime compiles, and the standard ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.batch import Batch
+from adapters._core.contract import Adapter
+from adapters._core.trees import Params, Preds, all_finite, named_key, select, strong
+from adapters._step import accumulate, ema, update
+from adapters._step.forward import Forward, call
+from adapters._step.freeze import only
+from adapters._step.loss_scale import LossScale
+from adapters._step.recipe import Recipe
+from adapters._step.report import Report
+from adapters._step.state import TrainState
+from adapters._step.update import LossAt
+
+Optimize = Callable[[TrainState, Params, LossAt], TrainState]
+
+
+class Steps(Protocol):
+    """Pure functions of a state and a batch."""
+
+    adapter: Adapter
+    recipe: Recipe
+
+    def init(self, rng: jax.Array, batch: Batch) -> TrainState:
+        """The first state."""
+
+    def restart(self, state: TrainState) -> TrainState:
+        """The state with a new optimizer state, for the weights that now train."""
+
+    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
+        """The state with room to accumulate such a batch, or these groups of loss terms."""
+
+    def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
+        """Learn from one batch."""
+
+    def test(self, state: TrainState, batch: Batch) -> Report:
+        """Score one batch, in inference mode."""
+
+    def predict(self, state: TrainState, batch: Batch) -> Preds:
+        """The module's outputs, in inference mode."""
+
+    def flush(self, state: TrainState) -> TrainState:
+        """Update from any batches that are left over from accumulating."""
+
+
+class StandardSteps:
+    """The `Steps` of a plain `Trainer`. `optimize` takes the place of the optimizers' update."""
+
+    def __init__(self, adapter: Adapter, recipe: Recipe, optimize: Optimize | None = None) -> None:
+        self.adapter, self.recipe = adapter, recipe
+        self._forward = functools.partial(Forward, adapter, recipe.objective)
+        self._optimize = optimize or functools.partial(update.optimize, recipe)
+
+    def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
+        recipe, forward = self.recipe, self._forward(state, batch, training=True)
+        grads, outcome = update.gradients(recipe, forward)
+        report = forward.report(state.params, outcome)
+        loss = report.figures()["loss"].value
+        finite = jnp.isfinite(loss)
+        applied = finite & all_finite(grads) if recipe.checks_gradients else finite
+
+        def learn(state: TrainState) -> TrainState:
+            states = recipe.freeze.hold_states(state.params, outcome.states, state.states)
+            state = state.replace(states=states)
+            if state.pending is None:
+                return self._update(state, grads["loss"], LossAt(loss, forward.loss))
+            return state.replace(pending=accumulate.add(state.pending, outcome.terms, grads))
+
+        state = self.close_batch(update.guarded(applied, learn, state), finite, applied)
+        if recipe.checks_gradients:
+            report = dataclasses.replace(report, applied=applied)
+        return state, dataclasses.replace(report, finite=finite)
+
+    def close_batch(self, state: TrainState, finite: jax.Array, applied: jax.Array) -> TrainState:
+        """Count a batch, and update if it was the last one to accumulate."""
+        state = update.count(self.recipe, state, finite, applied)
+        if state.pending is None:
+            return state
+        due = state.pending.batches >= self.recipe.accumulate_steps
+        return update.when(due, self._update_from_pending, state)
+
+    def flush(self, state: TrainState) -> TrainState:
+        if state.pending is None or not state.pending.groups:
+            return state
+        return update.when(state.pending.batches > 0, self._update_from_pending, state)
+
+    def test(self, state: TrainState, batch: Batch) -> Report:
+        params = ema.for_inference(state, self.recipe.use_ema)
+        forward = self._forward(state, batch, training=False)
+        return forward.report(params, forward(params))
+
+    def predict(self, state: TrainState, batch: Batch) -> Preds:
+        params = ema.for_inference(state, self.recipe.use_ema)
+        apply = self.adapter.apply(params, state.states, False, state.key())
+        return call(self.adapter, apply, batch.x)[0].preds
+
+    def init(self, rng: jax.Array, batch: Batch) -> TrainState:
+        out, _ = call(self.adapter, self.adapter.init(named_key(rng, "init")), batch.x)
+        params, states = jax.tree.map(strong, (out.params, out.states))
+        average = None if self.recipe.ema is None else ema.start(params)
+        return self.restart(TrainState(params, states, None, jnp.int32(0), rng, average))
+
+    def restart(self, state: TrainState) -> TrainState:
+        recipe = self.recipe
+        recipe.freeze.check(state.params, state.states)
+        if recipe.optimizers is None:
+            return state
+        return state.replace(
+            opt_state=recipe.optimizers.init(state.params, recipe.freeze.trainable(state.params)),
+            pending=accumulate.empty() if recipe.accumulate_steps > 1 else None,
+            loss_scale=LossScale.start() if recipe.scales_loss else None,
+        )
+
+    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
+        def groups(state: TrainState, batch: Batch) -> object:
+            return accumulate.group(self._forward(state, batch, training=True)(state.params).terms)
+
+        names = list(jax.eval_shape(groups, state, to)) if isinstance(to, Batch) else to
+        trainable = only(state.params, self.recipe.freeze.trainable(state.params))
+        return state.replace(pending=accumulate.empty(names, trainable))
+
+    def _update(self, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
+        return ema.update(self._optimize(state, grads, loss), self.recipe.ema, state.step)
+
+    def _update_from_pending(self, state: TrainState) -> TrainState:
+        grads, loss = accumulate.mean(state.pending)
+        new = self._update(state, grads, LossAt(loss, accumulate.no_value_fn))
+        new = select(accumulate.has_weight(state.pending), new, state)
+        return new.replace(step=state.step + 1, pending=jax.tree.map(jnp.zeros_like, state.pending))

@@ -1,0 +1,107 @@
+"""The pieces of a training step: gradients, the guard, the optimizers and the count."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.errors import listing
+from adapters._core.paths import by_path
+from adapters._core.trees import Params, cast_like, select
+from adapters._step import accumulate
+from adapters._step.forward import Forward, Outcome
+from adapters._step.freeze import merge, only
+from adapters._step.objective import total
+from adapters._step.recipe import Recipe
+from adapters._step.state import TrainState
+
+Change = Callable[[TrainState], TrainState]
+
+
+class LossAt(NamedTuple):
+    """The loss, and the loss as a function of the params, for optimizers that ask for them."""
+
+    value: jax.Array | None = None
+    value_fn: Callable[[Params], jax.Array] | None = None
+
+
+def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outcome]:
+    """The gradient of "loss", or of each group of its terms when they are accumulated."""
+    recipe.require_optimizers()
+    state = forward.state
+    trainable = recipe.freeze.trainable(state.params)
+
+    def means(part: Params) -> tuple[dict[str, jax.Array], Outcome]:
+        outcome = forward(merge(state.params, part))
+        if not outcome.terms:
+            raise ValueError(
+                "Training needs a loss. Pass Model(..., loss='mse'), another name or a function, "
+                "or call adapters.add_loss in the module."
+            )
+        if state.pending is None:
+            return {"loss": total(outcome.terms)}, outcome
+        return {k: v.mean() for k, v in accumulate.group(outcome.terms).items()}, outcome
+
+    values, pull_back, outcome = jax.vjp(means, only(state.params, trainable), has_aux=True)
+    if not trainable:
+        raise ValueError(
+            "There is nothing to train: the module has no params, or all are frozen. "
+            "A plain function gets its params from Model(..., params=...)."
+        )
+    scale = 1 if state.loss_scale is None else state.loss_scale.factor
+    grads = {}
+    for name in values:
+        seed = {k: jnp.asarray(scale * (k == name), v.dtype) for k, v in values.items()}
+        (grad,) = pull_back(seed)
+        grads[name] = grad if state.loss_scale is None else jax.tree.map(lambda g: g / scale, grad)
+    return grads, outcome
+
+
+def when(condition: jax.Array, change: Change, state: TrainState) -> TrainState:
+    """`change(state)` if the condition holds, as a branch."""
+    return jax.lax.cond(condition, change, lambda same: same, state)
+
+
+def guarded(sound: jax.Array, change: Change, state: TrainState) -> TrainState:
+    """`change(state)` if the step is sound.
+
+    On a CPU, selecting makes the compiler copy the optimizer's moments at each step, and a branch
+    is nearly free. On an accelerator, a branch would wait for the host.
+    """
+    if jax.default_backend() == "cpu":
+        return when(sound, change, state)
+    return select(sound, change(state), state)
+
+
+def optimize(recipe: Recipe, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
+    """Step each optimizer for which there are gradients."""
+    params, opt_state = recipe.require_optimizers().update(
+        state.params, state.opt_state, recipe.freeze.trainable(state.params), grads, *loss
+    )
+    return state.replace(params=params, opt_state=opt_state)
+
+
+def count(recipe: Recipe, state: TrainState, finite: jax.Array, applied: jax.Array) -> TrainState:
+    """Count the batch and adjust the loss scale, unless `fit` is about to raise."""
+    if (scale := state.loss_scale) is not None:
+        state = state.replace(loss_scale=select(finite, scale.adjust(~applied), scale))
+    one = 1 if recipe.skips else finite.astype(jnp.int32)
+    if state.pending is None:
+        return state.replace(step=state.step + one)
+    return state.replace(pending=state.pending._replace(batches=state.pending.batches + one))
+
+
+def accept(recipe: Recipe, method: str, old: TrainState, new: object) -> TrainState:
+    """The state that a subclass's method gave, checked, and with frozen weights as they were."""
+    if not isinstance(new, TrainState):
+        raise TypeError(f"{method} must return a TrainState, got {type(new).__name__}.")
+    before, after = ({p: jnp.shape(leaf) for p, leaf in by_path(s).items()} for s in (old, new))
+    if changed := [path for path in before | after if before.get(path) != after.get(path)]:
+        raise ValueError(
+            f"{method} added, removed or reshaped {listing(changed)}. The state must keep its "
+            "structure and shapes: create all of it in init."
+        )
+    params = merge(new.params, only(old.params, recipe.freeze.frozen(old.params)))
+    states = recipe.freeze.hold_states(old.params, new.states, old.states)
+    return cast_like(new.replace(params=params, states=states), old)

@@ -23,7 +23,7 @@ ENV = {"KERAS_BACKEND": "jax", "PYTHONDONTWRITEBYTECODE": None}
 # Compiling is most of a test's time. `core`, `examples` and `floors` keep the usual compiler.
 QUICK = ENV | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 EVERY_EXTRA = ".[examples,orbax,export,plot,tensorboard]"
-PYTEST = ["pytest", "pytest-xdist"]
+PYTEST = ["pytest", "pytest-xdist", "safetensors"]
 CORE_TEST_NEEDS = ["scikit-learn", "pandas", "polars", "tensorboard"]
 # Treex caps Python at 3.10, but runs on today's through enable_treex().
 TREEX = ["--no-deps", "treex==0.6.12", "treeo==0.0.10"]

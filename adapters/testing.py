@@ -13,7 +13,7 @@ from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, join
 from adapters._core.registry import adapt
-from adapters._core.trees import is_array, is_float, is_key
+from adapters._core.trees import Params, PyTree, States, is_array, is_float, is_key
 
 __all__ = ["check_adapter"]
 
@@ -138,14 +138,14 @@ class _Check:
         with self.rule("remat"):
             _same("apply", _compiled(jax.checkpoint(self.apply), *arguments), trained)
 
-    def check_grad(self, params: Any, states: Any, key: jax.Array, data: Any) -> None:
+    def check_grad(self, params: Params, states: States, key: jax.Array, data: Any) -> None:
         if not jax.tree.leaves(params):
             return
 
-        def preds(params: Any) -> Any:
+        def preds(params: Params) -> Any:
             return self.apply(params, states, key, data).preds
 
-        def total(params: Any) -> Any:
+        def total(params: Params) -> Any:
             return sum((x.sum() for x in jax.tree.leaves(preds(params)) if is_float(x)), 0.0)
 
         jax.eval_shape(jax.grad(total, allow_int=True), params)
@@ -154,8 +154,8 @@ class _Check:
         if not any(id(v) in read for v in program.invars):
             raise _Broken("apply never reads params, so training would change nothing.")
 
-    def first_of_scan(self, params: Any, states: Any, key: jax.Array, data: Any) -> Any:
-        def step(states: Any, _: None) -> tuple[Any, Any]:
+    def first_of_scan(self, params: Params, states: States, key: jax.Array, data: Any) -> Any:
+        def step(states: States, _: None) -> tuple[Any, Any]:
             out = self.apply(params, states, key, data)
             return out.states, out
 
@@ -185,16 +185,16 @@ class _Check:
         return AssertionError(f"{culprit} breaks the rule {name!r} ({_RULES[name]}). {detail}")
 
 
-def _compiled(f: Callable[..., Any], *args: Any) -> Any:
+def _compiled(f: Callable[..., Any], *args: PyTree) -> Any:
     # Run once, so optimizing would cost more than it saves.
     return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})(*args)
 
 
-def _copy(tree: Any) -> Any:
+def _copy(tree: PyTree) -> Any:
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
-def _well_typed(what: str, out: Any) -> OutputStates:
+def _well_typed(what: str, out: PyTree) -> OutputStates:
     if not isinstance(out, OutputStates):
         raise _Broken(
             f"{what} gave {type(out).__name__}. Return OutputStates(preds, params, states)."

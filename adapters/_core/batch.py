@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from adapters._core.errors import listing, suggestion
+from adapters._core.trees import PyTree
 
 _P = inspect.Parameter
 
@@ -22,7 +23,7 @@ class Batch(NamedTuple):
 
     x: Any
     y: Any = None
-    sample_weight: Any = None
+    sample_weight: PyTree = None
 
 
 def as_batch(value: Any) -> Batch:

@@ -3,11 +3,11 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from adapters._core.trees import conform
+from adapters._core.trees import Params, Preds, PyTree, States, conform
 
 
 class OutputStates(NamedTuple):
@@ -19,9 +19,15 @@ class OutputStates(NamedTuple):
         states: All else that a call carries forward, or None if there is none.
     """
 
-    preds: Any
-    params: Any
-    states: Any
+    preds: Preds
+    params: Params
+    states: States
+
+
+Call: TypeAlias = Callable[..., OutputStates]
+"""A module with its weights, mode and key, as a function of its inputs."""
+Weights: TypeAlias = tuple[Params, States]
+LayerOutputs: TypeAlias = dict[str, PyTree]
 
 
 class Adapter(ABC):
@@ -31,7 +37,7 @@ class Adapter(ABC):
     """
 
     @abstractmethod
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+    def init(self, rng: jax.Array) -> Call:
         """Return a function of the module's inputs that gives its starting params and states.
 
         Args:
@@ -39,9 +45,7 @@ class Adapter(ABC):
         """
 
     @abstractmethod
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         """Return a function of the module's inputs that calls it once.
 
         Args:
@@ -51,7 +55,7 @@ class Adapter(ABC):
             rng: A JAX key, typed or raw.
         """
 
-    def to_module(self, params: Any, states: Any) -> Any:
+    def to_module(self, params: Params, states: States) -> Any:
         """Return the framework's own object with these weights; by default, a callable.
 
         Args:
@@ -60,7 +64,7 @@ class Adapter(ABC):
         """
         return BoundModule(self, params, states)
 
-    def initial_weights(self) -> tuple[Any, Any] | None:
+    def initial_weights(self) -> Weights | None:
         """Return `(params, states)` if the module has them without seeing data, else None."""
         return None
 
@@ -76,7 +80,7 @@ class Adapter(ABC):
         """
         return state_path
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         """Return a function of the inputs that gives each layer's output by path, for `summary`.
 
         Args:
@@ -85,12 +89,12 @@ class Adapter(ABC):
         """
         return lambda *args, **kwargs: {}
 
-    def _starting_from(self, params: Any, states: Any) -> "Adapter":
+    def _starting_from(self, params: Params, states: States) -> "Adapter":
         """What `starting_from` calls, for a subclass that can take the weights more directly."""
         return Preset(self, params, states)
 
 
-def starting_from(adapter: Adapter, params: Any, states: Any) -> Adapter:
+def starting_from(adapter: Adapter, params: Params, states: States) -> Adapter:
     """The adapter's module, starting from the given weights where they are not None."""
     return adapter._starting_from(params, states)  # noqa: SLF001
 
@@ -101,18 +105,16 @@ class Wrapper(Adapter):
     def __init__(self, inner: Adapter) -> None:
         self.inner = inner
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+    def init(self, rng: jax.Array) -> Call:
         return self.inner.init(rng)
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         return self.inner.apply(params, states, training, rng)
 
-    def to_module(self, params: Any, states: Any) -> Any:
+    def to_module(self, params: Params, states: States) -> Any:
         return self.inner.to_module(params, states)
 
-    def initial_weights(self) -> tuple[Any, Any] | None:
+    def initial_weights(self) -> Weights | None:
         return self.inner.initial_weights()
 
     def input_signature(self) -> inspect.Signature | None:
@@ -121,7 +123,7 @@ class Wrapper(Adapter):
     def layer_path(self, state_path: str) -> str:
         return self.inner.layer_path(state_path)
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         return self.inner.layer_outputs(params, states)
 
     @property
@@ -133,25 +135,25 @@ class Wrapper(Adapter):
 class Preset(Wrapper):
     """An adapter whose `init` gives weights that the user chose."""
 
-    def __init__(self, inner: Adapter, params: Any, states: Any) -> None:
+    def __init__(self, inner: Adapter, params: Params, states: States) -> None:
         super().__init__(inner)
         self._given = params, states
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             preds, params, states = self.inner.init(rng)(*args, **kwargs)
             return OutputStates(preds, *self._replace(params, states))
 
         return call
 
-    def initial_weights(self) -> tuple[Any, Any] | None:
+    def initial_weights(self) -> Weights | None:
         own = self.inner.initial_weights()
         if own is not None:
             return self._replace(*own)
         # Only the module's init can tell whether a part that was not given exists.
         return None if any(part is None for part in self._given) else self._given
 
-    def _replace(self, params: Any, states: Any) -> tuple[Any, Any]:
+    def _replace(self, params: Params, states: States) -> Weights:
         given_params, given_states = self._given
         return (
             params if given_params is None else conform("params", given_params, params),
@@ -162,11 +164,11 @@ class Preset(Wrapper):
 class BoundModule:
     """An adapter with its weights: call it on inputs, or wrap it in a new `Model`."""
 
-    def __init__(self, adapter: Adapter, params: Any, states: Any) -> None:
+    def __init__(self, adapter: Adapter, params: Params, states: States) -> None:
         self.adapter, self.params, self.states = adapter, params, states
 
     def __call__(
-        self, *args: Any, training: bool = False, rng: jax.Array | None = None, **kwargs: Any
+        self, *args: PyTree, training: bool = False, rng: jax.Array | None = None, **kwargs: PyTree
     ) -> Any:
         if rng is None and training:
             raise TypeError("training=True needs a key too: pass rng=jax.random.key(...).")

@@ -9,6 +9,9 @@ from typing import Any
 
 from adapters._core.errors import listing, suggestion, warn
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 _SYNONYMS = {
     "training": ("train", "is_training", "is_train", "deterministic", "inference"),
     "rng": ("key",),

@@ -3,11 +3,14 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
 from adapters._core.errors import listing, suggestion
+
+PyTree: TypeAlias = Any
+"""Any nesting of arrays, which no static type can spell."""
 
 
 def join(*parts: Any) -> str:
@@ -29,7 +32,7 @@ def unused_name(name: str, taken: Iterable[str], separator: str = "_") -> str:
     return candidate
 
 
-def by_path(tree: Any, prefix: str = "") -> dict[str, Any]:
+def by_path(tree: PyTree, prefix: str = "") -> dict[str, Any]:
     """The leaves of `tree`, in pytree order, keyed by path."""
     leaves: dict[str, Any] = {}
     for keys, leaf in jax.tree.flatten_with_path(tree)[0]:
@@ -39,13 +42,13 @@ def by_path(tree: Any, prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-def map_by_path(f: Callable[[str, Any], Any], tree: Any, prefix: str = "") -> Any:
+def map_by_path(f: Callable[[str, Any], Any], tree: PyTree, prefix: str = "") -> PyTree:
     """Replace each leaf of `tree` with `f(path, leaf)`."""
     leaves = [f(path, leaf) for path, leaf in by_path(tree, prefix).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def replace_by_path(tree: Any, leaves: Mapping[str, Any], prefix: str = "") -> Any:
+def replace_by_path(tree: PyTree, leaves: Mapping[str, Any], prefix: str = "") -> PyTree:
     """`tree`, with the given leaves in place of its own."""
     return map_by_path(leaves.get, tree, prefix)
 

@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import listing
-from adapters._core.paths import by_path, replace_by_path
+from adapters._core.paths import PyTree, by_path, replace_by_path
 
 Array: TypeAlias = jax.Array | np.ndarray
-# Each of these is any nesting of arrays, which no static type can spell. The name says which.
-PyTree: TypeAlias = Any
 Params: TypeAlias = PyTree
 States: TypeAlias = PyTree
 Preds: TypeAlias = PyTree
@@ -64,33 +62,33 @@ def strong(value: Any) -> jax.Array:
     )
 
 
-def or_none(tree: Any) -> Any:
+def or_none(tree: PyTree) -> Any:
     """`tree`, or None when it has no leaves."""
     return tree if jax.tree.leaves(tree) else None
 
 
-def shapes_of(tree: Any) -> Any:
+def shapes_of(tree: PyTree) -> Any:
     """The shape and dtype of each leaf."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
-def nbytes(tree: Any) -> int:
+def nbytes(tree: PyTree) -> int:
     """The size of all leaves, which may be shapes alone."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def as_float(values: Any) -> jax.Array:
+def as_float(values: PyTree) -> jax.Array:
     """An array of at least float32."""
     values = jnp.asarray(values)
     return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
-def cast_floats(tree: Any, dtype: Any) -> Any:
+def cast_floats(tree: PyTree, dtype: Any) -> Any:
     """Cast the floating-point leaves and leave the rest."""
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
-def widen(tree: Any) -> Any:
+def widen(tree: PyTree) -> Any:
     """Raise floating-point leaves of under 32 bits to float32."""
 
     def one(leaf: Any) -> Any:
@@ -99,7 +97,7 @@ def widen(tree: Any) -> Any:
     return jax.tree.map(one, tree)
 
 
-def cast_like(new: Any, old: Any) -> Any:
+def cast_like(new: PyTree, old: PyTree) -> Any:
     """Give each leaf of `new` the dtype that it has in `old`."""
 
     def one(leaf: Any, before: Any) -> Any:
@@ -108,18 +106,18 @@ def cast_like(new: Any, old: Any) -> Any:
     return jax.tree.map(one, new, old)
 
 
-def select(condition: Any, new: Any, old: Any) -> Any:
+def select(condition: Any, new: PyTree, old: PyTree) -> Any:
     """`new` where a scalar condition holds, else `old`. Untouched leaves cost nothing."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
 
 
-def all_finite(tree: Any) -> jax.Array:
+def all_finite(tree: PyTree) -> jax.Array:
     """Whether no leaf holds a NaN or an infinity."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]
     return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], dtype=bool).all()
 
 
-def conform(what: str, given: Any, template: Any) -> Any:
+def conform(what: str, given: Any, template: PyTree) -> Any:
     """Put the leaves of `given` in the structure of `template`, checking each path and shape."""
     new, old = by_path(given), by_path(template)
     if new.keys() != old.keys():

@@ -8,10 +8,10 @@ import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.paths import by_path
-from adapters._core.trees import is_array
+from adapters._core.trees import PyTree, is_array
 
 
-def check_weights(sample_weight: Any) -> None:
+def check_weights(sample_weight: PyTree) -> None:
     """Raise for a weight that is negative or not finite."""
     if sample_weight is None:
         return

@@ -10,7 +10,7 @@ from adapters._core.batch import call_with
 from adapters._core.contract import Adapter
 from adapters._core.paths import by_path
 from adapters._core.text import printable, width
-from adapters._core.trees import nbytes
+from adapters._core.trees import Params, PyTree, States, nbytes
 
 
 class Summary(str):
@@ -24,7 +24,7 @@ class Summary(str):
 
 
 def summary(
-    adapter: Adapter, params: Any, states: Any, x: Any, trainable: Collection[str]
+    adapter: Adapter, params: Params, states: States, x: Any, trainable: Collection[str]
 ) -> Summary:
     """Tabulate each layer's output, each weight, and the totals.
 
@@ -57,10 +57,10 @@ def summary(
     return Summary(f"{outputs}\n\n{_table(header, [rows, totals], numeric=2)}")
 
 
-def _outputs(adapter: Adapter, params: Any, states: Any, x: Any) -> list[list[str]]:
+def _outputs(adapter: Adapter, params: Params, states: States, x: Any) -> list[list[str]]:
     rows: list[list[str]] = []
 
-    def trace(params: Any, states: Any, x: Any) -> None:
+    def trace(params: Params, states: States, x: Any) -> None:
         # Read here, because returning a dict would sort the layers out of their calling order.
         signature = adapter.input_signature()
         outputs = dict(call_with(adapter.layer_outputs(params, states), signature, x))
@@ -74,7 +74,7 @@ def _outputs(adapter: Adapter, params: Any, states: Any, x: Any) -> list[list[st
     return rows
 
 
-def _describe(output: Any) -> str:
+def _describe(output: PyTree) -> str:
     if hasattr(output, "shape") and hasattr(output, "dtype"):
         return f"{tuple(output.shape)} {output.dtype}"
     if isinstance(output, tuple | list):

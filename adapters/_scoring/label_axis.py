@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from adapters._core.jaxprs import equations
-from adapters._core.trees import is_array
+from adapters._core.trees import PyTree, is_array
 
 _TRIAL_ROWS = 1013
 """A row count that no other axis is likely to have, so that n by n cannot be rows by classes."""
@@ -45,7 +45,7 @@ def aligned_labels(
     return jax.tree.unflatten(structure, equal)
 
 
-def _forms(y_true: Any, y_pred: Any) -> list[Any]:
+def _forms(y_true: PyTree, y_pred: PyTree) -> list[Any]:
     if is_array(y_true) and is_array(y_pred) and y_true.shape != y_pred.shape:
         if y_pred.shape == (*y_true.shape, 1):
             return [y_true, y_true[..., None]]

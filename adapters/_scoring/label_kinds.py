@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import listing
-from adapters._core.trees import as_float, is_array
+from adapters._core.trees import PyTree, as_float, is_array
 from adapters._scoring.weighting import spread, weights_fit
 
 _SLACK = 0.02
@@ -35,7 +35,9 @@ class LabelKind:
         if not isinstance(self.ignore_label, numbers.Integral | None):
             raise TypeError(f"ignore_label must be an integer, got {self.ignore_label!r}.")
 
-    def prepare(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any, Any]:
+    def prepare(
+        self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree
+    ) -> tuple[Any, Any, Any]:
         """Labels and predictions that fit each other, and a mask of what counts, or None.
 
         A label that is ignored or has no weight may be anything, so it is made harmless.
@@ -52,7 +54,7 @@ class LabelKind:
         y_true, mask = self.conform(who, jnp.asarray(y_true), y_pred, weights)
         return y_true, y_pred, mask
 
-    def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
+    def check(self, who: str, y_true: np.ndarray, y_pred: PyTree) -> None:
         """Raise for a label that cannot be right. Shapes are left to `prepare`."""
 
     def doubt(self, who: str, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
@@ -85,10 +87,10 @@ class LabelKind:
             "adapters.losses and adapters.metrics with from_logits=False."
         )
 
-    def _needs_scale(self, y_pred: Any) -> bool:
+    def _needs_scale(self, y_pred: PyTree) -> bool:
         return True
 
-    def conform(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
+    def conform(self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree) -> tuple[Any, Any]:
         if y_pred.shape not in (y_true.shape, (*y_true.shape, 1)) and (
             y_true.shape != (*y_pred.shape, 1)
         ):
@@ -117,7 +119,7 @@ class LabelKind:
 class Amounts(LabelKind):
     """Labels that are not negative."""
 
-    def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
+    def check(self, who: str, y_true: np.ndarray, y_pred: PyTree) -> None:
         if (label := self._stray(y_true, 0, np.inf)) is not None:
             raise ValueError(
                 f"{who} got the label {label!s}, but needs labels of at least 0. "
@@ -128,14 +130,14 @@ class Amounts(LabelKind):
 class Signs(LabelKind):
     """Labels of -1 and 1, or 0 and 1, which become -1 and 1."""
 
-    def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
+    def check(self, who: str, y_true: np.ndarray, y_pred: PyTree) -> None:
         if (label := self._stray(y_true, -1, 1, whole=True)) is not None:
             raise ValueError(
                 f"{who} got the label {label!s}, but needs labels of -1 and 1, or 0 and 1. "
                 "For more than two classes, use 'categorical_hinge'."
             )
 
-    def conform(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
+    def conform(self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree) -> tuple[Any, Any]:
         y_true, mask = super().conform(who, y_true, y_pred, weights)
         return jnp.where(y_true == 0, -1, y_true), mask
 
@@ -143,7 +145,7 @@ class Signs(LabelKind):
 class Binary(LabelKind):
     """One label from 0 to 1 for each prediction."""
 
-    def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
+    def check(self, who: str, y_true: np.ndarray, y_pred: PyTree) -> None:
         if (label := self._stray(y_true, 0, 1)) is not None:
             raise ValueError(
                 f"{who} got the label {label!s}, but each prediction is a yes or no, so labels "
@@ -163,7 +165,7 @@ class Classes(LabelKind):
 
     form: Literal["as_given", "numbers", "rows", "numbers_only"] = "as_given"
 
-    def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
+    def check(self, who: str, y_true: np.ndarray, y_pred: PyTree) -> None:
         if not has_classes(y_pred):
             return
         count = y_pred.shape[-1]
@@ -192,7 +194,7 @@ class Classes(LabelKind):
             "'binary_accuracy', and multi_label=True in Precision, Recall, F1Score and AUC."
         )
 
-    def conform(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
+    def conform(self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree) -> tuple[Any, Any]:
         if not has_classes(y_pred):
             raise ValueError(
                 f"{who} needs a score for each of two or more classes, but got predictions of "
@@ -231,27 +233,27 @@ class Decisions(LabelKind):
 
     by_rank: bool = True
 
-    def check(self, who: str, y_true: np.ndarray, y_pred: Any) -> None:
+    def check(self, who: str, y_true: np.ndarray, y_pred: PyTree) -> None:
         self._for(y_pred).check(who, y_true, y_pred)
 
-    def _needs_scale(self, y_pred: Any) -> bool:
+    def _needs_scale(self, y_pred: PyTree) -> bool:
         return not (self.by_rank and has_classes(y_pred))
 
-    def conform(self, who: str, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
+    def conform(self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree) -> tuple[Any, Any]:
         return self._for(y_pred).conform(who, y_true, y_pred, weights)
 
-    def _for(self, y_pred: Any) -> LabelKind:
+    def _for(self, y_pred: PyTree) -> LabelKind:
         if has_classes(y_pred):
             return Classes(ignore_label=self.ignore_label, form="numbers")
         return Binary(ignore_label=self.ignore_label)
 
 
-def has_classes(y_pred: Any) -> bool:
+def has_classes(y_pred: PyTree) -> bool:
     """Whether predictions have a last axis of two or more scores."""
     return y_pred.ndim > 1 and y_pred.shape[-1] > 1
 
 
-def _blanked(who: str, y_true: Any, mask: Any, weights: Any, blank: int) -> Any:
+def _blanked(who: str, y_true: PyTree, mask: PyTree, weights: PyTree, blank: int) -> Any:
     if weights is not None and weights_fit(weights, y_true.shape):
         y_true = jnp.where(spread(who, weights, y_true.shape) != 0, y_true, blank)
     return y_true if mask is None else jnp.where(mask, y_true, blank)

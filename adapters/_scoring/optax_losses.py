@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from adapters._core.trees import PyTree
 from adapters._scoring.label_kinds import Binary, Classes, LabelKind, Signs
 
 _LABELS = ("labels", "targets", "log_targets")
@@ -39,7 +40,7 @@ def recognise(f: Callable[..., Any]) -> tuple[Callable[..., Any], LabelKind | No
     if len(positional) < 2 or positional[1] not in _LABELS:
         return f, None
 
-    def loss(y_true: Any, y_pred: Any) -> Any:
+    def loss(y_true: PyTree, y_pred: PyTree) -> Any:
         return f(y_pred, y_true)
 
     loss.__module__ = inner.__module__  # The trainer gives Optax's losses one output at a time.

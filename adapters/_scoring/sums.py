@@ -14,14 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adapters._core.trees import PyTree, Shapes
 
-def zeros(like: Any) -> np.ndarray:
+
+def zeros(like: Shapes) -> np.ndarray:
     """Empty sums for a pytree of arrays or shapes."""
     size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(like))
     return np.zeros((2, size), jnp.result_type(float))
 
 
-def add(sums: Any, tree: Any) -> jax.Array:
+def add(sums: PyTree, tree: PyTree) -> jax.Array:
     """Add one batch's values."""
     leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)]
     if not leaves:
@@ -38,19 +40,19 @@ def add(sums: Any, tree: Any) -> jax.Array:
     return jnp.stack([high, jnp.where(jnp.isfinite(total), low - (high - total), 0)])
 
 
-def read(sums: Any, like: Any) -> Any:
+def read(sums: PyTree, like: Shapes) -> Any:
     """The totals in the structure of `like`: float64 if `sums` is a NumPy array."""
     return unpacker(like)(sums)
 
 
-def unpacker(like: Any) -> Callable[[Any], Any]:
+def unpacker(like: Shapes) -> Callable[[Any], Any]:
     """`read` for one structure, to call many times."""
     leaves, structure = jax.tree.flatten(like)
     stops = itertools.accumulate(math.prod(leaf.shape) for leaf in leaves)
     spans = list(itertools.pairwise([0, *stops]))
     shapes = [leaf.shape for leaf in leaves]
 
-    def unpack(sums: Any) -> Any:
+    def unpack(sums: PyTree) -> Any:
         if isinstance(sums, np.ndarray):
             sums = sums.astype(np.float64)
         flat = sums[0] + sums[1]
@@ -65,7 +67,7 @@ def unpacker(like: Any) -> Callable[[Any], Any]:
     return unpack
 
 
-def ratio(total: Any, weight: Any) -> Any:
+def ratio(total: PyTree, weight: Any) -> Any:
     """`total / weight`, or 0 where there is no weight; for NumPy and JAX arrays alike."""
     if isinstance(total, float) and isinstance(weight, float):  # Each epoch's logs: keep it quick.
         return total / weight if weight else total * 0

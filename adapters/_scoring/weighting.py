@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from adapters._core.trees import as_float, static
+from adapters._core.trees import PyTree, as_float, static
 from adapters._scoring.sums import ratio
 
 ROWS, ROW_WEIGHTS = "rows", "row_weights"
@@ -16,8 +16,8 @@ ROWS, ROW_WEIGHTS = "rows", "row_weights"
 class Masked(NamedTuple):
     """Values of which only those under a true `mask` count."""
 
-    values: Any
-    mask: Any
+    values: PyTree
+    mask: PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +29,7 @@ class Weighted:
     sum of its row weights. Terms with one basis can share one accumulated gradient.
     """
 
-    total: Any
+    total: PyTree
     weight: Any
     basis: str | None = static(default=None)
 
@@ -58,12 +58,12 @@ def _leading(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
     return weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim))
 
 
-def weights_fit(sample_weight: Any, shape: tuple[int, ...]) -> bool:
+def weights_fit(sample_weight: PyTree, shape: tuple[int, ...]) -> bool:
     """Whether these weights can be given to values of this shape."""
     return _leading(jnp.asarray(sample_weight), shape) is not None
 
 
-def spread(label: str, sample_weight: Any, shape: tuple[int, ...]) -> jax.Array:
+def spread(label: str, sample_weight: PyTree, shape: tuple[int, ...]) -> jax.Array:
     """One weight for each element of `shape`, from weights per row or per element."""
     if sample_weight is None:
         return jnp.ones(shape, float)
@@ -76,7 +76,7 @@ def spread(label: str, sample_weight: Any, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(weights, shape)
 
 
-def tallies(label: str, sample_weight: Any, mask: Any, shape: tuple[int, ...]) -> jax.Array:
+def tallies(label: str, sample_weight: PyTree, mask: PyTree, shape: tuple[int, ...]) -> jax.Array:
     """What each element of `shape` adds to a count: its weight or 1, and 0 where masked out."""
     if sample_weight is None:
         weights = jnp.ones(shape, count_dtype(math.prod(shape)))
@@ -85,7 +85,7 @@ def tallies(label: str, sample_weight: Any, mask: Any, shape: tuple[int, ...]) -
     return weights if mask is None else jnp.where(mask, weights, 0)
 
 
-def weigh(label: str, values: Any, sample_weight: Any, *, differentiated: bool) -> Weighted:
+def weigh(label: str, values: PyTree, sample_weight: PyTree, *, differentiated: bool) -> Weighted:
     """Sum values that have a row axis.
 
     A NaN with weight 0 is left out, unless the result is `differentiated`: its gradient would
@@ -112,7 +112,7 @@ def weigh(label: str, values: Any, sample_weight: Any, *, differentiated: bool) 
 
 
 def weigh_mean(
-    value: Any, rows: int, sample_weight: Any = None, *, differentiated: bool = True
+    value: Any, rows: int, sample_weight: PyTree = None, *, differentiated: bool = True
 ) -> Weighted:
     """Sums for a value that is already a batch's mean, under `sample_weight` if that is given."""
     value = as_float(value).mean()
@@ -126,7 +126,7 @@ def weigh_mean(
 
 
 def weigh_unlabelled(
-    label: str, value: Any, rows: int, sample_weight: Any, *, differentiated: bool
+    label: str, value: Any, rows: int, sample_weight: PyTree, *, differentiated: bool
 ) -> Weighted:
     """Sums for a value that ignores the labels, such as a penalty; weights apply if they fit."""
     shape = jnp.shape(value)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from adapters._core.trees import cast_like, widen
+from adapters._core.trees import Params, cast_like, widen
 from adapters._scoring.sums import ratio
 from adapters._scoring.weighting import Weighted
 
@@ -18,7 +18,7 @@ from adapters._scoring.weighting import Weighted
 class Group(NamedTuple):
     """Sums for the terms that share one weight."""
 
-    grads: Any
+    grads: Params
     total: jax.Array
     weight: jax.Array
 
@@ -54,7 +54,7 @@ def add(pending: Pending, terms: Mapping[str, Weighted], grads: Mapping[str, Any
     """Add one batch. `grads` are those of each group's mean."""
     groups = group(terms)
 
-    def one(old: Group, new: Weighted, grad: Any) -> Group:
+    def one(old: Group, new: Weighted, grad: Params) -> Group:
         summed = jax.tree.map(lambda sum_, g: sum_ + new.weight * g, old.grads, widen(grad))
         return cast_like(Group(summed, old.total + new.total, old.weight + new.weight), old)
 
@@ -81,7 +81,7 @@ def has_weight(pending: Pending) -> jax.Array:
     return jnp.array([one.weight > 0 for one in pending.groups.values()]).any()
 
 
-def no_value_fn(params: Any) -> Any:
+def no_value_fn(params: Params) -> Any:
     """Stands in for the loss function that a line search would call."""
     raise ValueError(
         "This optimizer evaluates the loss again, which needs all the rows at once. "

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core.trees import cast_like, widen
+from adapters._core.trees import Params, cast_like, widen
 from adapters._step.state import TrainState
 
 Decay = float | Callable[[jax.Array], Any] | None
@@ -27,7 +27,7 @@ def check(decay: Decay) -> None:
         )
 
 
-def start(params: Any) -> Any:
+def start(params: Params) -> Any:
     """The average starts at the params, in float32: 16 bits would round its small moves away."""
     return widen(params)
 

@@ -1,14 +1,13 @@
 """The forward pass: call the module, make the offer, and score the predictions."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from adapters._core.added import Added, collect
 from adapters._core.batch import Batch, call_with
-from adapters._core.contract import Adapter, OutputStates
+from adapters._core.contract import Adapter, Call, OutputStates
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, named_key, widen
 from adapters._scoring.scorer import Offer
 from adapters._step.objective import Objective, Terms, total
@@ -76,7 +75,7 @@ class Forward:
         return offer | {"apply": apply}
 
 
-def call(adapter: Adapter, f: Callable[..., OutputStates], x: PyTree) -> tuple[OutputStates, Added]:
+def call(adapter: Adapter, f: Call, x: PyTree) -> tuple[OutputStates, Added]:
     """Call what the adapter's `init` or `apply` gave, and collect what the module adds."""
     with collect() as added:
         out = call_with(f, adapter.input_signature(), x)

@@ -7,16 +7,17 @@ import jax.numpy as jnp
 
 from adapters._core.contract import Adapter
 from adapters._core.paths import by_path, map_by_path, matches, replace_by_path, require_match
+from adapters._core.trees import Params, PyTree, States
 
 FreezeSpec = str | Iterable[str] | Callable[[str], bool] | None
 
 
-def only(tree: Any, paths: Collection[str]) -> Any:
+def only(tree: PyTree, paths: Collection[str]) -> Any:
     """`tree` with None in place of every other leaf, so that Optax sees its own structure."""
     return map_by_path(lambda path, leaf: leaf if path in paths else None, tree)
 
 
-def merge(tree: Any, part: Any) -> Any:
+def merge(tree: PyTree, part: PyTree) -> Any:
     """Put back what `only` took."""
     return replace_by_path(tree, by_path(part))
 
@@ -37,14 +38,14 @@ class Freeze:
                 f"the path that returns True to freeze it. Got {spec!r}."
             )
 
-    def check(self, params: Any, states: Any) -> None:
+    def check(self, params: Params, states: States) -> None:
         """Raise if a pattern selects nothing."""
         state_paths = list(by_path(states))
         paths = [*by_path(params), *state_paths, *map(self._adapter.layer_path, state_paths)]
         for pattern in self._patterns:
             require_match("freeze", pattern, list(dict.fromkeys(paths)))
 
-    def trainable(self, params: Any) -> set[str]:
+    def trainable(self, params: Params) -> set[str]:
         """The paths that get a gradient. Integer leaves cannot."""
         return {
             path
@@ -52,11 +53,11 @@ class Freeze:
             if jnp.issubdtype(leaf.dtype, jnp.inexact) and not self._selects(path)
         }
 
-    def frozen(self, params: Any) -> set[str]:
+    def frozen(self, params: Params) -> set[str]:
         """All the other paths."""
         return by_path(params).keys() - self.trainable(params)
 
-    def hold_states(self, params: Any, new: Any, old: Any) -> Any:
+    def hold_states(self, params: Params, new: PyTree, old: PyTree) -> Any:
         """`new`, except for the states of frozen layers."""
         if not self._patterns and self._predicate is None:
             return new

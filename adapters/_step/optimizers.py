@@ -8,7 +8,7 @@ import optax
 
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, first_matches
-from adapters._core.trees import cast_like, strong
+from adapters._core.trees import Params, PyTree, cast_like, strong
 from adapters._step.freeze import merge, only
 
 
@@ -27,7 +27,7 @@ class Optimizers:
         self.patterns = list(given) if self._several else []
         self._by_pattern = {key: optax.with_extra_args_support(one) for key, one in given.items()}
 
-    def init(self, params: Any, trainable: Collection[str]) -> Any:
+    def init(self, params: Params, trainable: Collection[str]) -> Any:
         """The starting state."""
         states = {
             pattern: jax.tree.map(strong, self._by_pattern[pattern].init(only(params, paths)))
@@ -37,10 +37,10 @@ class Optimizers:
 
     def update(
         self,
-        params: Any,
-        opt_state: Any,
+        params: Params,
+        opt_state: PyTree,
         trainable: Collection[str],
-        grads: Any,
+        grads: Params,
         value: Any = None,
         value_fn: Callable[[Any], Any] | None = None,
     ) -> tuple[Any, Any]:
@@ -68,7 +68,7 @@ class Optimizers:
             updated = merge(updated, optax.apply_updates(part, change))
         return updated, states if self._several else states["*"]
 
-    def _groups(self, params: Any, trainable: Collection[str]) -> dict[str, set[str]]:
+    def _groups(self, params: Params, trainable: Collection[str]) -> dict[str, set[str]]:
         if not self._several:
             return {"*": set(trainable)} if trainable else {}
         owners = first_matches("optimizer", list(self._by_pattern), list(by_path(params)))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from adapters._core.errors import listing, suggestion
 from adapters._core.paths import by_path
-from adapters._core.trees import is_array
+from adapters._core.trees import PyTree, is_array
 from adapters._scoring.measure import Measure
 from adapters._scoring.scorer import Scorer
 
@@ -37,7 +37,9 @@ class Measures:
         )
         self.entries = _together(self._items)
 
-    def pair(self, y_true: Any, y_pred: Any) -> Iterator[tuple[str, Measure[Any], str | None]]:
+    def pair(
+        self, y_true: PyTree, y_pred: PyTree
+    ) -> Iterator[tuple[str, Measure[Any], str | None]]:
         """Each log key with its measure and its output, or None if it reads them all."""
         names = _output_names(y_pred)
         for entry in self._placed(y_true, y_pred):
@@ -55,7 +57,7 @@ class Measures:
                 suffix = "loss" if self._kind == "loss" and alone else scorer.name
                 yield f"{'output_' * output.isdigit()}{output}_{suffix}", measure, output
 
-    def _placed(self, y_true: Any, y_pred: Any) -> list[Entry]:
+    def _placed(self, y_true: PyTree, y_pred: PyTree) -> list[Entry]:
         """The entries; keyed by output, if the list has one item for each, as in Keras."""
         names = _output_names(y_pred)
         # A penalty on the params may stand anywhere in the list, and takes no place.
@@ -81,7 +83,7 @@ class Measures:
         ]
 
 
-def pick(tree: Any, output: str | None) -> Any:
+def pick(tree: PyTree, output: str | None) -> Any:
     """The part of the predictions, labels or weights that belongs to one output."""
     if output is None or tree is None or is_array(tree):
         return tree
@@ -90,7 +92,7 @@ def pick(tree: Any, output: str | None) -> Any:
     return named[output] if output in named else by_path(tree).get(output)
 
 
-def check_weights(sample_weight: Any, y_pred: Any) -> None:
+def check_weights(sample_weight: PyTree, y_pred: PyTree) -> None:
     """Raise if some weights belong to no output, and so would be ignored."""
     if not is_array(sample_weight) and not is_array(y_pred):
         known = list(dict.fromkeys([*_output_names(y_pred), *by_path(y_pred)]))
@@ -119,7 +121,7 @@ def _reads_outputs(entry: Entry) -> bool:
     return entry.scorer.injector.receives("y_pred")
 
 
-def _output_names(tree: Any) -> list[str]:
+def _output_names(tree: PyTree) -> list[str]:
     if isinstance(tree, Mapping):
         return [str(key) for key in tree]
     if isinstance(tree, tuple | list):
@@ -127,7 +129,7 @@ def _output_names(tree: Any) -> list[str]:
     return []
 
 
-def _labelled_outputs(entry: Entry, y_true: Any, y_pred: Any) -> list[str]:
+def _labelled_outputs(entry: Entry, y_true: PyTree, y_pred: PyTree) -> list[str]:
     """The outputs for a scorer that was given no particular one: all that have labels."""
     outputs = list(by_path(y_pred))
     if entry.key is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from adapters._core.trees import as_key
+from adapters._core.trees import Params, PyTree, States, as_key
 
 
 @jax.tree_util.register_dataclass
@@ -24,12 +24,12 @@ class TrainState:
         loss_scale: The loss scale, under `precision="float16"`.
     """
 
-    params: Any
-    states: Any
-    opt_state: Any
+    params: Params
+    states: States
+    opt_state: PyTree
     step: jax.Array
     rng: jax.Array
-    ema_params: Any = None
+    ema_params: Params = None
     pending: Any = None
     loss_scale: Any = None
 

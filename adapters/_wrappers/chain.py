@@ -7,11 +7,19 @@ from typing import Any
 import jax
 
 from adapters._core.batch import call_with
-from adapters._core.contract import Adapter, BoundModule, OutputStates, starting_from
+from adapters._core.contract import (
+    Adapter,
+    BoundModule,
+    Call,
+    LayerOutputs,
+    OutputStates,
+    Weights,
+    starting_from,
+)
 from adapters._core.errors import listing, suggestion
 from adapters._core.paths import join
 from adapters._core.registry import adapt
-from adapters._core.trees import named_key
+from adapters._core.trees import Params, PyTree, States, named_key
 
 
 def chain(**stages: Any) -> "Chain":
@@ -50,22 +58,20 @@ class Chain(Adapter):
     def __init__(self, stages: dict[str, Adapter]) -> None:
         self.stages = stages
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+    def init(self, rng: jax.Array) -> Call:
         return self._through(lambda name, stage: stage.init(named_key(rng, name)))
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         return self._through(
             lambda name, stage: stage.apply(
                 *_of(name, params, states), training, named_key(rng, name)
             )
         )
 
-    def to_module(self, params: Any, states: Any) -> "BoundChain":
+    def to_module(self, params: Params, states: States) -> "BoundChain":
         return BoundChain(self, params, states)
 
-    def initial_weights(self) -> tuple[Any, Any] | None:
+    def initial_weights(self) -> Weights | None:
         known = {}
         for name, stage in self.stages.items():
             if (weights := stage.initial_weights()) is None:
@@ -80,12 +86,12 @@ class Chain(Adapter):
         name, _, rest = state_path.partition("/")
         return join(name, self.stages[name].layer_path(rest))
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             outputs = {}
 
-            def recording(name: str, stage: Adapter) -> Callable[..., OutputStates]:
-                def run(*args: Any, **kwargs: Any) -> OutputStates:
+            def recording(name: str, stage: Adapter) -> Call:
+                def run(*args: PyTree, **kwargs: PyTree) -> OutputStates:
                     weights = _of(name, params, states)
                     for path, output in stage.layer_outputs(*weights)(*args, **kwargs).items():
                         outputs[join(name, path)] = output
@@ -100,7 +106,7 @@ class Chain(Adapter):
 
         return call
 
-    def _starting_from(self, params: Any, states: Any) -> Adapter:
+    def _starting_from(self, params: Params, states: States) -> Adapter:
         for what, given in (("params", params), ("states", states)):
             if given is not None and not isinstance(given, Mapping):
                 raise TypeError(
@@ -120,10 +126,8 @@ class Chain(Adapter):
                 stages[name] = starting_from(stage, *weights)
         return Chain(stages)
 
-    def _through(
-        self, function_of: Callable[[str, Adapter], Callable[..., OutputStates]]
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def _through(self, function_of: Callable[[str, Adapter], Call]) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             x: Any = None
             weights: dict[str, tuple[Any, Any]] = {}
             for name, stage in self.stages.items():
@@ -155,11 +159,11 @@ class BoundChain(BoundModule):
         }
 
 
-def _of(name: str, params: Any, states: Any) -> tuple[Any, Any]:
+def _of(name: str, params: Params, states: States) -> Weights:
     return (params or {}).get(name), (states or {}).get(name)
 
 
-def _by_stage(weights: dict[str, tuple[Any, Any]]) -> tuple[Any, Any]:
+def _by_stage(weights: dict[str, tuple[Any, Any]]) -> Weights:
     params = {name: pair[0] for name, pair in weights.items()}
     states = {name: pair[1] for name, pair in weights.items()}
     return (

@@ -1,12 +1,9 @@
 """Computing in 16 bits with float32 weights."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 
-from adapters._core.contract import Adapter, OutputStates, Wrapper
-from adapters._core.trees import cast_floats, cast_like, widen
+from adapters._core.contract import Adapter, Call, OutputStates, Wrapper
+from adapters._core.trees import Params, PyTree, States, cast_floats, cast_like, widen
 
 CHOICES = (None, "float32", "bfloat16", "float16")
 
@@ -18,10 +15,8 @@ class HalfPrecision(Wrapper):
         super().__init__(inner)
         self._dtype = dtype
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             half, args, kwargs = cast_floats((params, args, kwargs), self._dtype)
             out = self.inner.apply(half, states, training, rng)(*args, **kwargs)
             return OutputStates(widen(out.preds), params, cast_like(out.states, states))

@@ -1,12 +1,12 @@
 """Recomputing activations in the backward pass instead of keeping them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from adapters._core.added import collect, pass_on
-from adapters._core.contract import Adapter, OutputStates, Wrapper
+from adapters._core.contract import Adapter, Call, OutputStates, Wrapper
+from adapters._core.trees import Params, PyTree, States
 
 
 class Remat(Wrapper):
@@ -21,11 +21,9 @@ class Remat(Wrapper):
         super().__init__(inner)
         self._policy = policy
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
-            def forward(params: Any) -> Any:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+            def forward(params: Params) -> Any:
                 with collect() as added:
                     out = self.inner.apply(params, states, training, rng)(*args, **kwargs)
                 return out.preds, out.states, added

@@ -9,7 +9,16 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from adapters._core.injection import mode_value
-from adapters._core.trees import cast_floats, is_array, is_float, shapes_of, widen
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    States,
+    cast_floats,
+    is_array,
+    is_float,
+    shapes_of,
+    widen,
+)
 
 Around = Callable[..., Any]
 """`around(layer, call, *args, **kwargs)` runs in place of `call(layer, *args, **kwargs)`."""
@@ -32,11 +41,11 @@ def intercept(layer: Any, around: Around) -> None:
 def _subclass(cls: type, around: Around) -> type:
     call = next(vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base))
 
-    def original(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def original(layer: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
         return call.__get__(layer, cls)(*args, **kwargs)
 
     @functools.wraps(cls.__call__, updated=())
-    def intercepted(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def intercepted(layer: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
         return around(layer, original, *args, **kwargs)
 
     return type(cls)(cls.__name__, (cls,), {"__call__": intercepted})
@@ -47,7 +56,7 @@ def grew(before: Any, after: Any) -> bool:
     return isinstance(before, tuple) and isinstance(after, tuple) and len(after) > len(before)
 
 
-def is_mixed(params: Any, states: Any) -> bool:
+def is_mixed(params: Params, states: States) -> bool:
     """Whether 16-bit params come with wider states."""
     param_sizes, state_sizes = (
         [leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if is_float(leaf)]
@@ -56,7 +65,7 @@ def is_mixed(params: Any, states: Any) -> bool:
     return min(param_sizes, default=4) < 4 <= max(state_sizes, default=0)
 
 
-def in_float32(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def in_float32(call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
     """Run a BatchNorm in float32, and give its output the dtype of its input.
 
     Left alone, it would round its statistics to 16 bits, or widen every layer after it.
@@ -71,7 +80,9 @@ def in_float32(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return cast_floats(out, jnp.result_type(x))
 
 
-def batch_norm_in_float32(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def batch_norm_in_float32(
+    layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree
+) -> Any:
     """`in_float32`, for `intercept`."""
     return in_float32(functools.partial(call, layer), *args, **kwargs)
 
@@ -83,7 +94,7 @@ class Recorder:
         self._trace = get_opaque_trace_state()
         self._outputs: dict[str, Any] = {}
 
-    def record(self, path: str, output: Any) -> None:
+    def record(self, path: str, output: PyTree) -> None:
         """Keep the arrays of one output; inside an inner transform, only their shapes."""
         arrays = jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, output)
         inner = get_opaque_trace_state() != self._trace
@@ -92,7 +103,7 @@ class Recorder:
     def watch(self, path: str, layer: Any, pick: Callable[[Any], Any] = lambda out: out) -> None:
         """Record `pick(output)` at each call of a layer that nobody else holds."""
 
-        def around(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def around(layer: Any, call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree) -> Any:
             output = call(layer, *args, **kwargs)
             self.record(path, pick(output))
             return output

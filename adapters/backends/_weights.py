@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, join
+from adapters._core.trees import Params, PyTree
 
 Path = tuple[str, ...]
 T = TypeVar("T")
@@ -24,7 +25,7 @@ def nested(flat: Mapping[Path, Any]) -> dict[str, Any] | None:
     return tree or None
 
 
-def matched(what: str, tree: Any, slots: Mapping[Path, Any]) -> dict[Path, Any]:
+def matched(what: str, tree: PyTree, slots: Mapping[Path, Any]) -> dict[Path, Any]:
     """The leaf of `tree` for each slot, checked against the slot's shape."""
     given, paths = by_path(tree), {join(*path): path for path in slots}
     if given.keys() != paths.keys():
@@ -44,7 +45,7 @@ def matched(what: str, tree: Any, slots: Mapping[Path, Any]) -> dict[Path, Any]:
     return {path: given[name] for name, path in paths.items()}
 
 
-def half_precision(params: Any, slots: Mapping[Path, Any], inputs: Any) -> str | None:
+def half_precision(params: Params, slots: Mapping[Path, Any], inputs: PyTree) -> str | None:
     """The 16-bit type that the params were cast to, if any; with no params, that of the inputs."""
     own = {join(*path): slot.dtype for path, slot in slots.items()}
     cast = [x for path, x in by_path(params).items() if jnp.result_type(x) != own.get(path)]
@@ -60,7 +61,7 @@ class Builds(Generic[T]):
     def __init__(self) -> None:
         self._made: dict[Hashable, T] = {}
 
-    def get(self, inputs: Any, build: Callable[[], T]) -> T:
+    def get(self, inputs: PyTree, build: Callable[[], T]) -> T:
         """The form for these inputs. What `build` gives is kept, so it must hold no tracer."""
         leaves, structure = jax.tree.flatten(inputs)
         key = structure, tuple(str(jnp.shape(leaf)[1:]) for leaf in leaves)

@@ -10,10 +10,20 @@ import equinox as eqx
 import jax
 
 from adapters._core.added import collect, pass_on
-from adapters._core.contract import Adapter, OutputStates
-from adapters._core.injection import MODULE_NAMES, Injector
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
+from adapters._core.injection import MODULE_NAMES, Args, Injector, Kwargs
 from adapters._core.paths import by_path, join, replace_by_path
-from adapters._core.trees import as_key, cast_like, is_array, is_float, or_none, strong
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    States,
+    as_key,
+    cast_like,
+    is_array,
+    is_float,
+    or_none,
+    strong,
+)
 from adapters.backends._layers import Recorder, batch_norm_in_float32, intercept, is_mixed, set_mode
 
 __all__ = ["EquinoxAdapter"]
@@ -66,8 +76,8 @@ class EquinoxAdapter(Adapter):
         buffers = by_path(eqx.filter(self._rest, eqx.is_array))
         self._weights = jax.tree.map(strong, (or_none(params), or_none(values | buffers)))
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             params, states = self.initial_weights()
             offer = {"training": False, "initializing": True}
             preds, _ = self._run(params, states, offer, rng, args, kwargs)
@@ -75,10 +85,8 @@ class EquinoxAdapter(Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             offer = {"training": training, "initializing": False}
             preds, changed = self._run(params, states, offer, rng, args, kwargs)
             new = None if states is None else cast_like({**states, **changed}, dict(states))
@@ -86,7 +94,7 @@ class EquinoxAdapter(Adapter):
 
         return call
 
-    def to_module(self, params: Any, states: Any) -> Any:
+    def to_module(self, params: Params, states: States) -> Any:
         module = self._build(params, states, False)
         state = self._state(eqx.nn.State, states)
         if self._is_pair:
@@ -96,14 +104,14 @@ class EquinoxAdapter(Adapter):
                 object.__setattr__(layer, "init", state.get(layer))
         return module
 
-    def initial_weights(self) -> tuple[Any, Any]:
+    def initial_weights(self) -> Weights:
         return jax.tree.map(lambda leaf: leaf, self._weights)
 
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs((*MODULE_NAMES, *["states"] * self._takes_state))
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             offer = {"training": False, "initializing": False}
             outputs, _ = self._run(params, states, offer, jax.random.key(0), args, kwargs, True)
             return dict(outputs)
@@ -121,12 +129,12 @@ class EquinoxAdapter(Adapter):
                 f"of eqx.nn.make_with_state({type(module).__name__})(...): Model((module, state))."
             ) from error
 
-    def _state(self, cls: Any, states: Any) -> eqx.nn.State:
+    def _state(self, cls: Any, states: States) -> eqx.nn.State:
         """A new `State`, since each can be used only once."""
         markers = tuple(index.marker for index in self._indices.values())
         return cls.tree_unflatten(markers, [states[path] for path in self._indices])
 
-    def _build(self, params: Any, states: Any, training: bool) -> eqx.Module:
+    def _build(self, params: Params, states: States, training: bool) -> eqx.Module:
         """A new module that shares no layer with any other."""
         module = replace_by_path(self._rest, states or {})
         module = module if params is None else eqx.combine(params, module)
@@ -136,12 +144,12 @@ class EquinoxAdapter(Adapter):
 
     def _run(
         self,
-        params: Any,
-        states: Any,
+        params: Params,
+        states: States,
         offer: dict[str, Any],
         rng: jax.Array,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         record: bool = False,
     ) -> tuple[Any, dict[str, Any]]:
         """The output, or with `record` each layer's, and the new value of each `StateIndex`."""
@@ -152,7 +160,7 @@ class EquinoxAdapter(Adapter):
                 if isinstance(layer, eqx.nn.BatchNorm):
                     intercept(layer, batch_norm_in_float32)
 
-        def call(key: jax.Array, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def call(key: jax.Array, args: Args, kwargs: Kwargs) -> Any:
             recorder = Recorder()
             for path, layer in layers if record else ():
                 recorder.watch(path, layer, lambda out: _without_state(out)[0])
@@ -164,7 +172,7 @@ class EquinoxAdapter(Adapter):
         axis = _bind_axis_names([layer for _, layer in layers])
         return self._per_row(call, axis, as_key(rng), (args, kwargs))
 
-    def _per_row(self, call: Any, axis: Hashable, key: jax.Array, inputs: Any) -> Any:
+    def _per_row(self, call: Any, axis: Hashable, key: jax.Array, inputs: PyTree) -> Any:
         rows, shared = eqx.partition(inputs, lambda leaf: is_array(leaf) and leaf.ndim > 0)
         if not jax.tree.leaves(rows):
             raise ValueError(
@@ -197,7 +205,7 @@ class EquinoxAdapter(Adapter):
         return out, changed
 
     def _call(
-        self, module: Any, states: Any, offer: dict[str, Any], args: Any, kwargs: Any
+        self, module: Any, states: States, offer: dict[str, Any], args: Args, kwargs: Kwargs
     ) -> tuple[Any, dict[str, Any]]:
         state = self._state(_CastingState, states)
         if self._takes_state:
@@ -221,7 +229,7 @@ class _CastingState(eqx.nn.State):
     """A `State` that casts what it is given, where Equinox's refuses 16-bit and weak values."""
 
     def set(self, item: eqx.nn.StateIndex, value: Any) -> eqx.nn.State:
-        def cast(new: Any, old: Any) -> Any:
+        def cast(new: PyTree, old: PyTree) -> Any:
             return cast_like(new, old) if is_float(strong(new)) == is_float(old) else new
 
         old = self.get(item)
@@ -239,7 +247,7 @@ def _as(cls: Any, state: eqx.nn.State) -> eqx.nn.State:
     return cls.tree_unflatten(markers, values)
 
 
-def _without_state(out: Any) -> tuple[Any, eqx.nn.State | None]:
+def _without_state(out: PyTree) -> tuple[Any, eqx.nn.State | None]:
     """Split `(output, state)`, or `(output, other, ..., state)`, into outputs and state."""
     parts = out if type(out) is tuple else ()
     found = [part for part in parts if isinstance(part, eqx.nn.State)]
@@ -281,7 +289,7 @@ def _bind_axis_names(layers: list[Any]) -> Hashable:
     return _BATCH
 
 
-def _over_rows(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _over_rows(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
     """Call a layer with the rows standing for each axis that the module itself has not named."""
 
     def resolve(name: Hashable) -> Hashable:

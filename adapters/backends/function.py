@@ -8,10 +8,20 @@ from typing import Any
 import jax
 
 from adapters._core.batch import input_names
-from adapters._core.contract import Adapter, OutputStates
-from adapters._core.injection import MODULE_NAMES, Injector, name_of
+from adapters._core.contract import Adapter, Call, OutputStates, Weights
+from adapters._core.injection import MODULE_NAMES, Args, Injector, Kwargs, name_of
 from adapters._core.registry import factory_for, loaded_type, unknown_module
-from adapters._core.trees import as_key, cast_like, is_array, named_key, or_none, strong
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    States,
+    as_key,
+    cast_like,
+    is_array,
+    named_key,
+    or_none,
+    strong,
+)
 
 _NAMES = (*MODULE_NAMES, "params", "states")
 
@@ -19,13 +29,13 @@ _NAMES = (*MODULE_NAMES, "params", "states")
 class FunctionAdapter(Adapter):
     """`f(x)`, `f(params, x)`, or a function that returns `OutputStates`."""
 
-    def __init__(self, f: Callable[..., Any], params: Any = None, states: Any = None) -> None:
+    def __init__(self, f: Callable[..., Any], params: Params = None, states: States = None) -> None:
         self._f = f
         self._injector = Injector(f, f"function {name_of(f)!r}")
         self._params, self._states = jax.tree.map(strong, (params, states))
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             lacks_params = self._params is None and self._injector.requires("params")
             hint = (
                 f"{self._injector.label} asks for params, but none were given. Pass "
@@ -45,23 +55,21 @@ class FunctionAdapter(Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             out = self._call(params, states, training, rng, False, args, kwargs)
             return _outcome(self._injector.label, out, params, states)
 
         return call
 
-    def initial_weights(self) -> tuple[Any, Any] | None:
+    def initial_weights(self) -> Weights | None:
         makes_states = self._states is None and self._injector.asks("states")
         return None if self._params is None or makes_states else (self._params, self._states)
 
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs(_NAMES)
 
-    def _starting_from(self, params: Any, states: Any) -> Adapter:
+    def _starting_from(self, params: Params, states: States) -> Adapter:
         for name, given in (("params", params), ("states", states)):
             if given is not None and not self._injector.asks(name):
                 raise TypeError(
@@ -76,13 +84,13 @@ class FunctionAdapter(Adapter):
 
     def _call(
         self,
-        params: Any,
-        states: Any,
+        params: Params,
+        states: States,
         training: bool,
         rng: jax.Array,
         initializing: bool,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
     ) -> Any:
         offer = {"training": training, "rng": as_key(rng), "initializing": initializing}
         offer |= {"params": _copy(params), "states": _copy(states)}
@@ -109,8 +117,8 @@ class PairAdapter(Adapter):
         names, _ = input_names(self._init_injector.inputs())
         self._is_stax = bool(names) and "shape" in names[0]
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             if self._is_stax:
                 shapes = [jax.tree.map(jax.numpy.shape, x) for x in (*args, *kwargs.values())]
                 _, made = self._init(as_key(rng), shapes[0] if len(shapes) == 1 else shapes)
@@ -126,10 +134,8 @@ class PairAdapter(Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             key = named_key(rng, "apply")
             offer = {"training": training, "rng": key, "initializing": False}
             offer["states"] = _copy(states)
@@ -145,12 +151,12 @@ class PairAdapter(Adapter):
         return self._injector.inputs(_NAMES)
 
 
-def _copy(tree: Any) -> Any:
+def _copy(tree: PyTree) -> Any:
     """New containers, in case a function writes into its arguments."""
     return jax.tree.map(lambda leaf: leaf, tree)
 
 
-def _outcome(label: str, out: Any, params: Any, states: Any) -> OutputStates:
+def _outcome(label: str, out: PyTree, params: Params, states: States) -> OutputStates:
     if not isinstance(out, OutputStates):
         return OutputStates(out, params, states)
     before: Any = jax.tree.structure(states)

@@ -10,9 +10,18 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.added import collect
-from adapters._core.contract import Adapter, OutputStates
-from adapters._core.injection import Injector, name_of
-from adapters._core.trees import as_key, cast_like, named_key, or_none, strong
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
+from adapters._core.injection import Args, Injector, Kwargs, name_of
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    States,
+    as_key,
+    cast_like,
+    named_key,
+    or_none,
+    strong,
+)
 from adapters.backends._layers import Recorder, in_float32, is_mixed
 
 __all__ = ["HaikuAdapter"]
@@ -40,8 +49,8 @@ class HaikuAdapter(Adapter):
             )
         self._injector = Injector(f, f"Haiku function {name_of(f)!r}")
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             # In training mode, because only then does BatchNorm make its statistics.
             offer = {"training": True, "rng": named_key(rng, ""), "initializing": True}
             with collect():  # The call below reports the same losses and metrics.
@@ -53,16 +62,14 @@ class HaikuAdapter(Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def keep_precision(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def keep_precision(method: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
             is_norm = isinstance(context.module, hk.BatchNorm) and context.method_name == "__call__"
             if is_norm and is_mixed(params, states):
                 return in_float32(method, *args, **kwargs)
             return method(*args, **kwargs)
 
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             offer = {"training": training, "rng": named_key(rng, ""), "initializing": False}
             arguments = self._injector.bind(args, kwargs, offer)
             with hk.intercept_methods(keep_precision):
@@ -77,11 +84,11 @@ class HaikuAdapter(Adapter):
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs()
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             recorder = Recorder()
 
-            def record(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            def record(method: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
                 output = method(*args, **kwargs)
                 if context.method_name == "__call__":
                     recorder.record(context.module.module_name, output)
@@ -108,7 +115,7 @@ def _from_transformed(f: Any) -> hk.TransformedWithState:
     has_rng = "rng" in inspect.signature(f.apply).parameters
     signature = inspect.signature(getattr(f.init, "_original_fn", f.init))
 
-    def call(function: Any, own: list[Any], args: Any, kwargs: Any) -> Any:
+    def call(function: Any, own: list[Any], args: Args, kwargs: Kwargs) -> Any:
         if kwargs.keys() & {"params", "state", "rng"}:  # By name, Haiku would take these itself.
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()

@@ -13,11 +13,11 @@ from keras.src.backend.common import global_state
 
 from adapters._core import added
 from adapters._core.batch import input_names
-from adapters._core.contract import Adapter, OutputStates
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
 from adapters._core.errors import listing, suggestion, warn
-from adapters._core.injection import Injector
+from adapters._core.injection import Args, Injector, Kwargs
 from adapters._core.paths import join
-from adapters._core.trees import cast_like, named_key, strong
+from adapters._core.trees import Params, PyTree, States, cast_like, named_key, strong
 from adapters.backends._keras_graph import Copy, layer_paths, weight_paths
 from adapters.backends._layers import Recorder
 from adapters.backends._weights import Builds, Path, half_precision, matched, nested
@@ -47,23 +47,21 @@ class KerasAdapter(Adapter):
         if self._built:
             _warn_of_constraints(self._model)
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             params, states = _starting_weights(self._template(args, kwargs), rng)
             return self.apply(params, states, False, rng)(*args, **kwargs)._replace(states=states)
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             model = Copy(self._template(args, kwargs)).model
             return self._run(model, params, states, training, rng, args, kwargs)
 
         return call
 
-    def to_module(self, params: Any, states: Any) -> keras.Layer:
+    def to_module(self, params: Params, states: States) -> keras.Layer:
         def fill(template: keras.Layer) -> keras.Layer:
             copy = Copy(template)
             for variable, value in _assignments(copy.model, params, states):
@@ -76,7 +74,7 @@ class KerasAdapter(Adapter):
 
         return fill(self._model) if self._built else self._builds.fill(fill)
 
-    def initial_weights(self) -> tuple[Any, Any] | None:
+    def initial_weights(self) -> Weights | None:
         if not self._built:
             return None
         params, states = _split(self._model)
@@ -89,13 +87,13 @@ class KerasAdapter(Adapter):
             return _WHOLE
         return self._injector.inputs()
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             model = Copy(self._template(args, kwargs)).model
             recorder = Recorder()
 
             def recording(path: str, method: Callable[..., Any]) -> Callable[..., Any]:
-                def record(*args: Any, **kwargs: Any) -> Any:
+                def record(*args: PyTree, **kwargs: PyTree) -> Any:
                     output = method(*args, **kwargs)
                     recorder.record(path, output)
                     return output
@@ -112,12 +110,12 @@ class KerasAdapter(Adapter):
     def _run(
         self,
         model: keras.Layer,
-        params: Any,
-        states: Any,
+        params: Params,
+        states: States,
         training: bool,
         rng: jax.Array,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
     ) -> OutputStates:
         if dtype := half_precision(params, _split(model)[0], (args, kwargs)):
             _compute_in(model, dtype)
@@ -137,7 +135,7 @@ class KerasAdapter(Adapter):
         return OutputStates(preds, params, cast_like(nested(new), states))
 
     def _arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool, rng: Any, first: bool
+        self, args: Args, kwargs: Kwargs, training: bool, rng: Any, first: bool
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The inputs as Keras wants them: several in one argument, unless `call` names them."""
         signature = self._injector.inputs()
@@ -152,13 +150,13 @@ class KerasAdapter(Adapter):
         args, kwargs = self._injector.bind(args, kwargs, offer)
         return args, {"training": training, **kwargs}  # Keras hands it down to every layer.
 
-    def _template(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> keras.Layer:
+    def _template(self, args: Args, kwargs: Kwargs) -> keras.Layer:
         """The model, built for these inputs. Weights that the build adds have no value yet."""
         if self._built:
             return self._model
         return self._builds.get((args, kwargs), lambda: self._build(args, kwargs))
 
-    def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> keras.Layer:
+    def _build(self, args: Args, kwargs: Kwargs) -> keras.Layer:
         def symbolic(array: Any) -> keras.KerasTensor:
             # An exported function's batch size is a symbol, which Keras spells None.
             shape = [size if isinstance(size, int) else None for size in jnp.shape(array)]
@@ -237,7 +235,7 @@ def _split(model: keras.Layer) -> tuple[dict[Path, Any], dict[Path, Any]]:
     return params, states
 
 
-def _assignments(model: keras.Layer, params: Any, states: Any) -> list[tuple[Any, Any]]:
+def _assignments(model: keras.Layer, params: Params, states: States) -> list[tuple[Any, Any]]:
     return [
         (weights[path], value)
         for what, tree, weights in zip(
@@ -252,7 +250,7 @@ def _seed(rng: jax.Array, name: str) -> jax.Array:
     return jax.random.bits(named_key(rng, name), (2,), jnp.uint32)
 
 
-def _starting_weights(template: keras.Layer, rng: jax.Array) -> tuple[Any, Any]:
+def _starting_weights(template: keras.Layer, rng: jax.Array) -> Weights:
     copy = Copy(template)
     with jax.core.eval_context():
         generator = keras.random.SeedGenerator(0, name="init")

@@ -11,10 +11,19 @@ from flax import core, errors, traverse_util
 from flax import linen as nn
 
 from adapters._core.added import add_loss, collect, pass_on
-from adapters._core.contract import Adapter, OutputStates
-from adapters._core.injection import Injector, mode_value
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
+from adapters._core.injection import Args, Injector, Kwargs, mode_value
 from adapters._core.paths import join
-from adapters._core.trees import as_key, cast_like, named_key, or_none, strong
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    States,
+    as_key,
+    cast_like,
+    named_key,
+    or_none,
+    strong,
+)
 from adapters.backends._layers import Recorder, grew
 
 _NOT_STATE = ("params", "losses", "intermediates", "perturbations")
@@ -43,8 +52,8 @@ class LinenAdapter(Adapter):
             and isinstance(getattr(module, field.name), flag)
         ]
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             if (weights := self.initial_weights()) is not None:
                 return self.apply(*weights, False, rng)(*args, **kwargs)._replace(states=weights[1])
             # In training mode, so that layers which only training uses get their weights.
@@ -56,10 +65,8 @@ class LinenAdapter(Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             preds, changed = self._run(_merge(params, states), training, rng, args, kwargs)
             if states is None:
                 return OutputStates(preds, params, None)
@@ -70,11 +77,11 @@ class LinenAdapter(Adapter):
 
         return call
 
-    def to_module(self, params: Any, states: Any) -> nn.Module:
+    def to_module(self, params: Params, states: States) -> nn.Module:
         rngs = {"params": jax.random.key(0)}  # Streams that are not named fall back on this one.
         return self._in_mode(False).bind(_merge(params, states), rngs=rngs)
 
-    def initial_weights(self) -> tuple[Any, Any] | None:
+    def initial_weights(self) -> Weights | None:
         return _split(self._variables) if self._variables else None
 
     def input_signature(self) -> inspect.Signature:
@@ -83,11 +90,11 @@ class LinenAdapter(Adapter):
     def layer_path(self, state_path: str) -> str:
         return state_path.partition("/")[2]
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             recorder = Recorder()
 
-            def record(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            def record(method: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
                 output = method(*args, **kwargs)
                 if context.method_name == "__call__":
                     recorder.record(join(*context.module.path), output)
@@ -99,10 +106,12 @@ class LinenAdapter(Adapter):
 
         return call
 
-    def _at_start(self, params: Any, states: Any, rng: jax.Array, args: Any, kwargs: Any) -> Any:
+    def _at_start(
+        self, params: Params, states: States, rng: jax.Array, args: Args, kwargs: Kwargs
+    ) -> Any:
         """The states of an init in training mode, less what that call did to them."""
 
-        def run(variables: Any, training: bool) -> dict[tuple[str, ...], Any]:
+        def run(variables: PyTree, training: bool) -> dict[tuple[str, ...], Any]:
             with collect():  # The first call has reported its losses and metrics.
                 return _flat(self._run(variables, training, rng, args, kwargs)[1])
 
@@ -123,11 +132,11 @@ class LinenAdapter(Adapter):
 
     def _run(
         self,
-        variables: Any,
+        variables: PyTree,
         training: bool,
         rng: jax.Array,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
     ) -> tuple[Any, Any]:
         """The output and the variables after one call, which makes them if given None."""
         module, initializing = self._in_mode(training), variables is None
@@ -174,5 +183,5 @@ def _split(variables: Mapping[str, Any]) -> tuple[Any, Any]:
     return jax.tree.map(strong, weights)
 
 
-def _merge(params: Any, states: Any) -> dict[str, Any]:
+def _merge(params: Params, states: States) -> dict[str, Any]:
     return {**(states or {}), **({} if params is None else {"params": params})}

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 
 from adapters._core.added import collect
-from adapters._core.contract import Adapter, OutputStates
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
+from adapters._core.injection import Args, Kwargs
 from adapters._core.paths import join
-from adapters._core.trees import named_key
+from adapters._core.trees import Params, PyTree, States, named_key
 from adapters.backends._layers import Recorder
 from adapters.backends._weights import nested
 from adapters.nn._module import Module, call_injector
@@ -23,8 +24,8 @@ class ModuleAdapter(Adapter):
         self._module = module
         self._injector = call_injector(module)
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             # Each mode may use layers that the other does not.
             first = Run(None, None, True, rng, initializing=True)
             preds = self._call(first, rng, args, kwargs)
@@ -36,10 +37,8 @@ class ModuleAdapter(Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             run = Run(params, states, training, rng)
             preds = self._call(run, rng, args, kwargs)
             return OutputStates(preds, params, nested(run.states))
@@ -49,8 +48,8 @@ class ModuleAdapter(Adapter):
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs()
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             rng = jax.random.key(0)
             run, recorder = Run(params, states, False, rng), Recorder()
             run.record = recorder.record
@@ -59,7 +58,7 @@ class ModuleAdapter(Adapter):
 
         return call
 
-    def _call(self, run: Run, rng: jax.Array, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, run: Run, rng: jax.Array, args: Args, kwargs: Kwargs) -> Any:
         key = named_key(rng, "/")
         offer = {"training": run.training, "rng": key, "initializing": run.initializing}
         args, kwargs = self._injector.bind(args, kwargs, offer)

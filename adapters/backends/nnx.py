@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
-from adapters._core.contract import Adapter, OutputStates
-from adapters._core.injection import MODULE_NAMES, Injector, name_of
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
+from adapters._core.injection import MODULE_NAMES, Args, Injector, Kwargs, name_of
 from adapters._core.paths import join
-from adapters._core.trees import cast_like, is_array, named_key, strong
+from adapters._core.trees import Params, PyTree, States, cast_like, is_array, named_key, strong
 from adapters.backends._layers import (
     Recorder,
     batch_norm_in_float32,
@@ -48,8 +48,8 @@ class NNXAdapter(Adapter):
             trains = isinstance(variable, nnx.Param) and all(map(_inexact, leaves))
             (self._params if trains else self._states)[path] = jax.tree.map(strong, _get(variable))
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             params, states = self.initial_weights()
             module = self._build(params, states, False, rng)
             preds = self._call(module, False, rng, True, args, kwargs)
@@ -58,10 +58,8 @@ class NNXAdapter(Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             module = self._build(params, states, training, rng)
             if is_mixed(params, states):
                 for _, layer in _layers(module):
@@ -72,17 +70,17 @@ class NNXAdapter(Adapter):
 
         return call
 
-    def to_module(self, params: Any, states: Any) -> nnx.Module:
+    def to_module(self, params: Params, states: States) -> nnx.Module:
         return self._build(params, states, False, jax.random.key(0))
 
-    def initial_weights(self) -> tuple[Any, Any]:
+    def initial_weights(self) -> Weights:
         return _nested(self._params), _nested(self._states)
 
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs(_NAMES)
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             recorder, module = Recorder(), self.to_module(params, states)
             for path, layer in _layers(module):
                 if not _is_sequential(layer):
@@ -92,7 +90,7 @@ class NNXAdapter(Adapter):
 
         return call
 
-    def _build(self, params: Any, states: Any, training: bool, rng: jax.Array) -> nnx.Module:
+    def _build(self, params: Params, states: States, training: bool, rng: jax.Array) -> nnx.Module:
         """A new module that shares no variable with any other."""
         variables = {}
         for path, variable in self._variables.items():
@@ -119,13 +117,13 @@ class NNXAdapter(Adapter):
         training: bool,
         rng: jax.Array,
         initializing: bool,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
     ) -> Any:
         offer = {"training": training, "initializing": initializing}
         return _injected(module, self._injector, offer, rng)(*args, **kwargs)
 
-    def _carried(self, module: nnx.Module, states: Any) -> Any:
+    def _carried(self, module: nnx.Module, states: States) -> Any:
         """The states after a call, without whatever it sowed."""
         after = dict(nnx.to_flat_state(nnx.state(module)))
         for path, variable in after.items():
@@ -152,7 +150,7 @@ def _injected(layer: Any, injector: Injector, offer: dict[str, Any], rng: jax.Ar
             parts.append(_injected(part, own, offer, named_key(rng, str(index))) if asks else part)
         return nnx.Sequential(*parts)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: PyTree, **kwargs: PyTree) -> Any:
         keys = {"rng": named_key(rng, "")}
         if injector.asks("rngs"):
             keys["rngs"] = nnx.Rngs(named_key(rng, "/"))
@@ -183,7 +181,7 @@ def _inexact(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.asarray(leaf).dtype, jnp.inexact)
 
 
-def _at(tree: Any, path: Path) -> Any:
+def _at(tree: PyTree, path: Path) -> Any:
     for key in path:
         tree = tree[key]
     return tree

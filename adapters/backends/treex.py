@@ -11,11 +11,21 @@ import treex as tx
 from treex import contexts
 
 from adapters._core.added import add_loss, add_metric, collect
-from adapters._core.contract import Adapter, OutputStates
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
 from adapters._core.errors import listing
-from adapters._core.injection import Injector
+from adapters._core.injection import Args, Injector, Kwargs
 from adapters._core.paths import join
-from adapters._core.trees import as_key, cast_like, is_array, is_key, named_key, strong
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    States,
+    as_key,
+    cast_like,
+    is_array,
+    is_key,
+    named_key,
+    strong,
+)
 from adapters.backends._layers import Recorder
 from adapters.backends._weights import Builds, Path, half_precision, matched, nested
 
@@ -39,8 +49,8 @@ class TreexAdapter(Adapter):
         self._builds: Builds[tx.Module] = Builds()
         self._built = all(part.initialized for _, part in _modules(self._module))
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             weights = self.initial_weights()
             if weights is None:
                 module = self._initialized(rng, args, kwargs)
@@ -56,10 +66,8 @@ class TreexAdapter(Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
-        def call(*args: Any, **kwargs: Any) -> OutputStates:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             module = _filled(self._template(args, kwargs), params, states, training, rng)
             known = _read(module)["states"]
             preds = self._call(module, params, training, rng, args, kwargs)
@@ -77,13 +85,13 @@ class TreexAdapter(Adapter):
 
         return call
 
-    def to_module(self, params: Any, states: Any) -> tx.Module:
+    def to_module(self, params: Params, states: States) -> tx.Module:
         def fill(template: tx.Module) -> tx.Module:
             return _filled(template, params, states, False, jax.random.key(0))
 
         return fill(self._module) if self._built else self._builds.fill(fill)
 
-    def initial_weights(self) -> tuple[Any, Any] | None:
+    def initial_weights(self) -> Weights | None:
         if not self._built:
             return None
         weights = _read(self._module)
@@ -97,8 +105,8 @@ class TreexAdapter(Adapter):
         collections = ("batch_stats_", "cache_", "state_")
         return join(*("params_" if part in collections else part for part in state_path.split("/")))
 
-    def layer_outputs(self, params: Any, states: Any) -> Callable[..., dict[str, Any]]:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             rng = jax.random.key(0)
             module = _filled(self._template(args, kwargs), params, states, False, rng)
             calls = _Calls(module)
@@ -111,11 +119,11 @@ class TreexAdapter(Adapter):
     def _call(
         self,
         module: tx.Module,
-        params: Any,
+        params: Params,
         training: bool,
         rng: jax.Array,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
     ) -> Any:
         slots = _read(self._template(args, kwargs))["params"]
         if dtype := half_precision(params, slots, (args, kwargs)):
@@ -128,15 +136,13 @@ class TreexAdapter(Adapter):
         with tx.rng_key(named_key(rng, "/")):
             return module(*args, **kwargs)
 
-    def _initialized(
-        self, rng: jax.Array, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tx.Module:
+    def _initialized(self, rng: jax.Array, args: Args, kwargs: Kwargs) -> tx.Module:
         offer = {"training": True, "rng": named_key(rng, ""), "initializing": True}
         args, kwargs = self._injector.bind(args, kwargs, offer)
         with collect():
             return self._module.train().init(as_key(rng), tx.Inputs(*args, **kwargs))
 
-    def _template(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tx.Module:
+    def _template(self, args: Args, kwargs: Kwargs) -> tx.Module:
         """The module with all its fields and submodules, whatever values they hold."""
 
         def build() -> tx.Module:
@@ -235,7 +241,7 @@ def _emptied(module: tx.Module) -> tx.Module:
 
 
 def _filled(
-    template: tx.Module, params: Any, states: Any, training: bool, rng: jax.Array
+    template: tx.Module, params: Params, states: States, training: bool, rng: jax.Array
 ) -> tx.Module:
     module = template.train(training)
     slots = _read(module)

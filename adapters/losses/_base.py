@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from adapters._core.errors import check_number
+from adapters._core.trees import PyTree
 from adapters._scoring.measure import Measurable
 from adapters._scoring.scorer import Offer, Scorer, with_arrays
 from adapters._scoring.weighting import Masked, Weighted
@@ -41,7 +42,11 @@ class Loss(Measurable):
         self.weight = check_number("The weight of a loss", weight, -math.inf)
 
     def __call__(
-        self, y_true: Any = None, y_pred: Any = None, sample_weight: Any = None, **others: Any
+        self,
+        y_true: PyTree = None,
+        y_pred: PyTree = None,
+        sample_weight: PyTree = None,
+        **others: Any,
     ) -> jax.Array:
         """Return this term for one batch: its weighted mean, times `weight`.
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.paths import by_path, require_match
-from adapters._core.trees import widen
+from adapters._core.trees import Params, widen
 from adapters.losses._base import Loss
 
 
@@ -29,7 +29,7 @@ class _Penalty(Loss):
             raise TypeError(f"paths must be a glob or a list, such as '*/kernel', got {paths!r}.")
         self._patterns = patterns
 
-    def _chosen(self, params: Any) -> list[jax.Array]:
+    def _chosen(self, params: Params) -> list[jax.Array]:
         leaves = by_path(params)
         if self._patterns is not None:
             found = [require_match(self._label, glob, list(leaves)) for glob in self._patterns]
@@ -46,7 +46,7 @@ class L1(_Penalty):
         name: Its key in the logs.
     """
 
-    def call(self, params: Any) -> Any:
+    def call(self, params: Params) -> Any:
         # The slope of jnp.abs at 0 is 1, which would push a weight of 0 away.
         sizes = (jnp.where(leaf == 0, 0, jnp.abs(leaf)) for leaf in self._chosen(params))
         return sum(size.sum() for size in sizes)
@@ -61,5 +61,5 @@ class L2(_Penalty):
         name: Its key in the logs.
     """
 
-    def call(self, params: Any) -> Any:
+    def call(self, params: Params) -> Any:
         return sum((leaf * leaf.conj()).real.sum() for leaf in self._chosen(params))

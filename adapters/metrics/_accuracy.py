@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.errors import check_count, check_number
+from adapters._core.trees import PyTree
 from adapters._scoring.formulas import class_logits, crossentropy
 from adapters._scoring.label_kinds import Binary, Classes, Decisions, has_classes
 from adapters._scoring.sums import namespace
@@ -123,7 +124,7 @@ class Perplexity(BuiltInMean):
         self._label_kind = Classes(from_logits=from_logits, ignore_label=ignore_label)
         self._from_logits = from_logits
 
-    def result(self, sums: Any) -> Any:
+    def result(self, sums: PyTree) -> Any:
         return namespace(sums.total).exp(sums.mean())
 
     def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.errors import check_count
+from adapters._core.trees import PyTree
 from adapters._scoring.label_kinds import Binary, Decisions, has_classes
 from adapters._scoring.sums import namespace, ratio
 from adapters.metrics._counts import Counting
@@ -51,7 +52,7 @@ class AUC(Counting):
                 from_logits=from_logits, ignore_label=ignore_label, by_rank=False
             )
 
-    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> Any:
+    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: PyTree = None) -> Any:
         count = y_pred.shape[-1] if has_classes(y_pred) else 1
         if count > 1 and not self._multi_label:
             logits = _against_the_rest(y_pred if self._from_logits else _log(y_pred))
@@ -68,7 +69,7 @@ class AUC(Counting):
         )
         return cells.reshape(2, count, self._bins), (sample_weight * jnp.isnan(logits)).sum()
 
-    def result(self, sums: Any) -> Any:
+    def result(self, sums: PyTree) -> Any:
         cells, unranked = sums
         xp = namespace(cells)
         totals = cells.sum(-1, keepdims=True)

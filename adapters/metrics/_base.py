@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core.contract import Adapter, OutputStates
-from adapters._core.trees import PyTree, shapes_of
+from adapters._core.contract import Adapter, Call, OutputStates
+from adapters._core.trees import Params, PyTree, States, shapes_of
 from adapters._scoring.measure import Measurable
 from adapters._scoring.readings import Fold, Reading, Summed
 from adapters._scoring.scorer import Offer, Scorer, with_arrays
@@ -45,7 +45,7 @@ class Metric(Measurable, Adapter):
         if higher_is_better is not None:
             self.higher_is_better = higher_is_better
 
-    def init(self, rng: jax.Array) -> Callable[..., OutputStates]:
+    def init(self, rng: jax.Array) -> Call:
         def call(*labels_and_preds: Any, **offer: Any) -> OutputStates:
             reading = self._read(labels_and_preds, {"training": False, "rng": rng} | offer)
             start = reading.fold.start(shapes_of(reading.measured))
@@ -53,9 +53,7 @@ class Metric(Measurable, Adapter):
 
         return call
 
-    def apply(
-        self, params: Any, states: Any, training: bool, rng: jax.Array
-    ) -> Callable[..., OutputStates]:
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*labels_and_preds: Any, **offer: Any) -> OutputStates:
             reading = self._read(labels_and_preds, {"training": training, "rng": rng} | offer)
             total = reading.fold.merge(states, reading.measured)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.errors import check_choice
+from adapters._core.trees import PyTree
 from adapters._scoring.label_kinds import Binary, Decisions, has_classes
 from adapters._scoring.scorer import Offer, Scorer
 from adapters._scoring.sums import ratio
@@ -72,7 +73,7 @@ class _ByClass(_Deciding):
         self._label_kind = kind(from_logits=from_logits, ignore_label=ignore_label)
         self._average, self._multi_label = average, multi_label
 
-    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> _Counts:
+    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: PyTree = None) -> _Counts:
         if self._multi_label:
             true, predicted = y_true > 0.5, y_pred > self._cut
             count = y_pred.shape[-1] if has_classes(y_pred) and self._average != "micro" else 1
@@ -183,10 +184,10 @@ class ConfusionMatrix(_Deciding):
         super().__init__(threshold, from_logits, name)
         self._label_kind = Decisions(from_logits=from_logits, ignore_label=ignore_label)
 
-    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> jax.Array:
+    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: PyTree = None) -> jax.Array:
         true, predicted, count = self._classes(y_true, y_pred)
         cells = jax.ops.segment_sum(sample_weight.ravel(), true * count + predicted, count**2)
         return jnp.reshape(cells, (count, count))
 
-    def result(self, sums: Any) -> Any:
+    def result(self, sums: PyTree) -> Any:
         return sums

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import check_choice
-from adapters._core.trees import PyTree, as_float
+from adapters._core.trees import PyTree, Shapes, as_float
 from adapters._scoring import sums as running
 from adapters._scoring.formulas import cosine
 from adapters._scoring.label_kinds import LabelKind, has_classes
@@ -52,7 +52,7 @@ class RootMeanSquaredError(MeanSquaredError):
         name: Its key in the logs.
     """
 
-    def result(self, sums: Any) -> Any:
+    def result(self, sums: PyTree) -> Any:
         return sums.mean() ** 0.5
 
 
@@ -92,14 +92,14 @@ class R2Score(Counting):
         check_choice("class_aggregation", class_aggregation, choices)
         self._aggregation = class_aggregation
 
-    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: Any = None) -> Any:
+    def sums(self, y_true: jax.Array, y_pred: jax.Array, sample_weight: PyTree = None) -> Any:
         count = y_pred.shape[-1] if has_classes(y_pred) else 1
         y, p, w = (as_float(a).reshape(-1, count) for a in (y_true, y_pred, sample_weight))
         origin = jnp.take_along_axis(y, w.argmax(0, keepdims=True), axis=0)
         terms = jnp.stack([w, w * (y - origin), w * (y - origin) ** 2, w * (y - p) ** 2])
         return origin[0], jnp.where(w[None] != 0, terms, 0).sum(1)
 
-    def result(self, sums: Any) -> Any:
+    def result(self, sums: PyTree) -> Any:
         weight, first, second, error = sums
         xp = running.namespace(sums)
         variance = xp.maximum(second - first * running.ratio(first, weight), 0)
@@ -125,11 +125,11 @@ class _AroundOrigin(NamedTuple):
 
     result: Callable[[PyTree], PyTree]
 
-    def start(self, like: Any) -> Any:
+    def start(self, like: Shapes) -> Any:
         origin, sums = like
         return np.zeros(origin.shape, origin.dtype), running.zeros(sums)
 
-    def merge(self, total: Any, measured: Any) -> Any:
+    def merge(self, total: PyTree, measured: PyTree) -> Any:
         (origin, so_far), (own_origin, sums) = total, measured
         origin = jnp.where(running.read(so_far, sums)[0] > 0, origin, own_origin)
         weight, first, second, error = sums
@@ -138,5 +138,5 @@ class _AroundOrigin(NamedTuple):
         moved = jnp.stack([weight, first + shift * weight, second, error])
         return origin, running.add(so_far, moved)
 
-    def finish(self, total: Any, like: Any) -> Any:
+    def finish(self, total: PyTree, like: Shapes) -> Any:
         return self.result(running.read(total[1], like[1]))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.nn import initializers
 
 from adapters._core.errors import check_count
-from adapters._core.trees import is_array
+from adapters._core.trees import PyTree, is_array
 from adapters.nn._module import Module, label_of
 
 Initializer = Callable[..., Any]
@@ -158,7 +158,7 @@ class Sequential(Module):
                     "train. Join modules of different frameworks with adapters.chain."
                 )
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: PyTree, **kwargs: PyTree) -> Any:
         x = self.layers[0](*args, **kwargs)
         for layer in self.layers[1:]:
             x = layer(x)

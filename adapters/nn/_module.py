@@ -9,6 +9,7 @@ import jax
 
 from adapters._core.injection import Injector, name_of
 from adapters._core.paths import join, snake_case, unused_name
+from adapters._core.trees import PyTree
 from adapters.nn._run import Path, Run, current
 
 
@@ -31,7 +32,7 @@ class Module:
     name: str
     _origin: str
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: PyTree, **kwargs: PyTree) -> Self:
         # Set here, so that a subclass need not call super().__init__().
         self, caller = super().__new__(cls), sys._getframe(1)  # noqa: SLF001
         origin = f"{caller.f_code.co_filename}:{caller.f_lineno}"
@@ -42,7 +43,7 @@ class Module:
         if name is not None:
             self.name = _checked_name(name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> Any:
         run, path = self._locate()
         injector = call_injector(self)
         offer: dict[str, Any] = {"training": run.training, "initializing": run.initializing}

@@ -12,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state, set_current_trace, take_curr
 
 from adapters._core.errors import listing, suggestion
 from adapters._core.paths import join
-from adapters._core.trees import cast_like, named_key, strong
+from adapters._core.trees import Params, PyTree, States, cast_like, named_key, strong
 
 Path = tuple[str, ...]
 
@@ -34,7 +34,12 @@ class Run:
     generation = 0
 
     def __init__(
-        self, params: Any, states: Any, training: bool, rng: jax.Array, initializing: bool = False
+        self,
+        params: Params,
+        states: States,
+        training: bool,
+        rng: jax.Array,
+        initializing: bool = False,
     ) -> None:
         self.params, self.states = _flat(params), _flat(states)
         self.training, self.initializing = training, initializing
@@ -147,7 +152,7 @@ class Run:
                 )
 
 
-def _flat(tree: Any) -> dict[Path, Any]:
+def _flat(tree: PyTree) -> dict[Path, Any]:
     return {
         tuple(jax.tree_util.keystr((key,), simple=True) for key in keys): leaf
         for keys, leaf in jax.tree.flatten_with_path(tree)[0]

@@ -1,10 +1,11 @@
 """`Model`: the front that users see. It holds the arguments and their documentation."""
 
-import functools
 from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
+from jax.dtypes import canonicalize_dtype
 
 from adapters._core.batch import Batch
 from adapters._core.errors import check_choice, check_count
@@ -13,14 +14,13 @@ from adapters._core.registry import adapt
 from adapters._core.trees import Params, Preds, States, shapes_of
 from adapters._data.convert import convert
 from adapters._loops import on_batch
-from adapters._loops.fit import Fit
-from adapters._loops.fit_data import FitData
+from adapters._loops.fit import Fit, FitData
 from adapters._loops.inference import Inference
 from adapters._loops.schedule import Schedule
 from adapters._reports import inspection, summary
 from adapters._runtime.engine import Engine
+from adapters._runtime.live_state import StartingWeights
 from adapters._runtime.placement import OneDevice, OnMesh
-from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Settings
 from adapters._saves import whole_state
 from adapters._saves.export import export
@@ -29,9 +29,8 @@ from adapters._step.custom import make_steps
 from adapters._step.ema import Decay
 from adapters._step.freeze import FreezeSpec
 from adapters._step.trainer import Trainer
-from adapters._storage import LoadReport
 from adapters._storage.files import PathLike as Path
-from adapters._storage.importing import Rename
+from adapters._storage.importing import LoadReport, Rename
 from adapters.callbacks import History
 
 T = TypeVar("T")
@@ -92,23 +91,14 @@ class Model:
             steps_per_execution = check_count("steps_per_execution", steps_per_execution)
         if not callable(trainer):
             raise TypeError(f"trainer must be a Trainer class, not an instance. Got {trainer!r}.")
-        steps = functools.partial(
-            make_steps,
-            trainer,
-            loss=loss,
-            metrics=metrics,
-            optimizer=optimizer,
-            ema=ema,
-            accumulate_steps=accumulate_steps,
-            precision=precision,
-            remat=remat,
-            on_nonfinite=on_nonfinite,
-        )
+        options = {"accumulate_steps": accumulate_steps, "precision": precision, "remat": remat}
+        options |= {"loss": loss, "metrics": metrics, "optimizer": optimizer, "ema": ema}
+        options |= {"on_nonfinite": on_nonfinite, "freeze": _lasting(freeze), "use_ema": True}
         start = StartingWeights(adapt(module)).given(params, states)
         placement = OneDevice() if sharding is None else OnMesh(sharding)
         settings = Settings(placement, steps_per_execution, bool(run_eagerly))
         seed = check_count("seed", seed, 0)
-        self._engine = Engine(steps, start, settings, seed, freeze=_lasting(freeze), use_ema=True)
+        self._engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
         self.stop_training = False
         self.history: History | None = None
 
@@ -412,9 +402,7 @@ class Model:
     def _shapes(self, x: Any, y: Any) -> Batch:
         """The shapes of a batch, parts of which may be given as shapes already."""
         shapes = shapes_of(convert(Batch(x, y), self._engine.layout()))
-        return jax.tree.map(
-            lambda s: s.update(dtype=jax.dtypes.canonicalize_dtype(s.dtype)), shapes
-        )
+        return jax.tree.map(lambda s: s.update(dtype=canonicalize_dtype(s.dtype)), shapes)
 
 
 def _printed(report: T) -> T:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,9 +11,10 @@ import numpy as np
 
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import listing
-from adapters._core.paths import by_path, join
+from adapters._core.keys import is_key
+from adapters._core.paths import by_path, join, parts_of
 from adapters._core.registry import adapt
-from adapters._core.trees import Params, PyTree, States, is_array, is_float, is_key
+from adapters._core.trees import Params, PyTree, States, is_array, is_float
 
 __all__ = ["check_adapter"]
 
@@ -196,9 +197,7 @@ def _copy(tree: PyTree) -> Any:
 
 def _well_typed(what: str, out: PyTree) -> OutputStates:
     if not isinstance(out, OutputStates):
-        raise _Broken(
-            f"{what} gave {type(out).__name__}. Return OutputStates(preds, params, states)."
-        )
+        raise _Broken(f"{what} gave {type(out).__name__}, not OutputStates(preds, params, states).")
     for path, leaf in by_path({"params": out.params, "states": out.states}).items():
         if not is_array(leaf):
             raise _Broken(f"{what} gave {type(leaf).__name__} at {path!r}.")
@@ -247,22 +246,8 @@ def _contents(root: Any) -> dict[str, Any]:
                 found[path] = repr(obj)
         elif not (id(obj) in seen or isinstance(obj, type) or inspect.ismodule(obj)):
             seen[id(obj)] = obj
-            for name, part in _parts(obj):
+            for name, part in parts_of(obj):
                 visit(part, join(path, name), public and not str(name).startswith("_"))
 
     visit(root, "", True)
     return found
-
-
-def _parts(obj: Any) -> list[tuple[Any, Any]]:
-    if isinstance(obj, Mapping):
-        return list(obj.items())
-    if isinstance(obj, list | tuple):
-        return list(enumerate(obj))
-    slots = [
-        name
-        for cls in type(obj).__mro__
-        for name, member in vars(cls).items()
-        if inspect.ismemberdescriptor(member) and not name.startswith("__")
-    ]
-    return [*getattr(obj, "__dict__", {}).items(), *((s, getattr(obj, s, None)) for s in slots)]

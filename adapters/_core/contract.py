@@ -128,7 +128,6 @@ class Wrapper(Adapter):
 
     @property
     def stages(self) -> dict[str, Adapter]:
-        """The stages of a wrapped chain."""
         return self.inner.stages  # type: ignore[attr-defined]
 
 

@@ -45,7 +45,6 @@ def suggestion(name: Any, choices: Iterable[Any]) -> str:
 
 
 def check_choice(argument: str, value: Any, choices: Iterable[Any]) -> None:
-    """Raise unless `value` is one of `choices`."""
     choices = list(choices)
     if value not in choices:
         raise ValueError(

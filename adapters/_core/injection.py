@@ -5,9 +5,12 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
 
 from adapters._core.errors import listing, suggestion, warn
+from adapters._core.keys import named_key
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -28,16 +31,19 @@ _ALSO_DATA = ("key", "state")
 
 _P = inspect.Parameter
 _POSITIONAL = (_P.POSITIONAL_ONLY, _P.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
 
 MODULE_NAMES = ("training", "rng", "initializing")
 """What every module may ask for."""
 
 
+def without_partial(f: Any) -> Any:
+    return without_partial(f.func) if isinstance(f, functools.partial) else f
+
+
 def name_of(f: Any) -> str:
     """The name of a function, of the function inside a partial, or of an object's class."""
-    while isinstance(f, functools.partial):
-        f = f.func
-    return getattr(f, "__name__", type(f).__name__)
+    return getattr(without_partial(f), "__name__", type(without_partial(f)).__name__)
 
 
 def mode_value(name: str, training: bool) -> bool | None:
@@ -48,24 +54,16 @@ def mode_value(name: str, training: bool) -> bool | None:
 
 
 def _bound_keywords(f: Any) -> set[str]:
-    bound: set[str] = set()
-    while f is not None:
-        if isinstance(f, functools.partial):
-            bound |= f.keywords.keys()
-            f = f.func
-        else:
-            f = getattr(f, "__wrapped__", None)
-    return bound
+    if isinstance(f, functools.partial):
+        return f.keywords.keys() | _bound_keywords(f.func)
+    return _bound_keywords(f.__wrapped__) if hasattr(f, "__wrapped__") else set()
 
 
 class Injector:
     """One callable's signature, read once, and the rule that fills it.
 
-    Args:
-        f: The callable whose signature is read.
-        label: How errors refer to it, such as "loss 'huber'".
-        fill_kwargs: Whether `**kwargs` receives all that is on offer. Modules tend to pass
-            theirs on to layers that would refuse them, so they get only what they name.
+    Errors call it by `label`. Under `fill_kwargs`, `**kwargs` receives all that is on offer.
+    Modules tend to pass theirs on to layers that would refuse them, so they get what they name.
     """
 
     def __init__(self, f: Callable[..., Any], label: str, *, fill_kwargs: bool = False) -> None:
@@ -76,9 +74,7 @@ class Injector:
         self.label = label
         self._bound = _bound_keywords(f)
         self._parameters = [p for p in parameters if p.name not in self._bound]
-        self._named = {
-            p.name: p for p in self._parameters if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
-        }
+        self._named = {p.name: p for p in self._parameters if p.kind not in _VARIADIC}
         kinds = {p.kind for p in parameters}
         self._takes_args = _P.VAR_POSITIONAL in kinds
         self.takes_kwargs = _P.VAR_KEYWORD in kinds
@@ -95,18 +91,15 @@ class Injector:
 
     def requires(self, name: str) -> bool:
         """Whether the signature asks for `name` and gives it no default."""
-        return any(
-            self._source(own, (name,)) and p.default is p.empty for own, p in self._named.items()
-        )
+        required = (own for own, p in self._named.items() if p.default is p.empty)
+        return any(self._source(own, (name,)) for own in required)
 
     def inputs(self, offered: Collection[str] = MODULE_NAMES) -> inspect.Signature:
         """The signature that is left for data once the offered names are taken out."""
         left = [p for p in self._parameters if not self._source(p.name, offered)]
         return inspect.Signature(left)
 
-    def bind(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], offer: Mapping[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def bind(self, args: Args, kwargs: Kwargs, offer: Mapping[str, Any]) -> tuple[Args, Kwargs]:
         """Arguments for one call: all of `args` and `kwargs`, and what it asks of `offer`."""
         injected = {
             own: not offer[source] if own in _NEGATED and source != own else offer[source]
@@ -116,9 +109,8 @@ class Injector:
         positional = [own for own, p in self._named.items() if p.kind in _POSITIONAL]
         if not self._takes_args:
             surplus = len(args) - sum(own not in injected for own in positional)
-            yielding = sorted(
-                (own for own in positional if own in injected), key=lambda n: n not in _ALSO_DATA
-            )
+            yielding = [own for own in positional if own in injected]
+            yielding.sort(key=lambda own: own not in _ALSO_DATA)
             for own in yielding[: max(surplus, 0)]:
                 del injected[own]
 
@@ -133,11 +125,8 @@ class Injector:
             values = {name: offer[name] for name in offer if name not in used} | values
 
         # Whatever stands before a positional argument has to go by position as well.
-        by_position = set(slots[: len(args)]) | {
-            own
-            for own in values
-            if own in positional and self._named[own].kind is _P.POSITIONAL_ONLY
-        }
+        unnameable = {own for own, p in self._named.items() if p.kind is _P.POSITIONAL_ONLY}
+        by_position = set(slots[: len(args)]) | (unnameable & values.keys())
         rest = args[len(slots) :]
         count = max((positional.index(own) + 1 for own in by_position), default=0)
         leading = positional if rest else positional[:count]
@@ -170,17 +159,30 @@ class Injector:
             for p in unfilled:
                 close = difflib.get_close_matches(p.name, spellings, n=1, cutoff=0.9)
                 close = close if len(p.name) > 5 and close != [p.name] else []
-                if (
-                    "training" in offer
-                    and isinstance(p.default, bool)
-                    and _LIKE_A_MODE.search(p.name)
-                ):
+                is_flag = isinstance(p.default, bool) and _LIKE_A_MODE.search(p.name)
+                if is_flag and "training" in offer:
                     close = ["training"]
                 if close:
                     warn(
                         f"{self.label} takes {p.name!r}, which is not on offer and so keeps its "
                         f"default. Did you mean {close[0]!r}?"
                     )
+
+
+class Request(NamedTuple):
+    """One call of a module: its inputs, its mode and its key."""
+
+    args: Args
+    kwargs: Kwargs
+    training: bool
+    rng: jax.Array
+    initializing: bool = False
+
+    def bind(self, injector: Injector, **offer: Any) -> tuple[Args, Kwargs]:
+        """The module's arguments. `offer` adds to the `MODULE_NAMES`, or replaces their values."""
+        rng = offer["rng"] if "rng" in offer else named_key(self.rng, "")
+        usual = {"training": self.training, "rng": rng, "initializing": self.initializing}
+        return injector.bind(self.args, self.kwargs, usual | offer)
 
 
 def inject_dependencies(

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-_REARRANGING = (
-    *("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type"),
-)
+_RESHAPING = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim")
 
 
 def inner_jaxprs(equation: JaxprEqn) -> list[Jaxpr]:
@@ -33,7 +31,7 @@ def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
         inner = inner_jaxprs(equation)
         if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
             return last_operation(inner[0], inner[0].outvars[place])
-        if equation.primitive.name not in _REARRANGING:
+        if equation.primitive.name not in (*_RESHAPING, "convert_element_type"):
             return equation
         variable = equation.invars[0]
     return None

@@ -1,6 +1,7 @@
 """Names for the leaves of a pytree, and the globs that select them."""
 
 import fnmatch
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -32,6 +33,10 @@ def unused_name(name: str, taken: Iterable[str], separator: str = "_") -> str:
     return candidate
 
 
+def names_of(keys: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
 def by_path(tree: PyTree, prefix: str = "") -> dict[str, Any]:
     """The leaves of `tree`, in pytree order, keyed by path."""
     leaves: dict[str, Any] = {}
@@ -49,18 +54,24 @@ def map_by_path(f: Callable[[str, Any], Any], tree: PyTree, prefix: str = "") ->
 
 
 def replace_by_path(tree: PyTree, leaves: Mapping[str, Any], prefix: str = "") -> PyTree:
-    """`tree`, with the given leaves in place of its own."""
     return map_by_path(leaves.get, tree, prefix)
+
+
+def parts_of(obj: object) -> list[tuple[Any, Any]]:
+    """The items of a container or the attributes of another object, pytree or not, by name."""
+    if isinstance(obj, Mapping):
+        return list(obj.items())
+    if isinstance(obj, list | tuple | set):
+        return list(enumerate(obj))
+    members = (member for cls in type(obj).__mro__ for member in vars(cls).items())
+    slots = [n for n, m in members if inspect.ismemberdescriptor(m) and not n.startswith("__")]
+    return [*getattr(obj, "__dict__", {}).items(), *((s, getattr(obj, s, None)) for s in slots)]
 
 
 def matches(pattern: str, path: str) -> bool:
     """Whether a glob names this path or a layer above it. `*` also crosses `/`."""
     pattern = pattern.rstrip("/")
-    return (
-        path == pattern
-        or fnmatch.fnmatchcase(path, pattern)
-        or fnmatch.fnmatchcase(path, pattern + "/*")
-    )
+    return path == pattern or any(fnmatch.fnmatchcase(path, p) for p in (pattern, pattern + "/*"))
 
 
 def first_matches(argument: str, patterns: Sequence[str], paths: Sequence[str]) -> dict[str, str]:

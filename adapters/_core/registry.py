@@ -78,7 +78,6 @@ def factory_for(obj: Any) -> Callable[[Any], Adapter]:
 
 
 def unknown_module(obj: Any, detail: str = "") -> TypeError:
-    """The error for an object that no adapter serves."""
     kind = type(obj)
     return TypeError(
         f"No adapter knows objects of type {kind.__module__}.{kind.__qualname__}{detail}. "

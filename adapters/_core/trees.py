@@ -1,8 +1,8 @@
-"""Small operations on arrays, keys and pytrees of them."""
+"""Small operations on arrays and pytrees of them."""
 
 import dataclasses
 import math
-import zlib
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import listing
+from adapters._core.keys import is_key
 from adapters._core.paths import PyTree, by_path, replace_by_path
 
 Array: TypeAlias = jax.Array | np.ndarray
@@ -26,7 +27,6 @@ def static(**options: Any) -> Any:
 
 
 def is_array(value: Any) -> bool:
-    """Whether this is a NumPy or JAX array."""
     return isinstance(value, jax.Array | np.ndarray)
 
 
@@ -35,31 +35,11 @@ def is_float(array: Any) -> bool:
     return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def is_key(array: Any) -> bool:
-    """Whether an array holds typed random keys."""
-    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def as_key(rng: Any) -> jax.Array:
-    """A typed key from a typed or raw one."""
-    if is_key(rng):
-        return rng
-    if not is_array(rng):
-        raise TypeError(f"rng must be a JAX key, such as jax.random.key(0), got {rng!r}.")
-    return jax.random.wrap_key_data(rng)
-
-
-def named_key(rng: Any, name: str) -> jax.Array:
-    """The key of one named stream, which does not depend on what other streams exist."""
-    return jax.random.fold_in(as_key(rng), np.uint32(zlib.crc32(name.encode())))
-
-
 def strong(value: Any) -> jax.Array:
     """A JAX array that is not weakly typed: a weak one would retrace when it turns strong."""
     array = jnp.asarray(value)
-    return (
-        jax.lax.convert_element_type(array, array.dtype) if jax.typeof(array).weak_type else array
-    )
+    is_weak = jax.typeof(array).weak_type
+    return jax.lax.convert_element_type(array, array.dtype) if is_weak else array
 
 
 def or_none(tree: PyTree) -> Any:
@@ -68,7 +48,6 @@ def or_none(tree: PyTree) -> Any:
 
 
 def shapes_of(tree: PyTree) -> Any:
-    """The shape and dtype of each leaf."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
@@ -84,7 +63,6 @@ def as_float(values: PyTree) -> jax.Array:
 
 
 def cast_floats(tree: PyTree, dtype: Any) -> Any:
-    """Cast the floating-point leaves and leave the rest."""
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
@@ -112,25 +90,29 @@ def select(condition: Any, new: PyTree, old: PyTree) -> Any:
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    """Whether no leaf holds a NaN or an infinity."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]
     return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], dtype=bool).all()
 
 
-def conform(what: str, given: Any, template: PyTree) -> Any:
+def conform(what: str, given: Any, template: PyTree) -> PyTree:
     """Put the leaves of `given` in the structure of `template`, checking each path and shape."""
-    new, old = by_path(given), by_path(template)
-    if new.keys() != old.keys():
+    require_fit(what, by_path(given), by_path(template))
+    return replace_by_path(template, {path: strong(leaf) for path, leaf in by_path(given).items()})
+
+
+def require_fit(what: str, given: Mapping[str, Any], needed: Mapping[str, Shapes]) -> None:
+    """Raise unless the given "params" or "states" have the needed paths and shapes."""
+    if given.keys() != needed.keys():
         raise ValueError(
             f"The given {what} do not fit the module. "
-            f"Missing: {listing(path for path in old if path not in new)}. "
-            f"Unexpected: {listing(path for path in new if path not in old)}. "
+            f"Missing: {listing(path for path in needed if path not in given)}. "
+            f"Unexpected: {listing(path for path in given if path not in needed)}. "
             f"Pass a pytree with the paths of model.{what}."
         )
-    for path, leaf in new.items():
-        if np.shape(leaf) != old[path].shape:
+    for path, leaf in given.items():
+        if np.shape(leaf) != tuple(needed[path].shape):
             raise ValueError(
-                f"The given {what} have shape {np.shape(leaf)} at {path!r}, "
-                f"but the module needs {old[path].shape}."
+                f"The given {what} have shape {np.shape(leaf)} at {path!r}, but the module needs "
+                f"{tuple(needed[path].shape)}. Pass {what} that fit it, and inputs of the size "
+                "that it was built with."
             )
-    return replace_by_path(template, {path: strong(leaf) for path, leaf in new.items()})

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import jax
@@ -11,16 +11,15 @@ import numpy as np
 from adapters._core.batch import Batch, count_rows
 from adapters._core.trees import nbytes
 from adapters._data.convert import narrow
-from adapters._data.sample_weights import ClassWeights, check_weights, with_class_weight
+from adapters._data.sample_weights import check_weights, with_class_weight
 from adapters._data.shuffle import Order
-from adapters._data.source import Block, Check, Position, Source, capacity, pad
+from adapters._data.source import Block, Check, Options, Position, Source, capacity, pad
 
 _SLICE_ROWS = 2**16
 _SAMPLED_ROWS = 64
 
 
 def take(batch: Batch, rows: Any) -> Batch:
-    """These rows of every array."""
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
 
@@ -36,22 +35,12 @@ class ArraySource(Source):
 
     steps: int
 
-    def __init__(
-        self,
-        data: Batch,
-        batch_size: int,
-        *,
-        shuffle_seed: Callable[[], Sequence[int]] | None = None,
-        drop_remainder: bool = False,
-        class_weight: ClassWeights | None = None,
-        may_reside: bool = True,
-        repeats: bool = False,
-    ) -> None:
+    def __init__(self, data: Batch, batch_size: int, options: Options) -> None:
         leaves = jax.tree.leaves(data)
         self.rows = count_rows(data)
         if self.rows == 0:
             raise ValueError("The data is empty: x has 0 rows. Pass at least one.")
-        if drop_remainder and self.rows < batch_size:
+        if options.drop_remainder and self.rows < batch_size:
             raise ValueError(
                 f"drop_remainder=True leaves no data: there are {self.rows} rows, and "
                 f"batch_size is {batch_size}. Lower batch_size, or keep the remainder."
@@ -59,8 +48,8 @@ class ArraySource(Source):
         check_weights(data.sample_weight)
         self._batch_size = min(batch_size, self.rows)
         self._full_steps, remainder = divmod(self.rows, self._batch_size)
-        self.steps = self._full_steps + bool(remainder and not drop_remainder)
-        self._shuffle_seed, self._class_weight, self._repeats = shuffle_seed, class_weight, repeats
+        self.steps = self._full_steps + bool(remainder and not options.drop_remainder)
+        self._options, self._class_weight = options, options.class_weight
         self._offset = self._pass_step = 0
         self._seed: Sequence[int] = ()
         self._shuffled: tuple[int, Order] | None = None
@@ -68,8 +57,8 @@ class ArraySource(Source):
         on_host = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
         mapped = any(isinstance(leaf, np.memmap) for leaf in on_host)
         self._resident: Batch | None = None
-        if may_reside and not mapped and nbytes(on_host) <= _device_budget():
-            self._data = narrow(with_class_weight(data, class_weight))
+        if options.may_reside and not mapped and nbytes(on_host) <= _device_budget():
+            self._data = narrow(with_class_weight(data, self._class_weight))
             self._class_weight = None
             self._resident = jax.device_put(self._data)
             self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
@@ -79,7 +68,7 @@ class ArraySource(Source):
             # Powers of four: few enough sizes to compile, however many lengths of data arrive.
             self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
         # Rows in memory and in order are mere views, which no thread would make sooner.
-        laborious = mapped or shuffle_seed is not None
+        laborious = mapped or options.shuffle_seed is not None
         self.prefetched = self._resident is None and laborious and self._full_steps > self._capacity
 
     def first(self) -> Batch:
@@ -88,7 +77,7 @@ class ArraySource(Source):
     def blocks(self, limit: int | None, step: int, most_ahead: int) -> Generator[Block, None, None]:
         left = self.steps - self._offset
         if limit is not None:
-            left = limit if self._repeats else min(limit, left)
+            left = limit if self._options.repeats else min(limit, left)
         while left:
             if self._offset in (0, self.steps):
                 self._offset, self._pass_step = 0, step
@@ -106,14 +95,11 @@ class ArraySource(Source):
     def check_with(self, check: Check) -> None:
         labels = jax.tree.map(np.asarray, self._data._replace(x=None))  # `first` saw the inputs.
         for start in range(0, self.rows, _SLICE_ROWS):
-            check(
-                with_class_weight(
-                    take(labels, slice(start, start + _SLICE_ROWS)), self._class_weight
-                )
-            )
+            part = take(labels, slice(start, start + _SLICE_ROWS))
+            check(with_class_weight(part, self._class_weight))
 
     @functools.cached_property
-    def fingerprint(self) -> int:
+    def fingerprint(self) -> int:  # type: ignore[override]
         spread = take(self._data, slice(None, None, 1 + self.rows // _SAMPLED_ROWS))
         return zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(spread)))
 
@@ -136,10 +122,10 @@ class ArraySource(Source):
         self._offset = 0
 
     def _order(self, step: int) -> Order | None:
-        if self._shuffle_seed is None:
+        if self._options.shuffle_seed is None:
             return None
         if self._shuffled is None or self._shuffled[0] != step:
-            self._seed = self._seed or self._shuffle_seed()
+            self._seed = self._seed or self._options.shuffle_seed()
             self._shuffled = step, Order(self.rows, [*self._seed, step])
         return self._shuffled[1]
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.errors import listing
+from adapters._core.keys import is_key
 from adapters._core.paths import by_path, join, map_by_path
-from adapters._core.trees import is_key
 
 _NARROW = frozenset(map(np.dtype, ("float32", "int32", "uint8", "bool")))
 
@@ -101,9 +101,7 @@ def _array(path: str, value: Any) -> Any:
             raise TypeError(f"{path} holds typed keys. Pass jax.random.key_data({path}) instead.")
         return value
     if hasattr(value, "toarray"):
-        raise TypeError(
-            f"{path} is a sparse matrix. Pass {path}.toarray(), or yield dense batches."
-        )
+        raise TypeError(f"{path} is a sparse matrix. Pass {path}.toarray(), or dense batches.")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{path} has masked values. Fill them, and give them sample_weight 0.")
     if hasattr(value, "detach"):
@@ -164,7 +162,6 @@ def narrow(batch: Batch) -> Batch:
 
 
 def narrow_array(path: str, array: Any) -> Any:
-    """`narrow` for one array."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype == array.dtype:
         return array

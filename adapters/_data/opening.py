@@ -1,7 +1,7 @@
 """Telling arrays from streams, and opening either."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,7 @@ from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.errors import check_count
 from adapters._data.arrays import ArraySource, take
 from adapters._data.convert import Layout, convert, holds_values, is_array_like, is_frame
-from adapters._data.sample_weights import ClassWeights
-from adapters._data.source import Source
+from adapters._data.source import Options, Source
 from adapters._data.streams import StreamSource
 
 DEFAULT_BATCH_SIZE = 32
@@ -58,49 +57,18 @@ def split(data: Any, fraction: float) -> tuple[Batch, Batch]:
     return take(data, slice(kept)), take(data, slice(kept, None))
 
 
-def open_source(
-    data: Any,
-    layout: Layout,
-    *,
-    batch_size: int | None = None,
-    processes: int = 1,
-    may_reside: bool = True,
-    inputs_only: bool = False,
-    shuffle_seed: Callable[[], Sequence[int]] | None = None,
-    drop_remainder: bool = False,
-    class_weight: ClassWeights | None = None,
-    repeats: bool = False,
-    tracks_state: bool = False,
-) -> Source:
-    """A source for what `read` gave.
-
-    `batch_size` counts the rows of all processes together. A source that `repeats` goes on into a
-    new pass when a limit asks for more. `tracks_state` puts an iterator's state in each position.
-    """
-    size = DEFAULT_BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
+def open_source(data: Any, layout: Layout, options: Options) -> Source:
+    """A source for what `read` gave."""
+    size, processes = options.batch_size, options.processes
+    size = DEFAULT_BATCH_SIZE if size is None else check_count("batch_size", size)
     if not isinstance(data, Batch):
-        return StreamSource(
-            data,
-            layout,
-            class_weight=class_weight,
-            inputs_only=inputs_only,
-            repeats=repeats,
-            tracks_state=tracks_state,
-        )
+        return StreamSource(data, layout, options)
     if size % processes:
         raise ValueError(
             f"batch_size={size} cannot be shared equally by {processes} processes. "
             f"Pass a multiple of {processes}."
         )
-    return ArraySource(
-        data,
-        size // processes,
-        shuffle_seed=shuffle_seed,
-        drop_remainder=drop_remainder,
-        class_weight=class_weight,
-        may_reside=may_reside,
-        repeats=repeats,
-    )
+    return ArraySource(data, size // processes, options)
 
 
 class _Batches(list[Any]):
@@ -108,12 +76,7 @@ class _Batches(list[Any]):
 
 
 def _is_stream(x: Any) -> bool:
-    if (
-        isinstance(x, np.ndarray | str | bytes)
-        or is_array_like(x)
-        or is_frame(x)
-        or holds_values(x)
-    ):
+    if isinstance(x, str | bytes) or is_array_like(x) or is_frame(x) or holds_values(x):
         return False
     if isinstance(x, Mapping) or not jax.tree_util.all_leaves([x]):
         return False
@@ -124,9 +87,8 @@ def _lists_rows_of(part: Any, x: Any) -> bool:
     """Whether `part` is a list with one array for each row of `x`, not one for each output."""
     if not isinstance(part, list) or holds_values(part) or not is_array_like(x):
         return False
-    return len(part) == len(x) and all(
-        is_array_like(row) and np.shape(row)[:1] != (len(x),) for row in part
-    )
+    are_rows = (is_array_like(row) and np.shape(row)[:1] != (len(x),) for row in part)
+    return len(part) == len(x) and all(are_rows)
 
 
 def _read_list(x: list[Any], y: Any, layout: Layout) -> Any:

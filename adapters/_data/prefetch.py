@@ -1,6 +1,5 @@
 """Reading ahead on a thread."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -54,7 +53,6 @@ def prefetch(items: Iterator[T], hurried: Callable[[], bool]) -> Generator[T | N
         raise
     finally:
         closed.set()
-        with contextlib.suppress(queue.Empty):
-            while True:
-                ready.get_nowait()  # Make room for the thread's last item.
+        while not ready.empty():
+            ready.get_nowait()  # Make room for the thread's last item.
         thread.join(_POLL_SECONDS if interrupted or hurried() else _JOIN_SECONDS)

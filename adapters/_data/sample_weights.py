@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from adapters._core.batch import Batch
+from adapters._core.errors import check_number
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, is_array
 
@@ -28,24 +29,17 @@ def check_weights(sample_weight: PyTree) -> None:
 class ClassWeights:
     """Multiplies each label's class weight into the sample weights. Other classes weigh 1.
 
-    Args:
-        by_class: The weights.
-        output_rank: How many axes the module's output has. Values alone cannot tell one-hot rows
-            from sequences of 0 and 1.
+    `output_rank` gives the number of axes of the module's output, since values alone cannot tell
+    one-hot rows from sequences of 0 and 1.
     """
 
     def __init__(self, by_class: Any, output_rank: Callable[[Batch], int | None]) -> None:
         if not isinstance(by_class, Mapping):
-            raise TypeError(
-                f"class_weight must be a dict like {{0: 1.0, 1: 5.0}}, got {by_class!r}."
-            )
+            raise TypeError(f"class_weight must be a dict like {{0: 1, 1: 5}}, got {by_class!r}.")
         for label, weight in by_class.items():
             if not isinstance(label, numbers.Real | np.bool_) or float(label) % 1:
                 raise ValueError(f"The keys of class_weight must be class numbers, got {label!r}.")
-            if not 0 <= weight < np.inf:
-                raise ValueError(
-                    f"class_weight[{label}] must be finite, not negative: got {weight}."
-                )
+            check_number(f"class_weight[{label}]", weight)
         self._by_class, self._output_rank = by_class, output_rank
         self._one_hot: bool | None = None
 
@@ -81,5 +75,4 @@ class ClassWeights:
 
 
 def with_class_weight(batch: Batch, class_weight: ClassWeights | None) -> Batch:
-    """The batch under class weights, if there are any."""
     return batch if class_weight is None else class_weight(batch)

@@ -19,7 +19,6 @@ class Order:
             self._keys = random.integers(2**63, size=_ROUNDS, dtype=np.uint64)
 
     def slice(self, start: int, stop: int) -> np.ndarray:
-        """The rows at these positions."""
         if self._whole is not None:
             return self._whole[start:stop]
         rows = self._scramble(np.arange(start, stop, dtype=np.uint64))

@@ -1,13 +1,15 @@
 """What the training loop asks of data."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from adapters._core.batch import Batch
+from adapters._data.sample_weights import ClassWeights
 
 Position = dict[str, Any]
 """A place in the data that JSON can hold. Its "offset" counts batches into the current pass."""
@@ -26,10 +28,8 @@ class Block(NamedTuple):
     picks: np.ndarray | None
     steps: int
     position: Position
-    unchecked: Batch | None = None
-    """The labels and weights of all its rows, if no check has seen them yet."""
-    own_rows: slice | None = None
-    """With several processes, the rows of each batch that this one gave."""
+    unchecked: Batch | None = None  # Its labels and weights, if no check has seen them yet.
+    own_rows: slice | None = None  # The rows of each batch that this process gave, of several.
 
     @property
     def rows(self) -> int:
@@ -37,7 +37,6 @@ class Block(NamedTuple):
         return (jax.tree.leaves(self.data)[0] if self.picks is None else self.picks).shape[1]
 
     def batch(self, step: int) -> Batch:
-        """One of the batches."""
         where = step if self.picks is None else self.picks[step]
         return jax.tree.map(lambda leaf: leaf[where], self.data)
 
@@ -46,30 +45,32 @@ class Block(NamedTuple):
         return self.position | {"offset": self.position["offset"] + steps}
 
 
+class Options(NamedTuple):
+    """How data is read. Arrays and streams each take the options that apply to them."""
+
+    batch_size: int | None = None  # The rows of all `processes` together.
+    processes: int = 1
+    shuffle_seed: Callable[[], Sequence[int]] | None = None
+    drop_remainder: bool = False
+    class_weight: ClassWeights | None = None
+    may_reside: bool = True  # Whether arrays may stay on the device.
+    inputs_only: bool = False
+    repeats: bool = False  # Whether to go on into a new pass when a limit asks for more.
+    tracks_state: bool = False  # Whether each position holds the iterator's own state.
+
+
 class Source(ABC):
     """Data that can be read an epoch at a time, and picked up again at a saved position."""
 
-    steps: int | None
-    """Batches in one pass, if known."""
+    steps: int | None  # The batches in one pass, if known.
+    prefetched: bool  # Whether making blocks is enough work for a thread of its own.
+    one_shot = False  # Whether the data can be read only once.
+    fingerprint: int | None = None  # A checksum of rows from all over the data, if at hand.
 
-    prefetched: bool
-    """Whether making blocks is enough work for a thread of its own."""
-
-    one_shot = False
-    """Whether the data can be read only once."""
-
-    _sample: Batch | None = None
-
-    @property
-    def fingerprint(self) -> int | None:
-        """A checksum of some rows from all over the data, if they are at hand."""
-        return None
-
-    @property
+    @functools.cached_property
     def sample(self) -> Batch:
         """The first batch that was at hand. A process that has run out still needs its shapes."""
-        self._sample = self._sample or self.first()
-        return self._sample
+        return self.first()
 
     @abstractmethod
     def first(self) -> Batch:

@@ -13,8 +13,8 @@ from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.errors import warn
 from adapters._core.trees import nbytes
 from adapters._data.convert import Layout, convert, narrow
-from adapters._data.sample_weights import ClassWeights, check_weights, with_class_weight
-from adapters._data.source import Block, Check, Position, Source, capacity
+from adapters._data.sample_weights import check_weights, with_class_weight
+from adapters._data.source import Block, Check, Options, Position, Source, capacity
 
 _FILL_SECONDS = 0.05
 """A slow stream hands over a block that is not full, rather than keep the device waiting."""
@@ -28,19 +28,8 @@ class StreamSource(Source):
 
     prefetched = True
 
-    def __init__(
-        self,
-        data: Any,
-        layout: Layout,
-        *,
-        class_weight: ClassWeights | None = None,
-        inputs_only: bool = False,
-        repeats: bool = False,
-        tracks_state: bool = False,
-    ) -> None:
-        self._repeats, self._tracks_state = repeats, tracks_state
-        self._data, self._layout = data, layout
-        self._class_weight, self._inputs_only = class_weight, inputs_only
+    def __init__(self, data: Any, layout: Layout, options: Options) -> None:
+        self._data, self._layout, self._options = data, layout, options
         self.one_shot = isinstance(data, Iterator)
         self.steps = _length(data)
         self._had_rows = False
@@ -72,7 +61,7 @@ class StreamSource(Source):
                 position = self.position() if stack is None else None
                 batch = self._ahead.pop() if self._ahead else next(self._iterator, _END)
                 if batch is _END:
-                    missing = limit - count if limit is not None and self._repeats else 0
+                    missing = limit - count if limit is not None and self._options.repeats else 0
                     self._end_pass(missing)
                     if not missing:
                         break
@@ -155,7 +144,8 @@ class StreamSource(Source):
         self._passes, self._offset, self._had_rows = self._passes + 1, 0, False
 
     def _open(self) -> None:
-        data = self._data() if is_factory(self._data) else self._data
+        data = self._data
+        data = data() if callable(data) and not hasattr(data, "__iter__") else data
         if hasattr(data, "as_numpy_iterator"):
             data = data.as_numpy_iterator()
         elif hasattr(data, "__getitem__") and not hasattr(data, "__iter__"):
@@ -169,7 +159,7 @@ class StreamSource(Source):
         self._start_state = self._own_state()
 
     def _own_state(self) -> Position:
-        if not (self._tracks_state and hasattr(self._iterator, "get_state")):
+        if not (self._options.tracks_state and hasattr(self._iterator, "get_state")):
             return {}
         state = self._iterator.get_state()
         encoded = isinstance(state, bytes)
@@ -201,7 +191,7 @@ class StreamSource(Source):
 
     def _convert(self, raw: Any) -> Batch:
         batch = as_batch(raw)
-        return convert(Batch(batch.x) if self._inputs_only else batch, self._layout)
+        return convert(Batch(batch.x) if self._options.inputs_only else batch, self._layout)
 
     def _flatten(self, raw: Any) -> tuple[list[Any] | None, Any]:
         """A batch's arrays, or None if it has no rows, and what makes it stack with others."""
@@ -220,12 +210,12 @@ class StreamSource(Source):
 
     def _prepare(self, batch: Batch) -> Batch:
         check_weights(batch.sample_weight)
-        return narrow(with_class_weight(batch, self._class_weight))
+        return narrow(with_class_weight(batch, self._options.class_weight))
 
     def _finish(self, stack: "_Stack") -> Block:
         """Convert a block's rows all at once, which costs a step next to nothing."""
         length, rows = stack.buffers[0].shape[:2]
-        for buffer in stack.buffers if self._class_weight else ():
+        for buffer in stack.buffers if self._options.class_weight else ():
             buffer[stack.steps :] = buffer[0]  # Zeros would not pass for one-hot labels.
         merged = [buffer.reshape(length * rows, *buffer.shape[2:]) for buffer in stack.buffers]
         batch = self._prepare(jax.tree.unflatten(stack.kind[0], merged))
@@ -248,11 +238,6 @@ class _Stack:
             buffer[self.steps] = leaf
         self.steps += 1
         return self.steps == len(self.buffers[0]) or time.monotonic() > self._deadline
-
-
-def is_factory(data: Any) -> bool:
-    """Whether this is a function that returns a stream."""
-    return callable(data) and not hasattr(data, "__iter__")
 
 
 def _length(data: Any) -> int | None:

@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 
-from adapters import _storage
 from adapters._data.convert import Columns
 from adapters._data.source import Position
 from adapters._loops.collectors import SavedTotals
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
 from adapters._saves import whole_state
+from adapters._storage.checkpoints import CheckpointFolder
+from adapters._storage.packing import pack, unpack
+from adapters._storage.reading import Saved
 
 
 @dataclasses.dataclass
@@ -34,7 +36,7 @@ class Checkpoints:
     """The checkpoints of one run. Enter `folder` to write or read them."""
 
     def __init__(self, directory: str | os.PathLike[str], engine: Engine) -> None:
-        self.folder, self._engine = _storage.CheckpointFolder(directory), engine
+        self.folder, self._engine = CheckpointFolder(directory), engine
 
     def columns(self) -> Columns:
         """The order in which the saved run reads data frames; needed before the data is."""
@@ -57,23 +59,20 @@ class Checkpoints:
             "callbacks": at.callbacks,
             "stopped_within": at.stopped_within,
         }
-        run, more = _storage.pack(fields, "run")
+        run, more = pack(fields, "run")
         arrays, meta = whole_state.snapshot(engine, engine.state.lend())
         infinite = {start + path for path in engine.state.born_infinite for start in ("", "ema_")}
-        self.folder.write(
-            arrays | more, meta | {"run": run, "identity": self._identity()}, infinite
-        )
+        meta |= {"run": run, "identity": self._identity()}
+        self.folder.write(arrays | more, meta, infinite)
 
-    def read(self, saved: _storage.Saved) -> tuple[Bookmark, SavedTotals]:
+    def read(self, saved: Saved) -> tuple[Bookmark, SavedTotals]:
         """Where a checkpoint stands, once it is known to belong to this model."""
         theirs, peers = saved.meta.get("identity", {}), self._engine.peers
         for key, ours in self._identity().items():
-            if theirs.get(key) != ours:
-                raise self._refusal(
-                    f"its {key} is {theirs.get(key)!r}, and this one's is {ours!r}."
-                )
+            if (other := theirs.get(key)) != ours:
+                raise self._refusal(f"its {key} is {other!r}, and this one's is {ours!r}.")
         # A callback's copy of the weights lies like the weights.
-        placement = self._engine.settings.placement
+        placement = self._engine.placement
         with self._engine.state.borrowed() as state:
             leaves = jax.tree.leaves(shapes_in_place(state, placement))
         like = {leaf.shape: leaf.sharding for leaf in reversed(leaves)}
@@ -82,7 +81,7 @@ class Checkpoints:
             for name, array in saved.shapes.items()
             if name.startswith("run/")
         }
-        run = _storage.unpack(saved.meta["run"], saved.read(wanted))
+        run = {"begun": False, "fingerprint": None} | unpack(saved.meta["run"], saved.read(wanted))
         processes = len(run["position"])
         if run["done"] and processes != peers.count:
             raise ValueError(
@@ -103,8 +102,7 @@ class Checkpoints:
         )
         return at, SavedTotals(run["done"], run["keys"], run["totals"])
 
-    def restore(self, saved: _storage.Saved) -> None:
-        """Replace the model's state with a checkpoint's."""
+    def restore(self, saved: Saved) -> None:
         try:
             whole_state.restore(self._engine, saved)
         except ValueError as error:

@@ -60,20 +60,17 @@ class Totals:
                 raise data_checks.not_finite(state, block, number - block_start, number)
 
     def logs(self) -> Logs:
-        """The figures so far."""
         self.settle()
         return {} if self._first is None else self._first.tally.read(self._carry.totals, self.done)
 
     batch_logs = logs
 
     def saved(self) -> SavedTotals:
-        """What a checkpoint keeps."""
         self.settle()
         sums = [np.array(leaf) for leaf in jax.tree.leaves(self._carry.totals)]
         return SavedTotals(self.done, self._first.tally.keys if self._first else [], sums)
 
     def resume(self, program: TrainProgram, saved: SavedTotals) -> None:
-        """Go on from a checkpoint."""
         leaves, structure = jax.tree.flatten(program.start.totals)
         same_shapes = [a.shape for a in leaves] == [a.shape for a in saved.sums]
         if saved.keys != program.tally.keys or not same_shapes:
@@ -82,9 +79,7 @@ class Totals:
                 f"but this run logs {listing(program.tally.keys)}. "
                 "Resume with the same losses and metrics."
             )
-        totals = self._engine.settings.placement.replicate(
-            jax.tree.unflatten(structure, saved.sums)
-        )
+        totals = jax.tree.unflatten(structure, self._engine.placement.replicate(saved.sums))
         self._first, self.done = program, saved.done
         self._carry = program.start._replace(totals=totals)
 

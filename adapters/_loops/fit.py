@@ -1,17 +1,19 @@
-"""The loop of `fit`: advance, fire what is due, and repeat."""
+"""The loop of `fit`: open the data, then advance, fire what is due, and repeat."""
 
 import contextlib
 import dataclasses
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from adapters._core.errors import NonFiniteError, warn
 from adapters._core.peers import is_first_process
-from adapters._data.source import Position
+from adapters._data import opening
+from adapters._data.convert import Layout
+from adapters._data.source import Position, Source
 from adapters._loops.checkpointing import Bookmark, Checkpoints
 from adapters._loops.collectors import Totals
-from adapters._loops.fit_data import FitData
 from adapters._loops.one_pass import NO_LIMIT, Pass
 from adapters._loops.schedule import Schedule
 from adapters._loops.signals import Interrupts
@@ -30,6 +32,46 @@ class Stoppable(Protocol):
     """The model that callbacks are given."""
 
     stop_training: bool
+
+
+class FitData(NamedTuple):
+    """The arguments of `fit` that say what to train and validate on."""
+
+    x: Any
+    y: Any
+    sample_weight: Any
+    class_weight: Mapping[int, float] | None
+    batch_size: int | None
+    shuffle: bool
+    drop_remainder: bool
+    validation_data: Any
+    validation_split: float
+    validation_batch_size: int | None
+
+    def open(self, engine: Engine, layout: Layout, saves: bool) -> tuple[Source, Source | None]:
+        """The sources for training and for validation. `saves` says that positions are kept."""
+        data, held_out = opening.read(self.x, self.y, self.sample_weight, layout), None
+        if self.validation_data is not None:
+            held_out = opening.read_validation(self.validation_data, layout)
+        elif self.validation_split:
+            data, held_out = opening.split(data, self.validation_split)
+        train = engine.open(
+            data,
+            layout,
+            batch_size=self.batch_size,
+            drop_remainder=self.drop_remainder,
+            class_weight=self.class_weight,
+            # The seed as the state holds it, so that a loaded model shuffles like the saved one.
+            shuffle_seed=(lambda: engine.state.number("rng")) if self.shuffle else None,
+            repeats=True,
+            tracks_state=saves,
+        )
+        if held_out is None:
+            return train, None
+        size = self.batch_size if self.validation_batch_size is None else self.validation_batch_size
+        # An iterator cannot start again, so with `repeats` it is an error for it to run out.
+        repeats = isinstance(held_out, Iterator)
+        return train, engine.open(held_out, layout, batch_size=size, repeats=repeats)
 
 
 class Fit:
@@ -211,9 +253,8 @@ class Fit:
         checkpoints.restore(saved)
         if is_first_process() and at.fingerprint not in (None, self._train.fingerprint):
             warn(
-                f"fit resumes from '{checkpoints.folder.directory}', which was trained on other "
-                "data. If this is a new run, such as another fold, give it a checkpoint_dir of "
-                "its own."
+                f"fit resumes from '{saved.path.parent}', which was trained on other data. If this "
+                "is a new run, such as another fold, give it a checkpoint_dir of its own."
             )
         self._at, self._model.stop_training, self._params["resumed"] = at, stopped, True
         self._callbacks.call("set_params", self._params)

@@ -32,7 +32,6 @@ class Inference(NamedTuple):
     verbose: str | int = 0
 
     def evaluate(self, x: Any, y: Any, sample_weight: Any) -> Logs:
-        """The losses and metrics of the whole data."""
         layout = self.engine.layout()
         data = opening.read(x, y, sample_weight, layout)
         # Arrays that are read once gain nothing by moving to the device first.
@@ -41,7 +40,6 @@ class Inference(NamedTuple):
         return self._run(Totals(self.engine, "test"), source, layout).logs()
 
     def predict(self, x: Any) -> Preds:
-        """The outputs for the whole data."""
         layout = self.engine.layout()
         data = opening.read(x, None, None, layout)
         source = self.engine.open(

@@ -24,10 +24,7 @@ from adapters.callbacks._progress import Progress
 def score(engine: Engine, kind: str, given: Batch, class_weight: Any = None) -> Logs:
     """Take one step of the `kind` "train" or "test", and return the logs of these rows."""
     batch, layout = _read(engine, given)
-    source, totals = (
-        engine.open(iter([batch]), layout, class_weight=class_weight),
-        Totals(engine, kind),
-    )
+    source, totals = engine.open(iter([batch]), layout, class_weight), Totals(engine, kind)
     engine.prepare(totals.program_type, source, layout)
     unwatched = CallbackList(None, None, {}), Progress(0, kind)
     step = Pass(engine, source, totals, *unwatched, limit=1, read_ahead=False)
@@ -62,7 +59,7 @@ def is_one_batch(engine: Engine, x: Any, batch_size: int | None) -> bool:
 
 def _is_plain(engine: Engine, x: Any) -> bool:
     is_array = type(x) is np.ndarray or isinstance(x, jax.Array)
-    return is_array and isinstance(engine.settings.placement, OneDevice)
+    return is_array and isinstance(engine.placement, OneDevice)
 
 
 def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:
@@ -70,14 +67,12 @@ def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:
     rows = max(count_rows(batch), 1)
     source = engine.open(batch, layout, batch_size=rows, may_reside=False)
     program = engine.prepare(PredictProgram, source, layout)
-    return program, jax.device_put(source.sample.x, engine.settings.placement.of_rows(rows))
+    return program, jax.device_put(source.sample.x, engine.placement.of_rows(rows))
 
 
 def _read(engine: Engine, given: Batch) -> tuple[Batch, Layout]:
     layout = engine.layout()
     batch = opening.read(*given, layout)
     if not isinstance(batch, Batch):
-        raise TypeError(
-            f"This call takes one batch of arrays, not a stream ({type(given.x).__name__})."
-        )
+        raise TypeError(f"This takes one batch of arrays, not a stream ({type(batch).__name__}).")
     return batch, layout

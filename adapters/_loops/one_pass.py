@@ -50,16 +50,14 @@ class Pass:
         self._used, self._hurried = 0, False
         self._program: Program | None = None
 
-        settings, placement = engine.settings, engine.settings.placement
-        per_call = (
-            1 if settings.steps_per_execution == "auto" else int(settings.steps_per_execution)
-        )
+        requested, placement = engine.settings.steps_per_execution, engine.placement
+        per_call = 1 if requested == "auto" else int(requested)
         # A hook in one process cuts the calls of all.
         self._hooked = any(engine.peers.gather(callbacks.wants_batches(collector.kind)))
         self._most = per_call if self._hooked else NO_LIMIT
         ahead = min(self._most, max(per_call, _READ_AHEAD)) if read_ahead else 1
         blocks = source.blocks(limit, first_step, ahead)
-        threaded = read_ahead and source.prefetched and not settings.eager
+        threaded = read_ahead and source.prefetched and not engine.settings.eager
         self._own_blocks = prefetch(blocks, lambda: self._hurried) if threaded else blocks
         self._blocks: Iterator[Block | None] = self._own_blocks
         if isinstance(placement, OnMesh) and engine.peers.count > 1:
@@ -104,11 +102,10 @@ class Pass:
         self._program = program = self._engine.program(self._collector.program_type, block)
         if block.unchecked is not None and not isinstance(program, PredictProgram):
             data_checks.check_labels(program.report.scored, block.unchecked)
-        placement = self._engine.settings.placement
+        placement = self._engine.placement
         if isinstance(placement, OnMesh):
-            block = block._replace(
-                data=jax.device_put(block.data, placement.of_rows(block.rows, 1))
-            )
+            by_rows = placement.of_rows(block.rows, 1)
+            block = block._replace(data=jax.device_put(block.data, by_rows))
         elif not program.traced.plan.fused or block.steps > min(self._most, program.pace.steps):
             # A single call moves its arrays itself, and faster.
             part = "data" if block.picks is None else "picks"

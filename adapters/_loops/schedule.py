@@ -58,11 +58,9 @@ class Schedule:
             raise ValueError("checkpoint_every needs a place to save: pass checkpoint_dir too.")
 
     def triggers(self, save: Callable[[], None]) -> list[Trigger]:
-        """All that happens within an epoch."""
         return [Every(self.checkpoint_every, save)] if self.checkpoint_every else []
 
     def validates(self, epoch: int) -> bool:
-        """Whether this epoch ends with validation."""
         if isinstance(self.validation_freq, int):
             return (epoch + 1) % self.validation_freq == 0
         return epoch + 1 in self.validation_freq

@@ -51,14 +51,11 @@ class Inspection:
     def __str__(self) -> str:
         memory = ", ".join(f"{name} {_size(count)}" for name, count in self.memory.items())
         flops = "unknown" if self.flops is None else f"{self.flops:.3g}"
-        return "\n".join(
-            [
-                _table(self.arrays[:_SHOWN]),
-                "",
-                f"Compiler's memory estimate, per device: {memory or self._trouble or 'unknown'}",
-                f"Compiler's FLOP estimate, each loop's body once: {flops}",
-                f"Execution plan: {self.plan}",
-            ]
+        return (
+            f"{_table(self.arrays[:_SHOWN])}\n\n"
+            f"Compiler's memory estimate, per device: {memory or self._trouble or 'unknown'}\n"
+            f"Compiler's FLOP estimate, each loop's body once: {flops}\n"
+            f"Execution plan: {self.plan}"
         )
 
     def __repr__(self) -> str:
@@ -94,7 +91,8 @@ def intermediates(jaxpr: Any) -> list[Intermediate]:
     """The arrays that a program computes, largest first, once for each shape and place."""
     found: dict[Any, Intermediate] = {}
     for equation, outers in equations(jaxpr):
-        if inner_jaxprs(equation) and equation.primitive.name != "scan":
+        operation = equation.primitive.name
+        if inner_jaxprs(equation) and operation != "scan":
             continue  # Its results are listed where they are made; only a scan stacks new ones.
         for variable in equation.outvars:
             aval: Any = variable.aval
@@ -103,9 +101,7 @@ def intermediates(jaxpr: Any) -> list[Intermediate]:
             source = _source([equation, *reversed(outers)])
             inside = tuple(o.primitive.name for o in outers if o.primitive.name != "jit")
             size = math.prod(aval.shape) * aval.dtype.itemsize
-            array = Intermediate(
-                aval.shape, str(aval.dtype), size, equation.primitive.name, source, inside
-            )
+            array = Intermediate(aval.shape, str(aval.dtype), size, operation, source, inside)
             found.setdefault((array.shape, array.dtype, source, inside), array)
     return sorted(found.values(), key=lambda array: -array.bytes)
 
@@ -143,6 +139,5 @@ def _table(arrays: list[Intermediate]) -> str:
         rows.append((_size(array.bytes), shape, array.operation + inside, array.source))
     a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
     lines = [f"  {size:>{a}}  {shape:<{b}}  {op:<{c}}  {where}" for size, shape, op, where in rows]
-    return "\n".join(
-        ["Largest intermediate arrays, as traced (the compiler may merge some away):", *lines]
-    )
+    title = "Largest intermediate arrays, as traced (the compiler may merge some away):"
+    return "\n".join([title, *lines])

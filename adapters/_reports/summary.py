@@ -26,32 +26,15 @@ class Summary(str):
 def summary(
     adapter: Adapter, params: Params, states: States, x: Any, trainable: Collection[str]
 ) -> Summary:
-    """Tabulate each layer's output, each weight, and the totals.
-
-    Args:
-        adapter: The model.
-        params: The shapes of its params.
-        states: The shapes of its states.
-        x: The shapes of one batch of inputs.
-        trainable: The paths of the params that are not frozen.
-    """
-    weights = [
-        (path, "trainable" if path in trainable else "frozen", leaf)
-        for path, leaf in by_path(params).items()
-    ] + [(path, "state", leaf) for path, leaf in by_path(states).items()]
-    rows = [
-        [path, kind, str(tuple(leaf.shape)), str(leaf.dtype), *_sizes([leaf])]
-        for path, kind, leaf in weights
-    ]
-    groups = {
-        "Trainable": ("trainable",),
-        "Not trainable": ("frozen", "state"),
-        "Total": ("trainable", "frozen", "state"),
-    }
-    totals = [
-        [label, "", "", "", *_sizes([leaf for _, kind, leaf in weights if kind in kinds])]
-        for label, kinds in groups.items()
-    ]
+    """Tabulate each layer's output, each weight and the totals, from the shapes of them all."""
+    kinds = dict.fromkeys(trainable, "trainable")
+    weights = [(path, kinds.get(path, "frozen"), leaf) for path, leaf in by_path(params).items()]
+    weights += [(path, "state", leaf) for path, leaf in by_path(states).items()]
+    rows = [[p, kind, str(tuple(w.shape)), str(w.dtype), *_sizes([w])] for p, kind, w in weights]
+    trained = [leaf for _, kind, leaf in weights if kind == "trainable"]
+    others = [leaf for _, kind, leaf in weights if kind != "trainable"]
+    groups = {"Trainable": trained, "Not trainable": others, "Total": trained + others}
+    totals = [[label, "", "", "", *_sizes(leaves)] for label, leaves in groups.items()]
     outputs = _table(["Layer", "Output"], [_outputs(adapter, params, states, x)], numeric=0)
     header = ["Path", "Kind", "Shape", "Dtype", "Count", "Bytes"]
     return Summary(f"{outputs}\n\n{_table(header, [rows, totals], numeric=2)}")

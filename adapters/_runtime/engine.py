@@ -15,30 +15,27 @@ from adapters._data import opening
 from adapters._data.arrays import take
 from adapters._data.convert import Columns, Layout, narrow
 from adapters._data.sample_weights import ClassWeights
-from adapters._data.source import Block, Source
+from adapters._data.source import Block, Options, Source
 from adapters._runtime import data_checks, global_batches
 from adapters._runtime.initialize import compute_in_place
-from adapters._runtime.live_state import LiveState
-from adapters._runtime.placement import OneDevice
+from adapters._runtime.live_state import LiveState, StartingWeights
+from adapters._runtime.placement import OneDevice, shapes_in_place
 from adapters._runtime.programs import PredictProgram, Program, TestProgram, TrainProgram
-from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
-from adapters._step import accumulate, learning_rate
+from adapters._step import accumulate
+from adapters._step.optimizers import find_rates, rate_changes
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
 P = TypeVar("P", bound=Program)
+MakeSteps = Callable[..., Steps]
 
 _MANY_SHAPES = 16
 _ONE_ARRAY = jax.tree.structure(Batch(0))
 
 
 class Engine:
-    """What a `Model` delegates to.
-
-    Args:
-        make_steps: A function of the adapter and the options.
-        options: Those arguments of `make_steps` that may change later.
+    """What a `Model` delegates to. Its `steps` are `make(adapter, **options)`.
 
     Attributes:
         sample: The shapes of the batch that the state was built from.
@@ -46,15 +43,10 @@ class Engine:
     """
 
     def __init__(
-        self,
-        make_steps: Callable[..., Steps],
-        start: StartingWeights,
-        settings: Settings,
-        seed: int,
-        **options: Any,
+        self, make: MakeSteps, start: StartingWeights, settings: Settings, seed: int, **options: Any
     ) -> None:
-        self._make_steps, self.settings, self.seed = make_steps, settings, seed
-        self.peers = settings.placement.peers
+        self._make_steps, self.settings, self.seed = make, settings, seed
+        self.placement, self.peers = settings.placement, settings.placement.peers
         self._state: LiveState | None = None
         self.sample: Batch | None = None
         self.columns: Columns = {}
@@ -76,18 +68,15 @@ class Engine:
         self._forget()
 
     def run_eagerly(self, eager: bool) -> None:
-        """Turn compiling off or on."""
         self.settings = self.settings._replace(eager=eager)
         self._forget()
 
     @property
     def built(self) -> bool:
-        """Whether there is a state."""
         return self._state is not None
 
     @property
     def state(self) -> LiveState:
-        """The state, or an error that names the fix."""
         if self._state is None:
             raise RuntimeError(
                 "The model has no weights yet, because it has seen no data. "
@@ -100,7 +89,7 @@ class Engine:
         return self.state.lend(field) if self.built else self.start.read(field)
 
     def weights(self) -> dict[str, PyTree]:
-        """All three, from the state or from a module that has weights of its own."""
+        """Params, states and average, from the state or from a module that has its own."""
         known = not self.built and self.start.adapter.initial_weights() is not None
         read = self.start.read if known else self.state.lend
         return {field: read(field) for field in ("params", "states", "ema_params")}
@@ -116,7 +105,6 @@ class Engine:
             return self.start.adapter.to_module(params, self.read("states"))
 
     def assign(self, **fields: PyTree) -> None:
-        """Replace some of the three."""
         if self.built:
             self.state.assign(**fields)
         else:
@@ -152,7 +140,7 @@ class Engine:
     def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
         """Make this the state. A first one needs the shapes of the batch that it is for."""
         if self._state is None:
-            self._state, self.sample = LiveState(state, self.settings.placement), sample
+            self._state, self.sample = LiveState(state, self.placement), sample
         elif self._state.set(state):
             self._forget()
 
@@ -164,7 +152,7 @@ class Engine:
         """Run a function that makes a state, so that each array is born where it belongs."""
         if self.settings.eager:
             return f(*jax.device_put(arguments))
-        return compute_in_place(f, arguments, self.settings.placement)
+        return compute_in_place(f, arguments, self.placement)
 
     def layout(self) -> Layout:
         """What the data needs to know. Its columns count only once `prepare` has succeeded."""
@@ -172,20 +160,13 @@ class Engine:
         keys = self.recipe.objective.output_keys
         return Layout(*self._input_names, keys, rank, dict(self.columns))
 
-    def open(
-        self,
-        data: Any,
-        layout: Layout,
-        *,
-        may_reside: bool = True,
-        class_weight: Any = None,
-        **options: Any,
-    ) -> Source:
-        """A source that suits the devices, with the options of `opening.open_source`."""
-        options["may_reside"] = may_reside and isinstance(self.settings.placement, OneDevice)
-        options.setdefault("processes", self.peers.count)
+    def open(self, data: Any, layout: Layout, class_weight: Any = None, **given: Any) -> Source:
+        """A source that suits the devices. `given` are fields of its `Options`."""
         by_class = None if class_weight is None else ClassWeights(class_weight, self._output_rank)
-        return opening.open_source(data, layout, class_weight=by_class, **options)
+        options = Options(processes=self.peers.count, class_weight=by_class)._replace(**given)
+        if not isinstance(self.placement, OneDevice):
+            options = options._replace(may_reside=False)
+        return opening.open_source(data, layout, options)
 
     def prepare(self, kind: type[P], source: Source, layout: Layout) -> P:
         """Build if need be, trace the step, and check the data, all before anything changes."""
@@ -205,7 +186,6 @@ class Engine:
         return program
 
     def program(self, kind: type[P], block: Block) -> P:
-        """The program for a block's batches."""
         leading = 2 if block.picks is None else 1
         return self._program(kind, block.data, leading, block.rows, lambda: block.batch(0))
 
@@ -230,8 +210,7 @@ class Engine:
         return {key: self.state.number(path) for key, path in self._rate_paths.items()}
 
     def set_learning_rate(self, value: float | dict[str, float]) -> None:
-        """Change the exposed learning rates."""
-        changes = learning_rate.changes(self._rate_paths, self.state.paths, value)
+        changes = rate_changes(self._rate_paths, self.state.paths, value)
         with self.state.borrowed() as state:
             old = by_path(state)
             new = {path: np.asarray(rate, old[path].dtype) for path, rate in changes.items()}
@@ -240,15 +219,13 @@ class Engine:
     @functools.cached_property
     def _rate_paths(self) -> dict[str, str]:
         optimizers = self.recipe.optimizers
-        return learning_rate.find(self.state.paths, optimizers.patterns if optimizers else [])
+        return find_rates(self.state.paths, optimizers.patterns if optimizers else [])
 
     @functools.cached_property
     def _flush(self) -> Callable[[TrainState], TrainState]:
         with self.state.borrowed() as state:
-            shardings = self.settings.placement.of_state(state)
-            return self.settings.compile(
-                self.steps.flush, jax.tree.unflatten(jax.tree.structure(state), shardings)
-            )
+            placed = shapes_in_place(state, self.placement)
+        return self.settings.compile(self.steps.flush, jax.tree.map(lambda a: a.sharding, placed))
 
     def _forget(self) -> None:
         self._programs: dict[tuple[Hashable, ...], Any] = {}

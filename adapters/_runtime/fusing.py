@@ -50,7 +50,6 @@ class Pace:
         return self._rising and steps == self.steps < self._most
 
     def adjust(self, steps: int, seconds: float) -> None:
-        """Take note of how long a call took."""
         compiled, self._compiled = self._compiled, True  # The first call was mostly compilation.
         if not (self._timed and compiled and steps == self.steps):
             return
@@ -77,10 +76,8 @@ def choose(jaxpr: ClosedJaxpr, platform: str, requested: int | str) -> Plan:
 
 def calls_python(jaxpr: ClosedJaxpr) -> bool:
     """Whether the step runs Python code, which may raise at any time."""
-    return any(
-        e.primitive.name in ("pure_callback", "io_callback", "debug_callback")
-        for e, _ in equations(jaxpr)
-    )
+    callbacks = ("pure_callback", "io_callback", "debug_callback")
+    return any(equation.primitive.name in callbacks for equation, _ in equations(jaxpr))
 
 
 def _slows_down_in_a_loop(jaxpr: ClosedJaxpr) -> bool:

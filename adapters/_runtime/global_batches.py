@@ -88,10 +88,9 @@ def _holds_own_rows(placement: OnMesh, rows: int) -> bool:
 
 def _join(data: Batch, steps: slice, length: int, placement: OnMesh) -> Batch:
     def one(leaf: np.ndarray) -> jax.Array:
-        total = leaf.shape[1] * jax.process_count()
-        return jax.make_array_from_process_local_data(
-            placement.of_rows(total, 1), pad(leaf[steps], length), (length, total, *leaf.shape[2:])
-        )
+        shape = length, leaf.shape[1] * jax.process_count(), *leaf.shape[2:]
+        by_rows = placement.of_rows(shape[1], 1)
+        return jax.make_array_from_process_local_data(by_rows, pad(leaf[steps], length), shape)
 
     return jax.tree.map(one, data)
 

@@ -1,14 +1,15 @@
-"""The one live `TrainState` of a model, and who may see its arrays."""
+"""A model's weights before it is built, and its one live `TrainState` afterwards."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adapters._core.contract import Adapter, starting_from
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, all_finite, cast_like, conform, is_float, shapes_of
 from adapters._runtime.placement import OneDevice, Placement, put
@@ -17,9 +18,40 @@ from adapters._step.state import TrainState
 
 T = TypeVar("T")
 Leaves = list[jax.Array]
+Update: TypeAlias = Callable[..., tuple[Leaves, T]]
 
 _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 _each_finite = jax.jit(lambda arrays: [all_finite(array) for array in arrays])
+
+
+class StartingWeights(NamedTuple):
+    """An adapter whose `init` gives any weights that the user chose, and those weights."""
+
+    adapter: Adapter
+    params: PyTree = None
+    states: PyTree = None
+
+    def read(self, field: str) -> PyTree:
+        """The "params" or "states", as far as they are known. There are no "ema_params" yet."""
+        params, states = self.adapter.initial_weights() or (self.params, self.states)
+        return {"params": params, "states": states}.get(field)
+
+    def given(self, params: PyTree, states: PyTree) -> "StartingWeights":
+        """The same module, with these weights where they are not None."""
+        if params is None and states is None:
+            return self
+        return StartingWeights(
+            starting_from(self.adapter, params, states),
+            self.params if params is None else params,
+            self.states if states is None else states,
+        )
+
+    def assigned(self, **fields: PyTree) -> "StartingWeights":
+        """Like `given`, and checked against the weights that are known."""
+        for name, value in fields.items():
+            if (known := self.read(name)) is not None:
+                fields[name] = conform(name, value, known)
+        return self.given(fields.get("params"), fields.get("states"))
 
 
 class LiveState:
@@ -95,9 +127,7 @@ class LiveState:
         with self._lock:
             return program(self._leaves, *arguments)
 
-    def run(
-        self, program: Callable[..., tuple[Leaves, T]], *arguments: PyTree, may_fail: bool
-    ) -> T:
+    def run(self, program: Update[T], *arguments: PyTree, may_fail: bool) -> T:
         """Donate the leaves to a program, keep the new ones that it gives, and return the rest."""
         with self._lock:
             self.donating = True
@@ -116,7 +146,7 @@ class LiveState:
         return self._nonfinite_params() <= self.born_infinite
 
     def _run_with_spare(
-        self, program: Callable[..., tuple[Leaves, T]], arguments: tuple[PyTree, ...]
+        self, program: Update[T], arguments: tuple[PyTree, ...]
     ) -> tuple[Leaves, T]:
         """A call that fails still eats its arrays: give it copies, or keep some on the host."""
         if jax.default_backend() == "cpu" or jax.process_count() > 1:

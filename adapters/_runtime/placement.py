@@ -1,7 +1,7 @@
 """Where the state and the batches lie: on one device, or on a mesh."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -16,6 +16,7 @@ from adapters._core.trees import Array, PyTree, Shapes, shapes_of
 from adapters._step.state import TrainState
 
 T = TypeVar("T")
+Function: TypeAlias = Callable[..., T]
 Axes = str | tuple[str, ...] | None
 
 _LIKE_PARAMS = ("params", "ema_params", "opt_state", "pending")
@@ -39,25 +40,17 @@ class OneDevice:
     def constrain(self, tree: T, shardings: PyTree) -> T:
         return tree
 
-    def jit(
-        self, f: Callable[..., T], shardings: PyTree, donate: tuple[int, ...]
-    ) -> Callable[..., T]:
+    def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
         return jax.jit(f, donate_argnums=donate)
 
 
 class OnMesh:
-    """A mesh, and a sharding for each array on it.
-
-    Args:
-        sharding: "data", "fsdp", a mesh, or `(mesh, {pattern: PartitionSpec})`. A mesh is a
-            `jax.sharding.Mesh`, or a dict of axis sizes.
-    """
+    """The mesh that `Model(sharding=...)` asks for, and a sharding for each array on it."""
 
     def __init__(self, sharding: Any) -> None:
         self._fsdp = isinstance(sharding, str) and sharding == "fsdp"
-        mesh, rules = (
-            sharding if isinstance(sharding, tuple) and len(sharding) == 2 else (sharding, {})
-        )
+        is_pair = isinstance(sharding, tuple) and len(sharding) == 2
+        mesh, rules = sharding if is_pair else (sharding, {})
         if isinstance(sharding, str) and sharding in ("data", "fsdp"):
             mesh = {"data": jax.device_count()}
         if not isinstance(mesh, Mesh | Mapping) or not isinstance(rules, Mapping):
@@ -68,10 +61,8 @@ class OnMesh:
         self.mesh = _automatic(mesh)
         self._rules = {pattern: self._spec(pattern, spec) for pattern, spec in rules.items()}
         used = {axis for spec in self._rules.values() for part in spec for axis in _axes(part)}
-        names = self.mesh.axis_names
-        self._batch_axes = tuple(n for n in names if n in ("data", "batch")) or tuple(
-            n for n in names if n not in used
-        )
+        named = tuple(name for name in self.mesh.axis_names if name in ("data", "batch"))
+        self._batch_axes = named or tuple(name for name in self.mesh.axis_names if name not in used)
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.peers = everyone()
 
@@ -106,12 +97,9 @@ class OnMesh:
         return jax.tree.map(lambda leaf: put(np.asarray(leaf), self.replicated), tree)
 
     def constrain(self, tree: T, shardings: PyTree) -> T:
-        """Inside a program, lay arrays out this way."""
         return jax.lax.with_sharding_constraint(tree, shardings)
 
-    def jit(
-        self, f: Callable[..., T], shardings: PyTree, donate: tuple[int, ...]
-    ) -> Callable[..., T]:
+    def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
         """Compile `f`, whose results have these shardings."""
         program = jax.jit(f, donate_argnums=donate, out_shardings=shardings)
         if jax.default_backend() != "cpu":

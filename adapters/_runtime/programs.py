@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
+from adapters._core.keys import as_key
 from adapters._core.paths import by_path
-from adapters._core.trees import Array, Preds, PyTree, as_key, nbytes, select
+from adapters._core.trees import Array, Preds, PyTree, nbytes, select
 from adapters._data.source import Block, capacity
 from adapters._runtime import fusing
 from adapters._runtime.live_state import Leaves, LiveState
@@ -168,10 +169,8 @@ class PredictProgram:
     def run(self, state: LiveState, block: Block, part: range, done: int) -> list[Stacked]:
         """The outputs for a part of the block, whose first batch is number `done` of the pass."""
         self.require_rows()
-        return [
-            (span[1] - span[0], state.call(self._loop, block.data, span))
-            for span in self.traced.spans(part, done)
-        ]
+        spans = self.traced.spans(part, done)
+        return [(span[1] - span[0], state.call(self._loop, block.data, span)) for span in spans]
 
 
 Program: TypeAlias = TrainProgram | TestProgram | PredictProgram

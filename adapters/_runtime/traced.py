@@ -1,6 +1,6 @@
 """A step, traced once for one batch shape. Every program that runs it shares that trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ from adapters._core.batch import Batch, count_rows
 from adapters._core.trees import Array, PyTree, shapes_of
 from adapters._runtime import fusing
 from adapters._runtime.live_state import Leaves
-from adapters._runtime.placement import Placement, shapes_in_place
+from adapters._runtime.placement import Function, Placement, shapes_in_place
 from adapters._step.state import TrainState
 
 T = TypeVar("T")
@@ -27,9 +27,7 @@ class Settings(NamedTuple):
     steps_per_execution: int | str
     eager: bool
 
-    def compile(
-        self, f: Callable[..., T], shardings: PyTree, donate: tuple[int, ...] = ()
-    ) -> Callable[..., T]:
+    def compile(self, f: Function[T], shardings: PyTree, donate: Sequence[int] = ()) -> Function[T]:
         """`f` as a program whose results have these shardings."""
         return jax.disable_jit()(f) if self.eager else self.placement.jit(f, shardings, donate)
 

@@ -17,7 +17,7 @@ from adapters._storage import files
 
 def export(engine: Engine, path: files.PathLike) -> None:
     """Write the prediction function, with the weights inside it."""
-    state, placement = engine.state.lend(), engine.settings.placement
+    state, placement = engine.state.lend(), engine.placement
     state = state.replace(opt_state=None, loss_scale=None)
     if isinstance(placement, OnMesh):  # The exported function runs on one device.
         whole = jax.jit(lambda same: same, out_shardings=placement.replicated)

@@ -5,27 +5,28 @@ from typing import Any
 
 import jax
 
-from adapters import _storage
 from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.paths import by_path
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
-from adapters._saves import array_names, input_shapes
+from adapters._saves import saved_format
 from adapters._step import accumulate, ema
 from adapters._step.state import TrainState
+from adapters._storage import writing
 from adapters._storage.files import PathLike
+from adapters._storage.reading import Saved, open_saved
 
 
 def save(engine: Engine, path: PathLike, weights_only: bool = False) -> None:
     """Write the state, with or without what only training needs."""
     with engine.state.borrowed() as state:
-        _storage.save(path, *snapshot(engine, state, weights_only))
+        writing.save(path, *snapshot(engine, state, weights_only))
 
 
 def load(engine: Engine, path: PathLike) -> None:
     """Take a saved state, and its choice of weights to predict with."""
-    saved = _storage.open_saved(path)
+    saved = open_saved(path)
     restore(engine, saved)
     if saved.meta["use_ema"] != engine.options["use_ema"]:
         engine.configure(use_ema=bool(saved.meta["use_ema"]))
@@ -40,28 +41,28 @@ def snapshot(
     state = state if trains else _without_training(state)
     assert engine.sample is not None
     meta = {
-        "inputs": input_shapes.describe(tuple(engine.sample)),
+        "inputs": saved_format.describe(tuple(engine.sample)),
         "columns": engine.columns,
         "use_ema": recipe.use_ema,
         "has_optimizer": trains,
         "frozen": sorted(recipe.freeze.frozen(state.params)),
         "accumulating": None if state.pending is None else list(state.pending.groups),
     }
-    return array_names.named(state), meta
+    return saved_format.named(state), meta
 
 
-def saved_sample(saved: _storage.Saved) -> Batch:
+def saved_sample(saved: Saved) -> Batch:
     """The shapes of the batch that the saved model was built from."""
-    return Batch(*input_shapes.rebuild(saved.meta["inputs"], saved.path))
+    return Batch(*saved_format.rebuild(saved.meta["inputs"], saved.path))
 
 
-def restore(engine: Engine, saved: _storage.Saved) -> None:
+def restore(engine: Engine, saved: Saved) -> None:
     """Replace the state with a saved one. Any error leaves the engine as it was."""
     recipe, meta = engine.recipe, saved.meta
     sample = engine.sample or saved_sample(saved)
     trains = recipe.optimizers is not None
     resumes = trains and meta["has_optimizer"]
-    parts = array_names.WEIGHTS + (array_names.TRAINING if resumes else ())
+    parts = saved_format.WEIGHTS + (saved_format.TRAINING if resumes else ())
     held = {name for name in saved.shapes if name.partition("/")[0] in parts}
     has_average = any(name.partition("/")[0] == "ema_params" for name in held)
 
@@ -76,7 +77,7 @@ def restore(engine: Engine, saved: _storage.Saved) -> None:
         template = jax.eval_shape(fitted, template.replace(pending=accumulate.empty()))
     if resumes and by_path(template.params, "params").keys() <= held:
         _require_same_frozen(saved, recipe.freeze.frozen(template.params))
-    wanted = array_names.named(shapes_in_place(template, engine.settings.placement))
+    wanted = saved_format.named(shapes_in_place(template, engine.placement))
     if wanted.keys() <= held and (surplus := sorted(held - wanted.keys())):
         raise ValueError(
             f"'{saved.path}' holds {listing(surplus)}, for which this model has no place. Build "
@@ -97,7 +98,7 @@ def _without_training(state: TrainState) -> TrainState:
     return state.replace(opt_state=None, pending=None, loss_scale=None)
 
 
-def _require_same_frozen(saved: _storage.Saved, frozen: set[str]) -> None:
+def _require_same_frozen(saved: Saved, frozen: set[str]) -> None:
     if frozen != set(saved.meta["frozen"]):
         raise ValueError(
             f"'{saved.path}' was saved with these paths frozen: {listing(saved.meta['frozen'])}. "

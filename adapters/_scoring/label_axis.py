@@ -18,9 +18,7 @@ _TRIAL_ROWS = 1013
 """A row count that no other axis is likely to have, so that n by n cannot be rows by classes."""
 
 
-def aligned_labels(
-    call: Callable[[Mapping[str, Any]], Any], offer: Mapping[str, Any], rows: int
-) -> Any:
+def aligned_labels(call: Callable[..., PyTree], offer: Mapping[str, Any], rows: int) -> PyTree:
     """The form of `offer["y_true"]` that suits `call`; the given one, if it does as well as any."""
     labels, structure = jax.tree.flatten(offer.get("y_true"))
     preds, other_structure = jax.tree.flatten(offer.get("y_pred"))

@@ -21,9 +21,7 @@ _SLACK = 0.02
 class LabelKind:
     """Real-valued labels in the shape of the predictions; the base of the other kinds.
 
-    Args:
-        from_logits: The scale of the predictions, or None if any will do.
-        ignore_label: A label whose positions do not count.
+    `from_logits` is the scale of the predictions, or None if any will do.
     """
 
     from_logits: bool | None = None
@@ -158,9 +156,7 @@ class Binary(LabelKind):
 class Classes(LabelKind):
     """One class for each row of scores, as a number or as a row of probabilities.
 
-    Args:
-        form: What the function is given: labels `as_given`, class `numbers`, `rows` of
-            probabilities, or `numbers_only`, which refuses rows.
+    The function is given labels in one `form`. "numbers_only" refuses rows.
     """
 
     form: Literal["as_given", "numbers", "rows", "numbers_only"] = "as_given"
@@ -225,13 +221,9 @@ class Classes(LabelKind):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decisions(LabelKind):
-    """`Binary` for a single output, and class numbers for several.
+    """`Binary` for a single output, and class numbers for several."""
 
-    Args:
-        by_rank: Whether the scale matters only with one output, as it does for an argmax.
-    """
-
-    by_rank: bool = True
+    by_rank: bool = True  # Whether the scale matters only with one output, as for an argmax.
 
     def check(self, who: str, y_true: np.ndarray, y_pred: PyTree) -> None:
         self._for(y_pred).check(who, y_true, y_pred)

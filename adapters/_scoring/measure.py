@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from adapters._core.errors import listing, suggestion
-from adapters._core.injection import name_of
+from adapters._core.injection import name_of, without_partial
 from adapters._core.paths import snake_case
 from adapters._scoring.label_kinds import LabelKind
 from adapters._scoring.scorer import Scorer
@@ -54,7 +54,6 @@ class Measurable:
 
 
 def measure_of(given: Measurable) -> Measure[Any]:
-    """The measure of a `Loss` or a `Metric`."""
     return given._measure()  # noqa: SLF001
 
 
@@ -77,9 +76,7 @@ def from_name(kind: str, name: str, choices: Mapping[str, Callable[..., Measurab
 def check_function(kind: str, f: Any) -> None:
     """Raise unless `f` can be the function of a loss or metric."""
     package = "adapters.losses" if kind == "loss" else "adapters.metrics"
-    inner = f
-    while isinstance(inner, functools.partial):
-        inner = inner.func
+    inner = without_partial(f)
     owners = (inner, *(inner if isinstance(inner, type) else type(inner)).__mro__)
     modules = [str(getattr(owner, "__module__", "")) for owner in owners]
     if any(m.startswith(("keras.src.losses", "keras.src.metrics")) for m in modules):

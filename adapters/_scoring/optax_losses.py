@@ -1,10 +1,10 @@
 """Optax's losses as plain functions: their argument names, and what they expect."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+from adapters._core.injection import without_partial
 from adapters._core.trees import PyTree
 from adapters._scoring.label_kinds import Binary, Classes, LabelKind, Signs
 
@@ -30,9 +30,7 @@ _KINDS: dict[str, LabelKind] = {
 
 def recognise(f: Callable[..., Any]) -> tuple[Callable[..., Any], LabelKind | None]:
     """An Optax loss as a function of `(y_true, y_pred)`, with its labels; any other as it is."""
-    inner = f
-    while isinstance(inner, functools.partial):
-        inner = inner.func
+    inner = without_partial(f)
     if not str(getattr(inner, "__module__", "")).startswith("optax.losses"):
         return f, None
     parameters = inspect.signature(f).parameters

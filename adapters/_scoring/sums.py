@@ -24,7 +24,6 @@ def zeros(like: Shapes) -> np.ndarray:
 
 
 def add(sums: PyTree, tree: PyTree) -> jax.Array:
-    """Add one batch's values."""
     leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)]
     if not leaves:
         return sums
@@ -49,20 +48,14 @@ def unpacker(like: Shapes) -> Callable[[Any], Any]:
     """`read` for one structure, to call many times."""
     leaves, structure = jax.tree.flatten(like)
     stops = itertools.accumulate(math.prod(leaf.shape) for leaf in leaves)
-    spans = list(itertools.pairwise([0, *stops]))
-    shapes = [leaf.shape for leaf in leaves]
+    places = list(zip(itertools.pairwise([0, *stops]), map(np.shape, leaves), strict=True))
 
     def unpack(sums: PyTree) -> Any:
         if isinstance(sums, np.ndarray):
             sums = sums.astype(np.float64)
         flat = sums[0] + sums[1]
-        return jax.tree.unflatten(
-            structure,
-            [
-                flat[start:stop].reshape(shape) if shape else flat[start]
-                for (start, stop), shape in zip(spans, shapes, strict=True)
-            ],
-        )
+        parts = [flat[a:b].reshape(shape) if shape else flat[a] for (a, b), shape in places]
+        return jax.tree.unflatten(structure, parts)
 
     return unpack
 

@@ -59,7 +59,6 @@ def _leading(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
 
 
 def weights_fit(sample_weight: PyTree, shape: tuple[int, ...]) -> bool:
-    """Whether these weights can be given to values of this shape."""
     return _leading(jnp.asarray(sample_weight), shape) is not None
 
 

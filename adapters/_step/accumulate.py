@@ -32,11 +32,8 @@ class Pending(NamedTuple):
 
 def empty(names: Iterable[str] = (), trainable: Any = None) -> Pending:
     """Nothing gathered yet, with room for these groups."""
-    zero = jnp.zeros((), float)
-    groups = {
-        name: Group(jax.tree.map(jnp.zeros_like, widen(trainable)), zero, zero) for name in names
-    }
-    return Pending(jnp.zeros((), jnp.int32), groups)
+    zero, grads = jnp.zeros((), float), jax.tree.map(jnp.zeros_like, widen(trainable))
+    return Pending(jnp.zeros((), jnp.int32), dict.fromkeys(names, Group(grads, zero, zero)))
 
 
 def group(terms: Mapping[str, Weighted]) -> dict[str, Weighted]:

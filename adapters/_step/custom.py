@@ -22,7 +22,6 @@ from adapters._step.trainer import Logs, Trainer, overrides, standard_steps
 
 
 def make_steps(trainer_class: Callable[..., Trainer], adapter: Adapter, **options: Any) -> Steps:
-    """The steps of a new trainer."""
     trainer = trainer_class(adapter, **options)
     return standard_steps(trainer) if type(trainer) is Trainer else CustomSteps(trainer)
 
@@ -58,10 +57,8 @@ class CustomSteps:
         losses = [value for key, value in logs.items() if _is_loss(key)] or list(logs.values())
         finite = all_finite(losses)
         if state.pending is None:  # Accumulating is left to the standard step, which counts.
-            new = self._counted_and_averaged(state, new, finite)
-        guarded = [
-            v for report in record.reports if report.finite is not None for v in report.values
-        ]
+            new = self._count_and_average(state, new, finite)
+        guarded = [value for r in record.reports if r.finite is not None for value in r.values]
         if not all(any(loss is value for value in guarded) for loss in losses):
             new = select(finite, new, self._standard.close_batch(state, finite, finite))
         applied = finite & (skipped == 0) if self.recipe.checks_gradients else None
@@ -85,9 +82,7 @@ class CustomSteps:
             case tuple((TrainState() as new, Mapping() as logs)):
                 new = update.accept(self.recipe, method, old, new)
             case _:
-                raise TypeError(
-                    f"{method} must return (state, logs): a TrainState and a dict of arrays."
-                )
+                raise TypeError(f"{method} must return (state, logs): a TrainState and a dict.")
         needs = {"accumulate_steps": old.pending, "precision='float16'": old.loss_scale}
         for option, part in needs.items():
             if part is not None and not self._calls_standard:
@@ -97,9 +92,7 @@ class CustomSteps:
                 )
         return new, dict(logs)
 
-    def _counted_and_averaged(
-        self, old: TrainState, new: TrainState, finite: jax.Array
-    ) -> TrainState:
+    def _count_and_average(self, old: TrainState, new: TrainState, finite: jax.Array) -> TrainState:
         counted = new.step != old.step
         if self.recipe.ema is not None:
             # The standard step leaves the average alone on purpose when it skips a batch.

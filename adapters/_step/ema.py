@@ -49,7 +49,6 @@ def update(state: TrainState, decay: Decay, step: jax.Array) -> TrainState:
 
 
 def for_inference(state: TrainState, use_ema: bool) -> Any:
-    """The params that evaluation and prediction use."""
     if use_ema and state.ema_params is not None:
         return cast_like(state.ema_params, state.params)
     return state.params

@@ -8,7 +8,8 @@ import jax
 from adapters._core.added import Added, collect
 from adapters._core.batch import Batch, call_with
 from adapters._core.contract import Adapter, Call, OutputStates
-from adapters._core.trees import Params, Preds, PyTree, States, cast_like, named_key, widen
+from adapters._core.keys import named_key
+from adapters._core.trees import Params, Preds, PyTree, States, cast_like, widen
 from adapters._scoring.scorer import Offer
 from adapters._step.objective import Objective, Terms, total
 from adapters._step.report import Report, figures_of
@@ -52,9 +53,7 @@ class Forward:
         offer = self._offer(params, outcome.preds)
         readings = self.objective.readings(outcome.terms, offer, outcome.added)
         if not readings:
-            raise ValueError(
-                "There is nothing to evaluate. Pass Model(..., loss=..., metrics=...)."
-            )
+            raise ValueError("There is nothing to evaluate. Pass loss= or metrics= to Model.")
         return Report.of(figures_of(readings), outcome.preds, self.objective.scored(offer))
 
     def _offer(self, params: Params, preds: Preds) -> Offer:

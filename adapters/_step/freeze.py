@@ -29,9 +29,8 @@ class Freeze:
         self._adapter = adapter
         self._predicate = spec if callable(spec) else None
         given: Any = () if spec is None or callable(spec) else spec
-        self._patterns = list(given) if isinstance(given, Iterable) else [given]
-        if isinstance(spec, str):
-            self._patterns = [spec]
+        several = isinstance(given, Iterable) and not isinstance(given, str)
+        self._patterns = list(given) if several else [given]
         if not all(isinstance(pattern, str) for pattern in self._patterns):
             raise TypeError(
                 f"freeze takes a glob such as 'backbone/*', a list of globs, or a function of "
@@ -47,14 +46,10 @@ class Freeze:
 
     def trainable(self, params: Params) -> set[str]:
         """The paths that get a gradient. Integer leaves cannot."""
-        return {
-            path
-            for path, leaf in by_path(params).items()
-            if jnp.issubdtype(leaf.dtype, jnp.inexact) and not self._selects(path)
-        }
+        floats = (p for p, a in by_path(params).items() if jnp.issubdtype(a.dtype, jnp.inexact))
+        return {path for path in floats if not self._selects(path)}
 
     def frozen(self, params: Params) -> set[str]:
-        """All the other paths."""
         return by_path(params).keys() - self.trainable(params)
 
     def hold_states(self, params: Params, new: PyTree, old: PyTree) -> Any:
@@ -69,9 +64,8 @@ class Freeze:
                 return True
             while layer:  # Follow the params of the nearest layer that has some.
                 layer = layer.rpartition("/")[0]
-                if near := [
-                    on for p, on in frozen.items() if not layer or p.startswith(layer + "/")
-                ]:
+                near = [on for p, on in frozen.items() if not layer or p.startswith(layer + "/")]
+                if near:
                     return all(near)
             return False
 

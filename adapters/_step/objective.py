@@ -71,7 +71,6 @@ class Objective:
 
 
 def total(terms: Mapping[str, Weighted]) -> jax.Array:
-    """The loss."""
     return jnp.asarray(sum(term.mean() for term in terms.values()))
 
 

@@ -10,6 +10,7 @@ from adapters._scoring.measure import Measure
 from adapters._scoring.scorer import Scorer
 
 Resolve = Callable[[Any], Measure[Any]]
+Paired = tuple[str, Measure[Any], str | None]
 
 
 class Entry(NamedTuple):
@@ -32,14 +33,10 @@ class Measures:
         items = given if type(given) in (list, tuple) else [given]
         self._items = [_entries(item, resolve) for item in items]
         # Keras's way to say "none for this output", or "several for this one".
-        self._has_gaps = items is given and any(
-            i is None or isinstance(i, list | tuple) for i in items
-        )
+        self._has_gaps = items is given and any(isinstance(i, list | tuple | None) for i in items)
         self.entries = _together(self._items)
 
-    def pair(
-        self, y_true: PyTree, y_pred: PyTree
-    ) -> Iterator[tuple[str, Measure[Any], str | None]]:
+    def pair(self, y_true: PyTree, y_pred: PyTree) -> Iterator[Paired]:
         """Each log key with its measure and its output, or None if it reads them all."""
         names = _output_names(y_pred)
         for entry in self._placed(y_true, y_pred):
@@ -76,11 +73,8 @@ class Measures:
             )
         outputs = iter(names)
         keys = [next(outputs) if any(item is p for p in places) else None for item in self._items]
-        return [
-            e._replace(key=e.key or k)
-            for item, k in zip(self._items, keys, strict=True)
-            for e in item
-        ]
+        keyed = zip(self._items, keys, strict=True)
+        return [entry._replace(key=entry.key or key) for item, key in keyed for entry in item]
 
 
 def pick(tree: PyTree, output: str | None) -> Any:

@@ -27,9 +27,6 @@ class Recipe:
         return self.skips or self.scales_loss
 
     def require_optimizers(self) -> Optimizers:
-        """Raise, naming the fix, unless the model can train."""
         if self.optimizers is None:
-            raise ValueError(
-                "Training needs an optimizer. Pass Model(..., optimizer=optax.adam(1e-3))."
-            )
+            raise ValueError("Training needs an optimizer: Model(..., optimizer=optax.adam(1e-3)).")
         return self.optimizers

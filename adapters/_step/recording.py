@@ -28,7 +28,6 @@ _open: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", 
 
 @contextlib.contextmanager
 def recording() -> Iterator[Record]:
-    """Record the reports that are noted in this block."""
     token = _open.set(record := Record())
     try:
         yield record

@@ -63,7 +63,6 @@ class Report:
         return cls([figure.value for figure in figures.values()], readings, preds, keys, scored)
 
     def figures(self) -> dict[str, Figure]:
-        """The logs by key, with their readings."""
         return {
             key: Figure(value, self.readings[index], place)
             for value, (key, index, place) in zip(self.values, self.keys, strict=True)

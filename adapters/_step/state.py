@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from adapters._core.trees import Params, PyTree, States, as_key
+from adapters._core.keys import as_key
+from adapters._core.trees import Params, PyTree, States
 
 
 @jax.tree_util.register_dataclass

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 
 from adapters._core.batch import Batch
 from adapters._core.contract import Adapter
-from adapters._core.trees import Params, Preds, all_finite, named_key, select, strong
+from adapters._core.keys import named_key
+from adapters._core.trees import Params, Preds, all_finite, select, strong
 from adapters._step import accumulate, ema, update
 from adapters._step.forward import Forward, call
 from adapters._step.freeze import only
 from adapters._step.loss_scale import LossScale
+from adapters._step.optimizers import LossAt
 from adapters._step.recipe import Recipe
 from adapters._step.report import Report
 from adapters._step.state import TrainState
-from adapters._step.update import LossAt
 
 Optimize = Callable[[TrainState, Params, LossAt], TrainState]
 

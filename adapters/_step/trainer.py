@@ -15,12 +15,11 @@ from adapters._step import ema as averaging
 from adapters._step import recording, update
 from adapters._step.freeze import Freeze, FreezeSpec, merge
 from adapters._step.objective import Objective
-from adapters._step.optimizers import Optimizers
+from adapters._step.optimizers import LossAt, Optimizers
 from adapters._step.recipe import Recipe
 from adapters._step.report import SKIPPED, Report
 from adapters._step.state import TrainState
 from adapters._step.steps import StandardSteps
-from adapters._step.update import LossAt
 from adapters._wrappers.precision import CHOICES, HalfPrecision
 from adapters._wrappers.remat import Remat
 
@@ -160,7 +159,6 @@ def standard_steps(trainer: Trainer) -> StandardSteps:
 
 
 def overrides(trainer: Trainer, method: str) -> bool:
-    """Whether a trainer has its own version of a method."""
     return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
 
 

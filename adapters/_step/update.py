@@ -1,7 +1,6 @@
 """The pieces of a training step: gradients, the guard, the optimizers and the count."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +12,11 @@ from adapters._step import accumulate
 from adapters._step.forward import Forward, Outcome
 from adapters._step.freeze import merge, only
 from adapters._step.objective import total
+from adapters._step.optimizers import LossAt
 from adapters._step.recipe import Recipe
 from adapters._step.state import TrainState
 
 Change = Callable[[TrainState], TrainState]
-
-
-class LossAt(NamedTuple):
-    """The loss, and the loss as a function of the params, for optimizers that ask for them."""
-
-    value: jax.Array | None = None
-    value_fn: Callable[[Params], jax.Array] | None = None
 
 
 def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outcome]:
@@ -75,11 +68,8 @@ def guarded(sound: jax.Array, change: Change, state: TrainState) -> TrainState:
 
 
 def optimize(recipe: Recipe, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
-    """Step each optimizer for which there are gradients."""
-    params, opt_state = recipe.require_optimizers().update(
-        state.params, state.opt_state, recipe.freeze.trainable(state.params), grads, *loss
-    )
-    return state.replace(params=params, opt_state=opt_state)
+    trainable = recipe.freeze.trainable(state.params)
+    return recipe.require_optimizers().update(state, trainable, grads, loss)
 
 
 def count(recipe: Recipe, state: TrainState, finite: jax.Array, applied: jax.Array) -> TrainState:

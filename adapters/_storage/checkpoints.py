@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from adapters._storage import files, manifest
 from adapters._storage.locks import Lock
 from adapters._storage.reading import Saved
 from adapters._storage.safetensors_file import SafetensorsFile, damaged
-from adapters._storage.writing import Snapshot
+from adapters._storage.writing import Named, Snapshot
 
 _NAME = re.compile(r"checkpoint-([0-9]{6,})(\.safetensors)?")
 _LOCK = ".adapters.lock"
@@ -24,40 +24,29 @@ _ALLOW_INFINITY = {"params": False, "ema_params": False, "states": True}
 
 
 class CheckpointFolder:
-    """Writes checkpoints in the background and keeps the newest. Use it in a `with` block.
+    """Writes checkpoints in the background, inside a `with` block, and keeps the newest whole ones.
 
     With several processes, all of them must make the same calls.
-
-    Args:
-        directory: The folder, which is made if need be.
-        keep: How many whole checkpoints to keep.
     """
 
     def __init__(self, directory: files.PathLike, keep: int = 3) -> None:
         self.directory = files.resolve(directory)
         self._keep = check_count("keep", keep)
-        self._lock: Lock | None = None
+        self._held = contextlib.ExitStack()
         self._writer: ThreadPoolExecutor | None = None
         self._pending: Future[str | None] | None = None
         self._whole: dict[str, bool] = {}
 
     def __enter__(self) -> Self:
         everyone().on_first(self._acquire)
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="adapters-checkpoint")
-        self._whole = {}
+        writer = ThreadPoolExecutor(1, thread_name_prefix="adapters-checkpoint")
+        self._writer, self._whole = self._held.enter_context(writer), {}
         return self
 
     def __exit__(self, *exception: object) -> None:
-        try:
+        with self._held:
+            self._writer = None
             self.wait()
-        finally:
-            try:
-                if self._writer is not None:
-                    self._writer.shutdown()
-            finally:
-                if self._lock is not None:
-                    self._lock.release()
-                self._writer = self._lock = None
 
     def latest(self) -> Saved | None:
         """Return the newest whole checkpoint, or None if the folder has no checkpoints."""
@@ -86,15 +75,11 @@ class CheckpointFolder:
                 return Saved(self.directory / name).meta
         return {}
 
-    def write(
-        self, arrays: Mapping[str, Any], meta: dict[str, Any], infinite: Collection[str] = ()
-    ) -> None:
+    def write(self, arrays: Named, meta: dict[str, Any], infinite: Collection[str] = ()) -> None:
         """Start writing the next checkpoint, once the one before is done.
 
-        Args:
-            arrays: As for `save`. JAX arrays among them must not be donated afterwards.
-            meta: As for `save`.
-            infinite: Names of weights that rightly hold infinities, such as an attention mask.
+        The JAX arrays must not be donated afterwards. Those named in `infinite` may rightly hold
+        infinities, as an attention mask does.
         """
         if self._writer is None:
             raise RuntimeError("Write checkpoints inside `with CheckpointFolder(...) as folder:`.")
@@ -123,13 +108,14 @@ class CheckpointFolder:
         with files.explained(self.directory):
             files.make_folder(self.directory)
             try:
-                self._lock = Lock(self.directory / _LOCK)
+                lock = Lock(self.directory / _LOCK)
             except BlockingIOError:
                 raise RuntimeError(
                     f"The checkpoint folder '{self.directory}' is in use by a live run. "
                     "Stop that run, or pass another checkpoint_dir."
                 ) from None
-        if not self._lock.enforced:
+        self._held.callback(lock.release)
+        if not lock.enforced:
             warn(f"'{self.directory}' cannot be locked. Make sure that no other run uses it.")
 
     def _write(self, snapshot: Snapshot, names: list[str], infinite: Collection[str]) -> str | None:
@@ -164,11 +150,8 @@ class CheckpointFolder:
     def _checkpoints(self) -> list[str]:
         """The names of our checkpoints, whole or not, newest first."""
         numbers = self._numbered()
-        ours = [
-            name
-            for name in numbers
-            if (self.directory / name).is_file() or files.is_our_folder(self.directory / name)
-        ]
+        paths = (self.directory / name for name in numbers)
+        ours = [path.name for path in paths if path.is_file() or files.is_our_folder(path)]
         return sorted(ours, key=numbers.__getitem__, reverse=True)
 
     def _verified(self, name: str) -> Saved:

@@ -81,7 +81,6 @@ def commit(new: Path, target: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Make a folder and its parents."""
     try:
         path.mkdir(parents=True, exist_ok=True)
     except FileExistsError:

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import listing, suggestion
-from adapters._core.trees import is_array, is_float, is_key
+from adapters._core.keys import is_key
+from adapters._core.trees import Shapes, is_array, is_float
 from adapters._storage import files, manifest
 from adapters._storage.reading import Saved, is_zip, locate
 from adapters._storage.safetensors_file import SafetensorsFile, damaged
@@ -38,20 +39,12 @@ class LoadReport(NamedTuple):
 
 
 def import_weights(
-    path: files.PathLike,
-    targets: Mapping[str, jax.ShapeDtypeStruct],
-    *,
-    strict: bool = True,
-    rename: Rename = None,
+    path: files.PathLike, targets: Mapping[str, Shapes], strict: bool = True, rename: Rename = None
 ) -> tuple[dict[str, Any], LoadReport]:
     """Return the file's arrays under the names and in the dtypes of `targets`, and a report.
 
-    Args:
-        path: A safetensors or .npz file, or anything that `save` wrote.
-        targets: Shapes by name: "params/<path>", "states/<path>" or "ema_params/<path>".
-        strict: Whether a missing or unused name is an error.
-        rename: A dict from the file's names to new ones, or a function of `name` or of
-            `(name, array)` that returns a name or `(name, array)`. None drops the entry.
+    `targets` are named "params/<path>", "states/<path>" or "ema_params/<path>". The other
+    arguments are those of `Model.load_weights`.
     """
     source = locate(path)
     saved, entries = _open(source)
@@ -137,9 +130,7 @@ def _takes_array(rename: Rename) -> bool:
     if any(p.kind is p.VAR_POSITIONAL for p in parameters):
         return True
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return len(positional) > 1 and (
-        positional[1].default is positional[1].empty or positional[1].name == "array"
-    )
+    return any(p.default is p.empty or p.name == "array" for p in positional[1:2])
 
 
 def _renamed(entries: Mapping[str, Any], rename: Rename) -> dict[str, tuple[str, Any]]:

@@ -7,20 +7,14 @@ from pathlib import Path
 if sys.platform == "win32":
     import msvcrt
 
-    def _take(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-
-    def _drop(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+    def _set(descriptor: int, locked: bool) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
 
 else:
     import fcntl
 
-    def _take(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    def _drop(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    def _set(descriptor: int, locked: bool) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN)
 
 
 _descriptors: dict["Lock", int] = {}
@@ -36,7 +30,7 @@ class Lock:
         self.enforced = False
         _descriptors[self] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            _take(_descriptors[self])
+            _set(_descriptors[self], locked=True)
         except (BlockingIOError, PermissionError) as error:
             self.release()
             raise BlockingIOError(error.errno, "Locked by a live process", str(path)) from None
@@ -48,7 +42,7 @@ class Lock:
         """Let go, if that has not happened yet."""
         if (descriptor := _descriptors.pop(self, None)) is not None:
             if self.enforced:
-                _drop(descriptor)
+                _set(descriptor, locked=False)
             os.close(descriptor)
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import listing
-from adapters._core.trees import is_key
+from adapters._core.keys import is_key
 from adapters._storage.safetensors_file import METADATA, SafetensorsFile, damaged, stored_as
 
 VERSION = 1
@@ -74,7 +74,6 @@ def describe(name: str, array: Any) -> tuple[Entry, Any]:
 
 
 def crc(data: Any) -> str:
-    """The checksum of some bytes."""
     return f"crc32:{zlib.crc32(data):08x}"
 
 
@@ -122,17 +121,11 @@ def decode(file: SafetensorsFile) -> tuple[dict[str, Entry], dict[str, Any]]:
         meta = manifest["meta"]
     except (ValueError, TypeError, KeyError) as error:
         raise damaged(file.path, f"its manifest is not valid ({error})") from error
-    claimed = {
-        name: stored_as(struct.shape, struct.dtype)
-        for name, struct in structs.items()
-        if entries[name].orbax is None
-    }
+    claimed = {n: stored_as(s.shape, s.dtype) for n, s in structs.items() if not entries[n].orbax}
     held = {name: (slot.dtype, slot.shape) for name, slot in file.slots.items()}
     for name in claimed | held:
-        if claimed.get(name) != held.get(name):
-            raise damaged(
-                file.path,
-                f"its manifest claims {claimed.get(name, 'nothing')} for {name!r}, "
-                f"but it holds {held.get(name, 'nothing')}",
-            )
+        said, found = claimed.get(name, "nothing"), held.get(name, "nothing")
+        if said != found:
+            reason = f"its manifest claims {said} for {name!r}, but it holds {found}"
+            raise damaged(file.path, reason)
     return entries, meta

@@ -16,12 +16,7 @@ _TEXT_AND_TIME = "SUMm"  # Kinds of dtype that a safetensors file cannot hold.
 
 
 def pack(tree: Any, prefix: str) -> tuple[Any, dict[str, Any]]:
-    """Split a tree into a JSON value and the arrays that it refers to.
-
-    Args:
-        tree: Dicts with string keys, lists, tuples, None, scalars, NumPy and JAX arrays.
-        prefix: The start of every array's name.
-    """
+    """Split a tree into a JSON value and the arrays that it names, starting with `prefix`."""
     arrays: dict[str, Any] = {}
 
     def refer(kind: str, array: Any, place: str) -> dict[str, str]:
@@ -64,12 +59,7 @@ def pack(tree: Any, prefix: str) -> tuple[Any, dict[str, Any]]:
 
 
 def unpack(value: Any, arrays: Mapping[str, Any]) -> Any:
-    """Rebuild the tree that `pack` split.
-
-    Args:
-        value: The JSON value.
-        arrays: The arrays by name; others may be among them.
-    """
+    """Rebuild the tree that `pack` split."""
     if isinstance(value, list):
         return [unpack(item, arrays) for item in value]
     if not isinstance(value, dict):

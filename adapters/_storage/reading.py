@@ -21,11 +21,7 @@ _FIX = (
 
 
 def open_saved(path: files.PathLike) -> "Saved":
-    """Open what `save` wrote, reading only its manifest.
-
-    Args:
-        path: The file or folder.
-    """
+    """Open what `save` wrote, reading only its manifest."""
     return Saved(locate(path))
 
 
@@ -41,19 +37,12 @@ def locate(path: files.PathLike) -> Path:
 
 
 def is_zip(path: Path) -> bool:
-    """Whether a file begins as an .npz archive does."""
     with path.open("rb") as file:
         return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
 
 
 class Saved:
-    """An open save.
-
-    Attributes:
-        path: The file or folder.
-        meta: What was given to `save`.
-        shapes: The shape and dtype of each array, by name.
-    """
+    """An open save at `path`, with its `meta` and the `shapes` of its arrays by name."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -79,10 +68,7 @@ class Saved:
     def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
         """Return verified JAX arrays, or NumPy ones for 64-bit dtypes that JAX would round.
 
-        All processes must call this if a sharding spans them or an array was saved split.
-
-        Args:
-            wanted: The expected shape and dtype by name, with a sharding if it matters.
+        All processes must call this if a wanted sharding spans them or an array was saved split.
         """
         return self._read(wanted, _place)
 
@@ -92,10 +78,7 @@ class Saved:
 
     def verify(self) -> None:
         """Check every checksum without gathering split arrays. All processes must call this."""
-        split = {}
-        for name, entry in self._entries.items():
-            if entry.orbax:
-                split[name] = shards.spread(tuple(entry.shape))
+        split = {e.path: shards.spread(tuple(e.shape)) for e in self._entries.values() if e.orbax}
 
         def check_file() -> None:
             for name in self._file.slots:

@@ -7,6 +7,7 @@ The library's own writer needs every array on the host at once, and its NumPy re
 import functools
 import json
 import math
+import operator
 import os
 import weakref
 from collections.abc import Mapping
@@ -33,7 +34,6 @@ _DTYPES = {code: jnp.dtype(name) for code, name in _CODES.items()}
 
 
 def damaged(path: Path, reason: str) -> DamagedFileError:
-    """The error for a file that cannot be trusted."""
     return DamagedFileError(f"'{path}' is damaged: {reason}. Use another copy or an earlier save.")
 
 
@@ -93,11 +93,8 @@ class SafetensorsFile:
         self._start = 8 + length
         self._held = size - self._start
         if self._held < 0 or length > _MAX_HEADER:
-            raise damaged(
-                path,
-                f"its header claims {self._start:,} bytes and the file has {size:,}, "
-                "so it was cut short or is not a safetensors file",
-            )
+            sizes = f"its header claims {self._start:,} bytes and the file has {size:,}"
+            raise damaged(path, f"{sizes}, so it was cut short or is not a safetensors file")
         try:
             self._table = dict(json.loads(self._file.read(length)))
             self.metadata = dict(self._table.pop(METADATA, None) or {})
@@ -108,10 +105,8 @@ class SafetensorsFile:
     def slots(self) -> dict[str, Slot]:
         """The arrays' entries, checked to cover exactly the bytes that the file holds."""
         try:
-            slots = {
-                name: Slot(*(entry[field] for field in Slot._fields))
-                for name, entry in self._table.items()
-            }
+            fields = operator.itemgetter(*Slot._fields)
+            slots = {name: Slot(*fields(entry)) for name, entry in self._table.items()}
             end = 0
             for name, slot in sorted(slots.items(), key=lambda item: item[1].data_offsets):
                 start, stop = slot.data_offsets
@@ -127,11 +122,8 @@ class SafetensorsFile:
             raise damaged(self.path, f"its header is not valid ({error})") from error
         if end != self._held:
             cause = "it was cut short" if end > self._held else "something was appended"
-            raise damaged(
-                self.path,
-                f"its header claims {end:,} bytes of arrays and it holds {self._held:,}, "
-                f"so {cause}",
-            )
+            sizes = f"its header claims {end:,} bytes of arrays and it holds {self._held:,}"
+            raise damaged(self.path, f"{sizes}, so {cause}")
         return slots
 
     def read(self, name: str) -> np.ndarray:

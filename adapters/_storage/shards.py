@@ -84,7 +84,6 @@ def spread(shape: tuple[int, ...]) -> NamedSharding:
 
 
 def orbax() -> Any:
-    """Orbax's v1 API."""
     return import_extra("orbax.checkpoint", "orbax", "Saving or loading sharded arrays").v1
 
 
@@ -128,12 +127,8 @@ def read(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, 
     # No barriers: at one of Orbax's, the others would wait for a process that met damage.
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
-    like = {
-        name: struct
-        if struct.sharding
-        else np.broadcast_to(np.zeros((), struct.dtype), struct.shape)
-        for name, struct in wanted.items()
-    }
+    on_host = {n: np.broadcast_to(np.zeros((), s.dtype), s.shape) for n, s in wanted.items()}
+    like = {name: struct if struct.sharding else on_host[name] for name, struct in wanted.items()}
     with _plain_path(folder) as path, context:
         try:
             return ocp.load(path, like)

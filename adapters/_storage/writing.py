@@ -14,17 +14,14 @@ import numpy as np
 from adapters._core.peers import everyone
 from adapters._storage import files, manifest, safetensors_file, shards
 
+Named = Mapping[str, Any]
 
-def save(path: files.PathLike, arrays: Mapping[str, Any], meta: dict[str, Any]) -> None:
+
+def save(path: files.PathLike, arrays: Named, meta: dict[str, Any]) -> None:
     """Write arrays so that a kill at any moment leaves the old save or the new one.
 
-    With several processes, all must call this. The first one's `meta` is kept, and its copy of
-    each array that is not split.
-
-    Args:
-        path: The file. It becomes a folder if an array is split or there are several processes.
-        arrays: NumPy or JAX arrays by name.
-        meta: Anything that JSON can hold, infinities and NaN included.
+    `path` becomes a folder if an array is split or there are several processes, which must then
+    all call this. The first one's `meta` is kept, and its copy of each array that is not split.
     """
     Snapshot(arrays, meta).write(files.resolve(path))
 
@@ -36,7 +33,7 @@ class Snapshot:
     launch can reach the devices in different orders, and deadlock.
     """
 
-    def __init__(self, arrays: Mapping[str, Any], meta: dict[str, Any]) -> None:
+    def __init__(self, arrays: Named, meta: dict[str, Any]) -> None:
         self._meta = json.loads(json.dumps(meta))
         self._entries, self._data = {}, {}
         for name, array in arrays.items():
@@ -45,9 +42,7 @@ class Snapshot:
         if split:
             shards.orbax()
         # One at a time: on a CPU, many collectives in flight take every thread, and deadlock.
-        self._surveys = {
-            name: jax.block_until_ready(shards.survey(self._data[name])) for name in split
-        }
+        self._surveys = {n: jax.block_until_ready(shards.survey(self._data[n])) for n in split}
         self.is_folder = bool(split) or everyone().count > 1
 
     def holds_nonfinite(self, name: str, *, allow_infinity: bool) -> bool:
@@ -93,17 +88,12 @@ class Snapshot:
         arrays = {alias: self._data[name] for name, alias in aliases.items()}
         everyone().on_all(check_shared)
         shards.write(folder / files.SHARDS, arrays)
-        return {
-            name: self._entries[name]._replace(
-                orbax=alias, checksum=shards.checksum(self._surveys[name])
-            )
-            for name, alias in aliases.items()
-        }
+        sums = {name: shards.checksum(survey) for name, survey in self._surveys.items()}
+        return {n: self._entries[n]._replace(orbax=aliases[n], checksum=sums[n]) for n in aliases}
 
     def _write_file(self, path: Path, entries: dict[str, manifest.Entry]) -> None:
-        slots = safetensors_file.lay_out(
-            {n: a for n, a in self._data.items() if n not in self._surveys}
-        )
+        whole = {name: array for name, array in self._data.items() if name not in self._surveys}
+        slots = safetensors_file.lay_out(whole)
 
         def header() -> bytes:
             return safetensors_file.header(slots, manifest.encode(entries.values(), self._meta))

@@ -6,20 +6,14 @@ from typing import Any
 
 import jax
 
+from adapters._core import contract
 from adapters._core.batch import call_with
-from adapters._core.contract import (
-    Adapter,
-    BoundModule,
-    Call,
-    LayerOutputs,
-    OutputStates,
-    Weights,
-    starting_from,
-)
+from adapters._core.contract import Adapter, BoundModule, Call, LayerOutputs, OutputStates, Weights
 from adapters._core.errors import listing, suggestion
+from adapters._core.keys import named_key
 from adapters._core.paths import join
 from adapters._core.registry import adapt
-from adapters._core.trees import Params, PyTree, States, named_key
+from adapters._core.trees import Params, PyTree, States
 
 
 def chain(**stages: Any) -> "Chain":
@@ -62,22 +56,17 @@ class Chain(Adapter):
         return self._through(lambda name, stage: stage.init(named_key(rng, name)))
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        return self._through(
-            lambda name, stage: stage.apply(
-                *_of(name, params, states), training, named_key(rng, name)
-            )
-        )
+        def applied(name: str, stage: Adapter) -> Call:
+            return stage.apply(*_of(name, params, states), training, named_key(rng, name))
+
+        return self._through(applied)
 
     def to_module(self, params: Params, states: States) -> "BoundChain":
         return BoundChain(self, params, states)
 
     def initial_weights(self) -> Weights | None:
-        known = {}
-        for name, stage in self.stages.items():
-            if (weights := stage.initial_weights()) is None:
-                return None
-            known[name] = weights
-        return _by_stage(known)
+        known = {name: own for name, s in self.stages.items() if (own := s.initial_weights())}
+        return _by_stage(known) if len(known) == len(self.stages) else None
 
     def input_signature(self) -> inspect.Signature | None:
         return next(iter(self.stages.values())).input_signature()
@@ -123,19 +112,17 @@ class Chain(Adapter):
         for name, stage in self.stages.items():
             weights = _of(name, params, states)
             if any(part is not None for part in weights):
-                stages[name] = starting_from(stage, *weights)
+                stages[name] = contract.starting_from(stage, *weights)
         return Chain(stages)
 
     def _through(self, function_of: Callable[[str, Adapter], Call]) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             x: Any = None
-            weights: dict[str, tuple[Any, Any]] = {}
+            weights: dict[str, Weights] = {}
             for name, stage in self.stages.items():
-                f = function_of(name, stage)
+                f, signature = function_of(name, stage), stage.input_signature()
                 try:
-                    out = (
-                        call_with(f, stage.input_signature(), x) if weights else f(*args, **kwargs)
-                    )
+                    out = call_with(f, signature, x) if weights else f(*args, **kwargs)
                 except Exception as error:
                     error.add_note(f"In stage {name!r} of the chain.")
                     raise
@@ -153,17 +140,15 @@ class BoundChain(BoundModule):
     @property
     def stages(self) -> dict[str, Any]:
         """Each stage as its framework's own object, by name."""
-        return {
-            name: stage.to_module(*_of(name, self.params, self.states))
-            for name, stage in self.adapter.stages.items()
-        }
+        stages, weights = self.adapter.stages, (self.params, self.states)
+        return {name: stage.to_module(*_of(name, *weights)) for name, stage in stages.items()}
 
 
 def _of(name: str, params: Params, states: States) -> Weights:
     return (params or {}).get(name), (states or {}).get(name)
 
 
-def _by_stage(weights: dict[str, tuple[Any, Any]]) -> Weights:
+def _by_stage(weights: dict[str, Weights]) -> Weights:
     params = {name: pair[0] for name, pair in weights.items()}
     states = {name: pair[1] for name, pair in weights.items()}
     return (

@@ -4,8 +4,8 @@ import copy
 import functools
 import re
 import sys
-import types
 from collections.abc import Collection
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from adapters._core.paths import unused_name
@@ -41,9 +41,9 @@ class Copy:
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(value, list | dict | set):
             return self._container(value)
-        if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, self._copy(value.__self__))
-        if isinstance(value, types.FunctionType) and value.__closure__:
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, self._copy(value.__self__))
+        if isinstance(value, FunctionType) and value.__closure__:
             return self._closure(value)
         if isinstance(value, functools.partial):
             keywords = {name: self._copy(item) for name, item in value.keywords.items()}
@@ -69,10 +69,8 @@ class Copy:
 
     def _closure(self, old: Any) -> Any:
         """Keras wraps each layer's `build` in a function that closes over the layer."""
-        cells = tuple(types.CellType() for _ in old.__closure__)
-        new = types.FunctionType(
-            old.__code__, old.__globals__, old.__name__, old.__defaults__, cells
-        )
+        cells = tuple(CellType() for _ in old.__closure__)
+        new = FunctionType(old.__code__, old.__globals__, old.__name__, old.__defaults__, cells)
         new.__kwdefaults__ = old.__kwdefaults__
         self._copies[id(old)] = new
         self._pairs.append((old, new))

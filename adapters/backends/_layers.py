@@ -8,17 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from adapters._core.injection import mode_value
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    States,
-    cast_floats,
-    is_array,
-    is_float,
-    shapes_of,
-    widen,
-)
+from adapters._core.injection import Args, Kwargs, mode_value
+from adapters._core.trees import PyTree, cast_floats, is_array, is_float, shapes_of, widen
 
 Around = Callable[..., Any]
 """`around(layer, call, *args, **kwargs)` runs in place of `call(layer, *args, **kwargs)`."""
@@ -56,7 +47,7 @@ def grew(before: Any, after: Any) -> bool:
     return isinstance(before, tuple) and isinstance(after, tuple) and len(after) > len(before)
 
 
-def is_mixed(params: Params, states: States) -> bool:
+def is_mixed(params: PyTree, states: PyTree) -> bool:
     """Whether 16-bit params come with wider states."""
     param_sizes, state_sizes = (
         [leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if is_float(leaf)]
@@ -80,10 +71,7 @@ def in_float32(call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any
     return cast_floats(out, jnp.result_type(x))
 
 
-def batch_norm_in_float32(
-    layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree
-) -> Any:
-    """`in_float32`, for `intercept`."""
+def norm_in_float32(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
     return in_float32(functools.partial(call, layer), *args, **kwargs)
 
 
@@ -110,6 +98,17 @@ class Recorder:
 
         if callable(layer):
             intercept(layer, around)
+
+    def interceptor(self, path_of: Callable[[Any], str]) -> Callable[..., Any]:
+        """What Haiku's and linen's `intercept_methods` take, to record each layer's call."""
+
+        def record(method: Callable[..., PyTree], args: Args, kwargs: Kwargs, context: Any) -> Any:
+            output = method(*args, **kwargs)
+            if context.method_name == "__call__":
+                self.record(path_of(context.module), output)
+            return output
+
+        return record
 
     def outputs(self) -> dict[str, Any]:
         """What was recorded, in order, with zeros where only the shape could be kept."""

@@ -6,9 +6,8 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 
-from adapters._core.errors import listing
 from adapters._core.paths import by_path, join
-from adapters._core.trees import Params, PyTree
+from adapters._core.trees import Params, PyTree, require_fit
 
 Path = tuple[str, ...]
 T = TypeVar("T")
@@ -27,22 +26,9 @@ def nested(flat: Mapping[Path, Any]) -> dict[str, Any] | None:
 
 def matched(what: str, tree: PyTree, slots: Mapping[Path, Any]) -> dict[Path, Any]:
     """The leaf of `tree` for each slot, checked against the slot's shape."""
-    given, paths = by_path(tree), {join(*path): path for path in slots}
-    if given.keys() != paths.keys():
-        raise ValueError(
-            f"The given {what} do not fit the module. "
-            f"Missing: {listing(name for name in paths if name not in given)}. "
-            f"Unexpected: {listing(name for name in given if name not in paths)}. "
-            f"Pass the {what} that init gave."
-        )
-    for name, path in paths.items():
-        if jnp.shape(given[name]) != tuple(slots[path].shape):
-            raise ValueError(
-                f"The given {what} have shape {jnp.shape(given[name])} at {name!r}, but for these "
-                f"inputs the module needs {tuple(slots[path].shape)}. Pass inputs of the size that "
-                f"the model was built with, and {what} that fit it."
-            )
-    return {path: given[name] for name, path in paths.items()}
+    given = by_path(tree)
+    require_fit(what, given, {join(*path): slot for path, slot in slots.items()})
+    return {path: given[join(*path)] for path in slots}
 
 
 def half_precision(params: Params, slots: Mapping[Path, Any], inputs: PyTree) -> str | None:

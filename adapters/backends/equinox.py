@@ -11,24 +11,16 @@ import jax
 
 from adapters._core.added import collect, pass_on
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
-from adapters._core.injection import MODULE_NAMES, Args, Injector, Kwargs
+from adapters._core.injection import MODULE_NAMES, Args, Injector, Kwargs, Request
+from adapters._core.keys import as_key
 from adapters._core.paths import by_path, join, replace_by_path
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    States,
-    as_key,
-    cast_like,
-    is_array,
-    is_float,
-    or_none,
-    strong,
-)
-from adapters.backends._layers import Recorder, batch_norm_in_float32, intercept, is_mixed, set_mode
+from adapters._core.trees import Params, PyTree, States, cast_like, is_float, or_none, strong
+from adapters.backends._layers import Recorder, intercept, is_mixed, norm_in_float32, set_mode
 
 __all__ = ["EquinoxAdapter"]
 
 _BATCH = "batch"
+_Out = tuple[PyTree, dict[str, PyTree]]
 
 
 class EquinoxAdapter(Adapter):
@@ -79,16 +71,14 @@ class EquinoxAdapter(Adapter):
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             params, states = self.initial_weights()
-            offer = {"training": False, "initializing": True}
-            preds, _ = self._run(params, states, offer, rng, args, kwargs)
+            preds, _ = self._run(params, states, Request(args, kwargs, False, rng, True))
             return OutputStates(preds, params, states)
 
         return call
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            offer = {"training": training, "initializing": False}
-            preds, changed = self._run(params, states, offer, rng, args, kwargs)
+            preds, changed = self._run(params, states, Request(args, kwargs, training, rng))
             new = None if states is None else cast_like({**states, **changed}, dict(states))
             return OutputStates(preds, params, new)
 
@@ -112,9 +102,8 @@ class EquinoxAdapter(Adapter):
 
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
-            offer = {"training": False, "initializing": False}
-            outputs, _ = self._run(params, states, offer, jax.random.key(0), args, kwargs, True)
-            return dict(outputs)
+            request = Request(args, kwargs, False, jax.random.key(0))
+            return dict(self._run(params, states, request, record=True)[0])
 
         return call
 
@@ -142,38 +131,29 @@ class EquinoxAdapter(Adapter):
             set_mode(layer, training)
         return module
 
-    def _run(
-        self,
-        params: Params,
-        states: States,
-        offer: dict[str, Any],
-        rng: jax.Array,
-        args: Args,
-        kwargs: Kwargs,
-        record: bool = False,
-    ) -> tuple[Any, dict[str, Any]]:
+    def _run(self, params: Params, states: States, request: Request, record: bool = False) -> _Out:
         """The output, or with `record` each layer's, and the new value of each `StateIndex`."""
-        module = self._build(params, states, offer["training"])
+        module = self._build(params, states, request.training)
         layers = list(_layers(module))
         if is_mixed(params, states):
             for _, layer in layers:
                 if isinstance(layer, eqx.nn.BatchNorm):
-                    intercept(layer, batch_norm_in_float32)
+                    intercept(layer, norm_in_float32)
 
         def call(key: jax.Array, args: Args, kwargs: Kwargs) -> Any:
-            recorder = Recorder()
+            recorder, own = Recorder(), request._replace(args=args, kwargs=kwargs, rng=key)
             for path, layer in layers if record else ():
                 recorder.watch(path, layer, lambda out: _without_state(out)[0])
-            out, changed = self._call(module, states, offer | {"rng": key}, args, kwargs)
+            out, changed = self._call(module, states, own)
             return OrderedDict(recorder.outputs()) if record else out, changed
 
         if self._batched:
-            return call(as_key(rng), args, kwargs)
+            return call(as_key(request.rng), request.args, request.kwargs)
         axis = _bind_axis_names([layer for _, layer in layers])
-        return self._per_row(call, axis, as_key(rng), (args, kwargs))
+        return self._per_row(call, axis, as_key(request.rng), (request.args, request.kwargs))
 
     def _per_row(self, call: Any, axis: Hashable, key: jax.Array, inputs: PyTree) -> Any:
-        rows, shared = eqx.partition(inputs, lambda leaf: is_array(leaf) and leaf.ndim > 0)
+        rows, shared = eqx.partition(inputs, lambda leaf: eqx.is_array(leaf) and leaf.ndim > 0)
         if not jax.tree.leaves(rows):
             raise ValueError(
                 f"{self._label} is called once for each row, but no input has rows. Pass a batch, "
@@ -204,13 +184,10 @@ class EquinoxAdapter(Adapter):
         pass_on(added)
         return out, changed
 
-    def _call(
-        self, module: Any, states: States, offer: dict[str, Any], args: Args, kwargs: Kwargs
-    ) -> tuple[Any, dict[str, Any]]:
+    def _call(self, module: Any, states: States, request: Request) -> _Out:
         state = self._state(_CastingState, states)
-        if self._takes_state:
-            offer = offer | {"states": state}
-        args, bound = self._injector.bind(args, kwargs, offer)
+        offer = {"states": state} if self._takes_state else {}
+        args, bound = request.bind(self._injector, rng=request.rng, **offer)
         if isinstance(module, eqx.nn.Dropout | eqx.nn.MultiheadAttention):
             bound.pop("deterministic", None)  # Their deprecated spelling of `inference`.
         out, returned = _without_state(module(*args, **bound))

@@ -2,26 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from adapters._core.batch import input_names
 from adapters._core.contract import Adapter, Call, OutputStates, Weights
-from adapters._core.injection import MODULE_NAMES, Args, Injector, Kwargs, name_of
+from adapters._core.injection import MODULE_NAMES, Injector, Request, name_of, without_partial
+from adapters._core.keys import as_key, named_key
+from adapters._core.paths import parts_of
 from adapters._core.registry import factory_for, loaded_type, unknown_module
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    States,
-    as_key,
-    cast_like,
-    is_array,
-    named_key,
-    or_none,
-    strong,
-)
+from adapters._core.trees import Params, PyTree, States, cast_like, is_array, or_none, strong
 
 _NAMES = (*MODULE_NAMES, "params", "states")
 
@@ -36,13 +28,14 @@ class FunctionAdapter(Adapter):
 
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+            request = Request(args, kwargs, False, rng, initializing=True)
             lacks_params = self._params is None and self._injector.requires("params")
             hint = (
                 f"{self._injector.label} asks for params, but none were given. Pass "
                 "Model(..., params=...), or make them when params is None and return OutputStates."
             )
             try:
-                out = self._call(self._params, self._states, False, rng, True, args, kwargs)
+                out = self._call(self._params, self._states, request)
             except (TypeError, AttributeError, ValueError) as error:
                 if lacks_params and "None" in str(error):
                     raise ValueError(hint) from error
@@ -57,7 +50,7 @@ class FunctionAdapter(Adapter):
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            out = self._call(params, states, training, rng, False, args, kwargs)
+            out = self._call(params, states, Request(args, kwargs, training, rng))
             return _outcome(self._injector.label, out, params, states)
 
         return call
@@ -76,25 +69,12 @@ class FunctionAdapter(Adapter):
                     f"{name} were given, but {self._injector.label} has no argument called "
                     f"{name!r} to receive them. Write it as f({name}, x)."
                 )
-        return FunctionAdapter(
-            self._f,
-            self._params if params is None else params,
-            self._states if states is None else states,
-        )
+        params = self._params if params is None else params
+        return FunctionAdapter(self._f, params, self._states if states is None else states)
 
-    def _call(
-        self,
-        params: Params,
-        states: States,
-        training: bool,
-        rng: jax.Array,
-        initializing: bool,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> Any:
-        offer = {"training": training, "rng": as_key(rng), "initializing": initializing}
-        offer |= {"params": _copy(params), "states": _copy(states)}
-        args, kwargs = self._injector.bind(args, kwargs, offer)
+    def _call(self, params: Params, states: States, request: Request) -> Any:
+        weights = {"params": _copy(params), "states": _copy(states)}
+        args, kwargs = request.bind(self._injector, rng=as_key(request.rng), **weights)
         try:
             return self._f(*args, **kwargs)
         except ValueError as error:
@@ -137,9 +117,8 @@ class PairAdapter(Adapter):
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             key = named_key(rng, "apply")
-            offer = {"training": training, "rng": key, "initializing": False}
-            offer["states"] = _copy(states)
-            args, kwargs = self._injector.bind(args, kwargs, offer)
+            request = Request(args, kwargs, training, rng)
+            args, kwargs = request.bind(self._injector, rng=key, states=_copy(states))
             if self._is_stax and self._injector.takes_kwargs and not self._injector.asks("rng"):
                 kwargs["rng"] = key  # Where stax looks for it.
             out = self._apply(_copy(params), *args, **kwargs)
@@ -175,26 +154,15 @@ def _holds_arrays(obj: Any, seen: set[int]) -> bool:
     if id(obj) in seen or isinstance(obj, type) or inspect.isroutine(obj) or inspect.ismodule(obj):
         return False
     seen.add(id(obj))
-    if isinstance(obj, Mapping):
-        parts = list(obj.values())
-    elif isinstance(obj, list | tuple | set):
-        parts = list(obj)
-    else:
-        slots = [name for cls in type(obj).__mro__ for name in vars(cls).get("__slots__", ())]
-        parts = [*getattr(obj, "__dict__", {}).values(), *(getattr(obj, s, None) for s in slots)]
-        if hasattr(obj, "__array__") and hasattr(obj, "shape"):  # Another library's tensor.
-            return True
-    return any(_holds_arrays(part, seen) for part in parts)
+    is_tensor = hasattr(obj, "__array__") and hasattr(obj, "shape")  # Of another library.
+    return is_tensor or any(_holds_arrays(part, seen) for _, part in parts_of(obj))
 
 
 def adapt_function(obj: Any) -> Adapter:
     """Adapt what no other adapter claims, if it is a function and hides no weights."""
     if not callable(obj):
         raise unknown_module(obj)
-    owner = obj
-    while isinstance(owner, functools.partial):
-        owner = owner.func
-    owner = inspect.unwrap(owner)
+    owner = inspect.unwrap(without_partial(obj))
     if inspect.ismethod(owner):
         owner = owner.__self__
     if not Injector(obj, "").asks("params") and _holds_arrays(owner, set()):

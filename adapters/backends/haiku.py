@@ -11,17 +11,9 @@ import jax.numpy as jnp
 
 from adapters._core.added import collect
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
-from adapters._core.injection import Args, Injector, Kwargs, name_of
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    States,
-    as_key,
-    cast_like,
-    named_key,
-    or_none,
-    strong,
-)
+from adapters._core.injection import Args, Injector, Kwargs, Request, name_of
+from adapters._core.keys import as_key
+from adapters._core.trees import Params, PyTree, States, cast_like, or_none, strong
 from adapters.backends._layers import Recorder, in_float32, is_mixed
 
 __all__ = ["HaikuAdapter"]
@@ -52,9 +44,8 @@ class HaikuAdapter(Adapter):
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             # In training mode, because only then does BatchNorm make its statistics.
-            offer = {"training": True, "rng": named_key(rng, ""), "initializing": True}
+            arguments = Request(args, kwargs, True, rng, initializing=True).bind(self._injector)
             with collect():  # The call below reports the same losses and metrics.
-                arguments = self._injector.bind(args, kwargs, offer)
                 params, states = jax.tree.map(strong, self._pure.init(as_key(rng), *arguments))
             params, states = or_none(params), or_none(_at_start(states))
             preds = self.apply(params, states, True, rng)(*args, **kwargs).preds
@@ -70,8 +61,7 @@ class HaikuAdapter(Adapter):
             return method(*args, **kwargs)
 
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            offer = {"training": training, "rng": named_key(rng, ""), "initializing": False}
-            arguments = self._injector.bind(args, kwargs, offer)
+            arguments = Request(args, kwargs, training, rng).bind(self._injector)
             with hk.intercept_methods(keep_precision):
                 preds, new = self._pure.apply(params or {}, states or {}, as_key(rng), *arguments)
             if states is None:
@@ -87,14 +77,7 @@ class HaikuAdapter(Adapter):
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             recorder = Recorder()
-
-            def record(method: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
-                output = method(*args, **kwargs)
-                if context.method_name == "__call__":
-                    recorder.record(context.module.module_name, output)
-                return output
-
-            with hk.intercept_methods(record):
+            with hk.intercept_methods(recorder.interceptor(lambda layer: layer.module_name)):
                 self.apply(params, states, False, jax.random.key(0))(*args, **kwargs)
             return recorder.outputs()
 
@@ -123,9 +106,7 @@ def _from_transformed(f: Any) -> hk.TransformedWithState:
         out = function(*own, *args, **kwargs)
         return out if has_state else (out, {})
 
-    return hk.TransformedWithState(
-        lambda rng, *inputs: call(f.init, [rng], *inputs),
-        lambda params, state, rng, *inputs: call(
-            f.apply, [params] + [state] * has_state + [rng] * has_rng, *inputs
-        ),
-    )
+    def apply(params: Params, state: States, rng: jax.Array, *inputs: PyTree) -> PyTree:
+        return call(f.apply, [params] + [state] * has_state + [rng] * has_rng, *inputs)
+
+    return hk.TransformedWithState(lambda rng, *inputs: call(f.init, [rng], *inputs), apply)

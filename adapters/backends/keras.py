@@ -15,9 +15,10 @@ from adapters._core import added
 from adapters._core.batch import input_names
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
 from adapters._core.errors import listing, suggestion, warn
-from adapters._core.injection import Args, Injector, Kwargs
+from adapters._core.injection import Args, Injector, Kwargs, Request
+from adapters._core.keys import named_key
 from adapters._core.paths import join
-from adapters._core.trees import Params, PyTree, States, cast_like, named_key, strong
+from adapters._core.trees import Params, PyTree, States, cast_like, strong
 from adapters.backends._keras_graph import Copy, layer_paths, weight_paths
 from adapters.backends._layers import Recorder
 from adapters.backends._weights import Builds, Path, half_precision, matched, nested
@@ -57,7 +58,7 @@ class KerasAdapter(Adapter):
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             model = Copy(self._template(args, kwargs)).model
-            return self._run(model, params, states, training, rng, args, kwargs)
+            return self._run(model, params, states, Request(args, kwargs, training, rng))
 
         return call
 
@@ -102,28 +103,19 @@ class KerasAdapter(Adapter):
 
             for path, layer in layer_paths(model).items():
                 layer.call = recording(join(*path), layer.call)
-            self._run(model, params, states, False, jax.random.key(0), args, kwargs)
+            self._run(model, params, states, Request(args, kwargs, False, jax.random.key(0)))
             return recorder.outputs()
 
         return call
 
-    def _run(
-        self,
-        model: keras.Layer,
-        params: Params,
-        states: States,
-        training: bool,
-        rng: jax.Array,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> OutputStates:
-        if dtype := half_precision(params, _split(model)[0], (args, kwargs)):
+    def _run(self, model: Any, params: Params, states: States, request: Request) -> OutputStates:
+        if dtype := half_precision(params, _split(model)[0], (request.args, request.kwargs)):
             _compute_in(model, dtype)
-        args, kwargs = self._arguments(args, kwargs, training, _seed(rng, ""), False)
+        args, kwargs = self._arguments(request._replace(rng=_seed(request.rng, "")))
         values = _assignments(model, params, states)
         weights = {id(weight) for weight in model.weights}
         seeds = [variable for variable in model.variables if id(variable) not in weights]
-        values += [(seed, _seed(rng, f"seed {i}")) for i, seed in enumerate(seeds)]
+        values += [(seed, _seed(request.rng, f"seed {i}")) for i, seed in enumerate(seeds)]
         with keras.StatelessScope(values, collect_losses=True, initialize_variables=False) as scope:
             _refresh(model)
             preds = model(*args, **kwargs)
@@ -134,11 +126,9 @@ class KerasAdapter(Adapter):
         new = {path: scope.get_current_value(weight) for path, weight in _split(model)[1].items()}
         return OutputStates(preds, params, cast_like(nested(new), states))
 
-    def _arguments(
-        self, args: Args, kwargs: Kwargs, training: bool, rng: Any, first: bool
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _arguments(self, request: Request) -> tuple[Args, Kwargs]:
         """The inputs as Keras wants them: several in one argument, unless `call` names them."""
-        signature = self._injector.inputs()
+        signature, args, kwargs = self._injector.inputs(), request.args, request.kwargs
         names = [name for name in input_names(signature)[0] if name != "mask"]
         spreads = any(p.kind is _P.VAR_POSITIONAL for p in signature.parameters.values())
         if len(args) > 1 and len(names) == 1 and not spreads:
@@ -146,9 +136,9 @@ class KerasAdapter(Adapter):
         if isinstance(self._model, keras.Function):
             args, kwargs = ((args[0],), kwargs) if args else ((kwargs,), {})
             args = (_graph_inputs(self._model, args[0]),)
-        offer = {"training": training, "rng": rng, "initializing": first}
-        args, kwargs = self._injector.bind(args, kwargs, offer)
-        return args, {"training": training, **kwargs}  # Keras hands it down to every layer.
+        request = request._replace(args=args, kwargs=kwargs)
+        args, kwargs = request.bind(self._injector, rng=request.rng)
+        return args, {"training": request.training, **kwargs}  # Keras hands it to every layer.
 
     def _template(self, args: Args, kwargs: Kwargs) -> keras.Layer:
         """The model, built for these inputs. Weights that the build adds have no value yet."""
@@ -166,11 +156,11 @@ class KerasAdapter(Adapter):
         args, kwargs = jax.tree.map(symbolic, (args, kwargs))
         rng = keras.KerasTensor((2,), "uint32")
         with _building() as scope:
-            given, named = self._arguments(args, kwargs, True, rng, True)
+            given, named = self._arguments(Request(args, kwargs, True, rng, True))
             model(*given, **named)
             for training in (True, False):  # Each mode may use layers that the other does not.
                 if not _is_built(model):
-                    given, named = self._arguments(args, kwargs, training, rng, True)
+                    given, named = self._arguments(Request(args, kwargs, training, rng, True))
                     keras.Operation.compute_output_spec(_Traced(model), *given, **named)
         for weight in model.weights:
             if (assigned := scope.get_current_value(weight)) is not None:
@@ -236,13 +226,9 @@ def _split(model: keras.Layer) -> tuple[dict[Path, Any], dict[Path, Any]]:
 
 
 def _assignments(model: keras.Layer, params: Params, states: States) -> list[tuple[Any, Any]]:
-    return [
-        (weights[path], value)
-        for what, tree, weights in zip(
-            ("params", "states"), (params, states), _split(model), strict=True
-        )
-        for path, value in matched(what, tree, weights).items()
-    ]
+    trained, others = _split(model)
+    values = matched("params", params, trained) | matched("states", states, others)
+    return [(weight, values[path]) for path, weight in (trained | others).items()]
 
 
 def _seed(rng: jax.Array, name: str) -> jax.Array:

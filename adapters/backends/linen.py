@@ -12,18 +12,10 @@ from flax import linen as nn
 
 from adapters._core.added import add_loss, collect, pass_on
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
-from adapters._core.injection import Args, Injector, Kwargs, mode_value
+from adapters._core.injection import Injector, Request, mode_value
+from adapters._core.keys import as_key, named_key
 from adapters._core.paths import join
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    States,
-    as_key,
-    cast_like,
-    named_key,
-    or_none,
-    strong,
-)
+from adapters._core.trees import Params, Preds, PyTree, States, cast_like, or_none, strong
 from adapters.backends._layers import Recorder, grew
 
 _NOT_STATE = ("params", "losses", "intermediates", "perturbations")
@@ -45,29 +37,24 @@ class LinenAdapter(Adapter):
         self._streams = {"dropout"}
         # A field left at None is linen's way to say that the call's argument decides.
         flag = bool if self._injector.asks("training") else bool | None
-        self._mode_fields = [
-            field.name
-            for field in dataclasses.fields(module)
-            if mode_value(field.name, True) is not None
-            and isinstance(getattr(module, field.name), flag)
-        ]
+        names = [f.name for f in dataclasses.fields(module) if mode_value(f.name, True) is not None]
+        self._mode_fields = [name for name in names if isinstance(getattr(module, name), flag)]
 
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             if (weights := self.initial_weights()) is not None:
                 return self.apply(*weights, False, rng)(*args, **kwargs)._replace(states=weights[1])
             # In training mode, so that layers which only training uses get their weights.
-            preds, variables = self._run(None, True, rng, args, kwargs)
+            request = Request(args, kwargs, True, rng)
+            preds, variables = self._run(None, request)
             params, states = _split(variables)
-            if states is not None:
-                states = self._at_start(params, states, rng, args, kwargs)
-            return OutputStates(preds, params, states)
+            return OutputStates(preds, params, states and self._at_start(params, states, request))
 
         return call
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            preds, changed = self._run(_merge(params, states), training, rng, args, kwargs)
+            preds, changed = self._run(_merge(params, states), Request(args, kwargs, training, rng))
             if states is None:
                 return OutputStates(preds, params, None)
             old, new = _flat(states), _flat(changed)
@@ -93,27 +80,18 @@ class LinenAdapter(Adapter):
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             recorder = Recorder()
-
-            def record(method: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
-                output = method(*args, **kwargs)
-                if context.method_name == "__call__":
-                    recorder.record(join(*context.module.path), output)
-                return output
-
-            with nn.intercept_methods(record):
+            with nn.intercept_methods(recorder.interceptor(lambda layer: join(*layer.path))):
                 self.apply(params, states, False, jax.random.key(0))(*args, **kwargs)
             return recorder.outputs()
 
         return call
 
-    def _at_start(
-        self, params: Params, states: States, rng: jax.Array, args: Args, kwargs: Kwargs
-    ) -> Any:
+    def _at_start(self, params: Params, states: States, request: Request) -> States:
         """The states of an init in training mode, less what that call did to them."""
 
         def run(variables: PyTree, training: bool) -> dict[tuple[str, ...], Any]:
             with collect():  # The first call has reported its losses and metrics.
-                return _flat(self._run(variables, training, rng, args, kwargs)[1])
+                return _flat(self._run(variables, request._replace(training=training))[1])
 
         start = _flat(states)
         if any(isinstance(value, tuple) for value in start.values()):
@@ -126,22 +104,13 @@ class LinenAdapter(Adapter):
         return or_none(traverse_util.unflatten_dict(start))
 
     def _in_mode(self, training: bool) -> nn.Module:
-        return self._module.clone(
-            **{name: mode_value(name, training) for name in self._mode_fields}
-        )
+        flags = {name: mode_value(name, training) for name in self._mode_fields}
+        return self._module.clone(**flags)
 
-    def _run(
-        self,
-        variables: PyTree,
-        training: bool,
-        rng: jax.Array,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> tuple[Any, Any]:
+    def _run(self, variables: PyTree, request: Request) -> tuple[Preds, dict[str, PyTree]]:
         """The output and the variables after one call, which makes them if given None."""
-        module, initializing = self._in_mode(training), variables is None
-        offer = {"training": training, "rng": named_key(rng, ""), "initializing": initializing}
-        args, bound = self._injector.bind(args, kwargs, offer)
+        module, rng, initializing = self._in_mode(request.training), request.rng, variables is None
+        args, bound = request.bind(self._injector, initializing=initializing)
         for name in self._mode_fields:
             if not self._injector.requires(name):  # Linen refuses a flag that is set twice.
                 bound.pop(name, None)

@@ -8,9 +8,10 @@ import jax
 
 from adapters._core.added import collect
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
-from adapters._core.injection import Args, Kwargs
+from adapters._core.injection import Request
+from adapters._core.keys import named_key
 from adapters._core.paths import join
-from adapters._core.trees import Params, PyTree, States, named_key
+from adapters._core.trees import Params, PyTree, States
 from adapters.backends._layers import Recorder
 from adapters.backends._weights import nested
 from adapters.nn._module import Module, call_injector
@@ -27,11 +28,12 @@ class ModuleAdapter(Adapter):
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             # Each mode may use layers that the other does not.
-            first = Run(None, None, True, rng, initializing=True)
-            preds = self._call(first, rng, args, kwargs)
-            second = Run(nested(first.params), nested(first.states), False, rng, initializing=True)
+            request = Request(args, kwargs, True, rng, initializing=True)
+            preds = self._call(first := Run(None, None, request))
+            made = nested(first.params), nested(first.states)
+            second = Run(*made, request._replace(training=False))
             with collect():
-                self._call(second, rng, args, kwargs)
+                self._call(second)
             _check_same_owners(first, second)
             return OutputStates(preds, nested(second.params), nested(second.states))
 
@@ -39,8 +41,8 @@ class ModuleAdapter(Adapter):
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            run = Run(params, states, training, rng)
-            preds = self._call(run, rng, args, kwargs)
+            run = Run(params, states, Request(args, kwargs, training, rng))
+            preds = self._call(run)
             return OutputStates(preds, params, nested(run.states))
 
         return call
@@ -50,18 +52,16 @@ class ModuleAdapter(Adapter):
 
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
-            rng = jax.random.key(0)
-            run, recorder = Run(params, states, False, rng), Recorder()
+            request = Request(args, kwargs, False, jax.random.key(0))
+            run, recorder = Run(params, states, request), Recorder()
             run.record = recorder.record
-            self._call(run, rng, args, kwargs)
+            self._call(run)
             return recorder.outputs()
 
         return call
 
-    def _call(self, run: Run, rng: jax.Array, args: Args, kwargs: Kwargs) -> Any:
-        key = named_key(rng, "/")
-        offer = {"training": run.training, "rng": key, "initializing": run.initializing}
-        args, kwargs = self._injector.bind(args, kwargs, offer)
+    def _call(self, run: Run) -> Any:
+        args, kwargs = run.request.bind(self._injector, rng=named_key(run.request.rng, "/"))
         with run.open():
             return self._module(*args, **kwargs)
 

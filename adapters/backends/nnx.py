@@ -9,17 +9,11 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
-from adapters._core.injection import MODULE_NAMES, Args, Injector, Kwargs, name_of
+from adapters._core.injection import MODULE_NAMES, Injector, Request, name_of
+from adapters._core.keys import named_key
 from adapters._core.paths import join
-from adapters._core.trees import Params, PyTree, States, cast_like, is_array, named_key, strong
-from adapters.backends._layers import (
-    Recorder,
-    batch_norm_in_float32,
-    grew,
-    intercept,
-    is_mixed,
-    set_mode,
-)
+from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array, strong
+from adapters.backends._layers import Recorder, grew, intercept, is_mixed, norm_in_float32, set_mode
 
 Path = tuple[Any, ...]
 _NAMES = (*MODULE_NAMES, "rngs")
@@ -52,7 +46,7 @@ class NNXAdapter(Adapter):
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             params, states = self.initial_weights()
             module = self._build(params, states, False, rng)
-            preds = self._call(module, False, rng, True, args, kwargs)
+            preds = _call(module, self._injector, Request(args, kwargs, False, rng, True))
             self._carried(module, states)
             return OutputStates(preds, params, states)
 
@@ -62,10 +56,10 @@ class NNXAdapter(Adapter):
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             module = self._build(params, states, training, rng)
             if is_mixed(params, states):
-                for _, layer in _layers(module):
+                for _, layer in list(nnx.iter_modules(module)):
                     if isinstance(layer, nnx.BatchNorm):
-                        intercept(layer, batch_norm_in_float32)
-            preds = self._call(module, training, rng, False, args, kwargs)
+                        intercept(layer, norm_in_float32)
+            preds = _call(module, self._injector, Request(args, kwargs, training, rng))
             return OutputStates(preds, params, self._carried(module, states))
 
         return call
@@ -82,10 +76,11 @@ class NNXAdapter(Adapter):
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
             recorder, module = Recorder(), self.to_module(params, states)
-            for path, layer in _layers(module):
+            for path, layer in list(nnx.iter_modules(module)):
                 if not _is_sequential(layer):
                     recorder.watch(join(*path), layer)
-            recorder.record("", self._call(module, False, jax.random.key(0), False, args, kwargs))
+            request = Request(args, kwargs, False, jax.random.key(0))
+            recorder.record("", _call(module, self._injector, request))
             return recorder.outputs()
 
         return call
@@ -105,23 +100,11 @@ class NNXAdapter(Adapter):
             structure = jax.tree.structure(variable)
             variables[path] = jax.tree.unflatten(structure, jax.tree.leaves(value))
         module = nnx.merge(self._graphdef, nnx.from_flat_state(variables), copy=True)
-        for _, layer in _layers(module):
+        for _, layer in list(nnx.iter_modules(module)):
             set_mode(layer, training)
         # Through the class, in case a flag called `train` hides the method.
         (type(module).train if training else type(module).eval)(module)
         return module
-
-    def _call(
-        self,
-        module: nnx.Module,
-        training: bool,
-        rng: jax.Array,
-        initializing: bool,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> Any:
-        offer = {"training": training, "initializing": initializing}
-        return _injected(module, self._injector, offer, rng)(*args, **kwargs)
 
     def _carried(self, module: nnx.Module, states: States) -> Any:
         """The states after a call, without whatever it sowed."""
@@ -140,32 +123,26 @@ class NNXAdapter(Adapter):
         return _nested(carried)
 
 
-def _injected(layer: Any, injector: Injector, offer: dict[str, Any], rng: jax.Array) -> Any:
-    """`layer` as a function of its inputs alone."""
-    if _is_sequential(layer):  # Its own signature hides what its layers ask for.
-        parts = []
-        for index, part in enumerate(layer.layers):
-            own = Injector(part, f"layer {name_of(part)!r}")
-            asks = _is_sequential(part) or any(map(own.asks, _NAMES))
-            parts.append(_injected(part, own, offer, named_key(rng, str(index))) if asks else part)
-        return nnx.Sequential(*parts)
+def _call(layer: Any, injector: Injector, request: Request) -> Preds:
+    """Call a layer with what it asks for. A `Sequential`'s signature hides what its own do."""
 
-    def call(*args: PyTree, **kwargs: PyTree) -> Any:
-        keys = {"rng": named_key(rng, "")}
-        if injector.asks("rngs"):
-            keys["rngs"] = nnx.Rngs(named_key(rng, "/"))
-        args, kwargs = injector.bind(args, kwargs, offer | keys)
-        return layer(*args, **kwargs)
+    def injected(index: int, part: Any) -> Callable[..., Preds]:
+        own = Injector(part, f"layer {name_of(part)!r}")
+        if not (_is_sequential(part) or any(map(own.asks, _NAMES))):
+            return part
+        inner = request._replace(rng=named_key(request.rng, str(index)))
+        return lambda *args, **kwargs: _call(part, own, inner._replace(args=args, kwargs=kwargs))
 
-    return call
+    if _is_sequential(layer):
+        parts = [injected(index, part) for index, part in enumerate(layer.layers)]
+        return nnx.Sequential(*parts)(*request.args, **request.kwargs)
+    streams = {"rngs": nnx.Rngs(named_key(request.rng, "/"))} if injector.asks("rngs") else {}
+    args, kwargs = request.bind(injector, **streams)
+    return layer(*args, **kwargs)
 
 
 def _is_sequential(layer: Any) -> bool:
     return isinstance(layer, nnx.Sequential) and type(layer).__call__ is nnx.Sequential.__call__
-
-
-def _layers(module: nnx.Module) -> list[tuple[Path, nnx.Module]]:
-    return list(nnx.iter_modules(module))
 
 
 def _get(variable: Any) -> Any:

@@ -13,19 +13,10 @@ from treex import contexts
 from adapters._core.added import add_loss, add_metric, collect
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Weights
 from adapters._core.errors import listing
-from adapters._core.injection import Args, Injector, Kwargs
-from adapters._core.paths import join
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    States,
-    as_key,
-    cast_like,
-    is_array,
-    is_key,
-    named_key,
-    strong,
-)
+from adapters._core.injection import Args, Injector, Kwargs, Request
+from adapters._core.keys import as_key, is_key, named_key
+from adapters._core.paths import join, names_of
+from adapters._core.trees import Params, PyTree, States, cast_like, is_array, strong
 from adapters.backends._layers import Recorder
 from adapters.backends._weights import Builds, Path, half_precision, matched, nested
 
@@ -70,7 +61,7 @@ class TreexAdapter(Adapter):
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             module = _filled(self._template(args, kwargs), params, states, training, rng)
             known = _read(module)["states"]
-            preds = self._call(module, params, training, rng, args, kwargs)
+            preds = self._call(module, params, Request(args, kwargs, training, rng))
             after = _read(module)
             if changed := sorted(known.keys() ^ after["states"].keys()):
                 raise ValueError(
@@ -111,34 +102,24 @@ class TreexAdapter(Adapter):
             module = _filled(self._template(args, kwargs), params, states, False, rng)
             calls = _Calls(module)
             with contexts._Context(call_info=calls):
-                self._call(module, params, False, rng, args, kwargs)
+                self._call(module, params, Request(args, kwargs, False, rng))
             return calls.outputs()
 
         return call
 
-    def _call(
-        self,
-        module: tx.Module,
-        params: Params,
-        training: bool,
-        rng: jax.Array,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> Any:
-        slots = _read(self._template(args, kwargs))["params"]
-        if dtype := half_precision(params, slots, (args, kwargs)):
+    def _call(self, module: tx.Module, params: Params, request: Request) -> Any:
+        slots = _read(self._template(request.args, request.kwargs))["params"]
+        if dtype := half_precision(params, slots, (request.args, request.kwargs)):
             # These layers cast to their dtype, float32 by default, which would undo 16 bits.
             for _, part in _modules(module):
                 if isinstance(part, _CASTING + _NORMS) and part.dtype == jnp.float32:
                     part.dtype = jnp.dtype(dtype)
-        offer = {"training": training, "rng": named_key(rng, ""), "initializing": False}
-        args, kwargs = self._injector.bind(args, kwargs, offer)
-        with tx.rng_key(named_key(rng, "/")):
+        args, kwargs = request.bind(self._injector)
+        with tx.rng_key(named_key(request.rng, "/")):
             return module(*args, **kwargs)
 
     def _initialized(self, rng: jax.Array, args: Args, kwargs: Kwargs) -> tx.Module:
-        offer = {"training": True, "rng": named_key(rng, ""), "initializing": True}
-        args, kwargs = self._injector.bind(args, kwargs, offer)
+        args, kwargs = Request(args, kwargs, True, rng, initializing=True).bind(self._injector)
         with collect():
             return self._module.train().init(as_key(rng), tx.Inputs(*args, **kwargs))
 
@@ -146,10 +127,8 @@ class TreexAdapter(Adapter):
         """The module with all its fields and submodules, whatever values they hold."""
 
         def build() -> tx.Module:
-            made = []
-            jax.eval_shape(
-                lambda: made.append(_emptied(self._initialized(jax.random.key(0), args, kwargs)))
-            )
+            made, key = [], jax.random.key(0)
+            jax.eval_shape(lambda: made.append(_emptied(self._initialized(key, args, kwargs))))
             return made[0]
 
         return self._module if self._built else self._builds.get((args, kwargs), build)
@@ -180,11 +159,7 @@ def _nodes(tree: tx.Tree) -> Iterator[tuple[str, Any, list[tuple[Path, Any]], An
     for name, value in list(vars(tree).items()):
         if (field := tree.field_metadata[name]).node:
             leaves, structure = jax.tree.flatten_with_path(value, _is_tree)
-            paths = [
-                ((name, *(jax.tree_util.keystr((key,), simple=True) for key in keys)), leaf)
-                for keys, leaf in leaves
-            ]
-            yield name, field.kind, paths, structure
+            yield name, field.kind, [((name, *names_of(k)), leaf) for k, leaf in leaves], structure
 
 
 def _modules(tree: tx.Tree, prefix: Path = ()) -> Iterator[tuple[Path, tx.Module]]:
@@ -208,9 +183,8 @@ def _rewrite(tree: tx.Tree, f: Callable[[str, Path, Any], Any], prefix: Path = (
             role = next((name for cls, name in _KINDS.items() if issubclass(kind, cls)), "states")
             dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
             trained = issubclass(kind, tx.Parameter) and not getattr(tree, "frozen", False)
-            return f(
-                "params" if trained and jnp.issubdtype(dtype, jnp.inexact) else role, path, leaf
-            )
+            role = "params" if trained and jnp.issubdtype(dtype, jnp.inexact) else role
+            return f(role, path, leaf)
         return leaf
 
     for name, kind, leaves, structure in _nodes(tree):

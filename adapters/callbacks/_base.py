@@ -10,8 +10,10 @@ Logs = dict[str, Any]
 class Callback:
     """Code that runs at set points of `fit`, `evaluate` and `predict`.
 
-    Subclass it and write the hooks that you need. Epochs and batches count from 0. Writing a
-    per-batch hook makes the loop return to Python after every batch, which slows small models.
+    Subclass it and write the hooks that you need. `epoch` and `batch` count from 0, the latter in
+    each pass over the data. `logs` is empty unless the hook says otherwise, and later callbacks
+    get the same dict. Writing a per-batch hook makes the loop return to Python after every batch,
+    which slows small models.
 
     Attributes:
         model: The `Model` that is running. Set `self.model.stop_training = True` to end `fit`.
@@ -41,128 +43,54 @@ class Callback:
         self.params = params
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        """Run when `fit` starts.
-
-        Args:
-            logs: Empty.
-        """
+        """Run when `fit` starts."""
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        """Run when `fit` ends without an exception.
-
-        Args:
-            logs: The last epoch's figures.
-        """
+        """Run when `fit` ends without an exception, with the last epoch's figures."""
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        """Run before an epoch, and again if it is resumed midway.
-
-        Args:
-            epoch: The epoch's index.
-            logs: Empty.
-        """
+        """Run before an epoch, and again if it is resumed midway."""
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        """Run after an epoch and its validation.
-
-        Args:
-            epoch: The epoch's index.
-            logs: Its figures. Keys that you add reach later callbacks and the history.
-        """
+        """Run after an epoch and its validation. Keys that you add to `logs` reach the history."""
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        """Run before a training batch; by default, call `on_batch_begin`.
-
-        Args:
-            batch: The batch's index in this pass over the data.
-            logs: Empty.
-        """
+        """Run before a training batch; by default, call `on_batch_begin`."""
         self.on_batch_begin(batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        """Run after a training batch; by default, call `on_batch_end`.
-
-        Args:
-            batch: The batch's index in this pass over the data.
-            logs: The epoch's figures so far.
-        """
+        """Run after a training batch, with the figures so far; by default, call `on_batch_end`."""
         self.on_batch_end(batch, logs)
 
     def on_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        """Another name for `on_train_batch_begin`.
-
-        Args:
-            batch: The batch's index in this pass over the data.
-            logs: Empty.
-        """
+        """Another name for `on_train_batch_begin`."""
 
     def on_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        """Another name for `on_train_batch_end`.
-
-        Args:
-            batch: The batch's index in this pass over the data.
-            logs: The epoch's figures so far.
-        """
+        """Another name for `on_train_batch_end`."""
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
-        """Run when `evaluate` or a validation starts.
-
-        Args:
-            logs: Empty.
-        """
+        """Run when `evaluate` or a validation starts."""
 
     def on_test_end(self, logs: Logs | None = None) -> None:
-        """Run when `evaluate` or a validation ends.
-
-        Args:
-            logs: Its figures.
-        """
+        """Run when `evaluate` or a validation ends, with its figures."""
 
     def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        """Run before a batch of `evaluate` or of a validation.
-
-        Args:
-            batch: The batch's index in this pass over the data.
-            logs: Empty.
-        """
+        """Run before a batch of `evaluate` or of a validation."""
 
     def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        """Run after a batch of `evaluate` or of a validation.
-
-        Args:
-            batch: The batch's index in this pass over the data.
-            logs: The figures so far.
-        """
+        """Run after a batch of `evaluate` or of a validation, with the figures so far."""
 
     def on_predict_begin(self, logs: Logs | None = None) -> None:
-        """Run when `predict` starts.
-
-        Args:
-            logs: Empty.
-        """
+        """Run when `predict` starts."""
 
     def on_predict_end(self, logs: Logs | None = None) -> None:
-        """Run when `predict` ends.
-
-        Args:
-            logs: Empty.
-        """
+        """Run when `predict` ends."""
 
     def on_predict_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        """Run before a batch of `predict`.
-
-        Args:
-            batch: The batch's index in this pass over the data.
-            logs: Empty.
-        """
+        """Run before a batch of `predict`."""
 
     def on_predict_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        """Run after a batch of `predict`.
-
-        Args:
-            batch: The batch's index in this pass over the data.
-            logs: The batch's predictions, under `outputs`.
-        """
+        """Run after a batch of `predict`, whose predictions are `logs["outputs"]`."""
 
     def get_state(self) -> dict[str, Any]:
         """Return a snapshot of what a resumed `fit` needs to carry on.
@@ -183,6 +111,11 @@ class Callback:
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+def scalars(logs: Logs | None) -> dict[str, float]:
+    """The logs that are single numbers."""
+    return {k: number for k, v in (logs or {}).items() if (number := scalar(v)) is not None}
 
 
 def scalar(value: Any) -> float | None:

@@ -15,9 +15,8 @@ _drawn = 0
 
 def is_live() -> bool:
     """Whether a line can be redrawn: in a terminal or a notebook, but not in a log file."""
-    return _in_notebook(sys.stdout) or (
-        hasattr(sys.stdout, "isatty") and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
-    )
+    in_terminal = hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
+    return _in_notebook(sys.stdout) or (in_terminal and os.environ.get("TERM") != "dumb")
 
 
 def can_show(text: str) -> bool:
@@ -62,7 +61,6 @@ def draw(line: str) -> None:
 
 
 def erase() -> None:
-    """Remove the unfinished line."""
     if _drawn:
         _write(_eraser())
 

@@ -141,10 +141,7 @@ class CSVLogger(Callback):
 
     def _open(self, mode: str) -> None:
         self._file = open(self._path, mode, encoding="utf-8", newline="")  # noqa: SIM115
-        self._writer = self._writer_for(self._file)
-
-    def _writer_for(self, file: Any) -> Any:
-        return csv.writer(file, delimiter=self.separator)
+        self._writer = csv.writer(self._file, delimiter=self.separator)
 
     def _write(self, rows: Iterable[list[Any]]) -> None:
         assert self._file is not None
@@ -156,7 +153,7 @@ class CSVLogger(Callback):
         target = os.path.realpath(self._path)
         draft = f"{target}.rewriting"
         with open(draft, "w", encoding="utf-8", newline="") as file:
-            self._writer_for(file).writerows([header, *rows] if header else [])
+            csv.writer(file, delimiter=self.separator).writerows([header, *rows] if header else [])
         shutil.copymode(target, draft)
         self._close()
         os.replace(draft, target)

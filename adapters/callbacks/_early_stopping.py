@@ -1,14 +1,13 @@
 """Stopping when a figure no longer improves."""
 
-import math
 from typing import Any
 
 import jax
 
-from adapters._core.errors import check_count, check_number
+from adapters._core.errors import check_count
 from adapters.callbacks._base import Logs
 from adapters.callbacks._console import say
-from adapters.callbacks._monitor import Monitoring
+from adapters.callbacks._monitor import Monitoring, check_figure
 
 # Assigning params resets ema_params, so the order matters.
 _WEIGHTS = ("params", "states", "ema_params")
@@ -53,11 +52,7 @@ class EarlyStopping(Monitoring):
         super().__init__(monitor, mode, min_delta)
         self.patience = check_count("patience", patience, 0)
         self.verbose = verbose
-        self.baseline = (
-            None
-            if baseline is None
-            else check_number("baseline", baseline, -math.inf, finite=False)
-        )
+        self.baseline = None if baseline is None else check_figure("baseline", baseline)
         self.restore_best_weights = restore_best_weights
         self.start_from_epoch = check_count("start_from_epoch", start_from_epoch, 0)
         self._reset()
@@ -73,9 +68,7 @@ class EarlyStopping(Monitoring):
         if self._improves(value, self.best):
             self.best, self.best_epoch = value, epoch
             if self.restore_best_weights:
-                self._leaves = {
-                    name: jax.tree.leaves(getattr(self.model, name)) for name in _WEIGHTS
-                }
+                self._leaves = {w: jax.tree.leaves(getattr(self.model, w)) for w in _WEIGHTS}
             if self._improves(value, self.baseline):
                 self.wait = 0
         elif self.wait >= self.patience and epoch > 0:
@@ -93,10 +86,8 @@ class EarlyStopping(Monitoring):
                 structure = jax.tree.structure(getattr(self.model, name))
                 setattr(self.model, name, jax.tree.unflatten(structure, leaves))
         if self.verbose:
-            say(
-                f"Restored the weights of epoch {self.best_epoch + 1}, "
-                f"where {self.monitor} was {self.best:.5g}."
-            )
+            best = f"{self.monitor} was {self.best:.5g}"
+            say(f"Restored the weights of epoch {self.best_epoch + 1}, where {best}.")
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"weights": self._leaves}

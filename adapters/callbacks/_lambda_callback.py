@@ -32,14 +32,9 @@ class LambdaCallback(Callback):
         on_train_batch_end: Hook = None,
         **hooks: Hook,
     ) -> None:
-        hooks.update(
-            on_epoch_begin=on_epoch_begin,
-            on_epoch_end=on_epoch_end,
-            on_train_begin=on_train_begin,
-            on_train_end=on_train_end,
-            on_train_batch_begin=on_train_batch_begin,
-            on_train_batch_end=on_train_batch_end,
-        )
+        hooks |= {"on_epoch_begin": on_epoch_begin, "on_train_batch_begin": on_train_batch_begin}
+        hooks |= {"on_epoch_end": on_epoch_end, "on_train_batch_end": on_train_batch_end}
+        hooks |= {"on_train_begin": on_train_begin, "on_train_end": on_train_end}
         for name, function in hooks.items():
             if name not in HOOKS:
                 raise TypeError(

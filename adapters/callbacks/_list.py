@@ -21,7 +21,6 @@ class CallbackList:
         self.call("set_params", params)
 
     def call(self, hook: str, *args: Any) -> None:
-        """Call one hook of every callback, in order."""
         for callback in self.callbacks:
             method = getattr(callback, hook, None)
             if method is None and hook in _ALIASES:
@@ -39,13 +38,9 @@ class CallbackList:
 
     def get_state(self) -> dict[str, Any]:
         """The states of the callbacks, in a list for each class name."""
-        return {
-            name: [_state_of(callback) for callback in group]
-            for name, group in self._by_class().items()
-        }
+        return {name: list(map(_state_of, group)) for name, group in self._by_class().items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Hand each callback its state, if it has one."""
         for name, group in self._by_class().items():
             for callback, own in zip(group, state.get(name, ()), strict=False):
                 if own and hasattr(callback, "set_state"):

@@ -1,14 +1,13 @@
 """Saving the model as it trains."""
 
-import math
 import os
 import string
 from typing import Any
 
-from adapters._core.errors import check_count, check_number, listing, suggestion, warn
+from adapters._core.errors import check_count, listing, suggestion, warn
 from adapters.callbacks._base import Logs
 from adapters.callbacks._console import say
-from adapters.callbacks._monitor import Monitoring
+from adapters.callbacks._monitor import Monitoring, check_figure
 
 
 class ModelCheckpoint(Monitoring):
@@ -63,9 +62,7 @@ class ModelCheckpoint(Monitoring):
                     'known. Pass save_freq="epoch", or monitor a training figure such as "loss".'
                 )
         if initial_value_threshold is not None:
-            self.best = check_number(
-                "initial_value_threshold", initial_value_threshold, -math.inf, finite=False
-            )
+            self.best = check_figure("initial_value_threshold", initial_value_threshold)
         self._epoch = self._batches = 0
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:

@@ -1,5 +1,6 @@
 """What the callbacks that follow one figure share."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from adapters._core.errors import check_choice, check_number, listing, suggestion, warn
 from adapters.callbacks._base import Callback, Logs, scalar
+
+check_figure = functools.partial(check_number, low=-math.inf, finite=False)
 
 
 class Monitoring(Callback):
@@ -20,7 +23,7 @@ class Monitoring(Callback):
             raise TypeError(f"monitor must be a key of the logs, such as 'loss', got {monitor!r}.")
         check_choice("mode", mode, ("auto", "min", "max"))
         self.monitor, self.mode = monitor, mode
-        self.min_delta = abs(check_number("min_delta", min_delta, -math.inf, finite=False))
+        self.min_delta = abs(check_figure("min_delta", min_delta))
         self.best: float | None = None
         self._higher: bool | None = None
         self._seen = self._waited = False

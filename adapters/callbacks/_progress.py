@@ -8,7 +8,7 @@ from adapters._core.errors import check_choice
 from adapters._core.peers import is_first_process
 from adapters._core.text import printable, width
 from adapters.callbacks import _console as console
-from adapters.callbacks._base import Logs, scalar
+from adapters.callbacks._base import Logs, scalars
 
 _REDRAW_SECONDS = 0.1
 _QUIET_PREDICT_SECONDS = 1.0
@@ -19,14 +19,7 @@ _TITLES = {"train": "Train", "test": "Evaluate", "predict": "Predict"}
 
 
 class Progress:
-    """Shows one call of `fit`, `evaluate` or `predict`.
-
-    Args:
-        verbose: 0 for nothing, 2 for a line an epoch, 1 for a bar as well where it can be
-            redrawn. "auto" is 1, but keeps a short or logged `predict` quiet.
-        kind: "train", "test" or "predict".
-        epochs: The number of the last epoch, when training.
-    """
+    """Shows one call of the `kind` "train", "test" or "predict", with `verbose` as in `Model`."""
 
     def __init__(self, verbose: Any, kind: str, epochs: int | None = None) -> None:
         check_choice("verbose", verbose, ("auto", 0, 1, 2))
@@ -53,11 +46,9 @@ class Progress:
             self._draw(done, [])  # Something to see while the step compiles.
 
     def due(self) -> bool:
-        """Whether the bar wants an `update`."""
         return perf_counter() >= self._next_draw and self._is_live()
 
     def update(self, done: int, logs: Logs | None) -> None:
-        """Redraw the bar."""
         if not self._is_live():
             return
         now, pace = perf_counter(), []
@@ -142,11 +133,7 @@ class Progress:
 
 
 def _figures(logs: Logs | None) -> list[str]:
-    return [
-        f"{printable(str(key))}: {_number(key, number)}"
-        for key, value in (logs or {}).items()
-        if (number := scalar(value)) is not None
-    ]
+    return [f"{printable(str(key))}: {_number(key, value)}" for key, value in scalars(logs).items()]
 
 
 def _number(key: str, value: float) -> str:

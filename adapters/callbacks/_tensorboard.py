@@ -11,7 +11,7 @@ from adapters._core.errors import check_count, import_extra
 from adapters._core.paths import by_path
 from adapters._core.peers import is_first_process
 from adapters._core.trees import is_float
-from adapters.callbacks._base import Callback, Logs, scalar
+from adapters.callbacks._base import Callback, Logs, scalars
 
 _FLUSH_SECONDS = 1.0
 
@@ -144,11 +144,7 @@ class _Run:
 
 
 def _scalars(figures: Logs) -> list[Any]:
-    return [
-        {"tag": tag, "simple_value": number}
-        for tag, value in figures.items()
-        if (number := scalar(value)) is not None
-    ]
+    return [{"tag": tag, "simple_value": value} for tag, value in scalars(figures).items()]
 
 
 def _histograms(params: Any) -> list[Any]:

@@ -21,11 +21,8 @@ class _Penalty(Loss):
     ) -> None:
         super().__init__(name=name, weight=weight)
         patterns = [paths] if isinstance(paths, str) else paths
-        if patterns is not None and not (
-            isinstance(patterns, Sequence)
-            and patterns
-            and all(isinstance(p, str) for p in patterns)
-        ):
+        is_list = isinstance(patterns, Sequence) and all(isinstance(p, str) for p in patterns)
+        if patterns is not None and not (is_list and patterns):
             raise TypeError(f"paths must be a glob or a list, such as '*/kernel', got {paths!r}.")
         self._patterns = patterns
 

@@ -63,9 +63,8 @@ class MeanSquaredLogarithmicError(PlainLoss):
     _label_kind = Amounts()
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
-        return optax.losses.squared_error(
-            jnp.log1p(jnp.where(y_pred < 0, 0, y_pred)), jnp.log1p(y_true)
-        )
+        y_pred = jnp.where(y_pred < 0, 0, y_pred)
+        return optax.losses.squared_error(jnp.log1p(y_pred), jnp.log1p(y_true))
 
 
 class LogCosh(PlainLoss):

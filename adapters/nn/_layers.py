@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 
-from adapters._core.errors import check_count
+from adapters._core.errors import check_count, check_number
 from adapters._core.trees import PyTree, is_array
 from adapters.nn._module import Module, label_of
 
@@ -24,7 +24,6 @@ def weight(module: Module, name: str, init: Initializer, shape: tuple[int, ...])
 
 
 def with_axes(module: Module, x: Any, least: int, layout: str) -> jax.Array:
-    """`x` as an array, which must have at least this many axes."""
     if not is_array(x):
         raise TypeError(f"{label_of(module)} takes one array, got a {type(x).__name__}.")
     if x.ndim < least:
@@ -107,9 +106,7 @@ class Dropout(Module):
 
     def __init__(self, rate: float, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        if not 0 <= rate <= 1:
-            raise ValueError(f"The rate of Dropout must be from 0 to 1, got {rate!r}.")
-        self.rate = float(rate)
+        self.rate = check_number("The rate of Dropout", rate, 0, 1)
 
     def call(self, x: Any, training: bool) -> jax.Array:
         if not training or self.rate == 0:

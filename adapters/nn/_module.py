@@ -155,7 +155,6 @@ def label_of(module: Module) -> str:
 
 
 def call_injector(module: Module) -> Injector:
-    """The reader of a module's `call` signature."""
     if not hasattr(module, "call"):
         raise TypeError(
             f"{type(module).__name__} has no method called 'call'. "

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from adapters._core.errors import check_number
 from adapters._core.trees import as_float
 from adapters.nn._layers import with_axes
 from adapters.nn._module import Module
@@ -13,8 +14,7 @@ from adapters.nn._module import Module
 class _Norm(Module):
     def __init__(self, epsilon: float, use_scale: bool, use_bias: bool, name: str | None) -> None:
         super().__init__(name=name)
-        if not epsilon >= 0:
-            raise ValueError(f"epsilon must be at least 0, got {epsilon!r}.")
+        check_number("epsilon", epsilon, finite=False)
         self.epsilon, self.use_scale, self.use_bias = epsilon, use_scale, use_bias
 
     def _normalize(self, x: jax.Array, mean: jax.Array, var: jax.Array) -> jax.Array:
@@ -51,8 +51,7 @@ class BatchNorm(_Norm):
         name: str | None = None,
     ) -> None:
         super().__init__(epsilon, use_scale, use_bias, name)
-        if not 0 <= momentum <= 1:
-            raise ValueError(f"The momentum of BatchNorm must be from 0 to 1, got {momentum!r}.")
+        check_number("The momentum of BatchNorm", momentum, 0, 1)
         self.momentum = momentum
 
     def call(self, x: Any, training: bool) -> jax.Array:

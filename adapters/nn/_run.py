@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state, set_current_trace, take_current_trace
 
 from adapters._core.errors import listing, suggestion
-from adapters._core.paths import join
-from adapters._core.trees import Params, PyTree, States, cast_like, named_key, strong
+from adapters._core.injection import Request
+from adapters._core.keys import named_key
+from adapters._core.paths import join, names_of
+from adapters._core.trees import Params, PyTree, States, cast_like, strong
 
 Path = tuple[str, ...]
 
@@ -33,16 +35,9 @@ class Run:
 
     generation = 0
 
-    def __init__(
-        self,
-        params: Params,
-        states: States,
-        training: bool,
-        rng: jax.Array,
-        initializing: bool = False,
-    ) -> None:
-        self.params, self.states = _flat(params), _flat(states)
-        self.training, self.initializing = training, initializing
+    def __init__(self, params: Params, states: States, request: Request) -> None:
+        self.params, self.states, self.request = _flat(params), _flat(states), request
+        self.training, self.initializing = request.training, request.initializing
         self.places: dict[int, tuple[Any, Path]] = {}
         """Each module's path, by id. The module is kept too, so that its id is not reused."""
         self.held: dict[Path, set[str]] = {}
@@ -53,7 +48,6 @@ class Run:
         """Where in the source the owner of each weight was made."""
         self.record: Callable[[str, Any], None] = lambda path, output: None
         """Is told each module's output."""
-        self._rng = rng
         self._draws: collections.Counter[str] = collections.Counter()
         self._making: str | None = None
 
@@ -79,7 +73,7 @@ class Run:
         self._expire_traces()
         stream = self._making or join(*path)
         self._draws[stream] += 1
-        return jax.random.fold_in(named_key(self._rng, stream), self._draws[stream])
+        return jax.random.fold_in(named_key(self.request.rng, stream), self._draws[stream])
 
     def read(
         self, label: str, path: Path, initializer: Callable[[], Any], trainable: bool
@@ -153,7 +147,4 @@ class Run:
 
 
 def _flat(tree: PyTree) -> dict[Path, Any]:
-    return {
-        tuple(jax.tree_util.keystr((key,), simple=True) for key in keys): leaf
-        for keys, leaf in jax.tree.flatten_with_path(tree)[0]
-    }
+    return {names_of(keys): leaf for keys, leaf in jax.tree.flatten_with_path(tree)[0]}

@@ -10,14 +10,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import adapters
 from adapters import DamagedFileError
-from adapters._storage import (
-    CheckpointFolder,
-    files,
-    import_weights,
-    open_saved,
-    save,
-    shards,
-)
+from adapters._storage import files, shards
+from adapters._storage.checkpoints import CheckpointFolder
+from adapters._storage.importing import import_weights
+from adapters._storage.reading import open_saved
+from adapters._storage.writing import save
 from adapters_tests.storage.helpers import DTYPES, ODD_NAME, assert_same, flip, noise, read_all
 
 W = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)

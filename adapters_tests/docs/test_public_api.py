@@ -5,7 +5,7 @@ from pathlib import Path
 
 import adapters
 from adapters._reports.inspection import Inspection, Intermediate
-from adapters._storage import LoadReport
+from adapters._storage.importing import LoadReport
 from docs import make_api
 
 PINNED = Path(__file__).with_name("public_api.txt")

@@ -11,7 +11,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from adapters._storage import CheckpointFolder, open_saved, save
+from adapters._storage.checkpoints import CheckpointFolder
+from adapters._storage.reading import open_saved
+from adapters._storage.writing import save
 
 
 def weights(step):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._storage import open_saved
+from adapters._storage.reading import open_saved
 
 ODD_NAME = "my modèle [v1] *?{a}%20#"
 DTYPES = [

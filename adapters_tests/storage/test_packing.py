@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from adapters._storage import open_saved, pack, save, unpack
+from adapters._storage.packing import pack, unpack
+from adapters._storage.reading import open_saved
+from adapters._storage.writing import save
 from adapters_tests.storage.helpers import bits, noise
 
 

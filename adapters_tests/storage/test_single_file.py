@@ -10,7 +10,9 @@ import pytest
 import safetensors.numpy
 
 from adapters import DamagedFileError
-from adapters._storage import files, open_saved, save
+from adapters._storage import files
+from adapters._storage.reading import open_saved
+from adapters._storage.writing import save
 from adapters_tests.storage.helpers import (
     DTYPES,
     ODD_NAME,

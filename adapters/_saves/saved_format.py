@@ -1,4 +1,4 @@
-"""The shapes of a batch as JSON, so that a model can be loaded without data."""
+"""How a save names a model's arrays and spells its inputs. The keys here are the format."""
 
 import collections
 from collections.abc import Mapping
@@ -8,11 +8,42 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core.trees import Shapes
+from adapters._core.paths import by_path
+from adapters._core.trees import PyTree, Shapes
+from adapters._step.state import TrainState
+
+WEIGHTS = ("params", "states", "ema_params", "step", "rng")
+TRAINING = ("opt_state", "pending", "loss_scale")
+
+
+def named(state: TrainState) -> dict[str, PyTree]:
+    """The leaves in pytree order, by name. Fields that a subclass adds keep their own paths."""
+    leaves, structure = jax.tree.flatten(state)
+    places = jax.tree.unflatten(structure, range(len(leaves)))
+    names = {i: name for tree in (places, _spelled(places)) for name, i in by_path(tree).items()}
+    return {names[i]: leaf for i, leaf in enumerate(leaves)}
+
+
+def _spelled(state: TrainState) -> dict[str, PyTree]:
+    pending, scale = state.pending, state.loss_scale
+    groups = pending and {
+        name: {"grads": group.grads, "total": group.total, "weight": group.weight}
+        for name, group in pending.groups.items()
+    }
+    return {
+        "params": state.params,
+        "states": state.states,
+        "ema_params": state.ema_params,
+        "step": state.step,
+        "rng": state.rng,
+        "opt_state": state.opt_state,
+        "pending": pending and {"batches": pending.batches, "groups": groups},
+        "loss_scale": scale and {"factor": scale.factor, "good_steps": scale.good_steps},
+    }
 
 
 def describe(node: Shapes) -> dict[str, Any] | None:
-    """A JSON value for a pytree of shapes."""
+    """The shapes of a batch as JSON, so that a model can be loaded without data."""
     if node is None:
         return None
     if isinstance(node, jax.ShapeDtypeStruct):
@@ -32,9 +63,8 @@ def rebuild(node: Any, path: Path) -> Shapes:
         case None:
             return None
         case {"shape": shape, "dtype": dtype}:
-            return jax.ShapeDtypeStruct(
-                tuple(shape), jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
-            )
+            dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
+            return jax.ShapeDtypeStruct(tuple(shape), dtype)
         case {"dict": items}:
             return {key: rebuild(value, path) for key, value in items}
         case {"fields": items}:

@@ -1,0 +1,26 @@
+"""Random keys, typed or raw."""
+
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def as_key(rng: Any) -> jax.Array:
+    """A typed key from a typed or raw one."""
+    if is_key(rng):
+        return rng
+    if not isinstance(rng, jax.Array | np.ndarray):
+        raise TypeError(f"rng must be a JAX key, such as jax.random.key(0), got {rng!r}.")
+    return jax.random.wrap_key_data(jnp.asarray(rng))
+
+
+def named_key(rng: Any, name: str) -> jax.Array:
+    """The key of one named stream, which does not depend on what other streams exist."""
+    return jax.random.fold_in(as_key(rng), np.uint32(zlib.crc32(name.encode())))

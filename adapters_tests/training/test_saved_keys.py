@@ -1,0 +1,80 @@
+"""A checkpoint holds exactly the names that docs/file-format.md lists."""
+
+import json
+import re
+
+import optax
+import pandas as pd
+import pytest
+from safetensors import safe_open
+
+from adapters import callbacks
+from adapters_tests.tools import ROOT, Crash, CrashAt, batches, linear, points
+
+X, _ = points(24)
+PAGE = (ROOT / "docs" / "file-format.md").read_text(encoding="utf-8")
+
+
+def table(header):
+    """The names in backticks, for each cell of each row of the page's table with this header."""
+    [rows] = re.findall(rf"^\| {re.escape(header)} \|.*\n.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE)
+    return [[re.findall("`(.*?)`", c) for c in row.split("|")[1:]] for row in rows.splitlines()]
+
+
+def listed(header):
+    return {name for row in table(header) for name in row[0]}
+
+
+class Resumable:
+    """An iterator with a state of its own, as Grain's have."""
+
+    def __init__(self):
+        self.items, self.at = batches(X, X[:, 0], size=4), 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.at += 1
+        return self.items[self.at % len(self.items)]
+
+    def get_state(self):
+        return bytes([self.at])
+
+
+def checkpoint(folder, *data, **arguments):
+    """The array names and `meta` of a checkpoint midway through a run that uses everything."""
+    optimizer = optax.inject_hyperparams(optax.sgd)(0.01)
+    model = linear(optimizer=optimizer, ema=0.5, accumulate_steps=2, precision="float16")
+    hooks = [
+        callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True),
+        callbacks.ReduceLROnPlateau("loss"),
+        callbacks.ModelCheckpoint(folder / "model"),
+        callbacks.CSVLogger(folder / "logs.csv"),
+        callbacks.TensorBoard(folder / "events"),
+        CrashAt(1, 3),
+    ]
+    saving = {"checkpoint_dir": folder / "run", "checkpoint_every": 3}
+    with pytest.raises(Crash):
+        model.fit(*data, epochs=2, verbose=0, callbacks=hooks, **saving, **arguments)
+    with safe_open(max((folder / "run").glob("checkpoint-*")), "numpy") as file:
+        return file.keys(), json.loads(file.metadata()["adapters.manifest"])["meta"]
+
+
+def test_the_page_lists_every_name_of_a_checkpoint(tmp_path):
+    names, meta = checkpoint(tmp_path / "a", pd.DataFrame(X), X[:, 0], batch_size=4)
+    _, streamed = checkpoint(tmp_path / "b", Resumable(), steps_per_epoch=6)
+    run = meta["run"]["dict"]
+    assert meta.keys() == listed("Key") and meta["identity"].keys() == {"seed", "loss"}
+    assert run.keys() == listed("Key of `run`")
+    positions = [one["run"]["dict"]["position"][0]["dict"] for one in (meta, streamed)]
+    assert positions[0].keys() | positions[1].keys() == listed("Key of a position")
+
+    states = {name: state["dict"] for name, [state] in run["callbacks"]["dict"].items()}
+    states["History"] |= states["History"]["series"][0]["dict"]
+    found = {name: set(state) for name, state in states.items() if state}
+    assert found == {row[0][0]: set(row[1]) for row in table("Callback")}
+
+    patterns = {re.sub("<.*?>", ".+", name) for name in listed("Name")}
+    matched = [next(p for p in patterns if re.fullmatch(p, name)) for name in names]
+    assert patterns - set(matched) == {"states/.+"}  # This module has none.

@@ -1,8 +1,8 @@
 """Losses and metrics that a module reports from inside its call."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +19,8 @@ class Added(NamedTuple):
     metrics: dict[str, jax.Array]
 
 
-class _Open(threading.local):
-    added: Added | None = None
-    trace: Any = None
-
-
-_open = _Open()
+# What is being gathered, and the JAX trace in which that began.
+_open: ContextVar[tuple[Added | None, object]] = ContextVar("added", default=(None, None))
 # Part of JAX's cache key. A jitted function that was traced outside a model, where add_loss
 # does nothing, is traced again inside one, so that its loss cannot vanish unnoticed.
 _collecting = jax.make_user_context(False)
@@ -33,20 +29,19 @@ _collecting = jax.make_user_context(False)
 @contextlib.contextmanager
 def collect() -> Iterator[Added]:
     """Gather what is added in this block. Open it inside any transform that wraps the module."""
-    before = _open.added, _open.trace
-    _open.added, _open.trace = Added({}, {}), get_opaque_trace_state()
+    token = _open.set((added := Added({}, {}), get_opaque_trace_state()))
     try:
         with _collecting(True):
-            yield _open.added
+            yield added
     finally:
-        _open.added, _open.trace = before
+        _open.reset(token)
 
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Ignore what is added in this block, as outside a model."""
     with collect():
-        _open.added = None
+        _open.set((None, None))
         yield
 
 
@@ -83,13 +78,14 @@ def add_metric(name: str, value: Any) -> None:
 def _add(call: str, name: str, value: Any) -> None:
     if not isinstance(name, str):
         raise TypeError(f"{call} takes a name first, got {name!r}. Write {call}('name', value).")
-    if _open.added is None:
+    added, trace = _open.get()
+    if added is None:
         return
-    if get_opaque_trace_state() != _open.trace:
+    if get_opaque_trace_state() != trace:
         raise RuntimeError(
             f"{call}({name!r}, ...) was called inside a JAX transform (jit, vmap, scan, cond, "
             "remat or grad) within the module, from where its value would leak a tracer. "
             f"Return the value from the transformed function and call {call} outside it."
         )
-    values = _open.added.losses if call == "add_loss" else _open.added.metrics
+    values = added.losses if call == "add_loss" else added.metrics
     values[unused_name(name, values)] = jnp.asarray(value)

@@ -7,18 +7,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 _RESHAPING = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim")
 
 
-def inner_jaxprs(equation: JaxprEqn) -> list[Jaxpr]:
-    """The programs that one operation holds: a loop's body, a branch, a jitted call."""
-    return list(jaxprs_in_params(equation.params))
-
-
 def equations(
     jaxpr: Jaxpr | ClosedJaxpr, outer: tuple[JaxprEqn, ...] = ()
 ) -> Iterator[tuple[JaxprEqn, tuple[JaxprEqn, ...]]]:
     """Every operation at any depth, with the operations that enclose it."""
     for equation in jaxpr.eqns:
         yield equation, outer
-        for inner in inner_jaxprs(equation):
+        for inner in jaxprs_in_params(equation.params):
             yield from equations(inner, (*outer, equation))
 
 
@@ -28,7 +23,7 @@ def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
         place = next((i for i, out in enumerate(equation.outvars) if out is variable), None)
         if place is None:
             continue
-        inner = inner_jaxprs(equation)
+        inner = list(jaxprs_in_params(equation.params))
         if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
             return last_operation(inner[0], inner[0].outvars[place])
         if equation.primitive.name not in (*_RESHAPING, "convert_element_type"):

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 
@@ -26,12 +26,6 @@ from adapters.callbacks._list import CallbackList, as_list
 from adapters.callbacks._progress import Progress
 
 _SCALE_SEARCH_STEPS = 30
-
-
-class Stoppable(Protocol):
-    """The model that callbacks are given."""
-
-    stop_training: bool
 
 
 class FitData(NamedTuple):
@@ -80,7 +74,7 @@ class Fit:
     def __init__(
         self,
         engine: Engine,
-        model: Stoppable,
+        model: Any,
         data: FitData,
         schedule: Schedule,
         callbacks: Any,

@@ -70,10 +70,9 @@ class Schedule:
         epochs = range(self.initial_epoch, self.epochs)
         if train.one_shot and self.steps_per_epoch is None and len(epochs) > 1:
             raise _one_shot("x", len(epochs), "steps_per_epoch")
-        if validation is not None and validation.one_shot and self.validation_steps is None:
-            count = sum(map(self.validates, epochs))
-            if count > 1:
-                raise _one_shot("validation_data", count, "validation_steps")
+        unlimited = validation is not None and validation.one_shot and not self.validation_steps
+        if unlimited and (count := sum(map(self.validates, epochs))) > 1:
+            raise _one_shot("validation_data", count, "validation_steps")
 
 
 def _one_shot(name: str, count: int, argument: str) -> ValueError:

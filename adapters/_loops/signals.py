@@ -16,8 +16,7 @@ class Interrupts:
     """
 
     def __init__(self, busy: Callable[[], bool]) -> None:
-        self.received = 0
-        """The number of the signal that awaits its effect, or 0."""
+        self.received = 0  # The number of the signal that awaits its effect.
         self._busy = busy
         self._process = os.getpid()
         self._earlier: dict[int, Any] = {}

@@ -7,8 +7,9 @@ import sysconfig
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
-from adapters._core.jaxprs import equations, inner_jaxprs
+from adapters._core.jaxprs import equations
 
 _SHOWN = 10
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -92,7 +93,7 @@ def intermediates(jaxpr: Any) -> list[Intermediate]:
     found: dict[Any, Intermediate] = {}
     for equation, outers in equations(jaxpr):
         operation = equation.primitive.name
-        if inner_jaxprs(equation) and operation != "scan":
+        if list(jaxprs_in_params(equation.params)) and operation != "scan":
             continue  # Its results are listed where they are made; only a scan stacks new ones.
         for variable in equation.outvars:
             aval: Any = variable.aval

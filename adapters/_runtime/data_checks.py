@@ -56,7 +56,8 @@ def check_predictions(
         def y_pred(output: str | None = output) -> np.ndarray:
             return np.asarray(pick(preds(), output), np.float32)
 
-        if doubt := scorer.doubt_predictions(y_pred, (output or "") in linear):
+        kind = scorer.label_kind
+        if kind and (doubt := kind.doubt(scorer.label, y_pred, (output or "") in linear)):
             return warn(doubt)
 
 

@@ -11,9 +11,8 @@ import numpy as np
 
 from adapters._core.contract import Adapter, starting_from
 from adapters._core.paths import by_path
-from adapters._core.trees import PyTree, all_finite, cast_like, conform, is_float, shapes_of
+from adapters._core.trees import PyTree, all_finite, cast_like, conform, is_float, shapes_of, widen
 from adapters._runtime.placement import OneDevice, Placement, put
-from adapters._step import ema
 from adapters._step.state import TrainState
 
 T = TypeVar("T")
@@ -117,7 +116,7 @@ class LiveState:
                 old = getattr(state, name)
                 new[name] = cast_like(conform(name, given, old), old)
             if "params" in new and state.ema_params is not None:
-                new.setdefault("ema_params", ema.start(new["params"]))
+                new.setdefault("ema_params", widen(new["params"]))
             if "params" in new:  # Gradients that were gathered for the old ones do not apply.
                 new["pending"] = jax.tree.map(jnp.zeros_like, state.pending)
             self.set(state.replace(**new))

@@ -13,14 +13,19 @@ from adapters._saves import saved_format, whole_state
 from adapters._step.state import TrainState
 from adapters._storage.files import PathLike
 from adapters._storage.importing import LoadReport, Rename, import_weights
-from adapters._storage.reading import Saved, open_saved
+from adapters._storage.reading import open_saved
 
 
 def load_weights(engine: Engine, path: PathLike, strict: bool, rename: Rename) -> LoadReport:
-    own = _own_save(path)
+    try:
+        own = open_saved(path)
+    except ValueError:  # Another tool's file.
+        own = None
     # The average, and the weights of some modules, exist only once the model is built.
     if own and (engine.start.adapter.initial_weights() is None or engine.recipe.ema is not None):
-        _build_like(engine, own)
+        with contextlib.suppress(ValueError, TypeError):  # Saved for inputs that it cannot take.
+            sample = whole_state.saved_sample(own)
+            engine.build(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), sample))
     weights = engine.weights()
     others: dict[str, Any] = dict.fromkeys(("opt_state", "step", "rng"))
     targets = shapes_in_place(TrainState(**weights, **others), engine.placement)
@@ -31,17 +36,3 @@ def load_weights(engine: Engine, path: PathLike, strict: bool, rename: Rename) -
     if own and not report.missing:
         engine.keep_columns(own.meta["columns"])
     return report
-
-
-def _own_save(path: PathLike) -> Saved | None:
-    try:
-        return open_saved(path)
-    except ValueError:  # Another tool's file.
-        return None
-
-
-def _build_like(engine: Engine, saved: Saved) -> None:
-    """Build from the input shapes that a save records, if this module can take them."""
-    with contextlib.suppress(ValueError, TypeError):
-        sample = whole_state.saved_sample(saved)
-        engine.build(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), sample))

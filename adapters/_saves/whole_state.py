@@ -8,10 +8,11 @@ import jax
 from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.paths import by_path
+from adapters._core.trees import widen
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
 from adapters._saves import saved_format
-from adapters._step import accumulate, ema
+from adapters._step import accumulate
 from adapters._step.state import TrainState
 from adapters._storage import writing
 from adapters._storage.files import PathLike
@@ -70,7 +71,7 @@ def restore(engine: Engine, saved: Saved) -> None:
     if not resumes:
         template = _without_training(template)
         if not (trains and has_average and template.ema_params is None):
-            average = jax.eval_shape(ema.start, template.params) if has_average else None
+            average = jax.eval_shape(widen, template.params) if has_average else None
             template = template.replace(ema_params=average)
     elif template.pending is not None:
         fitted = functools.partial(engine.steps.fitted, to=meta["accumulating"] or [])
@@ -87,7 +88,7 @@ def restore(engine: Engine, saved: Saved) -> None:
 
     state = jax.tree.unflatten(jax.tree.structure(template), saved.read(wanted).values())
     if recipe.ema is not None and not has_average:
-        state = state.replace(ema_params=ema.start(state.params))
+        state = state.replace(ema_params=widen(state.params))
     if trains and not resumes:
         state = engine.compute(engine.steps.restart, state)
     engine.adopt(state, sample)

@@ -56,7 +56,10 @@ class LabelKind:
         """Raise for a label that cannot be right. Shapes are left to `prepare`."""
 
     def doubt(self, who: str, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
-        """A warning if the predictions do not look like what `from_logits` says."""
+        """A warning if the predictions do not look like what `from_logits` says.
+
+        Calling `y_pred` compiles a forward pass. `affine` outputs, of a linear layer, need none.
+        """
         if self.from_logits is None or (self.from_logits and affine):
             return None
         given = y_pred()

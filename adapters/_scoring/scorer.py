@@ -51,10 +51,10 @@ class Scorer:
     ) -> None:
         self.kind, self.name, self.label = kind, name, f"{kind} {name!r}"
         self._f, known = recognise(f)
-        self._label_kind = known or label_kind
+        self.label_kind = known or label_kind
         self.injector = Injector(self._f, self.label, fill_kwargs=True)
         home = str(getattr(getattr(self._f, "func", self._f), "__module__", ""))
-        familiar = self._label_kind is not None or home.startswith("optax")
+        familiar = self.label_kind is not None or home.startswith("optax")
         self.wants_arrays = familiar and self.injector.asks("y_pred")
 
     def check_labels(self, y_true: np.ndarray, y_pred: jax.ShapeDtypeStruct) -> None:
@@ -62,16 +62,8 @@ class Scorer:
 
         `y_true` holds any number of rows, so only the rank and the last axis of `y_pred` apply.
         """
-        if self._label_kind and is_array(y_true) and y_true.size and hasattr(y_pred, "shape"):
-            self._label_kind.check(self.label, np.asarray(y_true), y_pred)
-
-    def doubt_predictions(self, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
-        """A warning if the first batch's predictions are not on the expected scale.
-
-        Calling `y_pred` compiles a forward pass. `affine` says that they come straight from a
-        linear layer, and so are not probabilities.
-        """
-        return self._label_kind.doubt(self.label, y_pred, affine) if self._label_kind else None
+        if self.label_kind and is_array(y_true) and y_true.size and hasattr(y_pred, "shape"):
+            self.label_kind.check(self.label, np.asarray(y_true), y_pred)
 
     def prepare(self, offer: Offer) -> tuple[dict[str, Any], jax.Array | None]:
         """The offer as the function needs it, and a mask of the labels that count, or None."""
@@ -83,9 +75,9 @@ class Scorer:
             )
         if offer.get("sample_weight") is None and self.injector.requires("sample_weight"):
             offer["sample_weight"] = jnp.ones(rows_of(offer))
-        if self._label_kind is not None:
+        if self.label_kind is not None:
             data = (offer.get(name) for name in ("y_true", "y_pred", "sample_weight"))
-            offer["y_true"], offer["y_pred"], mask = self._label_kind.prepare(self.label, *data)
+            offer["y_true"], offer["y_pred"], mask = self.label_kind.prepare(self.label, *data)
         elif self.injector.receives("y_true") and self.injector.receives("y_pred"):
             offer["y_true"] = aligned_labels(self._rehearse, offer, rows_of(offer))
         return offer, mask

@@ -73,11 +73,6 @@ def mean(pending: Pending) -> tuple[Any, jax.Array]:
     return jax.tree.map(lambda *parts: sum(parts), *scaled), jnp.asarray(loss)
 
 
-def has_weight(pending: Pending) -> jax.Array:
-    """Whether any row was gathered. None is, if each batch was skipped."""
-    return jnp.array([one.weight > 0 for one in pending.groups.values()]).any()
-
-
 def no_value_fn(params: Params) -> Any:
     """Stands in for the loss function that a line search would call."""
     raise ValueError(

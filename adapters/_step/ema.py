@@ -1,4 +1,4 @@
-"""An exponential moving average of the params."""
+"""An exponential moving average of the params, widened: 16 bits would round its moves away."""
 
 import numbers
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core.trees import Params, cast_like, widen
+from adapters._core.trees import Params, cast_like
 from adapters._step.state import TrainState
 
 Decay = float | Callable[[jax.Array], Any] | None
@@ -27,11 +27,6 @@ def check(decay: Decay) -> None:
         )
 
 
-def start(params: Params) -> Any:
-    """The average starts at the params, in float32: 16 bits would round its small moves away."""
-    return widen(params)
-
-
 def update(state: TrainState, decay: Decay, step: jax.Array) -> TrainState:
     """Move the average towards the params that update number `step` gave."""
     if decay is None:
@@ -48,7 +43,7 @@ def update(state: TrainState, decay: Decay, step: jax.Array) -> TrainState:
     return state.replace(ema_params=jax.tree.map(one, state.ema_params, state.params))
 
 
-def for_inference(state: TrainState, use_ema: bool) -> Any:
+def for_inference(state: TrainState, use_ema: bool) -> Params:
     if use_ema and state.ema_params is not None:
         return cast_like(state.ema_params, state.params)
     return state.params

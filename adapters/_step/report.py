@@ -5,7 +5,7 @@ An epoch's RMSE is not the mean of its batches' RMSEs, so each log comes with th
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,9 +54,7 @@ class Report:
     applied: jax.Array | None = None
 
     @classmethod
-    def of(
-        cls, figures: Mapping[str, Figure], preds: Preds, scored: tuple[Scored, ...]
-    ) -> "Report":
+    def of(cls, figures: Mapping[str, Figure], preds: Preds, scored: tuple[Scored, ...]) -> Self:
         """A report in which figures that share a reading share its sums."""
         readings = list(dict.fromkeys(figure.reading for figure in figures.values()))
         keys = tuple((key, readings.index(f.reading), f.place) for key, f in figures.items())

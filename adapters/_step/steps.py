@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from adapters._core.batch import Batch
 from adapters._core.contract import Adapter
 from adapters._core.keys import named_key
-from adapters._core.trees import Params, Preds, all_finite, select, strong
+from adapters._core.trees import Params, Preds, all_finite, select, strong, widen
 from adapters._step import accumulate, ema, update
 from adapters._step.forward import Forward, call
 from adapters._step.freeze import only
@@ -106,7 +106,7 @@ class StandardSteps:
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
         out, _ = call(self.adapter, self.adapter.init(named_key(rng, "init")), batch.x)
         params, states = jax.tree.map(strong, (out.params, out.states))
-        average = None if self.recipe.ema is None else ema.start(params)
+        average = None if self.recipe.ema is None else widen(params)
         return self.restart(TrainState(params, states, None, jnp.int32(0), rng, average))
 
     def restart(self, state: TrainState) -> TrainState:
@@ -134,5 +134,6 @@ class StandardSteps:
     def _update_from_pending(self, state: TrainState) -> TrainState:
         grads, loss = accumulate.mean(state.pending)
         new = self._update(state, grads, LossAt(loss, accumulate.no_value_fn))
-        new = select(accumulate.has_weight(state.pending), new, state)
+        weights = jnp.array([group.weight for group in state.pending.groups.values()])
+        new = select((weights > 0).any(), new, state)  # All are 0 if each batch was skipped.
         return new.replace(step=state.step + 1, pending=jax.tree.map(jnp.zeros_like, state.pending))

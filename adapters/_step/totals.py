@@ -20,8 +20,7 @@ class Tally:
         self.keys = [key for key, _, _ in like.keys]
         folded = [r.fold.start(r.measured) for r in _folded(like)]
         self.empty: PyTree = sums.zeros(_plain_sums(like)), folded
-        self.layout = like.keys, shapes_of(self.empty)
-        """Equal for two tallies whose steps can go into the same totals."""
+        self.layout = like.keys, shapes_of(self.empty)  # Equal if steps can share their totals.
 
     def add(self, totals: PyTree, report: Report, keep: jax.Array | None = None) -> PyTree:
         """Add one step, unless `keep` is false."""

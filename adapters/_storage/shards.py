@@ -23,11 +23,6 @@ from adapters._storage.safetensors_file import damaged
 _SEEDS = (0x9E3779B9, 0x7F4A7C15)
 
 
-def is_split(array: Any) -> bool:
-    """Whether no single device holds all of this array."""
-    return isinstance(array, jax.Array) and array.size > 0 and not array.is_fully_replicated
-
-
 def to_host(array: Any) -> np.ndarray:
     """The values of an array that is not split."""
     if array.size == 0:

@@ -38,7 +38,8 @@ class Snapshot:
         self._entries, self._data = {}, {}
         for name, array in arrays.items():
             self._entries[name], self._data[name] = manifest.describe(name, array)
-        split = [name for name, data in self._data.items() if shards.is_split(data)]
+        on_devices = {name: a for name, a in self._data.items() if isinstance(a, jax.Array)}
+        split = [name for name, a in on_devices.items() if a.size and not a.is_fully_replicated]
         if split:
             shards.orbax()
         # One at a time: on a CPU, many collectives in flight take every thread, and deadlock.

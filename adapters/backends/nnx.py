@@ -39,7 +39,8 @@ class NNXAdapter(Adapter):
             leaves = jax.tree.leaves(variable)
             if isinstance(variable, _NOT_CARRIED) or not leaves or not all(map(_numeric, leaves)):
                 continue
-            trains = isinstance(variable, nnx.Param) and all(map(_inexact, leaves))
+            inexact = all(jnp.issubdtype(jnp.asarray(leaf).dtype, jnp.inexact) for leaf in leaves)
+            trains = inexact and isinstance(variable, nnx.Param)
             (self._params if trains else self._states)[path] = jax.tree.map(strong, _get(variable))
 
     def init(self, rng: jax.Array) -> Call:
@@ -152,10 +153,6 @@ def _get(variable: Any) -> Any:
 
 def _numeric(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, bool | int | float | complex | jnp.generic)
-
-
-def _inexact(leaf: Any) -> bool:
-    return jnp.issubdtype(jnp.asarray(leaf).dtype, jnp.inexact)
 
 
 def _at(tree: PyTree, path: Path) -> Any:

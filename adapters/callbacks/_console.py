@@ -19,9 +19,10 @@ def is_live() -> bool:
     return _in_notebook(sys.stdout) or (in_terminal and os.environ.get("TERM") != "dumb")
 
 
-def can_show(text: str) -> bool:
-    """Whether the output's encoding has these characters."""
-    return _encodable(text) == text
+def encodable(text: str) -> str:
+    """The text, with escapes for the characters that the output's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def columns() -> int:
@@ -51,7 +52,7 @@ def fold(parts: list[str]) -> list[str]:
 def draw(line: str) -> None:
     """Replace the unfinished line."""
     global _drawn
-    line, room = _encodable(printable(line)), columns()
+    line, room = encodable(printable(line)), columns()
     line = line[:room]
     while width(line) > room:
         line = line[:-1]
@@ -68,20 +69,13 @@ def erase() -> None:
 def say(line: str) -> None:
     """Print a whole line, in place of the unfinished one."""
     if is_first_process():
-        _write(_eraser() + _encodable(printable(line)) + "\n")
+        _write(_eraser() + encodable(printable(line)) + "\n")
 
 
 def _eraser() -> str:
     global _drawn
     size, _drawn = _drawn, 0
     return "\r" + " " * min(size, columns()) + "\r" if size else ""
-
-
-def _encodable(text: str) -> str:
-    if text.isascii():
-        return text
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _in_notebook(stream: object) -> bool:

@@ -41,8 +41,7 @@ class LambdaCallback(Callback):
                     f"LambdaCallback got {name!r}, which is not a hook.{suggestion(name, HOOKS)} "
                     f"The hooks are: {listing(HOOKS)}."
                 )
-            if function is None:
-                continue
-            if not callable(function):
+            if callable(function):
+                setattr(self, name, function)
+            elif function is not None:
                 raise TypeError(f"{name} must be a function, got {function!r}.")
-            setattr(self, name, function)

@@ -30,8 +30,6 @@ class CallbackList:
 
     def wants_batches(self, kind: str) -> bool:
         """Whether any callback has work to do at each batch of "train", "test" or "predict"."""
-        if not self.callbacks:
-            return False
         hooks = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
         hooks += [_ALIASES[hook] for hook in hooks if hook in _ALIASES]
         return any(_overrides(callback, hook) for callback in self.callbacks for hook in hooks)
@@ -48,8 +46,6 @@ class CallbackList:
 
     def close(self) -> None:
         """Let every callback release what it holds, even if one of them fails to."""
-        if not self.callbacks:
-            return
         with contextlib.ExitStack() as stack:
             for callback in self.callbacks:
                 if isinstance(callback, Callback):

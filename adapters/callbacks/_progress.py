@@ -118,7 +118,7 @@ class Progress:
     def _draw(self, done: int, details: list[str]) -> None:
         line, room = f"{self._title()}  ", console.columns()
         if self._steps:
-            full, empty = "━─" if console.can_show("━─") else "=."
+            full, empty = "━─" if console.encodable("━─") == "━─" else "=."
             cells = min(_BAR_CELLS * done // self._steps, _BAR_CELLS)
             if room >= 70:
                 line += (full * cells).ljust(_BAR_CELLS, empty) + " "

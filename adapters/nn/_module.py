@@ -109,7 +109,7 @@ class Module:
         return self._locate()[0].initializing
 
     def _locate(self) -> tuple[Run, Path]:
-        run = current.run
+        run = current.get()
         if run is None:
             raise RuntimeError(
                 f"The {label_of(self)} ({type(self).__name__}) was called outside a model, where "
@@ -150,7 +150,7 @@ def to_module(f: Callable[..., Any]) -> type[Module]:
 
 def label_of(module: Module) -> str:
     """How errors refer to a module."""
-    _, path = current.run.places.get(id(module), (module, ())) if current.run else (module, ())
+    _, path = run.places.get(id(module), (module, ())) if (run := current.get()) else (module, ())
     return f"module {join(*path) or module.name!r}"
 
 

@@ -2,8 +2,8 @@
 
 import collections
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -21,13 +21,7 @@ Path = tuple[str, ...]
 # scan, remat and jit cache the trace of a submodule, and with it the weights of that run.
 # This is part of their cache key, and moves on whenever one of them has seen a run's values.
 _generation = jax.make_user_context(0)
-
-
-class _Current(threading.local):
-    run: "Run | None" = None
-
-
-current = _Current()
+current: ContextVar["Run | None"] = ContextVar("run", default=None)
 
 
 class Run:
@@ -38,16 +32,12 @@ class Run:
     def __init__(self, params: Params, states: States, request: Request) -> None:
         self.params, self.states, self.request = _flat(params), _flat(states), request
         self.training, self.initializing = request.training, request.initializing
-        self.places: dict[int, tuple[Any, Path]] = {}
-        """Each module's path, by id. The module is kept too, so that its id is not reused."""
-        self.held: dict[Path, set[str]] = {}
-        """The names of the submodules that each module holds as attributes."""
-        self.calls: list[tuple[Path, set[str]]] = []
-        """The modules being called, with the names that their submodules have taken."""
-        self.origins: dict[Path, str] = {}
-        """Where in the source the owner of each weight was made."""
+        # Each module's path, by id. The module is kept too, so that its id is not reused.
+        self.places: dict[int, tuple[object, Path]] = {}
+        self.held: dict[Path, set[str]] = {}  # The submodules that each holds as attributes.
+        self.calls: list[tuple[Path, set[str]]] = []  # Open calls, and the names taken in each.
+        self.origins: dict[Path, str] = {}  # Where in the source each weight's owner was made.
         self.record: Callable[[str, Any], None] = lambda path, output: None
-        """Is told each module's output."""
         self._draws: collections.Counter[str] = collections.Counter()
         self._making: str | None = None
 
@@ -57,12 +47,12 @@ class Run:
         with take_current_trace() as self._trace:
             pass
         self._trace_state = get_opaque_trace_state()
-        before, current.run = current.run, self
+        token = current.set(self)
         try:
             with _generation(Run.generation):
                 yield
         finally:
-            current.run = before
+            current.reset(token)
 
     def in_transform(self) -> bool:
         """Whether a module has opened a JAX transform of its own."""

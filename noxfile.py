@@ -20,11 +20,12 @@ nox.options.sessions = [
 
 # uv installs no bytecode, so without a cache of it every child process would import slowly.
 ENV = {"KERAS_BACKEND": "jax", "PYTHONDONTWRITEBYTECODE": None}
-# Compiling is most of a test's time. `core`, `examples` and `floors` keep the usual compiler.
+# Compiling is most of a test's time. `core`, `examples`, `full` and `floors` compile as usual.
 QUICK = ENV | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 EVERY_EXTRA = ".[examples,orbax,export,plot,tensorboard]"
 PYTEST = ["pytest", "pytest-xdist", "safetensors"]
 CORE_TEST_NEEDS = ["scikit-learn", "pandas", "polars", "tensorboard"]
+EXAMPLE_NEEDS = ["ott-jax", "pillow"]
 # Treex caps Python at 3.10, but runs on today's through enable_treex().
 TREEX = ["--no-deps", "treex==0.6.12", "treeo==0.0.10"]
 TREEX_NEEDS = ["einops", "pyyaml", "certifi"]
@@ -36,7 +37,12 @@ EXTRA_OF = {
     "treex": "flax",
     "keras": "keras",
 }
-EVERY_BACKEND = [f"--backend={name}" for name in ("core", *EXTRA_OF)]
+FRAMEWORKS = [f"--backend={name}" for name in EXTRA_OF]
+EVERY_BACKEND = ["--backend=core", *FRAMEWORKS]
+ESSENTIALS = [
+    "adapters_tests/backends/test_contract.py",
+    "adapters_tests/training/test_every_family.py::test_fit_equals_a_hand_written_loop",
+]
 
 
 def install(session: nox.Session, project: str, *others: str, treex: bool = False) -> None:
@@ -109,15 +115,25 @@ for backend, backend_extra in EXTRA_OF.items():
 
 @nox.session(python=newest_python())
 def newest(session: nox.Session) -> None:
-    """The core and every backend, on the newest Python and JAX."""
+    """The core, and each backend's contract and hand-written loop, on the newest Python and JAX."""
     install(session, EVERY_EXTRA, "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
-    pytest(session, *EVERY_BACKEND, env=QUICK)
-    pytest(session, "adapters_tests/docs/test_examples.py", "-k", "main_example")
+    pytest(session, "--backend=core", env=QUICK)
+    pytest(session, *FRAMEWORKS, *ESSENTIALS, env=QUICK)
+
+
+@nox.session
+@nox.parametrize("python", [sys.executable, newest_python()], ids=["this", "newest"])
+def full(session: nox.Session) -> None:
+    """Every test on every family, and the examples, on this Python and on the newest."""
+    needs = [*CORE_TEST_NEEDS, *PYTEST, *EXAMPLE_NEEDS]
+    install(session, EVERY_EXTRA, "--upgrade", *needs, treex=True)
+    for folder in ("adapters_tests", "adapters_tests/distributed", "adapters_tests/docs"):
+        pytest(session, *EVERY_BACKEND, "--full", folder)
 
 
 @nox.session
 def distributed(session: nox.Session) -> None:
-    """Every backend on four simulated devices, and two real processes."""
+    """Four simulated devices, and two real processes."""
     install(session, ".[examples,orbax,export]", *PYTEST, treex=True)
     pytest(session, *EVERY_BACKEND, "adapters_tests/distributed", env=QUICK)
 
@@ -125,7 +141,7 @@ def distributed(session: nox.Session) -> None:
 @nox.session
 def examples(session: nox.Session) -> None:
     """The examples, the code in the docs, and the tests that mix frameworks."""
-    install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, "ott-jax", "pillow", treex=True)
+    install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, *EXAMPLE_NEEDS, treex=True)
     pytest(session, *EVERY_BACKEND, "adapters_tests/docs")
     pytest(session, *EVERY_BACKEND, "-m", "backend", "adapters_tests/backends")
 

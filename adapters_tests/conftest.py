@@ -2,7 +2,8 @@
 
 `--backend=linen --backend=nnx` runs the tests of those backends, and `--backend=core` the ones
 that need no framework. A chosen backend that does not import fails the run. With no option, the
-run covers whatever is installed.
+run covers whatever is installed. A test marked `costly` runs on two families, or with `--full` on
+all of them.
 """
 
 import importlib.util
@@ -19,9 +20,13 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 # These need a process or packages of their own, so they run only when named.
 collect_ignore = ["distributed", "docs", "loaders"]
 
+# The two ends of the contract: pure functions, and objects that change themselves.
+COSTLY_FAMILIES = ("function", "nnx")
+
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=list(zoo.PACKAGES))
+    parser.addoption("--full", action="store_true", help="run the costly tests on every family")
 
 
 def chosen(config):
@@ -75,7 +80,8 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         if "family" in item.fixturenames:
-            return bool(zoo.families(backends))
+            few = item.get_closest_marker("costly") and not config.getoption("--full")
+            return not few or item.callspec.params["family"] in COSTLY_FAMILIES
         if marker := item.get_closest_marker("backend"):
             return set(marker.args) <= backends
         return owner(item.path) in backends

@@ -19,4 +19,4 @@ jobs:
         with:
           python-version: "3.x"
       - run: python -m pip install nox uv
-      - run: nox -s newest distributed examples
+      - run: nox -s "full(newest)"

@@ -37,6 +37,7 @@ def outcome(model):
     return history, weights(model), model.predict(X[:16])
 
 
+@pytest.mark.costly
 def test_every_family_ends_like_one_device(family):
     expected = outcome(classifier(family, 0.3))
     for sharding in ("data", "fsdp"):

@@ -99,6 +99,7 @@ def test_frozen_layers_keep_their_bits_under_weight_decay(family, tmp_path):
     assert not same_bits(states, model.states)
 
 
+@pytest.mark.costly
 def test_the_average_follows_its_formula_over_two_fits(family):
     model = classifier(family, ema=0.8)
     model.init(X)
@@ -114,6 +115,7 @@ def test_the_average_follows_its_formula_over_two_fits(family):
     assert same_bits(raw, model.params) and not same_bits(raw, expected)
 
 
+@pytest.mark.costly
 def test_accumulating_gives_the_update_of_one_large_batch(family):
     x, y = points(100)
     w = np.random.default_rng(1).uniform(0, 3, 100).astype("f4")
@@ -168,6 +170,7 @@ def test_remat_recomputes_the_forward_pass(family):
     assert again > plain
 
 
+@pytest.mark.costly
 def test_every_option_at_once_resumes_exactly(family, tmp_path):
     def run(**arguments):
         model = classifier(

@@ -14,14 +14,12 @@ nox.options.reuse_venv = "yes"
 nox.options.allow_parallel = True
 # The longest start first, so that `nox -j auto` keeps every core busy to the end.
 nox.options.sessions = [
-    *("newest", "core", "distributed", "examples"),
+    *("newest", "core", "examples", "distributed"),
     *("keras", "treex", "linen", "haiku", "nnx", "equinox", "types", "lint"),
 ]
 
 # uv installs no bytecode, so without a cache of it every child process would import slowly.
 ENV = {"KERAS_BACKEND": "jax", "PYTHONDONTWRITEBYTECODE": None}
-# Compiling is most of a test's time. `core`, `examples`, `full` and `floors` compile as usual.
-QUICK = ENV | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 EVERY_EXTRA = ".[examples,orbax,export,plot,tensorboard]"
 PYTEST = ["pytest", "pytest-xdist", "safetensors"]
 CORE_TEST_NEEDS = ["scikit-learn", "pandas", "polars", "tensorboard"]
@@ -51,8 +49,17 @@ def install(session: nox.Session, project: str, *others: str, treex: bool = Fals
         session.install(*TREEX)
 
 
-def pytest(session: nox.Session, *arguments: str, env: dict[str, str | None] = ENV) -> None:
+def quick_compiler(session: nox.Session) -> dict[str, str]:
+    """Compiling is most of a test's time, and these settings nearly halve it."""
+    flags = "--xla_cpu_parallel_codegen_split_count=1"
+    if session.python is None and sys.version_info < (3, 12):  # JAX 0.10; 0.12 lacks this flag.
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    return {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "XLA_FLAGS": flags}
+
+
+def pytest(session: nox.Session, *arguments: str, quick: bool = False) -> None:
     workers = [] if session.parallel else ["-n", "auto", "--maxprocesses=4"]
+    env = ENV | (quick_compiler(session) if quick else {})
     session.run("pytest", "-q", *workers, *arguments, *session.posargs, env=env)
 
 
@@ -97,13 +104,14 @@ def types(session: nox.Session) -> None:
 def core(session: nox.Session) -> None:
     """The tests that need no model framework, with none installed."""
     install(session, ".[export,plot,tensorboard]", *CORE_TEST_NEEDS, *PYTEST)
-    pytest(session, "--backend=core")
+    pytest(session, "--backend=core", quick=True)
+    pytest(session, "--backend=core", "-k", "bits")  # Equal bits must survive the optimizations.
 
 
 def backend_session(name: str, extra: str) -> None:
     def run(session: nox.Session) -> None:
         install(session, f".[{extra},export]", *PYTEST, treex=name == "treex")
-        pytest(session, f"--backend={name}", env=QUICK)
+        pytest(session, f"--backend={name}", quick=True)
 
     run.__doc__ = f"The tests of {name}, with that framework alone."
     nox.session(name=name)(run)
@@ -117,8 +125,8 @@ for backend, backend_extra in EXTRA_OF.items():
 def newest(session: nox.Session) -> None:
     """The core, and each backend's contract and hand-written loop, on the newest Python and JAX."""
     install(session, EVERY_EXTRA, "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
-    pytest(session, "--backend=core", env=QUICK)
-    pytest(session, *FRAMEWORKS, *ESSENTIALS, env=QUICK)
+    pytest(session, "--backend=core", quick=True)
+    pytest(session, *FRAMEWORKS, *ESSENTIALS, quick=True)
 
 
 @nox.session
@@ -135,7 +143,7 @@ def full(session: nox.Session) -> None:
 def distributed(session: nox.Session) -> None:
     """Four simulated devices, and two real processes."""
     install(session, ".[examples,orbax,export]", *PYTEST, treex=True)
-    pytest(session, *EVERY_BACKEND, "adapters_tests/distributed", env=QUICK)
+    pytest(session, *EVERY_BACKEND, "adapters_tests/distributed", quick=True)
 
 
 @nox.session

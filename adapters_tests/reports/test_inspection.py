@@ -84,7 +84,8 @@ def test_the_report_has_the_estimates_the_plan_and_the_jaxpr(family, capsys):
 
 
 def test_running_out_of_memory_names_the_array_and_keeps_the_weights():
-    model = wide(lambda v: jnp.sort(v[:, None] * v[None, :], axis=0)[3])
+    # A sort cannot be fused away. Its gradient is left out: XLA may refuse so large a scatter.
+    model = wide(lambda v: v * jnp.sort(jax.lax.stop_gradient(v[:, None] * v[None, :]), axis=0)[3])
     model.train_on_batch(np.ones(8))
     before = jax.tree.map(np.array, model.predict(np.ones(8)))
     rows = 1_500_000  # 9 TB.

@@ -36,8 +36,8 @@ def test_two_processes_survive_a_kill_and_a_sigterm_and_end_like_one(tmp_path):
         assert finish(first, 30)[0] != 0
 
     with pair(tmp_path, "terminate") as children:  # Sent to one, and agreed by both.
-        (code, output), (other_code, _) = map(finish, children)
-        assert code == other_code == -signal.SIGTERM, output
+        (code, output), (other_code, other_output) = map(finish, children)
+        assert code == other_code == -signal.SIGTERM, output + other_output
         assert "at epoch 2, batch 1" in output
 
     with pair(tmp_path, "finish") as children:

@@ -1,5 +1,6 @@
 """One of two processes with four devices each, for the tests to start."""
 
+import faulthandler
 import functools
 import json
 import os
@@ -47,6 +48,7 @@ def as_one_process():
 
 
 def main(address, index, folder, job):
+    faulthandler.dump_traceback_later(240, exit=True)  # A hang fails with every thread's stack.
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(

@@ -24,6 +24,7 @@ def train(address: str, index: int) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.config.update("jax_enable_compilation_cache", False)  # It can hang CPU processes.
     jax.distributed.initialize(
         address,
         PROCESSES,

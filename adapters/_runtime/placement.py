@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from adapters._core.errors import check_count, listing
+from adapters._core.errors import check_count, listing, warn
 from adapters._core.paths import by_path, first_matches
 from adapters._core.peers import Alone, Peers, everyone
 from adapters._core.trees import Array, PyTree, Shapes, shapes_of
@@ -65,6 +65,14 @@ class OnMesh:
         self._batch_axes = named or tuple(name for name in self.mesh.axis_names if name not in used)
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.peers = everyone()
+        config = jax.config.values
+        cached = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
+        if cached and self.peers.count > 1 and jax.default_backend() == "cpu":
+            warn(
+                "Several CPU processes with JAX's compilation cache can hang, as they do on JAX "
+                "0.12.1 when one loads a program and another compiles it. Start the script with "
+                'jax.config.update("jax_enable_compilation_cache", False).'
+            )
 
     def of_state(self, state: TrainState) -> list[NamedSharding]:
         """A sharding for each leaf. Moments, averages and gradient sums lie like their weight."""

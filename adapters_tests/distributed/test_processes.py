@@ -33,12 +33,13 @@ def test_two_processes_survive_a_kill_and_a_sigterm_and_end_like_one(tmp_path):
     with pair(tmp_path, "kill") as (first, second):
         code, output = finish(second)
         assert code == -signal.SIGKILL, output
+        assert "compilation cache can hang" in output
         assert finish(first, 30)[0] != 0
 
     with pair(tmp_path, "terminate") as children:  # Sent to one, and agreed by both.
         (code, output), (other_code, other_output) = map(finish, children)
         assert code == other_code == -signal.SIGTERM, output + other_output
-        assert "at epoch 2, batch 1" in output
+        assert "at epoch 2, batch 1" in output and "compilation cache" not in output
 
     with pair(tmp_path, "finish") as children:
         (code, output), (other_code, other_output) = map(finish, children)

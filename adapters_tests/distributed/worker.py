@@ -51,6 +51,10 @@ def main(address, index, folder, job):
     faulthandler.dump_traceback_later(240, exit=True)  # A hang fails with every thread's stack.
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_enable_preemption_service", False)
+    # The cache can hang CPU processes. One job has it on, and empty, to be warned of that.
+    jax.config.update("jax_enable_compilation_cache", job == "kill")
+    jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", float("inf"))
     jax.distributed.initialize(
         address,
         2,

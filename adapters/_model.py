@@ -1,17 +1,17 @@
 """`Model`: the front that users see. It holds the arguments and their documentation."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
 from jax.dtypes import canonicalize_dtype
 
+from adapters._attributes import FIXED, Attributes, lasting
 from adapters._core.batch import Batch
 from adapters._core.errors import check_choice, check_count
 from adapters._core.peers import is_first_process
 from adapters._core.trees import Params, Preds, States, shapes_of
-from adapters._data.convert import convert
 from adapters._loops import on_batch
 from adapters._loops.fit import Fit
 from adapters._loops.fit_data import FitData
@@ -28,6 +28,8 @@ from adapters._saves.load_weights import load_weights
 from adapters._step.custom import make_steps
 from adapters._step.ema import Decay
 from adapters._step.freeze import FreezeSpec
+from adapters._step.objective import Objective
+from adapters._step.preprocess import Preprocess
 from adapters._step.trainer import Trainer
 from adapters._storage.files import PathLike as Path
 from adapters._storage.importing import LoadReport, Rename
@@ -37,7 +39,7 @@ from adapters.callbacks import History
 T = TypeVar("T")
 
 
-class Model:
+class Model(Attributes):
     """Keras-like training for a module from any JAX framework. The module itself never changes.
 
     Args:
@@ -64,6 +66,8 @@ class Model:
         inject: For each argument or flag of the module's own, the name on offer that fills it,
             as in `{"noisy": "training", "z": "rng"}`.
         inference: Globs of layers that stay in inference mode while the rest trains.
+        preprocess: A function that turns each `batch` into the `Batch` that the module gets, on
+            the device. It may also ask for `rng`, `training` and `step`.
 
     Attributes:
         stop_training: A callback sets this to end `fit`.
@@ -93,7 +97,9 @@ class Model:
         method: str | None = None,
         inject: Mapping[str, str] | None = None,
         inference: str | Iterable[str] | None = None,
+        preprocess: Callable[..., Batch] | None = None,
     ) -> None:
+        fixed = {name: value for name, value in locals().items() if name in FIXED}
         if isinstance(steps_per_execution, str):
             check_choice("steps_per_execution", steps_per_execution, ["auto"])
         else:
@@ -102,10 +108,16 @@ class Model:
             raise TypeError(f"trainer must be a Trainer class, not an instance. Got {trainer!r}.")
         options = {"accumulate_steps": accumulate_steps, "precision": precision, "remat": remat}
         options |= {"loss": loss, "metrics": metrics, "optimizer": optimizer, "ema": ema}
-        options |= {"on_nonfinite": on_nonfinite, "freeze": _lasting(freeze), "use_ema": True}
-        adapter = adapt_as_wished(
-            module, method, inject, inference, optimized=optimizer is not None
-        )
+        options |= {"on_nonfinite": on_nonfinite, "freeze": lasting(freeze), "use_ema": True}
+        options |= {
+            "loss_weights": None,
+            "preprocess": None if preprocess is None else Preprocess(preprocess),
+        }
+        uses = {
+            "optimized": optimizer is not None,
+            "for_losses": Objective(loss, metrics).calls_module,
+        }
+        adapter = adapt_as_wished(module, method, inject, inference, **uses)
         start = StartingWeights(adapter).given(params, states)
         placement = OneDevice() if sharding is None else OnMesh(sharding)
         settings = Settings(placement, steps_per_execution, bool(run_eagerly))
@@ -114,6 +126,26 @@ class Model:
         self._engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
         self.stop_training = False
         self.history: History | None = None
+        self._fixed = fixed
+
+    def compile(
+        self,
+        optimizer: Any = ...,
+        loss: Any = ...,
+        metrics: Any = ...,
+        loss_weights: Any = ...,
+    ) -> None:
+        """Change how the model trains. What is left out stays, and so do the weights and `step`.
+
+        Args:
+            optimizer: As for `Model`. It starts afresh, with its schedule.
+            loss: As for `Model`.
+            metrics: As for `Model`.
+            loss_weights: Factors for the terms of the loss: a dict by name or output, or a list.
+        """
+        given = {"optimizer": optimizer, "loss": loss, "metrics": metrics}
+        given |= {"loss_weights": loss_weights}
+        self._engine.configure(**{name: new for name, new in given.items() if new is not ...})
 
     def init(self, x: Any, y: Any = None) -> None:
         """Build the weights now, from the first rows. A model that has weights keeps them.
@@ -146,19 +178,25 @@ class Model:
         verbose: str | int = "auto",
         checkpoint_dir: Path | None = None,
         checkpoint_every: int | None = None,
+        max_steps: int | None = None,
+        max_time: float | None = None,
+        validate_every: int | None = None,
+        log_every: int | None = None,
     ) -> History:
-        """Train, and return the figures of each epoch.
+        """Train, and return the figures of each epoch and of each log.
 
         Args:
-            x: Arrays, a pytree of them or a data frame. Or a stream: an iterable of batches
-                `(x, y)` or `(x, y, sample_weight)`, or a function that returns one.
-            y: Labels, unless `x` is a stream.
+            x: Arrays, a pytree of them, a data frame or a Hugging Face data set. Or a stream: an
+                iterable of dicts, `(x, y)` or `(x, y, sample_weight)`, or a function that returns
+                one. Or None, if the loss draws its own points.
+            y: Labels, or the key or keys in `x` or its batches that hold them.
             batch_size: Rows per step, 32 by default. A stream sets its own.
             epochs: The number of the last epoch.
             shuffle: Whether to reorder the rows of arrays for each epoch.
-            sample_weight: Weights per row or per element, for every loss and metric.
+            sample_weight: Weights per row or per element, or their key, for every loss and metric.
             class_weight: Weights by class number, multiplied into those of the training rows.
-            validation_data: `(x, y)`, `(x, y, sample_weight)` or a stream.
+            validation_data: `(x, y)`, `(x, y, sample_weight)` or data like `x`, or a dict of
+                such sets by name.
             validation_split: The fraction of rows, from the end, to validate on instead.
             validation_steps: The most batches of one validation.
             validation_batch_size: Rows per validation step; by default `batch_size`.
@@ -170,6 +208,10 @@ class Model:
             verbose: 0 for silence, 2 for a line an epoch, 1 or "auto" for a bar too if it can show.
             checkpoint_dir: A folder to save to after each epoch, and to resume from.
             checkpoint_every: Also save after every so many batches.
+            max_steps: The `step` at which to end, in place of `epochs`. The data repeats.
+            max_time: The seconds after which this call ends. With `checkpoint_dir` it saves first.
+            validate_every: Validate after every so many batches and at the end, not by epochs.
+            log_every: Log the figures of every so many batches; by default `validate_every`.
         """
         data = FitData(
             *(x, y, sample_weight, class_weight, batch_size, shuffle, drop_remainder),
@@ -178,6 +220,10 @@ class Model:
         schedule = Schedule(
             *(epochs, initial_epoch, steps_per_epoch, validation_steps, validation_freq),
             *(checkpoint_dir, checkpoint_every),
+            max_steps=max_steps,
+            max_time=max_time,
+            validate_every=validate_every,
+            log_every=log_every,
         )
         fit = Fit(self._engine, self, data, schedule, callbacks, verbose)
         self.history = fit.history
@@ -199,7 +245,7 @@ class Model:
 
         Args:
             x: Inputs or a stream, as for `fit`.
-            y: Labels, unless `x` is a stream.
+            y: Labels, or their key.
             batch_size: Rows per step, 32 by default. The figures do not depend on it.
             sample_weight: Weights per row or per element.
             steps: The most batches to read.
@@ -283,6 +329,8 @@ class Model:
         """
         engine, batch = self._engine, self._shapes(x, y)
         state = engine.abstract_state(batch)
+        if preprocess := engine.options["preprocess"]:
+            batch = jax.eval_shape(preprocess.sample, batch)
         trainable = engine.recipe.freeze.trainable(state.params)
         adapter = engine.start.adapter
         return _printed(summary.summary(adapter, state.params, state.states, batch, trainable))
@@ -338,78 +386,6 @@ class Model:
         """
         export(self._engine, path)
 
-    @property
-    def params(self) -> Params:
-        """The weights that train, or None before there are any. Assigning restarts the average."""
-        return self._engine.read("params")
-
-    @params.setter
-    def params(self, value: Params) -> None:
-        self._engine.assign(params=value)
-
-    @property
-    def states(self) -> States:
-        """The module's other state, such as BatchNorm statistics. Assignable."""
-        return self._engine.read("states")
-
-    @states.setter
-    def states(self, value: States) -> None:
-        self._engine.assign(states=value)
-
-    @property
-    def ema_params(self) -> Params:
-        """The moving average of the params, or None without `ema=`. Assignable."""
-        return self._engine.read("ema_params")
-
-    @ema_params.setter
-    def ema_params(self, value: Params) -> None:
-        self._engine.state.assign(ema_params=value)
-
-    @property
-    def use_ema(self) -> bool:
-        """Whether validation, `evaluate`, `predict`, `to_module` and `export` use the average."""
-        return self._engine.options["use_ema"]
-
-    @use_ema.setter
-    def use_ema(self, value: bool) -> None:
-        if bool(value) != self.use_ema:
-            self._engine.configure(use_ema=bool(value))
-
-    @property
-    def freeze(self) -> FreezeSpec:
-        """What is frozen. Assigning, between two fits, starts the optimizer afresh."""
-        return self._engine.options["freeze"]
-
-    @freeze.setter
-    def freeze(self, value: FreezeSpec) -> None:
-        self._engine.configure(freeze=_lasting(value))
-
-    @property
-    def step(self) -> int:
-        """How many updates are done."""
-        return self._engine.state.number("step") if self._engine.built else 0
-
-    @property
-    def learning_rate(self) -> Any:
-        """The rate under `optax.inject_hyperparams`, a dict of several, or None. Assignable."""
-        rates = self._engine.learning_rates() if self._engine.built else {}
-        if rates.keys() <= {"learning_rate"}:
-            return rates.get("learning_rate")
-        return {key.partition("/")[2]: rate for key, rate in rates.items()}
-
-    @learning_rate.setter
-    def learning_rate(self, value: float | dict[str, float]) -> None:
-        self._engine.set_learning_rate(value)
-
-    @property
-    def run_eagerly(self) -> bool:
-        """Whether steps run without compiling. Assignable."""
-        return self._engine.settings.eager
-
-    @run_eagerly.setter
-    def run_eagerly(self, value: bool) -> None:
-        self._engine.run_eagerly(bool(value))
-
     def _higher_is_better(self, key: str) -> bool | None:
         known = self._engine.directions
         return known.get(key, known.get(key.removeprefix("val_")))
@@ -422,7 +398,7 @@ class Model:
 
     def _shapes(self, x: Any, y: Any) -> Batch:
         """The shapes of a batch, parts of which may be given as shapes already."""
-        shapes = shapes_of(convert(Batch(x, y), self._engine.layout(), whole=True))
+        shapes = shapes_of(on_batch.read(self._engine, Batch(x, y))[0])
         return jax.tree.map(lambda s: s.update(dtype=canonicalize_dtype(s.dtype)), shapes)
 
 
@@ -430,8 +406,3 @@ def _printed(report: T) -> T:
     if is_first_process():
         print(report)
     return report
-
-
-def _lasting(freeze: FreezeSpec) -> FreezeSpec:
-    """The patterns are read again whenever the model is reconfigured."""
-    return list(freeze) if isinstance(freeze, Iterator) else freeze

@@ -47,6 +47,12 @@ def ours(work: Workload, network: Any = networks.linen) -> Callable[..., Any]:
     return lambda epochs, verbose=0, **options: fit(epochs=epochs, verbose=verbose, **options)
 
 
+def ours_by_steps(work: Workload, **options: Any) -> Train:
+    own = model(work)
+    fit = functools.partial(own.fit, work.x, work.y, batch_size=work.batch_size, **options)
+    return lambda epochs: fit(max_steps=own.step + epochs * work.steps, verbose=0)
+
+
 def ours_from_stream(work: Workload) -> Train:
     fit, batches = model(work).fit, stream(work)
     return lambda epochs: fit(batches, epochs=epochs, verbose=0)

@@ -129,6 +129,21 @@ def extras(rounds: int) -> None:
         row([name, dressed, stream, judged(t["singly"] / t["best"], 1.15)])
 
 
+def logging(rounds: int) -> None:
+    heading("A log every 50 steps / none", ["workload", "by epochs", "by steps"])
+    for name in ("tiny", "deep", "mlp"):
+        work = WORKLOADS[name]()
+        plain, logged = loops.ours(work), loops.ours(work)
+        contestants = {
+            "plain": plain,
+            "epochs": functools.partial(logged, log_every=50),
+            "steps": loops.ours_by_steps(work, log_every=50),
+        }
+        t = per_step(work, contestants, 2 * turns(name, rounds))
+        target = 1.05 if name == "deep" else float("inf")
+        row([name, *(judged(t[key] / t["plain"], target) for key in ("epochs", "steps"))])
+
+
 def inference_by_hand(work: Workload, params: Any) -> dict[str, Callable[[], Any]]:
     """From NumPy arrays to NumPy results, as `evaluate` and `predict` go."""
     net = networks.linen(work)
@@ -187,6 +202,7 @@ SECTIONS: dict[str, Callable[[int], None]] = {
     "untuned": untuned,
     "backends": backends,
     "extras": extras,
+    "logging": logging,
     "inference": inference,
     "startup": growth.startup,
     "scaling": growth.scaling,

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from adapters import Model
+from adapters._attributes import Attributes
+
 MODULES = [
     "adapters",
     "adapters.losses",
@@ -30,7 +33,8 @@ def public() -> Iterator[tuple[str, Any]]:
 
 def members(cls: Any) -> Iterator[tuple[str, Any]]:
     """The methods and properties that a class adds to its bases, rather than overrides."""
-    for name, value in vars(cls).items() if inspect.isclass(cls) else ():
+    owners = (cls, Attributes) if cls is Model else (cls,) if inspect.isclass(cls) else ()
+    for name, value in (member for owner in owners for member in vars(owner).items()):
         is_code = inspect.isfunction(value) or isinstance(value, property)
         if is_code and value.__doc__ and (not name.startswith("_") or name == "__call__"):
             yield name, value

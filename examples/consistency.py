@@ -1,6 +1,6 @@
 """Consistency training: a network that turns noise into a digit in one call, or better in two.
 
-The loss asks for `apply`, `params`, `ema_params`, `step` and `rng`. Its grid of noise levels gets
+The loss asks for `module`, `apply`, `ema_params`, `step` and `rng`. Its grid of noise levels gets
 finer with `step`, which is a traced value, so the schedule costs no recompiling.
 
 Run: python examples/consistency.py
@@ -27,8 +27,7 @@ traces: list[None] = []
 
 class Denoiser(nn.Module):
     @nn.compact
-    def __call__(self, x: jax.Array, sigma: Any = HIGH) -> jax.Array:
-        sigma = jnp.broadcast_to(sigma, (len(x), 1))
+    def __call__(self, x: jax.Array, sigma: jax.Array) -> jax.Array:
         scale = jax.lax.rsqrt(sigma**2 + DATA_STD**2)
         h = jnp.concatenate([x * scale, jnp.log(sigma) / 2], axis=-1)
         h = nn.Dense(64)(nn.silu(nn.Dense(128)(nn.silu(nn.Dense(128)(h)))))
@@ -43,8 +42,8 @@ def intervals(step: jax.Array) -> jax.Array:
 
 
 def consistency(
+    module: Callable[..., jax.Array],
     apply: Callable[..., jax.Array],
-    params: Any,
     ema_params: Any,
     step: jax.Array,
     rng: jax.Array,
@@ -57,7 +56,7 @@ def consistency(
     level = jnp.floor(count * jax.random.uniform(level_key, (len(x), 1)))
     lower, upper = (LOW * (HIGH / LOW) ** (n / count) for n in (level, level + 1))
     noise = jax.random.normal(noise_key, x.shape)
-    gap = apply(params, x + upper * noise, upper) - apply(ema_params, x + lower * noise, lower)
+    gap = module(x + upper * noise, upper) - apply(ema_params, x + lower * noise, lower)
     return jnp.sqrt(jnp.sum(gap**2, axis=-1) + 0.01)
 
 

@@ -1,8 +1,7 @@
 """A small transformer that learns to spell from the lines of Python's own documentation.
 
-Lines differ in length, so they are padded. The padding mask is the `sample_weight`, which keeps
-padding out of the loss. With `accumulate_steps`, each real character still counts the same,
-whichever batch it is in.
+Lines are padded, and the mask is the `sample_weight`, which keeps padding out of the loss. With
+`accumulate_steps`, each real character still counts the same, whichever batch it is in.
 
 Run: python examples/language_model.py
 """
@@ -17,7 +16,7 @@ from flax import linen as nn
 
 import adapters
 
-LENGTH, WIDTH = 24, 48
+LENGTH, WIDTH, STEPS = 24, 48, 300
 PAD, START, VOCABULARY = 0, 1, 128
 
 
@@ -32,37 +31,31 @@ class Transformer(nn.Module):
         return nn.Dense(VOCABULARY)(h)
 
 
-def read_lines() -> np.ndarray:
-    """A row of ASCII codes for each distinct line's first words: START, the text, then PAD."""
-    lines = set()
-    for line in "\n".join(topics.values()).splitlines():
-        text = " ".join(line.split()[:4]).encode("ascii", "ignore")[:LENGTH]
-        if text[:1].isalpha():
-            lines.add((bytes([START]) + text).ljust(LENGTH + 1, bytes([PAD])))
-    return np.random.default_rng(0).permutation([list(line) for line in sorted(lines)])
+def read_lines() -> list[dict[str, np.ndarray]]:
+    """To test and to train on: START, the ASCII codes of a line's first words, then PAD."""
+    lines = "\n".join(topics.values()).encode("ascii", "ignore").splitlines()
+    texts = sorted({b" ".join(line.split()[:4])[:LENGTH] for line in lines})
+    rows = [[START, *text.ljust(LENGTH, bytes([PAD]))] for text in texts if text[:1].isalpha()]
+    parts = np.split(np.random.default_rng(0).permutation(rows), [512])
+    return [{"tokens": p[:, :-1], "labels": p[:, 1:], "mask": p[:, 1:] != PAD} for p in parts]
 
 
-def bigram_loss(train: np.ndarray, test: np.ndarray) -> float:
+def bigram_loss(train: dict[str, np.ndarray], test: dict[str, np.ndarray]) -> float:
     """The loss of a table that counts which character follows which."""
     counts = np.full((VOCABULARY, VOCABULARY), 0.02)
-    np.add.at(counts, (train[:, :-1], train[:, 1:]), train[:, 1:] != PAD)
-    chances = (counts / counts.sum(axis=1, keepdims=True))[test[:, :-1], test[:, 1:]]
-    return np.average(-np.log(chances), weights=test[:, 1:] != PAD)
+    np.add.at(counts, (train["tokens"], train["labels"]), train["mask"])
+    chances = (counts / counts.sum(axis=1, keepdims=True))[test["tokens"], test["labels"]]
+    return np.average(-np.log(chances), weights=test["mask"])
 
 
 def main() -> None:
-    test, train = np.split(read_lines(), [512])
-    print(f"{len(train):,} lines to train on; {np.mean(train == PAD):.0%} of tokens are padding")
+    test, train = read_lines()
+    adam = optax.adam(optax.warmup_cosine_decay_schedule(0, 2e-2, 20, STEPS))
+    model = adapters.Model(Transformer(), "crossentropy", ["grad_norm"], adam, accumulate_steps=2)
+    steps = {"max_steps": STEPS, "validate_every": 200, "batch_size": 16, "drop_remainder": True}
+    history = model.fit(train, "labels", sample_weight="mask", validation_data=test, **steps)
 
-    model = adapters.Model(
-        Transformer(), loss="crossentropy", optimizer=optax.adam(1e-2), accumulate_steps=2
-    )
-    x, y = train[:, :-1], train[:, 1:]
-    model.fit(x, y, sample_weight=y != PAD, epochs=2, batch_size=16, drop_remainder=True, verbose=2)
-    x, y = test[:, :-1], test[:, 1:]
-    loss = model.evaluate(x, y, sample_weight=y != PAD, verbose=0)["loss"]
-
-    baseline = bigram_loss(train, test)
+    loss, baseline = history.steps["val_loss"][-1], bigram_loss(train, test)
     print(f"Held-out perplexity: {np.exp(loss):.1f} (bigram counts: {np.exp(baseline):.1f})")
     if loss > 0.9 * baseline:
         raise SystemExit("Expected a loss at least 10% below that of the bigram counts.")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from adapters._core.dict_batches import Rest, without_labels
 from adapters._core.errors import listing, suggestion
 from adapters._core.names import may_take_labels
 from adapters._core.trees import PyTree
@@ -39,6 +40,14 @@ def as_batch(value: Any) -> Batch:
             "Group several inputs in a tuple of their own: ((x1, x2), y)."
         )
     return Batch(*value)
+
+
+def as_given(batch: Batch) -> Any:
+    """The inverse of `as_batch`, and of taking the labels out of a dict."""
+    x, y, weights = batch
+    if isinstance(x, Rest):
+        return x.whole(y, weights)
+    return x if y is None and weights is None else (x, y) if weights is None else (x, y, weights)
 
 
 def _is_one_input(value: tuple[Any, ...] | list[Any]) -> bool:
@@ -134,16 +143,26 @@ def _call_on(f: Callable[..., Any], signature: inspect.Signature | None, x: Any)
     # f(*args, **kwargs) is a container such as Sequential, which wants one positional input.
     if takes_keywords and set(required) <= x.keys() and (names or not takes_args):
         return f(**x)
+    inputs = without_labels(x, names)
+    strays = [key for key in unknown if key in inputs]
     complaint = (
-        f"x has the key {unknown[0]!r}, which matches no input of the module."
-        f"{suggestion(unknown[0], names)} Its inputs are: {listing(names)}. "
-        "Rename or remove that key."
+        f"x has the key {(strays or unknown)[0]!r}, which matches no input of the module."
+        f"{suggestion((strays or unknown)[0], names)} Its inputs are: {listing(names)}. "
+        "Rename or remove that key, or name it as y= or sample_weight=."
     )
     if len(required) > 1 or (len(names) > 1 and len(unknown) < len(x)):
-        raise ValueError(complaint)
+        if strays:
+            raise ValueError(complaint)
+        return f(**inputs)
+    # A dict with labels and one other array needs its keys only to tell those two apart.
+    is_lone = len(inputs) == 1 and (isinstance(x, Rest) or len(inputs) < len(x))
     try:
-        return f(x)
-    except (TypeError, AttributeError) as error:
+        return f(dict(x) if isinstance(x, Rest) else x)
+    except (TypeError, AttributeError, ValueError, LookupError) as error:
+        if is_lone:
+            return f(*inputs.values())
+        if isinstance(error, ValueError | KeyError):
+            raise
         raise ValueError(f"{complaint} Passed whole, the dict gave: {error}") from error
 
 

@@ -36,6 +36,8 @@ class Calling:
         inference: Globs of the layers that never train.
         frozen: Whether `freeze` selects a path.
         optimized: Whether this module is all that an optimizer was given to train.
+        for_losses: Whether the losses call the module themselves, so it may lack a forward pass.
+        borrower: A function that is handed the module, and runs in place of the forward pass.
     """
 
     method: str | None = None
@@ -46,6 +48,8 @@ class Calling:
     inference: tuple[str, ...] = ()
     frozen: Callable[[str], bool] | None = None
     optimized: bool = False
+    for_losses: bool = False
+    borrower: Callable[[dict[str, Any]], Any] | None = None
     place: str = ""
     met: Met = dataclasses.field(default_factory=Met)
 

@@ -127,6 +127,9 @@ class Adapter(ABC):
     def _once_unsaved(self) -> list[str]:
         return []
 
+    def _lends_itself(self) -> bool:
+        return False
+
 
 def starting_from(adapter: Adapter, params: Params, states: States) -> Adapter:
     """The adapter's module, starting from the given weights where they are not None."""
@@ -142,6 +145,15 @@ def with_calling(adapter: Adapter, **changes: Any) -> Adapter:
     return adapter._with_calling(**changes)  # noqa: SLF001
 
 
+def has_forward(adapter: Adapter) -> bool:
+    """Whether the module can be called. One that only losses use may have other methods alone."""
+    try:
+        with_calling(adapter, for_losses=False)
+    except TypeError:
+        return False
+    return True
+
+
 def origins_of(adapter: Adapter, params: Params) -> dict[str, Origin]:
     """By path, what the user's module holds for each of the params, where that is known."""
     return adapter._origins(params)  # noqa: SLF001
@@ -150,6 +162,11 @@ def origins_of(adapter: Adapter, params: Params) -> dict[str, Origin]:
 def once_unsaved(adapter: Adapter) -> list[str]:
     """The paths of the weights that the first release did not see, and so left out of its saves."""
     return adapter._once_unsaved()  # noqa: SLF001
+
+
+def lends_itself(adapter: Adapter) -> bool:
+    """Whether it hands its framework's own object to the `borrower` of its `Calling`."""
+    return adapter._lends_itself()  # noqa: SLF001
 
 
 class Wrapper(Adapter):
@@ -201,6 +218,9 @@ class Wrapper(Adapter):
 
     def _once_unsaved(self) -> list[str]:
         return once_unsaved(self.inner)
+
+    def _lends_itself(self) -> bool:
+        return lends_itself(self.inner)
 
 
 class ByKeyword(Wrapper):

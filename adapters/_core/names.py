@@ -15,6 +15,11 @@ SYNONYMS = {
     "x": ("inputs",),
 }
 NEGATED = ("deterministic", "inference", "use_running_average")
+SCORER_NAMES = {
+    **{"module": "module", "model": "module", "batch": "batch", "grads": "grads"},
+    **{"y": "y_true", "ys": "y_true", "xs": "x"},
+}
+"""What a loss or metric may ask for only by an argument that has no default, and its meaning."""
 MODULE_NAMES = ("training", "rng", "initializing")
 """What every module may ask for."""
 

@@ -3,11 +3,12 @@
 import contextlib
 import re
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from adapters._core.jaxprs import equations
 
@@ -27,13 +28,21 @@ def part(name: str) -> contextlib.AbstractContextManager[None]:
     return jax.named_scope(f"«{name}»")
 
 
+def within(jaxpr: ClosedJaxpr, name: str) -> set[int]:
+    """The `id` of each operation in the part of this name."""
+    return {id(e) for e, outers in equations(jaxpr) if name in _marks((*outers, e))}
+
+
+def _marks(chain: Iterable[JaxprEqn]) -> list[str]:
+    return _MARK.findall("/".join(str(equation.source_info.name_stack) for equation in chain))
+
+
 def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:
     """The outline of each marked part."""
     arrays = {id(name): a for name, a in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)}
     found: dict[str, tuple[set[str], set[str]]] = {}
     for equation, outers in equations(jaxpr):
-        names = "/".join(str(e.source_info.name_stack) for e in (*outers, equation))
-        if not (marks := _MARK.findall(names)):
+        if not (marks := _marks((*outers, equation))):
             continue
         numbers, rest = found.setdefault(marks[-1], (set(), set()))
         rest.add(equation.primitive.name)

@@ -90,11 +90,11 @@ class ArraySource(Source):
         while left:
             if self._offset in (0, self.steps):
                 self._offset, self._pass_step = 0, step
-            block = self._block(self._order(self._pass_step), left)
+            block = self._block(self._offset, self._order(self._pass_step), left)
             self._offset += block.steps
             left, step = left - block.steps, step + block.steps
             yield block
-        if limit is None:
+        if limit is None or (self._offset == self.steps and not self._options.repeats):
             self.rewind()
 
     def anticipate(self, step: int) -> None:
@@ -106,6 +106,12 @@ class ArraySource(Source):
         for start in range(0, self.rows, _SLICE_ROWS):
             part = take(labels, slice(start, start + _SLICE_ROWS))
             check(with_class_weight(part, self._class_weight))
+
+    def at_hand(self) -> Iterator[Block]:
+        offset = 0
+        while offset < self.steps:
+            yield (block := self._block(offset, None, self.steps))
+            offset += block.steps
 
     @functools.cached_property
     def fingerprint(self) -> int:  # type: ignore[override]
@@ -149,9 +155,9 @@ class ArraySource(Source):
     def _read(self, rows: Any) -> Batch:
         return narrow(with_class_weight(take(self._data, rows), self._class_weight))
 
-    def _block(self, order: Order | None, most: int) -> Block:
-        steps = min(self._full_steps - self._offset, self._capacity, most)
-        start, size, length = self._offset * self._batch_size, self._batch_size, self._capacity
+    def _block(self, offset: int, order: Order | None, most: int) -> Block:
+        steps = min(self._full_steps - offset, self._capacity, most)
+        start, size, length = offset * self._batch_size, self._batch_size, self._capacity
         if steps == 0:  # The short last batch runs at its own size: no row is ever padded.
             steps, size, length = 1, self.rows - start, 1
         stop = start + steps * size

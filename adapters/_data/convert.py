@@ -1,8 +1,6 @@
 """Arrays, lists, tensors and data frames, turned into checked arrays."""
 
-import dataclasses
-import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,51 +8,14 @@ import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.errors import listing, warn
-from adapters._core.keys import is_key
 from adapters._core.paths import by_path, join, map_by_path
+from adapters._data.columns import as_array, holds_values
+from adapters._data.frames import is_frame, read_frame
+from adapters._data.layout import Layout
 
 _NARROW = frozenset(map(np.dtype, ("float32", "int32", "uint8", "bool")))
 _LARGEST_EXACT = 2**24  # Up to here, float32 holds every whole number.
 _SAMPLED_VALUES = 2**15
-
-Columns = dict[str, list[str]]
-"""The order in which each frame's columns were first seen, by the frame's path."""
-
-
-@dataclasses.dataclass
-class Layout:
-    """What a model knows about its data, for reading frames and lists."""
-
-    inputs: Collection[str] = ()
-    required_inputs: Collection[str] = ()
-    outputs: Collection[str] = ()
-    input_rank: int | None = None
-    columns: Columns = dataclasses.field(default_factory=dict)
-    label_input: str | None = None  # An input that the labels fill, if `x` does not.
-    rounded: set[str] = dataclasses.field(default_factory=set)  # The paths already warned of.
-
-
-def is_frame(value: Any) -> bool:
-    """Whether this is a pandas, polars or similar data frame."""
-    if type(value).__name__ == "LazyFrame":
-        raise TypeError("Got a lazy data frame, which has no rows yet. Pass frame.collect().")
-    return hasattr(value, "columns") and not isinstance(value, Mapping | tuple)
-
-
-def is_array_like(value: Any) -> bool:
-    """Whether this is one array or column, from any library."""
-    return hasattr(value, "__array__") or hasattr(value, "toarray")
-
-
-def holds_values(value: Any) -> bool:
-    """Whether this is a list of numbers or text, nested to any depth."""
-    if not isinstance(value, list | range):
-        return False
-    while isinstance(value, list | tuple | range) and value:
-        if isinstance(value, tuple) and any(getattr(part, "ndim", 0) for part in value):
-            return False  # A batch that begins with a number or None.
-        value = value[0]
-    return value is None or isinstance(value, numbers.Number | np.generic | str | list | range)
 
 
 def convert(batch: Batch, layout: Layout, whole: bool = False) -> Batch:
@@ -103,72 +64,13 @@ def _part(name: str, tree: Any, layout: Layout) -> Any:
 
     def one(keys: Any, leaf: Any) -> Any:
         path = join(name, jax.tree_util.keystr(keys, simple=True, separator="/"))
-        return _frame(path, leaf, layout) if is_frame(leaf) else _array(path, leaf)
+        return read_frame(path, leaf, layout) if is_frame(leaf) else as_array(path, leaf)
 
     if isinstance(tree, Mapping) and not isinstance(tree, dict):
         tree = dict(tree)
     if isinstance(tree, np.ndarray) and tree.dtype.names:
         tree = {field: tree[field] for field in tree.dtype.names}
     return jax.tree.map_with_path(one, tree, is_leaf=is_leaf)
-
-
-def _array(path: str, value: Any) -> Any:
-    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
-        if is_key(value):
-            raise TypeError(f"{path} holds typed keys. Pass jax.random.key_data({path}) instead.")
-        return value
-    if hasattr(value, "toarray"):
-        raise TypeError(f"{path} is a sparse matrix. Pass {path}.toarray(), or dense batches.")
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise TypeError(f"{path} has masked values. Fill them, and give them sample_weight 0.")
-    if hasattr(value, "detach"):
-        value = value.detach().cpu().numpy()
-    try:
-        array = value if isinstance(value, np.memmap) else np.asarray(value)
-    except ValueError as error:
-        raise ValueError(
-            f"{path} has rows of different lengths. Pad them to one length, "
-            "or pass a function that yields batches."
-        ) from error
-    if array.dtype.kind in "OUSTMm" or array.dtype.names:
-        sample = f", such as {array.flat[0]!r}" if array.size else ""
-        raise TypeError(
-            f"{path} holds text or objects (dtype {array.dtype}{sample}), but a model needs "
-            "numbers. Encode it, fill its missing values, or leave it out."
-        )
-    return array
-
-
-def _frame(path: str, frame: Any, layout: Layout) -> Any:
-    import narwhals
-
-    table = narwhals.from_native(frame, eager_only=True)
-    labels = {str(label): label for label in table.columns}
-
-    def column(name: str) -> Any:
-        return _array(f"column {name!r} of {path}", table.get_column(labels[name]).to_numpy())
-
-    if path == "x":
-        named = [name for name in layout.inputs if name in labels]
-        wanted = [name for name in layout.required_inputs if name != layout.label_input]
-        by_name = len(wanted) > 1 or len(named) > 1
-    else:
-        by_name = "/" not in path and any(name in labels for name in layout.outputs)
-        wanted = []
-    if not by_name:
-        wanted = layout.columns.get(path, list(labels))
-    if missing := [name for name in wanted if name not in labels]:
-        raise ValueError(
-            f"{path} lacks the column {listing(missing)}. The model reads {listing(wanted)}, "
-            f"and this frame has {listing(labels)}."
-        )
-    if by_name:
-        return {name: column(name) for name in labels}
-    if not wanted:
-        raise ValueError(f"{path} is empty: the frame has no columns.")
-    matrix = np.stack([column(name) for name in wanted], axis=1)
-    layout.columns[path] = list(wanted)
-    return matrix
 
 
 def _check_digits(path: str, array: Any, layout: Layout) -> None:

@@ -1,5 +1,6 @@
 """Telling arrays from streams, and opening either."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,44 +9,80 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, as_batch, count_rows
+from adapters._core.dict_batches import Keys
 from adapters._core.errors import check_count
+from adapters._data import hugging_face
 from adapters._data.arrays import ArraySource, take
-from adapters._data.convert import Layout, convert, holds_values, is_array_like, is_frame
-from adapters._data.source import Options, Source
-from adapters._data.streams import StreamSource
+from adapters._data.columns import holds_values, is_array_like
+from adapters._data.convert import convert
+from adapters._data.frames import is_frame
+from adapters._data.layout import Layout
+from adapters._data.named_parts import Naming, names_in
+from adapters._data.no_data import NoData
+from adapters._data.source import DEFAULT_BATCH_SIZE, Options, Source
+from adapters._data.streams import Stream, StreamSource
 
-DEFAULT_BATCH_SIZE = 32
 
-
-def read(x: Any, y: Any, sample_weight: Any, layout: Layout, whole: bool = False) -> Any:
-    """A `Batch` of all the rows, or `x` itself if it is a stream. `whole` is as for `convert`."""
+def read(
+    x: Any,
+    y: Any,
+    sample_weight: Any,
+    layout: Layout,
+    whole: bool = False,
+    inherited: Keys | None = None,
+) -> Batch | Stream:
+    """All the rows, or a stream. `whole` is as for `convert`. Names in `inherited` fill gaps."""
+    if x is None and y is None and sample_weight is None and not layout.predicting:
+        return Batch(None)
+    # Beside an array, a list of words is more likely labels that are yet to be numbered.
+    keys = (
+        Keys()
+        if is_array_like(x) and isinstance(y, list) and not is_frame(x)
+        else keys_in(y, sample_weight)
+    )
+    y, sample_weight = (
+        None if names else a for names, a in zip(keys, (y, sample_weight), strict=True)
+    )
+    naming = Naming(keys) if any(keys) or inherited is None else Naming(inherited, True)
+    x, y, sample_weight = (_readable(part, layout, naming) for part in (x, y, sample_weight))
     if isinstance(x, list) and not holds_values(x):
         x = _read_list(x, y, layout)
-        if isinstance(x, _Batches):
-            return x
-    if not _is_stream(x):
+    if not (isinstance(x, _Batches) or _is_stream(x)):
         rows = [np.stack(part) if _lists_rows_of(part, x) else part for part in (y, sample_weight)]
-        return convert(Batch(x, *rows), layout, whole)
+        return convert(naming.split(Batch(x, *rows), layout), layout, whole)
     if y is not None or sample_weight is not None:
         raise ValueError(
             f"x is a stream ({type(x).__name__}), so it must bring its own labels and weights. "
-            "Leave y and sample_weight out, and yield (x, y) or (x, y, sample_weight)."
+            "Leave y and sample_weight out, and yield (x, y) or (x, y, sample_weight). Or yield "
+            "dicts, and pass the keys, as in y='labels'."
         )
-    return x
+    return Stream(x, naming)
 
 
-def read_validation(data: Any, layout: Layout) -> Any:
-    """Like `read`, for `validation_data`: `(x, y)`, `(x, y, sample_weight)` or a stream."""
+def keys_in(y: Any, sample_weight: Any) -> Keys:
+    return Keys(names_in(y), names_in(sample_weight))
+
+
+def read_validation(data: Any, layout: Layout, inherited: Keys) -> Batch | Stream:
+    """Like `read`, for `validation_data`: `(x, y)`, `(x, y, sample_weight)`, or `x` alone."""
     is_pair = isinstance(data, list) and 1 < len(data) <= 3 and is_array_like(data[-1])
     batch = as_batch(data) if is_pair or isinstance(data, tuple) else Batch(data)
-    return read(*batch, layout)
+    return read(*batch, layout, inherited=inherited)
+
+
+def _readable(part: Any, layout: Layout, naming: Naming) -> Any:
+    """Hugging Face's objects may be the part itself, or stand in a dict or tuple of several."""
+    read = functools.partial(hugging_face.readable, layout=layout, named=naming.keys.names())
+    if type(part) is dict:
+        return {key: read(value) for key, value in part.items()}
+    return tuple(map(read, part)) if type(part) is tuple else read(part)
 
 
 def split(data: Any, fraction: float) -> tuple[Batch, Batch]:
     """Hold out the last rows, before any shuffling, as Keras does."""
     if not 0 < fraction < 1:
         raise ValueError(f"validation_split must lie between 0 and 1, got {fraction!r}.")
-    if not isinstance(data, Batch):
+    if not isinstance(data, Batch) or data.x is None:
         raise ValueError("validation_split needs arrays. With a stream, pass validation_data.")
     rows = count_rows(data)
     kept = math.floor(rows * (1 - fraction) + 1e-9)
@@ -63,6 +100,8 @@ def open_source(data: Any, layout: Layout, options: Options) -> Source:
     size = DEFAULT_BATCH_SIZE if size is None else check_count("batch_size", size)
     if not isinstance(data, Batch):
         return StreamSource(data, layout, options)
+    if data.x is None:
+        return NoData(options)
     if size % processes:
         raise ValueError(
             f"batch_size={size} cannot be shared equally by {processes} processes. "

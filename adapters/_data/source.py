@@ -11,6 +11,8 @@ import numpy as np
 from adapters._core.batch import Batch, count_rows
 from adapters._data.sample_weights import ClassWeights
 
+DEFAULT_BATCH_SIZE = 32
+
 Position = dict[str, Any]
 """A place in the data that JSON can hold. Its "offset" counts batches into the current pass."""
 
@@ -54,9 +56,11 @@ class Options(NamedTuple):
     drop_remainder: bool = False
     class_weight: ClassWeights | None = None
     may_reside: bool = True  # Whether arrays may stay on the device.
-    inputs_only: bool = False
     repeats: bool = False  # Whether to go on into a new pass when a limit asks for more.
     tracks_state: bool = False  # Whether each position holds the iterator's own state.
+    first_epoch: int | None = (
+        None  # In training, the number that a loader hears for its first pass.
+    )
 
 
 class Source(ABC):
@@ -64,6 +68,7 @@ class Source(ABC):
 
     steps: int | None  # The batches in one pass, if known.
     prefetched: bool  # Whether making blocks is enough work for a thread of its own.
+    has_data = True
     one_shot = False  # Whether the data can be read only once.
     fingerprint: int | None = None  # A checksum of a few rows, as the first release kept it.
 
@@ -90,6 +95,10 @@ class Source(ABC):
     @abstractmethod
     def check_with(self, check: Check) -> None:
         """Run a check over the labels that are at hand. Blocks bring any others as `unchecked`."""
+
+    def at_hand(self) -> Iterator[Block]:
+        """The batches that can be looked at without moving on, inputs and all."""
+        return iter(())
 
     @abstractmethod
     def position(self) -> Position:

@@ -1,6 +1,7 @@
 """Data that arrives a batch at a time."""
 
 import base64
+import dataclasses
 import itertools
 import math
 import time
@@ -12,7 +13,10 @@ import numpy as np
 
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.trees import PyTree, nbytes
-from adapters._data.convert import Layout, convert, narrow
+from adapters._data import loaders
+from adapters._data.convert import convert, narrow
+from adapters._data.layout import Layout
+from adapters._data.named_parts import Naming
 from adapters._data.sample_weights import check_weights, with_class_weight
 from adapters._data.source import Block, Check, Options, Position, Source, capacity
 
@@ -22,13 +26,26 @@ _FILL_SECONDS = 0.05
 _END = object()
 
 
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """An iterable of batches, or a function that returns one, as the user passed it."""
+
+    data: Any
+    naming: Naming
+
+
 class StreamSource(Source):
-    """An iterable of batches, or a function that returns one."""
+    """A `Stream`, or an iterable of our own whose items are known to be batches."""
 
     prefetched = True
 
     def __init__(self, data: Any, layout: Layout, options: Options) -> None:
+        self._is_users = isinstance(data, Stream)
+        stream = data if isinstance(data, Stream) else Stream(data, Naming())
+        data, self._naming = stream.data, stream.naming
         self._data, self._layout, self._options = data, layout, options
+        first = options.first_epoch
+        self._epochs = None if first is None else loaders.Epochs(data, first)
         self.one_shot = isinstance(data, Iterator)
         self.steps = _length(data)
         self._had_rows = False
@@ -47,6 +64,9 @@ class StreamSource(Source):
                 raise self._empty()
             batch = self._convert(self._ahead[0])
             if count_rows(batch):
+                if self._is_users:
+                    rank = self._layout.input_rank if self._epochs else None
+                    loaders.require_batches(self._data, batch, rank)
                 return self._prepare(jax.tree.map(np.array, batch))
             self._skip()
 
@@ -161,6 +181,8 @@ class StreamSource(Source):
     def _open(self) -> None:
         data = self._data
         data = data() if callable(data) and not hasattr(data, "__iter__") else data
+        if self._epochs is not None:
+            self._epochs.announce(data, self._passes)
         if hasattr(data, "as_numpy_iterator"):
             data = data.as_numpy_iterator()
         elif hasattr(data, "__getitem__") and not hasattr(data, "__iter__"):
@@ -197,7 +219,8 @@ class StreamSource(Source):
         if self.one_shot and missing:
             raise ValueError(
                 f"The iterator ran out after {self._offset} batches, {missing} short of the "
-                "steps asked for. Ask for fewer, or pass a function that returns a new iterator."
+                "steps asked for (by steps_per_epoch, max_steps or validation_steps). Ask for "
+                "fewer, or pass a function that returns a new iterator."
             )
         self.steps = self._offset
         self.rewind()
@@ -209,8 +232,8 @@ class StreamSource(Source):
         )
 
     def _convert(self, raw: Any) -> Batch:
-        batch = as_batch(raw)
-        if not self._options.inputs_only:
+        batch = self._naming.split(as_batch(raw), self._layout)
+        if not self._layout.predicting:
             return convert(batch, self._layout, whole=True)
         inputs = convert(Batch(batch.x), self._layout, whole=True)
         # The labels go, but still say how many rows there are, as of a graph's many arrays.
@@ -224,13 +247,14 @@ class StreamSource(Source):
         plain = all(type(leaf) is np.ndarray for leaf in leaves)
         seen = (structure, [(leaf.shape, leaf.dtype) for leaf in leaves]) if plain else None
         if plain and self._known is not None and self._known[0] == seen:
-            return leaves[: len(self._known[1][1])], self._known[1]  # Already checked.
+            return [leaves[place] for place in self._known[2]], self._known[1]  # Already checked.
         converted, structure = jax.tree.flatten(batch := self._convert(raw))
         kind = (structure, [(leaf.shape, leaf.dtype) for leaf in converted])
         if not count_rows(batch):
             return None, None
-        if plain and list(map(id, converted)) == list(map(id, leaves[: len(converted)])):
-            self._known = seen, kind
+        places = {id(leaf): place for place, leaf in enumerate(leaves)}
+        if plain and len(places) == len(leaves) and all(id(leaf) in places for leaf in converted):
+            self._known = seen, kind, [places[id(leaf)] for leaf in converted]
         return converted, kind
 
     def _prepare(self, batch: Batch) -> Batch:

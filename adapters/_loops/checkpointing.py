@@ -11,7 +11,7 @@ from adapters._core.errors import warn
 from adapters._core.peers import is_first_process
 from adapters._core.text import quoted
 from adapters._core.trees import Array
-from adapters._data.convert import Columns
+from adapters._data.layout import Columns
 from adapters._data.source import Position
 from adapters._loops import setup
 from adapters._loops.collectors import SavedTotals
@@ -31,9 +31,17 @@ def _is_span(value: Any) -> bool:
     return type(value) is list and len(value) == 3 and all(map(COUNT.holds, value))
 
 
-_LATER_KEYS = {"begun": False, "fingerprint": None, "history_pages": ()}
+_LATER_KEYS: dict[str, Any] = {
+    "begun": False,
+    "fingerprint": None,
+    "validated": 0,
+    "validations": 0,
+}
+_LATER_KEYS |= dict.fromkeys(("history_pages", "step_pages", "windows"), ())
 
-_POSITION: Form = {"dict": {"offset": COUNT, "passes?": COUNT, "pass_step?": COUNT}}
+_PLACE: dict[str, Form] = {"offset": COUNT, "passes?": COUNT, "pass_step?": COUNT}
+_POSITION: Form = {"dict": _PLACE | {"sets?": {"dict": {"*": {"dict": _PLACE}}}}}
+_SPANS: Form = [Rule("three counts", _is_span)]
 _RUN: Form = {
     **dict.fromkeys(("epoch", "batches", "done", "first_step"), COUNT),
     "begun?": bool,
@@ -43,7 +51,9 @@ _RUN: Form = {
     "validation_position": [OrNull(_POSITION)],
     "fingerprint?": OrNull(int),
     "callbacks": {"dict": {"*": [{"dict": dict}]}},
-    "history_pages?": [Rule("three counts", _is_span)],
+    **dict.fromkeys(("history_pages?", "step_pages?"), _SPANS),
+    **dict.fromkeys(("validated?", "validations?"), COUNT),
+    "windows?": [{"dict": {"every": COUNT, "since": COUNT, "keys": [str], "totals": [dict]}}],
     "stopped_within": OrNull(int),
 }
 
@@ -61,6 +71,9 @@ class Bookmark:
     fingerprint: int | None = None
     callbacks: dict[str, Any] = dataclasses.field(default_factory=dict)
     stopped_within: int | None = None
+    validated: int = 0
+    validations: int = 0
+    windows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     setup: Setup | None = None
 
 
@@ -81,7 +94,7 @@ class Checkpoints:
         self.folder = CheckpointFolder(directory, meta=form, is_split=self._is_split)
         self._engine = engine
         self.batches = 0  # How many batches of the run the newest checkpoint holds.
-        self._pages: dict[int, Pages] = {}
+        self._pages: dict[tuple[str, int], Pages] = {}
 
     def columns(self) -> Columns:
         """The order in which the saved run reads data frames; needed before the data is."""
@@ -102,9 +115,12 @@ class Checkpoints:
             "validation_position": engine.peers.gather(at.validation_position),
             "fingerprint": at.fingerprint,
             "callbacks": callbacks,
-            "history_pages": [[which, p.first, p.stop] for which, p in self._pages.items()],
+            "history_pages": self._spans("history"),
             "stopped_within": at.stopped_within,
         }
+        if at.windows:
+            fields |= {"windows": at.windows, "step_pages": self._spans("step")}
+            fields |= {"validated": at.validated, "validations": at.validations}
         return Draft(engine.state.lend(), *pack(fields, "run"), at)
 
     def write(self, draft: Draft) -> None:
@@ -156,7 +172,9 @@ class Checkpoints:
             )
         directory, self.batches = self.folder.directory, run["batches"]
         self._pages = {
-            which: Pages(directory, which, *span) for which, *span in run["history_pages"]
+            (kind, which): Pages(directory, kind, which, *span)
+            for kind in ("history", "step")
+            for which, *span in run[f"{kind}_pages"]
         }
         at = Bookmark(
             epoch=run["epoch"],
@@ -168,6 +186,9 @@ class Checkpoints:
             fingerprint=run["fingerprint"],
             callbacks=self._with_histories(run["callbacks"], Pages.completed),
             stopped_within=run["stopped_within"],
+            validated=run["validated"],
+            validations=run["validations"],
+            windows=list(run["windows"]),
             setup=saved.meta.get("setup"),
         )
         return at, SavedTotals(run["done"], run["keys"], run["totals"])
@@ -200,12 +221,22 @@ class Checkpoints:
     def _with_histories(
         self, callbacks: dict[str, Any], change: Callable[[Pages, Part], Part]
     ) -> dict[str, Any]:
+        def changed(kind: str, which: int, part: Part) -> Part:
+            pages = Pages(self.folder.directory, kind, which)
+            return change(self._pages.setdefault((kind, which), pages), part)
+
         states = list(callbacks.get("History", ()))
         for which, state in enumerate(states):
             if is_history(state):
-                pages = self._pages.setdefault(which, Pages(self.folder.directory, which))
-                states[which] = change(pages, state)
+                states[which] = changed(
+                    "history", which, {k: state[k] for k in ("epoch", "series")}
+                )
+                if "steps" in state:
+                    states[which] |= {"steps": changed("step", which, state["steps"])}
         return callbacks | {"History": states}
+
+    def _spans(self, kind: str) -> list[list[int]]:
+        return [[which, p.first, p.stop] for (of, which), p in self._pages.items() if of == kind]
 
     def _is_split(self) -> bool:
         with self._engine.state.borrowed() as state:

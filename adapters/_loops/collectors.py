@@ -1,6 +1,7 @@
 """What a pass keeps of the calls that it makes: totals, or outputs."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,12 @@ from adapters._core.keys import named_key
 from adapters._core.paths import join, names_of
 from adapters._core.trees import Preds
 from adapters._data.source import Block, Position
+from adapters._loops.windows import Window
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
 from adapters._runtime.live_state import Changes
 from adapters._runtime.programs import Carry, PredictProgram, Stacked, TestProgram, TrainProgram
+from adapters._step.totals import Tally
 from adapters.callbacks._base import Logs
 
 
@@ -29,13 +32,15 @@ class SavedTotals(NamedTuple):
 class Totals:
     """The figures of a pass of the `kind` "train" or "test", after `done` batches.
 
+    It adds each batch to the `windows` too, which outlast it.
+
     Attributes:
         failed_at: Where the data stood before a step whose loss was not finite.
         resumable: Whether a run could go on from these totals and the state, even after an error.
     """
 
-    def __init__(self, engine: Engine, kind: str) -> None:
-        self._engine, self.kind, self.done = engine, kind, 0
+    def __init__(self, engine: Engine, kind: str, windows: Sequence[Window] = ()) -> None:
+        self._engine, self.kind, self.done, self._windows = engine, kind, 0, windows
         self.program_type: type[Any] = TrainProgram if kind == "train" else TestProgram
         self._first: TrainProgram | TestProgram | None = None
         self._carry = Carry(None)
@@ -47,16 +52,17 @@ class Totals:
         """Start the calls for a part of a block."""
         if self._first is None:
             self._first, self._carry = program, program.start
-        elif program is not self._first and program.tally.layout != self._first.tally.layout:
-            raise ValueError(
-                f"One batch gives the logs {listing(self._first.tally.keys)}, and another "
-                f"{listing(program.tally.keys)} or sums of other shapes. Every batch needs the "
-                "same parts, and no metric's sums may depend on the batch's shape."
-            )
-        state = self._engine.state
+        for tally in (self._first.tally, *(window.tally for window in self._windows)):
+            _require_same_logs(tally, program.tally)
+        state, carry = self._engine.state, self._carry
+        if self._windows:
+            recent = (w.sums if w.tally else program.start.totals for w in self._windows)
+            carry = carry._replace(recent=tuple(recent))
         updates = state.updates
         try:
-            self._carry = program.run(state, self._carry, block, part, self.done)
+            self._carry = program.run(state, carry, block, part, self.done)
+            for window, sums in zip(self._windows, self._carry.recent, strict=True):
+                window.tally, window.sums = program.tally, sums
             self._flying.append((self._carry, block, self.done - part.start))
             self.done += len(part)
         except BaseException:
@@ -66,7 +72,7 @@ class Totals:
     def settle(self, keep: int = 0) -> None:
         """Wait for all calls but the latest `keep`, and raise if a loss was not finite."""
         while len(self._flying) > keep:
-            (totals, failed, _), block, block_start = self._flying.popleft()
+            (totals, failed, *_), block, block_start = self._flying.popleft()
             if failed is None:
                 totals[0].block_until_ready()
             elif (number := int(np.asarray(failed))) >= 0:
@@ -90,9 +96,8 @@ class Totals:
         return SavedTotals(self.done, self._first.tally.keys if self._first else [], sums)
 
     def resume(self, program: TrainProgram, saved: SavedTotals) -> None:
-        leaves, structure = jax.tree.flatten(program.start.totals)
-        same_shapes = [a.shape for a in leaves] == [a.shape for a in saved.sums]
-        if saved.keys != program.tally.keys or not same_shapes:
+        structure = jax.tree.structure(program.start.totals)
+        if not program.tally.fits(saved.keys, saved.sums):
             raise ValueError(
                 f"The checkpoint stands midway through an epoch that logs {listing(saved.keys)}, "
                 f"but this run logs {listing(program.tally.keys)}. "
@@ -101,6 +106,16 @@ class Totals:
         totals = jax.tree.unflatten(structure, self._engine.placement.replicate(saved.sums))
         self._first, self.done = program, saved.done
         self._carry = program.start._replace(totals=totals)
+
+
+def _require_same_logs(first: Tally | None, other: Tally) -> None:
+    if first is not None and first is not other and first.layout != other.layout:
+        raise ValueError(
+            f"One batch gives the logs {listing(first.keys)}, and another "
+            f"{listing(other.keys)} or sums of other shapes. Every batch needs the same parts, "
+            "no metric's sums may depend on the batch's shape, and the losses and metrics may "
+            "change only after an epoch that ends with a log."
+        )
 
 
 class _Part(NamedTuple):

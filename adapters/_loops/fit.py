@@ -1,8 +1,8 @@
-"""The loop of `fit`: open the data, then advance, fire what is due, and repeat."""
+"""The loop of `fit`: open the data, then advance, report and save what is due, and repeat."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
 from typing import Any
 
 import jax
@@ -13,18 +13,21 @@ from adapters._loops import setup
 from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
 from adapters._loops.collectors import Totals
 from adapters._loops.fit_data import FitData
+from adapters._loops.limits import Limits
 from adapters._loops.one_pass import NO_LIMIT, Pass
 from adapters._loops.replay import replay
+from adapters._loops.reporting import Reporting
+from adapters._loops.saving import Saving
 from adapters._loops.schedule import Schedule
 from adapters._loops.signals import Interrupts
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
-from adapters._runtime.programs import TestProgram, TrainProgram
+from adapters._runtime.programs import TrainProgram
 from adapters._step.report import SKIPPED
 from adapters.callbacks import History
 from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList, as_list
-from adapters.callbacks._progress import Progress
+from adapters.callbacks._progress import Progress, StepProgress
 
 _SCALE_SEARCH_STEPS = 30
 
@@ -47,67 +50,115 @@ class Fit:
                 "its own. Pass Model(..., sharding='data')."
             )
         self._engine, self._model, self._schedule = engine, model, schedule
-        layout, directory = engine.layout(), schedule.checkpoint_dir
+        self._limits = Limits(engine, schedule.max_steps, schedule.max_time)
+        layout, directory = engine.layout(data.batch_size), schedule.checkpoint_dir
         self._checkpoints = None if directory is None else Checkpoints(directory, engine)
         layout.columns |= self._checkpoints.columns() if self._checkpoints else {}
-        self._train, self._validation = data.open(engine, layout, saves=directory is not None)
+        # A run that may be resumed must not depend on what this model did before it.
+        self._first_pass = schedule.initial_epoch or (engine.passes if directory is None else 0)
+        self._train, self._validation = data.open(engine, layout, schedule, self._first_pass)
         schedule.check(self._train, self._validation)
 
         self.history = History()
-        self._params: Logs = {"epochs": schedule.epochs, "verbose": verbose}
-        self._params |= {"steps": schedule.steps_per_epoch or self._train.steps, "resumed": False}
+        self._params: Logs = schedule.for_callbacks() | {"verbose": verbose, "resumed": False}
+        self._params |= {"steps": schedule.steps_per_epoch or self._train.steps}
         self._params |= {"do_validation": self._validation is not None}
         self._callbacks = CallbackList([*as_list(callbacks), self.history], model, self._params)
         self._progress = Progress(verbose, "train", schedule.epochs)
-        self._signals, self._interrupted = Interrupts(lambda: engine.state.donating), False
-        self._at, self._totals = Bookmark(schedule.initial_epoch), Totals(engine, "train")
+        if schedule.max_steps is not None:
+            step = functools.partial(getattr, model, "step")
+            self._progress = StepProgress(
+                verbose, schedule.max_steps, step, bool(schedule.log_every)
+            )
+        self._signals = Interrupts(lambda: engine.state.donating)
+        self._interrupted = self._late = False
+        self._reporting = Reporting(
+            *(engine, schedule, self._validation, self._callbacks, self._progress),
+            interrupted=lambda: self._should_stop() and self._interrupted,
+        )
+        self._at, self._totals = (
+            Bookmark(schedule.initial_epoch),
+            Totals(engine, "train", self._reporting.windows),
+        )
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
-            engine.prepare(TestProgram, self._validation, layout)
+            self._validation.prepare(layout)
         if directory is not None:
             arguments = data.reading() | {"steps_per_epoch": schedule.steps_per_epoch}
             sources = self._train, self._validation
             self._at.setup = setup.describe(engine, self._program, arguments, *sources)
+        self._saving = Saving(self._checkpoints, schedule, self._draft, self._may_rescue)
+        self._has_hooks = len(self._callbacks.callbacks) > 1
         self._pass: Pass | None = None
 
     def run(self) -> None:
-        """Train to the last epoch, or until a callback or a signal stops it."""
+        """Train to the last epoch or step, or until time, a callback or a signal stops it."""
         self._model.stop_training = False
         with self._signals, contextlib.ExitStack() as stack:
-            stack.callback(self._progress.close)
-            stack.callback(self._callbacks.close)
+            for part in (self._progress, self._reporting, self._callbacks):
+                stack.callback(part.close)
             if self._checkpoints is not None:
                 stack.enter_context(self._checkpoints.folder)
                 if not self._resume(self._checkpoints):
                     return
             self._callbacks.call("on_train_begin", {})
             self._callbacks.set_state(self._at.callbacks)
-            logs: Logs = {}
-            while self._at.epoch < self._schedule.epochs and not self._should_stop():
-                logs = self._run_epoch() or logs
+            logs = self._run_epochs()
             if self._interrupted:
                 return
             self._callbacks.call("on_train_end", logs)
         data_checks.check_weights_after_fit(self._engine.state)
 
+    def _run_epochs(self) -> Logs:
+        logs: Logs = {}
+        while self._at.epoch < self._schedule.epochs and not self._should_stop():
+            if not (self._at.begun or self._limits.batches_left()):
+                self._limits.warn_if_past()
+                break
+            logs = self._run_epoch() or logs
+            if self._has_run_dry() and not self._should_stop():
+                self._saving.catch_up()
+                raise self._limits.ran_dry(self._train.position()["offset"])
+        self._saving.catch_up()
+        if "passes" in (position := self._train.position()):
+            self._engine.passes = self._first_pass + position["passes"] + bool(position["offset"])
+        return logs
+
     def _run_epoch(self) -> Logs | None:
         """Train, validate and report. If a signal cuts that short, save and return None."""
-        self._begin_epoch()
-        position = self._train_through()
+        with self._saving.before_epoch():
+            self._begin_epoch()
+        at, schedule, saving, position = (
+            self._at,
+            self._schedule,
+            self._saving,
+            self._train_through(),
+        )
         logs = self._totals.logs()
         if self._interrupted:
-            self._save(self._draft(position))
+            saving.write(saving.draft(position))
             return None
-        self._engine.flush()
-        # The user's hooks below may stop halfway, having changed themselves or the model.
-        trained = self._draft(position) if len(self._callbacks.callbacks) > 1 else None
-        with self._saving_on_error(lambda: trained or self._draft(position)):
-            logs |= self._engine.learning_rates() | self._validate()
+        if not self._late:
+            self._engine.flush()
+        stopped = bool(self._model.stop_training)
+        cut = not stopped and (self._late or not self._limits.batches_left())
+        last = cut or stopped or at.epoch + 1 == schedule.epochs or self._has_run_dry()
+        validate = schedule.validates(at.epoch) or (cut and not schedule.validate_every)
+        with saving.as_before(position, at_once=cut or self._has_hooks) as trained:
+            if cut:  # Saved as if nothing ended here, so that a longer run goes on unbroken.
+                saving.write(trained())
+            logs |= self._engine.learning_rates()
+            logs |= self._reporting.report(at, validate=validate, last=last)
             if self._interrupted:
-                self._save(trained or self._draft(position))
+                saving.write(trained())
                 return None
             self._end_epoch(logs)
-        self._save_epoch(position)
+        if self._checkpoints is not None and not cut:
+            if schedule.steps_per_epoch is None:
+                self._train.rewind()
+                position = self._train.position()
+            self._should_stop()  # The processes must agree on what a callback just decided.
+            saving.after_epoch(at, position)
         return logs
 
     def _begin_epoch(self) -> None:
@@ -124,13 +175,27 @@ class Fit:
 
     def _train_through(self) -> Position:
         """Train to the end of the epoch or until a stop, and say where the data then stands."""
-        at, totals, limit = self._at, self._totals, self._schedule.steps_per_epoch
+        at, totals, length = self._at, self._totals, self._schedule.steps_per_epoch
+        limit = max(length - totals.done, 0) if length else NO_LIMIT
+        limit = min(limit, self._limits.batches_left())
         self._pass = training = Pass(
             *(self._engine, self._train, totals, self._callbacks, self._progress),
-            limit=limit and max(limit - totals.done, 0),
+            limit=None if limit == NO_LIMIT else limit,
             first_step=at.first_step + totals.done,
         )
-        triggers = self._schedule.triggers(lambda: self._save(self._draft(training.position())))
+        with training:
+            while self._train_to_next_report(training):
+                with self._saving.as_before(training.position(), at_once=self._has_hooks):
+                    self._reporting.report(at)
+                if self._should_stop():
+                    break
+                self._saving.after_batch(at, training.position)
+            training.close(hurry=self._interrupted)
+        return training.position()
+
+    def _train_to_next_report(self, training: Pass) -> bool:
+        """Return False at a stop or the epoch's end, which takes in what falls due there."""
+        at, totals, reporting, saving = self._at, self._totals, self._reporting, self._saving
         earlier = at.batches - totals.done
 
         def so_far() -> Draft | None:
@@ -138,35 +203,24 @@ class Fit:
                 totals.settle()
             at.batches = earlier + totals.done
             sound = totals.resumable and self._engine.state.params_are_finite()
-            return self._draft(totals.failed_at or training.position()) if sound else None
+            return saving.draft(totals.failed_at or training.position()) if sound else None
 
-        with self._saving_on_error(so_far), training:
-            while training.advance(min([NO_LIMIT, *(trigger.until(at) for trigger in triggers)])):
+        with saving.on_error(so_far):
+            is_due = reporting.is_due(at)
+            while (most := self._limits.until(at)) and not (is_due and training.has_batch):
+                most = 0 if is_due else min(most, saving.until(at), reporting.until(at))
+                if not training.advance(most):
+                    break
                 moved, at.batches = at.batches < earlier + totals.done, earlier + totals.done
                 if self._should_stop():
-                    training.close(hurry=self._interrupted)
                     break
-                for trigger in triggers if moved else ():
-                    trigger.fire(at)
+                if moved and not (is_due := reporting.is_due(at)):
+                    saving.after_batch(at, training.position)
+            else:
+                totals.settle()
+                return most > 0
             totals.settle()
-        return training.position()
-
-    def _validate(self) -> Logs:
-        source, limit = self._validation, self._schedule.validation_steps
-        if source is None or not self._schedule.validates(self._at.epoch):
-            return {}
-        source.rewind()
-        self._callbacks.call("on_test_begin", {})
-        totals, silent = Totals(self._engine, "test"), Progress(0, "test")
-        self._pass = Pass(self._engine, source, totals, self._callbacks, silent, limit=limit)
-        with self._pass as testing:
-            while testing.advance():
-                if self._should_stop() and self._interrupted:
-                    testing.close(hurry=True)
-                    return {}
-        logs = totals.logs()
-        self._callbacks.call("on_test_end", logs)
-        return {f"val_{key}": value for key, value in logs.items()}
+            return False
 
     def _end_epoch(self, logs: Logs) -> None:
         at, done = self._at, self._totals.done
@@ -175,62 +229,47 @@ class Fit:
             warn("Every step of an epoch was skipped as not finite, so it learned nothing.")
         self._progress.finish(done, logs)
         self._callbacks.call("on_epoch_end", at.epoch, logs)
-        at.epoch, at.begun, self._totals = at.epoch + 1, False, Totals(self._engine, "train")
+        at.epoch, at.begun = at.epoch + 1, False
+        self._totals = Totals(self._engine, "train", self._reporting.windows)
 
-    def _save_epoch(self, position: Position) -> None:
-        if self._checkpoints is None:
-            return
-        if self._validation is not None and self._validation.one_shot:
-            self._at.validation_position = self._validation.position()
-        if self._schedule.steps_per_epoch is None:
-            self._train.rewind()
-            position = self._train.position()
-        self._should_stop()  # The processes must agree on what a callback just decided.
-        self._save(self._draft(position))
+    def _has_run_dry(self) -> bool:
+        """After an epoch: whether it took all of an iterator, and more steps are to come."""
+        reads_all = self._train.one_shot and self._schedule.steps_per_epoch is None
+        return reads_all and 0 < self._limits.batches_left() < NO_LIMIT
 
     def _should_stop(self) -> bool:
-        """Signals are acted on only here, where all processes can agree on them."""
+        """Signals and the clock are acted on only here, where all processes can agree on them."""
         signal, stop = self._signals.received, bool(self._model.stop_training)
+        late = self._limits.is_late(self._at)
         if self._engine.peers.count > 1:
-            signal, stop = map(max, *self._engine.peers.gather([signal, stop]))
+            signal, stop, late = map(max, *self._engine.peers.gather([signal, stop, late]))
             self._model.stop_training = bool(stop)
             self._signals.share(signal)
-        self._interrupted |= bool(signal)
-        return bool(self._interrupted or stop)
+        self._interrupted, self._late = self._interrupted or bool(signal), bool(late)
+        return bool(self._interrupted or stop or late)
 
-    def _draft(self, position: Position) -> Draft | None:
-        if self._checkpoints is None:
-            return None
+    def _draft(self, checkpoints: Checkpoints, position: Position) -> Draft:
         at = dataclasses.replace(
             self._at,
             position=position,
             fingerprint=self._train.fingerprint,
             callbacks=self._callbacks.get_state(live=True),
-            stopped_within=self._schedule.epochs if self._model.stop_training else None,
+            windows=[window.saved() for window in self._reporting.windows],
+            stopped_within=self._schedule.length if self._model.stop_training else None,
         )
-        return self._checkpoints.draft(at, self._totals.saved())
+        return checkpoints.draft(at, self._totals.saved())
 
-    def _save(self, draft: Draft | None) -> None:
-        if self._checkpoints is not None and draft is not None:
-            self._checkpoints.write(draft)
-
-    @contextlib.contextmanager
-    def _saving_on_error(self, draft: Callable[[], Draft | None]) -> Iterator[None]:
+    def _may_rescue(self) -> bool:
         """Saving takes all processes, so several can save only after an error that all have."""
-        try:
-            yield
-        except BaseException as error:
-            shared = self._engine.peers.count == 1 or (self._pass and self._pass.data_failed)
-            if self._checkpoints is not None and shared and not self._signals.insisted:
-                self._checkpoints.rescue(draft, error)
-            raise
+        unread = any(one and one.data_failed for one in (self._pass, self._validation))
+        return (self._engine.peers.count == 1 or unread) and not self._signals.insisted
 
     def _resume(self, checkpoints: Checkpoints) -> bool:
         """Pick up the newest checkpoint, if any. The state changes last, unless interrupted."""
         if (saved := checkpoints.folder.latest()) is None:
             return True
         at, totals = checkpoints.read(saved)
-        stopped = at.stopped_within is not None and self._schedule.epochs <= at.stopped_within
+        stopped = at.stopped_within is not None and self._schedule.length <= at.stopped_within
         finished = stopped or at.epoch >= self._schedule.epochs
         if not finished:
             sources = self._train, self._validation
@@ -239,6 +278,8 @@ class Fit:
             return False
         if totals.done:
             self._totals.resume(self._program, totals)
+        for window in self._reporting.windows:
+            window.resume(at.windows, at.batches, self._program.tally, self._engine.placement)
         ours = dataclasses.replace(self._at, fingerprint=self._train.fingerprint)
         at.setup = checkpoints.restore(saved, at, ours, finished)
         self._at, self._model.stop_training, self._params["resumed"] = at, stopped, True

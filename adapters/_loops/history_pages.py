@@ -21,10 +21,16 @@ _PAGE_BYTES = 2**18
 
 
 class Pages:
-    """The pages of the run's history number `which`. Those from `first` up to `stop` are in use."""
+    """The pages of the run's history number `which`. Those from `first` up to `stop` are in use.
 
-    def __init__(self, directory: Path, which: int, first: int = 0, stop: int = 0) -> None:
-        self._folder, self._which = directory / "adapters.history", which
+    The `kind` "history" holds its epochs, and "step" its logs, with steps in the place of epochs.
+    """
+
+    def __init__(
+        self, directory: Path, kind: str, which: int, first: int = 0, stop: int = 0
+    ) -> None:
+        self._folder = directory / "adapters.history"
+        self._name = f"{which}-steps" if kind == "step" else str(which)
         self.first, self.stop = first, stop
         self._epochs = 0  # How many the pages hold, and how many values of each key.
         self._values: dict[str, int] = {}
@@ -82,12 +88,12 @@ class Pages:
         return history | {"epoch": history["epoch"][self._epochs :], "series": series}
 
     def _path(self, number: int) -> Path:
-        return self._folder / f"{self._which}-{number:06d}.safetensors"
+        return self._folder / f"{self._name}-{number:06d}.safetensors"
 
 
 def is_history(state: dict[str, Any]) -> bool:
     """Whether this is the state of our `History`, and not of another class of that name."""
-    return state.keys() == {"epoch", "series"}
+    return state.keys() - {"steps"} == {"epoch", "series"}
 
 
 def _joined(parts: list[Part]) -> Part:

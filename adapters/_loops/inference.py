@@ -9,7 +9,7 @@ from adapters._core.batch import Batch
 from adapters._core.errors import check_count
 from adapters._core.trees import Preds
 from adapters._data import opening
-from adapters._data.convert import Layout
+from adapters._data.layout import Layout
 from adapters._data.source import Source
 from adapters._loops.collectors import Outputs, Totals
 from adapters._loops.one_pass import Pass
@@ -32,20 +32,19 @@ class Inference(NamedTuple):
     verbose: str | int = 0
 
     def evaluate(self, x: Any, y: Any, sample_weight: Any) -> Logs:
-        layout = self.engine.layout()
+        layout = self.engine.layout(self.batch_size)
         data = opening.read(x, y, sample_weight, layout)
         # Arrays that are read once gain nothing by moving to the device first.
-        on_device = isinstance(data, Batch) and isinstance(jax.tree.leaves(data)[0], jax.Array)
+        leaves = jax.tree.leaves(data) if isinstance(data, Batch) else []
+        on_device = bool(leaves) and isinstance(leaves[0], jax.Array)
         source = self.engine.open(data, layout, batch_size=self.batch_size, may_reside=on_device)
         return self._run(Totals(self.engine, "test"), source, layout).logs()
 
     def predict(self, x: Any, seed: int | None = None) -> Preds:
         seed = None if seed is None else check_count("seed", seed, 0)
-        layout = self.engine.layout()
+        layout = self.engine.layout(self.batch_size, predicting=True)
         data = opening.read(x, None, None, layout)
-        source = self.engine.open(
-            data, layout, batch_size=self.batch_size, may_reside=False, inputs_only=True
-        )
+        source = self.engine.open(data, layout, batch_size=self.batch_size, may_reside=False)
         return self._run(Outputs(self.engine, seed), source, layout, seed is not None).joined()
 
     def _run(self, collector: C, source: Source, layout: Layout, samples: bool = False) -> C:

@@ -8,7 +8,9 @@ import numpy as np
 from adapters._core.batch import Batch, count_rows, is_regular
 from adapters._core.trees import Preds, PyTree
 from adapters._data import opening
-from adapters._data.convert import Layout, narrow_array
+from adapters._data.convert import narrow_array
+from adapters._data.layout import Layout
+from adapters._data.source import DEFAULT_BATCH_SIZE
 from adapters._loops.collectors import Totals
 from adapters._loops.inference import Inference
 from adapters._loops.one_pass import Pass
@@ -23,8 +25,9 @@ from adapters.callbacks._progress import Progress
 
 def score(engine: Engine, kind: str, given: Batch, class_weight: Any = None) -> Logs:
     """Take one step of the `kind` "train" or "test", and return the logs of these rows."""
-    batch, layout = _read(engine, given)
-    source, totals = engine.open(iter([batch]), layout, class_weight), Totals(engine, kind)
+    batch, layout = read(engine, given)
+    data = batch if batch.x is None else iter([batch])
+    source, totals = engine.open(data, layout, class_weight), Totals(engine, kind)
     engine.prepare(totals.program_type, source, layout)
     unwatched = CallbackList(None, None, {}), Progress(0, kind)
     step = Pass(engine, source, totals, *unwatched, limit=1, read_ahead=False)
@@ -37,7 +40,7 @@ def score(engine: Engine, kind: str, given: Batch, class_weight: Any = None) -> 
 def predict(engine: Engine, x: Any, *, need_rows: bool = False) -> Preds:
     """The outputs, as the module gives them, or as `predict` joins them if they `need_rows`."""
     if engine.peers.count > 1:
-        return Inference(engine).predict(iter([_read(engine, Batch(x))[0]]))
+        return Inference(engine).predict(iter([read(engine, Batch(x), True)[0]]))
     program = None
     if _is_plain(engine, x):
         if isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
@@ -53,7 +56,7 @@ def predict(engine: Engine, x: Any, *, need_rows: bool = False) -> Preds:
 
 def is_one_batch(engine: Engine, x: Any, batch_size: int | None) -> bool:
     """Whether `x` is a single array that needs no loop."""
-    most = opening.DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+    most = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
     return _is_plain(engine, x) and x.ndim > 0 and type(most) is int and 0 < len(x) <= most
 
 
@@ -63,7 +66,7 @@ def _is_plain(engine: Engine, x: Any) -> bool:
 
 
 def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:
-    batch, layout = _read(engine, Batch(x))
+    batch, layout = read(engine, Batch(x), True)
     rows = max(count_rows(batch), 1)
     source = engine.open(
         batch if is_regular(batch) else [batch], layout, batch_size=rows, may_reside=False
@@ -72,9 +75,10 @@ def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:
     return program, put_batch(source.sample, engine.placement).x
 
 
-def _read(engine: Engine, given: Batch) -> tuple[Batch, Layout]:
-    layout = engine.layout()
+def read(engine: Engine, given: Batch, predicting: bool = False) -> tuple[Batch, Layout]:
+    """One whole batch, converted and checked."""
+    layout = engine.layout(predicting=predicting)
     batch = opening.read(*given, layout, whole=True)
     if not isinstance(batch, Batch):
-        raise TypeError(f"This takes one batch of arrays, not a stream ({type(batch).__name__}).")
+        raise TypeError(f"This takes one batch of arrays, not a stream ({type(given.x).__name__}).")
     return batch, layout

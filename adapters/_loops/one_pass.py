@@ -10,7 +10,6 @@ from adapters._data.prefetch import prefetch
 from adapters._data.source import Block, Position, Source
 from adapters._loops.collectors import Outputs, Totals
 from adapters._reports.inspection import out_of_memory
-from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
 from adapters._runtime.global_batches import global_blocks
 from adapters._runtime.placement import OnMesh, put_batch
@@ -50,6 +49,7 @@ class Pass:
         self._block_start, self._hurried = collector.done, False
         self.data_failed = False  # Several processes all hear of that, and of no other error.
         self._program: Program | None = None
+        self._version = engine.version
 
         requested, placement = engine.settings.steps_per_execution, engine.placement
         per_call = 1 if requested == "auto" else int(requested)
@@ -61,7 +61,7 @@ class Pass:
         threaded = read_ahead and source.prefetched and not engine.settings.eager
         self._own_blocks = prefetch(blocks, lambda: self._hurried) if threaded else blocks
         self._blocks: Iterator[Block | None] = self._own_blocks
-        if isinstance(placement, OnMesh) and engine.peers.count > 1:
+        if isinstance(placement, OnMesh) and engine.peers.count > 1 and source.has_data:
             self._blocks = global_blocks(self._own_blocks, placement, source.sample, self._start)
 
     def __enter__(self) -> Self:
@@ -72,11 +72,13 @@ class Pass:
         if not isinstance(error, jax.errors.JaxRuntimeError) or self._program is None:
             return
         if "RESOURCE_EXHAUSTED" in str(error):
-            raise type(error)(out_of_memory(error, self._program.traced.jaxpr)) from error
+            explained = type(error)(out_of_memory(error, self._program.traced.jaxpr))
+            explained.__notes__ = getattr(error, "__notes__", [])
+            raise explained from error
 
     def advance(self, most: int = NO_LIMIT) -> bool:
         """Take up to `most` steps, or wait a moment for data. Return False at the data's end."""
-        if self._block is None or self._used == self._block.steps:
+        if not self.has_batch:
             try:
                 block = next(self._blocks)
             except StopIteration:
@@ -89,8 +91,14 @@ class Pass:
             if block is None:
                 return True
             self._take(block)
-        self._call(most)
+        if most:
+            self._call(most)
         return True
+
+    @property
+    def has_batch(self) -> bool:
+        """Whether the pass is known to go on. `advance(0)` reads ahead to find out."""
+        return self._block is not None and self._used < self._block.steps
 
     def close(self, hurry: bool = False) -> None:
         """Stop reading. In a hurry, do not wait for a stream that is stuck."""
@@ -107,9 +115,9 @@ class Pass:
 
     def _take(self, block: Block) -> None:
         """Find a block's program, check its labels, and move it to the devices."""
-        self._program = program = self._engine.program(self._collector.program_type, block)
+        program = self._program_for(block)
         if block.unchecked is not None and not isinstance(program, PredictProgram):
-            data_checks.check_labels(program.report.scored, block.unchecked)
+            self._engine.label_checks(program).on_arrival(block)
         placement = self._engine.placement
         if isinstance(placement, OnMesh):
             block = block._replace(data=put_batch(block.data, placement, 1))
@@ -119,12 +127,19 @@ class Pass:
             block = block._replace(**{part: jax.device_put(getattr(block, part))})
         self._block, self._block_start = block, self._collector.done
 
+    def _program_for(self, block: Block) -> Program:
+        self._program = self._engine.program(self._collector.program_type, block)
+        self._version = self._engine.version
+        return self._program
+
     def _call(self, most: int) -> None:
         block, program, collector = self._block, self._program, self._collector
         assert block is not None and program is not None
-        count = min(block.steps - self._used, most, self._most, program.pace.steps)
         if self._hooked:
             self._callbacks.call(f"on_{collector.kind}_batch_begin", collector.done, {})
+        if self._version is not self._engine.version:  # A callback has assigned an optimizer, say.
+            program = self._program_for(block)
+        count = min(block.steps - self._used, most, self._most, program.pace.steps)
         began = time.perf_counter()
         collector.run(program, block, range(self._used, self._used + count))
         # One call stays in flight, so that the device works while Python prepares the next.

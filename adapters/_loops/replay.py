@@ -8,6 +8,7 @@ from adapters._core.errors import warn
 from adapters._data.source import Source
 from adapters._loops.checkpointing import Bookmark
 from adapters._loops.schedule import Schedule
+from adapters._loops.validation import Validation
 
 _REPLAY_SECONDS = 60.0
 
@@ -16,41 +17,57 @@ def replay(
     at: Bookmark,
     schedule: Schedule,
     train: Source,
-    validation: Source | None,
+    validation: Validation | None,
     interrupted: Callable[[], bool],
 ) -> None:
     """Read and discard what the run has read, unless interrupted."""
     deadline = time.monotonic() + _REPLAY_SECONDS
-    for _ in _earlier_epochs(at, schedule, train, validation):
-        if interrupted():
-            return
-        if time.monotonic() > deadline:
-            if _lags(train, at) or (validation is not None and validation.position().get("passes")):
-                warn(
-                    "Replaying the stream's earlier epochs took too long and was cut short. If it "
-                    "reshuffles, its order from here on differs from that of an unbroken run. An "
-                    "iterator with get_state and set_state, such as Grain's, resumes at once."
-                )
-            break
-    seeks = [train.seek(at.position)]
-    if validation is not None and at.validation_position:
-        seeks.append(validation.seek(at.validation_position))
-    for _ in itertools.chain(*seeks):
+    by_epochs = sum(map(schedule.validates, range(schedule.initial_epoch, at.epoch)))
+    count = at.validations if schedule.validate_every else by_epochs
+    # Shared by both uses below, so that each of the run's validations is replayed once.
+    validations = (validation.discard(at.validation_position) for _ in range(count) if validation)
+
+    def for_a_while(reads: Iterator[None]) -> Iterator[None]:
+        for _ in reads:
+            yield
+            if time.monotonic() > deadline:
+                validations.close()
+                return _warn_if_it_matters(at, train, validation)
+
+    for _ in itertools.chain(
+        for_a_while(_earlier_epochs(at, schedule, train, validations)),
+        train.seek(at.position),
+        for_a_while(itertools.chain.from_iterable(validations)),
+        validation.seek(at.validation_position) if validation else (),
+    ):
         if interrupted():
             return
 
 
 def _earlier_epochs(
-    at: Bookmark, schedule: Schedule, train: Source, validation: Source | None
+    at: Bookmark, schedule: Schedule, train: Source, validations: Iterator[Iterator[None]]
 ) -> Iterator[None]:
     """In the run's own order: reading moves a loader's random state on, which two may share."""
+    every, batches = schedule.validate_every, itertools.count(1)
     for epoch in range(schedule.initial_epoch, at.epoch):
-        yield from train.discard(schedule.steps_per_epoch, at.position)
-        if validation is not None and schedule.validates(epoch):
-            validation.rewind()
-            yield from validation.discard(schedule.validation_steps, at.validation_position)
+        for _ in train.discard(schedule.steps_per_epoch, at.position):
+            yield
+            if every and next(batches) % every == 0:
+                yield from next(validations, ())
+        if schedule.validates(epoch):
+            yield from next(validations, ())
     for _ in range(_lags(train, at)):  # The run had another schedule, or batches without rows.
         yield from train.discard(None, at.position)
+
+
+def _warn_if_it_matters(at: Bookmark, train: Source, validation: Validation | None) -> None:
+    sets = validation.sets.values() if validation else ()
+    if _lags(train, at) or any(source.position().get("passes") for source in sets):
+        warn(
+            "Replaying the stream's earlier epochs took too long and was cut short. If it "
+            "reshuffles, its order from here on differs from that of an unbroken run. An "
+            "iterator with get_state and set_state, such as Grain's, resumes at once."
+        )
 
 
 def _lags(train: Source, at: Bookmark) -> int:

@@ -1,42 +1,23 @@
-"""How long `fit` trains, and when it validates and saves."""
+"""How long `fit` trains, and when it logs, validates and saves."""
 
 import dataclasses
 import os
-from collections.abc import Callable, Container
-from typing import NamedTuple, Protocol
+from collections.abc import Container
 
-from adapters._core.errors import check_count
+import numpy as np
+
+from adapters._core.errors import check_count, check_number
 from adapters._data.source import Source
-from adapters._loops.checkpointing import Bookmark
+from adapters._loops.one_pass import NO_LIMIT
+from adapters._loops.validation import Validation
+from adapters.callbacks._base import Logs
 
-
-class Trigger(Protocol):
-    """Something that happens within an epoch. A pass advances by the least `until`."""
-
-    def until(self, at: Bookmark) -> int:
-        """How many batches may pass before it is next due."""
-
-    def fire(self, at: Bookmark) -> None:
-        """Act if it is due, after one or more batches."""
-
-
-class Every(NamedTuple):
-    """The `Trigger` that acts after every so many batches of the run."""
-
-    batches: int
-    act: Callable[[], None]
-
-    def until(self, at: Bookmark) -> int:
-        return self.batches - at.batches % self.batches
-
-    def fire(self, at: Bookmark) -> None:
-        if at.batches % self.batches == 0:
-            self.act()
+_BY_STEPS = ("max_steps", "validate_every", "log_every")
 
 
 @dataclasses.dataclass
 class Schedule:
-    """The arguments of `fit` that say how long to train, and when to validate and save."""
+    """The arguments of `fit` that say how long to train, and when to log, validate and save."""
 
     epochs: int
     initial_epoch: int
@@ -45,38 +26,70 @@ class Schedule:
     validation_freq: int | Container[int]
     checkpoint_dir: str | os.PathLike[str] | None
     checkpoint_every: int | None
+    max_steps: int | None
+    max_time: float | None
+    validate_every: int | None
+    log_every: int | None
 
     def __post_init__(self) -> None:
         self.epochs = check_count("epochs", self.epochs, 0)
         self.initial_epoch = check_count("initial_epoch", self.initial_epoch, 0)
-        for name in ("steps_per_epoch", "validation_steps", "checkpoint_every"):
-            if getattr(self, name) is not None:
-                setattr(self, name, check_count(name, getattr(self, name)))
+        for name in ("steps_per_epoch", "validation_steps", "checkpoint_every", *_BY_STEPS):
+            if (count := getattr(self, name)) is not None:
+                setattr(self, name, check_count(name, count, int(name != "max_steps")))
+        if self.max_time is not None:
+            self.max_time = check_number("max_time, in seconds,", self.max_time, finite=False)
         if isinstance(self.validation_freq, str) or not isinstance(self.validation_freq, Container):
             self.validation_freq = check_count("validation_freq", self.validation_freq)
         if self.checkpoint_every is not None and self.checkpoint_dir is None:
             raise ValueError("checkpoint_every needs a place to save: pass checkpoint_dir too.")
+        if self.validate_every and np.any(self.validation_freq != 1):
+            raise ValueError(
+                "validate_every counts batches and validation_freq epochs. Pass one of the two."
+            )
+        self.log_every = self.log_every or self.validate_every
+        self.epochs = self.epochs if self.max_steps is None else NO_LIMIT
 
-    def triggers(self, save: Callable[[], None]) -> list[Trigger]:
-        return [Every(self.checkpoint_every, save)] if self.checkpoint_every else []
+    @property
+    def length(self) -> int:
+        """The epochs or steps asked for. A run that a callback ended goes on if this is raised."""
+        return self.epochs if self.max_steps is None else self.max_steps
+
+    def for_callbacks(self) -> Logs:
+        by_steps = {name: getattr(self, name) for name in _BY_STEPS}
+        epochs = self.epochs if self.max_steps is None else None
+        return {"epochs": epochs} | {name: n for name, n in by_steps.items() if n is not None}
 
     def validates(self, epoch: int) -> bool:
+        """Whether a validation follows this epoch."""
         if isinstance(self.validation_freq, int):
-            return (epoch + 1) % self.validation_freq == 0
+            return not self.validate_every and (epoch + 1) % self.validation_freq == 0
         return epoch + 1 in self.validation_freq
 
-    def check(self, train: Source, validation: Source | None) -> None:
-        """Raise if data that can be read once is needed more often."""
+    def check(self, train: Source, validation: Validation | None) -> None:
+        """Raise if the run has no end, or data that can be read once is needed more often."""
+        has_data, by_epochs = train.has_data, self.max_steps is None
+        if not has_data and (self.max_steps, self.max_time, self.steps_per_epoch) == (None,) * 3:
+            raise ValueError(
+                "x is None, so no data says when an epoch ends. Pass max_steps, as in "
+                "fit(None, max_steps=1000), or pass the data."
+            )
+        if self.validate_every and validation is None:
+            raise ValueError("validate_every needs data: pass validation_data or validation_split.")
         epochs = range(self.initial_epoch, self.epochs)
-        if train.one_shot and self.steps_per_epoch is None and len(epochs) > 1:
-            raise _one_shot("x", len(epochs), "steps_per_epoch")
-        unlimited = validation is not None and validation.one_shot and not self.validation_steps
-        if unlimited and (count := sum(map(self.validates, epochs))) > 1:
-            raise _one_shot("validation_data", count, "validation_steps")
+        if train.one_shot and by_epochs and self.steps_per_epoch is None and len(epochs) > 1:
+            raise _one_shot("x", f"{len(epochs)} epochs", "steps_per_epoch")
+        if validation is None or not validation.one_shot or self.validation_steps:
+            return
+        one_epoch = self.steps_per_epoch is None and (train.one_shot or not has_data)
+        if self.validate_every or not (by_epochs or one_epoch):
+            raise _one_shot("validation_data", "several validations", "validation_steps")
+        if by_epochs and (count := sum(map(self.validates, epochs))) > 1:
+            raise _one_shot("validation_data", f"{count} epochs", "validation_steps")
 
 
-def _one_shot(name: str, count: int, argument: str) -> ValueError:
+def _one_shot(name: str, readers: str, argument: str) -> ValueError:
     return ValueError(
-        f"{name} is an iterator that can be read only once, but {count} epochs need it. "
+        f"{name} is an iterator that can be read only once, but {readers} need it. "
         f"Pass a function that returns a new iterator, or set {argument}."
     )

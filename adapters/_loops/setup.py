@@ -12,6 +12,7 @@ from adapters._core.scopes import outlines
 from adapters._core.text import printable, shortened
 from adapters._core.trees import shapes_of
 from adapters._data.source import Source
+from adapters._loops.validation import Validation
 from adapters._runtime.engine import Engine
 from adapters._runtime.programs import TrainProgram
 from adapters._storage.forms import Form, OrNull
@@ -35,7 +36,7 @@ def describe(
     program: TrainProgram,
     arguments: Mapping[str, object],
     train: Source,
-    validation: Source | None,
+    validation: Validation | None,
 ) -> Setup:
     """`arguments` are those of `fit` that bear on the result."""
     options = {name: engine.options[name] for name in _OPTIONS} | dict(arguments)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from adapters._core.batch import Batch, call_with
-from adapters._core.contract import Adapter
+from adapters._core.contract import Adapter, has_forward
 from adapters._core.paths import by_path
 from adapters._core.text import printable, width
 from adapters._core.trees import Params, PyTree, States, nbytes
@@ -55,7 +55,8 @@ def _outputs(adapter: Adapter, params: Params, states: States, batch: Batch) -> 
         outputs["(model)"] = outputs.pop("")
         rows.extend([path, _describe(output)] for path, output in outputs.items())
 
-    jax.eval_shape(trace, params, states, batch)
+    if batch.x is not None and has_forward(adapter):
+        jax.eval_shape(trace, params, states, batch)
     return rows
 
 

@@ -1,25 +1,27 @@
 """A model's steps with its state: builds that once, and keeps a program for each batch shape."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows, input_names, is_regular, label_input
-from adapters._core.contract import with_calling
+from adapters._core.contract import calling_of, with_calling
 from adapters._core.errors import warn
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Array, PyTree, cast_like, require_fit, shapes_of
 from adapters._data import opening
 from adapters._data.arrays import take
-from adapters._data.convert import Columns, Layout, narrow
+from adapters._data.convert import narrow
+from adapters._data.layout import Columns, Layout
 from adapters._data.sample_weights import ClassWeights
 from adapters._data.source import Block, Options, Source
 from adapters._runtime import data_checks, global_batches
 from adapters._runtime.initialize import compute_in_place
+from adapters._runtime.label_checks import LabelChecks
 from adapters._runtime.live_state import LiveState, StartingWeights
 from adapters._runtime.mode_checks import ModeChecks
 from adapters._runtime.placement import OneDevice, shapes_in_place
@@ -27,6 +29,7 @@ from adapters._runtime.precision_checks import PrecisionChecks
 from adapters._runtime.programs import PredictProgram, Program, TestProgram, TrainProgram
 from adapters._runtime.traced import Inputs, Settings
 from adapters._step import accumulate
+from adapters._step.forward import losses_call_module
 from adapters._step.learning_rates import find_rates, rate_changes
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
@@ -44,6 +47,8 @@ class Engine:
     Attributes:
         sample: The shapes of the batch that the state was built from.
         directions: For each log key seen so far, whether higher is better.
+        passes: How many passes over a stream earlier fits have begun.
+        version: Replaced whenever the programs that were handed out no longer hold.
     """
 
     def __init__(
@@ -54,20 +59,23 @@ class Engine:
         self._state: LiveState | None = None
         self.sample: Batch | None = None
         self.columns: Columns = {}
+        self.passes = 0
         self.directions: dict[str, bool | None] = {}
-        self._predictions_checked = self._shapes_warned = self._unchecked = False
-        self._mode_checks = ModeChecks()
+        self._shapes_warned = self._unchecked = False
         self._precision_checks = PrecisionChecks(options.get("precision"), self.peers.count)
         self.options: dict[str, Any] = {}
         self.configure(start, **options)
 
     def configure(self, start: StartingWeights | None = None, **changes: Any) -> None:
-        """Make the steps anew. A new `freeze` restarts the optimizer. An error changes nothing."""
+        """Make the steps anew, with some options changed. An error changes nothing."""
         start, options = start or self.start, self.options | changes
+        if calling_of(start.adapter).optimized != (optimized := options["optimizer"] is not None):
+            start = start._replace(adapter=with_calling(start.adapter, optimized=optimized))
         steps = self._make_steps(start.adapter, **options)
-        if "freeze" in changes and self.built:
-            self.flush()
-            self._change(functools.partial(self.compute, steps.restart))
+        if self.built and changes.keys() & {"freeze", "optimizer", "loss", "loss_weights"}:
+            self._carry_over(steps, changes)
+        if changes.keys() & {"loss", "metrics"}:
+            self._predictions_checked, self._mode_checks = False, ModeChecks()
         self.start: StartingWeights = start
         self.options, self.steps, self.recipe = options, steps, steps.recipe
         signature = steps.adapter.input_signature()
@@ -84,7 +92,10 @@ class Engine:
         if name not in self._by_method:
             adapter = with_calling(self.start.adapter, method=name, aside=True)
             rest = self.start._replace(adapter=adapter), self.settings, self.seed
-            self._by_method[name] = Engine(self._make_steps, *rest, **self.options)
+            options: dict[str, Any] = self.options | {
+                "preprocess": None
+            }  # That is for the forward pass's inputs.
+            self._by_method[name] = Engine(self._make_steps, *rest, **options)
         other = self._by_method[name]
         other.columns = self.columns
         if self.built:  # Its inputs are not those of the sample, and cannot test the weights.
@@ -147,7 +158,7 @@ class Engine:
     def init(self, x: Any, y: Any) -> None:
         """Build from the first rows of the user's data."""
         layout = self.layout()
-        data = opening.read(x, y, None, layout, whole=True)
+        data: Any = opening.read(x, y, None, layout, whole=True)
         data = [data] if isinstance(data, Batch) and not is_regular(data) else data
         source = self.open(data, layout, may_reside=False, processes=1)
         if source.one_shot:
@@ -156,6 +167,8 @@ class Engine:
                 "init out: fit, evaluate and predict build the model and lose no batch."
             )
         self.build(source.sample)
+        if self.sample is not None and self.is_lent(self.sample):  # It may be no input at all.
+            self.sample = shapes_of(source.sample)
         self.keep_columns(layout.columns)
 
     def build(self, batch: Batch) -> None:
@@ -166,10 +179,15 @@ class Engine:
         key = seed_key(self.seed)
         if not self.built:
             return self.adopt(self.compute(self.steps.init, key, batch), shapes_of(batch))
-        loaded, needed = self.abstract_state(batch), jax.eval_shape(self.steps.init, key, batch)
-        for field in ("params", "states"):
-            require_fit(field, by_path(getattr(loaded, field)), by_path(getattr(needed, field)))
+        if not self.is_lent(batch):
+            loaded, needed = self.abstract_state(batch), jax.eval_shape(self.steps.init, key, batch)
+            for field in ("params", "states"):
+                require_fit(field, *(by_path(getattr(one, field)) for one in (loaded, needed)))
         self.sample = shapes_of(batch)
+
+    def is_lent(self, batch: Batch) -> bool:
+        """Whether such a batch is for the losses to read, and need not be the module's input."""
+        return losses_call_module(self.recipe.objective, batch)
 
     def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
         """Make this the state. A first one comes with the shapes of the batch that it is for."""
@@ -189,11 +207,23 @@ class Engine:
             return f(*jax.device_put(arguments))
         return compute_in_place(f, arguments, self.placement)
 
-    def layout(self) -> Layout:
+    def layout(self, batch_size: int | None = None, predicting: bool = False) -> Layout:
         """What the data needs to know. Its columns count only once `prepare` has succeeded."""
-        rank = getattr(self.sample and self.sample.x, "ndim", None)
-        keys = self.recipe.objective.output_keys
-        return Layout(*self._input_names, keys, rank, dict(self.columns), self._label_input)
+        objective, preprocessed = self.recipe.objective, self.options["preprocess"] is not None
+        inputs, required = ([], []) if preprocessed else self._input_names
+        return Layout(
+            inputs=inputs,
+            required_inputs=required,
+            outputs=objective.output_keys,
+            input_rank=getattr(self.sample and self.sample.x, "ndim", None),
+            columns=dict(self.columns),
+            label_input=self._label_input,
+            wants_labels=objective.reads_labels,
+            preprocessed=preprocessed,
+            lent=objective.calls_module and not predicting,
+            predicting=predicting,
+            batch_size=batch_size,
+        )
 
     def open(self, data: Any, layout: Layout, class_weight: Any = None, **given: Any) -> Source:
         """A source that suits the devices. `given` are fields of its `Options`."""
@@ -232,6 +262,12 @@ class Engine:
     def program(self, kind: type[P], block: Block) -> P:
         stacked, rows = (1, None) if block.picks is None else (0, block.rows)
         return self._program(kind, block.data, stacked, rows, lambda: block.batch(0))
+
+    def label_checks(self, program: TrainProgram | TestProgram) -> LabelChecks:
+        if program not in self._label_checks:
+            preprocess = self.options["preprocess"]
+            self._label_checks[program] = LabelChecks(program, preprocess, self.settings)
+        return self._label_checks[program]
 
     def known_program(self, x: Array) -> PredictProgram | None:
         """The program that predicts for one array like this, if it has been traced and checked."""
@@ -275,9 +311,26 @@ class Engine:
 
     def _forget(self) -> None:
         self._programs: dict[tuple[Hashable, ...], Any] = {}
+        self._label_checks: dict[Program, LabelChecks] = {}
         self._by_method: dict[str, Engine] = {}
+        self.version = object()
         for cached in ("_rate_paths", "_flush"):
             vars(self).pop(cached, None)
+
+    def _carry_over(self, steps: Steps, changes: Collection[str]) -> None:
+        """Finish the old steps' update, and give a new optimizer or `freeze` a state of its own."""
+
+        def restart(state: TrainState) -> TrainState:
+            # Without `ema=`, those weights were the old optimizer's own.
+            is_stale = "optimizer" in changes and steps.recipe.ema is None
+            return steps.restart(state.replace(ema_params=None) if is_stale else state)
+
+        restarts = "optimizer" in changes or "freeze" in changes
+        if restarts:
+            jax.eval_shape(restart, self.abstract_state(Batch(None)))
+        self.flush()
+        if restarts:
+            self._change(functools.partial(self.compute, restart))
 
     def _change(self, f: Callable[[TrainState], TrainState]) -> None:
         with self.state.borrowed() as state:
@@ -339,7 +392,7 @@ class Engine:
 
     def _check(self, program: TrainProgram | TestProgram, source: Source) -> None:
         report = program.report
-        source.check_with(functools.partial(data_checks.check_labels, report.scored))
+        self.label_checks(program).before(source)
         for key, index, _ in report.keys:
             self.directions[key] = report.readings[index].higher_is_better
         if not self._predictions_checked and self.peers.count == 1:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from adapters._core import scopes
 from adapters._core.contract import Adapter, calling_of
 from adapters._core.errors import listing, warn
 from adapters._core.jaxprs import equations, flow, source_of, union
@@ -14,6 +15,7 @@ from adapters._core.keys import is_key
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, is_float
 from adapters._runtime.programs import PredictProgram, Program, TrainProgram
+from adapters._step import preprocess
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
@@ -38,11 +40,11 @@ class ModeChecks:
         draws = not training and any(e.primitive.name == "random_bits" for e, _ in equations(jaxpr))
         if not (statistics or draws):
             return
-        masks, advice = _Masks(), _advice(steps.adapter)
-        marks = flow(jaxpr, _sources(jaxpr, state), masks.rule)
+        masks, advice = _Masks(scopes.within(jaxpr, preprocess.SCOPE)), _advice(steps.adapter)
+        marks = flow(jaxpr, sources := _sources(jaxpr, state), masks.rule)
         changed, result = jax.tree.unflatten(jax.tree.structure(program.traced.shapes), marks)
         if training:
-            _check_training(statistics, result.states, advice)
+            _check_training(statistics if _INPUTS in sources else [], result.states, advice)
             return
         outputs = result if isinstance(program, PredictProgram) else result.preds
         masks.check(union(jax.tree.leaves(outputs)), advice)
@@ -113,8 +115,9 @@ def _sources(jaxpr: ClosedJaxpr, state: TrainState) -> list[int]:
 class _Masks:
     """Finds dropout: coins that are tossed with odds that no input or weight has a say in."""
 
-    def __init__(self) -> None:
+    def __init__(self, exempt: set[int]) -> None:
         self._found: list[JaxprEqn] = []
+        self._exempt = exempt  # By `id`. Hiding tokens at random looks just like dropout.
 
     def rule(self, equation: JaxprEqn, marks: list[int]) -> int | None:
         name, made_from = equation.params.get("name"), union(marks)
@@ -137,6 +140,8 @@ class _Masks:
             )
 
     def _mask(self, equation: JaxprEqn) -> int:
+        if id(equation) in self._exempt:
+            return _NOISE
         if any(isinstance(v, Literal) and v.val in (0, 1) for v in equation.invars):
             return 0  # A rate of 0 is how some modules turn dropout off.
         if not any(equation is known for known in self._found):

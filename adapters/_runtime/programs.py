@@ -31,12 +31,14 @@ _OUTPUT_BYTES = 2**24
 class Carry(NamedTuple):
     """What goes from call to call. In training, `failed` is -1 or the batch that was not finite.
 
-    In testing, `changed` holds what the module has done to its states.
+    `recent` are further totals, each of the batches since some log. In testing, `changed` holds
+    what the module has done to its states.
     """
 
     totals: PyTree
     failed: PyTree = None
     changed: PyTree = None
+    recent: tuple[PyTree, ...] = ()
 
 
 class TrainProgram:
@@ -81,11 +83,12 @@ def _train_loop(
 ) -> Callable[..., tuple[Leaves, Carry]]:
     def train(leaves: Leaves, carry: Carry, data: Batch, picks: Array, span: Array) -> PyTree:
         def one(loop: PyTree) -> PyTree:
-            i, leaves, (totals, failed, _) = loop
+            i, leaves, (totals, failed, _, recent) = loop
             leaves, report = traced.call(leaves, traced.batch(data, picks, i), i)
-            totals = tally.add(totals, report, report.finite)
+            totals, *recent = (tally.add(own, report, report.finite) for own in (totals, *recent))
             failed = failed if skips else jnp.where(report.finite, failed, span[2] + i)
-            return i + 1, placement.constrain(leaves, traced.shardings), Carry(totals, failed)
+            carry = Carry(totals, failed, recent=tuple(recent))
+            return i + 1, placement.constrain(leaves, traced.shardings), carry
 
         def goes_on(loop: PyTree) -> jax.Array:
             return (loop[0] < span[1]) & (loop[2].failed < 0)

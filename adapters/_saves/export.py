@@ -25,6 +25,8 @@ def export(engine: Engine, path: files.PathLike) -> None:
     state = state.replace(rng=jax.random.fold_in(state.rng, 0))  # As for predict's first batch.
     if engine.sample is None:
         raise RuntimeError("The model has seen no inputs since it was loaded. Call model.init(x).")
+    if engine.sample.x is None:
+        raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
     if is_first_process():
         _write(path, lambda x: engine.steps.predict(state, Batch(x))[0], engine.sample.x)
 

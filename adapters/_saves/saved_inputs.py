@@ -11,12 +11,15 @@ import jax.numpy as jnp
 from jax.tree_util import DictKey, PyTreeDef
 
 from adapters._core.batch import Batch
+from adapters._core.dict_batches import Rest
 from adapters._core.errors import DamagedFileError
 from adapters._core.text import printable, quoted, shortened
 from adapters._core.trees import Shapes
 from adapters._storage import forms
 from adapters._storage.manifest import is_numeric
 from adapters._storage.packing import pack, unpack
+
+UNKNOWN = {"other": "unknown"}
 
 
 class UnknownInputs(ValueError):
@@ -25,7 +28,7 @@ class UnknownInputs(ValueError):
 
 def meta(sample: Batch | None, weights: Shapes) -> dict[str, Any]:
     """The "inputs". Where a reader may be unable to make them, also the shapes of "weights"."""
-    inputs = {"other": "unknown"} if sample is None else describe(tuple(sample))
+    inputs = UNKNOWN if sample is None else describe(tuple(sample))
     is_custom = any(keys[-1] == DictKey("other") for keys, _ in jax.tree.leaves_with_path(inputs))
     return {"inputs": inputs, "weights": describe(weights) if is_custom else None}
 
@@ -37,7 +40,8 @@ def describe(node: Shapes) -> dict[str, Any] | None:
     if isinstance(node, jax.ShapeDtypeStruct):
         return {"shape": list(node.shape), "dtype": str(node.dtype)}
     if isinstance(node, Mapping) and all(isinstance(key, str | int) for key in node):
-        return {"dict": [[key, describe(value)] for key, value in node.items()]}
+        taken = {"rest": True} if isinstance(node, Rest) else {}
+        return {"dict": [[key, describe(value)] for key, value in node.items()], **taken}
     if isinstance(node, tuple) and hasattr(node, "_asdict"):
         fields = [[key, describe(value)] for key, value in node._asdict().items()]
         return {"fields": fields, "class": _name(type(node))}
@@ -77,7 +81,8 @@ def _rebuild(node: Any, path: Path) -> Shapes:
             dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
             return jax.ShapeDtypeStruct(tuple(shape), dtype)
         case {"dict": items}:
-            return {key: _rebuild(value, path) for key, value in items}
+            parts = {key: _rebuild(value, path) for key, value in items}
+            return Rest(parts) if node.get("rest") else parts
         case {"fields": items}:
             fields = tuple(key for key, _ in items)
             kind: Any = _loaded_class(node.get("class"))

@@ -1,6 +1,7 @@
 """`save` and `load`: a model's state as named arrays and JSON, and back."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,8 +43,9 @@ def snapshot(
     recipe = engine.recipe
     trains = recipe.optimizers is not None and not weights_only
     state = state if trains else _without_training(state)
+    sample = None if engine.sample is None or engine.is_lent(engine.sample) else engine.sample
     meta = {
-        **saved_inputs.meta(engine.sample, shapes_of((state.params, state.states))),
+        **saved_inputs.meta(sample, shapes_of((state.params, state.states))),
         "columns": engine.columns,
         "use_ema": recipe.use_ema,
         "has_optimizer": trains,
@@ -65,6 +67,13 @@ def first_state(engine: Engine, sample: Shapes) -> TrainState:
         return engine.steps.init(key, jax.tree.map(jax.numpy.zeros_like, sample))
 
     return engine.compute(init, seed_key(engine.seed))
+
+
+def start_without_inputs(engine: Engine, saved: Saved) -> Callable[[jax.Array], TrainState]:
+    """From a key to a first state: with the module's own weights, or zeros like the saved ones."""
+    own = engine.start.adapter.initial_weights()
+    shapes = None if own else saved_inputs.rebuild(saved.meta["weights"], saved.path)
+    return lambda key: engine.steps.start(key, *(own or jax.tree.map(jax.numpy.zeros_like, shapes)))
 
 
 def zeros(shapes: Shapes) -> PyTree:
@@ -124,12 +133,9 @@ def _template(engine: Engine, saved: Saved) -> tuple[TrainState, Batch | None]:
     try:
         sample = saved_sample(saved)
     except saved_inputs.UnknownInputs:
-        weights = engine.start.adapter.initial_weights()
-        if weights is None and not saved.meta.get("weights"):
+        if engine.start.adapter.initial_weights() is None and not saved.meta.get("weights"):
             raise
-        params, states = weights or saved_inputs.rebuild(saved.meta["weights"], saved.path)
-        key = jax.eval_shape(lambda: jax.random.PRNGKey(0))
-        return shapes_of(jax.eval_shape(engine.steps.start, key, params, states)), None
+        return shapes_of(jax.eval_shape(start_without_inputs(engine, saved), seed_key(0))), None
     with saved_inputs.trying_inputs(saved.path):
         return engine.abstract_state(sample), sample
 

@@ -43,6 +43,17 @@ def aligned_labels(call: Callable[..., PyTree], offer: Mapping[str, Any], rows: 
     return jax.tree.unflatten(structure, equal)
 
 
+def unbroadcast(call: Callable[..., PyTree], offer: Mapping[str, Any], rows: int) -> PyTree:
+    """The same for a function that makes its own predictions, whose shape is not known."""
+    y_true = offer.get("y_true")
+    if y_true is None or not is_array(y_true) or y_true.shape not in ((rows,), (rows, 1)):
+        return y_true
+    if not 0 < _accidents(call, dict(offer), rows, _TRIAL_ROWS) < math.inf:
+        return y_true
+    other = y_true[:, None] if y_true.ndim == 1 else y_true[:, 0]
+    return y_true if _accidents(call, {**offer, "y_true": other}, rows, _TRIAL_ROWS) else other
+
+
 def _forms(y_true: PyTree, y_pred: PyTree) -> list[Any]:
     if is_array(y_true) and is_array(y_pred) and y_true.shape != y_pred.shape:
         if y_pred.shape == (*y_true.shape, 1):

@@ -17,7 +17,7 @@ NAMED_LOSSES: dict[str, Callable[..., "Measurable"]] = {}
 
 
 class Measure(NamedTuple, Generic[T]):
-    """A loss or metric as a step sees it. `take(offer)` gives `Weighted` sums or a `Reading`.
+    """A loss or metric as a step sees it. `take(offer)` gives its terms or a `Reading`.
 
     A loss that `decays` is weight decay by another name.
     """

@@ -1,5 +1,6 @@
 """The function of a loss or metric: called by injection, on labels that fit, then weighted."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,12 +10,15 @@ import numpy as np
 
 from adapters._core.added import suspended
 from adapters._core.batch import Batch, count_rows
+from adapters._core.calling import Calling
 from adapters._core.contract import OutputStates
 from adapters._core.errors import warn
 from adapters._core.injection import Injector
+from adapters._core.lending import FirstCall, Lender
+from adapters._core.names import SCORER_NAMES
 from adapters._core.trees import PyTree, is_array
 from adapters._scoring import weighting
-from adapters._scoring.label_axis import aligned_labels
+from adapters._scoring.label_axis import aligned_labels, unbroadcast
 from adapters._scoring.label_kinds import LabelKind
 from adapters._scoring.optax_losses import recognise
 
@@ -45,6 +49,8 @@ class Scorer:
         kind: "loss" or "metric".
         label: How errors refer to it, such as "loss 'huber'".
         wants_arrays: Whether it is one of ours or Optax's, which score one output at a time.
+        borrows: Whether it asks for the module itself.
+        reads_gradients: Whether it asks for `grads`, which only a training step has.
     """
 
     def __init__(
@@ -53,7 +59,13 @@ class Scorer:
         self.kind, self.name, self.label = kind, name, f"{kind} {name!r}"
         self._f, known = recognise(f)
         self.label_kind = known or label_kind
-        self.injector = Injector(self._f, self.label, fill_kwargs=True)
+        arguments = Injector(self._f, self.label).named
+        required = [own for own, p in arguments.items() if p.default is p.empty]
+        spelled = {own: SCORER_NAMES[own] for own in required if own in SCORER_NAMES}
+        self.injector = Injector(self._f, self.label, Calling(inject=spelled), fill_kwargs=True)
+        self.borrows, self.reads_gradients = (n in spelled.values() for n in ("module", "grads"))
+        unasked = {"module", "batch", "grads"}.difference(spelled.values())
+        self._withheld = unasked if self.injector.takes_kwargs else unasked & arguments.keys()
         home = str(getattr(getattr(self._f, "func", self._f), "__module__", ""))
         familiar = self.label_kind is not None or home.startswith("optax")
         self.wants_arrays = familiar and self.injector.asks("y_pred")
@@ -87,7 +99,7 @@ class Scorer:
         if offer.get("y_true") is None and self.injector.requires("y_true"):
             raise ValueError(
                 f"{self.label} needs labels, but the data has none. "
-                "Pass y, or batches of the form (x, y)."
+                "Pass y, batches of the form (x, y), or the labels' key in a dict, as y='target'."
             )
         if offer.get("sample_weight") is None and self.injector.requires("sample_weight"):
             offer["sample_weight"] = jnp.ones(rows_of(offer))
@@ -99,7 +111,9 @@ class Scorer:
                 offer.get("y_true"), offer.get("sample_weight")
             )
             if self.injector.receives("y_pred"):
-                offer["y_true"] = aligned_labels(self._rehearse, offer, rows_of(offer))
+                offer["y_true"] = aligned_labels(self.rehearse, offer, rows_of(offer))
+            elif self.borrows and isinstance(offer.get("module"), Lender):
+                offer["y_true"] = unbroadcast(self.rehearse, offer, rows_of(offer))
         return offer, mask
 
     def values(self, offer: Offer) -> PyTree:
@@ -121,11 +135,21 @@ class Scorer:
 
     def invoke(self, offer: Offer) -> PyTree:
         """Call the function with what it asks of an offer that `prepare` gave."""
-        args, kwargs = self.injector.bind((), {}, offer)
-        return self._f(*args, **kwargs)
 
-    def _rehearse(self, offer: Offer) -> PyTree:
+        def call(own: Offer) -> PyTree:
+            given = {name: value for name, value in offer.items() if name not in self._withheld}
+            args, kwargs = self.injector.bind((), {}, {**given, **own})
+            result = self._f(*args, **kwargs)
+            # A transform around the module would sort the terms of a plain dict.
+            return OrderedDict(result) if own and type(result) is dict else result
+
+        lender = offer.get("module") if self.borrows else None
+        return lender.lend(call) if isinstance(lender, Lender | FirstCall) else call({})
+
+    def rehearse(self, offer: Offer) -> PyTree:
         """Run all that the function does with the labels, for a trace to look at."""
+        if isinstance(lender := offer.get("module"), Lender):
+            offer = {**offer, "module": lender.on_trial()}
         with suspended():
             output = self.invoke(offer)
             if not isinstance(output, OutputStates):
@@ -135,7 +159,7 @@ class Scorer:
 
     def _doubt_weighting(self, offer: Offer) -> None:
         try:
-            trace = jax.make_jaxpr(lambda w: self._rehearse({**offer, "sample_weight": w}))
+            trace = jax.make_jaxpr(lambda w: self.rehearse({**offer, "sample_weight": w}))
             jaxpr = trace(offer["sample_weight"]).jaxpr
         except jax.errors.JAXTypeError:  # It works only when run eagerly.
             return

@@ -14,6 +14,8 @@ from adapters._core.trees import Params, Preds, PyTree, States, all_finite, sele
 from adapters._scoring.readings import SUM_OF_MEANS, Reading
 from adapters._scoring.weighting import weigh_unlabelled
 from adapters._step import update
+from adapters._step.loss_weights import WeightedLosses
+from adapters._step.preprocess import Preprocess, Preprocessed
 from adapters._step.recording import Record, recording
 from adapters._step.report import SKIPPED, Figure, Report
 from adapters._step.state import TrainState
@@ -21,9 +23,19 @@ from adapters._step.steps import Steps
 from adapters._step.trainer import Logs, Trainer, overrides, standard_steps
 
 
-def make_steps(trainer_class: Callable[..., Trainer], adapter: Adapter, **options: Any) -> Steps:
+def make_steps(
+    trainer_class: Callable[..., Trainer],
+    adapter: Adapter,
+    preprocess: Preprocess | None,
+    loss_weights: Any,
+    **options: Any,
+) -> Steps:
+    """The steps for the options of a `Model`. A subclass's constructor takes only `options`."""
+    if loss_weights is not None:
+        options["loss"] = WeightedLosses(options["loss"], loss_weights)
     trainer = trainer_class(adapter, **options)
-    return standard_steps(trainer) if type(trainer) is Trainer else CustomSteps(trainer)
+    steps: Steps = standard_steps(trainer) if type(trainer) is Trainer else CustomSteps(trainer)
+    return steps if preprocess is None else Preprocessed(steps, preprocess)
 
 
 class CustomSteps:

@@ -6,16 +6,17 @@ from typing import Any
 import jax
 
 from adapters._core.added import Added, collect
-from adapters._core.batch import Batch, call_with, count_rows, with_labels
-from adapters._core.contract import Adapter, Call, OutputStates
+from adapters._core.batch import Batch, as_given, call_with, count_rows, input_names, with_labels
+from adapters._core.contract import Adapter, Call, OutputStates, with_calling
 from adapters._core.keys import named_key
+from adapters._core.lending import Lender
 from adapters._core.paths import by_path
 from adapters._core.scopes import part
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, static, widen
-from adapters._scoring.scorer import Offer
 from adapters._step.objective import Objective, Terms, total
 from adapters._step.report import Report, figures_of
 from adapters._step.state import TrainState
+from adapters._wrappers.wishes import method_name
 
 
 @jax.tree_util.register_dataclass
@@ -41,42 +42,87 @@ class Forward:
     training: bool
 
     def __call__(self, params: Params) -> Outcome:
-        state = self.state
-        apply = self.adapter.apply(params, state.states, self.training, state.key())
-        out, added = call(self.adapter, apply, self.batch.x, self.batch.y)
-        _check_rows(self.batch, out.preds)
-        terms, decays, added = self.objective.losses(self._offer(params, out.preds), added)
-        return Outcome(out.preds, cast_like(out.states, state.states), added, terms, decays)
+        state, objective = self.state, self.objective
+        preds, states, added = None, state.states, Added({}, {})
+        if self._is_called_for_losses:
+            (preds, _, states), added = self._run(params)
+        lender = Lender(self.adapter, params, states, self.training, state.key())
+        terms, decays, added = objective.losses(self._offer(params, preds, lender), added)
+        return Outcome(preds, cast_like(lender.states, state.states), added, terms, decays)
 
     def loss(self, params: Params) -> jax.Array:
         """The whole loss, for an optimizer that tries other params."""
         return total(self(params).terms)
 
-    def report(self, params: Params, outcome: Outcome) -> Report:
-        """The loss terms and the metrics of an outcome, which need no gradient."""
-        offer = self._offer(params, outcome.preds)
-        readings = self.objective.readings(outcome.terms, offer, outcome.added)
+    def report(
+        self,
+        params: Params,
+        outcome: Outcome,
+        grads: Params = None,
+        overflowed: jax.Array | None = None,
+    ) -> Report:
+        """The loss terms and the metrics of an outcome, and of its gradient if there is one."""
+        state, objective, preds = self.state, self.objective, outcome.preds
+        if objective.reads_predictions and not self._is_called_for_losses:
+            preds = self._run(params)[0].preds  # For the metrics alone, so it changes no state.
+        lender = Lender(self.adapter, params, state.states, self.training, state.key(), keeps=False)
+        offer = self._offer(params, preds, lender) | ({} if grads is None else {"grads": grads})
+        readings = objective.readings(outcome.terms, offer, outcome.added, overflowed)
         if not readings:
             raise ValueError("There is nothing to evaluate. Pass loss= or metrics= to Model.")
-        scored = self.objective.scored(offer)
-        return Report.of(figures_of(readings), outcome.preds, outcome.states, scored)
+        return Report.of(figures_of(readings), preds, outcome.states, objective.scored(offer))
 
-    def _offer(self, params: Params, preds: Preds) -> Offer:
-        adapter, state, batch, training = self.adapter, self.state, self.batch, self.training
+    @property
+    def _is_called_for_losses(self) -> bool:
+        return not losses_call_module(self.objective, self.batch)
+
+    def _run(self, params: Params) -> tuple[OutputStates, Added]:
+        if self.batch.x is None:
+            raise ValueError(
+                "x is None, so there are no predictions for a loss or metric to read. Pass data, "
+                "let preprocess= make it, or write a loss that asks for `module` and calls that."
+            )
+        apply = self.adapter.apply(params, self.state.states, self.training, self.state.key())
+        out, added = call(self.adapter, apply, self.batch.x, self.batch.y)
+        _check_rows(self.batch, out.preds)
+        return out, added
+
+    def _offer(self, params: Params, preds: Preds, lender: Lender) -> dict[str, Any]:
+        state, batch, training = self.state, self.batch, self.training
 
         def apply(params: Params, *inputs: Any, training: bool = training, **named: Any) -> Preds:
+            adapter = by_method(self.adapter, named)
             f = adapter.apply(params, state.states, training, named.pop("rng", state.key()))
             if len(inputs) == 1 and not named:
                 return call(adapter, f, inputs[0], batch.y)[0].preds
             with collect():
                 return with_labels(f, adapter.input_signature(), batch.y)(*inputs, **named).preds
 
-        offer = {"y_true": batch.y, "y_pred": widen(preds), "x": batch.x}
-        offer |= {"sample_weight": batch.sample_weight, "params": params, "states": state.states}
-        offer |= {"training": training, "rng": named_key(state.key(), "loss"), "step": state.step}
+        weights = {"params": params, "states": state.states}
+        offer = offer_of(batch, training, state.key(), state.step) | {"y_pred": widen(preds)}
         if state.ema_params is not None:
-            offer["ema_params"] = state.ema_params
-        return offer | {"apply": apply}
+            weights["ema_params"] = state.ema_params
+        return offer | weights | {"apply": apply, "module": lender}
+
+
+def losses_call_module(objective: Objective, batch: Batch) -> bool:
+    """Whether calling the module is left to the losses, as it must be without any data."""
+    return objective.calls_module or (batch.x is None and not objective.reads_predictions)
+
+
+def offer_of(batch: Batch, training: bool, key: jax.Array, step: jax.Array) -> dict[str, Any]:
+    """The part of the offer that needs no weights."""
+    offer = {"y_true": batch.y, "y_pred": None, "x": batch.x, "sample_weight": batch.sample_weight}
+    offer |= {"training": training, "rng": named_key(key, "loss"), "step": step}
+    return offer | {"batch": as_given(batch)}
+
+
+def by_method(adapter: Adapter, named: dict[str, Any]) -> Adapter:
+    """The adapter for the `method=` among a call's keywords, which is taken out of them."""
+    if "method" not in named or "method" in input_names(adapter.input_signature())[0]:
+        return adapter
+    method = named.pop("method")
+    return with_calling(adapter, method=method_name(method), aside=True) if method else adapter
 
 
 def call(adapter: Adapter, f: Call, x: PyTree, y: PyTree = None) -> tuple[OutputStates, Added]:

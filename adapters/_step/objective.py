@@ -1,5 +1,6 @@
 """The losses and metrics of a model, applied to one batch."""
 
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -8,15 +9,16 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core import scopes
-from adapters._core.added import Added, collect, pass_on
+from adapters._core.added import Added, collect
 from adapters._core.errors import listing, warn
 from adapters._core.paths import by_path, unused_name
 from adapters._core.trees import is_array, shapes_of
 from adapters._scoring.label_kinds import Classes
 from adapters._scoring.measure import Measure
-from adapters._scoring.readings import SUM_OF_MEANS, Reading
+from adapters._scoring.readings import SUM_OF_MEANS, Reading, Summed
 from adapters._scoring.scorer import Offer, Scorer, rows_of
 from adapters._scoring.weighting import Weighted, weigh_unlabelled
+from adapters._step.loss_weights import LossWeights, WeightedLosses
 from adapters._step.pairing import Measures, check_weights, pick
 from adapters._step.report import SKIPPED, Scored
 from adapters.losses._resolve import as_loss
@@ -31,9 +33,16 @@ _RESERVED = ("loss", "learning_rate", SKIPPED)
 
 
 class Objective:
-    """Turns one batch's predictions into named loss terms and metric readings."""
+    """Turns one batch's predictions into named loss terms and metric readings.
+
+    Attributes:
+        calls_module: Whether the losses borrow the module, and none asks for its predictions.
+        reads_predictions: Whether any loss or metric does ask for them.
+    """
 
     def __init__(self, loss: Any, metrics: Any) -> None:
+        loss, weights = loss if isinstance(loss, WeightedLosses) else (loss, None)
+        self._weights = LossWeights(weights)
         self._losses = Measures("loss", loss, as_loss)
         self._metrics = Measures("metric", metrics, as_metric)
         losses = self._losses.entries
@@ -41,35 +50,63 @@ class Objective:
         self.loss_names = [entry.key or entry.scorer.name for entry in losses]
         self.wants_classes = any(isinstance(entry.scorer.label_kind, Classes) for entry in losses)
         self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
+        of_losses = [entry.scorer for entry in losses]
+        scorers = [*of_losses, *(entry.scorer for entry in self._metrics.entries)]
+        self.reads_labels = any(scorer.injector.requires("y_true") for scorer in scorers)
+        self.reads_predictions = any(map(_reads_predictions, scorers))
+        self.reads_gradients = any(scorer.reads_gradients for scorer in scorers)
+        borrows = any(scorer.borrows for scorer in of_losses or scorers)
+        self.calls_module = borrows and not any(map(_reads_predictions, of_losses))
 
     def losses(self, offer: Offer, added: Added) -> tuple[Terms, tuple[str, ...], Added]:
         """The terms of the loss, those that are weight decay, and `added` with the losses' own."""
         terms, decays, readers = Terms(), [], {}
-        with collect() as all_added:
-            pass_on(added)
-            for name, loss, share in _shares(self._losses, offer):
-                terms[name := unused_name(name, [*_RESERVED, *terms])] = _take(loss, share)
+        all_added = Added(dict(added.losses), dict(added.metrics))
+        for key, loss, share in _shares(self._losses, offer):
+            with collect() as own:
+                named = _take(loss, share)
+            _gather(all_added, own, loss.scorer.borrows)
+            for part, term in named.items():
+                terms[name := unused_name(part or key, [*_RESERVED, *terms])] = term
                 decays += [name] * loss.decays
                 readers[name] = loss.scorer
+        terms.update(self._weights.applied(terms))
         for name, value in all_added.losses.items():
             terms[unused_name(name, [*_RESERVED, *terms])] = _weigh_added(name, value, offer)
         _require_weights_used(terms, readers, offer)
         return terms, tuple(decays), all_added
 
-    def readings(self, terms: Terms, offer: Offer, added: Added) -> dict[str, Reading]:
-        """All that goes in the logs."""
+    def readings(
+        self, terms: Terms, offer: Offer, added: Added, overflowed: jax.Array | None = None
+    ) -> dict[str, Reading]:
+        """All that goes in the logs. Gradients that `overflowed` and were skipped do not."""
         found = {"loss": Reading(list(terms.values()), SUM_OF_MEANS, False)} if terms else {}
-        if len(terms) > 1 or added.losses or any(entry.key for entry in self._losses.entries):
+        keys = (key for key, _, _ in self._losses.pair(offer["y_true"], offer["y_pred"]))
+        named = terms.keys() - {unused_name(key, _RESERVED) for key in keys}
+        if len(terms) > 1 or named or added.losses or any(e.key for e in self._losses.entries):
             found |= {name: Reading([term], SUM_OF_MEANS, False) for name, term in terms.items()}
-        with collect() as by_metrics:
-            for name, metric, share in _shares(self._metrics, offer):
-                found[unused_name(name, [*_RESERVED, *found])] = _take(metric, share)
+        by_metrics = Added({}, {})
+        for name, metric, share in _shares(self._metrics, offer):
+            if metric.scorer.reads_gradients and "grads" not in offer:
+                continue
+            with collect() as own:
+                reading = _take(metric, share)
+            if metric.scorer.reads_gradients and overflowed is not None:
+                reading = _unless(overflowed, reading)
+            found[unused_name(name, [*_RESERVED, *found])] = reading
+            if not metric.scorer.borrows:  # What the module adds is logged from the loss's call.
+                _gather(by_metrics, own, False)
         if by_metrics.losses:
             warn(f"A metric called add_loss({listing(by_metrics.losses)}), which trains nothing.")
         for name, value in [*added.metrics.items(), *by_metrics.metrics.items()]:
             reading = Reading([_weigh_added(name, value, offer)], SUM_OF_MEANS)
             found[unused_name(name, [*_RESERVED, *found])] = reading
         return found
+
+    def rehearse(self, offer: Offer) -> None:
+        """Call each loss, for what that does to the offer."""
+        for _, loss, share in _shares(self._losses, offer):
+            loss.scorer.rehearse(loss.scorer.prepare(share)[0])
 
     def scored(self, offer: Offer) -> tuple[Scored, ...]:
         """Each loss and metric that reads one array of predictions."""
@@ -83,6 +120,26 @@ class Objective:
 
 def total(terms: Mapping[str, Weighted]) -> jax.Array:
     return jnp.asarray(sum(term.mean() for term in terms.values()))
+
+
+def _reads_predictions(scorer: Scorer) -> bool:
+    return scorer.injector.receives("y_pred")
+
+
+def _gather(total: Added, new: Added, borrowed: bool) -> None:
+    """What a module adds counts once, however many losses call it."""
+    for known, values in zip(total, new, strict=True):
+        for name, value in values.items():
+            if not (borrowed and name in known):
+                known[unused_name(name, known)] = value
+
+
+def _unless(void: jax.Array, reading: Reading) -> Reading:
+    """A reading that adds nothing to its sums if the condition holds."""
+    if not isinstance(reading.fold, Summed):
+        return reading
+    measured = jax.tree.map(lambda a: jnp.where(void, jnp.zeros_like(a), a), reading.measured)
+    return dataclasses.replace(reading, measured=measured)
 
 
 def _shares(measures: Measures, offer: Offer) -> Iterator[tuple[str, Measure[Any], Offer]]:
@@ -132,7 +189,7 @@ def _take(measure: Measure[T], offer: Offer) -> T:
         with scopes.part(measure.scorer.label):
             return measure.take(offer)
     except (TypeError, AttributeError) as error:
-        if not is_array(offer["y_pred"]):
+        if _reads_predictions(measure.scorer) and not is_array(offer["y_pred"]):
             error.add_note(
                 f"{measure.scorer.label} was given all the outputs at once: "
                 f"{listing(by_path(offer['y_pred']))}. To give it one, pass a dict by output key."

@@ -14,6 +14,7 @@ from adapters._core.keys import named_key
 from adapters._core.trees import Params, Preds, States, select, strong, widen
 from adapters._step import accumulate, ema, remainders, update
 from adapters._step import optax_contracts as contracts
+from adapters._step.first_weights import first_weights
 from adapters._step.forward import Forward, call
 from adapters._step.freeze import only
 from adapters._step.loss_scale import LossScale
@@ -68,13 +69,13 @@ class StandardSteps:
     def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
         recipe, forward = self.recipe, self._forward(state, batch, training=True)
         grads, outcome = update.gradients(recipe, forward)
-        report = forward.report(state.params, outcome)
+        states = recipe.freeze.hold_states(state.params, outcome.states, state.states)
+        unsound = ~update.is_sound(grads, states, state) if recipe.checks_gradients else None
+        whole = update.whole_gradient(self.adapter, recipe, state.params, grads)
+        report = forward.report(state.params, outcome, whole, unsound)
         loss = report.figures()["loss"].value
         finite = jnp.isfinite(loss)
-        states = recipe.freeze.hold_states(state.params, outcome.states, state.states)
-        applied = (
-            finite & update.is_sound(grads, states, state) if recipe.checks_gradients else finite
-        )
+        applied = finite if unsound is None else finite & ~unsound
 
         def learn(state: TrainState) -> TrainState:
             state = state.replace(states=states)
@@ -114,8 +115,8 @@ class StandardSteps:
         return out.preds, out.states
 
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
-        out, _ = call(self.adapter, self.adapter.init(named_key(rng, "init")), batch.x, batch.y)
-        return self.start(rng, out.params, out.states)
+        key = named_key(rng, "init")
+        return self.start(rng, *first_weights(self.adapter, self.recipe.objective, key, batch))
 
     def start(self, rng: jax.Array, params: Params, states: States) -> TrainState:
         params, states = jax.tree.map(strong, (params, states))
@@ -126,7 +127,7 @@ class StandardSteps:
         recipe = self.recipe
         recipe.freeze.check(state.params, state.states)
         if recipe.optimizers is None:
-            return state
+            return state.replace(opt_state=None, pending=None, loss_scale=None, remainders=None)
         trainable = recipe.freeze.trainable(state.params)
         warn_of_doubtful(trainable, self.adapter, state.params)
         opt_state = recipe.optimizers.init(state.params, trainable)

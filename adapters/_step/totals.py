@@ -26,6 +26,11 @@ class Tally:
         self.empty: PyTree = sums.zeros(_plain_sums(like)), folded
         self.layout = like.keys, shapes_of(self.empty)  # Equal if steps can share their totals.
 
+    def fits(self, keys: list[str], saved: list[np.ndarray]) -> bool:
+        """Whether these are the leaves of such totals."""
+        shapes = [leaf.shape for leaf in jax.tree.leaves(self.empty)]
+        return keys == self.keys and shapes == [leaf.shape for leaf in saved]
+
     def add(self, totals: PyTree, report: Report, keep: jax.Array | None = None) -> PyTree:
         """Add one step, unless `keep` is false."""
         pairs = zip(_folded(report), totals[1], strict=True)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.batch import as_batch
-from adapters._core.contract import with_calling
+from adapters._core.contract import Adapter, with_calling
 from adapters._core.errors import check_choice, check_count
-from adapters._core.registry import adapt
+from adapters._core.registry import adapt, adapt_with
 from adapters._core.trees import Params, Preds
 from adapters._step import ema as averaging
 from adapters._step import recording, update
@@ -73,7 +73,9 @@ class Trainer:
         check_choice("precision", precision, CHOICES)
         check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
         averaging.check(ema)
-        self.adapter: Any = adapt(adapter)
+        objective = Objective(loss, metrics)
+        lent = objective.calls_module and not isinstance(adapter, Adapter)
+        self.adapter: Any = adapt_with(adapter, for_losses=True) if lent else adapt(adapter)
         frozen = Freeze(freeze, self.adapter)
         if freeze is not None:
             self.adapter = with_calling(self.adapter, frozen=frozen.selects)
@@ -82,7 +84,7 @@ class Trainer:
         if remat is not False and remat is not None:
             self.adapter = Remat(self.adapter, remat)
         self._recipe = Recipe(
-            objective=Objective(loss, metrics),
+            objective=objective,
             optimizers=None if optimizer is None else Optimizers(optimizer),
             freeze=frozen,
             ema=ema,

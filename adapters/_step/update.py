@@ -68,6 +68,17 @@ def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outc
     return grads if state.loss_scale is None else jax.tree.map(lambda g: g / scale, grads), outcome
 
 
+def whole_gradient(
+    adapter: Adapter, recipe: Recipe, params: Params, grads: dict[str, Params]
+) -> Params:
+    """For a metric that asks, the gradient of the batch's loss as an optimizer would get it."""
+    if not recipe.objective.reads_gradients:
+        return None
+    whole = jax.tree.map(lambda *parts: sum(parts), *grads.values())
+    moving = recipe.freeze.trainable(params) - recipe.constants.stopped
+    return Ties.among(moving, adapter, params).summed(whole)
+
+
 def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
     """Whether a step leaves all finite, even an optimizer's sums of squared gradients."""
     return all_finite(jax.tree.map(jnp.square, widen(grads))) & stays_finite(states, old.states)

@@ -11,7 +11,7 @@ from adapters._core.contract import Adapter, Call, OutputStates, Wrapper, callin
 from adapters._core.errors import check_choice, listing, suggestion
 from adapters._core.names import SYNONYMS
 from adapters._core.registry import adapt_with
-from adapters._core.trees import PyTree
+from adapters._core.trees import Params, PyTree, States
 
 _ON_OFFER = ("training", "rng", "rngs", "initializing", "y_true", "params", "states")
 
@@ -60,26 +60,38 @@ class Checked(Wrapper):
 
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            out, calling = self.inner.init(rng)(*args, **kwargs), calling_of(self)
-            if not self._unmet():
-                return out
-            # Some layers run only in training, and an init may pay no heed to `inference`.
-            with collect():
-                self.inner.apply(out.params, out.states, True, rng)(*args, **kwargs)
-            for own in calling.inject.keys() - calling.met.names:
-                raise ValueError(
-                    f"inject names {own!r}, which is neither an argument of the module nor a flag "
-                    "(True or False) of its layers or their config objects. Check its spelling."
-                )
-            for pattern in self._unmet():
-                layers = sorted(calling.met.layers - {""})
-                raise ValueError(
-                    f"inference pattern {pattern!r} matches no layer.{suggestion(pattern, layers)} "
-                    f"The layers are: {listing(layers)}."
-                )
+            out = self.inner.init(rng)(*args, **kwargs)
+            if self._unmet():
+                # Some layers run only in training, and an init may pay no heed to `inference`.
+                with collect():
+                    self.inner.apply(out.params, out.states, True, rng)(*args, **kwargs)
+                self._check()
             return out
 
         return call
+
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+            out = self.inner.apply(params, states, training, rng)(*args, **kwargs)
+            if training and calling_of(self).borrower:  # Then it may never have had an init.
+                self._check()
+            return out
+
+        return call
+
+    def _check(self) -> None:
+        calling = calling_of(self)
+        for own in calling.inject.keys() - calling.met.names:
+            raise ValueError(
+                f"inject names {own!r}, which is neither an argument of the module nor a flag "
+                "(True or False) of its layers or their config objects. Check its spelling."
+            )
+        for pattern in self._unmet():
+            layers = sorted(calling.met.layers - {""})
+            raise ValueError(
+                f"inference pattern {pattern!r} matches no layer.{suggestion(pattern, layers)} "
+                f"The layers are: {listing(layers)}."
+            )
 
     def _unmet(self) -> list[str]:
         calling = calling_of(self)

@@ -6,7 +6,7 @@ import functools
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 
@@ -24,6 +24,9 @@ T = TypeVar("T")
 
 class Backend(Adapter):
     """An adapter that follows a `Calling`, and is handed each call as a `Request`."""
+
+    _holds_weights = True
+    """Whether a call builds an object with the weights in it, which a loss can be lent."""
 
     def __init__(self, label: str) -> None:
         self._label, self._calling = label, Calling()
@@ -66,6 +69,9 @@ class Backend(Adapter):
     def _get_calling(self) -> Calling:
         return self._calling
 
+    def _lends_itself(self) -> bool:
+        return self._holds_weights
+
     def _with_calling(self, **changes: Any) -> Self:
         other = copy.copy(self)
         other._calling = dataclasses.replace(self._calling, **changes)
@@ -76,20 +82,26 @@ class Backend(Adapter):
 
     def _method_of(self, module: Any) -> Callable[..., Any]:
         """The forward pass of a module, or of a copy of it."""
-        name = self._calling.method
+        name, borrower = self._calling.method, self._calling.borrower
+        if borrower is not None:
+            return _lending(module, borrower)
         if callable(method := module if name is None else getattr(module, name, None)):
             return method
         own = [cls for cls in type(module).__mro__ if not from_framework(cls)]
         methods = [n for cls in own for n, m in vars(cls).items() if callable(m) and n[0] != "_"]
-        if name is None:
+        if name is not None:
+            raise ValueError(
+                f"{self._label} has no method {name!r}.{suggestion(name, methods)} "
+                f"Its methods are: {listing(methods)}."
+            )
+
+        def refuse(*args: PyTree, **kwargs: PyTree) -> NoReturn:
             raise TypeError(
                 f"{self._label} cannot be called. Give it a __call__(self, x) method, or choose "
                 f"one with Model(..., method=...). Its methods are: {listing(methods)}."
             )
-        raise ValueError(
-            f"{self._label} has no method {name!r}.{suggestion(name, methods)} "
-            f"Its methods are: {listing(methods)}."
-        )
+
+        return refuse if self._calling.for_losses else refuse()
 
     def _bound_method(self, module: Any) -> Callable[..., Any]:
         """Like `_method_of`, for frameworks whose objects carry their constructor's signature."""
@@ -122,3 +134,13 @@ class Backend(Adapter):
 
     def _over_axes(self, run: Callable[[Request], T], request: Request) -> T:
         return _axes.on_one_replica(self._axis_names, lambda: run(request))
+
+
+def _lending(module: Any, borrower: Callable[[dict[str, Any]], T]) -> Callable[..., T]:
+    """A forward pass that hands on the module, with what NNX or Equinox would inject into it."""
+
+    def lend(*, rngs: Any = None, states: Any = None) -> T:
+        own = {"module": module, "rngs": rngs, "states": states}
+        return borrower({name: value for name, value in own.items() if value is not None})
+
+    return lend

@@ -66,5 +66,6 @@ def arguments_of(function: Any) -> Mapping[str, Any]:
 def tell_layers(layers: list[tuple[str, Any]], modes: Modes) -> None:
     """Give the mode to the calls of inner layers, which nobody else holds, as an argument."""
     for path, layer in layers:
-        if path and callable(layer) and (around := told(modes, path, type(layer).__call__)):
+        is_inner = path or modes.calling.borrower  # A loss is a caller like any other.
+        if is_inner and callable(layer) and (around := told(modes, path, type(layer).__call__)):
             intercept(layer, around)

@@ -47,6 +47,9 @@ class Builds(Generic[T]):
     def __init__(self) -> None:
         self._made: dict[Hashable, T] = {}
 
+    def __len__(self) -> int:
+        return len(self._made)
+
     def get(self, inputs: PyTree, build: Callable[[], T]) -> T:
         """The form for these inputs. What `build` gives is kept, so it must hold no tracer."""
         leaves, structure = jax.tree.flatten(inputs)

@@ -81,7 +81,8 @@ class EquinoxAdapter(Backend):
         return jax.tree.map(lambda leaf: leaf, self._weights)
 
     def input_signature(self) -> inspect.Signature:
-        if self._indices and not (self._injector.asks("states") or self._calling.method):
+        called = not (self._calling.method or self._calling.for_losses)
+        if self._indices and called and not self._injector.asks("states"):
             raise TypeError(
                 f"{self._label} has stateful layers, but no argument called 'state'. "
                 "Write __call__(self, x, state) and return (output, state)."
@@ -93,7 +94,9 @@ class EquinoxAdapter(Backend):
 
     def _method_of(self, module: Any) -> Callable[..., Any]:
         is_bound = self._bound_name is not None and self._calling.method == self._bound_name
-        return module if is_bound else super()._method_of(_owner(module))
+        if is_bound and self._calling.borrower is None:
+            return module
+        return super()._method_of(_owner(module))
 
     def _origins(self, params: Params) -> dict[str, Origin]:
         return self._held
@@ -112,7 +115,12 @@ class EquinoxAdapter(Backend):
 
     def _over_axes(self, run: Callable[[Request], T], request: Request) -> T:
         """Row by row, a named axis can only mean the rows."""
-        return super()._over_axes(run, request) if self._batched else run(request)
+        return super()._over_axes(run, request) if self._is_whole else run(request)
+
+    @property
+    def _is_whole(self) -> bool:
+        """A loss that borrows the module brings its own `vmap`."""
+        return self._batched or self._calling.borrower is not None
 
     def _starting_state(self, module: eqx.Module, state: Any) -> dict[str, Any]:
         try:
@@ -171,7 +179,7 @@ class EquinoxAdapter(Backend):
             out, changed = self._call(module, states, own)
             return OrderedDict(recorder.outputs()) if record else out, changed
 
-        if self._batched:
+        if self._is_whole:
             return call(as_key(request.rng), request.args, request.kwargs)
         axis = bind_axis_names([layer for _, layer in layers], self._axis_names)
         return per_row(self._label, call, axis, as_key(request.rng), (request.args, request.kwargs))

@@ -27,6 +27,7 @@ class _Plain(Backend):
     """A function, which has no layers."""
 
     _f: Callable[..., Any]
+    _holds_weights = False
 
     def input_signature(self) -> inspect.Signature:
         name = self._calling.method

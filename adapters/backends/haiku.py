@@ -32,6 +32,8 @@ class HaikuAdapter(Backend):
             forms with state or `hk.without_apply_rng` made of one.
     """
 
+    _holds_weights = False
+
     def __init__(self, f: Any) -> None:
         transformed = isinstance(f, (hk.Transformed, hk.TransformedWithState, *MULTI))
         if not transformed and (not callable(f) or isinstance(f, type)):

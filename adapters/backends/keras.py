@@ -83,6 +83,9 @@ class KerasAdapter(Backend):
         method = self._method_of(self._model)
         return method.call if isinstance(method, keras.Layer) else method
 
+    def _lends_itself(self) -> bool:
+        return self._built or bool(self._builds)
+
     def _origins(self, params: Params) -> dict[str, Origin]:
         return self._held
 
@@ -151,7 +154,7 @@ class KerasAdapter(Backend):
 
     def _template(self, request: Request) -> keras.Layer:
         """The model, built for these inputs. Weights that the build adds have no value yet."""
-        if self._built or self._calling.aside:
+        if self._built or self._calling.aside or self._calling.borrower:
             return self._model if self._built else self._builds.fill(lambda latest: latest)
         inputs = request.args, request.kwargs
         return self._builds.get(inputs, lambda: self._build(*inputs))

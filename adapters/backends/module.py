@@ -20,6 +20,8 @@ from adapters.nn._run import Run
 class ModuleAdapter(Backend):
     """`params` and `states` are dicts within dicts, by submodule and parameter name."""
 
+    _holds_weights = False
+
     def __init__(self, module: Module) -> None:
         super().__init__(label_of(module))
         self._module = module

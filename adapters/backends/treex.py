@@ -65,6 +65,9 @@ class TreexAdapter(Backend):
     def _forward(self) -> Callable[..., Any]:
         return self._bound_method(self._module)
 
+    def _lends_itself(self) -> bool:
+        return self._built or bool(self._builds)
+
     def _origins(self, params: Params) -> dict[str, Origin]:
         """A module that is not initialized has no arrays yet, so its layers stand for them."""
         found = origins_in(self._layers.items(), by_path(params))
@@ -154,7 +157,7 @@ class TreexAdapter(Backend):
             jax.eval_shape(lambda: made.append(_emptied(self._initialized(key, args, kwargs))))
             return made[0]
 
-        if self._built or self._calling.aside:
+        if self._built or self._calling.aside or self._calling.borrower:
             return self._module if self._built else self._builds.fill(lambda latest: latest)
         return self._builds.get((args, kwargs), build)
 

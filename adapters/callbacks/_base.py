@@ -18,13 +18,16 @@ class Callback:
     Attributes:
         model: The `Model` that is running. Set `self.model.stop_training = True` to end `fit`.
         params: The call's `epochs`, `steps` (None if unknown) and `verbose`. `fit` adds
-            `do_validation`, and `resumed=True` when it carries on from a checkpoint.
+            `do_validation`, and `resumed=True` when it carries on from a checkpoint. It also adds
+            those of `max_steps` (then `epochs` is None), `log_every` and `validate_every` in use.
     """
 
     model: Any = None
     params: dict[str, Any]
     _idle: tuple[Callable[..., None], ...] = ()
     """Per-batch hooks of the class that have nothing to do, given this instance's arguments."""
+    _period = 0
+    """Every so many batches, their figures go to `_on_period`, whatever `log_every` is."""
 
     def set_model(self, model: Any) -> None:
         """Receive the model, before any hook.
@@ -53,6 +56,13 @@ class Callback:
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         """Run after an epoch and its validation. Keys that you add to `logs` reach the history."""
+
+    def on_log(self, step: int, logs: Logs | None = None) -> None:
+        """Run at each log by step, with `model.step` and the figures since the last log.
+
+        Under `log_every` or `validate_every`, each validation comes here too: with the log if it
+        falls on one, or else alone. Keys that you add to `logs` reach `history.steps`.
+        """
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         """Run before a training batch; by default, call `on_batch_begin`."""
@@ -106,11 +116,23 @@ class Callback:
             state: What `get_state` gave.
         """
 
+    def _on_period(self, step: int, logs: Logs) -> None: ...
+
     def _close(self) -> None:
         """Release files. Unlike `on_train_end`, this is also called after an exception."""
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+def is_validation(logs: Logs) -> bool:
+    """Whether these logs hold the figures of a validation."""
+    return any(key.startswith("val_") for key in map(str, logs))
+
+
+def is_validation_alone(logs: Logs) -> bool:
+    """The training figures come first, where there are any."""
+    return str(next(iter(logs), "")).startswith("val_")
 
 
 def scalars(logs: Logs | None) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""A row of figures for each epoch, in a CSV file."""
+"""A row of figures for each epoch or each log, in a CSV file."""
 
 import csv
 import io
@@ -21,6 +21,7 @@ class CSVLogger(Callback):
 
     The columns are `epoch`, counted from 0, and the log keys in alphabetical order. A figure
     that an epoch lacks is `NA`. A resumed `fit` carries the file on, with each epoch once.
+    Under `log_every` or `validate_every` there is a row for each log, and `step` for `epoch`.
 
     Args:
         filename: The file. Missing folders are made.
@@ -38,11 +39,12 @@ class CSVLogger(Callback):
             )
         self.filename, self.separator, self.append = os.fspath(filename), separator, append
         self._file: IO[str] | None = None
-        self._rows = 0
+        self._rows, self._index = 0, "epoch"
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._close()
         self._rewinding = bool(self.params.get("resumed"))
+        self._index = "step" if "log_every" in self.params else "epoch"
         if not is_first_process():
             return
         self._path = os.path.abspath(os.path.expanduser(self.filename))
@@ -62,13 +64,11 @@ class CSVLogger(Callback):
             self._drop_rows_to_be_repeated(epoch)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        if self._file is None:
-            return
-        logs = logs or {}
-        if tuple(logs) != self._keys:
-            self._arrange(tuple(logs))
-        self._write([[epoch, *(_cell(logs.get(key)) for key in self._key_of_column)]])
-        self._rows += 1
+        if self._index == "epoch":
+            self._add_row(epoch, logs or {})
+
+    def on_log(self, step: int, logs: Logs | None = None) -> None:
+        self._add_row(step, logs or {})
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._close()
@@ -84,10 +84,23 @@ class CSVLogger(Callback):
         if file is not None:
             file.close()
 
+    def _add_row(self, index: int, logs: Logs) -> None:
+        if self._file is None:
+            return
+        if tuple(logs) != self._keys:
+            self._arrange(tuple(logs))
+        self._write([[index, *(_cell(logs.get(key)) for key in self._key_of_column)]])
+        self._rows += 1
+
     def _drop_rows_to_be_repeated(self, epoch: int) -> None:
         """Remove what the interrupted run wrote after its checkpoint."""
         header, rows, _ = self._read()
-        if self.append:  # Other runs' rows may stand before and after this one's.
+        if self._index == "step":
+            stop, step = self._rows, self.model.step
+            while stop < len(rows) and rows[stop][0].isdecimal() and int(rows[stop][0]) >= step:
+                stop, step = stop + 1, int(rows[stop][0])
+            kept = rows[: self._rows] + rows[stop:]
+        elif self.append:  # Other runs' rows may stand before and after this one's.
             start = stop = self._rows
             while stop < len(rows) and rows[stop][0] == str(epoch + stop - start):
                 stop += 1
@@ -100,11 +113,11 @@ class CSVLogger(Callback):
 
     def _arrange(self, keys: tuple[str, ...]) -> None:
         """Give each key its column, widening the file for keys that are new."""
-        key_of: dict[str, Any] = {"epoch": None}
+        key_of: dict[str, Any] = {self._index: None}
         for key in sorted(keys, key=str):
             key_of[unused_name(_text(str(key)), key_of)] = key
         if not key_of.keys() <= set(self._header):
-            header = ["epoch", *sorted((key_of.keys() | set(self._header)) - {"epoch"})]
+            header = [self._index, *sorted((key_of.keys() | set(self._header)) - {self._index})]
             if self._header and os.path.isfile(self._path):
                 old, rows, _ = self._read()
                 named = [dict(zip(old, row, strict=False)) for row in rows]
@@ -131,11 +144,12 @@ class CSVLogger(Callback):
         whole = not text or text.endswith("\n")
         if not whole and self._rewinding and not self.append:
             lines = lines[:-1]  # Cut off by the interruption.
-        if lines and lines[0][0] != "epoch":
+        if lines and lines[0][0] != self._index:
             raise ValueError(
-                f"CSVLogger cannot add to {self.filename!r}: its first column should be 'epoch', "
-                f"but with separator {self.separator!r} its columns are {listing(lines[0], 5)}. "
-                "Pass the separator that it was written with, or another filename."
+                f"CSVLogger cannot add to {self.filename!r}: its first column should be "
+                f"{self._index!r}, but with separator {self.separator!r} its columns are "
+                f"{listing(lines[0], 5)}. Pass the separator that it was written with, or another "
+                "filename."
             )
         return lines[0] if lines else [], lines[1:], whole
 

@@ -16,6 +16,8 @@ _WEIGHTS = ("params", "states", "ema_params")
 class EarlyStopping(Monitoring):
     """End `fit` when a figure has stopped improving.
 
+    In a run by steps, each validation counts as an epoch in all that follows.
+
     Args:
         monitor: The key of the logs to follow. Epochs without validation do not count for a
             `val_` key.
@@ -60,7 +62,7 @@ class EarlyStopping(Monitoring):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._reset()
 
-    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+    def _take_turn(self, epoch: int, logs: Logs, when: str) -> None:
         value = self._read(logs)
         if value is None or epoch < self.start_from_epoch:
             return
@@ -78,7 +80,10 @@ class EarlyStopping(Monitoring):
     def on_train_end(self, logs: Logs | None = None) -> None:
         super().on_train_end(logs)
         if self.verbose and self.stopped_epoch:
-            say(f"Stopped after epoch {self.stopped_epoch + 1}: {self.monitor} no longer improves.")
+            say(
+                f"Stopped after {self._named(self.stopped_epoch)}: "
+                f"{self.monitor} no longer improves."
+            )
         if not self._leaves:
             return
         for name in _WEIGHTS:
@@ -87,7 +92,7 @@ class EarlyStopping(Monitoring):
                 setattr(self.model, name, jax.tree.unflatten(structure, leaves))
         if self.verbose:
             best = f"{self.monitor} was {self.best:.5g}"
-            say(f"Restored the weights of epoch {self.best_epoch + 1}, where {best}.")
+            say(f"Restored the weights of {self._named(self.best_epoch)}, where {best}.")
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"weights": self._leaves}
@@ -101,6 +106,10 @@ class EarlyStopping(Monitoring):
             self.model.stop_training = True
         if not self.model.stop_training:
             self.stopped_epoch = 0
+
+    def _named(self, turn: int) -> str:
+        by_steps = "validation" if self.params.get("do_validation") else "log"
+        return f"{by_steps if self._by_steps else 'epoch'} {turn + 1}"
 
     def _reset(self) -> None:
         self.best = None

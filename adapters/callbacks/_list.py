@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from adapters.callbacks._base import HOOKS, Callback
+from adapters.callbacks._base import HOOKS, Callback, Logs
 from adapters.callbacks._history import History
 
 _ALIASES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
@@ -35,6 +35,15 @@ class CallbackList:
         hooks += [_ALIASES[hook] for hook in hooks if hook in _ALIASES]
         return any(_overrides(callback, hook) for callback in self.callbacks for hook in hooks)
 
+    def periods(self) -> set[int]:
+        """The numbers of batches whose figures some callback wants, apart from the logs."""
+        return {callback._period for callback in self._ours()}  # noqa: SLF001
+
+    def call_period(self, batches: int, step: int, logs: Logs) -> None:
+        for callback in self._ours():
+            if callback._period == batches:  # noqa: SLF001
+                callback._on_period(step, logs)  # noqa: SLF001
+
     def get_state(self, *, live: bool = False) -> dict[str, Any]:
         """The states of the callbacks, in a list for each class name.
 
@@ -52,9 +61,11 @@ class CallbackList:
     def close(self) -> None:
         """Let every callback release what it holds, even if one of them fails to."""
         with contextlib.ExitStack() as stack:
-            for callback in self.callbacks:
-                if isinstance(callback, Callback):
-                    stack.callback(callback._close)  # noqa: SLF001
+            for callback in self._ours():
+                stack.callback(callback._close)  # noqa: SLF001
+
+    def _ours(self) -> list[Callback]:
+        return [callback for callback in self.callbacks if isinstance(callback, Callback)]
 
     def _by_class(self) -> dict[str, list[Any]]:
         groups: dict[str, list[Any]] = {}

@@ -17,16 +17,16 @@ class ModelCheckpoint(Monitoring):
     in the data, the history and the callbacks' state.
 
     Args:
-        filepath: Where to save. It may hold fields for the epoch's number (from 1) and any log
-            key: `"{epoch:03d}-{val_loss:.2f}.safetensors"`; also `batch` if `save_freq` is a
-            number. Missing folders are made.
+        filepath: Where to save. It may hold fields for the epoch's number (from 1), the `step`
+            and any log key: `"{epoch:03d}-{val_loss:.2f}.safetensors"`; also `batch` if
+            `save_freq` is a number. Missing folders are made.
         monitor: The key of the logs that `save_best_only` follows.
         verbose: 1 to announce each save.
         save_best_only: Whether to save only when `monitor` is at its best so far. The best value
             carries over to a later `fit` with the same callback.
         save_weights_only: Whether to leave out the optimizer's state.
         mode: "min", "max", or "auto" to ask the loss or metric which way is better.
-        save_freq: "epoch", or a number of batches.
+        save_freq: "epoch", which in a run by steps means each validation, or a number of batches.
         initial_value_threshold: A value that the first save under `save_best_only` must beat.
     """
 
@@ -59,7 +59,8 @@ class ModelCheckpoint(Monitoring):
             if save_best_only and monitor.startswith("val_"):
                 raise ValueError(
                     f"save_freq={save_freq} saves between batches, where {monitor!r} is not "
-                    'known. Pass save_freq="epoch", or monitor a training figure such as "loss".'
+                    "known. Leave save_freq out, and pass fit(..., validate_every=...) to "
+                    'validate by batches. Or monitor a training figure such as "loss".'
                 )
         if initial_value_threshold is not None:
             self.best = check_figure("initial_value_threshold", initial_value_threshold)
@@ -76,9 +77,9 @@ class ModelCheckpoint(Monitoring):
             self._batches = 0
             self._save(logs or {}, epoch=self._epoch + 1, batch=batch + 1)
 
-    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+    def _take_turn(self, turn: int, logs: Logs, when: str) -> None:
         if self.save_freq == "epoch":
-            self._save(logs or {}, epoch=epoch + 1)
+            self._save(logs, epoch=(self._epoch if self._by_steps else turn) + 1)
 
     def _save(self, logs: Logs, **position: int) -> None:
         best, reason = self.best, ""
@@ -87,7 +88,8 @@ class ModelCheckpoint(Monitoring):
             if best is None or not self._improves(best, self.best):
                 return
             reason = f": {self.monitor} is at its best, {best:.5g}"
-        path = self._path(logs | position)
+        step = {"step": self.model.step} if "{step" in self.filepath else {}
+        path = self._path(step | logs | position)
         if not self.model._params_are_finite():  # noqa: SLF001
             return warn(f"The weights are not finite, so they were not saved to {path!r}.")
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)

@@ -2,18 +2,30 @@
 
 import functools
 import math
+import re
 from typing import Any
 
 import numpy as np
 
 from adapters._core.errors import check_choice, check_number, listing, suggestion, warn
-from adapters.callbacks._base import Callback, Logs, scalar
+from adapters.callbacks._base import (
+    Callback,
+    Logs,
+    is_validation,
+    is_validation_alone,
+    scalar,
+    scalars,
+)
 
 check_figure = functools.partial(check_number, low=-math.inf, finite=False)
 
 
 class Monitoring(Callback):
-    """A callback that reads one key of the logs and knows its best value so far."""
+    """A callback that reads one key of the logs and knows its best value so far.
+
+    It takes its turn after each epoch. In a run by steps it takes it at each validation, or at
+    each log if there are none.
+    """
 
     _saved: tuple[str, ...] = ("best",)
     """The attributes that a checkpoint keeps. These names are the saved format."""
@@ -26,11 +38,29 @@ class Monitoring(Callback):
         self.min_delta = abs(check_figure("min_delta", min_delta))
         self.best: float | None = None
         self._higher: bool | None = None
-        self._seen = self._waited = self._warned = False
+        self._seen = self._waited = self._warned = self._by_steps = False
+        self._turns = 0
+        self._trained: Logs = {}
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
         self._higher, self._seen, self._waited, self._warned = None, False, False, False
+        by_logs = {"max_steps", "log_every"} <= params.keys() and not params.get("do_validation")
+        self._by_steps, self._turns, self._trained = "validate_every" in params or by_logs, 0, {}
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if not self._by_steps:
+            self._take_turn(epoch, logs or {}, f"epoch {epoch + 1}")
+
+    def on_log(self, step: int, logs: Logs | None = None) -> None:
+        if not (self._by_steps and logs):
+            return
+        if not is_validation_alone(logs):
+            self._trained = scalars(logs)
+        is_known = self._trained or self.monitor.startswith("val_") or self.monitor in logs
+        if is_known and (is_validation(logs) or not self.params.get("do_validation")):
+            self._turns += 1
+            self._take_turn(self._turns - 1, self._trained | logs, f"step {step}")
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self._waited and not self._seen:
@@ -38,13 +68,19 @@ class Monitoring(Callback):
 
     def get_state(self) -> dict[str, Any]:
         state = {"monitor": self.monitor, "mode": self.mode, "seen": self._seen}
+        state |= {"turns": self._turns, "trained": self._trained} if self._by_steps else {}
         return state | {name: getattr(self, name) for name in self._saved}
 
     def set_state(self, state: dict[str, Any]) -> None:
         if self._is_own(state):
             self._seen = state["seen"]
+            self._turns, self._trained = state.get("turns", 0), state.get("trained", {})
             for name in self._saved:
                 setattr(self, name, state[name])
+
+    def _take_turn(self, turn: int, logs: Logs, when: str) -> None:
+        """Act on the logs of an epoch or a validation. `when` says which, for a message."""
+        raise NotImplementedError
 
     def _is_own(self, state: dict[str, Any]) -> bool:
         """Whether a state followed the same figure; the best of another one would mislead."""
@@ -96,13 +132,14 @@ class Monitoring(Callback):
     def _may_come_later(self, logs: Logs) -> bool:
         """Whether the key may only be waiting for an epoch with validation."""
         validates = self.params.get("do_validation", False)
-        return validates and self.monitor.startswith("val_") and "val_loss" not in logs
+        validated = any(re.fullmatch("val_(.+_)?loss", str(key)) for key in logs)
+        return validates and self.monitor.startswith("val_") and not validated
 
     def _missing(self, keys: list[str]) -> ValueError:
         plain = self.monitor.removeprefix("val_")
         fix = (
             f" Pass validation_data or validation_split to fit, or use monitor={plain!r}."
-            if plain in keys and "val_loss" not in keys
+            if plain in keys and not is_validation(dict.fromkeys(keys))
             else suggestion(self.monitor, keys)
         )
         return ValueError(

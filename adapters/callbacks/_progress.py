@@ -1,6 +1,7 @@
-"""The progress bar, and the line that each epoch leaves behind."""
+"""The progress bar, and the line that each epoch or log leaves behind."""
 
 import math
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -15,7 +16,7 @@ _QUIET_PREDICT_SECONDS = 1.0
 # A first epoch that is shorter may be mostly compilation, and says little about the rest.
 _TELLING_FIRST_EPOCH_SECONDS = 30.0
 _BAR_CELLS = 12
-_TITLES = {"train": "Train", "test": "Evaluate", "predict": "Predict"}
+_TITLES = {"train": "Train", "test": "Evaluate", "predict": "Predict", "validate": "Validate"}
 
 
 class Progress:
@@ -23,7 +24,7 @@ class Progress:
 
     def __init__(self, verbose: Any, kind: str, epochs: int | None = None) -> None:
         check_choice("verbose", verbose, ("auto", 0, 1, 2))
-        self._kind, self._epochs = kind, epochs
+        self._verbose, self._kind, self._epochs = verbose, kind, epochs
         self._speaks = verbose != 0
         self._shy = verbose == "auto" and kind == "predict"
         # None until it matters: asking the terminal would show in a prediction of one row.
@@ -33,6 +34,7 @@ class Progress:
         self._finished = 0
         self._ended: float | None = None
         self._epoch_seconds: float | None = None
+        self._logged: Logs | None = None  # Once there are logs by step, the bar shows the latest.
 
     def start(self, epoch: int | None, steps: int | None, done: int = 0) -> None:
         """Begin a pass of `steps` batches, of which a resumed run has already `done` some."""
@@ -63,7 +65,7 @@ class Progress:
             if self._steps:
                 later = self._epochs_left() * (self._epoch_seconds or self._steps * step_seconds)
                 pace.append(f"{_duration(max(self._steps - done, 0) * step_seconds + later)} left")
-        self._draw(done, pace + _figures(logs))
+        self._draw(done, pace + _figures(self._logged or logs))
 
     def finish(self, done: int, logs: Logs | None) -> None:
         """End the pass, with a line that stays."""
@@ -84,8 +86,16 @@ class Progress:
         parts += _figures(logs)
         if (left := self._epochs_left() * (self._epoch_seconds or 0)) >= 1:
             parts.append(f"({_duration(left)} left)")
-        for line in console.fold(parts) if self._is_live() else ["  ".join(parts)]:
-            console.say(line)
+        self._say(parts)
+
+    def log(self, step: int, logs: Logs) -> None:
+        """Leave a line for a log by step."""
+        if self._speaks:
+            self._logged = (self._logged or {}) | logs
+            self._say([*self._before_log(step), *_figures(logs)])
+
+    def for_validation(self) -> "Progress":
+        return _ValidationProgress(self._verbose, "validate")
 
     def note(self, text: str) -> None:
         """Print a line between the epochs' lines."""
@@ -97,6 +107,13 @@ class Progress:
         self._next_draw = math.inf
         if self._drew:
             console.erase()
+
+    def _before_log(self, step: int) -> list[str]:
+        return [f"Step {step}"]
+
+    def _say(self, parts: list[str]) -> None:
+        for line in console.fold(parts) if self._is_live() else ["  ".join(parts)]:
+            console.say(line)
 
     def _is_live(self) -> bool:
         if self._live is None:
@@ -130,6 +147,45 @@ class Progress:
                 line = longer
         console.draw(line)
         self._drew = True
+
+
+class StepProgress(Progress):
+    """One bar for all the updates up to `max_steps`. Without logs, each epoch leaves a line."""
+
+    def __init__(
+        self, verbose: Any, max_steps: int, step: Callable[[], int], has_logs: bool
+    ) -> None:
+        super().__init__(verbose, "train")
+        self._max_steps, self._step, self._has_logs = max_steps, step, has_logs
+        self._last_line: tuple[float, int] | None = None
+
+    def start(self, epoch: int | None, steps: int | None, done: int = 0) -> None:
+        if self._last_line is None:
+            super().start(None, self._max_steps, self._step())
+            self._last_line = self._started, self._skipped
+
+    def update(self, done: int, logs: Logs | None) -> None:
+        super().update(self._step(), logs)
+
+    def finish(self, done: int, logs: Logs | None) -> None:
+        if self._speaks and not self._has_logs:
+            self._say([*self._before_log(self._step()), *_figures(logs)])
+
+    def _before_log(self, step: int) -> list[str]:
+        now, (since, before) = perf_counter(), self._last_line or (self._started, step)
+        self._last_line = now, step
+        title = "Step " + f"{step}/{self._max_steps}".ljust(2 * len(str(self._max_steps)) + 1)
+        pace = [_rate((now - since) / (step - before))] if step > before else []
+        return [title, _duration(now - self._started), *pace]
+
+
+class _ValidationProgress(Progress):
+    """A bar that leaves no line, since the figures join those of training."""
+
+    def finish(self, done: int, logs: Logs | None) -> None:
+        self._finished, self._drew, drew = self._finished + 1, False, self._drew
+        if drew:
+            console.erase()
 
 
 def _figures(logs: Logs | None) -> list[str]:

@@ -12,7 +12,8 @@ class ReduceLROnPlateau(Monitoring):
     """Lower the learning rate when a figure has stopped improving.
 
     The optimizer must expose a constant rate: `optax.inject_hyperparams(optax.adam)(1e-3)`.
-    With several optimizers, each one's rate is lowered.
+    With several optimizers, each one's rate is lowered. In a run by steps, each validation counts
+    as an epoch.
 
     Args:
         monitor: The key of the logs to follow. Epochs without validation do not count for a
@@ -59,7 +60,7 @@ class ReduceLROnPlateau(Monitoring):
             )
         self.model.learning_rate = rate  # A schedule is refused now, not at the first plateau.
 
-    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+    def _take_turn(self, turn: int, logs: Logs, when: str) -> None:
         value = self._read(logs)
         if value is None:
             return
@@ -70,9 +71,9 @@ class ReduceLROnPlateau(Monitoring):
         elif not self.cooldown_counter:
             self.wait += 1
             if self.wait >= self.patience:
-                self._reduce(epoch)
+                self._reduce(when)
 
-    def _reduce(self, epoch: int) -> None:
+    def _reduce(self, when: str) -> None:
         old = self.model.learning_rate
         new: dict[str, float] | float
         if isinstance(old, dict):
@@ -86,7 +87,7 @@ class ReduceLROnPlateau(Monitoring):
         self.model.learning_rate = new
         self.cooldown_counter, self.wait = self.cooldown, 0
         if self.verbose:
-            say(f"Lowered the learning rate to {shown} after epoch {epoch + 1}.")
+            say(f"Lowered the learning rate to {shown} after {when}.")
 
     def _lowered(self, rate: float) -> float:
         # The optimizer holds the rate in 32 bits, which may round min_lr up.

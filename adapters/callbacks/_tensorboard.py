@@ -20,14 +20,15 @@ class TensorBoard(Callback):
     """Write the figures as TensorBoard events. Needs the `tensorboard` extra, not TensorFlow.
 
     The runs `train` and `validation` under `log_dir` get `epoch_<key>` for each figure that is
-    one number, against the epoch's index.
+    one number, against the epoch's index. Each log by step goes to the run `batches`, as
+    `batch_<key>` against `model.step`.
 
     Args:
         log_dir: The folder to point TensorBoard at.
         histogram_freq: Every this many epochs, write a histogram of each parameter; 0 for never.
         write_steps_per_second: Whether to write each epoch's pace, validation included.
-        update_freq: "epoch"; or "batch" or a number of batches, to also write the running
-            figures that often, as `batch_<key>` in the run `batches`, against `model.step`.
+        update_freq: "epoch"; or "batch" or a number of batches, to write the figures of every so
+            many to the run `batches`, whatever `log_every` is.
     """
 
     def __init__(
@@ -42,18 +43,14 @@ class TensorBoard(Callback):
         self.log_dir = os.fspath(log_dir)
         self.histogram_freq = check_count("histogram_freq", histogram_freq, 0)
         self.write_steps_per_second, self.update_freq = write_steps_per_second, update_freq
-        if update_freq == "epoch":
-            self._every, self._idle = 0, (TensorBoard.on_train_batch_end,)
-        elif update_freq == "batch":
-            self._every = 1
-        else:
-            self._every = check_count('update_freq, unless it is "epoch" or "batch",', update_freq)
+        if update_freq == "batch":
+            self._period = 1
+        elif update_freq != "epoch":
+            self._period = check_count('update_freq, unless it is "epoch" or "batch",', update_freq)
         self._runs: dict[str, _Run] = {}
-        self._batches = 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._close()
-        self._batches = 0
         if is_first_process():
             self._run("train")  # A folder that cannot be written fails before the first epoch.
 
@@ -61,11 +58,9 @@ class TensorBoard(Callback):
         if self.write_steps_per_second:
             self._began = int(self.model.step), time.perf_counter()
 
-    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        self._batches += 1
-        if self._every and self._batches % self._every == 0:
-            figures = {f"batch_{key}": value for key, value in (logs or {}).items()}
-            self._write("batches", int(self.model.step), _scalars(figures))
+    def on_log(self, step: int, logs: Logs | None = None) -> None:
+        wanted = "val_" if self._period else ""  # It has its own training figures then.
+        self._on_period(step, {k: v for k, v in (logs or {}).items() if k.startswith(wanted)})
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         train: Logs = {}
@@ -89,10 +84,10 @@ class TensorBoard(Callback):
     def get_state(self) -> dict[str, Any]:
         for run in self._runs.values():  # A resumed run does not write these events again.
             run.flush()
-        return {"batches": self._batches}
+        return {}
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._batches = state["batches"]
+    def _on_period(self, step: int, logs: Logs) -> None:
+        self._write("batches", step, _scalars({f"batch_{key}": v for key, v in logs.items()}))
 
     def _close(self) -> None:
         while self._runs:

@@ -1,8 +1,9 @@
 """The base class of losses."""
 
 import dataclasses
+import functools
 import math
-import numbers
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from adapters._core.errors import check_number
 from adapters._core.trees import PyTree
 from adapters._scoring.measure import Measurable
 from adapters._scoring.scorer import Offer, Scorer, with_arrays
-from adapters._scoring.weighting import Masked, Weighted
+from adapters._scoring.terms import Named, terms_of
 
 
 class Loss(Measurable):
@@ -20,6 +21,7 @@ class Loss(Measurable):
 
     Wrap a function, or subclass and write `call`. Either takes its arguments by name (`y_true`,
     `y_pred`, `params`, ...) and returns one value per row or element, or the batch's mean.
+    It may also return `(values, weights)`, or a dict of named terms.
 
     Args:
         fn: The function; leave it out in a subclass.
@@ -58,18 +60,14 @@ class Loss(Measurable):
             **others: Whatever else the function asks for, such as `params`.
         """
         data = {"y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight}
-        return self._measure().take(with_arrays(data | others)).mean()
+        terms = self._measure().take(with_arrays(data | others))
+        return functools.reduce(operator.add, (term.mean() for term in terms.values()))
 
-    def _take(self, scorer: Scorer, offer: Offer, *, differentiated: bool = True) -> Weighted:
-        values = scorer.values(offer)
-        if not isinstance(values, Masked | numbers.Real) and not hasattr(values, "shape"):
-            raise TypeError(
-                f"{self._label} returned {type(values).__name__}, but a loss must return an array. "
-                "For several terms, pass a list or dict of losses."
-            )
-        differentiated = differentiated and offer.get("training") is not False
-        sums = scorer.weigh(values, offer, differentiated=differentiated)
-        return dataclasses.replace(sums, total=sums.total * self.weight)
+    def _take(self, scorer: Scorer, offer: Offer, *, differentiated: bool = True) -> Named:
+        terms = terms_of(scorer, offer, differentiated and offer.get("training") is not False)
+        return {
+            name: dataclasses.replace(t, total=t.total * self.weight) for name, t in terms.items()
+        }
 
 
 class PlainLoss(Loss):

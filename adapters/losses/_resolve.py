@@ -4,7 +4,7 @@ from typing import Any
 
 from adapters._scoring import measure
 from adapters._scoring.measure import NAMED_LOSSES, Measurable, Measure, measure_of
-from adapters._scoring.weighting import Weighted
+from adapters._scoring.terms import Named
 from adapters.losses import _classification, _penalties, _regression
 from adapters.losses._base import Loss
 
@@ -32,7 +32,7 @@ _NAMES = {
 NAMED_LOSSES.update({name: cls for cls, names in _NAMES.items() for name in names.split()})
 
 
-def as_loss(given: Any) -> Measure[Weighted]:
+def as_loss(given: Any) -> Measure[Named]:
     """The loss that one string, function or instance stands for."""
     if isinstance(given, str):
         given = measure.from_name("loss", given, NAMED_LOSSES)

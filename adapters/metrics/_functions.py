@@ -13,7 +13,10 @@ from adapters._scoring.readings import Reading, Summed
 from adapters._scoring.scorer import Offer, Scorer
 from adapters.metrics._base import means, require_weighting, weighted_sums
 
-_ARRAYS = ("y_true", "y_pred", "x", "sample_weight", "params", "ema_params", "rng", "step")
+_ARRAYS = (
+    *("y_true", "y_pred", "x", "sample_weight", "batch"),
+    *("params", "ema_params", "grads", "rng", "step"),
+)
 _FIRST_CALL = {"states": None, "initializing": True}
 
 

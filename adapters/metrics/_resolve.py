@@ -7,8 +7,8 @@ from adapters._scoring import measure
 from adapters._scoring.measure import NAMED_LOSSES, Measurable, Measure, measure_of
 from adapters._scoring.readings import SUM_OF_MEANS, Reading
 from adapters._scoring.scorer import Offer, Scorer
-from adapters._scoring.weighting import Weighted
-from adapters.metrics import _accuracy, _auc, _counts, _regression
+from adapters._scoring.terms import Named
+from adapters.metrics import _accuracy, _auc, _counts, _gradients, _regression
 from adapters.metrics._base import Metric
 from adapters.metrics._functions import read_function
 
@@ -29,6 +29,7 @@ _NAMES = {
     _regression.RootMeanSquaredError: "root_mean_squared_error rmse",
     _regression.R2Score: "r2_score r2",
     _regression.CosineSimilarity: "cosine_similarity",
+    _gradients.GradNorm: "grad_norm",
 }
 _NAMED = {name: cls for cls, names in _NAMES.items() for name in names.split()}
 
@@ -46,9 +47,9 @@ def as_metric(given: Any) -> Measure[Reading]:
     return Measure(scorer, functools.partial(read_function, scorer))
 
 
-def _logged_only(loss: Measure[Weighted], higher_is_better: bool) -> Measure[Reading]:
+def _logged_only(loss: Measure[Named], higher_is_better: bool) -> Measure[Reading]:
     def read(offer: Offer) -> Reading:
-        sums = loss.take(offer, differentiated=False)
-        return Reading([sums.without_basis()], SUM_OF_MEANS, higher_is_better)
+        terms = loss.take(offer, differentiated=False).values()
+        return Reading([term.without_basis() for term in terms], SUM_OF_MEANS, higher_is_better)
 
     return Measure(loss.scorer, read)

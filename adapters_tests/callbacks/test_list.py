@@ -59,7 +59,7 @@ def test_built_ins_leave_batches_fused_unless_their_arguments_need_them():
     ]
     assert wanted(plain) == []
     assert wanted(ModelCheckpoint("model", save_freq=3)) == ["train"]
-    assert wanted(TensorBoard(update_freq="batch")) == ["train"]
+    assert wanted(TensorBoard(update_freq="batch")) == []
 
 
 def test_a_batch_hook_is_noticed_wherever_it_is_set():

@@ -8,6 +8,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from adapters.callbacks import LambdaCallback, TensorBoard
 from adapters_tests.callbacks.scripted import play, val_losses
+from adapters_tests.tools import linear
 
 
 def read(folder):
@@ -37,6 +38,18 @@ def test_a_resumed_run_shows_each_epoch_once(tmp_path):
     play(TensorBoard(tmp_path), val_losses(4, 3, 2, 1), resume=last)
     assert read(tmp_path / "validation") == {"epoch_loss": [(0, 4), (1, 3), (2, 2), (3, 1)]}
     assert [step for step, _ in read(tmp_path / "train")["epoch_loss"]] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("own", "fit"),
+    [({"update_freq": 2}, {}), ({}, {"log_every": 2}), ({"update_freq": 2}, {"log_every": 3})],
+)
+def test_figures_by_step_are_those_of_their_own_batches(own, fit, tmp_path):
+    x = np.float32([8, 8, 0, 0])[:, None] * np.ones(4)
+    fit = fit | {"batch_size": 1, "shuffle": False, "callbacks": [TensorBoard(tmp_path, **own)]}
+    linear(lambda x, y_pred: x[:, 0] + 0 * y_pred).fit(x, validation_data=x, **fit)
+    validated = {"batch_val_loss": [(4, 4)]} if "log_every" in fit else {}
+    assert read(tmp_path / "batches") == {"batch_loss": [(2, 8), (4, 0)]} | validated
 
 
 def test_histograms_count_every_weight(tmp_path):

@@ -53,7 +53,7 @@ def test_line_history_csv_and_events_agree(tmp_path, capsys):
     history = line(optax.sgd(0.0)).fit(**DATA | {"verbose": "auto"}, callbacks=logs)
     assert history.history["loss"] == [2.0] == list(pd.read_csv(tmp_path / "log.csv").loss)
     assert read(tmp_path / "train")["epoch_loss"] == [(0, 2.0)]
-    assert read(tmp_path / "batches")["batch_loss"] == [(1, 4.0), (2, 3.0), (3, 2.0)]
+    assert read(tmp_path / "batches")["batch_loss"] == [(1, 4.0), (2, 2.0), (3, 0.0)]
     (printed,) = capsys.readouterr().out.splitlines()
     assert printed.startswith("Epoch 1/1  3 steps") and "loss: 2.0000" in printed
 

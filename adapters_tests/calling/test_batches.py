@@ -12,7 +12,7 @@ import pytest
 
 import adapters
 from adapters_tests.calling.probes import X, Y, model_of
-from adapters_tests.tools import assert_close, same_bits
+from adapters_tests.tools import assert_close, classifier, points, same_bits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -193,3 +193,9 @@ def test_state_that_changes_shape_is_told():
 
     with pytest.warns(UserWarning, match="changes the shape of 'states'"):
         adapters.Model(f, states=np.zeros((1, 4))).predict(X)
+
+
+def test_one_array_beside_the_labels_is_the_input_whatever_its_key(family):
+    model, (x, y) = classifier(family), points()
+    logs = model.evaluate({"image": x, "label": y}, verbose=0)
+    assert logs == model.evaluate(x, y, verbose=0)

@@ -35,6 +35,8 @@ def test_the_main_example_trains_every_backend_to_95_percent():
         "sinkhorn",
         "graph_network",
         "language_model",
+        "diffusion",
+        "physics_informed",
         "two_processes",
         "backends/with_linen",
     ],

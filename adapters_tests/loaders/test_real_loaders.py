@@ -13,6 +13,7 @@ from adapters_tests.tools import (
     Crash,
     CrashAt,
     assert_close,
+    identity,
     linear,
     points,
     same_bits,
@@ -71,6 +72,55 @@ def test_a_shuffling_loader_resumes_exactly(loader, said, tmp_path, capsys):
     resumed.fit(loader(True), **saving)
     unbroken.fit(loader(True), epochs=3)
     assert same_bits(resumed.params, unbroken.params) and said in capsys.readouterr().out
+
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return ROWS[index]
+
+
+@pytest.mark.parametrize(
+    ("rows", "fix"),
+    [
+        (Rows(), "DataLoader"),
+        (torch.utils.data.TensorDataset(torch.ones(8, 4, 4), torch.ones(8, 4)), "DataLoader"),
+        (grain.MapDataset.source(list(zip(X, X, strict=True))), r"batch\(32\)"),
+    ],
+)
+def test_a_data_set_of_rows_is_refused(rows, fix):
+    with pytest.raises(ValueError, match=f"single rows.*{fix}"):
+        linear().fit(rows)
+
+
+def test_a_distributed_sampler_gives_the_orders_of_a_hand_written_loop():
+    sampler = torch.utils.data.DistributedSampler(Rows(), 1, 0)
+    loader = torch.utils.data.DataLoader(Rows(), 16, sampler=sampler)
+    model, expected = linear(), linear()
+    model.fit(loader, epochs=3)
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        expected.fit(list(loader))
+    assert same_bits(model.params, expected.params)
+
+
+def test_a_run_by_steps_replays_loaders_that_share_a_generator(tmp_path):
+    def run(max_steps, **saving):
+        torch.manual_seed(0)
+        train, held_out = (torch.utils.data.DataLoader(Rows(), 8, shuffle=True) for _ in range(2))
+        fit = {"max_steps": max_steps, "validate_every": 3, "validation_data": held_out}
+        return linear().fit(train, **fit, **saving).steps
+
+    run(13, checkpoint_dir=tmp_path)
+    assert run(22, checkpoint_dir=tmp_path) == run(22)
+
+
+def test_bfloat16_tensors_keep_their_values_and_type():
+    x = torch.from_numpy(X).bfloat16()
+    outputs = identity().predict([(x,)])
+    assert outputs.dtype == "bfloat16" and (outputs == x.float().numpy()).all()
 
 
 def test_a_sigterm_that_also_ends_the_workers_saves(tmp_path):

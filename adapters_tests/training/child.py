@@ -12,10 +12,11 @@ from adapters_tests.tools import classifier, points
 
 X, Y = points(100)
 FIT = {"batch_size": 8, "epochs": 3, "verbose": 0}
+BY_STEPS = FIT | {"max_steps": 33, "log_every": 8, "validate_every": 16, "validation_split": 0.2}
 
 
-def killed(family, folder):
-    """Dies in the second epoch, wherever the checkpoint in flight then stands."""
+def killed(family, folder, fit=FIT):
+    """Dies at step 22, wherever the checkpoint in flight then stands."""
 
     class Kill(adapters.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
@@ -23,7 +24,11 @@ def killed(family, folder):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     model = classifier(zoo.load(family), 0.3)
-    model.fit(X, Y, checkpoint_dir=folder, checkpoint_every=3, callbacks=[Kill()], **FIT)
+    model.fit(X, Y, checkpoint_dir=folder, checkpoint_every=3, callbacks=[Kill()], **fit)
+
+
+def killed_by_steps(family, folder):
+    killed(family, folder, BY_STEPS)
 
 
 def signalled(family, folder):
@@ -48,4 +53,4 @@ def signalled(family, folder):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
-    {"killed": killed, "signalled": signalled}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

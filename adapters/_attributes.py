@@ -1,0 +1,142 @@
+"""What can be read from a `Model`, and what can be assigned to it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from adapters._core.trees import Params, PyTree, States
+from adapters._runtime.engine import Engine
+from adapters._step.freeze import FreezeSpec
+
+FIXED = (
+    *("module", "seed", "ema", "accumulate_steps", "precision", "remat", "on_nonfinite"),
+    *("sharding", "steps_per_execution", "trainer", "method", "inject", "inference", "preprocess"),
+)
+"""The constructor's arguments that cannot change afterwards."""
+
+
+class Attributes:
+    """The properties of `Model`."""
+
+    _engine: Engine
+    _fixed: dict[str, Any]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may well keep its own note of an argument, before or after passing it on.
+        if "_fixed" not in vars(self) and name in ("optimizer", "loss", "metrics"):
+            return
+        given = vars(self).get("_fixed", {}).get(name, value)
+        if given is not value and not (isinstance(value, int | float | str) and given == value):
+            raise AttributeError(
+                f"{name} is fixed when a Model is made, so assigning it would change nothing. Make "
+                f"another with the new {name}, and give it this one's params= and states=."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer. Assigning starts the new one afresh, on the present weights."""
+        return self._engine.options["optimizer"]
+
+    @optimizer.setter
+    def optimizer(self, value: Any) -> None:
+        self._engine.configure(optimizer=value)
+
+    @property
+    def loss(self) -> Any:
+        """The loss, as it was given. Assignable."""
+        return self._engine.options["loss"]
+
+    @loss.setter
+    def loss(self, value: Any) -> None:
+        self._engine.configure(loss=value)
+
+    @property
+    def metrics(self) -> Any:
+        """The metrics, as they were given. Assignable."""
+        return self._engine.options["metrics"]
+
+    @metrics.setter
+    def metrics(self, value: Any) -> None:
+        self._engine.configure(metrics=value)
+
+    @property
+    def opt_state(self) -> PyTree:
+        """The optimizer's state, a dict of several by pattern, or None before there is one."""
+        return self._engine.read("opt_state")
+
+    @property
+    def params(self) -> Params:
+        """The weights that train, or None before there are any. Assigning restarts the average."""
+        return self._engine.read("params")
+
+    @params.setter
+    def params(self, value: Params) -> None:
+        self._engine.assign(params=value)
+
+    @property
+    def states(self) -> States:
+        """The module's other state, such as BatchNorm statistics. Assignable."""
+        return self._engine.read("states")
+
+    @states.setter
+    def states(self, value: States) -> None:
+        self._engine.assign(states=value)
+
+    @property
+    def ema_params(self) -> Params:
+        """The moving average of the params, or None without `ema=`. Assignable."""
+        return self._engine.read("ema_params")
+
+    @ema_params.setter
+    def ema_params(self, value: Params) -> None:
+        self._engine.state.assign(ema_params=value)
+
+    @property
+    def use_ema(self) -> bool:
+        """Whether validation, `evaluate`, `predict`, `to_module` and `export` use the average."""
+        return self._engine.options["use_ema"]
+
+    @use_ema.setter
+    def use_ema(self, value: bool) -> None:
+        if bool(value) != self.use_ema:
+            self._engine.configure(use_ema=bool(value))
+
+    @property
+    def freeze(self) -> FreezeSpec:
+        """What is frozen. Assigning, between two fits, starts the optimizer afresh."""
+        return self._engine.options["freeze"]
+
+    @freeze.setter
+    def freeze(self, value: FreezeSpec) -> None:
+        self._engine.configure(freeze=lasting(value))
+
+    @property
+    def step(self) -> int:
+        """How many updates are done."""
+        return self._engine.state.number("step") if self._engine.built else 0
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate under `optax.inject_hyperparams`, a dict of several, or None. Assignable."""
+        rates = self._engine.learning_rates() if self._engine.built else {}
+        if rates.keys() <= {"learning_rate"}:
+            return rates.get("learning_rate")
+        return {key.partition("/")[2]: rate for key, rate in rates.items()}
+
+    @learning_rate.setter
+    def learning_rate(self, value: float | dict[str, float]) -> None:
+        self._engine.set_learning_rate(value)
+
+    @property
+    def run_eagerly(self) -> bool:
+        """Whether steps run without compiling. Assignable."""
+        return self._engine.settings.eager
+
+    @run_eagerly.setter
+    def run_eagerly(self, value: bool) -> None:
+        self._engine.run_eagerly(bool(value))
+
+
+def lasting(freeze: FreezeSpec) -> FreezeSpec:
+    """The patterns are read again whenever the model is reconfigured."""
+    return list(freeze) if isinstance(freeze, Iterator) else freeze

@@ -1,0 +1,70 @@
+"""One array or column, from any library, as an array of numbers."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adapters._core.keys import is_key
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether this is one array or column, from any library."""
+    return hasattr(value, "__array__") or hasattr(value, "toarray")
+
+
+def holds_values(value: Any) -> bool:
+    """Whether this is a list of numbers or text, nested to any depth."""
+    if not isinstance(value, list | range):
+        return False
+    while isinstance(value, list | tuple | range) and value:
+        if isinstance(value, tuple) and any(getattr(part, "ndim", 0) for part in value):
+            return False  # A batch that begins with a number or None.
+        value = value[0]
+    return value is None or isinstance(value, numbers.Number | np.generic | str | list | range)
+
+
+def as_array(path: str, value: Any) -> Any:
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        if is_key(value):
+            raise TypeError(f"{path} holds typed keys. Pass jax.random.key_data({path}) instead.")
+        return value
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{path} is a sparse matrix. Pass {path}.toarray(), or dense batches.")
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(f"{path} has masked values. Fill them, and give them sample_weight 0.")
+    if hasattr(value, "detach"):
+        value = _from_tensor(value.detach().cpu())
+    try:
+        array = value if isinstance(value, np.memmap) else _stacked(np.asarray(value))
+    except ValueError as error:
+        raise ValueError(
+            f"{path} has rows of different lengths. Pad them to one length, "
+            "or pass a function that yields batches."
+        ) from error
+    if array.dtype.kind in "OUSTMm" or array.dtype.names:
+        sample = f", such as {array.flat[0]!r}" if array.size else ""
+        raise TypeError(
+            f"{path} holds text or objects (dtype {array.dtype}{sample}), but a model needs "
+            "numbers. Encode it, fill its missing values, or leave it out."
+        )
+    return array
+
+
+def _from_tensor(tensor: Any) -> np.ndarray:
+    """PyTorch does not know that JAX gives NumPy bfloat16 and float8. Float32 holds them all."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")):
+        return tensor.float().numpy().astype(jnp.dtype(name))
+    return tensor.numpy()
+
+
+def _stacked(array: np.ndarray) -> np.ndarray:
+    """A column of lists comes as an array of objects, one for each row."""
+    if array.dtype != object or array.ndim != 1 or not len(array):
+        return array
+    if not all(isinstance(row, np.ndarray | list) for row in array):
+        return array
+    return np.stack([_stacked(np.asarray(row)) for row in array])

@@ -1,0 +1,29 @@
+"""What a model knows about its data."""
+
+import dataclasses
+from collections.abc import Collection
+
+Columns = dict[str, list[str]]
+"""The order in which each frame's columns were first seen, by the frame's path.
+
+Under `NOT_INPUTS` stand the keys of dicts that have been labels or weights.
+"""
+NOT_INPUTS = "(not inputs)"
+
+
+@dataclasses.dataclass
+class Layout:
+    """What is needed to read frames, dicts and lists, for one call of a model."""
+
+    inputs: Collection[str] = ()
+    required_inputs: Collection[str] = ()
+    outputs: Collection[str] = ()
+    input_rank: int | None = None
+    columns: Columns = dataclasses.field(default_factory=dict)
+    label_input: str | None = None  # An input that the labels fill, if `x` does not.
+    wants_labels: bool = False  # Whether a loss, a metric or the module cannot do without them.
+    preprocessed: bool = False  # Whether `preprocess=` reads the batch, and not the module.
+    lent: bool = False  # Whether the losses read it, and call the module themselves.
+    predicting: bool = False
+    batch_size: int | None = None  # The one that the user gave, if any.
+    rounded: set[str] = dataclasses.field(default_factory=set)  # The paths already warned of.

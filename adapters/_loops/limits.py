@@ -1,0 +1,62 @@
+"""`max_steps` and `max_time`: the ends of a run that may come within an epoch."""
+
+import math
+import time
+
+from adapters._core.errors import warn
+from adapters._loops.checkpointing import Bookmark
+from adapters._loops.one_pass import NO_LIMIT
+from adapters._runtime.engine import Engine
+
+
+class Limits:
+    """Time counts from when this is made."""
+
+    def __init__(self, engine: Engine, max_steps: int | None, max_time: float | None) -> None:
+        self._engine, self._max_steps = engine, max_steps
+        self._deadline = math.inf if max_time is None else time.monotonic() + max_time
+        self._first: tuple[int, int] | None = None  # The batches and the step that were done then.
+        self._next_look = 0
+
+    def batches_left(self) -> int:
+        """How many more it takes at most. An epoch's end may add an update of its own."""
+        if self._max_steps is None:
+            return NO_LIMIT
+        state = self._engine.state
+        waiting = state.number("pending/batches") if "pending/batches" in state.paths else 0
+        updates = self._max_steps - state.number("step")
+        return max(updates * self._engine.recipe.accumulate_steps - waiting, 0)
+
+    def until(self, at: Bookmark) -> int:
+        """How many batches may pass now: 0 at `max_steps`. Each look waits for the device."""
+        if at.batches >= self._next_look:
+            step, left = self._engine.state.number("step"), self.batches_left()
+            batches, first_step = self._first = self._first or (at.batches, step)
+            if left < NO_LIMIT and at.batches == batches:
+                left = min(left, 1)  # A custom step may count several updates, and one shows that.
+            elif left < NO_LIMIT:
+                left = math.ceil(left / max((step - first_step) // (at.batches - batches), 1))
+            self._next_look = at.batches + left
+        return self._next_look - at.batches
+
+    def is_late(self, at: Bookmark) -> bool:
+        """A job that is too short for more than compiling must still get somewhere."""
+        return time.monotonic() >= self._deadline and bool(
+            self._first and at.batches > self._first[0]
+        )
+
+    def warn_if_past(self) -> None:
+        step = self._engine.state.number("step")
+        if self._first is None and self._max_steps is not None and step > self._max_steps:
+            warn(
+                f"fit trained nothing: the model is at step {step}, and max_steps counts from "
+                f"its first. For that many more, pass max_steps=model.step + {self._max_steps}."
+            )
+
+    def ran_dry(self, batches: int) -> ValueError:
+        return ValueError(
+            f"The iterator ran out after {batches} batches, at step "
+            f"{self._engine.state.number('step')} of max_steps={self._max_steps}. The model and "
+            "model.history keep what was learned. Lower max_steps, or pass a function that "
+            "returns a new iterator, so that the data can repeat."
+        )

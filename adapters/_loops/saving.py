@@ -1,0 +1,95 @@
+"""When a `fit` saves: after so many batches, after an epoch, and after an error."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from adapters._data.source import Position
+from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
+from adapters._loops.one_pass import NO_LIMIT
+from adapters._loops.schedule import Schedule
+
+Drafter: TypeAlias = Callable[[], Draft | None]
+
+
+class Saving:
+    """Without `checkpoints`, every draft is None and nothing is written.
+
+    Args:
+        draft: The run as it stands, with its data at a position.
+        may_rescue: Whether a save is possible after the error at hand.
+    """
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints | None,
+        schedule: Schedule,
+        draft: Callable[[Checkpoints, Position], Draft],
+        may_rescue: Callable[[], bool],
+    ) -> None:
+        self._checkpoints, self._draft, self._may_rescue = checkpoints, draft, may_rescue
+        self._every = schedule.checkpoint_every
+        # By steps, a pass over the data may be far shorter than the time between saves.
+        self._every_epoch = schedule.max_steps is None or self._every is None
+        self._unsaved: Position | None = None
+
+    def draft(self, position: Position) -> Draft | None:
+        return None if self._checkpoints is None else self._draft(self._checkpoints, position)
+
+    def write(self, draft: Draft | None) -> None:
+        if self._checkpoints is not None and draft is not None:
+            self._checkpoints.write(draft)
+
+    def until(self, at: Bookmark) -> int:
+        """How many batches may pass before a save is due."""
+        return NO_LIMIT if self._every is None else self._every - at.batches % self._every
+
+    def after_batch(self, at: Bookmark, position: Callable[[], Position]) -> None:
+        if self._every and at.batches % self._every == 0:
+            self.write(self.draft(position()))
+
+    def after_epoch(self, at: Bookmark, position: Position) -> None:
+        """Save now, or leave that to `catch_up`."""
+        every, saved = self._every or 1, self._checkpoints.batches if self._checkpoints else 0
+        self._unsaved = position
+        if self._every_epoch or at.batches // every > saved // every:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Between epochs, save the last one if that was put off."""
+        self.write(self._unsaved_draft())
+
+    @contextlib.contextmanager
+    def before_epoch(self) -> Iterator[None]:
+        """Past this block, the end of the last epoch can no longer be saved."""
+        with self.on_error(self._unsaved_draft):
+            yield
+        self._unsaved = None
+
+    @contextlib.contextmanager
+    def on_error(self, draft: Drafter) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._checkpoints is not None and self._may_rescue():
+                self._checkpoints.rescue(draft, error)
+            raise
+
+    @contextlib.contextmanager
+    def as_before(self, position: Position, at_once: bool) -> Iterator[Drafter]:
+        """Gives the run as it is before this block, and saves that after an error in it.
+
+        The user's hooks may stop halfway, having changed themselves or the model. With any such,
+        the draft must be taken `at_once`.
+        """
+        before = self.draft(position) if at_once else None
+
+        def draft() -> Draft | None:
+            return before or self.draft(position)
+
+        with self.on_error(draft):
+            yield draft
+
+    def _unsaved_draft(self) -> Draft | None:
+        position, self._unsaved = self._unsaved, None
+        return None if position is None else self.draft(position)

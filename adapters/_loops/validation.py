@@ -1,0 +1,81 @@
+"""The validation sets of a `fit`: one, or several by name."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from adapters._data.layout import Layout
+from adapters._data.source import Position, Source
+from adapters._loops.collectors import Totals
+from adapters._loops.one_pass import Pass
+from adapters._runtime.engine import Engine
+from adapters._runtime.programs import TestProgram
+from adapters.callbacks._base import Logs
+from adapters.callbacks._list import CallbackList
+from adapters.callbacks._progress import Progress
+
+
+class Validation:
+    """The `sets` by name, of which at most `limit` batches are read. A lone one is called ""."""
+
+    def __init__(self, engine: Engine, sets: Mapping[str, Source], limit: int | None) -> None:
+        self._engine, self.sets, self._limit = engine, sets, limit
+        self.one_shot = any(source.one_shot for source in sets.values())
+        self._pass: Pass | None = None
+
+    @property
+    def data_failed(self) -> bool:
+        return self._pass is not None and self._pass.data_failed
+
+    def prepare(self, layout: Layout) -> None:
+        for source in self.sets.values():
+            self._engine.prepare(TestProgram, source, layout)
+
+    def run(self, callbacks: CallbackList, bar: Progress, interrupted: Callable[[], bool]) -> Logs:
+        """The figures of all sets, or none if it is interrupted."""
+        engine = self._engine
+        figures: Logs = {}
+        for name, source in self.sets.items():
+            source.rewind()
+            callbacks.call("on_test_begin", {})
+            bar.start(None, min(filter(None, (source.steps, self._limit)), default=None))
+            totals = Totals(engine, "test")
+            self._pass = Pass(engine, source, totals, callbacks, bar, limit=self._limit)
+            with self._pass as testing:
+                while testing.advance():
+                    if interrupted():
+                        testing.close(hurry=True)
+                        return {}
+            logs = totals.logs()
+            bar.finish(totals.done, logs)
+            callbacks.call("on_test_end", logs)
+            prefix = f"val_{name}_" if name else "val_"
+            figures |= {prefix + key: value for key, value in logs.items()}
+            if name:
+                engine.directions |= {prefix + key: engine.directions.get(key) for key in logs}
+        return figures
+
+    def position(self) -> Position | None:
+        """Where the sets stand that can be read only once. The keys are the saved format."""
+        each = {name: source.position() for name, source in self.sets.items() if source.one_shot}
+        return each.get("") or ({"offset": 0, "sets": each} if each else None)
+
+    def discard(self, until: Position | None) -> Iterator[None]:
+        """Read what one validation would."""
+        for name, source in self.sets.items():
+            source.rewind()
+            yield from source.discard(self._limit, _of(name, until))
+
+    def seek(self, position: Position | None) -> Iterator[None]:
+        for name, source in self.sets.items():
+            if own := _of(name, position):
+                yield from source.seek(own)
+
+    def identity(self) -> dict[str, int]:
+        return {
+            f"{part} of {name!r}" if name else part: number
+            for name, source in self.sets.items()
+            for part, number in source.identity().items()
+        }
+
+
+def _of(name: str, position: Position | None) -> Position | None:
+    return position if position is None or not name else position.get("sets", {}).get(name)

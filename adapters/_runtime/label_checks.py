@@ -1,0 +1,72 @@
+"""The labels that a step's losses and metrics will see, brought to the host to be checked."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adapters._core.batch import Batch
+from adapters._core.trees import Array, shapes_of
+from adapters._data.source import Block, Source
+from adapters._runtime.data_checks import check_labels
+from adapters._runtime.programs import TestProgram, TrainProgram
+from adapters._runtime.traced import Settings
+from adapters._step.preprocess import Preprocess
+
+
+class LabelChecks:
+    """For one program. Labels that `preprocess` makes or changes must be computed first."""
+
+    def __init__(
+        self, program: TrainProgram | TestProgram, preprocess: Preprocess | None, settings: Settings
+    ) -> None:
+        scored = program.report.scored
+        self._check = functools.partial(check_labels, scored)
+        self._are_raw = preprocess is None or not any(one.scorer.label_kind for one in scored)
+        self._are_classes = False
+        if preprocess is None or self._are_raw:
+            return
+        training = isinstance(program, TrainProgram)
+
+        def labels(batch: Batch) -> Batch:
+            return preprocess.sample(batch, training)._replace(x=None)
+
+        def look(batch: Batch) -> None:
+            result = labels(batch)
+            before, after = jax.tree.leaves(batch[1:]), jax.tree.leaves(result)
+            self._are_raw = list(map(id, before)) == list(map(id, after))
+            kinds = (leaf.dtype for leaf in jax.tree.leaves(result.y))
+            self._are_classes = any(jnp.issubdtype(kind, jnp.integer) for kind in kinds)
+
+        def of_block(data: Batch, picks: Array | None) -> Batch:
+            if picks is None:
+                return jax.lax.map(labels, data)
+            return jax.lax.map(lambda rows: labels(jax.tree.map(lambda a: a[rows], data)), picks)
+
+        if not settings.eager and settings.placement.peers.count == 1:
+            jax.eval_shape(look, shapes_of(program.traced.arguments[1]))
+        self._of_batch = labels if settings.eager else jax.jit(labels)
+        self._of_block = jax.jit(of_block)
+
+    def before(self, source: Source) -> None:
+        """Check all that is at hand before the first step."""
+        if self._are_raw:
+            return source.check_with(self._check)
+        self._check(jax.device_get(self._of_batch(source.sample)))
+        # Computing all labels twice is worth it for classes, of which one may be out of range.
+        for block in source.at_hand() if self._are_classes else ():
+            self._check_computed(block)
+
+    def on_arrival(self, block: Block) -> None:
+        """Check a block of a stream."""
+        if block.unchecked is not None and self._are_raw:
+            self._check(block.unchecked)
+        elif block.unchecked is not None and self._are_classes:
+            self._check_computed(block)
+
+    def _check_computed(self, block: Block) -> None:
+        def rows(stacked: jax.Array) -> np.ndarray:
+            return np.asarray(stacked)[: block.steps].reshape(-1, *stacked.shape[2:])
+
+        self._check(jax.tree.map(rows, self._of_block(block.data, block.picks)))

@@ -1,0 +1,58 @@
+"""The weights that a module starts with, which some make only when they are first called."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.added import collect
+from adapters._core.batch import Batch
+from adapters._core.contract import Adapter, Weights, calling_of, has_forward, with_calling
+from adapters._core.lending import Called, FirstCall, with_zeros
+from adapters._core.trees import Params, Preds
+from adapters._step.forward import by_method, call, losses_call_module, offer_of
+from adapters._step.objective import Objective
+
+
+def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch: Batch) -> Weights:
+    """From the module's forward pass on the batch, unless the losses call it in their own way."""
+    if not losses_call_module(objective, batch):
+        return _from_inputs(adapter, key, batch)
+    if (weights := adapter.initial_weights()) is not None:
+        return weights
+    if objective.reads_predictions or (batch.y is None and objective.needs_labels):
+        return _from_inputs(adapter, key, batch)
+    try:
+        _rehearse(adapter, objective, key, batch)
+    except Called as first:
+        inputs, named = with_zeros((first.inputs, first.named))
+        # Only the forward pass is sure to make every weight.
+        if calling_of(first.adapter).aside and batch.x is not None and has_forward(adapter):
+            return _from_inputs(adapter, key, batch)
+        with collect():
+            return with_calling(first.adapter, aside=False).init(key)(*inputs, **named)[1:]
+    except (TypeError, AttributeError, ValueError, LookupError):
+        # These may be the module's inputs, from init or predict, and no batch for the loss.
+        return _from_inputs(adapter, key, batch)
+    return _from_inputs(adapter, key, batch)
+
+
+def _from_inputs(adapter: Adapter, key: jax.Array, batch: Batch) -> Weights:
+    if batch.x is None:
+        raise ValueError(
+            "The module makes its weights from its first inputs, but x is None and no loss gets "
+            "as far as calling it. Pass data, let a loss ask for `module` and call that, or "
+            "call model.init(x) first."
+        )
+    return call(adapter, adapter.init(key), batch.x, batch.y)[0][1:]
+
+
+def _rehearse(adapter: Adapter, objective: Objective, key: jax.Array, batch: Batch) -> None:
+    """Run the losses, as far as their first call of the module."""
+    lender = FirstCall(adapter)
+
+    def apply(params: Params, *inputs: Any, **named: Any) -> Preds:
+        return lender.make(by_method(adapter, named), *inputs, **named)
+
+    offer = offer_of(batch, True, key, jnp.int32(0)) | dict.fromkeys(("params", "states"))
+    objective.rehearse(offer | {"ema_params": None, "apply": apply, "module": lender})

@@ -171,8 +171,10 @@ def examples(session: nox.Session) -> None:
 
 @nox.session
 def loaders(session: nox.Session) -> None:
-    """Grain and PyTorch loaders."""
-    install(session, ".", *PYTEST, "grain", "pip")
+    """Grain, PyTorch and Hugging Face data, Arrow tables, and MLflow."""
+    install(
+        session, ".", *PYTEST, "grain", "datasets", "mlflow-skinny", "sqlalchemy", "alembic", "pip"
+    )
     session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0")
     session.run("pytest", "-q", "--backend=core", "adapters_tests/loaders")
 

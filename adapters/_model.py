@@ -126,7 +126,8 @@ class Model(Attributes):
         self._engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
         self.stop_training = False
         self.history: History | None = None
-        self._fixed = fixed
+        # Only a subclass needs the values, and the module may be large.
+        self._fixed = dict.fromkeys(FIXED, ...) if type(self) is Model else fixed
 
     def compile(
         self,

@@ -24,7 +24,7 @@ import numpy as np
 from timing import heading, judged, race, row
 from workloads import UNTUNED, WORKLOADS, Workload
 
-from adapters.callbacks import CSVLogger, EarlyStopping
+from adapters.callbacks import CSVLogger, EarlyStopping, LambdaCallback
 
 OVER_KERAS = {"tiny": 10, "deep": 3}
 
@@ -130,7 +130,11 @@ def extras(rounds: int) -> None:
 
 
 def logging(rounds: int) -> None:
-    heading("A log every 50 steps / none", ["workload", "by epochs", "by steps"])
+    heading(
+        "A log every 50 steps / none",
+        ["workload", "by epochs", "by steps", "with an `on_log` of your own"],
+    )
+    listener = LambdaCallback(on_log=lambda step, logs: None)
     for name in ("tiny", "deep", "mlp"):
         work = WORKLOADS[name]()
         plain, logged = loops.ours(work), loops.ours(work)
@@ -138,10 +142,11 @@ def logging(rounds: int) -> None:
             "plain": plain,
             "epochs": functools.partial(logged, log_every=50),
             "steps": loops.ours_by_steps(work, log_every=50),
+            "heard": loops.ours_by_steps(work, log_every=50, callbacks=[listener]),
         }
         t = per_step(work, contestants, 2 * turns(name, rounds))
         target = 1.05 if name == "deep" else float("inf")
-        row([name, *(judged(t[key] / t["plain"], target) for key in ("epochs", "steps"))])
+        row([name, *(judged(t[key] / t["plain"], target) for key in ("epochs", "steps", "heard"))])
 
 
 def inference_by_hand(work: Workload, params: Any) -> dict[str, Callable[[], Any]]:

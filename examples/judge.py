@@ -1,4 +1,4 @@
-"""Scores generated digits for gan.py, consistency.py and sinkhorn.py, with scikit-learn alone."""
+"""Scores generated digits for the other examples, with scikit-learn alone."""
 
 import numpy as np
 from numpy.typing import ArrayLike

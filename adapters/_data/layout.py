@@ -21,7 +21,7 @@ class Layout:
     input_rank: int | None = None
     columns: Columns = dataclasses.field(default_factory=dict)
     label_input: str | None = None  # An input that the labels fill, if `x` does not.
-    wants_labels: bool = False  # Whether a loss, a metric or the module cannot do without them.
+    wants_labels: bool = False  # Whether a loss, a metric or the module asks for them.
     preprocessed: bool = False  # Whether `preprocess=` reads the batch, and not the module.
     lent: bool = False  # Whether the losses read it, and call the module themselves.
     predicting: bool = False

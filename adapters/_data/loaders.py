@@ -9,6 +9,7 @@ from adapters._core.batch import Batch, count_rows, is_regular
 from adapters._core.errors import warn
 from adapters._core.registry import loaded_type
 from adapters._core.trees import is_array
+from adapters._data.layout import Layout
 
 _PARTS = ("sampler", "batch_sampler", "dataset")
 
@@ -46,12 +47,15 @@ def _is_set_by_user(part: Any) -> bool:
     return type(epoch) is int and epoch not in (0, _told.get(id(part)))
 
 
-def require_batches(data: Any, first: Batch, rank: int | None) -> None:
-    """Raise if a stream's first item is a single row. `rank` is that of the model's inputs."""
+def require_batches(data: Any, first: Batch, training: Layout | None) -> None:
+    """Raise if a stream's first item is a single row. In `training`, the model gives hints too."""
+    rank, size = (training.input_rank, training.batch_size) if training else (None, None)
+    is_flat = all(leaf.ndim == 1 for leaf in jax.tree.leaves(first))
     could_be_batch = is_regular(first) and any(a.ndim > 1 for a in jax.tree.leaves(first))
     is_dataset = _is(data, "torch.utils.data.Dataset") or _is_unbatched_grain(data)
     certain = _is(data, "torch.utils.data.TensorDataset") or _is_a_row(first, rank)
-    if not (is_dataset or certain):
+    # A row of tokens looks like a batch of numbers, but who asks for another size expects rows.
+    if not (is_dataset or certain or (is_flat and size not in (None, count_rows(first)))):
         return
     fix = "Pass arrays, as in np.stack(rows), or a stream whose items are batches."
     if _is(data, "torch.utils.data.Dataset"):
@@ -59,7 +63,7 @@ def require_batches(data: Any, first: Batch, rank: int | None) -> None:
     elif hasattr(data, "batch"):
         fix = "Pass data.batch(32)."
     shapes = tuple(jax.tree.map(np.shape, part) for part in first if part is not None)
-    if certain or (not could_be_batch and is_regular(first.x)):
+    if certain or (is_dataset and not could_be_batch and is_regular(first.x)):
         raise ValueError(
             f"The items of this {type(data).__name__} are single rows, of the shapes {shapes}, "
             f"but a stream must give batches. {fix}"
@@ -67,8 +71,8 @@ def require_batches(data: Any, first: Batch, rank: int | None) -> None:
     if is_regular(first.x):
         warn(
             f"Each item of this {type(data).__name__}, of the shapes {shapes}, is taken as a batch "
-            f"of {count_rows(first)} rows. If that is right, pass lambda: iter(data) to say so. "
-            f"If it is one row: {fix}"
+            f"of {count_rows(first)} rows. If that is right, pass lambda: iter(data) and no "
+            f"batch_size. If it is one row: {fix}"
         )
 
 

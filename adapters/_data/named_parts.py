@@ -31,12 +31,13 @@ class Naming(NamedTuple):
         gone = {*keys.names(), *(layout.columns.get(NOT_INPUTS, ()) if layout.predicting else ())}
         if not (gone and have):
             return batch._replace(x=x)
-        if not layout.predicting:
-            layout.columns[NOT_INPUTS] = sorted(gone.union(layout.columns.get(NOT_INPUTS, ())))
         named = zip(keys, batch[1:], strict=True)
         y, weights = (part if names is None else _picked(x, names) for names, part in named)
-        if layout.preprocessed and keys.y != self.keys.y:  # It may be reading them from there.
+        is_found = keys.y not in (None, self.keys.y)
+        if is_found and layout.preprocessed and isinstance(x, Mapping):  # It may read them there.
             gone.remove(str(keys.y))
+        if gone and not layout.predicting:
+            layout.columns[NOT_INPUTS] = sorted(gone.union(layout.columns.get(NOT_INPUTS, ())))
         kept = [name for name in have if name not in gone or name in layout.inputs]
         rest = Rest({k: x[k] for k in kept}, keys) if isinstance(x, Mapping) else as_table(x)[kept]
         return Batch(rest, y, weights)

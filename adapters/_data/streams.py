@@ -65,8 +65,8 @@ class StreamSource(Source):
             batch = self._convert(self._ahead[0])
             if count_rows(batch):
                 if self._is_users:
-                    rank = self._layout.input_rank if self._epochs else None
-                    loaders.require_batches(self._data, batch, rank)
+                    training = None if self._epochs is None else self._layout
+                    loaders.require_batches(self._data, batch, training)
                 return self._prepare(jax.tree.map(np.array, batch))
             self._skip()
 

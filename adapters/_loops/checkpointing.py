@@ -116,11 +116,12 @@ class Checkpoints:
             "fingerprint": at.fingerprint,
             "callbacks": callbacks,
             "history_pages": self._spans("history"),
+            "step_pages": self._spans("step"),
             "stopped_within": at.stopped_within,
+            "windows": at.windows,
+            "validated": at.validated,
+            "validations": at.validations,
         }
-        if at.windows:
-            fields |= {"windows": at.windows, "step_pages": self._spans("step")}
-            fields |= {"validated": at.validated, "validations": at.validations}
         return Draft(engine.state.lend(), *pack(fields, "run"), at)
 
     def write(self, draft: Draft) -> None:

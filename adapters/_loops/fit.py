@@ -202,25 +202,30 @@ class Fit:
             with contextlib.suppress(NonFiniteError):  # A call in flight may have failed too.
                 totals.settle()
             at.batches = earlier + totals.done
+            reporting.catch_up(at)
             sound = totals.resumable and self._engine.state.params_are_finite()
             return saving.draft(totals.failed_at or training.position()) if sound else None
 
         with saving.on_error(so_far):
-            is_due = reporting.is_due(at)
-            while (most := self._limits.until(at)) and not (is_due and training.has_batch):
+            reports = False
+            while most := self._limits.until(at):
+                is_due = reporting.is_due(at)
+                if is_due and training.has_batch:
+                    if reports := saving.is_due(at) or not reporting.put_off(at):
+                        break
+                    is_due = False
+                # Before a report, only read ahead: the epoch may be over.
                 most = 0 if is_due else min(most, saving.until(at), reporting.until(at))
                 if not training.advance(most):
                     break
                 moved, at.batches = at.batches < earlier + totals.done, earlier + totals.done
+                reporting.catch_up(at)
                 if self._should_stop():
                     break
-                if moved and not (is_due := reporting.is_due(at)):
+                if moved and not reporting.is_due(at):
                     saving.after_batch(at, training.position)
-            else:
-                totals.settle()
-                return most > 0
             totals.settle()
-            return False
+        return reports
 
     def _end_epoch(self, logs: Logs) -> None:
         at, done = self._at, self._totals.done

@@ -1,6 +1,9 @@
 """Logs and validations: when they are due, and who hears of them."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from adapters._loops.checkpointing import Bookmark
 from adapters._loops.one_pass import NO_LIMIT
@@ -11,6 +14,14 @@ from adapters._runtime.engine import Engine
 from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList
 from adapters.callbacks._progress import Progress
+
+
+class _Log(NamedTuple):
+    """Each window that closed at this batch with what it held, and the step and learning rates."""
+
+    batches: int
+    windows: list[tuple[Window, Window]]
+    numbers: list[Any]
 
 
 class Reporting:
@@ -36,6 +47,8 @@ class Reporting:
         self.windows = [Window(every) for every in sorted(periods)]
         self._periods = [*periods, *filter(None, [schedule.validate_every])]
         self._latest: tuple[int, Logs] = -1, {}
+        self._may_put_off = engine.peers.count == 1 and callbacks.only_record_logs()
+        self._waiting: _Log | None = None
 
     def until(self, at: Bookmark) -> int:
         """How many batches may pass before something is next due."""
@@ -53,21 +66,50 @@ class Reporting:
         validated = self._validate(at) if validate or by_batches or self._validates(at) else {}
         if self._interrupted():
             return {}
-        step = self._engine.state.number("step") if self.windows else 0
-        figures: Logs = {}
-        for window in self.windows:
-            is_log = window.every == self._schedule.log_every
-            if window.is_due(at.batches) or (last and is_log and at.batches > window.since):
-                logs = window.close(at.batches)
-                self._callbacks.call_period(window.every, step, logs)
-                figures = logs | self._engine.learning_rates() if is_log else figures
-        if self._schedule.log_every and (figures or validated):
-            self._progress.log(step, figures := figures | validated)
-            self._callbacks.call("on_log", step, figures)
+        if self.windows:
+            self._tell(self._take(at, last, self._engine.state.numbers), validated)
         return self._latest[1] if self._latest[0] == at.batches else {}
+
+    def put_off(self, at: Bookmark) -> bool:
+        """Take a log that nobody acts on, to be read while the next steps run. Say if it could."""
+        if not self._may_put_off or self._validates(at):
+            return False
+        self._waiting = self._take(at, False, self._engine.state.copies)
+        return True
+
+    def catch_up(self, at: Bookmark) -> None:
+        """Tell of a log that was put off. If training failed before it, reopen its windows."""
+        log, self._waiting = self._waiting, None
+        if log is not None and at.batches > log.batches:
+            self._tell(log, {})
+        elif log is not None:
+            for window, closed in log.windows:
+                vars(window).update(vars(closed))
 
     def close(self) -> None:
         self._bar.close()
+
+    def _take(self, at: Bookmark, last: bool, read: Callable[[list[str]], list[Any]]) -> _Log:
+        def closes(window: Window) -> bool:
+            is_rest = (
+                last and window.every == self._schedule.log_every and at.batches > window.since
+            )
+            return is_rest or window.is_due(at.batches)
+
+        closed = [(window, window.close(at.batches)) for window in self.windows if closes(window)]
+        return _Log(at.batches, closed, read(["step", *self._engine.rate_paths.values()]))
+
+    def _tell(self, log: _Log, validated: Logs) -> None:
+        step, *rates = (np.asarray(number).tolist() for number in log.numbers)
+        figures: Logs = {}
+        for _, window in log.windows:
+            logs = window.logs(log.batches)
+            self._callbacks.call_period(window.every, step, logs)
+            if window.every == self._schedule.log_every:
+                figures = logs | dict(zip(self._engine.rate_paths, rates, strict=True))
+        if self._schedule.log_every and (figures := figures | validated):
+            self._progress.log(step, figures)
+            self._callbacks.call("on_log", step, figures)
 
     def _validates(self, at: Bookmark) -> bool:
         every = self._schedule.validate_every

@@ -44,8 +44,11 @@ class Saving:
         """How many batches may pass before a save is due."""
         return NO_LIMIT if self._every is None else self._every - at.batches % self._every
 
+    def is_due(self, at: Bookmark) -> bool:
+        return self._every is not None and at.batches % self._every == 0
+
     def after_batch(self, at: Bookmark, position: Callable[[], Position]) -> None:
-        if self._every and at.batches % self._every == 0:
+        if self.is_due(at):
             self.write(self.draft(position()))
 
     def after_epoch(self, at: Bookmark, position: Position) -> None:

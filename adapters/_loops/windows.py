@@ -24,11 +24,14 @@ class Window:
     def is_due(self, batches: int) -> bool:
         return batches > self.since and batches % self.every == 0
 
-    def close(self, batches: int) -> Logs:
-        """The figures up to this batch of the run. The next ones start from there."""
-        logs = {} if self.tally is None else self.tally.read(self.sums, batches - self.since)
+    def close(self, batches: int) -> "Window":
+        """Return what it holds up to this batch of the run, and start again from there."""
+        closed = dataclasses.replace(self)
         self.since, self.tally, self.sums = batches, None, None
-        return logs
+        return closed
+
+    def logs(self, batches: int) -> Logs:
+        return {} if self.tally is None else self.tally.read(self.sums, batches - self.since)
 
     def saved(self) -> dict[str, Any]:
         """What a checkpoint holds. The keys are the saved format."""

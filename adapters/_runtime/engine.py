@@ -218,7 +218,7 @@ class Engine:
             input_rank=getattr(self.sample and self.sample.x, "ndim", None),
             columns=dict(self.columns),
             label_input=self._label_input,
-            wants_labels=objective.reads_labels,
+            wants_labels=objective.reads_labels or self._label_input is not None,
             preprocessed=preprocessed,
             lent=objective.calls_module and not predicting,
             predicting=predicting,
@@ -289,17 +289,18 @@ class Engine:
 
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
-        return {key: self.state.number(path) for key, path in self._rate_paths.items()}
+        return {key: self.state.number(path) for key, path in self.rate_paths.items()}
 
     def set_learning_rate(self, value: float | dict[str, float]) -> None:
-        changes = rate_changes(self._rate_paths, self.state.paths, value)
+        changes = rate_changes(self.rate_paths, self.state.paths, value)
         with self.state.borrowed() as state:
             old = by_path(state)
             new = {path: np.asarray(rate, old[path].dtype) for path, rate in changes.items()}
             self.adopt(replace_by_path(state, new))
 
     @functools.cached_property
-    def _rate_paths(self) -> dict[str, str]:
+    def rate_paths(self) -> dict[str, str]:
+        """Where the state holds each exposed learning rate, by log key."""
         optimizers = self.recipe.optimizers
         return find_rates(self.state.paths, optimizers.patterns if optimizers else [])
 
@@ -314,7 +315,7 @@ class Engine:
         self._label_checks: dict[Program, LabelChecks] = {}
         self._by_method: dict[str, Engine] = {}
         self.version = object()
-        for cached in ("_rate_paths", "_flush"):
+        for cached in ("rate_paths", "_flush"):
             vars(self).pop(cached, None)
 
     def _carry_over(self, steps: Steps, changes: Collection[str]) -> None:

@@ -141,6 +141,14 @@ class LiveState:
         with self._lock:
             return np.array(self._leaves[self.paths[path]]).tolist()
 
+    def numbers(self, paths: list[str]) -> list[Any]:
+        return list(map(self.number, paths))
+
+    def copies(self, paths: list[str]) -> Leaves:
+        """Small arrays that later steps leave alone. This does not wait for the device."""
+        with self._lock:
+            return _copy([self._leaves[self.paths[path]] for path in paths])
+
     def assign(self, **fields: PyTree) -> None:
         """Replace params, states or the average. New params restart the average."""
         with self.borrowed() as state:

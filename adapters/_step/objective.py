@@ -52,7 +52,7 @@ class Objective:
         self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
         of_losses = [entry.scorer for entry in losses]
         scorers = [*of_losses, *(entry.scorer for entry in self._metrics.entries)]
-        self.reads_labels = any(scorer.injector.requires("y_true") for scorer in scorers)
+        self.reads_labels = any(scorer.injector.asks("y_true") for scorer in scorers)
         self.reads_predictions = any(map(_reads_predictions, scorers))
         self.reads_gradients = any(scorer.reads_gradients for scorer in scorers)
         borrows = any(scorer.borrows for scorer in of_losses or scorers)

@@ -26,6 +26,8 @@ class Callback:
     params: dict[str, Any]
     _idle: tuple[Callable[..., None], ...] = ()
     """Per-batch hooks of the class that have nothing to do, given this instance's arguments."""
+    _recording: tuple[Callable[..., None], ...] = ()
+    """The class's `on_log`, if without a validation that neither reads nor changes the model."""
     _period = 0
     """Every so many batches, their figures go to `_on_period`, whatever `log_every` is."""
 

@@ -70,6 +70,8 @@ class CSVLogger(Callback):
     def on_log(self, step: int, logs: Logs | None = None) -> None:
         self._add_row(step, logs or {})
 
+    _recording = (on_log,)
+
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._close()
 

@@ -35,6 +35,11 @@ class CallbackList:
         hooks += [_ALIASES[hook] for hook in hooks if hook in _ALIASES]
         return any(_overrides(callback, hook) for callback in self.callbacks for hook in hooks)
 
+    def only_record_logs(self) -> bool:
+        """Whether no callback could tell if training had moved on by the time of `on_log`."""
+        acts = (_overrides(callback, "on_log", "_recording") for callback in self.callbacks)
+        return not (any(acts) or self.wants_batches("train"))
+
     def periods(self) -> set[int]:
         """The numbers of batches whose figures some callback wants, apart from the logs."""
         return {callback._period for callback in self._ours()}  # noqa: SLF001
@@ -97,10 +102,10 @@ def as_list(callbacks: Any) -> list[Any]:
     return found
 
 
-def _overrides(callback: Any, hook: str) -> bool:
+def _overrides(callback: Any, hook: str, harmless: str = "_idle") -> bool:
     method = getattr(callback, hook, None)
     function = getattr(method, "__func__", method)
-    return function not in (None, getattr(Callback, hook), *getattr(callback, "_idle", ()))
+    return function not in (None, getattr(Callback, hook), *getattr(callback, harmless, ()))
 
 
 def _state_of(callback: Any, live: bool) -> dict[str, Any]:

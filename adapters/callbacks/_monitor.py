@@ -47,6 +47,7 @@ class Monitoring(Callback):
         self._higher, self._seen, self._waited, self._warned = None, False, False, False
         by_logs = {"max_steps", "log_every"} <= params.keys() and not params.get("do_validation")
         self._by_steps, self._turns, self._trained = "validate_every" in params or by_logs, 0, {}
+        self._recording = () if by_logs else (Monitoring.on_log,)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if not self._by_steps:

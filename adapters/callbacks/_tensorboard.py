@@ -62,6 +62,8 @@ class TensorBoard(Callback):
         wanted = "val_" if self._period else ""  # It has its own training figures then.
         self._on_period(step, {k: v for k, v in (logs or {}).items() if k.startswith(wanted)})
 
+    _recording = (on_log,)
+
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         train: Logs = {}
         validation: Logs = {}

@@ -121,6 +121,17 @@ def test_rows_are_not_taken_for_batches(rows):
         linear().fit(rows)
 
 
+def test_rows_of_tokens_are_doubted_by_the_batch_size_or_refused_by_the_model():
+    model = adapters.Model(lambda params, x: params[x], "mse", None, optax.sgd(0.1), params=T)
+    rows = [(Y[:5], T[:5])] * 3
+    with pytest.warns(UserWarning, match="taken as a batch of 5 rows"):
+        model.fit(rows, batch_size=2, verbose=0)
+    model = adapters.Model(lambda params, x: params[x], "mse", None, optax.sgd(0.1), params=T)
+    model.init(Y[None])
+    with pytest.raises(ValueError, match="single rows"):
+        model.fit(rows)
+
+
 class Loader:
     """Its one batch holds the epoch that it has heard of."""
 

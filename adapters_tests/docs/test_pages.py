@@ -16,7 +16,9 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page",  # MLflow is not installed here: loaders/test_trackers.py runs that page.
+    [page for page in PAGES if BLOCK.search(page.read_text()) and page.name != "trackers.md"],
+    ids=lambda page: page.name,
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -62,13 +62,16 @@ def checkpoint(folder, *data, **arguments):
 
 
 def test_the_page_lists_every_name_of_a_checkpoint(tmp_path):
-    names, meta = checkpoint(tmp_path / "a", pd.DataFrame(X), X[:, 0], batch_size=4)
+    sets = {"a": iter(batches(X, X[:, 0], size=4))}
+    by_steps = {"validate_every": 4, "validation_data": sets, "validation_steps": 1}
+    names, meta = checkpoint(tmp_path / "a", pd.DataFrame(X), X[:, 0], batch_size=4, **by_steps)
     _, streamed = checkpoint(tmp_path / "b", Resumable(), steps_per_epoch=6)
     run = meta["run"]["dict"]
     assert meta.keys() == listed("Key") and meta["identity"].keys() == {"seed", "loss"}
     assert run.keys() == listed("Key of `run`")
     positions = [one["run"]["dict"]["position"][0]["dict"] for one in (meta, streamed)]
-    assert positions[0].keys() | positions[1].keys() == listed("Key of a position")
+    positions.append(run["validation_position"][0]["dict"])
+    assert set().union(*positions) == listed("Key of a position")
 
     states = {name: state["dict"] for name, [state] in run["callbacks"]["dict"].items()}
     states["History"] |= states["History"]["series"][0]["dict"]

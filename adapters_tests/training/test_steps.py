@@ -223,6 +223,28 @@ def test_a_run_killed_between_two_logs_resumes_to_the_same_bits_and_logs(tmp_pat
     assert same_bits(resumed.params, unbroken.params)
 
 
+@pytest.mark.parametrize("row", [13, 17])
+def test_a_nan_just_before_or_after_a_log_loses_no_figure(row, tmp_path):
+    fit = {"batch_size": 4, "shuffle": False, "max_steps": 12, "log_every": 4, "verbose": 0}
+    spoiled, model = (
+        np.where(np.arange(40)[:, None] == row, np.nan, X),
+        linear(steps_per_execution=9),
+    )
+    with pytest.raises(adapters.NonFiniteError):
+        model.fit(spoiled, T, checkpoint_dir=tmp_path, **fit)
+    assert model.history.steps.get("step", []) == [4] * (row > 15)
+    with pytest.warns(UserWarning, match="other data"):
+        resumed = linear().fit(X, T, checkpoint_dir=tmp_path, **fit)
+    assert resumed.steps == linear().fit(X, T, **fit).steps
+
+
+def test_on_log_sees_the_model_at_its_step():
+    model, seen = linear(), []
+    hook = callbacks.LambdaCallback(on_log=lambda step, _: seen.append((step, model.step)))
+    model.fit(X, T, log_every=2, callbacks=[hook], **QUIET)
+    assert seen == [(2, 2), (4, 4), (5, 5)]
+
+
 def test_max_time_ends_an_endless_run_which_then_carries_on(tmp_path):
     fit = {"max_steps": 10**9, "max_time": 0.05, "checkpoint_dir": tmp_path, **QUIET}
     first, second = linear(), linear()

@@ -1,6 +1,7 @@
 """A batch, and how its `x` becomes the arguments of a module."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -156,14 +157,22 @@ def _call_on(f: Callable[..., Any], signature: inspect.Signature | None, x: Any)
         return f(**inputs)
     # A dict with labels and one other array needs its keys only to tell those two apart.
     is_lone = len(inputs) == 1 and (isinstance(x, Rest) or len(inputs) < len(x))
+    whole = dict(x) if isinstance(x, Rest) else x
     try:
-        return f(dict(x) if isinstance(x, Rest) else x)
-    except (TypeError, AttributeError, ValueError, LookupError) as error:
+        return _strictly(f, whole) if is_lone else f(whole)
+    except (TypeError, AttributeError, ValueError, LookupError, DeprecationWarning) as error:
         if is_lone:
             return f(*inputs.values())
-        if isinstance(error, ValueError | KeyError):
+        if isinstance(error, ValueError | KeyError | DeprecationWarning):
             raise
         raise ValueError(f"{complaint} Passed whole, the dict gave: {error}") from error
+
+
+def _strictly(f: Callable[..., Any], x: Mapping[str, Any]) -> Any:
+    """`f(x)`, with an error where JAX only warns that it was given a dict for an array."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* requires ndarray .*dict", DeprecationWarning)
+        return f(x)
 
 
 def _by_position(f: Callable[..., Any], signature: inspect.Signature | None, x: Any) -> Any:

@@ -117,7 +117,7 @@ class Pass:
         """Find a block's program, check its labels, and move it to the devices."""
         program = self._program_for(block)
         if block.unchecked is not None and not isinstance(program, PredictProgram):
-            self._engine.label_checks(program).on_arrival(block)
+            self._engine.checks.labels(program, self._engine.settings).on_arrival(block)
         placement = self._engine.placement
         if isinstance(placement, OnMesh):
             block = block._replace(data=put_batch(block.data, placement, 1))

@@ -19,13 +19,11 @@ from adapters._data.convert import narrow
 from adapters._data.layout import Columns, Layout
 from adapters._data.sample_weights import ClassWeights
 from adapters._data.source import Block, Options, Source
-from adapters._runtime import data_checks, global_batches
+from adapters._runtime import global_batches
+from adapters._runtime.checks import Checks
 from adapters._runtime.initialize import compute_in_place
-from adapters._runtime.label_checks import LabelChecks
 from adapters._runtime.live_state import LiveState, StartingWeights
-from adapters._runtime.mode_checks import ModeChecks
 from adapters._runtime.placement import OneDevice, shapes_in_place
-from adapters._runtime.precision_checks import PrecisionChecks
 from adapters._runtime.programs import PredictProgram, Program, TestProgram, TrainProgram
 from adapters._runtime.traced import Inputs, Settings
 from adapters._step import accumulate
@@ -62,7 +60,7 @@ class Engine:
         self.passes = 0
         self.directions: dict[str, bool | None] = {}
         self._shapes_warned = self._unchecked = False
-        self._precision_checks = PrecisionChecks(options.get("precision"), self.peers.count)
+        self.checks = Checks(options.get("precision"), options["preprocess"], self.peers.count)
         self.options: dict[str, Any] = {}
         self.configure(start, **options)
 
@@ -75,7 +73,7 @@ class Engine:
         if self.built and changes.keys() & {"freeze", "optimizer", "loss", "loss_weights"}:
             self._carry_over(steps, changes)
         if changes.keys() & {"loss", "metrics"}:
-            self._predictions_checked, self._mode_checks = False, ModeChecks()
+            self.checks.start_again()
         self.start: StartingWeights = start
         self.options, self.steps, self.recipe = options, steps, steps.recipe
         signature = steps.adapter.input_signature()
@@ -92,9 +90,8 @@ class Engine:
         if name not in self._by_method:
             adapter = with_calling(self.start.adapter, method=name, aside=True)
             rest = self.start._replace(adapter=adapter), self.settings, self.seed
-            options: dict[str, Any] = self.options | {
-                "preprocess": None
-            }  # That is for the forward pass's inputs.
+            # `preprocess` is for the inputs of the forward pass.
+            options: dict[str, Any] = self.options | {"preprocess": None}
             self._by_method[name] = Engine(self._make_steps, *rest, **options)
         other = self._by_method[name]
         other.columns = self.columns
@@ -244,30 +241,24 @@ class Engine:
             self.build(batch)
             rows = count_rows(batch) * self.peers.count if self.peers.count > 1 else None
             program = self._program(kind, batch, 0, rows, lambda: batch)
-            if not isinstance(program, PredictProgram):
-                self._check(program, source)
-            self._precision_checks.look_at(program, self.state, batch)
+            self.checks.data(program, self.settings, self.state, source)
             self._unchecked = samples
             if not samples:
-                with self.state.borrowed() as state:
-                    self._mode_checks.look_at(program, self.steps, state)
+                self.checks.modes(program, self.steps, self.state)
         except Exception:
             if fresh:  # Bad data must not decide the shapes of the weights.
                 self._state = self.sample = None
                 self._forget()
             raise
+        if isinstance(program, TrainProgram | TestProgram):
+            for key, index, _ in program.report.keys:
+                self.directions[key] = program.report.readings[index].higher_is_better
         self.keep_columns(layout.columns)
         return program
 
     def program(self, kind: type[P], block: Block) -> P:
         stacked, rows = (1, None) if block.picks is None else (0, block.rows)
         return self._program(kind, block.data, stacked, rows, lambda: block.batch(0))
-
-    def label_checks(self, program: TrainProgram | TestProgram) -> LabelChecks:
-        if program not in self._label_checks:
-            preprocess = self.options["preprocess"]
-            self._label_checks[program] = LabelChecks(program, preprocess, self.settings)
-        return self._label_checks[program]
 
     def known_program(self, x: Array) -> PredictProgram | None:
         """The program that predicts for one array like this, if it has been traced and checked."""
@@ -312,7 +303,6 @@ class Engine:
 
     def _forget(self) -> None:
         self._programs: dict[tuple[Hashable, ...], Any] = {}
-        self._label_checks: dict[Program, LabelChecks] = {}
         self._by_method: dict[str, Engine] = {}
         self.version = object()
         for cached in ("rate_paths", "_flush"):
@@ -390,15 +380,6 @@ class Engine:
                 "at most batch_size shapes, but other axes have no bound. To compile less, pad "
                 "sequences to a few fixed lengths, and keep batch_size small and fixed."
             )
-
-    def _check(self, program: TrainProgram | TestProgram, source: Source) -> None:
-        report = program.report
-        self.label_checks(program).before(source)
-        for key, index, _ in report.keys:
-            self.directions[key] = report.readings[index].higher_is_better
-        if not self._predictions_checked and self.peers.count == 1:
-            data_checks.check_predictions(program, self.settings, self.state, source.sample)
-            self._predictions_checked = True
 
     def _output_shape(self, batch: Batch) -> tuple[int, ...] | None:
         few = take(batch, slice(2)) if is_regular(batch) else batch

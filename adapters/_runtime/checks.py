@@ -1,0 +1,49 @@
+"""All that is looked at before a program's first step, and what has been looked at already."""
+
+import weakref
+
+from adapters._data.source import Source
+from adapters._runtime.data_checks import check_predictions
+from adapters._runtime.label_checks import LabelChecks
+from adapters._runtime.live_state import LiveState
+from adapters._runtime.mode_checks import ModeChecks
+from adapters._runtime.precision_checks import PrecisionChecks
+from adapters._runtime.programs import Program, TestProgram, TrainProgram
+from adapters._runtime.traced import Settings
+from adapters._step.preprocess import Preprocess
+from adapters._step.steps import Steps
+
+
+class Checks:
+    """The checks of one model."""
+
+    def __init__(
+        self, precision: str | None, preprocess: Preprocess | None, processes: int
+    ) -> None:
+        self._precision, self._preprocess = PrecisionChecks(precision, processes), preprocess
+        self._labels = weakref.WeakKeyDictionary[Program, LabelChecks]()
+        self._alone = processes == 1
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Other losses or metrics expect other predictions, and may call the module otherwise."""
+        self._modes, self._predictions_seen = ModeChecks(), False
+
+    def labels(self, program: TrainProgram | TestProgram, settings: Settings) -> LabelChecks:
+        if program not in self._labels:
+            self._labels[program] = LabelChecks(program, self._preprocess, settings)
+        return self._labels[program]
+
+    def data(self, program: Program, settings: Settings, state: LiveState, source: Source) -> None:
+        """Whether the labels, the predictions and the inputs suit the step."""
+        if isinstance(program, TrainProgram | TestProgram):
+            self.labels(program, settings).before(source)
+            if self._alone and not self._predictions_seen:
+                check_predictions(program, settings, state, source.sample)
+                self._predictions_seen = True
+        self._precision.look_at(program, state, source.sample)
+
+    def modes(self, program: Program, steps: Steps, state: LiveState) -> None:
+        """Whether the module was in the mode that the step asked for."""
+        with state.borrowed() as present:
+            self._modes.look_at(program, steps, present)

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import math
 import numbers
-import os
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
@@ -14,7 +13,7 @@ from typing import Any
 
 from adapters._core.text import shortened
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = ("adapters", "contextlib", "functools", "jax")
 _LISTING_WIDTH = 700
 
 
@@ -92,8 +91,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def warn(message: str) -> None:
-    """Warn from the first line of the call stack that lies outside this package."""
+    """Warn from the first line of the call stack that is not ours, or a wrapper's around ours."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,5 +1,6 @@
 """What other libraries' loaders need: to be told the epoch, and not to be taken for batches."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -55,22 +56,24 @@ def require_batches(data: Any, first: Batch, training: Layout | None) -> None:
     is_dataset = _is(data, "torch.utils.data.Dataset") or _is_unbatched_grain(data)
     certain = _is(data, "torch.utils.data.TensorDataset") or _is_a_row(first, rank)
     # A row of tokens looks like a batch of numbers, but who asks for another size expects rows.
-    if not (is_dataset or certain or (is_flat and size not in (None, count_rows(first)))):
+    doubted = is_flat and (size not in (None, count_rows(first)) or _is_tokenized(data, first))
+    if not (is_dataset or certain or doubted):
         return
     fix = "Pass arrays, as in np.stack(rows), or a stream whose items are batches."
     if _is(data, "torch.utils.data.Dataset"):
         fix = "Pass torch.utils.data.DataLoader(data, batch_size=32, shuffle=True)."
     elif hasattr(data, "batch"):
         fix = "Pass data.batch(32)."
+    kind = "list" if isinstance(data, list) else type(data).__name__
     shapes = tuple(jax.tree.map(np.shape, part) for part in first if part is not None)
     if certain or (is_dataset and not could_be_batch and is_regular(first.x)):
         raise ValueError(
-            f"The items of this {type(data).__name__} are single rows, of the shapes {shapes}, "
+            f"The items of this {kind} are single rows, of the shapes {shapes}, "
             f"but a stream must give batches. {fix}"
         )
     if is_regular(first.x):
         warn(
-            f"Each item of this {type(data).__name__}, of the shapes {shapes}, is taken as a batch "
+            f"Each item of this {kind}, of the shapes {shapes}, is taken as a batch "
             f"of {count_rows(first)} rows. If that is right, pass lambda: iter(data) and no "
             f"batch_size. If it is one row: {fix}"
         )
@@ -78,6 +81,11 @@ def require_batches(data: Any, first: Batch, training: Layout | None) -> None:
 
 def _is(value: Any, kind: str) -> bool:
     return isinstance(value, loaded_type(kind) or ())
+
+
+def _is_tokenized(data: Any, first: Batch) -> bool:
+    """Tokenizers call one text `input_ids`. A data function is how a user vouches for batches."""
+    return isinstance(first.x, Mapping) and "input_ids" in first.x and not callable(data)
 
 
 def _is_unbatched_grain(data: Any) -> bool:

@@ -132,6 +132,21 @@ def test_rows_of_tokens_are_doubted_by_the_batch_size_or_refused_by_the_model():
         model.fit(rows)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_tokenizers_rows_are_doubted_unless_a_function_gives_them():
+    def embed(params, input_ids):
+        return params[input_ids]
+
+    model = adapters.Model(embed, "mse", None, optax.sgd(0.1), params=T)
+    rows = [{"input_ids": Y[:5].tolist(), "labels": T[:5]}] * 3
+    with pytest.warns(UserWarning, match="this list, .* taken as a batch of 5 rows") as caught:
+        model.fit(rows, verbose=0)
+    assert [warning.filename for warning in caught] == [__file__]
+    model.fit(lambda: iter(rows), verbose=0)
+    model.fit([{"input_ids": Y[None], "labels": T[None]}], verbose=0)
+    assert model.step == 7
+
+
 class Loader:
     """Its one batch holds the epoch that it has heard of."""
 

@@ -119,7 +119,7 @@ def types(session: nox.Session) -> None:
 def core(session: nox.Session) -> None:
     """The tests that need no model framework, with none installed."""
     install(session, ".[export,plot,tensorboard]", *CORE_TEST_NEEDS, *PYTEST)
-    pytest(session, "--backend=core", quick=True)
+    pytest(session, "--backend=core", "-k", "not bits", quick=True)
     pytest(session, "--backend=core", "-k", "bits")  # Equal bits must survive the optimizations.
 
 

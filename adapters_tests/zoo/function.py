@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from adapters.metrics import Mean
 from adapters_tests.zoo import methods_and_attributes
 
 BODY = ["hidden", "norm"]
+SERIALS = itertools.count()
 
 
 def start(key):
@@ -83,6 +85,8 @@ class Dense:
 def custom(call, inner=None, **members):
     """A callable pytree."""
     methods, attributes = methods_and_attributes(members)
+    # JAX 0.10's caches now and then mix up dataclasses whose static fields are equal.
+    attributes["serial"] = next(SERIALS)
     names = ["dense", "inner", *attributes]
     cls = dataclasses.make_dataclass("Custom", names, namespace={"__call__": call, **methods})
     jax.tree_util.register_dataclass(cls, names[:2], names[2:])

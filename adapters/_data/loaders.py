@@ -64,16 +64,15 @@ def require_batches(data: Any, first: Batch, training: Layout | None) -> None:
         fix = "Pass torch.utils.data.DataLoader(data, batch_size=32, shuffle=True)."
     elif hasattr(data, "batch"):
         fix = "Pass data.batch(32)."
-    kind = "list" if isinstance(data, list) else type(data).__name__
     shapes = tuple(jax.tree.map(np.shape, part) for part in first if part is not None)
     if certain or (is_dataset and not could_be_batch and is_regular(first.x)):
         raise ValueError(
-            f"The items of this {kind} are single rows, of the shapes {shapes}, "
+            f"The items of this {type(data).__name__} are single rows, of the shapes {shapes}, "
             f"but a stream must give batches. {fix}"
         )
     if is_regular(first.x):
         warn(
-            f"Each item of this {kind}, of the shapes {shapes}, is taken as a batch "
+            f"Each item of this {type(data).__name__}, of the shapes {shapes}, is taken as a batch "
             f"of {count_rows(first)} rows. If that is right, pass lambda: iter(data) and no "
             f"batch_size. If it is one row: {fix}"
         )

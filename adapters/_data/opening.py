@@ -47,7 +47,9 @@ def read(
     x, y, sample_weight = (_readable(part, layout, naming) for part in (x, y, sample_weight))
     if isinstance(x, list) and not holds_values(x):
         x = _read_list(x, y, layout)
-    if not (isinstance(x, _Batches) or _is_stream(x)):
+    if isinstance(x, _Batches):
+        x = list(x)  # Messages name the type that the user passed.
+    elif not _is_stream(x):
         rows = [np.stack(part) if _lists_rows_of(part, x) else part for part in (y, sample_weight)]
         return convert(naming.split(Batch(x, *rows), layout), layout, whole)
     if y is not None or sample_weight is not None:

@@ -50,20 +50,33 @@ class Rule(NamedTuple):
 
 def rewritten(f: Callable[[], T], rule: Rule) -> T:
     """`f()` under the rule. What it reads and returns need not be arrays."""
+    return retraced(f, lambda jaxpr: evaluate(jaxpr, rule), lambda: _one_by_one(f, rule))
+
+
+def retraced(
+    f: Callable[..., T],
+    run: Callable[[ClosedJaxpr], Values],
+    otherwise: Callable[[], T],
+    arguments: Values = (),
+) -> T:
+    """`f(*arguments)`, with the arrays in its result computed by `run` from its traced program.
+
+    Where a trace of its own would change what `f` does, the result is `otherwise()`.
+    """
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-        return _one_by_one(f, rule)
+        return otherwise()
     leaves: list[Any] = []
     structures = []
 
-    def tracers() -> dict[int, Any]:
-        leaves[:], structure = jax.tree.flatten(f())
+    def tracers(*given: Any) -> dict[int, Any]:
+        leaves[:], structure = jax.tree.flatten(f(*given))
         structures.append(structure)
         return {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
 
-    jaxpr, places = jax.make_jaxpr(tracers, return_shape=True)()
+    jaxpr, places = jax.make_jaxpr(tracers, return_shape=True)(*arguments)
     if any(map(_derivative_closes_over_values, jaxpr.eqns)):
-        return _one_by_one(f, rule)
-    for place, value in zip(places, evaluate(jaxpr, rule), strict=True):
+        return otherwise()
+    for place, value in zip(places, run(jaxpr), strict=True):
         leaves[place] = value
     return jax.tree.unflatten(structures[0], leaves)
 

@@ -3,14 +3,18 @@
 from typing import Any
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
-from adapters._core.added import collect, pass_on
-from adapters._core.contract import Adapter, Call, OutputStates, Wrapper
-from adapters._core.trees import Params, PyTree, States
+from adapters._core.added import Added, collect, pass_on
+from adapters._core.contract import Adapter, Call, OutputStates, Wrapper, calling_of
+from adapters._core.paths import by_path, replace_by_path
+from adapters._core.rewriting import Values, retraced
+from adapters._core.segments import in_segments
+from adapters._core.trees import Params, Preds, PyTree, States
 
 
 class Remat(Wrapper):
-    """Runs the module under `jax.checkpoint`."""
+    """Cuts the module's traced call into segments, and runs each under `jax.checkpoint`."""
 
     def __init__(self, inner: Adapter, policy: Any) -> None:
         if policy is not True and not callable(policy):
@@ -22,14 +26,21 @@ class Remat(Wrapper):
         self._policy = policy
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        leaves, calling = by_path(params), calling_of(self)
+        trainable = {path: leaf for path, leaf in leaves.items() if not calling.is_frozen(path)}
+        weights = list(trainable.values())
+
+        def run(jaxpr: ClosedJaxpr) -> Values:
+            return in_segments(jaxpr, None if self._policy is True else self._policy, weights)
+
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            def forward(params: Params) -> Any:
+            def forward(*weights: jax.Array) -> tuple[Preds, States, Added]:
+                whole = replace_by_path(params, dict(zip(trainable, weights, strict=True)))
                 with collect() as added:
-                    out = self.inner.apply(params, states, training, rng)(*args, **kwargs)
+                    out = self.inner.apply(whole, states, training, rng)(*args, **kwargs)
                 return out.preds, out.states, added
 
-            policy = None if self._policy is True else self._policy
-            preds, new_states, added = jax.checkpoint(forward, policy=policy)(params)
+            preds, new_states, added = retraced(forward, run, lambda: forward(*weights), weights)
             pass_on(added)
             return OutputStates(preds, params, new_states)
 

@@ -1,0 +1,219 @@
+"""Where to cut a traced program, so that its backward pass holds the fewest bytes.
+
+That pass holds the values that cross a cut, and what it recomputes of one segment at a time.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from adapters._core.jaxprs import scan_counts, without_dead_code
+
+BODIES = {"jit": "jaxpr", "remat2": "jaxpr", "scan": "jaxpr", "cond": "branches"}
+"""The operations that can be cut inside, and the parameter that holds their programs."""
+
+_VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
+# The compiler merges these into the operations that read them.
+_FUSED = (*_VIEWS, "add", "sub", "mul", "neg", "square", "integer_pow", "select_n", "stop_gradient")
+_SYMBOLIC_LENGTH = 32
+_NEXT_BUDGET = 0.85
+
+
+class Operation(NamedTuple):
+    """An equation, with the bytes that its backward pass needs if nothing is recomputed."""
+
+    equation: JaxprEqn
+    size: int
+    has_gradient: bool
+    bodies: list["Program"]
+
+
+class Segment(NamedTuple):
+    """Consecutive equations, or a single one with a plan for each program inside it."""
+
+    equations: list[JaxprEqn]
+    results: list[Var]
+    bodies: list["Plan"]
+
+
+class Plan(NamedTuple):
+    """A program in segments, with the bytes that cross its cuts and that its largest one makes."""
+
+    program: Jaxpr | ClosedJaxpr
+    segments: list[Segment]
+    kept: int
+    largest: int
+
+
+def best_plan(jaxpr: ClosedJaxpr, differentiated: Iterable[Var]) -> Plan:
+    """The plan that holds the fewest bytes, of those for ever smaller segments."""
+    program = Program(jaxpr, differentiated)
+    best = plan = program.plan(budget := program.size)
+    while budget and plan.kept < best.kept + best.largest:
+        budget = int(min(budget, plan.largest) * _NEXT_BUDGET)
+        plan = program.plan(budget)
+        best = min(best, plan, key=lambda one: one.kept + one.largest)
+    return best
+
+
+class Program:
+    """What a traced program makes, how long each value lives, and where gradients go."""
+
+    def __init__(self, closed: Jaxpr | ClosedJaxpr, differentiated: Iterable[Var]) -> None:
+        jaxpr = without_dead_code(getattr(closed, "jaxpr", closed))
+        equations, reached = _views_last(jaxpr.eqns), set(differentiated)
+        self._closed, self._results = closed, set(variables(jaxpr.outvars))
+        self._operations = [_operation(equation, reached) for equation in equations]
+        self._made = {v: place for place, e in enumerate(equations) for v in e.outvars}
+        self._reads = [[v for v in variables(e.invars) if v in self._made] for e in equations]
+        self._last_read = {v: place for place, read in enumerate(self._reads) for v in read}
+        self._bytes = {v: _bytes(v) for v in self._last_read}
+        self._live = self._live_bytes()
+        self._alone = [self._stands_alone(operation) for operation in self._operations]
+        self.size = sum(operation.size for operation in self._operations)
+        self.gives_gradient = not reached.isdisjoint(self._results)
+
+    def plan(self, budget: int) -> Plan:
+        """The cheapest cuts that leave no segment above `budget` bytes, as far as there are any."""
+        pairs = zip(self._operations, self._alone, strict=True)
+        sizes = [budget + 1 if alone else operation.size for operation, alone in pairs]
+        segments, crossing, inside, largest = [], set(), 0, 0
+        for start, end in itertools.pairwise(_cheapest_cuts(sizes, self._live, budget)):
+            operations = self._operations[start:end]
+            first = operations[0]
+            bodies = [body.plan(budget) for body in first.bodies if sizes[start] > budget]
+            segments.append(self._segment(start, end, bodies))
+            if not any(operation.has_gradient for operation in operations):
+                continue
+            crossing.update(v for r in self._reads[start:end] for v in r if self._made[v] < start)
+            if bodies:
+                inside += _over_all_trips(first.equation, sum(body.kept for body in bodies))
+                largest = max(largest, *(body.largest for body in bodies))
+            else:
+                largest = max(largest, sum(operation.size for operation in operations))
+        return Plan(self._closed, segments, inside + sum(self._bytes[v] for v in crossing), largest)
+
+    def _segment(self, start: int, end: int, bodies: list[Plan]) -> Segment:
+        equations = [operation.equation for operation in self._operations[start:end]]
+        made = (v for equation in equations for v in equation.outvars)
+        results = [v for v in made if v in self._results or self._last_read.get(v, 0) >= end]
+        return Segment(equations, results, bodies)
+
+    def _live_bytes(self) -> list[int]:
+        """For each place, the bytes that are made before it and read from there on."""
+        changes = [0] * (len(self._operations) + 1)
+        for variable, place in self._last_read.items():
+            changes[self._made[variable] + 1] += self._bytes[variable]
+            changes[place + 1] -= self._bytes[variable]
+        return list(itertools.accumulate(changes))
+
+    def _stands_alone(self, operation: Operation) -> bool:
+        """An effect can wait for its segment's end, unless something waits for its results."""
+        equation = operation.equation
+        is_awaited = any(v in self._last_read or v in self._results for v in equation.outvars)
+        return is_awaited and has_effects(equation)
+
+
+def variables(atoms: Iterable[Var | Literal]) -> Iterator[Var]:
+    return (atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def has_effects(equation: JaxprEqn) -> bool:
+    """Whether it must run just once. JAX also lists the use of a named axis as an effect."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
+def _cheapest_cuts(sizes: Sequence[int], costs: Sequence[int], budget: int) -> list[int]:
+    """The places, from 0 to the end, whose costs sum to the least with `budget` between them.
+
+    An item that exceeds the budget has a cut on each side.
+    """
+    before = [0, *itertools.accumulate(sizes)]
+    total, previous = [0], [0]
+    starts = collections.deque([0])  # Those within reach, by rising total.
+    for end in range(1, len(before)):
+        while len(starts) > 1 and before[end] - before[starts[0]] > budget:
+            starts.popleft()
+        previous.append(starts[0])
+        total.append(total[starts[0]] + costs[end] + 1)
+        while starts and total[starts[-1]] >= total[end]:
+            starts.pop()
+        starts.append(end)
+    cuts = [len(sizes)]
+    while cuts[-1]:
+        cuts.append(previous[cuts[-1]])
+    return cuts[::-1]
+
+
+def _views_last(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """With each cast or view of an argument moved to its first use, so that it crosses no cut."""
+    computed: set[Var] = set()
+    for equation in equations:
+        reads_computed = not computed.isdisjoint(variables(equation.invars))
+        if reads_computed or equation.primitive.name not in _VIEWS:
+            computed.update(equation.outvars)
+    end, first_use, order = len(equations), dict[Var, int](), []
+    for place, equation in reversed(list(enumerate(equations))):
+        is_view = equation.primitive.name in _VIEWS and equation.outvars[0] not in computed
+        due = first_use.get(equation.outvars[0], end) if is_view else place
+        first_use.update({v: min(due, first_use.get(v, end)) for v in variables(equation.invars)})
+        order.append((due, place))
+    return [equations[place] for _, place in sorted(order)]
+
+
+def _operation(equation: JaxprEqn, reached: set[Var]) -> Operation:
+    """Weigh an equation, and add its results to the values that depend on a differentiated one."""
+    name = equation.primitive.name
+    given = [isinstance(v, Var) and v in reached for v in equation.invars]
+    bodies = [Program(body, _inputs(name, body, given)) for body in _bodies(equation)]
+    if bodies:
+        size = _over_all_trips(equation, sum(body.size for body in bodies))
+        passes_gradient = any(body.gives_gradient for body in bodies)
+    else:
+        size = 0 if name in _FUSED else sum(map(_bytes, equation.outvars))
+        passes_gradient = any(given) and name != "stop_gradient"
+    if passes_gradient:
+        reached.update(filter(_is_inexact, equation.outvars))
+    return Operation(equation, size, passes_gradient, bodies)
+
+
+def _bodies(equation: JaxprEqn) -> Sequence[Jaxpr | ClosedJaxpr]:
+    held = equation.params.get(BODIES.get(equation.primitive.name, ""), ())
+    return held if isinstance(held, tuple) else [held]
+
+
+def _inputs(name: str, body: Jaxpr | ClosedJaxpr, given: list[bool]) -> Iterable[Var]:
+    """The differentiated inputs of a body. A loop may carry one operand's gradient to any other."""
+    inputs = getattr(body, "jaxpr", body).invars
+    if name == "scan":
+        return inputs if any(given) else ()
+    return itertools.compress(reversed(inputs), reversed(given))  # A branch's index comes first.
+
+
+def _over_all_trips(equation: JaxprEqn, size: int) -> int:
+    """A loop keeps `size` bytes for each trip, and what it carries."""
+    if equation.primitive.name != "scan":
+        return size
+    carried = equation.outvars[: scan_counts(equation)[1]]
+    return _length(equation.params["length"]) * (size + sum(map(_bytes, carried)))
+
+
+def _bytes(variable: Var) -> int:
+    array: Any = variable.aval
+    if not hasattr(array, "dtype"):
+        return 0
+    return math.prod(map(_length, array.shape)) * array.dtype.itemsize
+
+
+def _length(axis: Any) -> int:
+    return _SYMBOLIC_LENGTH if jax.export.is_symbolic_dim(axis) else int(axis)
+
+
+def _is_inexact(variable: Var) -> bool:
+    return jax.dtypes.issubdtype(getattr(variable.aval, "dtype", bool), np.inexact)

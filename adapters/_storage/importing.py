@@ -1,246 +1,137 @@
-"""Weights from any safetensors or .npz file, matched to a model's by path."""
+"""Weights from any source, matched to a model's by path and brought to its devices one by one."""
 
-import inspect
-import warnings
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from adapters._core.errors import listing, suggestion
-from adapters._core.keys import is_key
-from adapters._core.text import quoted, shortened
-from adapters._core.trees import Shapes, is_array, is_float
-from adapters._storage import files, manifest
-from adapters._storage.npz_file import NpzFile, is_zip
-from adapters._storage.reading import Saved, locate
-from adapters._storage.safetensors_file import SafetensorsFile
+from adapters._core.text import quoted
+from adapters._core.trees import Array
+from adapters._storage import fitting
+from adapters._storage.matching import LoadReport, Match, Matcher
+from adapters._storage.reading import Saved
+from adapters._storage.renaming import Rename, Renaming
+from adapters._storage.sources.opening import Weights, open_weights
+from adapters._storage.sources.own_save import OwnSave
+from adapters._storage.sources.reader import Described, Reader, SplitReader
 
-_PARAMS, _STATES, _EMA = _GROUPS = ("params/", "states/", "ema_params/")
+__all__ = ["LoadReport", "Rename", "Weights", "import_weights", "open_weights"]
 
-Rename = Mapping[str, str | None] | Callable[..., Any] | None
-WeightsFile = Saved | SafetensorsFile | NpzFile
+Targets: TypeAlias = Mapping[str, jax.ShapeDtypeStruct]
 
-
-class LoadReport(NamedTuple):
-    """What `load_weights` did, as lists of paths.
-
-    Args:
-        loaded: The model's weights that took their values from the file.
-        missing: The model's weights that the file lacks, and that keep their values.
-        unused: The file's entries that match nothing in the model.
-    """
-
-    loaded: list[str]
-    missing: list[str]
-    unused: list[str]
-
-
-def open_weights(path: files.PathLike) -> WeightsFile:
-    """Open our own save or another tool's file, reading only the shapes of its arrays."""
-    source = locate(path)
-    if not source.is_dir():
-        if is_zip(source):
-            return NpzFile(source)
-        if not manifest.has_manifest(file := SafetensorsFile(source)):
-            return file
-    return Saved(source)
+_LARGE = 2**22
 
 
 def import_weights(
-    path: files.PathLike | WeightsFile,
-    targets: Mapping[str, Shapes],
+    source: Weights | Saved | Reader,
+    targets: Targets,
     strict: bool = True,
     rename: Rename = None,
-) -> tuple[dict[str, Any], LoadReport]:
-    """Return the file's arrays under the names and in the dtypes of `targets`, and a report.
+    *,
+    tied: Collection[Sequence[str]] = (),
+    optional: Collection[str] = (),
+) -> tuple[dict[str, Array], LoadReport]:
+    """Return the source's arrays with the names, dtypes and shardings of `targets`, and a report.
 
-    `targets` are named "params/<path>", "states/<path>" or "ema_params/<path>". The other
-    arguments are those of `Model.load_weights`. An array is read only once it is known to fit,
-    unless `rename` asks to see it.
+    An array is read only once all are known to fit, unless `rename` asks to see them.
+
+    Args:
+        source: As for `Model.load_weights`, or what `open_weights` made of it.
+        targets: Shapes named "params/<path>", "states/<path>" or "ema_params/<path>".
+        strict: As for `Model.load_weights`.
+        rename: As for `Model.load_weights`.
+        tied: Groups of paths, without a prefix, that are one weight. Any one name of a group
+            fills all its targets, and a name that is no target's is an alias.
+        optional: Targets that do not count as missing.
     """
-    file = path if isinstance(path, WeightsFile) else open_weights(path)
-    source, ours, sees_arrays = file.path, isinstance(file, Saved), _takes_array(rename)
-    entries: dict[str, Any] = {
-        name: shape for name, shape in file.shapes.items() if not ours or name.startswith(_GROUPS)
-    }
-    entries = _read(file, entries) if sees_arrays else entries
+    opened = open_weights(source)
+    reader = OwnSave(opened) if isinstance(opened, Saved) else opened
+    matcher = Matcher(reader.label, targets, tied, exact=isinstance(opened, Saved))
+    renaming, loader = Renaming(rename, reader.shapes), _Loader(reader, targets)
 
-    origins: dict[str, str] = {}
-    found, unused = {}, []
-    for old, (new, array) in _renamed(entries, rename).items():
-        name = new if ours and new == old else _match(old, new, targets)
-        if name in origins:
-            raise ValueError(
-                f"Both {quoted(origins[name])} and {quoted(old)} in '{source}' land on "
-                f"{quoted(name)}. Use rename to give one another name, or None to drop it."
-            )
-        origins[name] = old
-        if name in targets:
-            found[name] = array
-        elif not name.startswith(_EMA):
-            unused.append(_bare(name))
-
-    weights = [name for name in targets if not name.startswith(_EMA)]
-    loaded = [_bare(name) for name in weights if name in found]
-    missing = [_bare(name) for name in weights if name not in found]
-    if strict and (missing or unused):
-        hint = suggestion(unused[0], missing) if unused else ""
-        raise ValueError(
-            f"'{source}' does not fit the model. Missing from the file: {listing(missing)}. "
-            f"Unused in the file: {listing(unused)}.{hint} "
-            "Pass rename=... to map names, or strict=False to load what fits."
-        )
-    labels = {name: f"{quoted(origins[name])} in '{source}'" for name in found}
-    for name, array in found.items():
-        _check_shape(labels[name], name, array, targets[name])
-        if not (is_key(array) or _is_numbers(array.dtype, targets[name].dtype)):
-            raise _unfit_dtype(labels[name], array.dtype, targets[name].dtype)
-    if not sees_arrays:
-        arrays = _read(file, {origins[n]: _placed_like(found[n], targets[n]) for n in found})
-        found = {name: arrays[origins[name]] for name in found}
-    cast = {name: _cast(labels[name], found[name], targets[name].dtype) for name in found}
-    return cast, LoadReport(loaded, missing, unused)
-
-
-def _read(file: WeightsFile, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
-    if isinstance(file, Saved):
-        return file.read_to_host(wanted)
-    return {name: file.read(name) for name in wanted}
-
-
-def _bare(name: str) -> str:
-    return name.partition("/")[2] if name.startswith(_GROUPS) else name
-
-
-def _takes_array(rename: Rename) -> bool:
-    if not callable(rename):
-        return False
-    try:
-        parameters = list(inspect.signature(rename).parameters.values())
-    except ValueError:  # Some built-in callables publish no signature.
-        return False
-    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
-        return True
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return any(p.default is p.empty or p.name == "array" for p in positional[1:2])
-
-
-def _renamed(entries: Mapping[str, Any], rename: Rename) -> dict[str, tuple[str, Any]]:
-    """The new name and array of each entry that is kept, by its old name."""
-    f: Any = rename
-    if rename is None or isinstance(rename, Mapping):
-        f = _lookup(rename or {}, entries)
-    if not callable(f):
-        raise TypeError(f"rename must be a dict of names or a function, got {rename!r}.")
-    takes_array, kept = _takes_array(rename), {}
-    for old, array in entries.items():
-        result = f(old, array) if takes_array else f(old)
-        match result:
-            case None | (None, _):
-                pass
-            case str():
-                kept[old] = result, array
-            case (str() as new, value) if takes_array and is_array(value):
-                kept[old] = new, value
-            case (str() as new, np.generic() as value) if takes_array:
-                kept[old] = new, np.asarray(value)
-            case _:
-                raise TypeError(
-                    f"rename gave {quoted(result)} for {quoted(old)}. Return a name, None to drop "
-                    "the entry, or, from a function of (name, array), a pair (name, array)."
-                )
-    return kept
-
-
-def _lookup(table: Mapping[str, str | None], names: Collection[str]) -> Callable[[str], Any]:
-    known = {*names, *map(_bare, names)}
-    for old in table:
-        if old not in known:
-            raise ValueError(
-                f"rename has the key {old!r}, which is not in the file.{suggestion(old, known)} "
-                f"Its keys are the file's names: {listing(names)}."
-            )
-
-    def lookup(name: str) -> str | None:
-        if name in table or not name.startswith(_EMA):
-            return table.get(name, table.get(_bare(name), name))
-        # An average goes where its weight goes.
-        new = lookup(_PARAMS + _bare(name))
-        return None if new is None else _EMA + _bare(new)
-
-    return lookup
-
-
-def _match(old: str, new: str, targets: Collection[str]) -> str:
-    """The target that a name stands for, or the name itself if there is none."""
-    if new in targets:
-        return new
-    if old.startswith(_EMA) and not new.startswith(_GROUPS):
-        return _EMA + new
-    fits = [group + new for group in (_PARAMS, _STATES) if group + new in targets]
-    fits = [name for name in fits if old.startswith(name.partition("/")[0] + "/")] or fits
-    if len(fits) > 1:
-        raise ValueError(
-            f"The name {new!r} is ambiguous: the model has both {fits[0]!r} and {fits[1]!r}. "
-            f"Choose one with rename={{{quoted(old)}: {fits[0]!r}}}."
-        )
-    return fits[0] if fits else new
-
-
-def _check_shape(label: str, name: str, array: Any, target: jax.ShapeDtypeStruct) -> None:
-    shape = tuple(target.shape)
-    if is_key(target) and not is_key(array):
-        shape = jax.eval_shape(jax.random.key_data, target).shape
-    if array.shape != shape:
-        fix = "(name, array.T)" if array.shape[::-1] == shape else "a reshaped array, or None"
-        raise ValueError(
-            f"{label} has shape {array.shape}, but the model's {name!r} needs {shape}. "
-            f"Pass rename=f, where f(name, array) returns {fix} for it."
-        )
-
-
-def _placed_like(held: jax.ShapeDtypeStruct, target: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    """Read straight onto the target's devices, unless the cast needs NumPy's exactness."""
-    direct = held.dtype == target.dtype or (is_float(held) and is_float(target))
-    sharding = getattr(target, "sharding", None) if direct else None
-    return jax.ShapeDtypeStruct(held.shape, held.dtype, sharding=sharding)
-
-
-def _is_numbers(held: Any, dtype: Any) -> bool:
-    """Whether `held` can be read as `dtype`. NumPy forgets the name of bfloat16 when it saves."""
-    return manifest.is_numeric(held) or (held == np.dtype("V2") and dtype == jnp.bfloat16)
-
-
-def _cast(label: str, array: Any, dtype: Any) -> Any:
-    if array.dtype == dtype:
-        return array
-    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        if array.dtype == np.uint32:
-            return jax.random.wrap_key_data(array, dtype=dtype)
-    elif is_key(array):
-        pass
-    elif not manifest.is_numeric(array.dtype):
-        return array.view(dtype)
+    if renaming.takes_arrays:
+        matches, arrays = loader.converted(renaming, matcher)
     else:
-        with warnings.catch_warnings(action="ignore"):  # Losses are checked for below.
-            cast = array.astype(dtype)
-            kinds = (jnp.floating, jnp.complexfloating)
-            if any(jnp.issubdtype(array.dtype, k) and jnp.issubdtype(dtype, k) for k in kinds):
-                xp = jnp if isinstance(array, jax.Array) else np
-                faithful = (xp.isfinite(cast) == xp.isfinite(array)).all()
-            else:
-                before, after = np.asarray(array), np.asarray(cast)
-                faithful = ((after == before) & (after.astype(before.dtype) == before)).all()
-        if faithful:
-            return cast
-    raise _unfit_dtype(label, array.dtype, dtype)
+        renamed = ((old, renaming.name(old)) for old in reader.shapes)
+        matches = [matcher.match(old, new) for old, new in renamed if new is not None]
+    report = matcher.report(matches, optional)
+    if strict:
+        matcher.require_fit(report)
+    if not renaming.takes_arrays:
+        arrays = loader.as_stored(matches)
+    shared = matcher.share(arrays)
+    return {name: loader.fitted(name, *shared[name]) for name in targets if name in shared}, report
 
 
-def _unfit_dtype(label: str, held: Any, dtype: Any) -> ValueError:
-    return ValueError(
-        f"{label} has dtype {shortened(str(held))}, and the model's {dtype} cannot hold its "
-        "values. Pass rename=f, where f(name, array) returns (name, the converted array) for it."
-    )
+class _Loader:
+    """Takes arrays from a reader to their targets' devices, with one on the host at a time."""
+
+    def __init__(self, reader: Reader, targets: Targets) -> None:
+        self._reader, self._targets = reader, targets
+
+    def as_stored(self, matches: list[Match]) -> list[tuple[Match, Array]]:
+        """The entries that have a target, once all are seen to fit."""
+        wanted = {match.origin: (match.target, match) for match in matches if match.target}
+        for name, match in wanted.values():
+            self._check(name, match, self._reader.shapes[match.origin])
+        ordered = [
+            wanted[origin] for origin in _large_first(self._reader.shapes) if origin in wanted
+        ]
+        return [(m, self.fitted(name, m, self._read(m.origin, name))) for name, m in ordered]
+
+    def converted(
+        self, renaming: Renaming, matcher: Matcher
+    ) -> tuple[list[Match], list[tuple[Match, Array]]]:
+        """All that `rename` makes of the entries, and the arrays of those that have a target."""
+        entries = {
+            o: self._convert(o, renaming, matcher) for o in _large_first(self._reader.shapes)
+        }
+        parts = [part for origin in self._reader.shapes for part in entries[origin]]
+        return [match for match, _ in parts], [
+            (m, array) for m, array in parts if array is not None
+        ]
+
+    def fitted(self, name: str, match: Match, array: Array, *, lent: bool = False) -> Array:
+        self._check(name, match, array)
+        return fitting.fitted(self._label(match), array, self._targets[name], lent=lent)
+
+    def _convert(
+        self, origin: str, renaming: Renaming, matcher: Matcher
+    ) -> list[tuple[Match, Array | None]]:
+        stored = fitting.as_numbers(self._reader.read(origin))
+        # `rename` may keep any array that it did not just hand back, and change it later.
+        parts = [
+            (matcher.match(origin, new), array, array is not stored)
+            for new, array in renaming.arrays(origin, stored)
+        ]
+        del stored  # If `rename` made a copy, ours would be the third.
+        return [
+            (match, self.fitted(match.target, match, array, lent=lent) if match.target else None)
+            for match, array, lent in parts
+        ]
+
+    def _read(self, origin: str, name: str) -> Array:
+        reader, target = self._reader, self._targets[name]
+        sharding = getattr(target, "sharding", None)
+        is_direct = fitting.casts_on_devices(reader.shapes[origin], target)
+        if sharding and is_direct and isinstance(reader, SplitReader):
+            return reader.read_onto(origin, sharding)
+        return reader.read(origin)
+
+    def _check(self, name: str, match: Match, held: Described) -> None:
+        fitting.check(self._label(match), held, name, self._targets[name])
+
+    def _label(self, match: Match) -> str:
+        return f"{quoted(match.origin)} in {self._reader.label}"
+
+
+def _large_first(shapes: Mapping[str, Described]) -> list[str]:
+    """The names in the order to read them.
+
+    An array that is being converted takes its room twice, so those that are a large share of the
+    whole go while little else is held. The rest keep their order, on which a `rename` may count.
+    """
+    sizes = {name: math.prod(held.shape) * held.dtype.itemsize for name, held in shapes.items()}
+    least = max(_LARGE, sum(sizes.values()) // 10)
+    return sorted(sizes, key=lambda name: -max(sizes[name], least))

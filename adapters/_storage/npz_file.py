@@ -6,14 +6,16 @@ import math
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from adapters._storage import forms
-from adapters._storage.safetensors_file import Claim
+from adapters._storage import buffers, forms
+from adapters._storage.buffers import Claim
 
 _MAX_HEADER = 10_240  # NumPy reads no more.
+_PIECE = 2**18  # zipfile makes a copy of whatever it is asked for at once.
 # The most bytes that one byte of an archive can stand for. NumPy writes by no other method.
 _RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
@@ -23,11 +25,17 @@ def is_zip(path: Path) -> bool:
         return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
 
 
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """An entry's shape, whether it is in Fortran's order, and its dtype."""
+    is_short = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(file)
+
+
 class NpzFile:
     """An archive with the `shapes` of its arrays, checked against its size from their headers."""
 
     def __init__(self, path: Path) -> None:
-        self.path, size = path, path.stat().st_size
+        self.path, self.label, size = path, f"'{path}'", path.stat().st_size
         with self._reading():
             self._archive = zipfile.ZipFile(path)
             self._entries = {e.filename.removesuffix(".npy"): e for e in self._archive.infolist()}
@@ -44,7 +52,11 @@ class NpzFile:
     def read(self, name: str) -> np.ndarray:
         """A new array, verified by the archive's own checksum."""
         with self._reading(not_damage=MemoryError), self._archive.open(self._entries[name]) as file:
-            return npy.read_array(file, allow_pickle=False)
+            shape, is_fortran, dtype = _header(file)
+            data = buffers.empty_bytes(math.prod(shape) * dtype.itemsize)
+            for start in range(0, data.size, _PIECE):
+                data[start : start + _PIECE].data[:] = file.read(_PIECE)
+            return np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
 
     def _claim(self, entry: zipfile.ZipInfo) -> Claim | None:
         """What an entry's header says, or None if it is not a plain array."""
@@ -57,9 +69,7 @@ class NpzFile:
             start = io.BytesIO(file.read(_MAX_HEADER))
         if not start.getvalue().startswith(npy.MAGIC_PREFIX):
             return None
-        is_short = npy.read_magic(start) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
-        shape, _, dtype = read_header(start)
+        shape, _, dtype = _header(start)
         if dtype.hasobject:
             return None
         forms.check(list(shape), forms.SHAPE, f"the shape of {name}")

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.text import quoted
-from adapters._storage import forms
+from adapters._storage import buffers, forms, other_tools
+from adapters._storage.buffers import Claim
 from adapters._storage.forms import COUNT, SHAPE, Form, OrNull, Rule, damaged
 
 METADATA = "__metadata__"
@@ -32,18 +33,15 @@ _CODES = {
     **{"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
 }
 _DTYPES = {code: jnp.dtype(name) for code, name in _CODES.items()}
+# These pack several values into a byte, as no dtype of NumPy does.
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_BITS = {code: 8 * dtype.itemsize for code, dtype in _DTYPES.items()} | _PACKED_BITS
+_READ_AS = _DTYPES | {code: buffers.opaque(code) for code in _PACKED_BITS}
 _SLOT: Form = {
-    "dtype": Rule("a known dtype", lambda code: type(code) is str and code in _DTYPES),
+    "dtype": Rule("a known dtype", lambda code: type(code) is str and code in _BITS),
     "shape": SHAPE,
     "data_offsets": [COUNT],
 }
-
-
-class Claim(NamedTuple):
-    """What a file says of an array that has not been read."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
 
 
 class Slot(NamedTuple):
@@ -94,7 +92,8 @@ class SafetensorsFile:
     """A safetensors file with a checked header. It stays open, so a later save cannot swap it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        other_tools.refuse(path)
+        self.path, self.label = path, f"'{path}'"
         self._file = path.open("rb")
         weakref.finalize(self, self._file.close)
         size = os.fstat(self._file.fileno()).st_size
@@ -109,9 +108,9 @@ class SafetensorsFile:
             forms.check(self._table, {f"{METADATA}?": OrNull(dict)}, "its header")
         self.metadata: dict[str, Any] = self._table.pop(METADATA, None) or {}
 
-    @property
+    @functools.cached_property
     def shapes(self) -> dict[str, Claim]:
-        return {name: Claim(tuple(s.shape), _DTYPES[s.dtype]) for name, s in self.slots.items()}
+        return {name: Claim(tuple(s.shape), _READ_AS[s.dtype]) for name, s in self.slots.items()}
 
     @functools.cached_property
     def slots(self) -> dict[str, Slot]:
@@ -121,8 +120,9 @@ class SafetensorsFile:
         slots = {name: Slot(*map(entry.get, Slot._fields)) for name, entry in self._table.items()}
         end = 0
         for name, slot in sorted(slots.items(), key=lambda item: item[1].data_offsets):
-            start, end = end, end + math.prod(slot.shape) * _DTYPES[slot.dtype].itemsize
-            if slot.data_offsets != [start, end]:
+            size, spare_bits = divmod(math.prod(slot.shape) * _BITS[slot.dtype], 8)
+            start, end = end, end + size
+            if spare_bits or slot.data_offsets != [start, end]:
                 reason = (
                     f"{quoted(name)} claims the shape {slot.shape}, which does not fit its bytes"
                 )
@@ -134,10 +134,10 @@ class SafetensorsFile:
         return slots
 
     def read(self, name: str) -> np.ndarray:
-        """A new array, with the header's dtype and shape."""
+        """A new array, with the header's dtype and shape, or else a row of packed bytes."""
         code, shape, (start, stop) = self.slots[name]
-        data = np.empty(stop - start, np.uint8)
+        data = buffers.empty_bytes(stop - start)
         self._file.seek(self._start + start)
         if self._file.readinto(data.data) != data.size:
             raise damaged(self.path, f"it was cut short within {quoted(name)}")
-        return data.view(_DTYPES[code]).reshape(shape)
+        return data.view(_READ_AS[code]).reshape(-1 if code in _PACKED_BITS else shape)

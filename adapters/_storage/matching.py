@@ -1,0 +1,171 @@
+"""Which of a model's arrays each name in a file stands for."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.errors import listing, suggestion
+from adapters._core.keys import is_key
+from adapters._core.text import quoted
+from adapters._core.trees import Array
+
+PARAMS, STATES, EMA = _GROUPS = ("params/", "states/", "ema_params/")
+BOX = "/value"
+"""How a path ends where the array is in an NNX variable, or in one of Linen's boxes."""
+# An NNX state holds its random streams. A model draws from its seed and step, and has none.
+_NNX_STREAM = re.compile(r"(.*/)?rngs/([^/]+/)?(key|count)(/value)?")
+
+
+class LoadReport(NamedTuple):
+    """What `load_weights` did, as lists of paths.
+
+    Args:
+        loaded: The model's weights that took their values from the file.
+        missing: The model's weights that the file lacks, and that keep their values.
+        unused: The file's entries that match nothing in the model.
+    """
+
+    loaded: list[str]
+    missing: list[str]
+    unused: list[str]
+
+
+class Match(NamedTuple):
+    """The entry `origin` of a file, which is called `name` in the model's terms."""
+
+    origin: str
+    name: str
+    target: str | None
+    """The array that it must fit: `name` itself, one that is tied to it, or None if unused."""
+
+
+def bare(name: str) -> str:
+    return name.partition("/")[2] if name.startswith(_GROUPS) else name
+
+
+def _is_average(name: str) -> bool:
+    return f"{name}/".startswith(EMA)
+
+
+def _is_spare(name: str) -> bool:
+    """Whether a model loses nothing by having no place for this entry."""
+    return _is_average(name) or bool(_NNX_STREAM.fullmatch(name))
+
+
+class Matcher:
+    """Matches the entries of the source called `label` to a model's `targets`.
+
+    With `exact`, a name that `rename` left alone has its prefix already, as in our own saves.
+    """
+
+    def __init__(
+        self, label: str, targets: Collection[str], tied: Collection[Sequence[str]], exact: bool
+    ) -> None:
+        self._label, self._targets, self._exact = label, targets, exact
+        self._ties = _ties(targets, tied)
+        self._known = {*targets, *self._ties}
+
+    def match(self, old: str, new: str) -> Match:
+        name = new if self._exact and new == old else self._resolve(old, new)
+        if name not in self._known and new.endswith(BOX):
+            unboxed = self._resolve(old, new.removesuffix(BOX))
+            name = unboxed if unboxed in self._known else name
+        target = name if name in self._targets else self._ties.get(name, [None])[0]
+        return Match(old, name, target)
+
+    def report(self, matches: Sequence[Match], optional: Collection[str]) -> LoadReport:
+        """What these matches fill and leave. Only tied weights may be given twice."""
+        origins: dict[str, str] = {}
+        for old, name, _ in matches:
+            if name in origins and name not in self._ties:
+                raise ValueError(
+                    f"Both {quoted(origins[name])} and {quoted(old)} in {self._label} land on "
+                    f"{quoted(name)}. Use rename to give one another name, or None to drop it."
+                )
+            origins[name] = old
+        filled = {target for name in origins for target in self._ties.get(name, [name])}
+        weights = [name for name in self._targets if not _is_average(name)]
+        return LoadReport(
+            loaded=[bare(name) for name in weights if name in filled],
+            missing=[bare(name) for name in weights if name not in filled and name not in optional],
+            unused=[bare(m.name) for m in matches if not m.target and not _is_spare(m.name)],
+        )
+
+    def require_fit(self, report: LoadReport) -> None:
+        _, missing, unused = report
+        if missing or unused:
+            hint = suggestion(unused[0], missing) if unused else ""
+            raise ValueError(
+                f"{self._label[0].upper()}{self._label[1:]} does not fit the model. Missing from "
+                f"the file: {listing(missing)}. Unused in the file: {listing(unused)}.{hint} "
+                "Pass rename=... to map names, or strict=False to load what fits."
+            )
+
+    def share(self, arrays: Iterable[tuple[Match, Array]]) -> dict[str, tuple[Match, Array]]:
+        """The entry that fills each target. One name of a tied weight fills all its copies."""
+        groups: dict[tuple[str, ...], list[tuple[Match, Array]]] = {}
+        for match, array in arrays:
+            groups.setdefault(self._ties.get(match.name, (match.name,)), []).append((match, array))
+        chosen = {}
+        for targets, entries in groups.items():
+            # An alias that repeats a copy's values says nothing new.
+            copies = [array for match, array in entries if match.name in targets]
+            kept = [
+                (match, array)
+                for match, array in entries
+                if match.name in targets or not any(_equal(array, copy) for copy in copies)
+            ]
+            for target in targets:
+                own = [entry for entry in kept if entry[0].name == target]
+                aliases = [entry for entry in kept if entry[0].name not in targets]
+                chosen[target] = self._agreed(target, own + aliases if own else kept)
+        return chosen
+
+    def _agreed(self, target: str, entries: list[tuple[Match, Array]]) -> tuple[Match, Array]:
+        (first, values), *others = entries
+        for other, array in others:
+            if not _equal(values, array):
+                raise ValueError(
+                    f"{quoted(first.origin)} and {quoted(other.origin)} in {self._label} have "
+                    f"different values, but both land on {quoted(bare(target))}, since the model "
+                    "ties them. Untie them in the model, or drop one with "
+                    f"rename={{{quoted(other.origin)}: None}}."
+                )
+        return first, values
+
+    def _resolve(self, old: str, new: str) -> str:
+        """The target or alias that a name stands for, or the name itself if there is none."""
+        if new in self._known:
+            return new
+        if old.startswith(EMA) and not new.startswith(_GROUPS):
+            return EMA + new
+        fits = [group + new for group in (PARAMS, STATES) if group + new in self._known]
+        fits = [name for name in fits if old.startswith(name.partition("/")[0] + "/")] or fits
+        if len(fits) > 1:
+            raise ValueError(
+                f"The name {new!r} is ambiguous: the model has both {fits[0]!r} and {fits[1]!r}. "
+                f"Choose one with rename={{{quoted(old)}: {fits[0]!r}}}."
+            )
+        return fits[0] if fits else new
+
+
+def _ties(
+    targets: Collection[str], tied: Collection[Sequence[str]]
+) -> Mapping[str, tuple[str, ...]]:
+    """For each name of a tied weight, with its prefix, the targets that are this weight."""
+    ties: dict[str, tuple[str, ...]] = {}
+    for paths in tied:
+        for groups in ((PARAMS, STATES), (EMA,)):
+            if copies := tuple(g + path for g in groups for path in paths if g + path in targets):
+                prefix = copies[0].removesuffix(bare(copies[0]))
+                aliases = [prefix + path for path in paths if path not in map(bare, copies)]
+                ties |= dict.fromkeys([*copies, *aliases], copies)
+    return ties
+
+
+@jax.jit
+def _equal(a: Array, b: Array) -> jax.Array:
+    return (a == b).all() if is_key(a) else jnp.array_equal(a, b, equal_nan=True)

@@ -1,0 +1,22 @@
+"""The weights in what `Model.save` wrote."""
+
+import jax
+
+from adapters._core.trees import Array
+from adapters._storage.reading import Saved
+
+_WEIGHTS = ("params", "states", "ema_params")
+
+
+class OwnSave:
+    """A save as a `SplitReader`. All processes must read the same arrays in the same order."""
+
+    def __init__(self, saved: Saved) -> None:
+        self._saved, self.label = saved, f"'{saved.path}'"
+        self.shapes = {n: s for n, s in saved.shapes.items() if n.partition("/")[0] in _WEIGHTS}
+
+    def read(self, name: str) -> Array:
+        return self._saved.read_to_host({name: self.shapes[name]})[name]
+
+    def read_onto(self, name: str, sharding: jax.sharding.Sharding) -> Array:
+        return self._saved.read({name: self.shapes[name].update(sharding=sharding)})[name]

@@ -14,6 +14,7 @@ from adapters._model import Model
 from adapters._step.state import TrainState
 from adapters._step.trainer import Trainer
 from adapters._wrappers.chain import chain
+from adapters._wrappers.lora import lora
 from adapters.backends._treex_compat import enable_treex
 from adapters.callbacks import History
 from adapters.nn import Module, to_module
@@ -36,6 +37,7 @@ __all__ = [
     "chain",
     "enable_treex",
     "inject_dependencies",
+    "lora",
     "losses",
     "metrics",
     "nn",

@@ -89,7 +89,7 @@ class Attributes:
 
     @ema_params.setter
     def ema_params(self, value: Params) -> None:
-        self._engine.state.assign(ema_params=value)
+        self._engine.adopt(self._engine.state.assigned(ema_params=value))
 
     @property
     def use_ema(self) -> bool:

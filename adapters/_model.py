@@ -19,8 +19,8 @@ from adapters._loops.inference import Inference
 from adapters._loops.schedule import Schedule
 from adapters._reports import inspection, summary
 from adapters._runtime.engine import Engine
-from adapters._runtime.live_state import StartingWeights
 from adapters._runtime.placement import OneDevice, OnMesh
+from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Settings
 from adapters._saves import whole_state
 from adapters._saves.export import export
@@ -32,7 +32,7 @@ from adapters._step.objective import Objective
 from adapters._step.preprocess import Preprocess
 from adapters._step.trainer import Trainer
 from adapters._storage.files import PathLike as Path
-from adapters._storage.importing import LoadReport, Rename
+from adapters._storage.importing import LoadReport, Rename, Weights
 from adapters._wrappers.wishes import adapt_as_wished, method_name
 from adapters.callbacks import History
 
@@ -351,13 +351,15 @@ class Model(Attributes):
         """Return the framework's own object, with the weights that `predict` uses."""
         return self._engine.to_module()
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, *, trainable_only: bool = False) -> None:
         """Save the weights, optimizer state, step and randomness. An older file survives a crash.
 
         Args:
             path: The safetensors file to write; a folder if the state is split across devices.
+            trainable_only: Whether to keep only checksums of the frozen weights. The file then
+                loads into a model that already has them, and into no other.
         """
-        whole_state.save(self._engine, path)
+        whole_state.save(self._engine, path, trainable_only=trainable_only)
 
     def load(self, path: Path) -> None:
         """Fill this model from what `save` wrote. Needs no data; on an error, changes nothing.
@@ -368,14 +370,18 @@ class Model(Attributes):
         """
         whole_state.load(self._engine, path)
 
-    def load_weights(self, path: Path, *, strict: bool = True, rename: Rename = None) -> LoadReport:
+    def load_weights(
+        self, path: Weights, *, strict: bool = True, rename: Rename = None
+    ) -> LoadReport:
         """Take params and states by path, and return the paths `loaded`, `missing` and `unused`.
 
         Args:
-            path: A safetensors or .npz file, or anything that `save` wrote.
+            path: A safetensors file, index or folder; an .npz, Flax msgpack or Orbax checkpoint;
+                anything that `save` wrote; or a dict of arrays.
             strict: Whether a missing or unused name is an error.
-            rename: A dict from the file's names to paths, or a function of `name` or of
-                `(name, array)` that returns a path or `(path, array)`. None drops the entry.
+            rename: A dict from the file's names to paths, or a function of `name` that returns a
+                path. A function of `(name, array)` may also return `(path, array)`, or a dict of
+                several arrays by path. None drops the entry.
         """
         return load_weights(self._engine, path, strict, rename)
 

@@ -18,7 +18,7 @@ from adapters_tests import zoo
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 # These need a process or packages of their own, so they run only when named.
-collect_ignore = ["distributed", "docs", "loaders", "wild"]
+collect_ignore = ["distributed", "docs", "loaders", "pretrained", "wild"]
 
 # The two ends of the contract: pure functions, and objects that change themselves.
 COSTLY_FAMILIES = ("function", "nnx")

@@ -12,7 +12,7 @@ import jax
 from adapters._core.calling import Calling
 from adapters._core.injection import Injector, Request
 from adapters._core.ties import Origin
-from adapters._core.trees import Params, Preds, PyTree, States, conform
+from adapters._core.trees import Params, Preds, PyTree, States, conform, with_zeros
 
 T = TypeVar("T")
 
@@ -124,6 +124,12 @@ class Adapter(ABC):
     def _origins(self, params: Params) -> dict[str, Origin]:
         return {}
 
+    def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
+        return params
+
+    def _frozen(self, params: Params) -> set[str]:
+        return set()
+
     def _once_unsaved(self) -> list[str]:
         return []
 
@@ -155,8 +161,20 @@ def has_forward(adapter: Adapter) -> bool:
 
 
 def origins_of(adapter: Adapter, params: Params) -> dict[str, Origin]:
-    """By path, what the user's module holds for each of the params, where that is known."""
+    """What the user's module holds for each of the params, if known, under each of its names."""
     return adapter._origins(params)  # noqa: SLF001
+
+
+def completed(
+    adapter: Adapter, params: Params, rng: jax.Array, run: Callable[[Params], Any]
+) -> Params:
+    """The `initial_weights` params, with any that depend on the key or on how `run` uses them."""
+    return adapter._completed(params, rng, run)  # noqa: SLF001
+
+
+def frozen_by(adapter: Adapter, params: Params) -> set[str]:
+    """The paths of the params and states that the module itself has frozen."""
+    return adapter._frozen(params)  # noqa: SLF001
 
 
 def once_unsaved(adapter: Adapter) -> list[str]:
@@ -203,6 +221,11 @@ class Wrapper(Adapter):
     def with_method(self, name: str) -> Adapter:
         return with_calling(self, method=name)
 
+    def _starting_from(self, params: Params, states: States) -> Adapter:
+        other = copy.copy(self)
+        other.inner = starting_from(self.inner, params, states)
+        return other
+
     def _get_calling(self) -> Calling:
         return calling_of(self.inner)
 
@@ -215,6 +238,12 @@ class Wrapper(Adapter):
 
     def _origins(self, params: Params) -> dict[str, Origin]:
         return origins_of(self.inner, params)
+
+    def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
+        return completed(self.inner, params, rng, run)
+
+    def _frozen(self, params: Params) -> set[str]:
+        return frozen_by(self.inner, params)
 
     def _once_unsaved(self) -> list[str]:
         return once_unsaved(self.inner)
@@ -278,7 +307,7 @@ class Preset(Wrapper):
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             preds, params, states = self.inner.init(rng)(*args, **kwargs)
-            return OutputStates(preds, *self._replace(params, states))
+            return OutputStates(preds, *with_zeros(self._replace(params, states)))
 
         return call
 
@@ -288,6 +317,10 @@ class Preset(Wrapper):
             return self._replace(*own)
         # Only the module's init can tell whether a part that was not given exists.
         return None if any(part is None for part in self._given) else self._given
+
+    def _starting_from(self, params: Params, states: States) -> Adapter:
+        pairs = zip((params, states), self._given, strict=True)
+        return Preset(self.inner, *(old if new is None else new for new, old in pairs))
 
     def _replace(self, params: Params, states: States) -> Weights:
         given_params, given_states = self._given

@@ -47,14 +47,15 @@ def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
     return None
 
 
-def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+def without_dead_code(jaxpr: Jaxpr, results: Sequence[Var | Literal] | None = None) -> Jaxpr:
     """The program without the outermost operations that neither give a result nor have effects."""
-    needed, kept = set(map(id, jaxpr.outvars)), []
+    results = jaxpr.outvars if results is None else results
+    needed, kept = set(map(id, results)), []
     for equation in reversed(jaxpr.eqns):
         if equation.effects or any(id(result) in needed for result in equation.outvars):
             needed.update(map(id, equation.invars))
             kept.append(equation)
-    return jaxpr.replace(eqns=kept[::-1])
+    return jaxpr.replace(eqns=kept[::-1], outvars=list(results))
 
 
 def source_of(chain: Sequence[JaxprEqn]) -> str | None:

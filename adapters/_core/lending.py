@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from adapters._core.contract import Adapter, lends_itself, with_calling
@@ -103,12 +102,3 @@ class FirstCall:
         if get_opaque_trace_state() != self._trace:
             inputs = jax.tree.map(outside, inputs)
         raise Called(adapter, *inputs)
-
-
-def with_zeros(inputs: T) -> T:
-    """Arrays for the inputs of which only the shapes could leave a transform."""
-
-    def one(leaf: Any) -> Any:
-        return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
-
-    return jax.tree.map(one, inputs)

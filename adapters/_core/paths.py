@@ -74,6 +74,15 @@ def matches(pattern: str, path: str) -> bool:
     return path == pattern or any(fnmatch.fnmatchcase(path, p) for p in (pattern, pattern + "/*"))
 
 
+def globs(argument: str, given: Any) -> tuple[str, ...]:
+    """The patterns of an argument that takes one or several."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    patterns = tuple(given) if several else (given,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"{argument} takes a glob such as 'encoder/*', or a list, got {given!r}.")
+    return patterns
+
+
 def above(path: str) -> Iterator[str]:
     """The paths of the layers that hold this one, from the nearest to the whole module's."""
     while path:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -46,6 +47,33 @@ class Rule(NamedTuple):
     selects: Callable[[JaxprEqn], bool]
     replace: Callable[[JaxprEqn, Values], Values]
     between: Callable[[Stretch], Values] = lambda stretch: stretch()
+
+
+class StandIn(ABC):
+    """A pytree in the place of an array, which is made only for an operation that needs it."""
+
+    @abstractmethod
+    def array(self) -> jax.Array:
+        """The array that it stands for."""
+
+    @abstractmethod
+    def through(self, equation: JaxprEqn, operands: Values) -> Values | None:
+        """The results of an operation that reads it, or None if that needs the array."""
+
+    @abstractmethod
+    def stacked(self) -> "StandIn":
+        """The same, as a pytree that `scan` can slice along the first axis."""
+
+
+def substituted(f: Callable[..., T], stand_ins: Sequence[StandIn]) -> T:
+    """`f(*stand_ins)`, for a function of arrays."""
+    as_it_is = Rule(lambda equation: False, bind)
+    return retraced(
+        f,
+        lambda jaxpr: _arrays(evaluate(jaxpr, as_it_is, *stand_ins)),
+        lambda: f(*_arrays(stand_ins)),
+        jax.eval_shape(_arrays, stand_ins),
+    )
 
 
 def rewritten(f: Callable[[], T], rule: Rule) -> T:
@@ -106,7 +134,7 @@ def _evaluate(closed: Jaxpr | ClosedJaxpr, rule: Rule, arguments: Values) -> Val
 
     def run(stretch: list[JaxprEqn], kept: list[Var]) -> Values:
         for equation in stretch:
-            results = _unchanged(equation, *read(equation.invars))
+            results = _one(equation, rule, read(equation.invars))
             values.update(zip(map(id, equation.outvars), results, strict=True))
         return read(kept)
 
@@ -150,7 +178,11 @@ def _one(equation: JaxprEqn, rule: Rule, operands: Values) -> Values:
     name, params = equation.primitive.name, equation.params
     if rule.selects(equation):
         return rule.replace(equation, operands)
-    if _is_special(equation) or not _concerns(equation, rule):
+    stand_ins = [operand for operand in operands if isinstance(operand, StandIn)]
+    if stand_ins and (results := stand_ins[-1].through(equation, operands)) is not None:
+        return results
+    enters = _concerns(equation, rule) or (stand_ins and name not in _CUSTOM)
+    if _is_special(equation) or not enters:
         return _unchanged(equation, *operands)
     if name == "jit":
         return _evaluate(params["jaxpr"], rule, operands)
@@ -174,10 +206,14 @@ def _is_special(equation: JaxprEqn) -> bool:
 
 
 def _unchanged(equation: JaxprEqn, *operands: Any) -> Values:
-    given = _as_traced(equation.invars, operands)
+    given = _as_traced(equation.invars, _arrays(operands))
     if equation.primitive.name == "custom_vjp_call":  # Its rules may index a constant by a tracer.
         given = [v if isinstance(v, jax.core.Tracer) else jnp.asarray(v) for v in given]
     return bind(equation, given)
+
+
+def _arrays(values: Values) -> list[Any]:
+    return [value.array() if isinstance(value, StandIn) else value for value in values]
 
 
 def _as_traced(variables: Sequence[Any], values: Values) -> Values:
@@ -192,9 +228,10 @@ def _scan(equation: JaxprEqn, rule: Rule, operands: list[Any]) -> Values:
 
     def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Values]:
         results = evaluate(params["jaxpr"], rule, *operands[:start], *carry, *slices)
-        return list(results[:count]), results[count:]
+        return _arrays(results[:count]), results[count:]
 
-    first, scanned = operands[start : start + count], operands[start + count :]
+    first = _arrays(operands[start : start + count])
+    scanned = [v.stacked() if isinstance(v, StandIn) else v for v in operands[start + count :]]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     last, stacked = jax.lax.scan(body, first, scanned, **options)
     return [*last, *stacked]
@@ -205,11 +242,15 @@ def _while(equation: JaxprEqn, rule: Rule, operands: list[Any]) -> Values:
     split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     goes_on = functools.partial(evaluate, params["cond_jaxpr"], rule, *operands[:split])
     body = functools.partial(evaluate, params["body_jaxpr"], rule, *operands[split:start])
-    return jax.lax.while_loop(lambda c: goes_on(*c)[0], lambda c: body(*c), operands[start:])
+    first = _arrays(operands[start:])
+    return jax.lax.while_loop(lambda c: goes_on(*c)[0], lambda c: _arrays(body(*c)), first)
 
 
 def _cond(equation: JaxprEqn, rule: Rule, operands: list[Any]) -> Values:
-    branches = [functools.partial(evaluate, branch, rule) for branch in equation.params["branches"]]
+    def run(branch: ClosedJaxpr, *given: Any) -> Values:
+        return _arrays(evaluate(branch, rule, *given))
+
+    branches = [functools.partial(run, branch) for branch in equation.params["branches"]]
     return jax.lax.switch(operands[0], branches, *operands[1:])
 
 

@@ -30,6 +30,20 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray)
 
 
+def is_abstract(value: Any) -> bool:
+    """Whether this is only the shape of an array, as `eval_shape` gives it."""
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
+def with_zeros(tree: PyTree) -> Any:
+    """Zeros in the place of each array of which there is only the shape."""
+
+    def one(leaf: Any) -> Any:
+        return jnp.zeros(leaf.shape, leaf.dtype) if is_abstract(leaf) else leaf
+
+    return jax.tree.map(one, tree)
+
+
 def is_float(array: Any) -> bool:
     """Whether an array holds real floating-point numbers, bfloat16 included."""
     return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.floating)
@@ -40,8 +54,10 @@ def is_inexact(array: Any) -> bool:
     return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.inexact)
 
 
-def strong(value: Any) -> jax.Array:
+def strong(value: Any) -> Any:
     """A JAX array that is not weakly typed: a weak one would retrace when it turns strong."""
+    if is_abstract(value):
+        return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype, True))
     array = jnp.asarray(value)
     is_weak = jax.typeof(array).weak_type
     return jax.lax.convert_element_type(array, array.dtype) if is_weak else array

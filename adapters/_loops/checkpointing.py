@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from adapters._core.errors import warn
+from adapters._core.errors import DamagedFileError, warn
+from adapters._core.paths import by_path
 from adapters._core.peers import is_first_process
 from adapters._core.text import quoted
 from adapters._core.trees import Array
@@ -81,6 +82,7 @@ class Draft(NamedTuple):
     """A checkpoint that later changes do not reach: the state, and the packed `run`."""
 
     state: TrainState
+    frozen: list[str]
     run: Any
     arrays: dict[str, Array]
     at: Bookmark
@@ -122,7 +124,7 @@ class Checkpoints:
             "validated": at.validated,
             "validations": at.validations,
         }
-        return Draft(engine.state.lend(), *pack(fields, "run"), at)
+        return Draft(engine.state.lend(), engine.state.frozen, *pack(fields, "run"), at)
 
     def write(self, draft: Draft) -> None:
         """Start writing a checkpoint."""
@@ -130,7 +132,7 @@ class Checkpoints:
         arrays, meta = whole_state.snapshot(engine, draft.state)
         infinite = {start + path for path in engine.state.born_infinite for start in ("", "ema_")}
         meta |= {"run": draft.run, "identity": self._identity(), "setup": draft.at.setup}
-        self.folder.write(arrays | draft.arrays, meta, infinite)
+        self.folder.write(arrays | draft.arrays, meta, infinite, draft.frozen)
         self.batches = draft.at.batches
 
     def rescue(self, draft: Callable[[], Draft | None], error: BaseException) -> None:
@@ -155,13 +157,14 @@ class Checkpoints:
         placement = self._engine.placement
         with self._engine.state.borrowed() as state:
             leaves = jax.tree.leaves(shapes_in_place(state, placement))
+            known = saved.omitted_among(by_path(state))
         like = {leaf.shape: leaf.sharding for leaf in reversed(leaves)}
         wanted = {
             name: array.update(sharding=like.get(array.shape, placement.replicated))
             for name, array in saved.shapes.items()
-            if name.startswith("run/")
+            if name.startswith("run/") and name not in known
         }
-        run = _LATER_KEYS | unpack(saved.meta["run"], saved.read(wanted))
+        run = _LATER_KEYS | unpack(saved.meta["run"], known | saved.read(wanted))
         processes = len(run["position"])
         if not 0 < processes == len(run["validation_position"]):
             raise damaged(saved.path, "its run has no position for each process")
@@ -200,6 +203,8 @@ class Checkpoints:
         step = engine.state.number("step")
         try:
             whole_state.restore(engine, saved)
+        except DamagedFileError:
+            raise
         except ValueError as error:
             raise self._refusal(str(error)) from None
         if old is None:

@@ -22,9 +22,10 @@ from adapters._data.source import Block, Options, Source
 from adapters._runtime import global_batches
 from adapters._runtime.checks import Checks
 from adapters._runtime.initialize import compute_in_place
-from adapters._runtime.live_state import LiveState, StartingWeights
-from adapters._runtime.placement import OneDevice, shapes_in_place
+from adapters._runtime.live_state import Leaves, LiveState
+from adapters._runtime.placement import OneDevice
 from adapters._runtime.programs import PredictProgram, Program, TestProgram, TrainProgram
+from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
 from adapters._step import accumulate
 from adapters._step.forward import losses_call_module
@@ -130,6 +131,7 @@ class Engine:
         """The framework's own object, with the weights that predictions use."""
         if not self.built:
             start = self.weights()
+            self.start.require_values()
             return self.start.adapter.to_module(start["params"], start["states"])
         with self.state.borrowed() as state:
             averaged = self.recipe.use_ema and state.ema_params is not None
@@ -138,7 +140,7 @@ class Engine:
 
     def assign(self, **fields: PyTree) -> None:
         if self.built:
-            self.state.assign(**fields)
+            self._change(lambda _: self.state.assigned(**fields))
             if "params" in fields and not self.state.number("step"):
                 self._change(self._anchored)
         else:
@@ -175,6 +177,7 @@ class Engine:
         batch = global_batches.first_row(batch, self.peers)
         key = seed_key(self.seed)
         if not self.built:
+            self.start.require_values()
             return self.adopt(self.compute(self.steps.init, key, batch), shapes_of(batch))
         if not self.is_lent(batch):
             loaded, needed = self.abstract_state(batch), jax.eval_shape(self.steps.init, key, batch)
@@ -189,7 +192,7 @@ class Engine:
     def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
         """Make this the state. A first one comes with the shapes of the batch that it is for."""
         if self._state is None:
-            self._state, self.sample = LiveState(state, self.placement), sample
+            self._state, self.sample = LiveState(state, self.placement, self.recipe.freeze), sample
             self._by_method.clear()
         elif self._state.set(state):
             self._forget()
@@ -276,7 +279,7 @@ class Engine:
     def flush(self) -> None:
         """Update from the batches that are left over from accumulating."""
         if "pending/batches" in self.state.paths and self.state.number("pending/batches"):
-            self._change(self._flush)
+            self._change(self._flushed)
 
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
@@ -295,11 +298,22 @@ class Engine:
         optimizers = self.recipe.optimizers
         return find_rates(self.state.paths, optimizers.patterns if optimizers else [])
 
+    def _flushed(self, state: TrainState) -> TrainState:
+        leaves, structure = jax.tree.flatten(state)
+        fixed = self.state.fixed
+        leaves = fixed.together(self._flush(state), fixed.apart(leaves)[1])
+        return jax.tree.unflatten(structure, leaves)
+
     @functools.cached_property
-    def _flush(self) -> Callable[[TrainState], TrainState]:
+    def _flush(self) -> Callable[[TrainState], Leaves]:
+        steps, fixed = self.steps, self.state.fixed
         with self.state.borrowed() as state:
-            placed = shapes_in_place(state, self.placement)
-        return self.settings.compile(self.steps.flush, jax.tree.map(lambda a: a.sharding, placed))
+            shardings: list[Any] = self.placement.of_state(state)
+
+        def flush(state: TrainState) -> Leaves:
+            return fixed.apart(jax.tree.leaves(steps.flush(state)))[0]
+
+        return self.settings.compile(flush, fixed.apart(shardings)[0])
 
     def _forget(self) -> None:
         self._programs: dict[tuple[Hashable, ...], Any] = {}
@@ -321,7 +335,8 @@ class Engine:
             jax.eval_shape(restart, self.abstract_state(Batch(None)))
         self.flush()
         if restarts:
-            self._change(functools.partial(self.compute, restart))
+            with self.state.borrowed() as state:
+                self.state.set(self.compute(restart, state), steps.recipe.freeze)
 
     def _change(self, f: Callable[[TrainState], TrainState]) -> None:
         with self.state.borrowed() as state:
@@ -355,7 +370,7 @@ class Engine:
             def rehearse(step: Callable[..., PyTree]) -> PyTree:
                 return self.state.call(step, jax.device_put(example()), 0)
 
-            inputs = Inputs(self.abstract_state(batch), batch, rehearse)
+            inputs = Inputs(self.abstract_state(batch), batch, rehearse, self.state.fixed)
             self._programs[key] = kind(self.steps, self.settings, inputs)
             self._warn_of_many_shapes(kind, batch)
         return self._programs[key]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import chain
 
 import jax
 import jax.numpy as jnp
@@ -21,22 +22,28 @@ _DRAWS_PER_SHAPE = 8
 def compute_in_place(
     f: Callable[..., TrainState], arguments: PyTree, placement: Placement
 ) -> TrainState:
-    """`f(*arguments)`, with each array born where it belongs."""
+    """`f(*arguments)`, with each array born where it belongs. Those that it hands on stay as is."""
     closed, shapes = jax.make_jaxpr(f, return_shape=True)(*arguments)
-    jaxpr = without_dead_code(closed.jaxpr)
     # Weights that the module already has travel as arguments, not as compiled-in constants.
     inputs = list(closed.consts), jax.tree.leaves(arguments)
+    results = closed.jaxpr.outvars
+    given = zip(closed.jaxpr.constvars + closed.jaxpr.invars, chain(*inputs), strict=True)
+    arrays = {id(name): array for name, array in given if isinstance(array, jax.Array)}
+    places = {id(name): place for place, name in enumerate(results) if id(name) not in arrays}
+    jaxpr = without_dead_code(closed.jaxpr, [results[place] for place in places.values()])
 
     def evaluate(consts: list[Array], leaves: list[Array]) -> list[jax.Array]:
         return [jnp.asarray(leaf) for leaf in jax.core.eval_jaxpr(jaxpr, consts, *leaves)]
 
+    shardings = list(map(placement.of_state(shapes).__getitem__, places.values()))
     options = {"xla_backend_optimization_level": 1}
-    program = jax.jit(evaluate, out_shardings=placement.of_state(shapes), compiler_options=options)
+    program = jax.jit(evaluate, out_shardings=shardings, compiler_options=options)
     if isinstance(placement, OnMesh):
-        leaves = program(*jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs))
+        made = program(*jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs))
     else:
-        leaves = evaluate(*jax.device_put(inputs)) if _repeats_draws(jaxpr) else program(*inputs)
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+        made = evaluate(*jax.device_put(inputs)) if _repeats_draws(jaxpr) else program(*inputs)
+    arrays.update(zip(places, made, strict=True))
+    return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[id(name)] for name in results])
 
 
 def _repeats_draws(jaxpr: Jaxpr) -> bool:

@@ -1,15 +1,16 @@
-"""A model's weights before it is built, and its one live `TrainState` afterwards."""
+"""A model's one live `TrainState`."""
 
+import collections
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.contract import Adapter, starting_from
 from adapters._core.errors import listing, warn
 from adapters._core.paths import by_path
 from adapters._core.trees import (
@@ -21,9 +22,10 @@ from adapters._core.trees import (
     conform,
     is_inexact,
     shapes_of,
-    widen,
 )
+from adapters._runtime.fixed import Fixed, frozen_paths, share_averages
 from adapters._runtime.placement import OneDevice, Placement, put
+from adapters._step.freeze import Freeze
 from adapters._step.state import TrainState
 
 T = TypeVar("T")
@@ -36,7 +38,7 @@ _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 _each_finite = jax.jit(lambda arrays: [all_finite(array) for array in arrays])
 
 
-def overlaid(leaves: Leaves, changed: Changes) -> Leaves:
+def overlaid(leaves: Leaves, changed: Mapping[int, Array]) -> Leaves:
     return [changed.get(place, leaf) for place, leaf in enumerate(leaves)]  # type: ignore[misc]
 
 
@@ -53,74 +55,55 @@ def changes(state: TrainState, states: States) -> Changes:
     return {i: cast_like(other[path], old[path]) for i, path in enumerate(old) if path in kept}
 
 
-class StartingWeights(NamedTuple):
-    """An adapter whose `init` gives any weights that the user chose, and those weights."""
-
-    adapter: Adapter
-    params: PyTree = None
-    states: PyTree = None
-
-    def read(self, field: str) -> PyTree:
-        """The "params" or "states", as far as they are known. There are no "ema_params" yet."""
-        params, states = self.adapter.initial_weights() or (self.params, self.states)
-        return {"params": params, "states": states}.get(field)
-
-    def given(self, params: PyTree, states: PyTree) -> "StartingWeights":
-        """The same module, with these weights where they are not None."""
-        if params is None and states is None:
-            return self
-        return StartingWeights(
-            starting_from(self.adapter, params, states),
-            self.params if params is None else params,
-            self.states if states is None else states,
-        )
-
-    def assigned(self, **fields: PyTree) -> "StartingWeights":
-        """Like `given`, and checked against the weights that are known."""
-        for name, value in fields.items():
-            if (known := self.read(name)) is not None:
-                fields[name] = conform(name, value, known)
-        return self.given(fields.get("params"), fields.get("states"))
-
-
 class LiveState:
     """Keeps the state as a flat list, which a compiled call takes at no cost for any backend.
 
-    Steps donate these arrays. Any that someone else may hold is marked as shared, and is copied
-    before the next step. There is a lock, because a data generator on the prefetch thread may
-    call the model too.
+    Steps donate the arrays that they change. Any that someone else may hold is marked as shared,
+    and is copied before the next step. There is a lock, because a data generator on the prefetch
+    thread may call the model too.
 
     Attributes:
         paths: The place of each leaf, by path.
+        frozen: The paths of the frozen params, and of the states of their layers.
+        fixed: Those, and the averages that equal them.
         born_infinite: Weights that were not finite from the start, such as an attention mask.
         donating: Whether a step has taken the arrays and not yet given new ones.
         updates: How many programs have given new ones.
     """
 
-    def __init__(self, state: TrainState, placement: Placement) -> None:
-        self._placement, self._lock = placement, threading.RLock()
+    def __init__(self, state: TrainState, placement: Placement, freeze: Freeze) -> None:
+        self._placement, self._freeze, self._lock = placement, freeze, threading.RLock()
         self._leaves: Leaves = []
         self._shared: set[int] = set()
         self._structure: Any = jax.tree.structure(None)
         self._steady: dict[int, Leaves | None] = {}
-        self.donating, self.updates = False, 0
+        self.donating, self.updates, self.fixed = False, 0, Fixed()
         self.set(state)
         self.born_infinite = self._nonfinite("params") | self._nonfinite("states")
 
-    def set(self, state: TrainState) -> bool:
-        """Replace the state, placing each array where it belongs. Say if its shapes changed."""
+    def set(self, state: TrainState, freeze: Freeze | None = None) -> bool:
+        """Replace the state, placing each array where it belongs. Say if programs no longer fit."""
         leaves, structure = jax.tree.flatten(state)
-        leaves = list(map(put, leaves, self._placement.of_state(state)))
+        placed = functools.cache(lambda first, sharding: put(leaves[first], sharding))
+        firsts = {id(leaf): place for place, leaf in enumerate(leaves)}
+        shardings = self._placement.of_state(state)
+        leaves = [placed(firsts[id(a)], to) for a, to in zip(leaves, shardings, strict=True)]
         with self._lock:
             self._spare_readers()
-            reshaped = (self._structure, shapes_of(self._leaves)) != (structure, shapes_of(leaves))
-            owned = {id(leaf) for i, leaf in enumerate(self._leaves) if i not in self._shared}
-            self._shared = {i for i, leaf in enumerate(leaves) if id(leaf) not in owned}
-            self._leaves, self._structure = leaves, structure
-            if reshaped:
+            before = self._structure, shapes_of(self._leaves), self.fixed
+            if freeze or structure != self._structure:
+                self._freeze = freeze or self._freeze
+                self.frozen = frozen_paths(self._freeze, state)
                 self._places: TrainState = jax.tree.unflatten(structure, range(len(leaves)))
                 self.paths: dict[str, int] = by_path(self._places)
-        return reshaped
+            self.fixed = share_averages(leaves, self.paths, self.frozen)
+            owned = {id(leaf) for i, leaf in enumerate(self._leaves) if i not in self._shared}
+            uses = collections.Counter(map(id, leaves))
+            self._shared = {
+                i for i, a in enumerate(leaves) if id(a) not in owned or uses[id(a)] > 1
+            }
+            self._leaves, self._structure = leaves, structure
+        return before != (structure, shapes_of(leaves), self.fixed)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[TrainState]:
@@ -149,19 +132,18 @@ class LiveState:
         with self._lock:
             return _copy([self._leaves[self.paths[path]] for path in paths])
 
-    def assign(self, **fields: PyTree) -> None:
-        """Replace params, states or the average. New params restart the average."""
+    def assigned(self, **fields: PyTree) -> TrainState:
+        """The state with other params, states or average. New params restart the average."""
         with self.borrowed() as state:
-            new = {}
-            for name, given in fields.items():
-                old = getattr(state, name)
-                new[name] = cast_like(conform(name, given, old), old)
+            new = {name: conform(name, tree, getattr(state, name)) for name, tree in fields.items()}
+            for name in new.keys() - {"ema_params"}:  # `set` gives the average its dtypes.
+                new[name] = cast_like(new[name], getattr(state, name))
             if "params" in new and state.ema_params is not None:
-                new.setdefault("ema_params", widen(new["params"]))
+                new.setdefault("ema_params", new["params"])
             if "params" in new:  # What was gathered for the old ones does not apply.
                 new["pending"] = jax.tree.map(jnp.zeros_like, state.pending)
                 new["remainders"] = jax.tree.map(jnp.zeros_like, state.remainders)
-            self.set(state.replace(**new))
+            return state.replace(**new)
 
     def call(
         self, program: Callable[..., T], *arguments: PyTree, changed: Changes | None = None
@@ -186,17 +168,17 @@ class LiveState:
                     del self._steady[thread]
 
     def run(self, program: Update[T], *arguments: PyTree, may_fail: bool) -> T:
-        """Donate the leaves to a program, keep the new ones that it gives, and return the rest."""
+        """Call `program(moving, fixed, *arguments)`, which eats the former and gives new ones."""
         with self._lock:
             self._spare_readers()
             self.donating = True
             try:
                 if may_fail:
-                    leaves, result = self._run_with_spare(program, arguments)
+                    moving, result = self._run_with_spare(program, arguments)
                 else:
-                    leaves, result = program(self._own(), *arguments)
+                    moving, result = program(*self._own(), *arguments)
                 self.updates += 1
-                self._leaves, self._shared = leaves, set()
+                self._keep(moving)
             finally:
                 self.donating = False
         return result
@@ -220,22 +202,27 @@ class LiveState:
         self, program: Update[T], arguments: tuple[PyTree, ...]
     ) -> tuple[Leaves, T]:
         """A call that fails still eats its arrays: give it copies, or keep some on the host."""
+        moving, fixed = self.fixed.apart(self._leaves)
         if jax.default_backend() == "cpu" or jax.process_count() > 1:
-            return jax.block_until_ready(program(_copy(self._leaves), *arguments))
-        spare, shardings = jax.device_get(self._leaves), [leaf.sharding for leaf in self._leaves]
+            return jax.block_until_ready(program(_copy(moving), fixed, *arguments))
+        spare, shardings = jax.device_get(moving), [leaf.sharding for leaf in moving]
         try:
-            return jax.block_until_ready(program(self._own(), *arguments))
+            return jax.block_until_ready(program(*self._own(), *arguments))
         except BaseException:
-            self._leaves = jax.device_put(spare, shardings)
+            self._keep(jax.device_put(spare, shardings))
             raise
 
-    def _own(self) -> Leaves:
-        """The leaves, none of which anyone else can see."""
-        if places := sorted(self._shared):
+    def _own(self) -> tuple[Leaves, Leaves]:
+        """The leaves that move, none of which anyone else can see, and those that are fixed."""
+        if places := sorted(self._shared - self.fixed.places):
             copies = dict(zip(places, _copy([self._leaves[i] for i in places]), strict=True))
-            self._leaves = [copies.get(i, leaf) for i, leaf in enumerate(self._leaves)]
-            self._shared = set()
-        return self._leaves
+            self._leaves = overlaid(self._leaves, copies)
+            self._shared &= self.fixed.places
+        return self.fixed.apart(self._leaves)
+
+    def _keep(self, moving: Leaves) -> None:
+        self._leaves = self.fixed.together(moving, self.fixed.apart(self._leaves)[1])
+        self._shared &= self.fixed.places
 
     def _nonfinite(self, field: str) -> frozenset[str]:
         with self._lock:

@@ -11,10 +11,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from adapters._core.batch import Batch, count_rows
 from adapters._core.errors import check_count, listing, warn
-from adapters._core.paths import by_path, first_matches
+from adapters._core.paths import by_path, first_matches, matches
 from adapters._core.peers import Alone, Peers, everyone
 from adapters._core.trees import Array, PyTree, Shapes, shapes_of
 from adapters._step.state import TrainState
+from adapters._wrappers.factors import is_factor
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., T]
@@ -79,7 +80,11 @@ class OnMesh:
         """A sharding for each leaf. Moments, averages and gradient sums lie like their weight."""
         params = by_path(state.params)
         owners = first_matches("sharding", list(self._rules), list(params))
-        specs = {path: self._checked(path, params[path].shape, owners[path]) for path in owners}
+        # A rule for a matrix is none for LoRA's factors, which are small and lie below its path.
+        rules = {p: rule for p, rule in owners.items() if not _is_for_parent(rule, p, params)}
+        specs = {
+            path: self._checked(path, params[path].shape, rule) for path, rule in rules.items()
+        }
 
         def one(path: str, leaf: Shapes) -> NamedSharding:
             parts = path.split("/")
@@ -176,12 +181,18 @@ def put(array: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
     """Place an array of which every process holds the same copy."""
     if sharding is None:
         return jnp.asarray(array)
+    if getattr(array, "sharding", None) == sharding:
+        return array  # type: ignore[return-value]
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(put(jax.random.key_data(array), sharding))
     array = np.asarray(array)
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
+
+
+def _is_for_parent(pattern: str, path: str, params: Mapping[str, Shapes]) -> bool:
+    return is_factor(path, params) and matches(pattern, path.rpartition("/")[0])
 
 
 def _axes(part: Axes) -> tuple[str, ...]:

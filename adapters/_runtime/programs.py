@@ -13,6 +13,7 @@ from adapters._core.keys import as_key
 from adapters._core.trees import Array, Preds, PyTree, nbytes, select
 from adapters._data.source import Block, capacity
 from adapters._runtime import fusing
+from adapters._runtime.fixed import Fixed
 from adapters._runtime.live_state import Changes, Leaves, LiveState, changes, overlaid
 from adapters._runtime.placement import Placement
 from adapters._runtime.traced import Inputs, Settings, Traced
@@ -55,8 +56,9 @@ class TrainProgram:
         self.pace = _pace(settings, traced.plan.steps)
         self._placement = placement = settings.placement
         self.start: Carry = placement.replicate(Carry(self.tally.empty, np.int32(-1)))
-        loop = _train_loop(traced, self.tally, placement, steps.recipe.skips)
-        self._loop = settings.compile(loop, (traced.shardings, placement.replicated), donate=(0,))
+        loop = _train_loop(traced, inputs.fixed, self.tally, placement, steps.recipe.skips)
+        shardings = inputs.fixed.apart(traced.shardings)[0], placement.replicated
+        self._loop = settings.compile(loop, shardings, donate=(0,))
         self._calls_python = traced.jaxpr is not None and fusing.calls_python(traced.jaxpr)
         self._proven = settings.eager  # A first call may fail for lack of memory.
 
@@ -79,21 +81,28 @@ class TrainProgram:
 
 
 def _train_loop(
-    traced: Traced[tuple[Leaves, Report]], tally: Tally, placement: Placement, skips: bool
+    traced: Traced[tuple[Leaves, Report]],
+    fixed: Fixed,
+    tally: Tally,
+    placement: Placement,
+    skips: bool,
 ) -> Callable[..., tuple[Leaves, Carry]]:
-    def train(leaves: Leaves, carry: Carry, data: Batch, picks: Array, span: Array) -> PyTree:
+    def train(
+        moving: Leaves, still: Leaves, carry: Carry, data: Batch, picks: Array, span: Array
+    ) -> PyTree:
         def one(loop: PyTree) -> PyTree:
-            i, leaves, (totals, failed, _, recent) = loop
-            leaves, report = traced.call(leaves, traced.batch(data, picks, i), i)
+            i, moving, (totals, failed, _, recent) = loop
+            batch = traced.batch(data, picks, i)
+            leaves, report = traced.call(fixed.together(moving, still), batch, i)
             totals, *recent = (tally.add(own, report, report.finite) for own in (totals, *recent))
             failed = failed if skips else jnp.where(report.finite, failed, span[2] + i)
             carry = Carry(totals, failed, recent=tuple(recent))
-            return i + 1, placement.constrain(leaves, traced.shardings), carry
+            return i + 1, fixed.apart(placement.constrain(leaves, traced.shardings))[0], carry
 
         def goes_on(loop: PyTree) -> jax.Array:
             return (loop[0] < span[1]) & (loop[2].failed < 0)
 
-        first = span[0], leaves, carry
+        first = span[0], moving, carry
         if traced.plan.fused:
             return jax.lax.while_loop(goes_on, one, first)[1:]
         # Calls that were already sent off when a step failed must change nothing.

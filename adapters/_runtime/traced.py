@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr
 from adapters._core.batch import Batch, count_rows
 from adapters._core.trees import Array, PyTree, shapes_of
 from adapters._runtime import fusing
+from adapters._runtime.fixed import Fixed
 from adapters._runtime.live_state import Leaves
 from adapters._runtime.placement import Function, Placement, shapes_in_place
 from adapters._step.state import TrainState
@@ -41,6 +42,7 @@ class Inputs(NamedTuple):
     state: TrainState
     batch: Batch
     rehearse: Callable[[Callable[..., Any]], Any] | None = None
+    fixed: Fixed = Fixed()
 
 
 class Traced(Generic[T]):

@@ -1,70 +1,130 @@
 """`load_weights`: params, states and their average by path, before or after building."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 
+from adapters._core.batch import Batch
+from adapters._core.contract import origins_of
+from adapters._core.errors import warn
 from adapters._core.keys import seed_key
 from adapters._core.paths import replace_by_path
-from adapters._core.trees import PyTree
+from adapters._core.ties import copies
+from adapters._core.trees import Array, PyTree, is_array
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
-from adapters._saves import saved_format, saved_inputs, whole_state
+from adapters._saves import first_states, saved_format, saved_inputs
 from adapters._step.state import TrainState
-from adapters._storage.files import PathLike
-from adapters._storage.importing import LoadReport, Rename, import_weights, open_weights
+from adapters._storage.importing import LoadReport, Rename, Weights, import_weights, open_weights
 from adapters._storage.reading import Saved
+from adapters._wrappers.factors import is_factor
 
-Build = Callable[[], None]
+_FIELDS = ("params", "states", "ema_params")
 
 
-def load_weights(engine: Engine, path: PathLike, strict: bool, rename: Rename) -> LoadReport:
-    file = open_weights(path)
+class _Build(NamedTuple):
+    """How to build a model for a save: its first state, and the batch that this is for."""
+
+    start: first_states.Start
+    sample: Batch | None
+
+
+def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) -> LoadReport:
+    file = open_weights(source)
     own = file if isinstance(file, Saved) else None
     weights, build = _weights_to_fill(engine, own)
-    others: dict[str, Any] = dict.fromkeys(("opt_state", "step", "rng"))
-    targets = shapes_in_place(TrainState(**weights, **others), engine.placement)
-    wanted = saved_format.named(targets)
+    wanted = saved_format.named(shapes_in_place(_as_state(weights), engine.placement))
     sources = saved_format.stored_as(wanted, own, engine.start.adapter)
     names = {source: name for name, source in sources.items() if source is not None}
-    stored = {source: wanted[name] for source, name in names.items()}
-    found, report = import_weights(file, stored, strict=strict, rename=rename)
-    found = {names[source]: array for source, array in found.items()}
-    # Where the file has a weight but not its average, the average restarts from the weight.
-    found = {f"ema_{name}": a for name, a in found.items() if name.startswith("params")} | found
-    if build is not None:  # Only now that the file's arrays bear out the shapes that it claims.
-        build()
-        weights = engine.weights()
-    engine.assign(**{name: replace_by_path(tree, found, name) for name, tree in weights.items()})
+    optional = set() if own and "lora" in own.meta else {n for n in names if is_factor(n, names)}
+    if own:
+        saved_format.require_same_scales(own, weights["params"])
+        optional |= _already_there(engine, own, weights, build, names)
+    found, report = import_weights(
+        file,
+        {source: wanted[name] for source, name in names.items()},
+        strict=strict,
+        rename=rename,
+        tied=copies(origins_of(engine.start.adapter, weights["params"]))[0],
+        optional=optional,
+    )
+    _fill(engine, weights, build, {names[source]: array for source, array in found.items()})
     if own and not report.missing:
         engine.keep_columns(own.meta.get("columns", engine.columns))
+    if own and rename is None and weights["ema_params"] is None:
+        _tell_of_average(own)
     return report
 
 
-def _weights_to_fill(engine: Engine, own: Saved | None) -> tuple[dict[str, PyTree], Build | None]:
+def _weights_to_fill(engine: Engine, own: Saved | None) -> tuple[dict[str, PyTree], _Build | None]:
     """The weights or their shapes, and a way to build the model first, if there is need."""
-    if own is None or engine.built:
+    if engine.built or (own is None and engine.start.params is None):
         return engine.weights(), None
+    known = {field: engine.start.read(field) for field in _FIELDS}
     has_weights = engine.start.adapter.initial_weights() is not None
-    # The average, and the weights of some modules, exist only once the model is built.
-    if has_weights and engine.recipe.ema is None:
-        return engine.weights(), None
+    # The average, LoRA's factors and the weights of some modules exist only once it is built.
+    if own is None or (has_weights and engine.recipe.ema is None and "lora" not in own.meta):
+        return known, None
     try:
-        sample = whole_state.saved_sample(own)
+        sample = first_states.saved_sample(own)
         with saved_inputs.trying_inputs(own.path):
             state = engine.abstract_state(sample)
-        return _weights(state), lambda: engine.adopt(
-            whole_state.first_state(engine, sample), sample
-        )
+        return _weights(state), _Build(first_states.from_inputs(engine, sample), sample)
     except saved_inputs.UnknownInputs:
-        if has_weights:
-            return engine.weights(), None
-        if own.meta["inputs"] != saved_inputs.UNKNOWN or not own.meta.get("weights"):
+        if has_weights and "lora" not in own.meta:
+            return known, None
+        is_described = own.meta["inputs"] == saved_inputs.UNKNOWN and own.meta.get("weights")
+        if not (has_weights or is_described):
             raise
-    start, key = whole_state.start_without_inputs(engine, own), seed_key(engine.seed)
-    return _weights(jax.eval_shape(start, key)), lambda: engine.adopt(engine.compute(start, key))
+    start = first_states.without_inputs(engine, own)
+    return _weights(jax.eval_shape(start, seed_key(engine.seed))), _Build(start, None)
+
+
+def _already_there(
+    engine: Engine,
+    own: Saved,
+    weights: dict[str, PyTree],
+    build: _Build | None,
+    names: Mapping[str, str],
+) -> set[str]:
+    """The frozen weights that a save leaves out, once the model is known to have them."""
+    if own.omitted.keys() <= own.shapes.keys():
+        return set()
+    state = engine.compute(build.start, seed_key(engine.seed)) if build else _as_state(weights)
+    arrays = {name: array for name, array in saved_format.named(state).items() if is_array(array)}
+    return set(own.omitted_among({s: arrays[name] for s, name in names.items() if name in arrays}))
+
+
+def _fill(
+    engine: Engine, weights: dict[str, PyTree], build: _Build | None, found: dict[str, Array]
+) -> None:
+    # Where the file has a weight but not its average, the average restarts from the weight.
+    found = {f"ema_{name}": a for name, a in found.items() if name.startswith("params")} | found
+    if build is not None:  # Only now that the file's arrays bear out the shapes that it claims.
+        engine.start.require_values(apart_from={name.partition("/")[2] for name in found})
+        # Weights that are replaced at once are never drawn.
+        state = engine.compute(
+            lambda key: replace_by_path(build.start(key), found), seed_key(engine.seed)
+        )
+        engine.adopt(state, build.sample)
+        weights = engine.weights()
+    engine.assign(**{name: replace_by_path(tree, found, name) for name, tree in weights.items()})
+
+
+def _tell_of_average(own: Saved) -> None:
+    if own.meta.get("use_ema") and any(name.startswith("ema_params") for name in own.shapes):
+        warn(
+            f"'{own.path}' holds an average of its weights, which the saved model predicted with. "
+            "This model keeps none, so it got the weights of the last step. To predict with the "
+            "average, call model.load(path), or make the Model with ema=."
+        )
+
+
+def _as_state(weights: dict[str, PyTree]) -> TrainState:
+    others: dict[str, Any] = dict.fromkeys(("opt_state", "step", "rng"))
+    return TrainState(**weights, **others)
 
 
 def _weights(state: TrainState) -> dict[str, PyTree]:
-    return {field: getattr(state, field) for field in ("params", "states", "ema_params")}
+    return {field: getattr(state, field) for field in _FIELDS}

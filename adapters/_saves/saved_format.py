@@ -7,9 +7,10 @@ import jax
 
 from adapters._core.contract import Adapter, once_unsaved
 from adapters._core.paths import by_path
-from adapters._core.trees import PyTree, Shapes
+from adapters._core.trees import Params, PyTree, Shapes
 from adapters._step.state import TrainState
 from adapters._storage.reading import Saved
+from adapters._wrappers.factors import scales
 
 WEIGHTS = ("params", "states", "ema_params", "step", "rng")
 TRAINING = ("opt_state", "pending", "loss_scale", "remainders")
@@ -54,7 +55,7 @@ def stored_as(
     whose `meta` has no "weights", left some variables out. Neither it nor other tools save the
     state of Keras's stateful RNNs.
     """
-    held = saved.shapes if saved else ()
+    held = saved.shapes.keys() | saved.omitted.keys() if saved else ()
     is_first = saved is not None and "weights" not in saved.meta
     unsaved = tuple(f"/{path}" for path in once_unsaved(adapter)) if is_first else ()
 
@@ -67,3 +68,14 @@ def stored_as(
         return None if name.endswith(unsaved) or _RNN_STATE.fullmatch(name) else name
 
     return {name: one(name) for name in wanted}
+
+
+def require_same_scales(saved: Saved, params: Params) -> None:
+    """With another alpha, LoRA's factors would load, and predict something else."""
+    for place, own in scales(params).items():
+        if (theirs := saved.meta.get("lora", {}).get(place, own)) != own:
+            raise ValueError(
+                f"'{saved.path}' was saved with rank={theirs['rank']} and alpha={theirs['alpha']}, "
+                f"but this model has rank={own['rank']} and alpha={own['alpha']}. Pass the former "
+                "to adapters.lora."
+            )

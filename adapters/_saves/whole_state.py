@@ -1,7 +1,6 @@
 """`save` and `load`: a model's state as named arrays and JSON, and back."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,21 +10,34 @@ from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, map_by_path
-from adapters._core.trees import PyTree, Shapes, cast_like, is_narrow, shapes_of, widen
+from adapters._core.trees import (
+    PyTree,
+    Shapes,
+    cast_like,
+    is_narrow,
+    shapes_of,
+    widen,
+)
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
-from adapters._saves import saved_format, saved_inputs
+from adapters._saves import first_states, saved_format, saved_inputs
 from adapters._step import accumulate, update
 from adapters._step.state import TrainState
-from adapters._storage import writing
+from adapters._storage import omitted, writing
 from adapters._storage.files import PathLike
 from adapters._storage.reading import Saved, open_saved
+from adapters._wrappers.factors import scales
 
 
-def save(engine: Engine, path: PathLike, weights_only: bool = False) -> None:
-    """Write the state, with or without what only training needs."""
+def save(
+    engine: Engine, path: PathLike, weights_only: bool = False, trainable_only: bool = False
+) -> None:
+    """Write the state, with or without what only training needs, and what it leaves alone."""
     with engine.state.borrowed() as state:
-        writing.save(path, *snapshot(engine, state, weights_only))
+        arrays, meta = snapshot(engine, state, weights_only)
+        frozen = engine.state.frozen if trainable_only else ()
+        arrays, more = omitted.left_out(arrays, {n: omitted.describe(n, arrays[n]) for n in frozen})
+        writing.save(path, arrays, meta | more)
 
 
 def load(engine: Engine, path: PathLike) -> None:
@@ -52,28 +64,9 @@ def snapshot(
         "frozen": sorted(recipe.freeze.frozen(state.params)),
         "accumulating": None if state.pending is None else list(state.pending.groups),
     }
+    if lora := scales(state.params):
+        meta["lora"] = lora
     return saved_format.named(state), meta
-
-
-def saved_sample(saved: Saved) -> Batch:
-    """The shapes of the batch that the saved model was built from."""
-    return Batch(*saved_inputs.rebuild(saved.meta["inputs"], saved.path))
-
-
-def first_state(engine: Engine, sample: Shapes) -> TrainState:
-    """Built from zeros that are made inside the program, where they mostly take no memory."""
-
-    def init(key: jax.Array) -> TrainState:
-        return engine.steps.init(key, jax.tree.map(jax.numpy.zeros_like, sample))
-
-    return engine.compute(init, seed_key(engine.seed))
-
-
-def start_without_inputs(engine: Engine, saved: Saved) -> Callable[[jax.Array], TrainState]:
-    """From a key to a first state: with the module's own weights, or zeros like the saved ones."""
-    own = engine.start.adapter.initial_weights()
-    shapes = None if own else saved_inputs.rebuild(saved.meta["weights"], saved.path)
-    return lambda key: engine.steps.start(key, *(own or jax.tree.map(jax.numpy.zeros_like, shapes)))
 
 
 def zeros(shapes: Shapes) -> PyTree:
@@ -86,19 +79,20 @@ def restore(engine: Engine, saved: Saved) -> None:
     trains = recipe.optimizers is not None
     resumes = trains and meta["has_optimizer"]
     parts = saved_format.WEIGHTS + (saved_format.TRAINING if resumes else ())
-    held = {name for name in saved.shapes if name.partition("/")[0] in parts}
+    shapes = saved.shapes | {name: entry.struct() for name, entry in saved.omitted.items()}
+    held = {name for name in shapes if name.partition("/")[0] in parts}
     has_average = any(name.partition("/")[0] == "ema_params" for name in held)
 
     template, sample = _template(engine, saved)
+    saved_format.require_same_scales(saved, template.params)
     if not resumes:
         template = _without_training(template)
         if not (trains and has_average and template.ema_params is None):
-            average = jax.eval_shape(widen, template.params) if has_average else None
-            template = template.replace(ema_params=average)
+            template = template.replace(ema_params=template.params if has_average else None)
     elif template.pending is not None:
         fitted = functools.partial(engine.steps.fitted, to=meta["accumulating"] or [])
         template = jax.eval_shape(fitted, template.replace(pending=accumulate.empty()))
-    needed = template
+    template = needed = _with_average_as_saved(template, shapes)
     template = _as_once_saved(engine, template, saved) if resumes else template
     if resumes and by_path(template.params, "params").keys() <= held:
         _require_same_frozen(saved, recipe.freeze.frozen(template.params))
@@ -112,14 +106,16 @@ def restore(engine: Engine, saved: Saved) -> None:
             "precision), or take the weights alone with model.load_weights(path, strict=False)."
         )
 
-    arrays = saved.read(stored)
-    fresh = _fresh(engine, sample, wanted) if None in sources.values() else {}
+    needs_own = None in sources.values() or (saved.omitted and not engine.built)
+    fresh = _fresh(engine, saved, sample, wanted) if needs_own else {}
+    known = saved.omitted_among(_present(engine) or fresh) if saved.omitted else {}
+    arrays = known | saved.read({n: shape for n, shape in stored.items() if n not in known})
     leaves = [fresh[name] if source is None else arrays[source] for name, source in sources.items()]
     state = jax.tree.unflatten(jax.tree.structure(template), leaves)
     if template is not needed:
         state = _brought_up_to_date(engine, state, needed)
     if recipe.ema is not None and not has_average:
-        state = state.replace(ema_params=widen(state.params))
+        state = state.replace(ema_params=state.params)
     if trains and not resumes:
         state = engine.compute(engine.steps.restart, state)
     engine.adopt(state, sample)
@@ -131,24 +127,43 @@ def _template(engine: Engine, saved: Saved) -> tuple[TrainState, Batch | None]:
     if engine.built:
         return engine.abstract_state(Batch(None)), engine.sample
     try:
-        sample = saved_sample(saved)
+        sample = first_states.saved_sample(saved)
     except saved_inputs.UnknownInputs:
         if engine.start.adapter.initial_weights() is None and not saved.meta.get("weights"):
             raise
-        return shapes_of(jax.eval_shape(start_without_inputs(engine, saved), seed_key(0))), None
+        return shapes_of(
+            jax.eval_shape(first_states.without_inputs(engine, saved), seed_key(0))
+        ), None
     with saved_inputs.trying_inputs(saved.path):
         return engine.abstract_state(sample), sample
 
 
-def _fresh(engine: Engine, sample: Batch | None, wanted: dict[str, Shapes]) -> dict[str, PyTree]:
+def _fresh(
+    engine: Engine, saved: Saved, sample: Batch | None, wanted: dict[str, Shapes]
+) -> dict[str, PyTree]:
     """What each array is before any training."""
-    steps, key = engine.steps, seed_key(engine.seed)
-    if (weights := steps.adapter.initial_weights()) is None:
-        state = first_state(engine, sample)
+    if sample is not None and engine.start.adapter.initial_weights() is None:
+        start = first_states.from_inputs(engine, sample)
     else:
-        state = engine.compute(steps.start, key, *weights)
+        start = first_states.without_inputs(engine, saved)
+    state = engine.compute(start, seed_key(engine.seed))
     sums = zeros({name: shape for name, shape in wanted.items() if name.startswith("pending/")})
-    return sums | saved_format.named(state.replace(ema_params=widen(state.params)))
+    return sums | saved_format.named(state.replace(ema_params=state.params))
+
+
+def _present(engine: Engine) -> dict[str, jax.Array]:
+    return by_path(engine.state.lend()) if engine.built else {}
+
+
+def _with_average_as_saved(template: TrainState, shapes: dict[str, Shapes]) -> TrainState:
+    """An average is at least float32, but that of a frozen weight may be the weight itself."""
+    weights = by_path(template.params, "ema_params")
+
+    def one(name: str, average: Shapes) -> Shapes:
+        is_weight = name in shapes and shapes[name].dtype == weights[name].dtype
+        return weights[name] if is_weight else jax.eval_shape(widen, average)
+
+    return template.replace(ema_params=map_by_path(one, template.ema_params, "ema_params"))
 
 
 def _as_once_saved(engine: Engine, template: TrainState, saved: Saved) -> TrainState:

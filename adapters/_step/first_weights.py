@@ -7,11 +7,19 @@ import jax.numpy as jnp
 
 from adapters._core.added import collect
 from adapters._core.batch import Batch
-from adapters._core.contract import Adapter, Weights, calling_of, has_forward, with_calling
-from adapters._core.lending import Called, FirstCall, with_zeros
-from adapters._core.trees import Params, Preds
-from adapters._step.forward import by_method, call, losses_call_module, offer_of
+from adapters._core.contract import (
+    Adapter,
+    Weights,
+    calling_of,
+    completed,
+    has_forward,
+    with_calling,
+)
+from adapters._core.lending import Called, FirstCall
+from adapters._core.trees import Params, Preds, with_zeros
+from adapters._step.forward import Forward, by_method, call, losses_call_module, offer_of
 from adapters._step.objective import Objective
+from adapters._step.state import TrainState
 
 
 def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch: Batch) -> Weights:
@@ -19,7 +27,7 @@ def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch:
     if not losses_call_module(objective, batch):
         return _from_inputs(adapter, key, batch)
     if (weights := adapter.initial_weights()) is not None:
-        return weights
+        return _completed(adapter, objective, key, batch, with_zeros(weights))
     if objective.reads_predictions or (batch.y is None and objective.needs_labels):
         return _from_inputs(adapter, key, batch)
     try:
@@ -35,6 +43,18 @@ def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch:
         # These may be the module's inputs, from init or predict, and no batch for the loss.
         return _from_inputs(adapter, key, batch)
     return _from_inputs(adapter, key, batch)
+
+
+def _completed(
+    adapter: Adapter, objective: Objective, key: jax.Array, batch: Batch, weights: Weights
+) -> Weights:
+    def run(params: Params) -> object:
+        if batch.y is None and objective.needs_labels:
+            return call(adapter, adapter.apply(params, weights[1], True, key), batch.x)
+        state = TrainState(params, weights[1], None, jnp.int32(0), key, ema_params=params)
+        return Forward(adapter, objective, state, batch, training=True)(params)
+
+    return completed(adapter, weights[0], key, run), weights[1]
 
 
 def _from_inputs(adapter: Adapter, key: jax.Array, batch: Batch) -> Weights:

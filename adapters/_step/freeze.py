@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from adapters._core.contract import Adapter
+from adapters._core.contract import Adapter, frozen_by
 from adapters._core.paths import (
     all_nearby,
     by_path,
@@ -30,7 +30,7 @@ def merge(tree: PyTree, part: PyTree) -> Any:
 
 
 class Freeze:
-    """Globs or a predicate on paths."""
+    """Globs or a predicate on paths, together with what the module itself has frozen."""
 
     def __init__(self, spec: FreezeSpec, adapter: Adapter) -> None:
         self._adapter = adapter
@@ -54,24 +54,32 @@ class Freeze:
     def trainable(self, params: Params) -> set[str]:
         """The paths that get a gradient. Integer leaves cannot."""
         floats = (p for p, a in by_path(params).items() if jnp.issubdtype(a.dtype, jnp.inexact))
-        return {path for path in floats if not self.selects(path)}
+        return {path for path in floats if not self.selects(path)} - frozen_by(
+            self._adapter, params
+        )
 
     def frozen(self, params: Params) -> set[str]:
         return by_path(params).keys() - self.trainable(params)
 
-    def hold_states(self, params: Params, new: PyTree, old: PyTree) -> Any:
-        """`new`, except for the states of frozen layers."""
-        if not self._patterns and self._predicate is None:
-            return new
-        among_frozen = all_nearby({path: self.selects(path) for path in by_path(params)})
+    def held(self, params: Params, states: States) -> set[str]:
+        """The paths of the states of frozen layers."""
+        own = frozen_by(self._adapter, params)
+        if not (own or self._patterns or self._predicate):
+            return set()
+        among_frozen = all_nearby({p: p in own or self.selects(p) for p in by_path(params)})
 
         def is_held(state_path: str) -> bool:
             layer = self._adapter.layer_path(state_path)
             if self.selects(layer) or any(matches(p, state_path) for p in self._patterns):
                 return True
-            return among_frozen(layer.rpartition("/")[0])
+            return state_path in own or among_frozen(layer.rpartition("/")[0])
 
-        return replace_by_path(new, {p: leaf for p, leaf in by_path(old).items() if is_held(p)})
+        return set(filter(is_held, by_path(states)))
+
+    def hold_states(self, params: Params, new: States, old: States) -> States:
+        """`new`, except for the states of frozen layers."""
+        held = self.held(params, old)
+        return merge(new, only(old, held)) if held else new
 
     def selects(self, path: str) -> bool:
         if self._predicate is not None:

@@ -16,7 +16,7 @@ from adapters._step import accumulate, ema, remainders, update
 from adapters._step import optax_contracts as contracts
 from adapters._step.first_weights import first_weights
 from adapters._step.forward import Forward, call
-from adapters._step.freeze import only
+from adapters._step.freeze import merge, only
 from adapters._step.loss_scale import LossScale
 from adapters._step.optax_contracts import LossAt
 from adapters._step.recipe import Recipe
@@ -120,7 +120,7 @@ class StandardSteps:
 
     def start(self, rng: jax.Array, params: Params, states: States) -> TrainState:
         params, states = jax.tree.map(strong, (params, states))
-        average = None if self.recipe.ema is None else widen(params)
+        average = None if self.recipe.ema is None else params
         return self.restart(TrainState(params, states, None, jnp.int32(0), rng, average))
 
     def restart(self, state: TrainState) -> TrainState:
@@ -136,8 +136,9 @@ class StandardSteps:
                 "optax.lookahead's slow weights are already an average. Leave ema out."
             )
         if state.ema_params is None and contracts.evaluates_elsewhere(opt_state, state.params):
-            state = state.replace(ema_params=widen(state.params))
+            state = state.replace(ema_params=state.params)
         return state.replace(
+            ema_params=merge(state.ema_params, widen(only(state.ema_params, trainable))),
             opt_state=opt_state,
             pending=accumulate.empty() if recipe.accumulate_steps > 1 else None,
             loss_scale=LossScale.start() if recipe.scales_loss else None,

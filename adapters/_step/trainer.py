@@ -11,7 +11,7 @@ from adapters._core.batch import as_batch
 from adapters._core.contract import Adapter, with_calling
 from adapters._core.errors import check_choice, check_count
 from adapters._core.registry import adapt, adapt_with
-from adapters._core.trees import Params, Preds
+from adapters._core.trees import Params, Preds, widen
 from adapters._step import ema as averaging
 from adapters._step import recording, update
 from adapters._step.freeze import Freeze, FreezeSpec, merge
@@ -103,6 +103,8 @@ class Trainer:
         """
         steps, batch = standard_steps(self), as_batch(batch)
         state = steps.init(rng, batch)
+        # This state may go on to a trainer that freezes less.
+        state = state.replace(ema_params=widen(state.ema_params))
         # A batch that is only fit for predicting cannot show the loss terms to accumulate.
         if state.pending is None or (batch.y is None and self._recipe.objective.needs_labels):
             return state

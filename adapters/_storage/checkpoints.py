@@ -11,7 +11,8 @@ import numpy as np
 
 from adapters._core.errors import DamagedFileError, check_count, listing, warn
 from adapters._core.peers import everyone
-from adapters._storage import files, forms, manifest
+from adapters._storage import files, forms, manifest, omitted
+from adapters._storage.frozen_files import FrozenFile, remove_others
 from adapters._storage.held_folder import HeldFolder, probe
 from adapters._storage.reading import Saved
 from adapters._storage.safetensors_file import SafetensorsFile
@@ -47,6 +48,7 @@ class CheckpointFolder:
         self._pending: Future[str | None] | None = None
         self._whole: dict[str, bool] = {}
         self._number, self._has_lost_some = 0, False
+        self._frozen: FrozenFile | None = None
 
     def __enter__(self) -> Self:
         probe(self.directory, self._is_split())
@@ -87,15 +89,27 @@ class CheckpointFolder:
                 return self._open(name).meta
         return {}
 
-    def write(self, arrays: Named, meta: dict[str, Any], infinite: Collection[str] = ()) -> None:
+    def write(
+        self,
+        arrays: Named,
+        meta: dict[str, Any],
+        infinite: Collection[str] = (),
+        frozen: Collection[str] = (),
+    ) -> None:
         """Start writing the next checkpoint, once the one before is done.
 
         The JAX arrays must not be donated afterwards. Those named in `infinite` may rightly hold
-        infinities, as an attention mask does.
+        infinities, as an attention mask does. Those named in `frozen` are written once for all.
         """
         if self._writer is None:
             raise RuntimeError("Write checkpoints inside `with CheckpointFolder(...) as folder:`.")
         self.wait()
+        still = {name: arrays[name] for name in frozen}
+        if not (self._frozen and self._frozen.holds(still)):
+            self._frozen = FrozenFile(self.directory, still) if still else None
+        if self._frozen:
+            arrays, more = omitted.left_out(arrays, self._frozen.entries, self._frozen.name)
+            meta = meta | more
         copies = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays.items()}
         snapshot = Snapshot(copies, meta)
         if everyone().count > 1:
@@ -146,6 +160,8 @@ class CheckpointFolder:
         # Numbers go on after a deletion, so that no name stands for two checkpoints.
         number = 1 + max([self._number, *everyone().on_first(self._numbered).values()])
         name = f"checkpoint-{number:06d}" + ("" if snapshot.is_folder else ".safetensors")
+        if self._frozen:
+            self._frozen.write()
         with files.explained(self.directory / name):
             snapshot.write(self.directory / name)
         if self._whole or self._folder.was_lost:
@@ -199,3 +215,7 @@ class CheckpointFolder:
         for path in (self.directory / name for name in names):
             if not path.is_symlink() and (path.is_dir() or manifest.opens_like_ours(path)):
                 files.remove(path)
+        if names and (self.directory / omitted.FOLDER).is_dir():
+            with contextlib.suppress(ValueError, OSError):  # One that does not open may need any.
+                kept = [self._open(name).meta.get("omitted", {}) for name in self._checkpoints()]
+                remove_others(self.directory, [one.get("file") for one in kept])

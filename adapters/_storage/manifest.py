@@ -23,7 +23,7 @@ VERSION = 1
 _MANIFEST, _CHECKSUM = "adapters.manifest", "adapters.checksum"
 _OPENING = f'{{"{METADATA}":{{"{_MANIFEST}"'.encode()
 _VERSION = Rule("a version", lambda value: forms.COUNT.holds(value) and value > 0)
-_ENTRY: Form = {
+ENTRY: Form = {
     "path": str,
     "shape": SHAPE,
     "dtype": str,
@@ -92,9 +92,13 @@ def crc(data: Any) -> str:
     return f"crc32:{zlib.crc32(data):08x}"
 
 
+def fields_of(entry: Entry) -> dict[str, Any]:
+    return {key: value for key, value in entry._asdict().items() if value is not None}
+
+
 def encode(entries: Iterable[Entry], meta: Any) -> dict[str, str]:
     """The metadata of a safetensors file."""
-    arrays = [{k: v for k, v in entry._asdict().items() if v is not None} for entry in entries]
+    arrays = list(map(fields_of, entries))
     text = json.dumps({"version": VERSION, "arrays": arrays, "meta": meta}, separators=(",", ":"))
     return {_MANIFEST: text, _CHECKSUM: crc(text.encode())}
 
@@ -119,8 +123,8 @@ def decode(file: SafetensorsFile) -> tuple[dict[str, Entry], dict[str, Any]]:
         )
     with forms.blamed_on(file.path):
         manifest = _parse(file)
-        forms.check(manifest, {"arrays": [_ENTRY], "meta": dict}, "its manifest")
-        entries = {fields["path"]: _entry(fields) for fields in manifest["arrays"]}
+        forms.check(manifest, {"arrays": [ENTRY], "meta": dict}, "its manifest")
+        entries = {fields["path"]: entry_of(fields) for fields in manifest["arrays"]}
         structs = {name: entry.data_struct() for name, entry in entries.items() if not entry.orbax}
         claimed = {name: stored_as(s.shape, s.dtype) for name, s in structs.items()}
         held = {name: (slot.dtype, slot.shape) for name, slot in file.slots.items()}
@@ -152,7 +156,7 @@ def _parse(file: SafetensorsFile) -> dict[str, Any]:
     return manifest
 
 
-def _entry(fields: dict[str, Any]) -> Entry:
+def entry_of(fields: dict[str, Any]) -> Entry:
     """The entry, if it is that of an array that JAX can hold."""
     try:
         entry = Entry(**fields)

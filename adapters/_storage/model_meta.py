@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from adapters._storage import forms
+from adapters._storage import forms, omitted
 from adapters._storage.forms import Form, OrNull, Rule
 from adapters._storage.packing import unpack
 
@@ -25,12 +25,13 @@ class Meta(dict[str, Any]):
 
 def check(meta: dict[str, Any], arrays: Collection[str]) -> None:
     """Raise `Malformed` if this is a model's save and its `meta` is unsound. Others are free."""
+    forms.check(meta, {"omitted?": omitted.FORM}, "its meta")
     if "rng" not in arrays and "has_optimizer" not in meta:
         return
     forms.check(meta, _MODEL, "its meta")
     if "run" in meta or "identity" in meta:
         forms.check(meta, _CHECKPOINT, "its meta")
-        unpack(meta["run"], dict.fromkeys(arrays, 0))
+        unpack(meta["run"], dict.fromkeys([*arrays, *meta.get("omitted", {}).get("arrays", ())], 0))
 
 
 def _is_node(node: Any) -> bool:
@@ -83,5 +84,6 @@ _MODEL: Form = {
     "has_optimizer": bool,
     "frozen": [str],
     "accumulating": OrNull([str]),
+    "lora?": {"*": {"rank": int, "alpha": float}},
 }
 _CHECKPOINT: Form = {"identity": {"seed": int, "loss": list}, "run": {"dict": dict}}

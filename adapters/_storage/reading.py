@@ -12,7 +12,7 @@ import numpy as np
 from adapters._core.errors import listing, suggestion, warn
 from adapters._core.peers import everyone
 from adapters._core.text import quoted
-from adapters._storage import files, forms, manifest, model_meta, shards
+from adapters._storage import files, forms, manifest, model_meta, omitted, shards
 from adapters._storage.forms import damaged
 from adapters._storage.npz_file import is_zip
 from adapters._storage.safetensors_file import SafetensorsFile, raw_bytes
@@ -42,7 +42,12 @@ def locate(path: files.PathLike) -> Path:
 
 
 class Saved:
-    """An open save at `path`, with its `meta` and the `shapes` of its arrays by name."""
+    """An open save at `path`.
+
+    Attributes:
+        shapes: Those of the arrays that can be read, by name.
+        omitted: The frozen arrays that it leaves out. A checkpoint's can be read from its folder.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -63,8 +68,12 @@ class Saved:
         self._entries, meta = manifest.decode(self._file)
         with forms.blamed_on(path):
             model_meta.check(meta, self._entries)
+            left_out = meta.get("omitted", {"file": None, "arrays": {}})
+            self.omitted = {name: manifest.entry_of(e) for name, e in left_out["arrays"].items()}
         self.meta: dict[str, Any] = model_meta.Meta(meta, path)
-        self.shapes = {name: entry.struct() for name, entry in self._entries.items()}
+        self._frozen_file = left_out["file"] and path.parent / omitted.FOLDER / left_out["file"]
+        beside = self.omitted if self._frozen_file and self._frozen_file.exists() else {}
+        self.shapes = {name: entry.struct() for name, entry in (beside | self._entries).items()}
         if not path.is_dir() and any(entry.orbax for entry in self._entries.values()):
             raise ValueError(f"'{path}' is one part of a saved folder. Pass the folder's path.")
 
@@ -78,6 +87,25 @@ class Saved:
     def read_to_host(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
         """Like `read`, but with NumPy arrays wherever no sharding is asked for."""
         return self._read(wanted, lambda data, to: data if to is None else _place(data, to))
+
+    def omitted_among(self, own: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        """The omitted arrays that a model has itself. Each of the others must be readable."""
+        entries = {entry.path: entry for entry in self.omitted.values()}
+        same = {
+            n for n, entry in entries.items() if n in own and omitted.is_described(own[n], entry)
+        }
+        lost = [n for n, e in self.omitted.items() if e.path not in same and n not in self.shapes]
+        if lost:
+            cause = "was saved with trainable_only=True"
+            if self._frozen_file:
+                cause = f"keeps its frozen weights in '{self._frozen_file}', which is missing"
+            paths = dict.fromkeys(self.omitted[name].path.partition("/")[2] for name in lost)
+            raise ValueError(
+                f"'{self.path}' {cause}, and this model's frozen weights are not those that it was "
+                f"trained on: their checksums differ at {listing(paths, 5)}. Give the model those "
+                "first, with model.load_weights."
+            )
+        return {name: own[entry.path] for name, entry in self.omitted.items() if entry.path in same}
 
     def verify(self) -> None:
         """Check every checksum without gathering split arrays. All processes must call this."""
@@ -94,6 +122,17 @@ class Saved:
         self, wanted: Mapping[str, jax.ShapeDtypeStruct], place: Callable[[np.ndarray, Any], Any]
     ) -> dict[str, Any]:
         self._check(wanted)
+        elsewhere = {name: self.omitted[name].path for name in wanted if name not in self._entries}
+        arrays = self._read_own({n: s for n, s in wanted.items() if n not in elsewhere}, place)
+        if elsewhere:
+            file = Saved(self._frozen_file)
+            frozen = file._read({path: wanted[n] for n, path in elsewhere.items()}, place)
+            arrays |= {name: frozen[path] for name, path in elsewhere.items()}
+        return {name: arrays[name] for name in wanted}
+
+    def _read_own(
+        self, wanted: Mapping[str, jax.ShapeDtypeStruct], place: Callable[[np.ndarray, Any], Any]
+    ) -> dict[str, Any]:
         to = {name: getattr(struct, "sharding", None) for name, struct in wanted.items()}
         collective = any(s is not None and not s.is_fully_addressable for s in to.values())
         run = everyone().on_all if collective else lambda step: step()
@@ -105,7 +144,7 @@ class Saved:
         for name in wanted:
             if impl := self._entries[name].key_impl:
                 arrays[name] = jax.random.wrap_key_data(arrays[name], impl=impl)
-        return {name: arrays[name] for name in wanted}
+        return arrays
 
     def _check(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
         if missing := [name for name in wanted if name not in self.shapes]:

@@ -19,6 +19,7 @@ from adapters._core.contract import (
     LayerOutputs,
     OutputStates,
     Weights,
+    frozen_by,
     once_unsaved,
     origins_of,
     with_calling,
@@ -185,7 +186,19 @@ class Chain(Adapter):
                     found[join(name, path)] = found[join(first, path)]
                 else:
                     found[join(name, path)] = origins.get(path) or Origin(object())
+            found = {join(name, alias): origin for alias, origin in origins.items()} | found
         return found
+
+    def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
+        def one(name: str) -> Params:
+            stage, key = self.stages[name], named_key(rng, self._firsts[name])
+            return contract.completed(stage, params[name], key, lambda p: run(params | {name: p}))
+
+        return params and {name: one(name) for name in params}
+
+    def _frozen(self, params: Params) -> set[str]:
+        own = {n: frozen_by(stage, _of(n, params, None)[0]) for n, stage in self.stages.items()}
+        return {join(name, path) for name, paths in own.items() for path in paths}
 
     def _once_unsaved(self) -> list[str]:
         return [join(name, p) for name, stage in self.stages.items() for p in once_unsaved(stage)]

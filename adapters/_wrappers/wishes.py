@@ -1,6 +1,6 @@
 """`method=`, `inject=` and `inference=`: checked, and handed to a module's adapter."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from adapters._core.calling import Met, selects_layer
 from adapters._core.contract import Adapter, Call, OutputStates, Wrapper, calling_of
 from adapters._core.errors import check_choice, listing, suggestion
 from adapters._core.names import SYNONYMS
+from adapters._core.paths import globs
 from adapters._core.registry import adapt_with
 from adapters._core.trees import Params, PyTree, States
 
@@ -23,7 +24,7 @@ def adapt_as_wished(module: Any, method: Any, inject: Any, inference: Any, **mor
     if inject is not None:
         more["inject"] = _injections(inject)
     if inference is not None:
-        more["inference"] = _patterns(inference)
+        more["inference"] = globs("inference", inference)
     adapter = adapt_with(module, place="", frozen=None, met=Met(), **more)
     return adapter if inject is None and inference is None else Checked(adapter)
 
@@ -45,14 +46,6 @@ def _injections(inject: Any) -> dict[str, str]:
     for own, name in inject.items():
         check_choice(f"inject[{own!r}]", name, choices)
     return dict(inject)
-
-
-def _patterns(inference: Any) -> tuple[str, ...]:
-    several = isinstance(inference, Iterable) and not isinstance(inference, str)
-    patterns = tuple(inference) if several else (inference,)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"inference takes a glob such as 'teacher', or a list, got {inference!r}.")
-    return patterns
 
 
 class Checked(Wrapper):

@@ -17,7 +17,18 @@ from adapters._core.keys import as_key
 from adapters._core.names import MODULE_NAMES
 from adapters._core.paths import by_path, join, replace_by_path
 from adapters._core.ties import Origin
-from adapters._core.trees import Params, PyTree, States, cast_like, is_float, or_none, strong
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    States,
+    cast_like,
+    is_abstract,
+    is_float,
+    is_inexact,
+    or_none,
+    strong,
+    with_zeros,
+)
 from adapters.backends._base import Backend
 from adapters.backends._equinox_rows import bind_axis_names, per_row
 from adapters.backends._layers import Recorder, intercept, is_mixed, norm_in_float32, origins_in
@@ -62,10 +73,16 @@ class EquinoxAdapter(Backend):
         values = self._starting_state(module, state)
         if self._indices:
             module = eqx.nn.delete_init_state(module)
-        params, self._rest = eqx.partition(module, eqx.is_inexact_array)
-        buffers = by_path(eqx.filter(self._rest, eqx.is_array))
+        params, self._rest = eqx.partition(
+            module, lambda leaf: _is_weight(leaf) and is_inexact(leaf)
+        )
+        buffers = by_path(eqx.filter(self._rest, _is_weight))
         self._weights = jax.tree.map(strong, (or_none(params), or_none(values | buffers)))
         self._held = origins_in(layers, by_path(params))
+        for path, shared in layers:
+            for alias, own in _shared_names(shared) if isinstance(shared, eqx.nn.Shared) else ():
+                if origin := self._held.get(join(path, "pytree", own)):
+                    self._held[join(path, "pytree", alias)] = origin
 
     def to_module(self, params: Params, states: States) -> Any:
         module = self._build(params, states, Modes(self._calling, False))
@@ -102,7 +119,7 @@ class EquinoxAdapter(Backend):
         return self._held
 
     def _init(self, request: Request) -> OutputStates:
-        params, states = self.initial_weights()
+        params, states = with_zeros(self._weights)
         return OutputStates(self._run(params, states, request)[0], params, states)
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
@@ -232,6 +249,22 @@ def _without_state(out: PyTree) -> tuple[Any, eqx.nn.State | None]:
         return out, None
     rest = tuple(part for part in parts if not isinstance(part, eqx.nn.State))
     return rest[0] if len(rest) == 1 else rest, found[-1]
+
+
+def _is_weight(leaf: Any) -> bool:
+    return eqx.is_array(leaf) or is_abstract(leaf)
+
+
+def _shared_names(shared: eqx.nn.Shared) -> list[tuple[str, str]]:
+    """Each place that a `Shared` fills in, with the path of the array that it puts there."""
+    found: list[tuple[str, str]] = []
+
+    def look(shared: eqx.nn.Shared) -> None:
+        held = {id(a): path for path, a in by_path(shared.pytree).items() if eqx.is_array(a)}
+        found.extend((path, held[id(a)]) for path, a in by_path(shared()).items() if id(a) in held)
+
+    eqx.filter_eval_shape(look, shared)
+    return found
 
 
 def _is_index(node: Any) -> bool:

@@ -16,7 +16,17 @@ from adapters._core.keys import as_key, named_key
 from adapters._core.names import MODULE_NAMES
 from adapters._core.paths import parts_of
 from adapters._core.registry import factory_for, loaded_type, unknown_module
-from adapters._core.trees import Params, PyTree, States, cast_like, is_array, or_none, strong
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    States,
+    cast_like,
+    is_abstract,
+    is_array,
+    or_none,
+    strong,
+    with_zeros,
+)
 from adapters.backends._base import Backend
 from adapters.backends.pytree import PytreeAdapter
 
@@ -55,8 +65,9 @@ class FunctionAdapter(_Plain):
         return self._method_of(self._f)
 
     def _init(self, request: Request) -> OutputStates:
+        params, states = with_zeros((self._params, self._states))
         try:
-            out = self._call(self._params, self._states, request)
+            out = self._call(params, states, request)
         except (TypeError, AttributeError, ValueError) as error:
             if self._params is None and self._injector.requires("params") and "None" in str(error):
                 raise ValueError(
@@ -65,9 +76,9 @@ class FunctionAdapter(_Plain):
                 ) from error
             raise
         if not isinstance(out, OutputStates):
-            return OutputStates(out, self._params, self._states)
-        params = out.params if self._params is None else self._params
-        states = out.states if self._states is None else self._states
+            return OutputStates(out, params, states)
+        params = out.params if params is None else params
+        states = out.states if states is None else states
         return OutputStates(out.preds, *jax.tree.map(strong, (params, states)))
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
@@ -177,9 +188,10 @@ def _is_pytree_of_weights(obj: Any) -> bool:
     if type(obj) in (dict, list, tuple) or jax.tree_util.all_leaves([obj]):
         return False
     leaves = jax.tree.leaves(obj)
-    hidden = any(_holds_arrays(leaf, set()) for leaf in leaves if not is_array(leaf))
+    others = [leaf for leaf in leaves if not (is_array(leaf) or is_abstract(leaf))]
+    hidden = any(_holds_arrays(leaf, set()) for leaf in others)
     is_handed_them = callable(obj) and any(map(Injector(obj, "").asks, ("params", "states")))
-    return any(map(is_array, leaves)) and not (hidden or is_handed_them)
+    return len(others) < len(leaves) and not (hidden or is_handed_them)
 
 
 def adapt_function(obj: Any) -> Adapter:

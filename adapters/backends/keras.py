@@ -89,6 +89,14 @@ class KerasAdapter(Backend):
     def _origins(self, params: Params) -> dict[str, Origin]:
         return self._held
 
+    def _frozen(self, params: Params) -> set[str]:
+        """`trainable = False` makes states of a layer's params."""
+        if not self._lends_itself():
+            return set()
+        model = self._model if self._built else self._builds.fill(lambda latest: latest)
+        once = {id(w) for layer in model._flatten_layers() for w in layer._trainable_variables}
+        return {join(*path) for path, weight in _split(model)[1].items() if id(weight) in once}
+
     def _init(self, request: Request) -> OutputStates:
         params, states = _starting_weights(self._template(request), request.rng)
         out = self._apply(params, states, request._replace(initializing=False))

@@ -15,7 +15,16 @@ from adapters._core.errors import warn
 from adapters._core.injection import Request
 from adapters._core.keys import as_key, named_key
 from adapters._core.paths import join
-from adapters._core.trees import Params, Preds, PyTree, States, cast_like, or_none, strong
+from adapters._core.trees import (
+    Params,
+    Preds,
+    PyTree,
+    States,
+    cast_like,
+    or_none,
+    strong,
+    with_zeros,
+)
 from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder, grew
 from adapters.backends._linen_modes import fields_of, in_mode, intercepted, mutable
@@ -52,7 +61,8 @@ class LinenAdapter(Backend):
     def _init(self, request: Request) -> OutputStates:
         request = request._replace(initializing=False)
         if (weights := self.initial_weights()) is not None:
-            return self._apply(*weights, request)._replace(states=weights[1])
+            params, states = with_zeros(weights)
+            return self._apply(params, states, request)._replace(states=states)
         # In training mode, so that layers which only training uses get their weights.
         preds, variables = self._run(None, request := request._replace(training=True))
         params, states = _split(variables)

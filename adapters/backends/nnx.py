@@ -23,9 +23,12 @@ from adapters._core.trees import (
     PyTree,
     States,
     cast_like,
+    is_abstract,
     is_array,
     is_float,
+    is_inexact,
     strong,
+    with_zeros,
 )
 from adapters.backends import _nnx_strays as strays
 from adapters.backends._base import Backend
@@ -47,6 +50,7 @@ class NNXAdapter(Backend):
         super().__init__(f"module {type(module).__name__!r}")
         own = {path: v for path, v in nnx.iter_graph(module) if isinstance(v, nnx.Variable)}
         self._held = {join(*p): Origin(v) for p, v in own.items() if isinstance(v, nnx.Param)}
+        self._aliases = _other_names(module, self._held)
         # Hijax and reference variables are changed in place, so calls work on ordinary ones.
         self._kinds = {kind: {p for p in own if getattr(own[p], kind)} for kind in ("hijax", "ref")}
         if any(self._kinds.values()):
@@ -61,7 +65,7 @@ class NNXAdapter(Backend):
             numeric = leaves and all(map(_numeric, leaves))
             if isinstance(variable, strays.NOT_CARRIED) or not numeric:
                 continue
-            inexact = all(jnp.issubdtype(jnp.asarray(leaf).dtype, jnp.inexact) for leaf in leaves)
+            inexact = all(is_inexact(strong(leaf)) for leaf in leaves)
             trains = inexact and isinstance(variable, nnx.Param)
             (self._params if trains else self._states)[path] = jax.tree.map(strong, _get(variable))
         self._bare = [p for p, v in self._variables.items() if is_array(v) and is_float(v)]
@@ -91,16 +95,18 @@ class NNXAdapter(Backend):
         return self._bound_method(self._module)
 
     def _origins(self, params: Params) -> dict[str, Origin]:
-        return self._held
+        return self._held | self._aliases
 
     def _once_unsaved(self) -> list[str]:
         return [join(*path) for paths in self._kinds.values() for path in paths]
 
     def _init(self, request: Request) -> OutputStates:
-        params, values = self._params, self._params | self._states
+        values = {p: with_zeros(v) for p, v in (self._params | self._states).items()}
+        trained = list(self._params)
         if self._trains_bare_arrays:
-            params = {path: values[path] for path in self._as_weights(self._bare, values, request)}
-        states = {path: value for path, value in self._states.items() if path not in params}
+            trained = self._as_weights(self._bare, values, request)
+        params = {path: values[path] for path in trained}
+        states = {path: values[path] for path in self._states if path not in params}
         preds, _ = self._run(values, self._modes(False), request)
         return OutputStates(preds, _nested(params), _nested(states))
 
@@ -196,6 +202,17 @@ class NNXAdapter(Backend):
             )
 
 
+def _other_names(module: nnx.Module, held: dict[str, Origin]) -> dict[str, Origin]:
+    """NNX lists a shared layer or variable at its first path alone. These are the others."""
+    found: dict[str, Origin] = {}
+    for first, *others in nnx.find_duplicates(module):
+        start = join(*first) + "/"
+        within = {p: origin for p, origin in (held | found).items() if (p + "/").startswith(start)}
+        for other in others:
+            found |= {join(*other, path[len(start) :]): origin for path, origin in within.items()}
+    return found
+
+
 def _call(layer: Any, injector: Injector, request: Request) -> Preds:
     """Call a layer with what it asks for. A `Sequential`'s signature hides what its own do."""
 
@@ -245,7 +262,8 @@ def _get(variable: Any) -> Any:
 
 
 def _numeric(leaf: Any) -> bool:
-    return is_array(leaf) or isinstance(leaf, bool | int | float | complex | jnp.generic)
+    is_number = isinstance(leaf, bool | int | float | complex | jnp.generic)
+    return is_number or is_array(leaf) or is_abstract(leaf)
 
 
 def _at(tree: PyTree, path: Path) -> Any:

@@ -12,7 +12,7 @@ from adapters._core.flags import Flags
 from adapters._core.injection import Request, name_of
 from adapters._core.paths import by_path, join, map_by_path, names_of, replace_by_path
 from adapters._core.ties import Origin
-from adapters._core.trees import Params, States, is_array, or_none, strong
+from adapters._core.trees import Params, States, is_abstract, is_array, or_none, strong, with_zeros
 from adapters.backends._base import Backend
 from adapters.backends._layers import origins_in
 from adapters.backends._told import tell_layers
@@ -27,7 +27,11 @@ class PytreeAdapter(Backend):
     def __init__(self, module: Any) -> None:
         super().__init__(f"module {name_of(module)!r}")
         self._module = jax.tree.map(lambda leaf: leaf, module)
-        arrays = {path: leaf for path, leaf in by_path(module).items() if is_array(leaf)}
+        arrays = {
+            path: leaf
+            for path, leaf in by_path(module).items()
+            if is_array(leaf) or is_abstract(leaf)
+        }
         params = {p: a for p, a in arrays.items() if jnp.issubdtype(a.dtype, jnp.inexact)}
         states = {path: leaf for path, leaf in arrays.items() if path not in params}
         part = map_by_path(lambda path, _: params.get(path), module)
@@ -47,7 +51,8 @@ class PytreeAdapter(Backend):
         return self._held
 
     def _init(self, request: Request) -> OutputStates:
-        return self._apply(*self.initial_weights(), request)
+        params, states = with_zeros(self._weights)
+        return self._apply(params, states, request)
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         modes = self._modes(request.training, params)

@@ -178,3 +178,18 @@ def test_graphs_train_and_predict_as_on_one_device():
     logs = [model.fit(STREAM, verbose=0).history for model in (one, many)]
     assert_close(*logs)
     assert_close(one.predict(STREAM), many.predict(STREAM, seed=1))
+
+
+def test_lora_follows_the_rules_for_its_matrices_and_its_save_fits_any_devices(tmp_path):
+    def tuned(**options):
+        module = adapters.lora(function.classifier(), "*/kernel", rank=3)
+        return adapters.Model(module, "crossentropy", None, optax.adam(0.01), ema=0.9, **options)
+
+    model, loaded = tuned(sharding=(MESH, RULES)), tuned()
+    assert_close(outcome(model), outcome(tuned()), 1e-4)
+    kernel = model.params["hidden"]["kernel"]
+    assert kernel.addressable_data(0).shape == (4, 4)
+    assert model.ema_params["hidden"]["kernel"] is kernel
+    model.save(tmp_path / "small", trainable_only=True)
+    loaded.load(tmp_path / "small")
+    assert same_bits(weights(loaded), weights(model))

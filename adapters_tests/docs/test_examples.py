@@ -9,9 +9,9 @@ import pytest
 from adapters_tests.tools import ROOT
 
 
-def run(script):
+def run(script, *arguments):
     done = subprocess.run(
-        [sys.executable, ROOT / "examples" / script], capture_output=True, text=True
+        [sys.executable, ROOT / "examples" / script, *arguments], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert not re.search(r"^\S*(adapters|examples)/\S*: \w*Warning", done.stderr, re.MULTILINE)

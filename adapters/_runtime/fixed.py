@@ -1,0 +1,70 @@
+"""The arrays of a state that training never changes, which are neither donated nor copied."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from adapters._core.paths import join
+from adapters._core.trees import widen
+from adapters._step.freeze import Freeze
+from adapters._step.state import TrainState
+
+T = TypeVar("T")
+
+_equal = jax.jit(jnp.array_equal)
+
+
+class Fixed(NamedTuple):
+    """Their places among the state's leaves."""
+
+    places: frozenset[int] = frozenset()
+
+    def apart(self, leaves: list[T]) -> tuple[list[T], list[T]]:
+        """The leaves that move, and these."""
+        if not self.places:
+            return leaves, []
+        moving = [leaf for place, leaf in enumerate(leaves) if place not in self.places]
+        return moving, [leaves[place] for place in sorted(self.places)]
+
+    def together(self, moving: list[T], fixed: list[T]) -> list[T]:
+        """The inverse of `apart`."""
+        if not self.places:
+            return moving
+        parts = iter(moving), iter(fixed)
+        return [next(parts[place in self.places]) for place in range(len(moving) + len(fixed))]
+
+
+def frozen_paths(freeze: Freeze, state: TrainState) -> list[str]:
+    """The frozen params, and the states of their layers, as paths of the whole state."""
+    params, states = freeze.frozen(state.params), freeze.held(state.params, state.states)
+    return sorted([*(join("params", p) for p in params), *(join("states", p) for p in states)])
+
+
+def share_averages(leaves: list[Any], places: Mapping[str, int], frozen: Iterable[str]) -> Fixed:
+    """Let each frozen weight be its own average where the two are equal, and widen the others.
+
+    They differ only if the weight was frozen later. Then its average goes on moving towards it.
+    """
+    fixed = {places[path] for path in frozen if path in places}
+    for average, weight in _averages(places):
+        if weight in fixed and _is_same(leaves[average], leaves[weight]):
+            leaves[average] = leaves[weight]
+            fixed.add(average)
+        elif leaves[average].dtype != (wide := _wide_dtype(leaves[weight])):
+            leaves[average] = leaves[average].astype(wide)
+    return Fixed(frozenset(fixed))
+
+
+def _averages(places: Mapping[str, int]) -> Sequence[tuple[int, int]]:
+    names = (path for path in places if path.partition("/")[0] == "ema_params")
+    return [(places[path], places[path.removeprefix("ema_")]) for path in names]
+
+
+def _is_same(a: jax.Array, b: jax.Array) -> bool:
+    return a is b or bool(_equal(a, b))
+
+
+def _wide_dtype(weight: jax.Array) -> jnp.dtype:
+    return jax.eval_shape(widen, weight).dtype

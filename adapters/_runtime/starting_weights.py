@@ -1,0 +1,48 @@
+"""A model's weights before it is built."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from adapters._core.contract import Adapter, starting_from
+from adapters._core.errors import listing
+from adapters._core.paths import by_path
+from adapters._core.trees import PyTree, conform, is_abstract
+
+
+class StartingWeights(NamedTuple):
+    """An adapter whose `init` gives any weights that the user chose, and those weights."""
+
+    adapter: Adapter
+    params: PyTree = None
+    states: PyTree = None
+
+    def read(self, field: str) -> PyTree:
+        """The "params" or "states", as far as they are known. There are no "ema_params" yet."""
+        params, states = self.adapter.initial_weights() or (self.params, self.states)
+        return {"params": params, "states": states}.get(field)
+
+    def require_values(self, apart_from: Collection[str] = ()) -> None:
+        """Raise if some weights are only shapes."""
+        weights = by_path(self.read("params")) | by_path(self.read("states"))
+        if empty := [p for p, a in weights.items() if is_abstract(a) and p not in apart_from]:
+            raise ValueError(
+                f"The module has only the shapes of {listing(empty, 8)}, as eval_shape gives them. "
+                "Fill them with model.load_weights, which also takes a dict of arrays by path."
+            )
+
+    def given(self, params: PyTree, states: PyTree) -> "StartingWeights":
+        """The same module, with these weights where they are not None."""
+        if params is None and states is None:
+            return self
+        return StartingWeights(
+            starting_from(self.adapter, params, states),
+            self.params if params is None else params,
+            self.states if states is None else states,
+        )
+
+    def assigned(self, **fields: PyTree) -> "StartingWeights":
+        """Like `given`, and checked against the weights that are known."""
+        for name, value in fields.items():
+            if (known := self.read(name)) is not None:
+                fields[name] = conform(name, value, known)
+        return self.given(fields.get("params"), fields.get("states"))

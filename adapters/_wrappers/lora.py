@@ -1,0 +1,224 @@
+"""LoRA: a frozen module, some of whose matrices each gain a trained product of two thin factors."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from adapters._core.added import Added, collect, pass_on
+from adapters._core.contract import (
+    Adapter,
+    Call,
+    LayerOutputs,
+    OutputStates,
+    Weights,
+    Wrapper,
+    calling_of,
+    frozen_by,
+    origins_of,
+    starting_from,
+    with_calling,
+)
+from adapters._core.errors import check_count, check_number, listing, suggestion
+from adapters._core.keys import named_key
+from adapters._core.paths import by_path, globs, join, matches, replace_by_path, require_match
+from adapters._core.registry import adapt_with
+from adapters._core.rewriting import substituted
+from adapters._core.ties import Origin, copies
+from adapters._core.trees import Params, Preds, PyTree, States, conform, is_float, shapes_of, strong
+from adapters._core.weight_axes import Use, uses
+from adapters._wrappers import factors
+from adapters._wrappers.factors import NAMES, Factors, Tuned
+
+
+def lora(
+    module: Any,
+    paths: str | Iterable[str],
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
+    train: str | Iterable[str] = (),
+) -> Adapter:
+    """Freeze a module of any framework, and train a low-rank change to some of its matrices.
+
+    Each selected matrix `W` acts as `W + (alpha / rank) * A @ B`, which starts equal to `W`. The
+    factors' paths are the matrix's, then `lora_a` and `lora_b`. `to_module()` merges them in.
+
+    Args:
+        module: Anything that `Model` takes.
+        paths: A glob, or several, that select the matrices, such as `"*/attention/*"`.
+        rank: The inner size of `A @ B`.
+        alpha: The size of the change; by default `rank`.
+        train: Globs of the module's own weights that train as well, such as a new head.
+
+    Returns:
+        An adapter, to pass to `Model`.
+
+    >>> adapter = lora(lambda params, x: x @ params["w"], "w", rank=4)
+    """
+    rank = check_count("rank", rank)
+    alpha = float(rank) if alpha is None else check_number("alpha", alpha)
+    if not (patterns := globs("paths", paths)):
+        raise ValueError("paths is empty, so no matrix would be tuned. Pass a glob such as '*'.")
+    # Model says later whether the module must have a forward pass.
+    inner = adapt_with(module, for_losses=True, optimized=True)
+    if isinstance(inner, Lora):
+        raise TypeError("This module has factors already. List all its matrices in one lora call.")
+    adapter = Lora(inner, patterns, globs("train", train), rank, alpha)
+    adapter.initial_weights()  # If the module has its weights, a wrong pattern is reported now.
+    return adapter
+
+
+class Lora(Wrapper):
+    """What `lora` returns. Its params are a `Tuned`, which has no factors until it is built."""
+
+    def __init__(
+        self,
+        inner: Adapter,
+        paths: tuple[str, ...],
+        train: tuple[str, ...],
+        rank: int,
+        alpha: float,
+    ) -> None:
+        super().__init__(inner)
+        self._paths, self._train, self._rank, self._alpha = paths, train, rank, alpha
+        self._given: Factors = {}
+
+    def init(self, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+            preds, own, states = self.inner.init(rng)(*args, **kwargs)
+
+            def run(params: Params) -> Preds:
+                return self.apply(params, states, True, rng)(*args, **kwargs).preds
+
+            return OutputStates(preds, self._completed(own, rng, run), states)
+
+        return call
+
+    def apply(self, params: Tuned, states: States, training: bool, rng: jax.Array) -> Call:
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+            inner, sums = self._told_what_is_frozen(params), params.sums()
+
+            def forward(*weights: jax.Array) -> tuple[Preds, States, Added]:
+                own = replace_by_path(params.own, dict(zip(sums, weights, strict=True)))
+                with collect() as added:
+                    out = inner.apply(own, states, training, rng)(*args, **kwargs)
+                return out.preds, out.states, added
+
+            preds, new_states, added = substituted(forward, list(sums.values()))
+            pass_on(added)
+            return OutputStates(preds, params, new_states)
+
+        return call
+
+    def to_module(self, params: Tuned, states: States) -> Any:
+        return self.inner.to_module(params.merged(), states)
+
+    def initial_weights(self) -> Weights | None:
+        if (weights := self.inner.initial_weights()) is None:
+            return None
+        self._check(weights[0])
+        return Tuned(weights[0], self._given, self._rank, self._alpha), weights[1]
+
+    def layer_outputs(self, params: Tuned, states: States) -> Callable[..., LayerOutputs]:
+        return self.inner.layer_outputs(params.merged(), states)
+
+    @property
+    def stages(self) -> dict[str, Adapter]:
+        raise AttributeError(
+            "The stages of a chain under lora would run without their factors. Give each stage "
+            "its own: chain(body=lora(body, ...), head=head)."
+        )
+
+    def _starting_from(self, params: Params, states: States) -> Adapter:
+        own, given = factors.taken_apart(params)
+        other = copy.copy(self)
+        other.inner = starting_from(self.inner, own, states)
+        other._given = jax.tree.map(strong, given) or self._given  # noqa: SLF001
+        other.initial_weights()
+        return other
+
+    def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Tuned:
+        own, _ = factors.taken_apart(params)
+        self._check(own)
+        weights, firsts = by_path(own), self._matrices(own)
+        found = self._uses(own, [path for path in firsts if weights[path].ndim > 2], run)
+        made: Factors = {}
+        for path, first in firsts.items():
+            key = named_key(rng, join(first, NAMES[0]))
+            pair = factors.start(key, weights[path], self._rank, found.get(first))
+            made |= {join(path, name): factor for name, factor in zip(NAMES, pair, strict=True)}
+        made = conform("params", self._given, made) if self._given else made
+        return Tuned(own, made, self._rank, self._alpha)
+
+    def _frozen(self, params: Tuned) -> set[str]:
+        own = by_path(params.own).keys() - self._selected(self._train, params.own)
+        return own | frozen_by(self.inner, params.own)
+
+    def _origins(self, params: Params) -> dict[str, Origin]:
+        found = dict(origins_of(self.inner, factors.taken_apart(params)[0]))
+        for group in copies(found)[0]:  # The factors of one weight are one, too.
+            for name in NAMES:
+                found |= dict.fromkeys((join(path, name) for path in group), Origin(object()))
+        return found
+
+    def _check(self, own: Params) -> None:
+        """Raise unless the patterns fit these params."""
+        names = self._names(own)
+        weights = by_path(own)
+        matrices = [name for name, path in names.items() if _is_matrix(weights[path])]
+        for pattern in self._paths:
+            if not any(matches(pattern, name) for name in matrices):
+                others = [name for name in names if matches(pattern, name)]
+                why = f", only {listing(others, 3)}." if others else "."
+                raise ValueError(
+                    f"lora's pattern {pattern!r} selects no matrix{why}"
+                    f"{suggestion(pattern, matrices)} The matrices are: {listing(matrices)}."
+                )
+        for pattern in self._train:
+            require_match("lora's train", pattern, list(names))
+
+    def _names(self, own: Params) -> dict[str, str]:
+        """Each name of a weight, with the first path that holds it. A tied one has several."""
+        names = {path: path for path in by_path(own)}
+        for group in copies(origins_of(self.inner, own))[0]:
+            if held := [path for path in group if path in names]:
+                names |= dict.fromkeys(group, held[0])
+        return names
+
+    def _selected(self, patterns: tuple[str, ...], own: Params) -> dict[str, str]:
+        """The paths that have a name which matches, each with the first path of its weight."""
+        names = self._names(own) if patterns else {}
+        firsts = {path for name, path in names.items() if any(matches(p, name) for p in patterns)}
+        return {path: names[path] for path in by_path(own) if names.get(path) in firsts}
+
+    def _matrices(self, own: Params) -> dict[str, str]:
+        weights, selected = by_path(own), self._selected(self._paths, own)
+        return {path: first for path, first in selected.items() if _is_matrix(weights[path])}
+
+    def _uses(self, own: Params, paths: list[str], run: Callable[[Params], Any]) -> dict[str, Use]:
+        """Only the program can tell a stack of matrices from one that has an axis of heads."""
+        if not paths:
+            return {}
+
+        def traced(weights: list[jax.Array]) -> None:
+            bare = replace_by_path(own, dict(zip(paths, weights, strict=True)))
+            with collect():
+                run(Tuned(bare, {}, self._rank, self._alpha))
+
+        weights = by_path(own)
+        jaxpr = jax.make_jaxpr(traced)(shapes_of([weights[path] for path in paths]))
+        return {paths[place]: use for place, use in uses(jaxpr).items()}
+
+    def _told_what_is_frozen(self, params: Tuned) -> Adapter:
+        """A part with neither factors nor trained weights keeps its mode, as under `freeze`."""
+        calling = calling_of(self.inner)
+        frozen = self._frozen(params) - {path.rpartition("/")[0] for path in params.factors}
+        still = {join(calling.place, path) for path in frozen}
+        by_user = calling.frozen or (lambda path: False)
+        return with_calling(self.inner, frozen=lambda path: path in still or by_user(path))
+
+
+def _is_matrix(weight: jax.Array) -> bool:
+    return is_float(weight) and weight.ndim >= 2 and weight.size > 0

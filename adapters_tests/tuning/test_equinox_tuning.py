@@ -1,0 +1,28 @@
+import equinox as eqx
+import jax
+
+from adapters_tests.tools import points
+from adapters_tests.tuning.ties import check_tied
+
+X, _ = points(16)
+
+
+def layer(seed):
+    return eqx.nn.Linear(4, 4, use_bias=False, key=jax.random.key(seed))
+
+
+class Sharing(eqx.Module):
+    shared: eqx.nn.Shared
+
+    def __call__(self, x):
+        first, second = self.shared()
+        return second(first(x))
+
+
+def test_a_layer_that_is_held_twice_answers_to_both_names():
+    check_tied(eqx.nn.Sequential([layer(0)] * 2), ["layers/0/weight", "layers/1/weight"], X)
+
+
+def test_a_shared_weight_answers_to_both_names():
+    shared = eqx.nn.Shared((layer(0), layer(1)), lambda p: p[1].weight, lambda p: p[0].weight)
+    check_tied(Sharing(shared), [f"shared/pytree/{i}/weight" for i in (0, 1)], X)

@@ -180,6 +180,14 @@ def loaders(session: nox.Session) -> None:
 
 
 @nox.session
+def pretrained(session: nox.Session) -> None:
+    """The examples that fine-tune GPT-2 and a ResNet from Hugging Face, and PyTorch's logits."""
+    install(session, ".[flax]", *PYTEST, "scikit-learn", "pillow", "transformers", "pip")
+    session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0")
+    session.run("pytest", "-q", "--backend=core", "adapters_tests/pretrained")
+
+
+@nox.session
 def wild(session: nox.Session) -> None:
     """Models from other people's packages, each wrapped as a user would first type it."""
     install(session, ".[examples]", *PYTEST, *WILD)
@@ -216,10 +224,11 @@ def package(session: nox.Session) -> None:
 @nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks. Name sections after `--`; add `-P 3.13` for the newest JAX."""
-    install(session, ".[examples]", "mlxtend", treex=True)
+    install(session, ".[examples]", "mlxtend", "safetensors", treex=True)
     session.run("python", "benchmarks/run.py", *session.posargs, env=ENV)
     if not session.posargs:
-        session.run("python", "benchmarks/save_memory.py")
+        for script in ("save_memory", "tuning", "remat"):
+            session.run("python", f"benchmarks/{script}.py")
 
 
 @nox.session

@@ -15,6 +15,7 @@ from adapters._core.keys import is_key
 from adapters._core.paths import by_path, join, parts_of
 from adapters._core.registry import adapt
 from adapters._core.trees import Params, PyTree, States, is_array, is_float
+from adapters.backends._weights import Builds
 
 __all__ = ["check_adapter"]
 
@@ -244,7 +245,7 @@ def _contents(root: Any) -> dict[str, Any]:
         elif isinstance(obj, bool | int | float | str | None):
             if public:  # Private ones are often caches.
                 found[path] = repr(obj)
-        elif not (id(obj) in seen or isinstance(obj, type) or inspect.ismodule(obj)):
+        elif not (id(obj) in seen or isinstance(obj, type | Builds) or inspect.ismodule(obj)):
             seen[id(obj)] = obj
             for name, part in parts_of(obj):
                 visit(part, join(path, name), public and not str(name).startswith("_"))

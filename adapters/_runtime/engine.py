@@ -21,6 +21,7 @@ from adapters._data.sample_weights import ClassWeights
 from adapters._data.source import Block, Options, Source
 from adapters._runtime import global_batches
 from adapters._runtime.checks import Checks
+from adapters._runtime.fixed import at_first
 from adapters._runtime.initialize import compute_in_place
 from adapters._runtime.live_state import Leaves, LiveState
 from adapters._runtime.placement import OneDevice
@@ -274,7 +275,8 @@ class Engine:
         state = self.abstract_state(batch)
         if state.pending is not None:
             state = jax.eval_shape(self.steps.fitted, state, batch)
-        return TrainProgram(self.steps, self.settings._replace(eager=False), Inputs(state, batch))
+        inputs = Inputs(state, batch, fixed=at_first(self.recipe.freeze, state))
+        return TrainProgram(self.steps, self.settings._replace(eager=False), inputs)
 
     def flush(self) -> None:
         """Update from the batches that are left over from accumulating."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from adapters._core.paths import join
+from adapters._core.paths import by_path, join
 from adapters._core.trees import widen
 from adapters._step.freeze import Freeze
 from adapters._step.state import TrainState
@@ -55,6 +55,13 @@ def share_averages(leaves: list[Any], places: Mapping[str, int], frozen: Iterabl
         elif leaves[average].dtype != (wide := _wide_dtype(leaves[weight])):
             leaves[average] = leaves[average].astype(wide)
     return Fixed(frozenset(fixed))
+
+
+def at_first(freeze: Freeze, state: TrainState) -> Fixed:
+    """What is fixed in a new state of these shapes."""
+    frozen = set(frozen_paths(freeze, state))
+    paths = enumerate(by_path(state))
+    return Fixed(frozenset(place for place, path in paths if path.removeprefix("ema_") in frozen))
 
 
 def _averages(places: Mapping[str, int]) -> Sequence[tuple[int, int]]:

@@ -55,9 +55,10 @@ class TrainProgram:
         self.tally = Tally(self.report)
         self.pace = _pace(settings, traced.plan.steps)
         self._placement = placement = settings.placement
+        self._fixed = fixed = inputs.fixed
         self.start: Carry = placement.replicate(Carry(self.tally.empty, np.int32(-1)))
-        loop = _train_loop(traced, inputs.fixed, self.tally, placement, steps.recipe.skips)
-        shardings = inputs.fixed.apart(traced.shardings)[0], placement.replicated
+        loop = _train_loop(traced, fixed, self.tally, placement, steps.recipe.skips)
+        shardings = fixed.apart(traced.shardings)[0], placement.replicated
         self._loop = settings.compile(loop, shardings, donate=(0,))
         self._calls_python = traced.jaxpr is not None and fusing.calls_python(traced.jaxpr)
         self._proven = settings.eager  # A first call may fail for lack of memory.
@@ -73,11 +74,13 @@ class TrainProgram:
     def lowered(self) -> jax.stages.Lowered:
         """One step as `fit` would compile it, from shapes alone."""
 
-        def train(*arguments: PyTree) -> tuple[Leaves, list[Reading]]:
-            leaves, report = self.traced.call(*arguments)
-            return self._placement.constrain(leaves, self.traced.shardings), report.readings
+        def train(moving: Leaves, still: Leaves, *rest: PyTree) -> tuple[Leaves, list[Reading]]:
+            leaves, report = self.traced.call(self._fixed.together(moving, still), *rest)
+            leaves = self._placement.constrain(leaves, self.traced.shardings)
+            return self._fixed.apart(leaves)[0], report.readings
 
-        return jax.jit(train, donate_argnums=0).lower(*self.traced.arguments)
+        leaves, *rest = self.traced.arguments
+        return jax.jit(train, donate_argnums=0).lower(*self._fixed.apart(leaves), *rest)
 
 
 def _train_loop(

@@ -21,17 +21,20 @@ from adapters._step.forward import Forward, by_method, call, losses_call_module,
 from adapters._step.objective import Objective
 from adapters._step.state import TrainState
 
+_NO_BATCH_FOR_LOSS = (TypeError, AttributeError, ValueError, LookupError)
+"""How a loss fails on what may be the module's inputs, from `init` or `predict`."""
+
 
 def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch: Batch) -> Weights:
     """From the module's forward pass on the batch, unless the losses call it in their own way."""
     if not losses_call_module(objective, batch):
         return _from_inputs(adapter, key, batch)
-    if (weights := adapter.initial_weights()) is not None:
-        return _completed(adapter, objective, key, batch, with_zeros(weights))
-    if objective.reads_predictions or (batch.y is None and objective.needs_labels):
-        return _from_inputs(adapter, key, batch)
+    weights, lacks_labels = adapter.initial_weights(), batch.y is None and objective.needs_labels
     try:
-        _rehearse(adapter, objective, key, batch)
+        if weights is not None:
+            return _completed(adapter, objective, key, batch, with_zeros(weights))
+        if not (objective.reads_predictions or lacks_labels):
+            _rehearse(adapter, objective, key, batch)
     except Called as first:
         inputs, named = with_zeros((first.inputs, first.named))
         # Only the forward pass is sure to make every weight.
@@ -39,8 +42,9 @@ def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch:
             return _from_inputs(adapter, key, batch)
         with collect():
             return with_calling(first.adapter, aside=False).init(key)(*inputs, **named)[1:]
-    except (TypeError, AttributeError, ValueError, LookupError):
-        # These may be the module's inputs, from init or predict, and no batch for the loss.
+    except _NO_BATCH_FOR_LOSS:
+        if weights is not None and (batch.x is None or not has_forward(adapter)):
+            raise
         return _from_inputs(adapter, key, batch)
     return _from_inputs(adapter, key, batch)
 
@@ -49,8 +53,6 @@ def _completed(
     adapter: Adapter, objective: Objective, key: jax.Array, batch: Batch, weights: Weights
 ) -> Weights:
     def run(params: Params) -> object:
-        if batch.y is None and objective.needs_labels:
-            return call(adapter, adapter.apply(params, weights[1], True, key), batch.x)
         state = TrainState(params, weights[1], None, jnp.int32(0), key, ema_params=params)
         return Forward(adapter, objective, state, batch, training=True)(params)
 

@@ -14,6 +14,7 @@ from adapters_tests.storage.helpers import flip
 from adapters_tests.tools import ROOT, assert_close, classifier, points, same_bits, weights
 
 X, Y = points(16)
+FIXTURES = ROOT / "adapters_tests" / "fixtures"
 BIG = jnp.asarray(np.random.default_rng(0).normal(size=(4, 20_000)) / 100, jnp.bfloat16)
 
 
@@ -38,6 +39,7 @@ def test_the_array_that_was_given_is_the_only_one(tmp_path):
     assert model.params["big"] is BIG and model.ema_params["big"] is BIG
     resumed = fit(make(accumulate_steps=2), 3, checkpoint_dir=tmp_path)
     assert resumed.params["big"] is BIG and resumed.ema_params["big"] is BIG
+    assert model.inspect(X, X[:, 0]).memory["arguments"] < 1.1 * BIG.nbytes
     assert 1 < sum(p.stat().st_size for p in tmp_path.rglob("*.safetensors")) / BIG.nbytes < 1.2
 
 
@@ -140,8 +142,14 @@ def test_a_model_without_an_average_says_that_it_took_the_last_weights(tmp_path)
 
 
 def test_the_first_release_kept_a_float32_average_of_frozen_weights():
-    path = ROOT / "adapters_tests" / "fixtures" / "v1-frozen-average.safetensors"
+    path = FIXTURES / "v1-frozen-average.safetensors"
     model, arrays = make(0 * BIG[:, :4]), safetensors.numpy.load_file(path)
     model.load(path)
     assert same_bits(model.ema_params, [BIG[:, :4], arrays["ema_params/head"]])
     assert arrays["ema_params/big"].dtype == np.float32 and model.step == 1
+
+
+def test_a_run_that_keeps_its_frozen_weights_apart_goes_on_resuming(tmp_path):
+    shutil.copytree(FIXTURES / "v1-frozen-run", tmp_path / "run")
+    resumed = fit(make(0 * BIG[:, :4]), 2, checkpoint_dir=tmp_path / "run")
+    assert_close(weights(resumed), weights(fit(make(BIG[:, :4]), 2)))

@@ -1,6 +1,9 @@
 import jax
+import optax
 from flax import nnx
 
+import adapters
+from adapters_tests.tools import same_bits
 from adapters_tests.tuning.merged_form import check
 from adapters_tests.tuning.ties import IDS, check_tied
 
@@ -39,3 +42,18 @@ def test_attention_under_scan_and_remat_has_factors_for_each_layer():
     x = jax.random.normal(jax.random.key(1), (5, 11, 6))
     shapes = check(Stack(), x, ["*/query/kernel", "*/out/kernel"])
     assert list(shapes.values()) == [(3, 14, 2), (3, 2, 6), (3, 6, 2), (3, 2, 14)]
+
+
+def test_a_loss_that_calls_the_module_shows_the_shapes_of_the_factors(tmp_path):
+    def tuned():
+        net = nnx.LinearGeneral(6, (2, 3), rngs=nnx.Rngs(0))
+        loss = lambda module, batch: module(batch["a"]) ** 2  # noqa: E731
+        return adapters.Model(adapters.lora(net, "kernel", rank=1), loss, optimizer=optax.sgd(0.1))
+
+    model, loaded, shown = tuned(), tuned(), tuned()
+    model.train_on_batch({"a": jax.numpy.ones((5, 6))})
+    model.save(tmp_path / "small", trainable_only=True)
+    loaded.load(tmp_path / "small")
+    shown.init(jax.numpy.ones((5, 6)))
+    assert same_bits(loaded.params, model.params)
+    assert {one.params["kernel/lora_b"].shape for one in (model, loaded, shown)} == {(1, 6)}

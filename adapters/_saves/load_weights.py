@@ -1,6 +1,6 @@
 """`load_weights`: params, states and their average by path, before or after building."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -46,7 +46,7 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
         {source: wanted[name] for source, name in names.items()},
         strict=strict,
         rename=rename,
-        tied=copies(origins_of(engine.start.adapter, weights["params"]))[0],
+        tied=_tied(engine, weights["params"], own.omitted if own else ()),
         optional=optional,
     )
     _fill(engine, weights, build, {names[source]: array for source, array in found.items()})
@@ -94,6 +94,12 @@ def _already_there(
     state = engine.compute(build.start, seed_key(engine.seed)) if build else _as_state(weights)
     arrays = {name: array for name, array in saved_format.named(state).items() if is_array(array)}
     return set(own.omitted_among({s: arrays[name] for s, name in names.items() if name in arrays}))
+
+
+def _tied(engine: Engine, params: PyTree, frozen: Collection[str]) -> list[list[str]]:
+    """The groups of names for one weight. A copy that was frozen has gone its own way."""
+    origins = origins_of(engine.start.adapter, params)
+    return copies({p: origin for p, origin in origins.items() if f"params/{p}" not in frozen})[0]
 
 
 def _fill(

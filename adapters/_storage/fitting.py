@@ -50,7 +50,7 @@ def fitted(label: str, array: Array, target: jax.ShapeDtypeStruct, *, lent: bool
     if not (is_key(array) or _fits_jax(array)):
         return array
     # Until a transfer ends it holds the host's copy, and those would pile up.
-    return _placed(array, getattr(target, "sharding", None)).block_until_ready()
+    return _placed(array, target.sharding).block_until_ready()
 
 
 def _fits_jax(array: Described) -> bool:

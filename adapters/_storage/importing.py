@@ -1,6 +1,5 @@
 """Weights from any source, matched to a model's by path and brought to its devices one by one."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
@@ -14,13 +13,12 @@ from adapters._storage.reading import Saved
 from adapters._storage.renaming import Rename, Renaming
 from adapters._storage.sources.opening import Weights, open_weights
 from adapters._storage.sources.own_save import OwnSave
-from adapters._storage.sources.reader import Described, Reader, SplitReader
+from adapters._storage.sources.reader import Reader
+from adapters._storage.sources.stream import Stream
 
 __all__ = ["LoadReport", "Rename", "Weights", "import_weights", "open_weights"]
 
 Targets: TypeAlias = Mapping[str, jax.ShapeDtypeStruct]
-
-_LARGE = 2**22
 
 
 def import_weights(
@@ -65,7 +63,7 @@ def import_weights(
 
 
 class _Loader:
-    """Takes arrays from a reader to their targets' devices, with one on the host at a time."""
+    """Takes arrays from a reader to their targets' devices, with few on the host at a time."""
 
     def __init__(self, reader: Reader, targets: Targets) -> None:
         self._reader, self._targets = reader, targets
@@ -73,65 +71,43 @@ class _Loader:
     def as_stored(self, matches: list[Match]) -> list[tuple[Match, Array]]:
         """The entries that have a target, once all are seen to fit."""
         wanted = {match.origin: (match.target, match) for match in matches if match.target}
-        for name, match in wanted.values():
-            self._check(name, match, self._reader.shapes[match.origin])
-        ordered = [
-            wanted[origin] for origin in _large_first(self._reader.shapes) if origin in wanted
-        ]
-        return [(m, self.fitted(name, m, self._read(m.origin, name))) for name, m in ordered]
+        shardings = {}
+        for origin, (name, match) in wanted.items():
+            held, target = self._reader.shapes[origin], self._targets[name]
+            fitting.check(self._label(match), held, name, target)
+            shardings[origin] = target.sharding if fitting.casts_on_devices(held, target) else None
+        stream = Stream(self._reader, shardings)
+        ordered = (wanted[origin] for origin in stream.names)
+        return [(match, self.fitted(name, match, stream.take())) for name, match in ordered]
 
     def converted(
         self, renaming: Renaming, matcher: Matcher
     ) -> tuple[list[Match], list[tuple[Match, Array]]]:
         """All that `rename` makes of the entries, and the arrays of those that have a target."""
-        entries = {
-            o: self._convert(o, renaming, matcher) for o in _large_first(self._reader.shapes)
-        }
-        parts = [part for origin in self._reader.shapes for part in entries[origin]]
-        return [match for match, _ in parts], [
-            (m, array) for m, array in parts if array is not None
-        ]
+        stream = Stream(self._reader, dict.fromkeys(self._reader.shapes))
+
+        def convert(origin: str) -> list[tuple[Match, Array | None]]:
+            stored = fitting.as_numbers(stream.take())
+            # `rename` may keep any array that it did not just hand back, and change it later.
+            parts = [
+                (matcher.match(origin, new), array, array is not stored)
+                for new, array in renaming.arrays(origin, stored)
+            ]
+            del stored  # If `rename` made a copy, ours would be the third.
+            return [
+                (m, self.fitted(m.target, m, array, lent=lent) if m.target else None)
+                for m, array, lent in parts
+            ]
+
+        by_origin = {origin: convert(origin) for origin in stream.names}
+        found = [part for origin in self._reader.shapes for part in by_origin[origin]]
+        return [m for m, _ in found], [(m, array) for m, array in found if array is not None]
 
     def fitted(self, name: str, match: Match, array: Array, *, lent: bool = False) -> Array:
-        self._check(name, match, array)
-        return fitting.fitted(self._label(match), array, self._targets[name], lent=lent)
-
-    def _convert(
-        self, origin: str, renaming: Renaming, matcher: Matcher
-    ) -> list[tuple[Match, Array | None]]:
-        stored = fitting.as_numbers(self._reader.read(origin))
-        # `rename` may keep any array that it did not just hand back, and change it later.
-        parts = [
-            (matcher.match(origin, new), array, array is not stored)
-            for new, array in renaming.arrays(origin, stored)
-        ]
-        del stored  # If `rename` made a copy, ours would be the third.
-        return [
-            (match, self.fitted(match.target, match, array, lent=lent) if match.target else None)
-            for match, array, lent in parts
-        ]
-
-    def _read(self, origin: str, name: str) -> Array:
-        reader, target = self._reader, self._targets[name]
-        sharding = getattr(target, "sharding", None)
-        is_direct = fitting.casts_on_devices(reader.shapes[origin], target)
-        if sharding and is_direct and isinstance(reader, SplitReader):
-            return reader.read_onto(origin, sharding)
-        return reader.read(origin)
-
-    def _check(self, name: str, match: Match, held: Described) -> None:
-        fitting.check(self._label(match), held, name, self._targets[name])
+        """The array of an entry, as the target `name` needs it."""
+        label, target = self._label(match), self._targets[name]
+        fitting.check(label, array, name, target)
+        return fitting.fitted(label, array, target, lent=lent)
 
     def _label(self, match: Match) -> str:
         return f"{quoted(match.origin)} in {self._reader.label}"
-
-
-def _large_first(shapes: Mapping[str, Described]) -> list[str]:
-    """The names in the order to read them.
-
-    An array that is being converted takes its room twice, so those that are a large share of the
-    whole go while little else is held. The rest keep their order, on which a `rename` may count.
-    """
-    sizes = {name: math.prod(held.shape) * held.dtype.itemsize for name, held in shapes.items()}
-    least = max(_LARGE, sum(sizes.values()) // 10)
-    return sorted(sizes, key=lambda name: -max(sizes[name], least))

@@ -102,11 +102,10 @@ _MSGPACK_MAP = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:([\xa1-\xbf])|\xd
 
 def identify(path: Path) -> Kind | None:
     """The kind of a file, or None if it is safetensors, whole or not, or of no known kind."""
-    with path.open("rb") as file:
-        head = file.read(_HEAD)
     # A safetensors file opens with a length, whose bytes can spell any short signature.
-    if head[4:9] == b"\0\0\0\0{" or b"adapters.manifest" in head:
+    if opens_like_safetensors(path):
         return None
+    head = _head(path)
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _archive(path)
     if _opens_a_map(head):
@@ -119,11 +118,22 @@ def identify(path: Path) -> Kind | None:
     return kind
 
 
+def opens_like_safetensors(path: Path) -> bool:
+    """Whether the file starts with a header's length and JSON, or with what is left of ours."""
+    head = _head(path)
+    return head[4:9] == b"\0\0\0\0{" or b'{"adapters.manifest"' in head
+
+
 def refuse(path: Path) -> None:
     """Raise if the file is another tool's, saying what it is and how to get at its weights."""
     if kind := identify(path):
         fix = kind.fix.replace("{path}", repr(os.fspath(path)))
         raise ForeignFileError(f"'{path}' is {kind.name}. {fix}")
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_HEAD)
 
 
 def _archive(path: Path) -> Kind | None:

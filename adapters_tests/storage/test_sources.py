@@ -86,6 +86,12 @@ def test_a_folder_must_leave_no_doubt(tmp_path):
     assert loads(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["w.msgpack", "w.npz", INDEX])
+def test_what_a_file_holds_counts_for_more_than_its_name(tmp_path, name):
+    save_file(WEIGHTS, tmp_path / name)
+    assert loads(tmp_path / name)
+
+
 def test_a_nested_pytree_gives_its_arrays_and_a_dicts_numbers():
     params = {"layers": [WEIGHTS], "scale": np.float32(2)}
     model = blank(params)

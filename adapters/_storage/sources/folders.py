@@ -16,7 +16,7 @@ _PREFERENCES = [
     ("model.safetensors", f"model.safetensors{INDEX_SUFFIX}"),
     (f"*.safetensors{INDEX_SUFFIX}",),
     (f"*.msgpack{INDEX_SUFFIX}",),
-    ("*.safetensors", "*.npz", "*.msgpack"),
+    ("*.safetensors", "*.npz", "*.msgpack", "checkpoint_[0-9]*"),
 ]
 _UNREADABLE = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".h5", ".keras", ".eqx", ".gguf", ".onnx")
 
@@ -45,7 +45,8 @@ def weights_in(folder: Path) -> Path:
 
 
 def _weights_files(entries: list[Path]) -> list[Path]:
-    groups = ([p for p in entries if any(map(p.match, patterns))] for patterns in _PREFERENCES)
+    plain = [p for p in entries if not p.is_dir()]
+    groups = ([p for p in plain if any(map(p.match, patterns))] for patterns in _PREFERENCES)
     return next(filter(None, groups), [])
 
 

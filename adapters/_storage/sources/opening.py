@@ -46,6 +46,7 @@ def _open_file(path: Path) -> Reader:
     kind = other_tools.identify(path)
     if kind is other_tools.NPZ or (kind is None and is_zip(path)):
         return NpzFile(path)
-    if kind is other_tools.MSGPACK or (kind is None and path.suffix == ".msgpack"):
+    is_so_named = path.suffix == ".msgpack" and not other_tools.opens_like_safetensors(path)
+    if kind is other_tools.MSGPACK or (kind is None and is_so_named):
         return MsgpackFile(path)
     return SafetensorsFile(path)  # It names a file of any other kind.

@@ -16,8 +16,10 @@ import numpy as np
 from adapters._core.errors import import_extra
 from adapters._core.paths import join
 from adapters._core.text import quoted
+from adapters._core.trees import Array
 from adapters._storage import buffers, forms
 from adapters._storage.buffers import Claim
+from adapters._storage.sources.reader import Shardings
 
 _METADATA = "_METADATA"
 _LEAF: forms.Form = {
@@ -50,7 +52,10 @@ class OrbaxFolder:
     def read(self, name: str) -> np.ndarray:
         return self._part(name, ...)
 
-    def read_onto(self, name: str, sharding: jax.sharding.Sharding) -> jax.Array:
+    def read_onto(self, shardings: Shardings) -> dict[str, Array]:
+        return {n: self._split(n, to) if to else self.read(n) for n, to in shardings.items()}
+
+    def _split(self, name: str, sharding: jax.sharding.Sharding) -> jax.Array:
         shape, dtype = self.shapes[name]
         return jax.make_array_from_callback(shape, sharding, lambda at: self._part(name, at), dtype)
 

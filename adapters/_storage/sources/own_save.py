@@ -1,9 +1,8 @@
 """The weights in what `Model.save` wrote."""
 
-import jax
-
 from adapters._core.trees import Array
 from adapters._storage.reading import Saved
+from adapters._storage.sources.reader import Shardings
 
 _WEIGHTS = ("params", "states", "ema_params")
 
@@ -16,7 +15,8 @@ class OwnSave:
         self.shapes = {n: s for n, s in saved.shapes.items() if n.partition("/")[0] in _WEIGHTS}
 
     def read(self, name: str) -> Array:
-        return self._saved.read_to_host({name: self.shapes[name]})[name]
+        return self.read_onto({name: None})[name]
 
-    def read_onto(self, name: str, sharding: jax.sharding.Sharding) -> Array:
-        return self._saved.read({name: self.shapes[name].update(sharding=sharding)})[name]
+    def read_onto(self, shardings: Shardings) -> dict[str, Array]:
+        wanted = {name: self.shapes[name].update(sharding=to) for name, to in shardings.items()}
+        return self._saved.read_to_host(wanted)

@@ -10,6 +10,8 @@ from adapters._storage.buffers import Claim
 
 Described: TypeAlias = Claim | jax.ShapeDtypeStruct | Array
 """Anything with the shape and dtype of an array."""
+Shardings: TypeAlias = Mapping[str, jax.sharding.Sharding | None]
+"""Where to read each array to, by name. None is the host."""
 
 
 @runtime_checkable
@@ -32,4 +34,5 @@ class Reader(Protocol):
 class SplitReader(Reader, Protocol):
     """A reader that can give each device its part of an array, with the whole on no host."""
 
-    def read_onto(self, name: str, sharding: jax.sharding.Sharding) -> Array: ...
+    def read_onto(self, shardings: Shardings) -> dict[str, Array]:
+        """Several arrays in one call, which can cost far less than a call for each."""

@@ -224,7 +224,7 @@ def package(session: nox.Session) -> None:
 @nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks. Name sections after `--`; add `-P 3.13` for the newest JAX."""
-    install(session, ".[examples]", "mlxtend", "safetensors", treex=True)
+    install(session, ".[examples,orbax]", "mlxtend", "safetensors", treex=True)
     session.run("python", "benchmarks/run.py", *session.posargs, env=ENV)
     if not session.posargs:
         for script in ("save_memory", "tuning", "remat"):

@@ -5,6 +5,7 @@
 The weights are random, so nothing is downloaded. Memory is measured on Linux only.
 """
 
+import json
 import multiprocessing
 import sys
 import tempfile
@@ -16,8 +17,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint
 import safetensors.numpy
 from flax import nnx, serialization
+from flax.traverse_util import unflatten_dict
 from save_memory import peak_until, resident_bytes
 from timing import heading, judged, race, row
 
@@ -27,6 +30,7 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from gpt2 import GPT2, VOCABULARY, WIDTH
 
 RANK = 8
+FORMATS = ("safetensors", "shards", "msgpack", "Orbax")
 
 
 def by_hand(x: np.ndarray, y: np.ndarray, batch_size: int) -> Callable[[], object]:
@@ -75,28 +79,33 @@ def step_time() -> None:
         row([f"{rows} x {length}", f"{ours:.1f}", f"{hand:.1f}", judged(ours / hand, 1.1)])
 
 
-def write_files(folder: Path) -> dict[str, Path]:
-    model = adapters.Model(GPT2(nnx.Rngs(0)))
-    named = jax.tree.leaves_with_path(jax.device_get(model.params))
-    arrays = {jax.tree_util.keystr(keys, simple=True, separator="/"): a for keys, a in named}
-    safetensors.numpy.save_file(arrays, folder / "plain")
-    safetensors.numpy.save_file({name: a.T.copy() for name, a in arrays.items()}, folder / "turned")
-    (folder / "msgpack").write_bytes(serialization.msgpack_serialize(arrays))
-    model.init(np.zeros((1, 4), int))
-    model.save(folder / "own")
-    return {
-        "safetensors": folder / "plain",
-        "safetensors, each array transposed by `rename`": folder / "turned",
-        "Flax msgpack": folder / "msgpack",
-        "a file of `save`": folder / "own",
-    }
+def write_files(folder: Path) -> None:
+    """The weights in each format: as the module has them, and with each array transposed."""
+    params = jax.device_get(adapters.Model(GPT2(nnx.Rngs(0))).params)
+    named = jax.tree.leaves_with_path(params)
+    for turned in (False, True):
+        arrays = {
+            jax.tree_util.keystr(keys, simple=True, separator="/"): a.T.copy() if turned else a
+            for keys, a in named
+        }
+        paths = {name: folder / f"{name}-{turned}" for name in FORMATS}
+        safetensors.numpy.save_file(arrays, paths["safetensors"])
+        paths["shards"].mkdir()
+        places = {name: f"{i % 3}.safetensors" for i, name in enumerate(arrays)}
+        for shard in set(places.values()):
+            part = {name: array for name, array in arrays.items() if places[name] == shard}
+            safetensors.numpy.save_file(part, paths["shards"] / shard)
+        index = paths["shards"] / "model.safetensors.index.json"
+        index.write_text(json.dumps({"weight_map": places}))
+        paths["msgpack"].write_bytes(serialization.msgpack_serialize(arrays))
+        orbax.checkpoint.PyTreeCheckpointer().save(paths["Orbax"], unflatten_dict(arrays, sep="/"))
 
 
-def load(path: Path) -> int:
+def load(path: Path, turned: bool) -> int:
     """The most that resident memory rises during `load_weights`."""
     module = adapters.lora(nnx.eval_shape(lambda: GPT2(nnx.Rngs(0))), "h/*/attn/*", rank=RANK)
     model = adapters.Model(module, "crossentropy", optimizer=optax.adam(1e-4))
-    rename = (lambda name, array: (name, array.T)) if path.name == "turned" else None
+    rename = (lambda name, array: (name, array.T)) if turned else None
     jax.numpy.zeros(1).block_until_ready()
     done, before = threading.Event(), resident_bytes()
     with ThreadPoolExecutor(1) as pool:
@@ -110,15 +119,22 @@ def load(path: Path) -> int:
 
 
 def load_memory() -> None:
-    heading("Loading into an abstract module", ["source", "file, MB", "peak rise, MB", "ratio"])
+    heading(
+        "Peak memory of a load / size on disk", ["source", "MB on disk", "as stored", "transposed"]
+    )
     fresh = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool,
     ):
-        for name, path in pool.submit(write_files, Path(folder)).result().items():
-            size, rise = path.stat().st_size, pool.submit(load, path).result()
-            row([name, size / 1e6, rise / 1e6, judged(rise / size, 1.3)])
+        pool.submit(write_files, Path(folder)).result()
+        for name in FORMATS:
+            ratios = []
+            for turned in (False, True):
+                path = Path(folder, f"{name}-{turned}")
+                size = sum(p.stat().st_size for p in (path, *path.rglob("*")) if p.is_file())
+                ratios.append(judged(pool.submit(load, path, turned).result() / size, 1.3))
+            row([name, size / 1e6, *ratios])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from adapters._core.peers import everyone
 from adapters._storage import files, forms, manifest, omitted
 from adapters._storage.frozen_files import FrozenFile, remove_others
 from adapters._storage.held_folder import HeldFolder, probe
+from adapters._storage.other_tools import identify
 from adapters._storage.reading import Saved
 from adapters._storage.safetensors_file import SafetensorsFile
 from adapters._storage.writing import Named, Snapshot
@@ -186,7 +187,7 @@ class CheckpointFolder:
 
     def _open(self, name: str) -> Saved:
         path = self.directory / name
-        if path.is_file() and not manifest.has_manifest(SafetensorsFile(path)):
+        if path.is_file() and (identify(path) or not manifest.has_manifest(SafetensorsFile(path))):
             raise forms.damaged(path, "it has no manifest")
         saved = Saved(path)
         with forms.blamed_on(path):

@@ -1,7 +1,6 @@
 """Opening a save, and reading verified arrays from it."""
 
 import errno
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ import numpy as np
 from adapters._core.errors import listing, suggestion, warn
 from adapters._core.peers import everyone
 from adapters._core.text import quoted
-from adapters._storage import files, forms, manifest, model_meta, omitted, shards
+from adapters._storage import files, forms, manifest, model_meta, omitted, other_tools, shards
 from adapters._storage.forms import damaged
-from adapters._storage.npz_file import is_zip
 from adapters._storage.safetensors_file import SafetensorsFile, raw_bytes
 
 _FIX = (
@@ -52,15 +50,12 @@ class Saved:
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.is_dir():
-            if is_zip(path) and zipfile.is_zipfile(path):
-                raise ValueError(
-                    f"'{path}' is an archive that Model.save did not write. "
-                    "To take weights from an .npz file, use model.load_weights(path)."
-                )
+            other_tools.refuse(path)
         elif not files.is_our_folder(path):
             raise ValueError(
-                f"'{path}' is a folder that Model.save did not write. Pass the path of one "
-                f"save. The folder holds: {listing(sorted(p.name for p in path.iterdir()))}."
+                f"'{path}' is a folder that Model.save did not write. Pass the path of one save, "
+                "or take another tool's weights with model.load_weights(path). "
+                f"The folder holds: {listing(sorted(p.name for p in path.iterdir()))}."
             )
         elif not (path / files.INDEX).is_file():
             raise damaged(path, f"{files.INDEX} is missing")

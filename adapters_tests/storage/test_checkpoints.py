@@ -65,6 +65,13 @@ def test_damaged_checkpoints_are_passed_over_and_do_not_count_as_kept(tmp_path):
     assert numbers(tmp_path) == [4, 5]
 
 
+def test_a_checkpoint_that_text_has_replaced_is_passed_over(tmp_path):
+    write(tmp_path, 1, 2)
+    file(tmp_path, 2).write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.warns(UserWarning, match="Passing over"):
+        assert latest_step(tmp_path) == 1
+
+
 def test_no_whole_checkpoint_is_an_error(tmp_path):
     write(tmp_path, 1)
     flip(file(tmp_path, 1))

@@ -161,8 +161,9 @@ def test_another_tools_file_is_named(tmp_path, data, match):
 def test_a_pytorch_archive_is_named(tmp_path):
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("model/data.pkl", pickle.dumps({}))
-    with pytest.raises(ValueError, match=r"PyTorch.*weights_only=True"):
-        loads(tmp_path / "model.pt")
+    for load in (loads, blank().load):
+        with pytest.raises(ValueError, match=r"PyTorch.*weights_only=True"):
+            load(tmp_path / "model.pt")
 
 
 def test_the_line_that_reads_a_lone_array_works(tmp_path):

@@ -6,6 +6,7 @@ python benchmarks/remat.py [--no-times] [name ...]
 import argparse
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -106,18 +107,28 @@ CASES = {
 }
 
 
-def compiled_step(case: Case, wrap: Wrap, remat: bool = False) -> tuple[int, Callable[[], Any]]:
-    """The bytes of a training step's temporaries, and a function that runs the step."""
+class Step(NamedTuple):
+    """A training step that is being compiled, and its arguments."""
+
+    compiled: Future[jax.stages.Compiled]
+    arguments: tuple[Any, ...]
+
+    def megabytes(self) -> float:
+        stats: Any = self.compiled.result().memory_analysis()
+        return stats.temp_size_in_bytes / 1e6
+
+    def run(self) -> None:
+        jax.block_until_ready(self.compiled.result()(*self.arguments))
+
+
+def started(pool: ThreadPoolExecutor, case: Case, wrap: Wrap, remat: bool) -> Step:
     options: dict[str, Any] = {"precision": case.precision, "remat": remat}
     trainer = adapters.Trainer(case.network(wrap), "crossentropy", None, optax.sgd(0.01), **options)
-    batch = jax.device_put((case.x, case.y))
-    shapes = jax.eval_shape(trainer.init, key := jax.random.key(0), batch)
+    shapes = jax.eval_shape(trainer.init, key := jax.random.key(0), (case.x, case.y))
     # Running the initializers would take as long as compiling the step.
     state = jax.tree.map(lambda a: np.full(a.shape, 0.01, a.dtype), shapes.replace(rng=None))
-    state = jax.device_put(state.replace(rng=key))
-    step = jax.jit(trainer.train_step).lower(state, batch).compile()
-    temporaries = step.memory_analysis().temp_size_in_bytes
-    return temporaries, lambda: jax.block_until_ready(step(state, batch))
+    arguments = jax.device_put((state.replace(rng=key), (case.x, case.y)))
+    return Step(pool.submit(jax.jit(trainer.train_step).lower(*arguments).compile), arguments)
 
 
 def main() -> None:
@@ -129,13 +140,14 @@ def main() -> None:
         f"Temporaries in MB, on JAX {jax.__version__} ({jax.devices()[0].device_kind})",
         ["model", "plain", "by hand", "remat=True", f"ratio (at most {TARGET})", "time / by hand"],
     )
-    for name in asked.names or CASES:
-        plain, _ = compiled_step(CASES[name], lambda block: block)
-        by_hand, hand_step = compiled_step(CASES[name], nn.remat)
-        ours, our_step = compiled_step(CASES[name], lambda block: block, remat=True)
-        times = None if asked.no_times else race({"hand": hand_step, "ours": our_step}, rounds=5)
+    ways = (lambda block: block, False), (nn.remat, False), (lambda block: block, True)
+    with ThreadPoolExecutor() as pool:
+        steps = {n: [started(pool, CASES[n], *way) for way in ways] for n in asked.names or CASES}
+    for name, (plain, by_hand, ours) in steps.items():
+        sizes = plain.megabytes(), by_hand.megabytes(), ours.megabytes()
+        times = None if asked.no_times else race({"hand": by_hand.run, "ours": ours.run}, rounds=5)
         slower = judged(times["ours"] / times["hand"]) if times else ""
-        row([name, plain / 1e6, by_hand / 1e6, ours / 1e6, judged(ours / by_hand, TARGET), slower])
+        row([name, *sizes, judged(sizes[2] / sizes[1], TARGET), slower])
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from adapters._core.jaxprs import scan_counts, without_dead_code
+from adapters._core.jaxprs import PRODUCTS, scan_counts, without_dead_code
 
 BODIES = {"jit": "jaxpr", "remat2": "jaxpr", "scan": "jaxpr", "cond": "branches"}
 """The operations that can be cut inside, and the parameter that holds their programs."""
@@ -21,7 +21,8 @@ BODIES = {"jit": "jaxpr", "remat2": "jaxpr", "scan": "jaxpr", "cond": "branches"
 _VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
 # The compiler merges these into the operations that read them.
 _FUSED = (*_VIEWS, "add", "sub", "mul", "neg", "square", "integer_pow", "select_n", "stop_gradient")
-_SYMBOLIC_LENGTH = 32
+_SCRATCH = 1.5  # A segment's backward pass needs about half as much again as it recomputes.
+_SYMBOLIC_LENGTH = 32  # Stands for an axis of any length, such as an exported model's batch.
 _NEXT_BUDGET = 0.85
 
 
@@ -33,6 +34,10 @@ class Operation(NamedTuple):
     has_gradient: bool
     bodies: list["Program"]
 
+    @property
+    def indivisible(self) -> int:
+        return max((body.indivisible for body in self.bodies), default=self.size)
+
 
 class Segment(NamedTuple):
     """Consecutive equations, or a single one with a plan for each program inside it."""
@@ -43,30 +48,40 @@ class Segment(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A program in segments, with the bytes that cross its cuts and that its largest one makes."""
+    """A program in segments, with the bytes that cross its cuts and that its largest one needs."""
 
     program: Jaxpr | ClosedJaxpr
     segments: list[Segment]
     kept: int
     largest: int
 
+    @property
+    def peak(self) -> float:
+        return self.kept + _SCRATCH * self.largest
+
 
 def best_plan(jaxpr: ClosedJaxpr, differentiated: Iterable[Var]) -> Plan:
     """The plan that holds the fewest bytes, of those for ever smaller segments."""
     program = Program(jaxpr, differentiated)
     best = plan = program.plan(budget := program.size)
-    while budget and plan.kept < best.kept + best.largest:
-        budget = int(min(budget, plan.largest) * _NEXT_BUDGET)
+    while budget > program.indivisible and plan.kept < best.peak:
+        budget = max(int(min(budget, plan.largest) * _NEXT_BUDGET), program.indivisible)
         plan = program.plan(budget)
-        best = min(best, plan, key=lambda one: one.kept + one.largest)
+        best = min(best, plan, key=lambda one: one.peak)
     return best
 
 
 class Program:
-    """What a traced program makes, how long each value lives, and where gradients go."""
+    """What a traced program makes, how long each value lives, and where gradients go.
+
+    Attributes:
+        size: The bytes that its backward pass needs if nothing is recomputed.
+        indivisible: The most of those that belong to one operation, which no cut can lower.
+        gives_gradient: Whether a result depends on a differentiated value.
+    """
 
     def __init__(self, closed: Jaxpr | ClosedJaxpr, differentiated: Iterable[Var]) -> None:
-        jaxpr = without_dead_code(getattr(closed, "jaxpr", closed))
+        jaxpr = without_dead_code(opened(closed))
         equations, reached = _views_last(jaxpr.eqns), set(differentiated)
         self._closed, self._results = closed, set(variables(jaxpr.outvars))
         self._operations = [_operation(equation, reached) for equation in equations]
@@ -77,13 +92,15 @@ class Program:
         self._live = self._live_bytes()
         self._alone = [self._stands_alone(operation) for operation in self._operations]
         self.size = sum(operation.size for operation in self._operations)
+        learning = (operation for operation in self._operations if operation.has_gradient)
+        self.indivisible = max((operation.indivisible for operation in learning), default=0)
         self.gives_gradient = not reached.isdisjoint(self._results)
 
     def plan(self, budget: int) -> Plan:
         """The cheapest cuts that leave no segment above `budget` bytes, as far as there are any."""
         pairs = zip(self._operations, self._alone, strict=True)
         sizes = [budget + 1 if alone else operation.size for operation, alone in pairs]
-        segments, crossing, inside, largest = [], set(), 0, 0
+        segments, crossing, inside, largest = [], set[Var](), 0, 0
         for start, end in itertools.pairwise(_cheapest_cuts(sizes, self._live, budget)):
             operations = self._operations[start:end]
             first = operations[0]
@@ -91,12 +108,14 @@ class Program:
             segments.append(self._segment(start, end, bodies))
             if not any(operation.has_gradient for operation in operations):
                 continue
-            crossing.update(v for r in self._reads[start:end] for v in r if self._made[v] < start)
+            read = itertools.chain.from_iterable(self._reads[start:end])
+            crossing |= {v for v in read if self._made[v] < start}
             if bodies:
                 inside += _over_all_trips(first.equation, sum(body.kept for body in bodies))
                 largest = max(largest, *(body.largest for body in bodies))
             else:
-                largest = max(largest, sum(operation.size for operation in operations))
+                gradients = max(self._live[start], self._live[end])
+                largest = max(largest, gradients + sum(operation.size for operation in operations))
         return Plan(self._closed, segments, inside + sum(self._bytes[v] for v in crossing), largest)
 
     def _segment(self, start: int, end: int, bodies: list[Plan]) -> Segment:
@@ -118,6 +137,10 @@ class Program:
         equation = operation.equation
         is_awaited = any(v in self._last_read or v in self._results for v in equation.outvars)
         return is_awaited and has_effects(equation)
+
+
+def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    return program.jaxpr if isinstance(program, ClosedJaxpr) else program
 
 
 def variables(atoms: Iterable[Var | Literal]) -> Iterator[Var]:
@@ -176,11 +199,22 @@ def _operation(equation: JaxprEqn, reached: set[Var]) -> Operation:
         size = _over_all_trips(equation, sum(body.size for body in bodies))
         passes_gradient = any(body.gives_gradient for body in bodies)
     else:
-        size = 0 if name in _FUSED else sum(map(_bytes, equation.outvars))
         passes_gradient = any(given) and name != "stop_gradient"
+        size = sum(map(_bytes, _held(equation, passes_gradient)))
     if passes_gradient:
         reached.update(filter(_is_inexact, equation.outvars))
     return Operation(equation, size, passes_gradient, bodies)
+
+
+def _held(equation: JaxprEqn, passes_gradient: bool) -> Iterable[Var]:
+    """The values that count towards a segment's size.
+
+    A frozen product counts, or all the frozen layers would be recomputed with the next segment.
+    """
+    if passes_gradient:
+        return () if equation.primitive.name in _FUSED else equation.outvars
+    is_product = equation.primitive.name in PRODUCTS
+    return variables([*equation.invars, *equation.outvars]) if is_product else ()
 
 
 def _bodies(equation: JaxprEqn) -> Sequence[Jaxpr | ClosedJaxpr]:
@@ -190,7 +224,7 @@ def _bodies(equation: JaxprEqn) -> Sequence[Jaxpr | ClosedJaxpr]:
 
 def _inputs(name: str, body: Jaxpr | ClosedJaxpr, given: list[bool]) -> Iterable[Var]:
     """The differentiated inputs of a body. A loop may carry one operand's gradient to any other."""
-    inputs = getattr(body, "jaxpr", body).invars
+    inputs = opened(body).invars
     if name == "scan":
         return inputs if any(given) else ()
     return itertools.compress(reversed(inputs), reversed(given))  # A branch's index comes first.

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from adapters._core.cuts import BODIES, Plan, Segment, best_plan, has_effects, variables
+from adapters._core.cuts import BODIES, Plan, Segment, best_plan, has_effects, opened, variables
 from adapters._core.rewriting import Values, bind
 
 Policy = Callable[..., Any] | None
@@ -16,13 +16,16 @@ Known = dict[Var, Any]
 
 
 def in_segments(closed: ClosedJaxpr, policy: Policy, arguments: Values) -> Values:
-    """A program's results, cut to suit a gradient by its arguments, or without any, by all else."""
+    """A program's results, in segments that suit a gradient with respect to its arguments.
+
+    If it has none, they suit one with respect to what it closes over.
+    """
     differentiated = closed.jaxpr.invars or closed.jaxpr.constvars
     return _run(best_plan(closed, differentiated), policy, *arguments)
 
 
 def _run(plan: Plan, policy: Policy, *arguments: Any) -> Values:
-    jaxpr = getattr(plan.program, "jaxpr", plan.program)
+    jaxpr = opened(plan.program)
     given = [*getattr(plan.program, "consts", ()), *arguments]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
     for segment in plan.segments:
@@ -64,7 +67,7 @@ def _cut_inside(equation: JaxprEqn, plans: list[Plan], policy: Policy, operands:
 
 
 def _traced(plan: Plan, policy: Policy) -> ClosedJaxpr:
-    inputs = getattr(plan.program, "jaxpr", plan.program).invars
+    inputs = opened(plan.program).invars
     return jax.make_jaxpr(functools.partial(_run, plan, policy))(*(v.aval for v in inputs))
 
 

@@ -10,10 +10,6 @@ _HEAD = 512
 INDEX_SUFFIX = ".index.json"
 
 
-class ForeignFileError(ValueError):
-    """A file is another tool's, and cannot be read in the way that was asked."""
-
-
 class Kind(NamedTuple):
     """What a file is, and what to do about it. `{path}` in the fix stands for the file."""
 
@@ -128,7 +124,7 @@ def refuse(path: Path) -> None:
     """Raise if the file is another tool's, saying what it is and how to get at its weights."""
     if kind := identify(path):
         fix = kind.fix.replace("{path}", repr(os.fspath(path)))
-        raise ForeignFileError(f"'{path}' is {kind.name}. {fix}")
+        raise ValueError(f"'{path}' is {kind.name}. {fix}")
 
 
 def _head(path: Path) -> bytes:

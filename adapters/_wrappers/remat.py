@@ -6,7 +6,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from adapters._core.added import Added, collect, pass_on
-from adapters._core.contract import Adapter, Call, OutputStates, Wrapper, calling_of
+from adapters._core.contract import Adapter, Call, OutputStates, Wrapper, calling_of, frozen_by
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.rewriting import Values, retraced
 from adapters._core.segments import in_segments
@@ -26,8 +26,9 @@ class Remat(Wrapper):
         self._policy = policy
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        leaves, calling = by_path(params), calling_of(self)
-        trainable = {path: leaf for path, leaf in leaves.items() if not calling.is_frozen(path)}
+        calling, frozen = calling_of(self), frozen_by(self, params)
+        leaves = by_path(params).items()
+        trainable = {p: leaf for p, leaf in leaves if not (p in frozen or calling.is_frozen(p))}
         weights = list(trainable.values())
 
         def run(jaxpr: ClosedJaxpr) -> Values:

@@ -14,7 +14,7 @@ from adapters._model import Model
 from adapters._step.state import TrainState
 from adapters._step.trainer import Trainer
 from adapters._wrappers.chain import chain
-from adapters._wrappers.lora import lora
+from adapters._wrappers.lora.adapter import lora
 from adapters.backends._treex_compat import enable_treex
 from adapters.callbacks import History
 from adapters.nn import Module, to_module

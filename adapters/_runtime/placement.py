@@ -15,7 +15,7 @@ from adapters._core.paths import by_path, first_matches, matches
 from adapters._core.peers import Alone, Peers, everyone
 from adapters._core.trees import Array, PyTree, Shapes, shapes_of
 from adapters._step.state import TrainState
-from adapters._wrappers.factors import is_factor
+from adapters._wrappers.lora.factors import is_factor
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., T]

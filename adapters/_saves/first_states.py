@@ -13,7 +13,7 @@ from adapters._runtime.engine import Engine
 from adapters._saves import saved_inputs
 from adapters._step.state import TrainState
 from adapters._storage.reading import Saved
-from adapters._wrappers.factors import is_factor
+from adapters._wrappers.lora.factors import is_factor
 
 Start: TypeAlias = Callable[[jax.Array], TrainState]
 """From the run's key to its first state."""

@@ -18,7 +18,7 @@ from adapters._saves import first_states, saved_format, saved_inputs
 from adapters._step.state import TrainState
 from adapters._storage.importing import LoadReport, Rename, Weights, import_weights, open_weights
 from adapters._storage.reading import Saved
-from adapters._wrappers.factors import is_factor
+from adapters._wrappers.lora.factors import is_factor
 
 _FIELDS = ("params", "states", "ema_params")
 

@@ -10,7 +10,7 @@ from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, Shapes
 from adapters._step.state import TrainState
 from adapters._storage.reading import Saved
-from adapters._wrappers.factors import scales
+from adapters._wrappers.lora.factors import scales
 
 WEIGHTS = ("params", "states", "ema_params", "step", "rng")
 TRAINING = ("opt_state", "pending", "loss_scale", "remainders")

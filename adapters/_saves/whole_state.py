@@ -26,7 +26,7 @@ from adapters._step.state import TrainState
 from adapters._storage import omitted, writing
 from adapters._storage.files import PathLike
 from adapters._storage.reading import Saved, open_saved
-from adapters._wrappers.factors import scales
+from adapters._wrappers.lora.factors import scales
 
 
 def save(
@@ -131,9 +131,8 @@ def _template(engine: Engine, saved: Saved) -> tuple[TrainState, Batch | None]:
     except saved_inputs.UnknownInputs:
         if engine.start.adapter.initial_weights() is None and not saved.meta.get("weights"):
             raise
-        return shapes_of(
-            jax.eval_shape(first_states.without_inputs(engine, saved), seed_key(0))
-        ), None
+        start = first_states.without_inputs(engine, saved)
+        return shapes_of(jax.eval_shape(start, seed_key(0))), None
     with saved_inputs.trying_inputs(saved.path):
         return engine.abstract_state(sample), sample
 

@@ -1,5 +1,6 @@
 import keras
 import optax
+import pytest
 import safetensors.numpy
 
 import adapters
@@ -26,3 +27,8 @@ def test_a_layer_that_keras_has_frozen_is_left_out_and_may_load_thawed(tmp_path)
         thawed = adapters.Model(network(True))
         thawed.load_weights(tmp_path / name)
         assert same_bits(thawed.params, model.states | model.params)
+
+
+def test_lora_says_why_a_frozen_layer_has_no_matrix():
+    with pytest.raises(ValueError, match=r"frozen 'body/bias'.*Leave its layers trainable"):
+        adapters.lora(network(False), "body")

@@ -1,4 +1,4 @@
-"""LoRA: a frozen module, some of whose matrices each gain a trained product of two thin factors."""
+"""`lora`, and the adapter that it returns."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -15,21 +15,21 @@ from adapters._core.contract import (
     Weights,
     Wrapper,
     calling_of,
-    frozen_by,
     origins_of,
     starting_from,
     with_calling,
 )
-from adapters._core.errors import check_count, check_number, listing, suggestion
+from adapters._core.errors import check_count, check_number
 from adapters._core.keys import named_key
-from adapters._core.paths import by_path, globs, join, matches, replace_by_path, require_match
+from adapters._core.paths import by_path, globs, join, replace_by_path
 from adapters._core.registry import adapt_with
 from adapters._core.rewriting import substituted
 from adapters._core.ties import Origin, copies
-from adapters._core.trees import Params, Preds, PyTree, States, conform, is_float, shapes_of, strong
+from adapters._core.trees import Params, Preds, PyTree, States, conform, shapes_of, strong
 from adapters._core.weight_axes import Use, uses
-from adapters._wrappers import factors
-from adapters._wrappers.factors import NAMES, Factors, Tuned
+from adapters._wrappers.lora import factors
+from adapters._wrappers.lora.factors import NAMES, Factors, Tuned
+from adapters._wrappers.lora.selection import Selection
 
 
 def lora(
@@ -118,7 +118,7 @@ class Lora(Wrapper):
     def initial_weights(self) -> Weights | None:
         if (weights := self.inner.initial_weights()) is None:
             return None
-        self._check(weights[0])
+        self._selection(weights[0])
         return Tuned(weights[0], self._given, self._rank, self._alpha), weights[1]
 
     def layer_outputs(self, params: Tuned, states: States) -> Callable[..., LayerOutputs]:
@@ -141,8 +141,7 @@ class Lora(Wrapper):
 
     def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Tuned:
         own, _ = factors.taken_apart(params)
-        self._check(own)
-        weights, firsts = by_path(own), self._matrices(own)
+        weights, firsts = by_path(own), self._selection(own).matrices
         found = self._uses(own, [path for path in firsts if weights[path].ndim > 2], run)
         made: Factors = {}
         for path, first in firsts.items():
@@ -153,8 +152,7 @@ class Lora(Wrapper):
         return Tuned(own, made, self._rank, self._alpha)
 
     def _frozen(self, params: Tuned) -> set[str]:
-        own = by_path(params.own).keys() - self._selected(self._train, params.own)
-        return own | frozen_by(self.inner, params.own)
+        return self._selection(params.own).frozen
 
     def _origins(self, params: Params) -> dict[str, Origin]:
         found = dict(origins_of(self.inner, factors.taken_apart(params)[0]))
@@ -163,39 +161,9 @@ class Lora(Wrapper):
                 found |= dict.fromkeys((join(path, name) for path in group), Origin(object()))
         return found
 
-    def _check(self, own: Params) -> None:
-        """Raise unless the patterns fit these params."""
-        names = self._names(own)
-        weights = by_path(own)
-        matrices = [name for name, path in names.items() if _is_matrix(weights[path])]
-        for pattern in self._paths:
-            if not any(matches(pattern, name) for name in matrices):
-                others = [name for name in names if matches(pattern, name)]
-                why = f", only {listing(others, 3)}." if others else "."
-                raise ValueError(
-                    f"lora's pattern {pattern!r} selects no matrix{why}"
-                    f"{suggestion(pattern, matrices)} The matrices are: {listing(matrices)}."
-                )
-        for pattern in self._train:
-            require_match("lora's train", pattern, list(names))
-
-    def _names(self, own: Params) -> dict[str, str]:
-        """Each name of a weight, with the first path that holds it. A tied one has several."""
-        names = {path: path for path in by_path(own)}
-        for group in copies(origins_of(self.inner, own))[0]:
-            if held := [path for path in group if path in names]:
-                names |= dict.fromkeys(group, held[0])
-        return names
-
-    def _selected(self, patterns: tuple[str, ...], own: Params) -> dict[str, str]:
-        """The paths that have a name which matches, each with the first path of its weight."""
-        names = self._names(own) if patterns else {}
-        firsts = {path for name, path in names.items() if any(matches(p, name) for p in patterns)}
-        return {path: names[path] for path in by_path(own) if names.get(path) in firsts}
-
-    def _matrices(self, own: Params) -> dict[str, str]:
-        weights, selected = by_path(own), self._selected(self._paths, own)
-        return {path: first for path, first in selected.items() if _is_matrix(weights[path])}
+    def _selection(self, own: Params) -> Selection:
+        """Raises unless the patterns fit these params."""
+        return Selection(self.inner, own, self._paths, self._train)
 
     def _uses(self, own: Params, paths: list[str], run: Callable[[Params], Any]) -> dict[str, Use]:
         """Only the program can tell a stack of matrices from one that has an axis of heads."""
@@ -218,7 +186,3 @@ class Lora(Wrapper):
         still = {join(calling.place, path) for path in frozen}
         by_user = calling.frozen or (lambda path: False)
         return with_calling(self.inner, frozen=lambda path: path in still or by_user(path))
-
-
-def _is_matrix(weight: jax.Array) -> bool:
-    return is_float(weight) and weight.ndim >= 2 and weight.size > 0

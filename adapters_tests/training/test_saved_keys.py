@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 from safetensors import safe_open
 
+import adapters
 from adapters import callbacks
-from adapters_tests.tools import ROOT, Crash, CrashAt, batches, linear, points
+from adapters_tests.tools import ROOT, Crash, CrashAt, batches, points
 
 X, _ = points(24)
 PAGE = (ROOT / "docs" / "file-format.md").read_text(encoding="utf-8")
@@ -45,7 +46,9 @@ class Resumable:
 def checkpoint(folder, *data, **arguments):
     """The array names and `meta` of a checkpoint midway through a run that uses everything."""
     optimizer = optax.inject_hyperparams(optax.sgd)(0.01)
-    model = linear(optimizer=optimizer, ema=0.5, accumulate_steps=2, precision="float16")
+    module = adapters.lora(lambda params, x: (x @ params["w"])[:, 0], "w", rank=1)
+    options = {"ema": 0.5, "accumulate_steps": 2, "precision": "float16"}
+    model = adapters.Model(module, "mse", None, optimizer, params={"w": X[:4, :1]}, **options)
     hooks = [
         callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True),
         callbacks.ReduceLROnPlateau("loss"),

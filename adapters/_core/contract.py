@@ -127,6 +127,9 @@ class Adapter(ABC):
     def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
         return params
 
+    def _known_weights(self) -> Weights:
+        return self.initial_weights() or (None, None)
+
     def _frozen(self, params: Params) -> set[str]:
         return set()
 
@@ -170,6 +173,11 @@ def completed(
 ) -> Params:
     """The `initial_weights` params, with any that depend on the key or on how `run` uses them."""
     return adapter._completed(params, rng, run)  # noqa: SLF001
+
+
+def known_weights(adapter: Adapter) -> Weights:
+    """The part of its params and states that a module has without data, as arrays or shapes."""
+    return adapter._known_weights()  # noqa: SLF001
 
 
 def frozen_by(adapter: Adapter, params: Params) -> set[str]:
@@ -241,6 +249,9 @@ class Wrapper(Adapter):
 
     def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
         return completed(self.inner, params, rng, run)
+
+    def _known_weights(self) -> Weights:
+        return known_weights(self.inner)
 
     def _frozen(self, params: Params) -> set[str]:
         return frozen_by(self.inner, params)
@@ -321,6 +332,10 @@ class Preset(Wrapper):
     def _starting_from(self, params: Params, states: States) -> Adapter:
         pairs = zip((params, states), self._given, strict=True)
         return Preset(self.inner, *(old if new is None else new for new, old in pairs))
+
+    def _known_weights(self) -> Weights:
+        (params, states), (own_params, own_states) = self._given, known_weights(self.inner)
+        return own_params if params is None else params, own_states if states is None else states
 
     def _replace(self, params: Params, states: States) -> Weights:
         given_params, given_states = self._given

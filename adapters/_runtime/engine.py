@@ -29,6 +29,7 @@ from adapters._runtime.programs import PredictProgram, Program, TestProgram, Tra
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
 from adapters._step import accumulate
+from adapters._step.first_weights import require_values
 from adapters._step.forward import losses_call_module
 from adapters._step.learning_rates import find_rates, rate_changes
 from adapters._step.state import TrainState
@@ -132,7 +133,7 @@ class Engine:
         """The framework's own object, with the weights that predictions use."""
         if not self.built:
             start = self.weights()
-            self.start.require_values()
+            require_values(self.start.adapter)
             return self.start.adapter.to_module(start["params"], start["states"])
         with self.state.borrowed() as state:
             averaged = self.recipe.use_ema and state.ema_params is not None
@@ -178,7 +179,7 @@ class Engine:
         batch = global_batches.first_row(batch, self.peers)
         key = seed_key(self.seed)
         if not self.built:
-            self.start.require_values()
+            require_values(self.start.adapter)
             return self.adopt(self.compute(self.steps.init, key, batch), shapes_of(batch))
         if not self.is_lent(batch):
             loaded, needed = self.abstract_state(batch), jax.eval_shape(self.steps.init, key, batch)

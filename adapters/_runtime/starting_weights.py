@@ -1,12 +1,9 @@
 """A model's weights before it is built."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from adapters._core.contract import Adapter, starting_from
-from adapters._core.errors import listing
-from adapters._core.paths import by_path
-from adapters._core.trees import PyTree, conform, is_abstract
+from adapters._core.trees import PyTree, conform
 
 
 class StartingWeights(NamedTuple):
@@ -20,15 +17,6 @@ class StartingWeights(NamedTuple):
         """The "params" or "states", as far as they are known. There are no "ema_params" yet."""
         params, states = self.adapter.initial_weights() or (self.params, self.states)
         return {"params": params, "states": states}.get(field)
-
-    def require_values(self, apart_from: Collection[str] = ()) -> None:
-        """Raise if some weights are only shapes."""
-        weights = by_path(self.read("params")) | by_path(self.read("states"))
-        if empty := [p for p, a in weights.items() if is_abstract(a) and p not in apart_from]:
-            raise ValueError(
-                f"The module has only the shapes of {listing(empty, 8)}, as eval_shape gives them. "
-                "Fill them with model.load_weights, which also takes a dict of arrays by path."
-            )
 
     def given(self, params: PyTree, states: PyTree) -> "StartingWeights":
         """The same module, with these weights where they are not None."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from adapters._core.batch import Batch
-from adapters._core.contract import origins_of
+from adapters._core.contract import known_weights, origins_of
 from adapters._core.errors import warn
 from adapters._core.keys import seed_key
 from adapters._core.paths import replace_by_path
@@ -15,6 +15,7 @@ from adapters._core.trees import Array, PyTree, is_array
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
 from adapters._saves import first_states, saved_format, saved_inputs
+from adapters._step.first_weights import require_values, unfilled
 from adapters._step.state import TrainState
 from adapters._storage.importing import LoadReport, Rename, Weights, import_weights, open_weights
 from adapters._storage.reading import Saved
@@ -59,13 +60,15 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
 
 def _weights_to_fill(engine: Engine, own: Saved | None) -> tuple[dict[str, PyTree], _Build | None]:
     """The weights or their shapes, and a way to build the model first, if there is need."""
-    if engine.built or (own is None and engine.start.params is None):
+    if engine.built:
         return engine.weights(), None
-    known = {field: engine.start.read(field) for field in _FIELDS}
-    has_weights = engine.start.adapter.initial_weights() is not None
+    adapter = engine.start.adapter
+    has_weights = adapter.initial_weights() is not None
+    if own is None and not has_weights and unfilled(adapter):  # It cannot be built without them.
+        return dict(zip(_FIELDS, (*known_weights(adapter), None), strict=True)), None
     # The average, LoRA's factors and the weights of some modules exist only once it is built.
     if own is None or (has_weights and engine.recipe.ema is None and "lora" not in own.meta):
-        return known, None
+        return engine.weights(), None
     try:
         sample = first_states.saved_sample(own)
         with saved_inputs.trying_inputs(own.path):
@@ -73,7 +76,7 @@ def _weights_to_fill(engine: Engine, own: Saved | None) -> tuple[dict[str, PyTre
         return _weights(state), _Build(first_states.from_inputs(engine, sample), sample)
     except saved_inputs.UnknownInputs:
         if has_weights and "lora" not in own.meta:
-            return known, None
+            return engine.weights(), None
         is_described = own.meta["inputs"] == saved_inputs.UNKNOWN and own.meta.get("weights")
         if not (has_weights or is_described):
             raise
@@ -108,7 +111,7 @@ def _fill(
     # Where the file has a weight but not its average, the average restarts from the weight.
     found = {f"ema_{name}": a for name, a in found.items() if name.startswith("params")} | found
     if build is not None:  # Only now that the file's arrays bear out the shapes that it claims.
-        engine.start.require_values(apart_from={name.partition("/")[2] for name in found})
+        require_values(engine.start.adapter, {name.partition("/")[2] for name in found})
         # Weights that are replaced at once are never drawn.
         state = engine.compute(
             lambda key: replace_by_path(build.start(key), found), seed_key(engine.seed)

@@ -1,5 +1,6 @@
 """The weights that a module starts with, which some make only when they are first called."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -13,10 +14,13 @@ from adapters._core.contract import (
     calling_of,
     completed,
     has_forward,
+    known_weights,
     with_calling,
 )
+from adapters._core.errors import listing
 from adapters._core.lending import Called, FirstCall
-from adapters._core.trees import Params, Preds, with_zeros
+from adapters._core.paths import by_path
+from adapters._core.trees import Params, Preds, is_abstract, with_zeros
 from adapters._step.forward import Forward, by_method, call, losses_call_module, offer_of
 from adapters._step.objective import Objective
 from adapters._step.state import TrainState
@@ -47,6 +51,20 @@ def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch:
             raise
         return _from_inputs(adapter, key, batch)
     return _from_inputs(adapter, key, batch)
+
+
+def unfilled(adapter: Adapter) -> list[str]:
+    """The paths of the weights that are only shapes. In `first_weights`, zeros stand for them."""
+    parts = map(by_path, known_weights(adapter))
+    return [path for part in parts for path, weight in part.items() if is_abstract(weight)]
+
+
+def require_values(adapter: Adapter, apart_from: Collection[str] = ()) -> None:
+    if empty := [path for path in unfilled(adapter) if path not in apart_from]:
+        raise ValueError(
+            f"The module has only the shapes of {listing(empty, 8)}, as eval_shape gives them. "
+            "Fill them with model.load_weights, which also takes a dict of arrays by path."
+        )
 
 
 def _completed(

@@ -14,6 +14,7 @@ from adapters._core.registry import adapt, adapt_with
 from adapters._core.trees import Params, Preds, widen
 from adapters._step import ema as averaging
 from adapters._step import recording, update
+from adapters._step.first_weights import require_values
 from adapters._step.freeze import Freeze, FreezeSpec, merge
 from adapters._step.objective import Objective
 from adapters._step.optax_contracts import LossAt
@@ -101,6 +102,7 @@ class Trainer:
             rng: The key from which the weights and all later randomness follow.
             batch: A `Batch`, a tuple `(x, y)` or `(x, y, sample_weight)`, or `x` alone.
         """
+        require_values(self.adapter)
         steps, batch = standard_steps(self), as_batch(batch)
         state = steps.init(rng, batch)
         # This state may go on to a trainer that freezes less.

@@ -196,6 +196,9 @@ class Chain(Adapter):
 
         return params and {name: one(name) for name in params}
 
+    def _known_weights(self) -> Weights:
+        return _by_stage({name: contract.known_weights(s) for name, s in self.stages.items()})
+
     def _frozen(self, params: Params) -> set[str]:
         own = {n: frozen_by(stage, _of(n, params, None)[0]) for n, stage in self.stages.items()}
         return {join(name, path) for name, paths in own.items() for path in paths}

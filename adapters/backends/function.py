@@ -61,6 +61,9 @@ class FunctionAdapter(_Plain):
         makes_states = self._states is None and self._injector.asks("states")
         return None if self._params is None or makes_states else (self._params, self._states)
 
+    def _known_weights(self) -> Weights:
+        return self._params, self._states
+
     def _forward(self) -> Callable[..., Any]:
         return self._method_of(self._f)
 

@@ -81,7 +81,7 @@ class NNXAdapter(Backend):
         return module
 
     def initial_weights(self) -> Weights | None:
-        return None if self._trains_bare_arrays else (_nested(self._params), _nested(self._states))
+        return None if self._trains_bare_arrays else self._known_weights()
 
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs(_NAMES)
@@ -96,6 +96,9 @@ class NNXAdapter(Backend):
 
     def _origins(self, params: Params) -> dict[str, Origin]:
         return self._held | self._aliases
+
+    def _known_weights(self) -> Weights:
+        return _nested(self._params), _nested(self._states)
 
     def _once_unsaved(self) -> list[str]:
         return [join(*path) for paths in self._kinds.values() for path in paths]

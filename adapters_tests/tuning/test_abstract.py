@@ -57,3 +57,16 @@ def test_a_save_with_an_average_fills_an_abstract_module_only_if_it_is_whole(tmp
     model = adapters.Model(function.linear, params={"w": shapes["w"]}, ema=0.5)
     model.load_weights(tmp_path / "f")
     assert same_bits(model.ema_params, {"w": X[0]})
+
+
+def test_an_abstract_stage_loads_before_the_others_are_built():
+    body = adapters.Model(function.custom(lambda self, x: self.dense(x)))
+    shapes = jax.eval_shape(body.to_module)
+    module = adapters.chain(body=shapes, head=function.classifier())
+    with pytest.raises(ValueError, match="only the shapes of 'body/dense/"):
+        adapters.Trainer(module).init(jax.random.key(0), X)
+    with pytest.raises(ValueError, match="only the shapes of 'body/dense/"):
+        (model := adapters.Model(module)).init(X)
+    model.load_weights({"body": body.params})
+    model.init(X)
+    assert same_bits(model.params["body"], body.params)

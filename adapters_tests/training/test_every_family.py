@@ -165,6 +165,14 @@ def test_matrix_products_are_16_bit_and_the_rest_is_not(family, precision):
     assert {leaf.dtype for leaf in jax.tree.leaves((new.params, logs))} == {np.dtype("f4")}
 
 
+def test_remat_recomputes_the_forward_pass(family, request):
+    if family.__name__.endswith("equinox"):
+        why = "The cheapest cut follows the first product, so only what lies after it is redone."
+        request.applymarker(pytest.mark.xfail(reason=why, strict=True))
+    plain, again = (len(products(traced_step(family, remat=on)[2])) for on in (False, True))
+    assert again > plain
+
+
 @pytest.mark.costly
 def test_every_option_at_once_resumes_exactly(family, tmp_path):
     def run(**arguments):

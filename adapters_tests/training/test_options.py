@@ -144,6 +144,14 @@ def test_float16_scales_tiny_gradients_up_and_backs_off_from_overflow():
     assert_close(large.params["w"], 10 * TRUE, 0.1)
 
 
+@pytest.mark.parametrize("remat", [True, jax.checkpoint_policies.dots_saveable])
+def test_remat_leaves_the_gradients_equal(remat):
+    plain, other = classifier(function, 0.3), classifier(function, 0.3, remat=remat)
+    for model in (plain, other):
+        model.train_on_batch(X, Y)
+    assert_close((plain.params, plain.states), (other.params, other.states), 1e-6)
+
+
 @pytest.mark.parametrize("accumulate_steps", [1, 2])
 def test_skipped_steps_are_counted_and_leave_no_trace(accumulate_steps):
     x, options = X.copy(), {"batch_size": 10, "shuffle": False, "verbose": 0}

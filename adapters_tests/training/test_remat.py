@@ -218,7 +218,12 @@ def test_every_kind_of_module_is_cut(family):
     def loss(params, x):
         return adapter.apply(params, states, True, KEY)(x).preds.sum()
 
+    def plain(params, x):
+        return adapter.inner.apply(params, states, True, KEY)(x).preds.sum()
+
     assert DEPTH * X.nbytes <= kept(loss, params) < WIDE
+    again, once = (products(jax.value_and_grad(f), params, X) for f in (loss, plain))
+    assert again > once
 
 
 @pytest.mark.costly

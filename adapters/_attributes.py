@@ -89,7 +89,8 @@ class Attributes:
 
     @ema_params.setter
     def ema_params(self, value: Params) -> None:
-        self._engine.adopt(self._engine.state.assigned(ema_params=value))
+        with self._engine.state.borrowed():  # Raises unless built: only then is there an average.
+            self._engine.assign(ema_params=value)
 
     @property
     def use_ema(self) -> bool:

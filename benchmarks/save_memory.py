@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,6 +33,18 @@ def peak_until(done):
     return peak
 
 
+def peak_rise(action: Callable[[], object]) -> int:
+    """The most bytes by which resident memory rises during an action."""
+    done, before = threading.Event(), resident_bytes()
+    with ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(peak_until, done)
+        try:
+            action()
+        finally:
+            done.set()
+    return max(0, peak.result() - before)
+
+
 def module(params, x):
     return x * sum(weight[0] for weight in params)
 
@@ -41,16 +54,10 @@ def measure(count):
     model = adapters.Model(module, params=params)
     model.init(jnp.ones((1, 1)))
     jax.block_until_ready(jax.live_arrays())
-    done = threading.Event()
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
-        path = Path(folder, "model.safetensors")
-        before, start = resident_bytes(), time.perf_counter()
-        peak = pool.submit(peak_until, done)
-        try:
-            model.save(path)
-        finally:
-            done.set()
-        seconds, extra = time.perf_counter() - start, max(0, peak.result() - before)
+    with tempfile.TemporaryDirectory() as folder:
+        path, start = Path(folder, "model.safetensors"), time.perf_counter()
+        extra = peak_rise(lambda: model.save(path))
+        seconds = time.perf_counter() - start
         print(
             f"{count:>3} array(s): wrote {path.stat().st_size / 1e9:.2f} GB in {seconds:.1f} s "
             f"with {extra / 1e6:.0f} MB more memory, {extra / WEIGHT_BYTES:.3f} of the weights"

@@ -9,9 +9,8 @@ import json
 import multiprocessing
 import sys
 import tempfile
-import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -21,13 +20,15 @@ import orbax.checkpoint
 import safetensors.numpy
 from flax import nnx, serialization
 from flax.traverse_util import unflatten_dict
-from save_memory import peak_until, resident_bytes
+from save_memory import peak_rise
 from timing import heading, judged, race, row
 
 import adapters
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from gpt2 import GPT2, VOCABULARY, WIDTH
+
+Trained = tuple[nnx.State, optax.OptState]
 
 RANK = 8
 FORMATS = ("safetensors", "shards", "msgpack", "Orbax")
@@ -44,12 +45,14 @@ def by_hand(x: np.ndarray, y: np.ndarray, batch_size: int) -> Callable[[], objec
     adam = optax.adam(1e-4)
     carried = [(factors, adam.init(factors))]
 
-    def loss(factors, frozen, x, y):
+    def loss(factors: nnx.State, frozen: nnx.State, x: jax.Array, y: jax.Array) -> jax.Array:
         logits = nnx.merge(graph, factors, frozen)(x)
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     @jax.jit(donate_argnums=0)
-    def step(state, frozen, x, y):
+    def step(
+        state: Trained, frozen: nnx.State, x: jax.Array, y: jax.Array
+    ) -> tuple[Trained, jax.Array]:
         value, grads = jax.value_and_grad(loss)(state[0], frozen, x, y)
         updates, moments = adam.update(grads, state[1])
         return (optax.apply_updates(state[0], updates), moments), value
@@ -107,15 +110,7 @@ def load(path: Path, turned: bool) -> int:
     model = adapters.Model(module, "crossentropy", optimizer=optax.adam(1e-4))
     rename = (lambda name, array: (name, array.T)) if turned else None
     jax.numpy.zeros(1).block_until_ready()
-    done, before = threading.Event(), resident_bytes()
-    with ThreadPoolExecutor(1) as pool:
-        peak = pool.submit(peak_until, done)
-        try:
-            model.load_weights(path, rename=rename)
-            jax.block_until_ready(model.params)
-        finally:
-            done.set()
-    return peak.result() - before
+    return peak_rise(lambda: model.load_weights(path, rename=rename))  # It waits for each array.
 
 
 def load_memory() -> None:

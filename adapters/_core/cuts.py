@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from adapters._core.jaxprs import PRODUCTS, scan_counts, without_dead_code
+from adapters._core.jaxprs import PRODUCTS, opened, scan_counts, without_dead_code
 
 BODIES = {"jit": "jaxpr", "remat2": "jaxpr", "scan": "jaxpr", "cond": "branches"}
 """The operations that can be cut inside, and the parameter that holds their programs."""
@@ -137,10 +137,6 @@ class Program:
         equation = operation.equation
         is_awaited = any(v in self._last_read or v in self._results for v in equation.outvars)
         return is_awaited and has_effects(equation)
-
-
-def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
-    return program.jaxpr if isinstance(program, ClosedJaxpr) else program
 
 
 def variables(atoms: Iterable[Var | Literal]) -> Iterator[Var]:

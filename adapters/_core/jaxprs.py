@@ -22,6 +22,14 @@ Rule = Callable[[JaxprEqn, list[int]], int | None]
 """From the marks of an operation's inputs, that of all its results, or None for the usual ones."""
 
 
+def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    return program.jaxpr if isinstance(program, ClosedJaxpr) else program
+
+
+def shape_of(variable: Var | Literal) -> tuple[int, ...]:
+    return getattr(variable.aval, "shape", ())
+
+
 def equations(
     jaxpr: Jaxpr | ClosedJaxpr, outer: tuple[JaxprEqn, ...] = ()
 ) -> Iterator[tuple[JaxprEqn, tuple[JaxprEqn, ...]]]:
@@ -47,15 +55,14 @@ def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
     return None
 
 
-def without_dead_code(jaxpr: Jaxpr, results: Sequence[Var | Literal] | None = None) -> Jaxpr:
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     """The program without the outermost operations that neither give a result nor have effects."""
-    results = jaxpr.outvars if results is None else results
-    needed, kept = set(map(id, results)), []
+    needed, kept = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
         if equation.effects or any(id(result) in needed for result in equation.outvars):
             needed.update(map(id, equation.invars))
             kept.append(equation)
-    return jaxpr.replace(eqns=kept[::-1], outvars=list(results))
+    return jaxpr.replace(eqns=kept[::-1])
 
 
 def source_of(chain: Sequence[JaxprEqn]) -> str | None:
@@ -81,7 +88,7 @@ def flow(jaxpr: Jaxpr | ClosedJaxpr, marks: Sequence[int], rule: Rule | None = N
 
     Where an operation is not understood, all its inputs count as reaching all its results.
     """
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr = opened(jaxpr)
     marked = {id(variable): mark for variable, mark in zip(jaxpr.invars, marks, strict=True)}
     for equation in jaxpr.eqns:
         given = [marked.get(id(variable), 0) for variable in equation.invars]

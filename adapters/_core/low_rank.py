@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from adapters._core.jaxprs import shape_of
 from adapters._core.rewriting import StandIn, Values, bind
 from adapters._core.trees import is_float, widen
 from adapters._core.weight_axes import RESHAPES, overlaps
@@ -89,7 +90,7 @@ def _product(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Values
 def _einsum_of(product: JaxprEqn) -> tuple[str, str, str]:
     """Names for the axes of a `dot_general`'s operands and result."""
     summed, batched = product.params["dimension_numbers"]
-    left, right = (getattr(operand.aval, "ndim", 0) for operand in product.invars)
+    left, right = (len(shape_of(operand)) for operand in product.invars)
     of_left, of_right = _AXES[:left], list(_AXES[left : left + right])
     for own, other in zip((*summed[0], *batched[0]), (*summed[1], *batched[1]), strict=True):
         of_right[other] = of_left[own]
@@ -99,7 +100,7 @@ def _einsum_of(product: JaxprEqn) -> tuple[str, str, str]:
 
 def _lookup(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Values | None:
     """Rows of a table: `W[ids] + A[ids] @ B`."""
-    params, last = equation.params, getattr(equation.outvars[0].aval, "ndim", 0) - 1
+    params, last = equation.params, len(shape_of(equation.outvars[0])) - 1
     (a, of_a), (b, of_b) = weight.labelled(_AXES[: weight.base.ndim])
     takes_rows = tuple(params["slice_sizes"]) == (1, weight.base.shape[-1])
     ends_in_columns = last in params["dimension_numbers"].offset_dims
@@ -132,7 +133,7 @@ def _transposed(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Val
 
 def _reshaped(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Values | None:
     """Possible unless a new axis spans one that a factor has and one that it lacks."""
-    old, new = weight.base.shape, getattr(equation.outvars[0].aval, "shape", ())
+    old, new = weight.base.shape, shape_of(equation.outvars[0])
     if equation.params.get("dimensions") and equation.primitive.name == "reshape":
         return None
     if (sources := overlaps(old, new)) is None:

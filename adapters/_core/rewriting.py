@@ -24,7 +24,7 @@ from jax.extend.core import (
     take_current_trace,
 )
 
-from adapters._core.jaxprs import equations, scan_counts
+from adapters._core.jaxprs import equations, opened, scan_counts
 from adapters._core.trees import is_float
 
 T = TypeVar("T")
@@ -111,7 +111,7 @@ def retraced(
 
 def evaluate(jaxpr: Jaxpr | ClosedJaxpr, rule: Rule, *arguments: Any) -> Values:
     """A program's results under the rule, in the dtypes that they were traced with."""
-    return _as_traced(getattr(jaxpr, "jaxpr", jaxpr).outvars, _evaluate(jaxpr, rule, arguments))
+    return _as_traced(opened(jaxpr).outvars, _evaluate(jaxpr, rule, arguments))
 
 
 def bind(equation: JaxprEqn, operands: Values, **changes: Any) -> Values:
@@ -124,7 +124,7 @@ def bind(equation: JaxprEqn, operands: Values, **changes: Any) -> Values:
 
 
 def _evaluate(closed: Jaxpr | ClosedJaxpr, rule: Rule, arguments: Values) -> Values:
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr = opened(closed)
     given = [*getattr(closed, "consts", ()), *arguments]
     values = dict(zip(map(id, [*jaxpr.constvars, *jaxpr.invars]), given, strict=True))
     uses = _uses(jaxpr.eqns) + collections.Counter(map(id, jaxpr.outvars))

@@ -92,6 +92,11 @@ def is_narrow(array: Any) -> bool:
     return is_float(array) and array.dtype.itemsize < 4
 
 
+def wide_dtype(array: Any) -> np.dtype:
+    """The dtype that `widen` gives an array."""
+    return np.dtype(np.float32) if is_narrow(array) else array.dtype
+
+
 def widen(tree: PyTree) -> Any:
     """Raise floating-point leaves of under 32 bits to float32."""
     return jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if is_narrow(leaf) else leaf, tree)

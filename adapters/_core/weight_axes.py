@@ -6,9 +6,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
-from adapters._core.jaxprs import PRODUCTS
+from adapters._core.jaxprs import PRODUCTS, shape_of
 
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 _SLICES = ("slice", "dynamic_slice", "split")
@@ -36,7 +36,7 @@ class _View(NamedTuple):
 def uses(closed: ClosedJaxpr) -> dict[int, Use]:
     """The use of each of a program's inputs that reaches a product, by its place."""
     found: dict[int, Use] = {}
-    sizes = enumerate(map(_shape, closed.jaxpr.invars))
+    sizes = enumerate(map(shape_of, closed.jaxpr.invars))
     views = [_View(i, tuple(frozenset([axis]) for axis in range(len(s)))) for i, s in sizes]
     _follow(closed.jaxpr, views, found)
     return found
@@ -62,7 +62,7 @@ def _follow(
     """The view that each result is, if any. Inputs line up from the end, as a `cond`'s do."""
     views: dict[int, _View | None] = {}
     for variable, view in zip(reversed(jaxpr.invars), reversed(given), strict=False):
-        rank = len(_shape(variable))  # Within a scan, the first axis is gone.
+        rank = len(shape_of(variable))  # Within a scan, the first axis is gone.
         if view and len(view.axes) - rank in (0, 1):
             views[id(variable)] = view._replace(axes=view.axes[len(view.axes) - rank :])
     for equation in jaxpr.eqns:
@@ -70,7 +70,7 @@ def _follow(
         if any(operands):
             results = _results(equation, operands, found)
             for variable, view in zip(equation.outvars, results, strict=False):
-                fits = view is not None and len(view.axes) == len(_shape(variable))
+                fits = view is not None and len(view.axes) == len(shape_of(variable))
                 views[id(variable)] = view if fits else None
     return [views.get(id(variable)) for variable in jaxpr.outvars]
 
@@ -86,8 +86,8 @@ def _results(
     if inner := list(jaxprs_in_params(equation.params)):
         return [_follow(jaxpr, operands, found) for jaxpr in inner][-1]
     place, view = next((place, view) for place, view in enumerate(operands) if view)
-    old = _shape(equation.invars[place])
-    moved = (_sources(equation, old, _shape(result)) for result in equation.outvars)
+    old = shape_of(equation.invars[place])
+    moved = (_sources(equation, old, shape_of(result)) for result in equation.outvars)
     return [None if s is None else view._replace(axes=tuple(map(view.along, s))) for s in moved]
 
 
@@ -123,7 +123,3 @@ def _use(product: JaxprEqn, side: int, view: _View) -> Use:
     return Use(
         view.along(summed[side]), view.along(axes - {*summed[side], *batched[side], *groups})
     )
-
-
-def _shape(variable: Var | Literal) -> tuple[int, ...]:
-    return getattr(variable.aval, "shape", ())

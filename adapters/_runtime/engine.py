@@ -23,9 +23,15 @@ from adapters._runtime import global_batches
 from adapters._runtime.checks import Checks
 from adapters._runtime.fixed import at_first
 from adapters._runtime.initialize import compute_in_place
-from adapters._runtime.live_state import Leaves, LiveState
+from adapters._runtime.live_state import LiveState
 from adapters._runtime.placement import OneDevice
-from adapters._runtime.programs import PredictProgram, Program, TestProgram, TrainProgram
+from adapters._runtime.programs import (
+    PredictProgram,
+    Program,
+    TestProgram,
+    TrainProgram,
+    flush_program,
+)
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
 from adapters._step import accumulate
@@ -282,7 +288,7 @@ class Engine:
     def flush(self) -> None:
         """Update from the batches that are left over from accumulating."""
         if "pending/batches" in self.state.paths and self.state.number("pending/batches"):
-            self._change(self._flushed)
+            self._change(self._flush)
 
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
@@ -301,22 +307,10 @@ class Engine:
         optimizers = self.recipe.optimizers
         return find_rates(self.state.paths, optimizers.patterns if optimizers else [])
 
-    def _flushed(self, state: TrainState) -> TrainState:
-        leaves, structure = jax.tree.flatten(state)
-        fixed = self.state.fixed
-        leaves = fixed.together(self._flush(state), fixed.apart(leaves)[1])
-        return jax.tree.unflatten(structure, leaves)
-
     @functools.cached_property
-    def _flush(self) -> Callable[[TrainState], Leaves]:
-        steps, fixed = self.steps, self.state.fixed
+    def _flush(self) -> Callable[[TrainState], TrainState]:
         with self.state.borrowed() as state:
-            shardings: list[Any] = self.placement.of_state(state)
-
-        def flush(state: TrainState) -> Leaves:
-            return fixed.apart(jax.tree.leaves(steps.flush(state)))[0]
-
-        return self.settings.compile(flush, fixed.apart(shardings)[0])
+            return flush_program(self.steps, self.settings, state, self.state.fixed)
 
     def _forget(self) -> None:
         self._programs: dict[tuple[Hashable, ...], Any] = {}

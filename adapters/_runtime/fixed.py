@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.paths import by_path, join
-from adapters._core.trees import widen
+from adapters._core.trees import wide_dtype
 from adapters._step.freeze import Freeze
 from adapters._step.state import TrainState
 
@@ -52,7 +52,7 @@ def share_averages(leaves: list[Any], places: Mapping[str, int], frozen: Iterabl
         if weight in fixed and _is_same(leaves[average], leaves[weight]):
             leaves[average] = leaves[weight]
             fixed.add(average)
-        elif leaves[average].dtype != (wide := _wide_dtype(leaves[weight])):
+        elif leaves[average].dtype != (wide := wide_dtype(leaves[weight])):
             leaves[average] = leaves[average].astype(wide)
     return Fixed(frozenset(fixed))
 
@@ -71,7 +71,3 @@ def _averages(places: Mapping[str, int]) -> Sequence[tuple[int, int]]:
 
 def _is_same(a: jax.Array, b: jax.Array) -> bool:
     return a is b or bool(_equal(a, b))
-
-
-def _wide_dtype(weight: jax.Array) -> jnp.dtype:
-    return jax.eval_shape(widen, weight).dtype

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.lax import ConvDimensionNumbers
 
-from adapters._core.jaxprs import equations
+from adapters._core.jaxprs import equations, shape_of
 
 CALL_SECONDS = 0.1
 """How long a call should last: its overhead vanishes, and the bar and Ctrl-C stay prompt."""
@@ -104,7 +104,7 @@ def _estimate(jaxpr: ClosedJaxpr, platform: str) -> float:
     flop_rate, byte_rate, start = _RATES.get(platform, _ACCELERATOR_RATES)
     seconds = start
     for equation, outers in equations(jaxpr):
-        written = sum(math.prod(_shape(variable)) for variable in equation.outvars)
+        written = sum(math.prod(shape_of(variable)) for variable in equation.outvars)
         # The compiler merges elementwise operations, so about one result in four is written.
         cost = start + _flops(equation) / flop_rate + written / byte_rate
         seconds += cost * _trips(outers)
@@ -117,18 +117,14 @@ def _trips(outers: tuple[JaxprEqn, ...]) -> int:
     return trips * (_ASSUMED_WHILE_TRIPS if any(e.primitive.name == "while" for e in outers) else 1)
 
 
-def _shape(variable: Var | Literal) -> tuple[int, ...]:
-    return getattr(variable.aval, "shape", ())
-
-
 def _flops(equation: JaxprEqn) -> float:
     if equation.primitive.name == "dot_general":
         (contracted, _), _ = equation.params["dimension_numbers"]
-        depth = math.prod(_shape(equation.invars[0])[axis] for axis in contracted)
+        depth = math.prod(shape_of(equation.invars[0])[axis] for axis in contracted)
     elif equation.primitive.name == "conv_general_dilated":
         kernel = equation.invars[1]
-        features = _shape(kernel)[equation.params["dimension_numbers"].rhs_spec[0]]
-        depth = math.prod(_shape(kernel)) // max(features, 1)
+        features = shape_of(kernel)[equation.params["dimension_numbers"].rhs_spec[0]]
+        depth = math.prod(shape_of(kernel)) // max(features, 1)
     else:
         return 0
-    return 2 * depth * math.prod(_shape(equation.outvars[0]))
+    return 2 * depth * math.prod(shape_of(equation.outvars[0]))

@@ -30,7 +30,7 @@ def compute_in_place(
     given = zip(closed.jaxpr.constvars + closed.jaxpr.invars, chain(*inputs), strict=True)
     arrays = {id(name): array for name, array in given if isinstance(array, jax.Array)}
     places = {id(name): place for place, name in enumerate(results) if id(name) not in arrays}
-    jaxpr = without_dead_code(closed.jaxpr, [results[place] for place in places.values()])
+    jaxpr = without_dead_code(closed.jaxpr.replace(outvars=[results[i] for i in places.values()]))
 
     def evaluate(consts: list[Array], leaves: list[Array]) -> list[jax.Array]:
         return [jnp.asarray(leaf) for leaf in jax.core.eval_jaxpr(jaxpr, consts, *leaves)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -200,6 +200,22 @@ class PredictProgram:
 
 
 Program: TypeAlias = TrainProgram | TestProgram | PredictProgram
+
+
+def flush_program(
+    steps: Steps, settings: Settings, like: TrainState, fixed: Fixed
+) -> Callable[[TrainState], TrainState]:
+    """`steps.flush`, compiled for states like this one. It leaves the fixed arrays uncopied."""
+    shardings: list[Any] = settings.placement.of_state(like)
+    moved = settings.compile(
+        lambda state: fixed.apart(jax.tree.leaves(steps.flush(state)))[0], fixed.apart(shardings)[0]
+    )
+
+    def flush(state: TrainState) -> TrainState:
+        leaves, structure = jax.tree.flatten(state)
+        return jax.tree.unflatten(structure, fixed.together(moved(state), fixed.apart(leaves)[1]))
+
+    return flush
 
 
 def _with_own_key(state: TrainState, number: Array) -> TrainState:

@@ -10,14 +10,7 @@ from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, map_by_path
-from adapters._core.trees import (
-    PyTree,
-    Shapes,
-    cast_like,
-    is_narrow,
-    shapes_of,
-    widen,
-)
+from adapters._core.trees import PyTree, Shapes, cast_like, is_narrow, shapes_of, wide_dtype, widen
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
 from adapters._saves import first_states, saved_format, saved_inputs
@@ -160,7 +153,7 @@ def _with_average_as_saved(template: TrainState, shapes: dict[str, Shapes]) -> T
 
     def one(name: str, average: Shapes) -> Shapes:
         is_weight = name in shapes and shapes[name].dtype == weights[name].dtype
-        return weights[name] if is_weight else jax.eval_shape(widen, average)
+        return weights[name] if is_weight else average.update(dtype=wide_dtype(average))
 
     return template.replace(ema_params=map_by_path(one, template.ema_params, "ema_params"))
 

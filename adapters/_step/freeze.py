@@ -54,9 +54,8 @@ class Freeze:
     def trainable(self, params: Params) -> set[str]:
         """The paths that get a gradient. Integer leaves cannot."""
         floats = (p for p, a in by_path(params).items() if jnp.issubdtype(a.dtype, jnp.inexact))
-        return {path for path in floats if not self.selects(path)} - frozen_by(
-            self._adapter, params
-        )
+        own = frozen_by(self._adapter, params)
+        return {path for path in floats if not (self.selects(path) or path in own)}
 
     def frozen(self, params: Params) -> set[str]:
         return by_path(params).keys() - self.trainable(params)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 _ALIGNMENT = 64  # XLA copies a buffer that starts anywhere else, and keeps one that starts here.
@@ -39,3 +40,15 @@ def copied(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     copy = empty(array.shape, array.dtype if dtype is None else dtype)
     np.copyto(copy, array, casting="unsafe")
     return copy
+
+
+def fits_jax(dtype: np.dtype) -> bool:
+    """Whether JAX would keep this dtype, and not round it to 32 bits."""
+    return jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
+def handed_over(data: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """On these devices or the default one, which may keep its buffer. Each process has it whole."""
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(data, sharding)
+    return jax.make_array_from_callback(data.shape, sharding, data.__getitem__, data.dtype)

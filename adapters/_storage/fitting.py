@@ -37,7 +37,9 @@ def as_numbers(array: Array) -> Array:
 
 def casts_on_devices(held: Described, target: jax.ShapeDtypeStruct) -> bool:
     """Whether an array may go to the devices first. Other casts need NumPy's exactness."""
-    return held.dtype == target.dtype or (is_float(held) and is_float(target) and _fits_jax(held))
+    return held.dtype == target.dtype or (
+        is_float(held) and is_float(target) and buffers.fits_jax(held.dtype)
+    )
 
 
 def fitted(label: str, array: Array, target: jax.ShapeDtypeStruct, *, lent: bool = False) -> Array:
@@ -47,14 +49,10 @@ def fitted(label: str, array: Array, target: jax.ShapeDtypeStruct, *, lent: bool
         array = _cast(label, array, target.dtype)
     elif lent and isinstance(array, np.ndarray):
         array = buffers.copied(array)
-    if not (is_key(array) or _fits_jax(array)):
+    if not (is_key(array) or buffers.fits_jax(array.dtype)):
         return array
     # Until a transfer ends it holds the host's copy, and those would pile up.
     return _placed(array, target.sharding).block_until_ready()
-
-
-def _fits_jax(array: Described) -> bool:
-    return jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
 
 
 def _cast(label: str, array: Array, dtype: Any) -> Array:
@@ -90,10 +88,7 @@ def _placed(array: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
         if is_key(array):
             words = _placed(jax.random.key_data(array), sharding)
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
-    data = np.asarray(array)
-    if sharding is None or sharding.is_fully_addressable:
-        return jax.device_put(data, sharding)
-    return jax.make_array_from_callback(data.shape, sharding, data.__getitem__, data.dtype)
+    return buffers.handed_over(np.asarray(array), sharding)
 
 
 def _unfit_dtype(label: str, held: Any, trouble: str) -> ValueError:

@@ -11,7 +11,8 @@ import numpy as np
 from adapters._core.errors import listing, suggestion, warn
 from adapters._core.peers import everyone
 from adapters._core.text import quoted
-from adapters._storage import files, forms, manifest, model_meta, omitted, other_tools, shards
+from adapters._storage import files, forms, manifest, model_meta, omitted, shards
+from adapters._storage.buffers import fits_jax, handed_over
 from adapters._storage.forms import damaged
 from adapters._storage.safetensors_file import SafetensorsFile, raw_bytes
 
@@ -49,15 +50,13 @@ class Saved:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not path.is_dir():
-            other_tools.refuse(path)
-        elif not files.is_our_folder(path):
+        if path.is_dir() and not files.is_our_folder(path):
             raise ValueError(
                 f"'{path}' is a folder that Model.save did not write. Pass the path of one save, "
                 "or take another tool's weights with model.load_weights(path). "
                 f"The folder holds: {listing(sorted(p.name for p in path.iterdir()))}."
             )
-        elif not (path / files.INDEX).is_file():
+        if path.is_dir() and not (path / files.INDEX).is_file():
             raise damaged(path, f"{files.INDEX} is missing")
         self._file = SafetensorsFile(path / files.INDEX if path.is_dir() else path)
         self._entries, meta = manifest.decode(self._file)
@@ -168,14 +167,14 @@ class Saved:
         aliases, wanted = {name: str(self._entries[name].orbax) for name in to}, {}
         for name, alias in aliases.items():
             struct = self._entries[name].data_struct()
-            sharding = to[name] if _fits_jax(struct.dtype) else None
+            sharding = to[name] if fits_jax(struct.dtype) else None
             wanted[alias] = jax.ShapeDtypeStruct(struct.shape, struct.dtype, sharding=sharding)
         # Orbax numbers its operations, so a process that read alone would fall out of step.
         loaded = everyone().on_all(lambda: shards.read(self.path / files.SHARDS, wanted))
         for name, alias in aliases.items():
             if loaded[alias].shape != wanted[alias].shape:
                 raise damaged(self.path, f"the array {quoted(name)} is not of the shape it claims")
-            with jax.enable_x64(jax.enable_x64.value or not _fits_jax(wanted[alias].dtype)):
+            with jax.enable_x64(jax.enable_x64.value or not fits_jax(wanted[alias].dtype)):
                 self._compare(name, shards.checksum(shards.survey(loaded[alias])))
         return {name: loaded[alias] for name, alias in aliases.items()}
 
@@ -184,13 +183,5 @@ class Saved:
             raise damaged(self.path, f"the array {quoted(name)} does not match its checksum")
 
 
-def _fits_jax(dtype: Any) -> bool:
-    return jax.dtypes.canonicalize_dtype(dtype) == dtype
-
-
 def _place(data: np.ndarray, sharding: Any) -> Any:
-    if not _fits_jax(data.dtype):
-        return data
-    if sharding is None or sharding.is_fully_addressable:
-        return jax.device_put(data, sharding, may_alias=False)
-    return jax.make_array_from_callback(data.shape, sharding, data.__getitem__, data.dtype)
+    return handed_over(data, sharding) if fits_jax(data.dtype) else data

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 
-from adapters._core.added import Added, collect, pass_on
-from adapters._core.contract import Adapter, Call, OutputStates, Wrapper
+from adapters._core.contract import Adapter, Call, Wrapper
 from adapters._core.jaxprs import PRODUCTS
 from adapters._core.rewriting import Rule, Stretch, Values, bind, rewritten
-from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_float, widen
+from adapters._core.trees import Params, States, cast_like, is_float, widen
+from adapters._wrappers.retracing import Forward, Results, call_under
 
 CHOICES = (None, "float32", "bfloat16", "float16")
 
@@ -29,17 +29,11 @@ class HalfPrecision(Wrapper):
         self._rule = Rule(_may_round, functools.partial(_product, jnp.dtype(dtype)), _recomputed)
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            def forward() -> tuple[Preds, States, Added]:
-                with collect() as added:
-                    out = self.inner.apply(params, states, training, rng)(*args, **kwargs)
-                return out.preds, out.states, added
-
+        def rounded(forward: Forward) -> Results:
             preds, new_states, added = rewritten(forward, self._rule)
-            pass_on(added)
-            return OutputStates(widen(preds), params, cast_like(new_states, states))
+            return widen(preds), cast_like(new_states, states), added
 
-        return call
+        return call_under(rounded, lambda p: self.inner.apply(p, states, training, rng), params)
 
     @property
     def stages(self) -> dict[str, Adapter]:

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from adapters._core.added import Added, collect, pass_on
-from adapters._core.contract import Adapter, Call, OutputStates, Wrapper, calling_of, frozen_by
-from adapters._core.paths import by_path, replace_by_path
+from adapters._core.contract import Adapter, Call, Wrapper, calling_of, frozen_by
+from adapters._core.paths import by_path
 from adapters._core.rewriting import Values, retraced
 from adapters._core.segments import in_segments
-from adapters._core.trees import Params, Preds, PyTree, States
+from adapters._core.trees import Params, States
+from adapters._wrappers.retracing import Forward, Results, call_under
 
 
 class Remat(Wrapper):
@@ -34,18 +34,13 @@ class Remat(Wrapper):
         def run(jaxpr: ClosedJaxpr) -> Values:
             return in_segments(jaxpr, None if self._policy is True else self._policy, weights)
 
-        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            def forward(*weights: jax.Array) -> tuple[Preds, States, Added]:
-                whole = replace_by_path(params, dict(zip(trainable, weights, strict=True)))
-                with collect() as added:
-                    out = self.inner.apply(whole, states, training, rng)(*args, **kwargs)
-                return out.preds, out.states, added
+        def segmented(forward: Forward) -> Results:
+            return retraced(forward, run, lambda: forward(*weights), weights)
 
-            preds, new_states, added = retraced(forward, run, lambda: forward(*weights), weights)
-            pass_on(added)
-            return OutputStates(preds, params, new_states)
+        def apply(params: Params) -> Call:
+            return self.inner.apply(params, states, training, rng)
 
-        return call
+        return call_under(segmented, apply, params, trainable)
 
     @property
     def stages(self) -> dict[str, Adapter]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from adapters._core.added import Added, collect, pass_on
+from adapters._core.added import collect
 from adapters._core.contract import (
     Adapter,
     Call,
@@ -30,6 +30,7 @@ from adapters._core.weight_axes import Use, uses
 from adapters._wrappers.lora import factors
 from adapters._wrappers.lora.factors import NAMES, Factors, Tuned
 from adapters._wrappers.lora.selection import Selection
+from adapters._wrappers.retracing import call_under
 
 
 def lora(
@@ -97,18 +98,17 @@ class Lora(Wrapper):
         return call
 
     def apply(self, params: Tuned, states: States, training: bool, rng: jax.Array) -> Call:
+        inner = self._told_what_is_frozen(params)
+
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            inner, sums = self._told_what_is_frozen(params), params.sums()
-
-            def forward(*weights: jax.Array) -> tuple[Preds, States, Added]:
-                own = replace_by_path(params.own, dict(zip(sums, weights, strict=True)))
-                with collect() as added:
-                    out = inner.apply(own, states, training, rng)(*args, **kwargs)
-                return out.preds, out.states, added
-
-            preds, new_states, added = substituted(forward, list(sums.values()))
-            pass_on(added)
-            return OutputStates(preds, params, new_states)
+            sums = params.sums()
+            with_sums = call_under(
+                lambda forward: substituted(forward, list(sums.values())),
+                lambda own: inner.apply(own, states, training, rng),
+                params.own,
+                sums,
+            )
+            return with_sums(*args, **kwargs)._replace(params=params)
 
         return call
 
@@ -136,7 +136,7 @@ class Lora(Wrapper):
         other = copy.copy(self)
         other.inner = starting_from(self.inner, own, states)
         other._given = jax.tree.map(strong, given) or self._given  # noqa: SLF001
-        other.initial_weights()
+        other.initial_weights()  # A pattern that does not fit these is reported now.
         return other
 
     def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Tuned:

@@ -8,6 +8,7 @@ import jax
 from jax.dtypes import canonicalize_dtype
 
 from adapters._attributes import FIXED, Attributes, lasting
+from adapters._copying import Copying
 from adapters._core.batch import Batch
 from adapters._core.errors import check_choice, check_count
 from adapters._core.peers import is_first_process
@@ -39,7 +40,7 @@ from adapters.callbacks import History
 T = TypeVar("T")
 
 
-class Model(Attributes):
+class Model(Attributes, Copying):
     """Keras-like training for a module from any JAX framework. The module itself never changes.
 
     Args:

@@ -50,8 +50,8 @@ _ON_DEMAND = {"HaikuAdapter": "haiku", "EquinoxAdapter": "equinox"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module(f"{__name__}.testing")
+    if name in ("sklearn", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     framework = _ON_DEMAND[name]

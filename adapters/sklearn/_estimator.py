@@ -1,0 +1,189 @@
+"""What `Classifier` and `Regressor` share: scikit-learn's parameters, and the call of `fit`."""
+
+import copy
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.model_selection import train_test_split
+from sklearn.utils import Tags, check_consistent_length, check_random_state, check_scalar
+from sklearn.utils.validation import check_is_fitted
+
+from adapters import Model
+from adapters.callbacks import EarlyStopping
+from adapters.sklearn import _builders, _tables
+from adapters.sklearn._tables import Rows
+
+DEFAULT_RATE = 0.003
+
+# Nothing changes these, and `clone` could not copy them: it takes named tuples for plain ones.
+_SHARED_BY_CLONES = ("module", "optimizer", "loss", "model_options")
+_OWN_OPTIONS = {
+    "module": "module",
+    "loss": "loss",
+    "optimizer": "optimizer",
+    "seed": "random_state",
+}
+
+
+class Estimator(BaseEstimator):
+    """The base of both estimators, which document the arguments."""
+
+    model_: Model
+
+    def __init__(
+        self,
+        module: Any,
+        *,
+        epochs: int = 100,
+        batch_size: int = 32,
+        learning_rate: float | None = None,
+        optimizer: Any = "adam",
+        loss: Any = None,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = 10,
+        tol: float = 1e-4,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int = 0,
+        model_options: Mapping[str, Any] | None = None,
+        **module_params: Any,
+    ) -> None:
+        self.module = module
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.optimizer = optimizer
+        self.loss = loss
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.n_iter_no_change = n_iter_no_change
+        self.tol = tol
+        self.random_state = random_state
+        self.verbose = verbose
+        self.model_options = model_options
+        self._module_params = module_params
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        # Only the shallow ones reach `clone` and `repr`, so a default never outlives its builder.
+        defaults = _builders.defaults(self.module) if deep else {}
+        return super().get_params(deep) | defaults | self._module_params
+
+    def set_params(self, **params: Any) -> Self:
+        own = super().get_params(deep=True)
+        tuned = {name: params.pop(name) for name in list(params) if name not in own}
+        new = [name for name in tuned if name not in self._module_params]
+        _builders.check_names(params.get("module", self.module), new, own)
+        self._module_params = self._module_params | tuned
+        return super().set_params(**params)
+
+    def __sklearn_clone__(self) -> Self:
+        shared = {name: getattr(self, name) for name in _SHARED_BY_CLONES}
+        shared["_module_params"] = self._module_params
+        rest = copy.copy(self)
+        vars(rest).update(dict.fromkeys(shared), _module_params={})
+        clone = super(Estimator, rest).__sklearn_clone__()
+        vars(clone).update(shared)
+        return clone
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.target_tags.multi_output = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _begin(self, X: Any, y: Any, sample_weight: Any, *, numeric: bool) -> Rows:
+        """Forget the last fit, and check the parameters and the data of this one."""
+        vars(self).pop("model_", None)
+        self._check_params()
+        x = _tables.read_features(self, X, reset=True)
+        y = _tables.read_targets(self, y, numeric=numeric)
+        check_consistent_length(x, y)
+        self._x_dtype, self._y_row_shape = x.dtype, y.shape[1:]
+        return Rows(x, y, _tables.read_weights(sample_weight, len(x)))
+
+    def _check_params(self) -> None:
+        _builders.check_names(self.module, self._module_params, super().get_params(deep=False))
+        for name in ("epochs", "batch_size", "n_iter_no_change"):
+            check_scalar(getattr(self, name), name, numbers.Integral, min_val=1)
+        check_scalar(self.early_stopping, "early_stopping", (bool, np.bool_))
+        check_scalar(self.tol, "tol", numbers.Real, min_val=0)
+        between = {"min_val": 0, "max_val": 1, "include_boundaries": "neither"}
+        check_scalar(self.validation_fraction, "validation_fraction", numbers.Real, **between)
+        if self.learning_rate is not None:
+            check_scalar(self.learning_rate, "learning_rate", numbers.Real, min_val=0)
+        check_scalar(self.model_options, "model_options", (Mapping, type(None)))
+        for option in _OWN_OPTIONS.keys() & (self.model_options or {}):
+            raise ValueError(
+                f"model_options holds {option!r}, which the estimator sets. "
+                f"Pass {_OWN_OPTIONS[option]}=... to the estimator itself."
+            )
+
+    def _draw_seed(self) -> int:
+        """A number stands for itself, so that it means what `Model(seed=...)` does."""
+        generator = check_random_state(self.random_state)
+        is_number = isinstance(self.random_state, numbers.Integral)
+        return int(self.random_state if is_number else generator.randint(2**31))  # type: ignore[arg-type]
+
+    def _make_model(self, x: np.ndarray, n_outputs: int, seed: int) -> Model:
+        """A model with its starting weights and its rate. Its loss may still be None."""
+        sizes = {"n_outputs": n_outputs, "n_features": x.shape[1]}
+        module = _builders.build(self.module, self._module_params, seed, **sizes)
+        optimizer, rate = self.optimizer, self.learning_rate
+        if rate is None and (isinstance(optimizer, str) or callable(optimizer)):
+            rate = DEFAULT_RATE
+        if isinstance(optimizer, str):
+            import optax
+
+            optimizer = getattr(optax, optimizer)
+        if callable(optimizer):
+            optimizer, rate = optimizer(rate), None
+        model = Model(module, self.loss, optimizer=optimizer, seed=seed, **self.model_options or {})
+        model.init(x[: self.batch_size])
+        if rate is not None:
+            if model.learning_rate is None:
+                raise ValueError(
+                    f"learning_rate={rate} cannot reach an optimizer that is already made. Pass "
+                    "its name or its function, as in optimizer=optax.adam, or no learning_rate."
+                )
+            model.learning_rate = rate
+        return model
+
+    def _train(self, model: Model, rows: Rows, seed: int, strata: np.ndarray | None = None) -> None:
+        """Fit the model and keep it. The held-out rows have each of the `strata` in proportion."""
+        used = np.arange(len(rows.x))
+        if rows.weights is not None:  # Rows without weight would still reach a BatchNorm.
+            used = used[rows.weights.reshape(len(used), -1).any(axis=1)]
+        stopping: dict[str, Any] = {}
+        if self.early_stopping:
+            used, held_out = self._split(used, None if strata is None else strata[used], seed)
+            stop = EarlyStopping(
+                "val_loss", self.tol, self.n_iter_no_change, restore_best_weights=True
+            )
+            stopping = {"validation_data": tuple(rows.take(held_out)), "callbacks": [stop]}
+        x, y, weights = rows if len(used) == len(rows.x) else rows.take(used)
+        run = {"epochs": self.epochs, "batch_size": self.batch_size, "verbose": int(self.verbose)}
+        history = model.fit(x, y, sample_weight=weights, **run, **stopping)
+        self.model_, self.n_iter_ = model, len(history.history["loss"])
+
+    def _split(self, used: np.ndarray, strata: np.ndarray | None, seed: int) -> list[np.ndarray]:
+        fraction = self.validation_fraction
+        try:
+            return train_test_split(used, test_size=fraction, stratify=strata, random_state=seed)
+        except ValueError as error:
+            raise ValueError(
+                f"early_stopping cannot hold out {fraction:.0%} of these {len(used)} rows: "
+                f"{str(error).rstrip('.')}. Change validation_fraction, or turn early_stopping off."
+            ) from error
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        """The module's outputs, with two axes."""
+        check_is_fitted(self)
+        x = _tables.as_fitted(_tables.read_features(self, X, reset=False), self._x_dtype)
+        outputs = self.model_.predict(x, batch_size=self.batch_size, verbose=0)
+        return np.asarray(outputs, float).reshape(len(x), -1)

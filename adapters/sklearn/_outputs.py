@@ -1,0 +1,68 @@
+"""What a module's outputs are, found by calling it before it trains."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adapters import Model
+
+Scale = Literal["logits", "probabilities", "log-probabilities"]
+
+# Mild shakes keep a deep network finite, and strong ones move even a lone bias out of 0..1.
+_SHAKES = (1, -1, 100, -100)
+_ROUNDING = 0.01
+
+
+def row_shape(model: Model, x: np.ndarray) -> tuple[int, ...]:
+    """The shape of the module's output for one row: `()` or `(outputs,)`."""
+    outputs = _predict(model, x)
+    if not isinstance(outputs, np.ndarray):
+        raise TypeError(
+            f"The module returns a {type(outputs).__name__}, but an estimator needs one array. "
+            "Return only the predictions, and report other terms with adapters.add_loss."
+        )
+    if outputs.ndim > 2 or len(outputs) != len(x):
+        raise ValueError(
+            f"The module returns shape {outputs.shape} for {len(x)} rows, but an estimator needs "
+            f"({len(x)}, n_outputs). Flatten or pool the other axes before the last layer."
+        )
+    return outputs.shape[1:]
+
+
+def scale_of(model: Model, x: np.ndarray) -> Scale:
+    """Probabilities are what stays within 0..1 whatever the weights, as after a softmax.
+
+    The starting weights alone cannot tell: logits often begin in that range.
+    """
+    start, low, high = model.params, np.inf, -np.inf
+    for shaken in _shaken(start):
+        model.params = shaken
+        outputs = _predict(model, x).astype(float)
+        known = outputs[~np.isnan(outputs)]
+        low, high = known.min(initial=low), known.max(initial=high)
+        if is_unbounded := high > 1 + _ROUNDING or low < 0 < high - _ROUNDING:
+            break
+    model.params = start
+    if is_unbounded:
+        return "logits"
+    return "log-probabilities" if low < 0 else "probabilities"
+
+
+def _shaken(params: Any) -> Iterator[Any]:
+    def shake(weight: jax.Array, strength: int) -> Any:
+        if not jnp.issubdtype(weight.dtype, jnp.floating):
+            return weight
+        noise = np.random.default_rng(0).standard_normal(weight.shape, np.float32)
+        return (np.asarray(weight) + strength * noise).astype(weight.dtype)
+
+    yield params
+    for strength in _SHAKES:
+        yield jax.tree.map(functools.partial(shake, strength=strength), params)
+
+
+def _predict(model: Model, x: np.ndarray) -> Any:
+    return model.predict(x, batch_size=len(x), verbose=0)

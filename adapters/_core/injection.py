@@ -83,6 +83,7 @@ class Injector:
         *,
         fill_kwargs: bool = False,
     ) -> None:
+        self._made_from = f, label, calling
         calling = calling or Calling()
         self._args, self._keywords = _constants(f, label, calling)
         if self._args or self._keywords:
@@ -102,6 +103,10 @@ class Injector:
         self.takes_kwargs = _P.VAR_KEYWORD in kinds
         self._fill_kwargs = fill_kwargs and self.takes_kwargs
         self._spelling_checked = False
+
+    def __reduce__(self) -> tuple[Callable[..., "Injector"], Args]:
+        # A function pickles by its name, though its defaults and annotations may not.
+        return functools.partial(Injector, fill_kwargs=self._fill_kwargs), self._made_from
 
     def asks(self, name: str) -> bool:
         """Whether the signature spells out `name` or a synonym."""

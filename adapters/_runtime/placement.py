@@ -50,10 +50,10 @@ class OnMesh:
     """The mesh that `Model(sharding=...)` asks for, and a sharding for each array on it."""
 
     def __init__(self, sharding: Any) -> None:
-        self._fsdp = isinstance(sharding, str) and sharding == "fsdp"
+        self._name = sharding if isinstance(sharding, str) else None
         is_pair = isinstance(sharding, tuple) and len(sharding) == 2
         mesh, rules = sharding if is_pair else (sharding, {})
-        if isinstance(sharding, str) and sharding in ("data", "fsdp"):
+        if self._name in ("data", "fsdp"):
             mesh = {"data": jax.device_count()}
         if not isinstance(mesh, Mesh | Mapping) or not isinstance(rules, Mapping):
             raise ValueError(
@@ -76,6 +76,12 @@ class OnMesh:
                 'jax.config.update("jax_enable_compilation_cache", False).'
             )
 
+    def __reduce__(self) -> tuple[Callable[..., "Placement"], tuple[Any, ...]]:
+        """Devices do not pickle, and the process that reads this may have others."""
+        if self._name is not None:
+            return OnMesh, (self._name,)
+        return _on_same_devices, (self.mesh.device_ids, self.mesh.axis_names, self._rules)
+
     def of_state(self, state: TrainState) -> list[NamedSharding]:
         """A sharding for each leaf. Moments, averages and gradient sums lie like their weight."""
         params = by_path(state.params)
@@ -90,7 +96,7 @@ class OnMesh:
             parts = path.split("/")
             if parts[0] not in _LIKE_PARAMS:
                 return self.replicated
-            if self._fsdp:
+            if self._name == "fsdp":
                 return NamedSharding(self.mesh, self._largest_axis(leaf.shape))
             for start in range(1, len(parts) + 1):
                 own = "/".join(parts[start:])
@@ -189,6 +195,21 @@ def put(array: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
         return jax.random.wrap_key_data(put(jax.random.key_data(array), sharding))
     array = np.asarray(array)
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
+
+
+def _on_same_devices(
+    ids: np.ndarray, names: tuple[str, ...], rules: Mapping[str, PartitionSpec]
+) -> Placement:
+    devices = {device.id: device for device in jax.devices()}
+    if devices.keys() >= set(ids.flat):
+        mesh = Mesh(np.reshape([devices[number] for number in ids.flat], ids.shape), names)
+        return OnMesh((mesh, rules))
+    warn(
+        f"The model was pickled on the mesh {dict(zip(names, ids.shape, strict=True))}, whose "
+        "devices are not all here, so it runs on one. For another mesh, call model.save(path) "
+        "and load that into a Model(..., sharding=...)."
+    )
+    return OneDevice()
 
 
 def _is_for_parent(pattern: str, path: str, params: Mapping[str, Shapes]) -> bool:

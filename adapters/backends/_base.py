@@ -32,6 +32,19 @@ class Backend(Adapter):
         self._label, self._calling = label, Calling()
         self._axis_names: set[str] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves out each cached property, which may hold local functions."""
+
+        def is_cached(name: str) -> bool:
+            return isinstance(getattr(type(self), name, None), functools.cached_property)
+
+        return {name: value for name, value in vars(self).items() if not is_cached(name)}
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
     def init(self, rng: jax.Array) -> Call:
         return self._function(self._init, Request((), {}, False, rng, initializing=True))
 

@@ -1,13 +1,22 @@
 """Moving weights between nested dicts and the objects of frameworks that hold their own."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from adapters._core.injection import Request
 from adapters._core.paths import by_path, join
-from adapters._core.trees import Params, PyTree, require_fit
+from adapters._core.trees import (
+    Params,
+    PyTree,
+    Shapes,
+    is_array,
+    require_fit,
+    shapes_of,
+    with_zeros,
+)
 
 Path = tuple[str, ...]
 T = TypeVar("T")
@@ -42,10 +51,19 @@ def half_precision(params: Params, slots: Mapping[Path, Any], inputs: PyTree) ->
 
 
 class Builds(Generic[T]):
-    """The forms that a lazily built module has taken, one for each shape of a row."""
+    """The forms that a lazily built module has taken, one for each shape of a row.
 
-    def __init__(self) -> None:
+    A form may hold local functions and half-made weights, so a pickle holds only the shapes of
+    the `(args, kwargs)` that each was made for.
+    """
+
+    def __init__(self, pickled: Iterable[Shapes] = ()) -> None:
         self._made: dict[Hashable, T] = {}
+        self._inputs: list[Shapes] = []
+        self._pickled = list(pickled)
+
+    def __reduce__(self) -> tuple[type, tuple[list[Shapes]]]:
+        return Builds, (self._pickled + self._inputs,)
 
     def __len__(self) -> int:
         return len(self._made)
@@ -56,7 +74,14 @@ class Builds(Generic[T]):
         key = structure, tuple(str(jnp.shape(leaf)[1:]) for leaf in leaves)
         if key not in self._made:
             self._made[key] = build()
+            self._inputs.append(jax.tree.map(lambda x: shapes_of(x) if is_array(x) else x, inputs))
         return self._made[key]
+
+    def make_again(self, call: Callable[[Request], object]) -> None:
+        """After unpickling: make each earlier call again, with a function that `get`s its form."""
+        while self._pickled:
+            args, kwargs = with_zeros(self._pickled.pop(0))
+            call(Request(args, kwargs, False, jax.random.key(0)))
 
     def fill(self, fill: Callable[[T], Any]) -> Any:
         """Give weights to the latest form that they fit."""

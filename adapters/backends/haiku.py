@@ -41,9 +41,16 @@ class HaikuAdapter(Backend):
                 f"HaikuAdapter needs a function or a transformed function, got {f!r}. "
                 "Write adapters.HaikuAdapter(lambda x: MyModule(...)(x))."
             )
-        self._form_of = functools.cache(functools.partial(form_of, f))
-        self._template = template_of(f) if isinstance(f, MULTI) else None
+        self._f = f
         super().__init__(f"Haiku function {name_of((self._template or self._form_of(None))[0])!r}")
+
+    @functools.cached_property
+    def _form_of(self) -> Callable[[str | None], Form]:
+        return functools.cache(functools.partial(form_of, self._f))
+
+    @functools.cached_property
+    def _template(self) -> Form | None:
+        return template_of(self._f) if isinstance(self._f, MULTI) else None
 
     @property
     def _form(self) -> Form:

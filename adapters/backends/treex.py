@@ -43,6 +43,10 @@ class TreexAdapter(Backend):
         self._layers = {join(*path): part for path, part in _modules(module)}
         self._in_eval = {path for path, part in self._layers.items() if not part.training}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._builds.make_again(self._template)
+
     def to_module(self, params: Params, states: States) -> tx.Module:
         def fill(template: tx.Module) -> tx.Module:
             return _filled(

@@ -14,8 +14,15 @@ from adapters.nn._module import Module, label_of
 
 Initializer = Callable[..., Any]
 
-LECUN_NORMAL = initializers.lecun_normal()
-_UNIT_ROWS = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
+
+def _global(name: str, init: Initializer) -> Initializer:
+    """JAX's initializers are local functions. This tells pickle where to find one of ours."""
+    init.__module__, init.__qualname__ = __name__, name
+    return init
+
+
+LECUN_NORMAL = _global("LECUN_NORMAL", initializers.lecun_normal())
+UNIT_ROWS = _global("UNIT_ROWS", initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0))
 
 
 def weight(module: Module, name: str, init: Initializer, shape: tuple[int, ...]) -> jax.Array:
@@ -79,7 +86,7 @@ class Embedding(Module):
         num_embeddings: int,
         features: int,
         *,
-        embedding_init: Initializer = _UNIT_ROWS,
+        embedding_init: Initializer = UNIT_ROWS,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
@@ -154,6 +161,15 @@ class Sequential(Module):
                     f"Sequential got a {type(layer).__name__}, whose own arrays it would not "
                     "train. Join modules of different frameworks with adapters.chain."
                 )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Most of JAX's activations do not pickle, so their names stand for them.
+        names = {id(function): name for name, function in vars(jax.nn).items()}
+        return vars(self) | {"layers": [names.get(id(layer), layer) for layer in self.layers]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        layers = (getattr(jax.nn, one) if isinstance(one, str) else one for one in state["layers"])
+        vars(self).update(state, layers=tuple(layers))
 
     def call(self, *args: PyTree, **kwargs: PyTree) -> Any:
         x = self.layers[0](*args, **kwargs)

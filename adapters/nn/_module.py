@@ -130,6 +130,7 @@ def to_module(f: Callable[..., Any]) -> type[Module]:
         raise TypeError(f"to_module takes a function, got {f!r}. Use a module as it is.")
     takes_self = inspect.isfunction(f) and list(inspect.signature(f).parameters)[:1] == ["self"]
     body = {"call": f if takes_self else staticmethod(f), "__doc__": f.__doc__}
+    body["__module__"] = getattr(f, "__module__", __name__)  # Where pickle looks for the class.
     return type(name_of(f).strip("<>"), (Module,), body)
 
 

@@ -1,0 +1,292 @@
+"""`copy.deepcopy` and pickles of a `Model`."""
+
+import copy
+import functools
+import inspect
+import pickle
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import adapters
+from adapters import nn
+from adapters_tests.tools import (
+    assert_close,
+    classifier,
+    linear,
+    points,
+    same_bits,
+    start_child,
+    weights,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+X, Y = points()
+
+
+def pickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+def cloudpickled(model):
+    return pickle.loads(pytest.importorskip("cloudpickle").dumps(model))
+
+
+def start_momentum(params):
+    return jax.tree.map(jnp.zeros_like, params)
+
+
+def momentum(grads, state, params=None):
+    state = jax.tree.map(lambda old, new: 0.9 * old + new, state, grads)
+    return jax.tree.map(lambda speed: -0.01 * speed, state), state
+
+
+MOMENTUM = optax.GradientTransformation(start_momentum, momentum)
+"""Unlike Optax's own, this one pickles."""
+
+
+def fit(model):
+    return model.fit(X, Y, batch_size=8, verbose=0).history
+
+
+def outcome(model):
+    return fit(model), weights(model), model.opt_state, model.predict(X)
+
+
+def assert_carries_on_alike(model, way):
+    """The original trains first, and so donates whatever arrays it takes for its own."""
+    other, before = way(model), jax.tree.map(np.array, weights(model))
+    expected = outcome(model)
+    assert same_bits(weights(other), before)
+    assert same_bits(outcome(other), expected)
+    assert same_bits(weights(model), expected[1])
+
+
+@pytest.mark.parametrize("way", [copy.deepcopy, cloudpickled])
+@pytest.mark.costly
+def test_a_copy_trains_on_as_the_original_does(family, way):
+    model = classifier(family, 0.3, ema=0.9, freeze=family.BODY[0])
+    fit(model)
+    assert_carries_on_alike(model, way)
+
+
+@pytest.mark.costly
+def test_an_unpickled_model_gives_its_module_back_before_any_call(family):
+    model = classifier(family)
+    model.init(X)
+    module = cloudpickled(model).to_module()
+    assert_close(family.call_native(module, X), model.predict(X))
+
+
+@pytest.mark.costly
+def test_a_copy_from_before_building_builds_the_same_weights(family):
+    assert_carries_on_alike(classifier(family, 0.3, seed=3), cloudpickled)
+
+
+def test_a_model_pickles_if_its_module_does(family):
+    for name, case in family.CASES.items():
+        module, inputs = case()
+        if isinstance(module, adapters.metrics.Metric):
+            continue
+        model, way = adapters.Model(module), pickled
+        preds = model.predict(inputs, seed=0)
+        try:
+            pickled(module)
+        except TypeError:  # Keras reads no layer back whose class was not registered.
+            continue
+        except (pickle.PicklingError, AttributeError):
+            with pytest.raises(pickle.PicklingError, match=r"model's module cannot.*cloudpickle"):
+                pickle.dumps(model)
+            way = cloudpickled
+        assert same_bits(way(model).predict(inputs, seed=0), preds), name
+
+
+class Net(nn.Module):
+    def __init__(self):
+        self.body = nn.Sequential(nn.Linear(8), nn.BatchNorm(), jax.nn.relu, nn.Dropout(0.2))
+
+    def call(self, x):
+        return nn.Linear(3)(self.body(x))
+
+    def noisy(self, x, z, scale=1.0, act=lambda x: x):
+        return act(self.call(x + scale * jax.random.normal(z, x.shape)))
+
+
+@adapters.to_module
+def head(x):
+    return nn.Linear(3)(x)
+
+
+class Scale(adapters.Adapter):
+    def init(self, rng):
+        return self.apply(jnp.ones(()), None, False, rng)
+
+    def apply(self, params, states, training, rng):
+        return lambda x, noisy: adapters.OutputStates(params * x[:, :3] * noisy, params, states)
+
+
+class Halving(adapters.Trainer):
+    def apply_gradients(self, state, grads):
+        return super().apply_gradients(state, jax.tree.map(lambda g: g / 2, grads))
+
+
+def jitter(batch, rng, act=jax.nn.relu):
+    return batch._replace(x=act(batch.x + jax.random.normal(rng, batch.x.shape)))
+
+
+OPTIONS = {
+    "step": lambda: {
+        "module": Net(),
+        "precision": "float16",
+        "remat": jax.checkpoint_policies.dots_saveable,
+        "accumulate_steps": 2,
+        "trainer": Halving,
+        "preprocess": jitter,
+    },
+    "calling": lambda: {
+        "module": functools.partial(Net(), scale=0.5),
+        "method": "noisy",
+        "inject": {"z": "rng"},
+        "inference": "*/dropout",
+    },
+    "wrappers": lambda: {
+        "module": adapters.chain(body=adapters.lora(Net(), "*/kernel", rank=2), head=head())
+    },
+    "own adapter": lambda: {"module": Scale(), "inject": {"noisy": "training"}},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options_come_through_a_plain_pickle(name):
+    model = adapters.Model(loss="crossentropy", optimizer=MOMENTUM, **OPTIONS[name]())
+    model.train_on_batch(X[:8], Y[:8])  # Under accumulate_steps, its gradient still waits.
+    assert_carries_on_alike(model, lambda model: pickled(copy.deepcopy(model)))
+
+
+class Scaled(adapters.Model):
+    def __init__(self, factor):
+        self.factor, self.notes = factor, []
+        super().__init__(Net(), self.scaled, optimizer=MOMENTUM, seed=2)
+        self.seed = 2
+
+    def scaled(self, y_pred):
+        return self.factor * jnp.ones_like(y_pred)
+
+
+@pytest.mark.parametrize("way", [copy.deepcopy, pickled])
+def test_a_subclass_keeps_its_attributes_and_its_methods_follow_the_copy(way):
+    model = Scaled(2.0)
+    other = way(model)
+    other.factor = 3.0
+    other.notes.append("changed")
+    assert type(other) is Scaled
+    assert (other.test_on_batch(X)["loss"], model.factor, model.notes) == (3.0, 2.0, [])
+    other.seed = 2
+    with pytest.raises(AttributeError, match="seed is fixed"):
+        other.seed = 3
+
+
+def test_a_copy_remembers_columns_history_and_what_was_assigned():
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcd"))
+    model = linear(optimizer=optax.inject_hyperparams(optax.sgd)(0.1), ema=0.5)
+    model.compile(loss=["mse", "mae"], loss_weights=[1, 2])
+    history = model.fit(frame, X[:, 0], epochs=2, verbose=0)
+    model.learning_rate, model.use_ema = 0.25, False
+    for other in (copy.deepcopy(model), cloudpickled(model)):
+        assert same_bits(other.predict(frame[list("dcba")]), model.predict(X))
+        assert (other.learning_rate, other.use_ema, other.step) == (0.25, False, 4)
+        assert other.history is not history
+        assert other.history.history == history.history
+    assert other.test_on_batch(X, X[:, 1]) == model.test_on_batch(X, X[:, 1])
+
+
+def test_a_callback_can_keep_a_copy_of_each_epoch():
+    model, kept = linear(), []
+    keep = adapters.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: kept.append(copy.deepcopy(model))
+    )
+    model.fit(X, X[:, 0], epochs=3, callbacks=[keep], verbose=0)
+    assert [one.step for one in kept] == [2, 4, 6]
+    kept[0].fit(X, X[:, 0], epochs=3, initial_epoch=1, verbose=0)
+    assert same_bits(kept[0].params, model.params)
+
+
+def test_a_shallow_copy_shares_the_weights():
+    model = linear()
+    other = copy.copy(model)
+    model.train_on_batch(X, X[:, 0])
+    assert other.step == 1
+
+
+def affine(params, x):
+    return x @ params["w"] + params["b"]
+
+
+@pytest.mark.parametrize("options", [{}, {"freeze": "w", "ema": 0.5, "optimizer": MOMENTUM}])
+def test_weights_are_pickled_once(options):
+    params = {"w": np.ones((4, 50_000), np.float32), "b": np.zeros(1, np.float32)}
+    model = adapters.Model(affine, "mse", params=params, **options)
+    model.init(X)
+    model.params = jax.tree.map(lambda weight: weight + 1, model.params)
+    assert len(pickle.dumps(model)) < 1.1 * params["w"].nbytes
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "advice"),
+    [
+        ("optimizer", optax.adam(0.1), "cloudpickle.*'adam'.*model.save"),
+        ("loss", lambda y_pred: y_pred, "lambda.*cloudpickle.*model.save"),
+        ("metrics", [lambda y_pred: y_pred], "cloudpickle"),
+        ("freeze", lambda path: False, "cloudpickle"),
+        ("preprocess", lambda batch: batch, "cloudpickle"),
+        ("trainer", type("Local", (adapters.Trainer,), {}), "cloudpickle"),
+    ],
+)
+def test_the_part_that_does_not_pickle_is_named(part, value, advice, tmp_path):
+    joblib = pytest.importorskip("joblib")
+    model = adapters.Model(Net(), **{"loss": "mse", part: value})
+    for dump in (pickle.dumps, lambda model: joblib.dump(model, tmp_path / "model")):
+        with pytest.raises(pickle.PicklingError, match=f"model's {part} cannot be .*{advice}"):
+            dump(model)
+    cloudpickled(model)
+
+
+def test_a_module_that_cannot_be_copied_does_not_stop_a_deep_copy():
+    net = Net()
+    net.lock = threading.Lock()
+    assert copy.deepcopy(adapters.Model(net)).step == 0
+
+
+def test_our_losses_and_metrics_pickle():
+    for package in (adapters.losses, adapters.metrics):
+        for cls in (getattr(package, name) for name in package.__all__):
+            if cls.__name__ not in ("Loss", "Metric", "Mean"):
+                parameters = inspect.signature(cls).parameters.values()
+                one = cls(**{p.name: 1 for p in parameters if p.default is p.empty})
+                assert repr(pickled(one)) == repr(one)
+    assert pickled(adapters.losses.Huber(delta=2, weight=3))([0.0], [5.0]) == 24
+
+
+def test_a_loaded_model_goes_through_joblib_to_another_process(tmp_path):
+    joblib = pytest.importorskip("joblib")
+    trained, model = (adapters.Model(Net(), "crossentropy", None, MOMENTUM) for _ in range(2))
+    fit(trained)
+    trained.save(tmp_path / "saved")
+    model.load(tmp_path / "saved")
+    joblib.dump(model, tmp_path / "model")
+    child = start_child("adapters_tests.training.unpickling", tmp_path)
+    output = child.communicate()[0]
+    assert child.returncode == 0, output
+    assert same_bits(joblib.load(tmp_path / "outcome"), outcome(trained))
+
+
+def test_a_module_that_is_chained_twice_stays_one():
+    layer = nn.Linear(4)
+    model = adapters.Model(adapters.chain(a=layer, b=layer), "crossentropy", None, MOMENTUM)
+    fit(other := pickled(model))
+    assert same_bits(other.params["a"], other.params["b"])

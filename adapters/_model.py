@@ -10,6 +10,7 @@ from jax.dtypes import canonicalize_dtype
 from adapters._attributes import FIXED, Attributes, lasting
 from adapters._copying import Copying
 from adapters._core.batch import Batch
+from adapters._core.contract import declared_by
 from adapters._core.errors import check_choice, check_count
 from adapters._core.peers import is_first_process
 from adapters._core.trees import Params, Preds, States, shapes_of
@@ -124,6 +125,7 @@ class Model(Attributes, Copying):
         settings = Settings(placement, steps_per_execution, bool(run_eagerly))
         if (seed := check_count("seed", seed, 0)) >= 2**63:
             raise ValueError(f"seed must be less than 2**63, got {seed}. Pass seed % 2**63.")
+        options = declared_by(adapter).filled(options)
         self._engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
         self.stop_training = False
         self.history: History | None = None

@@ -13,10 +13,15 @@ from adapters._core.paths import unused_name
 
 
 class Added(NamedTuple):
-    """What one call added, by name."""
+    """What one call added, by name, and the masks of its outputs, by path."""
 
     losses: dict[str, jax.Array]
     metrics: dict[str, jax.Array]
+    masks: dict[str, jax.Array | None]
+
+    @classmethod
+    def nothing(cls) -> "Added":
+        return cls({}, {}, {})
 
 
 # What is being gathered, and the JAX trace in which that began.
@@ -29,7 +34,7 @@ _collecting = jax.make_user_context(False)
 @contextlib.contextmanager
 def collect() -> Iterator[Added]:
     """Gather what is added in this block. Open it inside any transform that wraps the module."""
-    token = _open.set((added := Added({}, {}), get_opaque_trace_state()))
+    token = _open.set((added := Added.nothing(), get_opaque_trace_state()))
     try:
         with _collecting(True):
             yield added
@@ -51,6 +56,16 @@ def pass_on(added: Added) -> None:
         add_loss(name, value)
     for name, value in added.metrics.items():
         add_metric(name, value)
+    if added.masks:
+        set_masks(added.masks)
+
+
+def set_masks(masks: dict[str, jax.Array | None]) -> None:
+    """Say which positions of each output count. A later module's masks replace these."""
+    added, trace = _open.get()
+    if added is not None and get_opaque_trace_state() == trace:
+        added.masks.clear()
+        added.masks.update(masks)
 
 
 def add_loss(name: str, value: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 
 from adapters._core.calling import Calling
+from adapters._core.declared import Declared
 from adapters._core.injection import Injector, Request
 from adapters._core.ties import Origin
 from adapters._core.trees import Params, Preds, PyTree, States, conform, with_zeros
@@ -139,6 +140,15 @@ class Adapter(ABC):
     def _lends_itself(self) -> bool:
         return False
 
+    def _declared(self) -> Declared:
+        return Declared()
+
+    def _refrozen(self, params: Params, states: States) -> "Refrozen":
+        return self, params, states
+
+
+Refrozen: TypeAlias = tuple[Adapter, Params, States]
+
 
 def starting_from(adapter: Adapter, params: Params, states: States) -> Adapter:
     """The adapter's module, starting from the given weights where they are not None."""
@@ -193,6 +203,18 @@ def once_unsaved(adapter: Adapter) -> list[str]:
 def lends_itself(adapter: Adapter) -> bool:
     """Whether it hands its framework's own object to the `borrower` of its `Calling`."""
     return adapter._lends_itself()  # noqa: SLF001
+
+
+def declared_by(adapter: Adapter) -> Declared:
+    return adapter._declared()  # noqa: SLF001
+
+
+def refrozen(adapter: Adapter, params: Params, states: States) -> Refrozen:
+    """An adapter that follows what the user has since frozen or unfrozen on the module itself.
+
+    The weights come back sorted into its params and states. With no change, it is the same adapter.
+    """
+    return adapter._refrozen(params, states)  # noqa: SLF001
 
 
 class Wrapper(Adapter):
@@ -261,6 +283,17 @@ class Wrapper(Adapter):
 
     def _lends_itself(self) -> bool:
         return lends_itself(self.inner)
+
+    def _declared(self) -> Declared:
+        return declared_by(self.inner)
+
+    def _refrozen(self, params: Params, states: States) -> Refrozen:
+        inner, params, states = refrozen(self.inner, params, states)
+        if inner is self.inner:
+            return self, params, states
+        other = copy.copy(self)
+        other.inner = inner
+        return other, params, states
 
 
 class ByKeyword(Wrapper):
@@ -336,6 +369,13 @@ class Preset(Wrapper):
     def _known_weights(self) -> Weights:
         (params, states), (own_params, own_states) = self._given, known_weights(self.inner)
         return own_params if params is None else params, own_states if states is None else states
+
+    def _refrozen(self, params: Params, states: States) -> Refrozen:
+        inner, params, states = refrozen(self.inner, params, states)
+        if inner is self.inner:
+            return self, params, states
+        _, *given = refrozen(self.inner, *(self.initial_weights() or self._given))
+        return Preset(inner, *given), params, states
 
     def _replace(self, params: Params, states: States) -> Weights:
         given_params, given_states = self._given

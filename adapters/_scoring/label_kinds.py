@@ -71,7 +71,7 @@ class LabelKind:
             if low < -_SLACK or high > 1 + _SLACK:
                 return (
                     f"{who} has from_logits=False, but the predictions run from {low:.3g} to "
-                    f"{high:.3g}, so they are not probabilities. Leave from_logits out."
+                    f"{high:.3g}, so they are not probabilities. Give it from_logits=True."
                 )
             return None
         if not (low >= 0 and high <= 1):

@@ -1,11 +1,13 @@
 """From a name, a function, a `Loss` or a `Metric` to the `Measure` that a step uses."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from adapters._core.errors import listing, suggestion
-from adapters._core.injection import name_of, without_partial
+from adapters._core.foreign import translated
+from adapters._core.injection import name_of
 from adapters._core.paths import snake_case
 from adapters._scoring.label_kinds import LabelKind
 from adapters._scoring.scorer import Scorer
@@ -19,12 +21,17 @@ NAMED_LOSSES: dict[str, Callable[..., "Measurable"]] = {}
 class Measure(NamedTuple, Generic[T]):
     """A loss or metric as a step sees it. `take(offer)` gives its terms or a `Reading`.
 
-    A loss that `decays` is weight decay by another name.
+    Attributes:
+        decays: Whether it is weight decay by another name.
+        on_probabilities: For one that was given by name, the same with `from_logits=False`.
+        absorbs: A loss that the module adds, which this one is handed as `ADDED` in its place.
     """
 
     scorer: Scorer
     take: Callable[..., T]
     decays: bool = False
+    on_probabilities: "Measure[T] | None" = None
+    absorbs: str | None = None
 
 
 class Measurable:
@@ -67,7 +74,12 @@ def default_name(named_after: object) -> str:
     return snake_case(name_of(named_after)).replace("<lambda>", "lambda")
 
 
-def from_name(kind: str, name: str, choices: Mapping[str, Callable[..., Measurable]]) -> Measurable:
+def from_name(
+    kind: str,
+    name: str,
+    choices: Mapping[str, Callable[..., Measurable]],
+    resolve: Callable[[Measurable], Measure[T]],
+) -> Measure[T]:
     """The built-in loss or metric that a string names, logged under that string."""
     key = name if name in choices else snake_case(name)
     if key not in choices:
@@ -75,29 +87,23 @@ def from_name(kind: str, name: str, choices: Mapping[str, Callable[..., Measurab
             f"There is no {kind} called {name!r}.{suggestion(key, choices)} "
             f"Pass a function, or choose from: {listing(sorted(choices), limit=len(choices))}."
         )
-    return choices[key](name=name)
+    make = functools.partial(choices[key], name=name)
+    if "from_logits" not in inspect.signature(make).parameters:
+        return resolve(make())
+    return resolve(make())._replace(on_probabilities=resolve(make(from_logits=False)))
 
 
 def check_function(kind: str, f: Any) -> None:
     """Raise unless `f` can be the function of a loss or metric."""
     package = "adapters.losses" if kind == "loss" else "adapters.metrics"
-    inner = without_partial(f)
-    owners = (inner, *(inner if isinstance(inner, type) else type(inner)).__mro__)
-    modules = [str(getattr(owner, "__module__", "")) for owner in owners]
-    if any(m.startswith(("keras.src.losses", "keras.src.metrics")) for m in modules):
-        raise TypeError(
-            f"Got Keras's own {name_of(f)} as a {kind}. Keras expects probabilities and weighs "
-            f"rows by another rule, so the figures would be wrong. Use a class from {package} "
-            "or its name as a string, or write a function of (y_true, y_pred)."
-        )
     if isinstance(f, type):
         raise TypeError(
             f"Got the class {f.__name__} as a {kind}, but needs an instance. "
             f"Write {f.__name__}() instead."
         )
-    if isinstance(f, Measurable):
+    if isinstance(translated("metric", f), Measurable):
         raise TypeError(
-            f"{type(f).__name__} is already a loss or metric, so it cannot be the function of a "
+            f"{name_of(f)} is already a loss or metric, so it cannot be the function of a "
             f"{kind}. Give it its options directly, as in name='...'."
         )
     if not callable(f):

@@ -1,5 +1,7 @@
 """The function of a loss or metric: called by injection, on labels that fit, then weighted."""
 
+import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,6 +23,7 @@ from adapters._scoring import weighting
 from adapters._scoring.label_axis import aligned_labels, unbroadcast
 from adapters._scoring.label_kinds import LabelKind
 from adapters._scoring.optax_losses import recognise
+from adapters._scoring.outputs import ADDED, MASK, OUTPUTS, masked_weights
 
 Offer = Mapping[str, Any]
 """What a loss or metric may ask for, by name."""
@@ -66,6 +69,8 @@ class Scorer:
         self.borrows, self.reads_gradients = (n in spelled.values() for n in ("module", "grads"))
         unasked = {"module", "batch", "grads"}.difference(spelled.values())
         self._withheld = unasked if self.injector.takes_kwargs else unasked & arguments.keys()
+        self._withheld |= {OUTPUTS, MASK, ADDED}
+        self._checks_labels = True
         home = str(getattr(getattr(self._f, "func", self._f), "__module__", ""))
         familiar = self.label_kind is not None or home.startswith("optax")
         self.wants_arrays = familiar and self.injector.asks("y_pred")
@@ -74,6 +79,13 @@ class Scorer:
     def scores_inputs(self) -> bool:
         """Whether it may be taking its labels from `x`, as for an autoencoder or the next token."""
         return self.injector.asks("x") and not self.injector.asks("sample_weight")
+
+    @functools.cached_property
+    def for_masked(self) -> "Scorer":
+        """One for an output whose mask the host cannot see. A masked label may be anything."""
+        other = copy.copy(self)
+        other._checks_labels = False  # noqa: SLF001
+        return other
 
     def on_lost_weights(self, offer: Offer) -> str:
         """What to say if its values could not be weighted."""
@@ -90,8 +102,9 @@ class Scorer:
 
         `y_true` holds any number of rows, so only the rank and the last axis of `y_pred` apply.
         """
-        if self.label_kind and is_array(y_true) and y_true.size and hasattr(y_pred, "shape"):
-            self.label_kind.check(self.label, np.asarray(y_true), y_pred)
+        kind = self.label_kind if self._checks_labels else None
+        if kind and is_array(y_true) and y_true.size and hasattr(y_pred, "shape"):
+            kind.check(self.label, np.asarray(y_true), y_pred)
 
     def prepare(self, offer: Offer) -> tuple[dict[str, Any], jax.Array | None]:
         """The offer as the function needs it, and a mask of the labels that count, or None."""
@@ -101,6 +114,8 @@ class Scorer:
                 f"{self.label} needs labels, but the data has none. "
                 "Pass y, batches of the form (x, y), or the labels' key in a dict, as y='target'."
             )
+        if offer.get(MASK) is not None:
+            offer["sample_weight"] = masked_weights(offer, offer["y_pred"].shape)
         if offer.get("sample_weight") is None and self.injector.requires("sample_weight"):
             offer["sample_weight"] = jnp.ones(rows_of(offer))
         if self.label_kind is not None:
@@ -171,9 +186,10 @@ class Scorer:
 
     def weigh(self, values: PyTree, offer: Offer, *, differentiated: bool) -> weighting.Weighted:
         """Apply the weighting rule to what the function returned."""
-        weights, rows = offer.get("sample_weight"), rows_of(offer)
         shape = jnp.shape(values.values if isinstance(values, weighting.Masked) else values)
+        weights, rows = masked_weights(offer, shape), rows_of(offer)
         if not shape and self.injector.asks("sample_weight"):
+            weights = masked_weights(offer, getattr(offer.get("y_pred"), "shape", ()))
             return weighting.weigh_mean(values, rows, weights, differentiated=differentiated)
         if offer.get("y_true") is None or not self.injector.receives("y_true"):
             return weighting.weigh_unlabelled(

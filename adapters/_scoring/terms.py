@@ -12,6 +12,7 @@ from adapters._core.added import add_metric
 from adapters._core.jaxprs import flow
 from adapters._core.trees import PyTree, as_float, is_array
 from adapters._scoring import weighting
+from adapters._scoring.outputs import masked_weights
 from adapters._scoring.scorer import Offer, Scorer, rows_of
 from adapters._scoring.weighting import Masked, Weighted
 
@@ -78,7 +79,7 @@ def _are_weights(scorer: Scorer, offer: Offer, first: Any, second: Any) -> bool:
 def _by_own_weights(
     scorer: Scorer, offer: Offer, values: jax.Array, weights: jax.Array, differentiated: bool
 ) -> Weighted:
-    given, weights = offer.get("sample_weight"), weights if values.ndim else weights.sum()
+    given, weights = masked_weights(offer, values.shape), weights if values.ndim else weights.sum()
     if not weighting.weights_fit(weights, values.shape):
         raise ValueError(
             f"{scorer.label} returned values of shape {values.shape} with weights of shape "

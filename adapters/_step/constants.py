@@ -58,7 +58,8 @@ class Constants:
 
 def probe(outcome: Outcome) -> dict[str, jax.Array]:
     """A further value to differentiate, where weight decay would hide what the data reaches."""
-    return {PROBE: _without_decay(outcome)} if 0 < len(outcome.decays) < len(outcome.terms) else {}
+    is_mixed = 0 < len(outcome.losses.decays) < len(outcome.terms)
+    return {PROBE: _without_decay(outcome)} if is_mixed else {}
 
 
 def zeroed(grads: Params, paths: set[str]) -> Params:
@@ -66,7 +67,8 @@ def zeroed(grads: Params, paths: set[str]) -> Params:
 
 
 def _without_decay(outcome: Outcome) -> jax.Array:
-    return total({name: term for name, term in outcome.terms.items() if name not in outcome.decays})
+    decays = outcome.losses.decays
+    return total({name: term for name, term in outcome.terms.items() if name not in decays})
 
 
 def _read_by_loss(forward: Forward, among: set[str]) -> set[str]:

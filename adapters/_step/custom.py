@@ -2,14 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from adapters._core.batch import Batch, count_rows
-from adapters._core.contract import Adapter
+from adapters._core.contract import Adapter, declared_by
 from adapters._core.trees import Params, Preds, PyTree, States, all_finite, select, stays_finite
 from adapters._scoring.readings import SUM_OF_MEANS, Reading
 from adapters._scoring.weighting import weigh_unlabelled
@@ -27,12 +27,14 @@ def make_steps(
     trainer_class: Callable[..., Trainer],
     adapter: Adapter,
     preprocess: Preprocess | None,
-    loss_weights: Any,
+    inherited: Collection[str],
     **options: Any,
 ) -> Steps:
     """The steps for the options of a `Model`. A subclass's constructor takes only `options`."""
-    if loss_weights is not None:
-        options["loss"] = WeightedLosses(options["loss"], loss_weights)
+    options = declared_by(adapter).read(options, inherited)
+    weights = options.pop("loss_weights")
+    if weights is not None or ("loss" in inherited and options["loss"] is not None):
+        options["loss"] = WeightedLosses(options["loss"], weights, "loss" in inherited)
     trainer = trainer_class(adapter, **options)
     steps: Steps = standard_steps(trainer) if type(trainer) is Trainer else CustomSteps(trainer)
     return steps if preprocess is None else Preprocessed(steps, preprocess)

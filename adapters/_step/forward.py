@@ -1,19 +1,22 @@
 """The forward pass: call the module, make the offer, and score the predictions."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
 
 from adapters._core.added import Added, collect
 from adapters._core.batch import Batch, as_given, call_with, count_rows, input_names, with_labels
-from adapters._core.contract import Adapter, Call, OutputStates, with_calling
+from adapters._core.contract import Adapter, Call, OutputStates, declared_by, with_calling
+from adapters._core.endings import are_probabilities
 from adapters._core.keys import named_key
 from adapters._core.lending import Lender
 from adapters._core.paths import by_path
 from adapters._core.scopes import part
-from adapters._core.trees import Params, Preds, PyTree, States, cast_like, static, widen
-from adapters._step.objective import Objective, Terms, total
+from adapters._core.trees import Params, Preds, PyTree, States, cast_like, widen
+from adapters._scoring.outputs import OUTPUTS, Outputs
+from adapters._step.objective import Losses, Objective, Terms, total
 from adapters._step.report import Report, figures_of
 from adapters._step.state import TrainState
 from adapters._wrappers.wishes import method_name
@@ -22,13 +25,15 @@ from adapters._wrappers.wishes import method_name
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """What a forward pass gives. `decays` names the terms that are weight decay."""
+    """What a forward pass gives."""
 
     preds: Preds
     states: States
-    added: Added
-    terms: Terms
-    decays: tuple[str, ...] = static()
+    losses: Losses
+
+    @property
+    def terms(self) -> Terms:
+        return self.losses.terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +48,12 @@ class Forward:
 
     def __call__(self, params: Params) -> Outcome:
         state, objective = self.state, self.objective
-        preds, states, added = None, state.states, Added({}, {})
+        preds, states, added = None, state.states, Added.nothing()
         if self._is_called_for_losses:
             (preds, _, states), added = self._run(params)
         lender = Lender(self.adapter, params, states, self.training, state.key())
-        terms, decays, added = objective.losses(self._offer(params, preds, lender), added)
-        return Outcome(preds, cast_like(lender.states, state.states), added, terms, decays)
+        losses = objective.losses(self._offer(params, preds, added, lender), added)
+        return Outcome(preds, cast_like(lender.states, state.states), losses)
 
     def loss(self, params: Params) -> jax.Array:
         """The whole loss, for an optimizer that tries other params."""
@@ -62,12 +67,14 @@ class Forward:
         overflowed: jax.Array | None = None,
     ) -> Report:
         """The loss terms and the metrics of an outcome, and of its gradient if there is one."""
-        state, objective, preds = self.state, self.objective, outcome.preds
+        state, objective = self.state, self.objective
+        preds, added = outcome.preds, outcome.losses.added
         if objective.reads_predictions and not self._is_called_for_losses:
-            preds = self._run(params)[0].preds  # For the metrics alone, so it changes no state.
+            (preds, _, _), added = self._run(params)  # For the metrics alone: it changes no state.
         lender = Lender(self.adapter, params, state.states, self.training, state.key(), keeps=False)
-        offer = self._offer(params, preds, lender) | ({} if grads is None else {"grads": grads})
-        readings = objective.readings(outcome.terms, offer, outcome.added, overflowed)
+        offer = self._offer(params, preds, added, lender)
+        offer |= {} if grads is None else {"grads": grads}
+        readings = objective.readings(outcome.losses, offer, overflowed)
         if not readings:
             raise ValueError("There is nothing to evaluate. Pass loss= or metrics= to Model.")
         return Report.of(figures_of(readings), preds, outcome.states, objective.scored(offer))
@@ -87,7 +94,24 @@ class Forward:
         _check_rows(self.batch, out.preds)
         return out, added
 
-    def _offer(self, params: Params, preds: Preds, lender: Lender) -> dict[str, Any]:
+    def _outputs(self, preds: Preds, added: Added) -> Outputs:
+        declared, known = declared_by(self.adapter), self.objective.endings
+        if preds is None or not declared.describes_outputs:
+            return Outputs()
+        if self.objective.follows_outputs and self.training not in known:
+            known[self.training] = self._probabilities()
+        return Outputs(declared.output_names, added.masks, known.get(self.training, ()))
+
+    def _probabilities(self) -> list[str]:
+        """The outputs that end in a softmax or a sigmoid, in this mode."""
+        trace = jax.make_jaxpr(lambda params: self._run(params)[0].preds, return_shape=True)
+        try:
+            jaxpr, preds = trace(self.state.params)
+        except jax.errors.JAXTypeError:  # It works only when run eagerly.
+            return []
+        return list(itertools.compress(by_path(preds), are_probabilities(jaxpr)))
+
+    def _offer(self, params: Params, preds: Preds, added: Added, lender: Lender) -> dict[str, Any]:
         state, batch, training = self.state, self.batch, self.training
 
         def apply(params: Params, *inputs: Any, training: bool = training, **named: Any) -> Preds:
@@ -102,7 +126,11 @@ class Forward:
         offer = offer_of(batch, training, state.key(), state.step) | {"y_pred": widen(preds)}
         if state.ema_params is not None:
             weights["ema_params"] = state.ema_params
-        return offer | weights | {"apply": apply, "module": lender}
+        return (
+            offer
+            | weights
+            | {"apply": apply, "module": lender, OUTPUTS: self._outputs(preds, added)}
+        )
 
 
 def losses_call_module(objective: Objective, batch: Batch) -> bool:

@@ -12,10 +12,15 @@ from adapters._scoring.weighting import Weighted
 
 
 class WeightedLosses(NamedTuple):
-    """What a trainer is given as its `loss`, when there are `loss_weights`."""
+    """What a trainer is given as its `loss`, when there is more to say than the loss.
+
+    One that is `inherited` from a compiled model is logged as Keras does it: with a term for each
+    of several outputs, under its layer's name and without its factor, and with no other terms.
+    """
 
     loss: Any
-    weights: Any
+    weights: Any = None
+    inherited: bool = False
 
 
 class LossWeights:
@@ -32,6 +37,10 @@ class LossWeights:
             self._given = list(map(number, given))
         else:
             self._given = None if given is None else number(given)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._given) if isinstance(self._given, dict) else []
 
     def applied(self, terms: Mapping[str, Weighted]) -> dict[str, Weighted]:
         """The terms that get a factor, multiplied by it."""

@@ -12,14 +12,15 @@ from adapters._core import scopes
 from adapters._core.added import Added, collect
 from adapters._core.errors import listing, warn
 from adapters._core.paths import by_path, unused_name
-from adapters._core.trees import is_array, shapes_of
+from adapters._core.trees import is_array, shapes_of, static
 from adapters._scoring.label_kinds import Classes
 from adapters._scoring.measure import Measure
+from adapters._scoring.outputs import ADDED, MASK, OUTPUTS, Outputs
 from adapters._scoring.readings import SUM_OF_MEANS, Reading, Summed
 from adapters._scoring.scorer import Offer, Scorer, rows_of
 from adapters._scoring.weighting import Weighted, weigh_unlabelled
 from adapters._step.loss_weights import LossWeights, WeightedLosses
-from adapters._step.pairing import Measures, check_weights, pick
+from adapters._step.pairing import Measures, Paired, check_weights, pick
 from adapters._step.report import SKIPPED, Scored
 from adapters.losses._resolve import as_loss
 from adapters.metrics._resolve import as_metric
@@ -32,16 +33,37 @@ Terms = OrderedDict[str, Weighted]
 _RESERVED = ("loss", "learning_rate", SKIPPED)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Losses:
+    """The loss of one batch.
+
+    Attributes:
+        logged: The terms that have a log of their own.
+        added: What the module and the losses added.
+        decays: The names of the terms that are weight decay.
+    """
+
+    terms: Terms
+    logged: Terms
+    added: Added
+    decays: tuple[str, ...] = static()
+
+
 class Objective:
     """Turns one batch's predictions into named loss terms and metric readings.
 
     Attributes:
         calls_module: Whether the losses borrow the module, and none asks for its predictions.
         reads_predictions: Whether any loss or metric does ask for them.
+        follows_outputs: Whether any is a name that means one thing for logits, and another for
+            probabilities.
+        endings: For each mode that has been traced, the outputs that are probabilities.
     """
 
     def __init__(self, loss: Any, metrics: Any) -> None:
-        loss, weights = loss if isinstance(loss, WeightedLosses) else (loss, None)
+        given = loss if isinstance(loss, WeightedLosses) else WeightedLosses(loss)
+        loss, weights, self._inherited = given
         self._weights = LossWeights(weights)
         self._losses = Measures("loss", loss, as_loss)
         self._metrics = Measures("metric", metrics, as_metric)
@@ -55,38 +77,48 @@ class Objective:
         self.reads_labels = any(scorer.injector.asks("y_true") for scorer in scorers)
         self.reads_predictions = any(map(_reads_predictions, scorers))
         self.reads_gradients = any(scorer.reads_gradients for scorer in scorers)
+        entries = [*losses, *self._metrics.entries]
+        self.follows_outputs = any(entry.measure.on_probabilities for entry in entries)
+        self.endings: dict[bool, list[str]] = {}
         borrows = any(scorer.borrows for scorer in of_losses or scorers)
         self.calls_module = borrows and not any(map(_reads_predictions, of_losses))
 
-    def losses(self, offer: Offer, added: Added) -> tuple[Terms, tuple[str, ...], Added]:
-        """The terms of the loss, those that are weight decay, and `added` with the losses' own."""
+    def losses(self, offer: Offer, added: Added) -> Losses:
+        """The terms of the loss, for a call of the module that `added` these."""
         terms, decays, readers = Terms(), [], {}
-        all_added = Added(dict(added.losses), dict(added.metrics))
-        for key, loss, share in _shares(self._losses, offer):
+        absorbed = {entry.measure.absorbs for entry in self._losses.entries}
+        all_added = added._replace(losses=dict(added.losses), metrics=dict(added.metrics))
+        for key, loss, share in self._shares(self._losses, offer):
             with collect() as own:
-                named = _take(loss, share)
+                named = _take(loss, {**share, ADDED: added.losses.get(loss.absorbs or "")})
             _gather(all_added, own, loss.scorer.borrows)
             for part, term in named.items():
                 terms[name := unused_name(part or key, [*_RESERVED, *terms])] = term
                 decays += [name] * loss.decays
                 readers[name] = loss.scorer
+        plain = terms.copy()
         terms.update(self._weights.applied(terms))
         for name, value in all_added.losses.items():
-            terms[unused_name(name, [*_RESERVED, *terms])] = _weigh_added(name, value, offer)
+            if name not in absorbed:
+                terms[unused_name(name, [*_RESERVED, *terms])] = _weigh_added(name, value, offer)
         _require_weights_used(terms, readers, offer)
-        return terms, tuple(decays), all_added
+        if self._inherited:
+            logged = plain if len(plain) > 1 else Terms()
+        else:
+            logged = terms if all_added.losses or self._names_terms(terms, offer) else Terms()
+        return Losses(terms, logged, all_added, tuple(decays))
 
     def readings(
-        self, terms: Terms, offer: Offer, added: Added, overflowed: jax.Array | None = None
+        self, losses: Losses, offer: Offer, overflowed: jax.Array | None = None
     ) -> dict[str, Reading]:
         """All that goes in the logs. Gradients that `overflowed` and were skipped do not."""
+        terms, added = losses.terms, losses.added
         found = {"loss": Reading(list(terms.values()), SUM_OF_MEANS, False)} if terms else {}
-        keys = (key for key, _, _ in self._losses.pair(offer["y_true"], offer["y_pred"]))
-        named = terms.keys() - {unused_name(key, _RESERVED) for key in keys}
-        if len(terms) > 1 or named or added.losses or any(e.key for e in self._losses.entries):
-            found |= {name: Reading([term], SUM_OF_MEANS, False) for name, term in terms.items()}
-        by_metrics = Added({}, {})
-        for name, metric, share in _shares(self._metrics, offer):
+        found |= {
+            name: Reading([term], SUM_OF_MEANS, False) for name, term in losses.logged.items()
+        }
+        by_metrics = Added.nothing()
+        for name, metric, share in self._shares(self._metrics, offer):
             if metric.scorer.reads_gradients and "grads" not in offer:
                 continue
             with collect() as own:
@@ -105,17 +137,58 @@ class Objective:
 
     def rehearse(self, offer: Offer) -> None:
         """Call each loss, for what that does to the offer."""
-        for _, loss, share in _shares(self._losses, offer):
+        for _, loss, share in self._shares(self._losses, offer):
             loss.scorer.rehearse(loss.scorer.prepare(share)[0])
 
     def scored(self, offer: Offer) -> tuple[Scored, ...]:
         """Each loss and metric that reads one array of predictions."""
-        return tuple(
-            Scored(measure.scorer, output, shapes_of(y_pred))
-            for measures in (self._losses, self._metrics)
-            for _, measure, output in measures.pair(offer["y_true"], offer["y_pred"])
-            if is_array(y_pred := pick(offer["y_pred"], output))
+        masks = offer.get(OUTPUTS, Outputs()).masks
+        found = []
+        for measures in (self._losses, self._metrics):
+            for _, (scorer, *_), output in self._pair(measures, offer):
+                if is_array(y_pred := pick(offer["y_pred"], output)):
+                    scorer = scorer if masks.get(output or "") is None else scorer.for_masked
+                    found.append(Scored(scorer, output, shapes_of(y_pred)))
+        return tuple(found)
+
+    def _names_terms(self, terms: Terms, offer: Offer) -> bool:
+        """Whether the terms say more than the whole loss does."""
+        keys = {unused_name(key, _RESERVED) for key, _, _ in self._pair(self._losses, offer)}
+        return bool(
+            len(terms) > 1 or terms.keys() - keys or any(e.key for e in self._losses.entries)
         )
+
+    def _pair(self, measures: Measures, offer: Offer) -> Iterator[Paired]:
+        return measures.pair(offer["y_true"], offer["y_pred"], self._outputs(offer))
+
+    def _outputs(self, offer: Offer) -> Outputs:
+        """Outputs go by their positions, until something calls one by its layer's name.
+
+        A function under such a key does not: the key has always been free to name its term.
+        """
+        known: Outputs = offer.get(OUTPUTS, Outputs())
+        entries = [*self._losses.entries, *self._metrics.entries]
+        keys = [entry.key for entry in entries if entry.scorer.wants_arrays]
+        for part in (offer["y_true"], offer["sample_weight"]) if keys else ():
+            keys += list(part) if isinstance(part, Mapping) else []
+        by_name = self._inherited or not {*keys, *self._weights.keys}.isdisjoint(
+            known.names.values()
+        )
+        return known if by_name else dataclasses.replace(known, names={})
+
+    def _shares(
+        self, measures: Measures, offer: Offer
+    ) -> Iterator[tuple[str, Measure[Any], Offer]]:
+        """Each measure with its log key and its share of the offer."""
+        known = self._outputs(offer)
+        check_weights(offer["sample_weight"], offer["y_pred"], known.names.values())
+        for index, (name, measure, output) in enumerate(self._pair(measures, offer)):
+            part = {key: pick(offer[key], output) for key in ("y_true", "y_pred", "sample_weight")}
+            share = {**offer, **part, "rng": jax.random.fold_in(offer["rng"], index)}
+            if _reads_predictions(measure.scorer):
+                share[MASK] = known.masks.get(output or "")
+            _check_share(measure.scorer, share, offer, output)
+            yield name, measure, share
 
 
 def total(terms: Mapping[str, Weighted]) -> jax.Array:
@@ -128,7 +201,7 @@ def _reads_predictions(scorer: Scorer) -> bool:
 
 def _gather(total: Added, new: Added, borrowed: bool) -> None:
     """What a module adds counts once, however many losses call it."""
-    for known, values in zip(total, new, strict=True):
+    for known, values in ((total.losses, new.losses), (total.metrics, new.metrics)):
         for name, value in values.items():
             if not (borrowed and name in known):
                 known[unused_name(name, known)] = value
@@ -140,17 +213,6 @@ def _unless(void: jax.Array, reading: Reading) -> Reading:
         return reading
     measured = jax.tree.map(lambda a: jnp.where(void, jnp.zeros_like(a), a), reading.measured)
     return dataclasses.replace(reading, measured=measured)
-
-
-def _shares(measures: Measures, offer: Offer) -> Iterator[tuple[str, Measure[Any], Offer]]:
-    """Each measure with its log key and its share of the offer."""
-    y_true, y_pred = offer["y_true"], offer["y_pred"]
-    check_weights(offer["sample_weight"], y_pred)
-    for index, (name, measure, output) in enumerate(measures.pair(y_true, y_pred)):
-        part = {key: pick(offer[key], output) for key in ("y_true", "y_pred", "sample_weight")}
-        share = {**offer, **part, "rng": jax.random.fold_in(offer["rng"], index)}
-        _check_share(measure.scorer, share, offer, output)
-        yield name, measure, share
 
 
 def _check_share(scorer: Scorer, share: Offer, offer: Offer, output: str | None) -> None:

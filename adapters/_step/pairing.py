@@ -7,6 +7,7 @@ from adapters._core.errors import listing, suggestion
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, is_array
 from adapters._scoring.measure import Measure
+from adapters._scoring.outputs import NamedOutput, Outputs
 from adapters._scoring.scorer import Scorer
 
 Resolve = Callable[[Any], Measure[Any]]
@@ -36,23 +37,25 @@ class Measures:
         self._has_gaps = items is given and any(isinstance(i, list | tuple | None) for i in items)
         self.entries = _together(self._items)
 
-    def pair(self, y_true: PyTree, y_pred: PyTree) -> Iterator[Paired]:
+    def pair(self, y_true: PyTree, y_pred: PyTree, known: Outputs) -> Iterator[Paired]:
         """Each log key with its measure and its output, or None if it reads them all."""
-        names = _output_names(y_pred)
+        names, paths = _output_names(y_pred), {name: path for path, name in known.names.items()}
         for entry in self._placed(y_true, y_pred):
             (measure, key, alone), scorer = entry, entry.scorer
             named = key if key in names or key is None else key.removeprefix("output_")
-            if named in names:
-                outputs = [named]
+            if (named := paths.get(key or "", named)) in names:
+                outputs = [str(named)]
             elif scorer.wants_arrays and not is_array(y_pred):
-                outputs = _labelled_outputs(entry, y_true, y_pred)
+                outputs = _labelled_outputs(entry, y_true, y_pred, paths)
             else:
                 name = scorer.name if key is None else key if alone else f"{key}_{scorer.name}"
-                yield name, measure, None
+                only = NamedOutput("", known.names[""]) if "" in known.names else None
+                yield name, _suited(measure, "", known), only if scorer.wants_arrays else None
                 continue
-            for output in map(str, outputs):
+            for output in outputs:
                 suffix = "loss" if self._kind == "loss" and alone else scorer.name
-                yield f"{'output_' * output.isdigit()}{output}_{suffix}", measure, output
+                name = known.names.get(output, "output_" * output.isdigit() + output)
+                yield f"{name}_{suffix}", _suited(measure, output, known), NamedOutput(output, name)
 
     def _placed(self, y_true: PyTree, y_pred: PyTree) -> list[Entry]:
         """The entries; keyed by output, if the list has one item for each, as in Keras."""
@@ -81,16 +84,23 @@ def pick(tree: PyTree, output: str | None) -> Any:
     """The part of the predictions, labels or weights that belongs to one output."""
     if output is None or tree is None or is_array(tree):
         return tree
+    if isinstance(output, NamedOutput) and isinstance(tree, Mapping) and output.name in tree:
+        return tree[output.name]
     parts = tree.values() if isinstance(tree, Mapping) else tree if _output_names(tree) else ()
     named = dict(zip(_output_names(tree), parts, strict=True))
     return named[output] if output in named else by_path(tree).get(output)
 
 
-def check_weights(sample_weight: PyTree, y_pred: PyTree) -> None:
+def check_weights(sample_weight: PyTree, y_pred: PyTree, names: Iterable[str]) -> None:
     """Raise if some weights belong to no output, and so would be ignored."""
     if not is_array(sample_weight) and not is_array(y_pred):
-        known = list(dict.fromkeys([*_output_names(y_pred), *by_path(y_pred)]))
+        known = list(dict.fromkeys([*names, *_output_names(y_pred), *by_path(y_pred)]))
         _require_outputs("sample_weight", by_path(sample_weight), known)
+
+
+def _suited(measure: Measure[Any], output: str, known: Outputs) -> Measure[Any]:
+    """A name says nothing of logits, so it follows the output."""
+    return (output in known.probabilities and measure.on_probabilities) or measure
 
 
 def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[Entry]:
@@ -123,11 +133,15 @@ def _output_names(tree: PyTree) -> list[str]:
     return []
 
 
-def _labelled_outputs(entry: Entry, y_true: PyTree, y_pred: PyTree) -> list[str]:
+def _labelled_outputs(
+    entry: Entry, y_true: PyTree, y_pred: PyTree, paths: Mapping[str, str]
+) -> list[str]:
     """The outputs for a scorer that was given no particular one: all that have labels."""
     outputs = list(by_path(y_pred))
     if entry.key is not None:
-        _require_outputs(entry.scorer.kind, [entry.key], [*_output_names(y_pred)] or outputs)
+        _require_outputs(
+            entry.scorer.kind, [entry.key], [*paths, *_output_names(y_pred)] or outputs
+        )
         return [entry.key]
     if y_true is None or is_array(y_true):
         if len(outputs) == 1:
@@ -137,8 +151,8 @@ def _labelled_outputs(entry: Entry, y_true: PyTree, y_pred: PyTree) -> list[str]
             f"{listing(outputs)}. Pass labels in the same structure, name the output as in "
             f"{{{outputs[0]!r}: ...}}, or pass a function that picks from y_pred."
         )
-    _require_outputs("y", by_path(y_true), outputs)
-    return list(by_path(y_true))
+    _require_outputs("y", by_path(y_true), [*paths, *outputs])
+    return [paths.get(key, key) for key in by_path(y_true)]
 
 
 def _require_outputs(what: str, keys: Iterable[str], outputs: list[str]) -> None:

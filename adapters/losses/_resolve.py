@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from adapters._core.foreign import translated
 from adapters._scoring import measure
 from adapters._scoring.measure import NAMED_LOSSES, Measurable, Measure, measure_of
 from adapters._scoring.terms import Named
@@ -35,7 +36,8 @@ NAMED_LOSSES.update({name: cls for cls, names in _NAMES.items() for name in name
 def as_loss(given: Any) -> Measure[Named]:
     """The loss that one string, function or instance stands for."""
     if isinstance(given, str):
-        given = measure.from_name("loss", given, NAMED_LOSSES)
+        return measure.from_name("loss", given, NAMED_LOSSES, as_loss)
+    given = translated("loss", given)
     if not isinstance(given, Measurable):
         measure.check_function("loss", given)
         given = Loss(given)

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from adapters._core.foreign import translated
 from adapters._scoring import measure
 from adapters._scoring.measure import NAMED_LOSSES, Measurable, Measure, measure_of
 from adapters._scoring.readings import SUM_OF_MEANS, Reading
@@ -37,7 +38,8 @@ _NAMED = {name: cls for cls, names in _NAMES.items() for name in names.split()}
 def as_metric(given: Any) -> Measure[Reading]:
     """The metric that one string, function, loss or instance stands for."""
     if isinstance(given, str):
-        given = measure.from_name("metric", given, NAMED_LOSSES | _NAMED)
+        return measure.from_name("metric", given, NAMED_LOSSES | _NAMED, as_metric)
+    given = translated("metric", given)
     if isinstance(given, Metric):
         return measure_of(given)
     if isinstance(given, Measurable):

@@ -50,7 +50,8 @@ class Model(Attributes, Copying):
             `(init, apply)` pair or an `Adapter`.
         loss: A name, a function or a `Loss`, or a list or dict of them.
         metrics: A name, a function or a `Metric`, or a list or dict of them.
-        optimizer: An Optax optimizer, or a dict of them by path pattern; the first match wins.
+        optimizer: An Optax or Keras optimizer, a name such as "adam", or a dict of them by path
+            pattern; the first match wins.
         seed: Decides the starting weights, the shuffle and all other randomness.
         params: Weights to start from; those of a function `f(params, x)`.
         states: States to start from.

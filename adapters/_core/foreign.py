@@ -1,9 +1,11 @@
 """Losses, metrics, optimizers and callbacks of other libraries, and who turns them into ours."""
 
 import pkgutil
+from abc import ABC, abstractmethod
 from typing import Any, Literal, TypeAlias
 
 from adapters._core.injection import without_partial
+from adapters._core.trees import Params, PyTree
 
 Kind: TypeAlias = Literal["loss", "metric", "optimizer", "callback"]
 
@@ -23,3 +25,33 @@ def translated(kind: Kind, given: Any) -> Any:
         if (package, kind) in _translators:
             return pkgutil.resolve_name(_translators[package, kind])(given)
     return given
+
+
+class ForeignOptimizer(ABC):
+    """Another library's optimizer, with Optax's `init` and `update`, and what those cannot say.
+
+    Attributes:
+        scales_loss: Whether it counts on a loss scale, as a model in float16 does.
+        finishes: Whether `finished` does anything.
+    """
+
+    scales_loss: bool
+    finishes: bool
+
+    @abstractmethod
+    def init(self, params: Params) -> PyTree: ...
+
+    @abstractmethod
+    def update(self, grads: Params, state: PyTree, params: Params) -> tuple[Params, PyTree]: ...
+
+    @abstractmethod
+    def finished(self, state: PyTree, params: Params) -> Params:
+        """The params that a `fit` ends with."""
+
+    @abstractmethod
+    def assigned_rate(self) -> float | None:
+        """A learning rate that the user has given their own object since this was last asked."""
+
+    @abstractmethod
+    def of_model(self, model: Any) -> Any:
+        """What `model.optimizer` gives: an object whose learning rate is the model's."""

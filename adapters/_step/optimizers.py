@@ -1,4 +1,4 @@
-"""One Optax optimizer or several by path."""
+"""One optimizer or several by path."""
 
 import functools
 import itertools
@@ -10,12 +10,14 @@ import optax
 
 from adapters._core import scopes
 from adapters._core.errors import listing
+from adapters._core.foreign import ForeignOptimizer, translated
 from adapters._core.jaxprs import flow
 from adapters._core.paths import by_path, first_matches, replace_by_path
 from adapters._core.trees import Params, PyTree, cast_like, strong, widen
 from adapters._step import optax_contracts as contracts
 from adapters._step import remainders
 from adapters._step.freeze import merge, only
+from adapters._step.named_optimizers import named_optimizer
 from adapters._step.optax_contracts import LossAt
 from adapters._step.state import TrainState
 
@@ -23,17 +25,17 @@ Paths = Collection[str]
 
 
 class Optimizers:
-    """Gives each trainable path to its optimizer. Frozen paths get no optimizer state."""
+    """Gives each trainable path to its optimizer. Frozen paths get no optimizer state.
+
+    Attributes:
+        foreign: Those that come from another library than Optax, by pattern.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self._several = isinstance(optimizer, Mapping)
         given = optimizer if self._several else {"*": optimizer}
-        for one in given.values():
-            if not (hasattr(one, "init") and hasattr(one, "update")):
-                raise TypeError(
-                    f"optimizer must be an Optax optimizer such as optax.adam(1e-3), or a dict of "
-                    f"them by path pattern. Got {one!r}."
-                )
+        given = {pattern: _checked(one) for pattern, one in given.items()}
+        self.foreign = {key: one for key, one in given.items() if isinstance(one, ForeignOptimizer)}
         self.patterns = list(given) if self._several else []
         self._by_pattern = {key: optax.with_extra_args_support(one) for key, one in given.items()}
 
@@ -93,6 +95,15 @@ class Optimizers:
                 point |= by_path(only(state.ema_params, paths))
         return replace_by_path(state.params, point)
 
+    def finished(self, state: TrainState, trainable: Paths) -> TrainState:
+        """The state with the weights that the optimizers mean a `fit` to end with."""
+        params = state.params
+        for pattern, paths in self._groups(params, trainable).items():
+            if pattern in self.foreign:
+                own, part = self._by_owner(state)[pattern], widen(only(params, paths))
+                params = merge(params, self.foreign[pattern].finished(own, part))
+        return state.replace(params=cast_like(params, state.params))
+
     def _by_owner(self, state: TrainState) -> dict[str, PyTree]:
         return dict(state.opt_state) if self._several else {"*": state.opt_state}
 
@@ -107,3 +118,13 @@ class Optimizers:
             )
         groups = {key: {p for p in trainable if owners[p] == key} for key in self._by_pattern}
         return {pattern: paths for pattern, paths in groups.items() if paths}
+
+
+def _checked(given: Any) -> optax.GradientTransformation:
+    optimizer = named_optimizer(given) if isinstance(given, str) else translated("optimizer", given)
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            "optimizer must be an Optax optimizer such as optax.adam(1e-3), a Keras optimizer, a "
+            f"name such as 'adam', or a dict of them by path pattern. Got {given!r}."
+        )
+    return optimizer

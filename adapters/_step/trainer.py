@@ -42,7 +42,8 @@ class Trainer:
         adapter: An adapter, or any module that `adapt` takes.
         loss: A name, a function or a `Loss`, or a list or dict of them.
         metrics: A name, a function or a `Metric`, or a list or dict of them.
-        optimizer: An Optax optimizer, or a dict of them by path pattern; the first match wins.
+        optimizer: An Optax or Keras optimizer, a name such as "adam", or a dict of them by path
+            pattern; the first match wins.
         freeze: Globs, or a predicate on paths, for weights that do not train.
         ema: The decay of a moving average of the params, or a function of the step.
         use_ema: Whether testing and prediction use that average.
@@ -84,14 +85,16 @@ class Trainer:
             self.adapter = HalfPrecision(self.adapter, str(precision))
         if remat is not False and remat is not None:
             self.adapter = Remat(self.adapter, remat)
+        optimizers = None if optimizer is None else Optimizers(optimizer)
+        foreign = optimizers.foreign.values() if optimizers else ()
         self._recipe = Recipe(
             objective=objective,
-            optimizers=None if optimizer is None else Optimizers(optimizer),
+            optimizers=optimizers,
             freeze=frozen,
             ema=ema,
             use_ema=use_ema,
             accumulate_steps=check_count("accumulate_steps", accumulate_steps),
-            scales_loss=precision == "float16",
+            scales_loss=precision == "float16" or any(one.scales_loss for one in foreign),
             skips=on_nonfinite == "skip",
         )
 

@@ -128,6 +128,19 @@ class Amounts(LabelKind):
             )
 
 
+class Rates(Amounts):
+    """Counts, against predictions that are not negative either."""
+
+    def doubt(self, who: str, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
+        if not (negative := (given := y_pred())[given < 0]).size:
+            return None
+        return (
+            f"{who} expects rates, but got the prediction {negative.min():.3g}, which makes it "
+            "NaN. End the module with exp or softplus or, if it predicts the logarithms of rates, "
+            "use adapters.losses.Poisson(log_input=True)."
+        )
+
+
 class Signs(LabelKind):
     """Labels of -1 and 1, or 0 and 1, which become -1 and 1."""
 

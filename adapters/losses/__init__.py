@@ -21,6 +21,7 @@ from adapters.losses._regression import (
     MeanAbsolutePercentageError,
     MeanSquaredError,
     MeanSquaredLogarithmicError,
+    Poisson,
 )
 
 __all__ = [
@@ -41,5 +42,6 @@ __all__ = [
     "MeanAbsolutePercentageError",
     "MeanSquaredError",
     "MeanSquaredLogarithmicError",
+    "Poisson",
     "SquaredHinge",
 ]

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adapters._core.errors import check_number
+from adapters._core.errors import check_choice, check_number
 from adapters._scoring.formulas import EPSILON, cosine
-from adapters._scoring.label_kinds import Amounts, LabelKind
+from adapters._scoring.label_kinds import Amounts, LabelKind, Rates
 from adapters.losses._base import Loss, PlainLoss
 
 
@@ -65,6 +65,29 @@ class MeanSquaredLogarithmicError(PlainLoss):
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         y_pred = jnp.where(y_pred < 0, 0, y_pred)
         return optax.losses.squared_error(jnp.log1p(y_pred), jnp.log1p(y_true))
+
+
+class Poisson(Loss):
+    """`y_pred - y_true * log(y_pred + 1e-7)`, for counts; a negative prediction gives NaN.
+
+    Args:
+        log_input: True if the predictions are the logarithms of rates, as from a linear layer.
+        name: Its key in the logs.
+        weight: A factor for this term in the total.
+    """
+
+    def __init__(
+        self, *, log_input: bool = False, name: str | None = None, weight: float = 1.0
+    ) -> None:
+        super().__init__(name=name, weight=weight)
+        check_choice("log_input", log_input, (False, True))
+        self._label_kind = Amounts() if log_input else Rates()
+        self._log_input = log_input
+
+    def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
+        if self._log_input:
+            return jnp.exp(y_pred) - y_true * y_pred
+        return y_pred - y_true * jnp.log(y_pred + EPSILON)
 
 
 class LogCosh(PlainLoss):

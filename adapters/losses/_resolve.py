@@ -24,6 +24,7 @@ _NAMES = {
     _regression.MeanAbsoluteError: "mean_absolute_error mae",
     _regression.MeanAbsolutePercentageError: "mean_absolute_percentage_error mape",
     _regression.MeanSquaredLogarithmicError: "mean_squared_logarithmic_error msle",
+    _regression.Poisson: "poisson",
     _regression.Huber: "huber",
     _regression.LogCosh: "log_cosh logcosh",
     _regression.CosineSimilarity: "cosine_similarity",

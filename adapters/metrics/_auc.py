@@ -1,4 +1,4 @@
-"""The area under the ROC curve, from histograms of the scores."""
+"""The area under the ROC or precision-recall curve, from histograms of the scores."""
 
 import math
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core.errors import check_count
-from adapters._core.trees import PyTree
+from adapters._core.errors import check_choice, check_count
+from adapters._core.trees import Array, PyTree
 from adapters._scoring.label_kinds import Binary, Decisions, has_classes
 from adapters._scoring.sums import namespace, ratio, require_room
 from adapters._scoring.weighting import by_cell
@@ -17,12 +17,12 @@ _REACH = math.asinh(1000)
 
 
 class AUC(Counting):
-    """The area under the ROC curve; for several classes, the mean of each against the rest.
+    """The area under a curve; for several classes, the mean of each against the rest.
 
     Scores are counted in bins that are evenly spaced in `asinh(logit)`, for logits from -1000 to
     1000. By default a bin is 0.0074 logits wide near 0, and 0.74% of the logit far from it.
-    Scores in one bin count as tied. A class needs both positive and negative labels to count;
-    if none has, the figure is NaN.
+    Scores in one bin count as tied. A class needs positive labels to count, and for "ROC" negative
+    ones too; if none has, the figure is NaN.
 
     Args:
         num_thresholds: The number of bins.
@@ -30,6 +30,8 @@ class AUC(Counting):
         from_logits: False if the predictions are probabilities.
         ignore_label: A label, such as padding, whose positions do not count.
         name: Its key in the logs.
+        curve: "ROC"; "PR" for precision against recall, interpolated as in Keras; or "AP" for
+            that curve in steps, which is scikit-learn's average precision.
     """
 
     higher_is_better = True
@@ -42,8 +44,11 @@ class AUC(Counting):
         from_logits: bool = True,
         ignore_label: int | None = None,
         name: str | None = None,
+        curve: str = "ROC",
     ) -> None:
         super().__init__(name=name)
+        self._curve = str(curve).upper()
+        check_choice("curve", self._curve, ("ROC", "PR", "AP"))
         self._bins = check_count("num_thresholds", num_thresholds, 2)
         self._multi_label, self._from_logits = multi_label, from_logits
         if multi_label:
@@ -74,10 +79,25 @@ class AUC(Counting):
         xp = namespace(cells)
         totals = cells.sum(-1, keepdims=True)
         negatives, positives = ratio(cells, totals)
-        areas = (positives * (negatives.cumsum(-1) - negatives / 2)).sum(-1)
-        defined = (totals > 0).all(0).sum()
+        if self._curve == "ROC":
+            heights, defined = negatives.cumsum(-1) - negatives / 2, (totals > 0).all(0).sum()
+        else:
+            heights, defined = _precisions(cells, self._curve == "PR"), (totals[1] > 0).sum()
         unknown = (unranked > 0) | ((defined == 0) & (totals > 0).any())
-        return xp.where(unknown, xp.nan, ratio(areas.sum(), defined))
+        return xp.where(unknown, xp.nan, ratio((positives * heights).sum(), defined))
+
+
+def _precisions(cells: Array, interpolated: bool) -> Array:
+    """The precision once each bin is called positive, or its mean as the bin is taken in evenly.
+
+    That mean is the integral of the interpolation by Davis and Goadrich (2006).
+    """
+    hits, calls = cells[1], cells.sum(0)
+    all_hits, all_calls = (part[..., ::-1].cumsum(-1)[..., ::-1] for part in (hits, calls))
+    if not interpolated:
+        return ratio(all_hits, all_calls)
+    slope, growth = ratio(hits, calls), namespace(cells).log1p(ratio(calls, all_calls - calls))
+    return slope + (all_hits - slope * all_calls) * ratio(growth, calls)
 
 
 def _log(probabilities: jax.Array) -> jax.Array:

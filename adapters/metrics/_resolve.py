@@ -1,6 +1,7 @@
 """From what the user passed in `metrics=` to a `Measure`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from adapters._core.foreign import translated
@@ -13,7 +14,7 @@ from adapters.metrics import _accuracy, _auc, _counts, _gradients, _regression
 from adapters.metrics._base import Metric
 from adapters.metrics._functions import read_function
 
-_NAMES = {
+_NAMES: dict[Callable[..., Metric], str] = {
     _accuracy.Accuracy: "accuracy acc categorical_accuracy sparse_categorical_accuracy",
     _accuracy.BinaryAccuracy: "binary_accuracy",
     _accuracy.TopKAccuracy: (
@@ -25,6 +26,8 @@ _NAMES = {
     _counts.F1Score: "f1_score f1",
     _counts.ConfusionMatrix: "confusion_matrix",
     _auc.AUC: "auc roc_auc",
+    functools.partial(_auc.AUC, curve="PR"): "pr_auc",
+    functools.partial(_auc.AUC, curve="AP"): "average_precision",
     _regression.MeanAbsoluteError: "mean_absolute_error mae",
     _regression.MeanSquaredError: "mean_squared_error mse",
     _regression.RootMeanSquaredError: "root_mean_squared_error rmse",

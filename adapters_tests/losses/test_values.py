@@ -16,6 +16,7 @@ from adapters_tests.losses import data as d
 P, Q = np.float64(d.PROBABILITIES), d.sigmoid(d.TAG_LOGITS)
 OWN, TAG_OWN = P[np.arange(d.ROWS), d.IDS], np.where(d.TAGS, Q, 1 - Q)
 ERRORS = np.abs(np.float64(d.AMOUNTS) - d.GUESSES)
+POISSON = d.GUESSES - special.xlogy(d.AMOUNTS, np.float64(d.GUESSES))
 CLASS, TAG, REAL = (d.IDS, d.LOGITS), (d.TAGS, d.TAG_LOGITS), (d.AMOUNTS, d.GUESSES)
 
 
@@ -74,6 +75,8 @@ CASES = [
         reference(sk.mean_absolute_percentage_error, *REAL),
     ),
     (losses.MeanSquaredLogarithmicError(), REAL, reference(sk.mean_squared_log_error, *REAL)),
+    (losses.Poisson(), REAL, mean(POISSON)),
+    (losses.Poisson(log_input=True), (d.AMOUNTS, np.log(d.GUESSES)), mean(POISSON)),
     (losses.Huber(delta=0.7), REAL, mean(special.huber(0.7, ERRORS))),
     (losses.LogCosh(), REAL, mean(np.log(np.cosh(ERRORS)))),
     (losses.CosineSimilarity(), REAL, mean(-np.diag(sk.pairwise.cosine_similarity(*REAL)))),
@@ -100,7 +103,8 @@ def test_value_and_harmless_labels_under_weight_zero(loss, arrays, expected):
 def test_every_exported_loss_trains_and_is_logged():
     names = [name for name in losses.__all__ if name != "Loss"]
     assert {type(case[0]).__name__ for case in CASES} | {"L1", "L2"} == set(names)
-    terms = [getattr(losses, name)() for name in names]
+    options = {"Poisson": {"log_input": True}}  # These predictions have either sign.
+    terms = [getattr(losses, name)(**options.get(name, {})) for name in names]
     model = adapters.Model(
         lambda params, x: x * params, loss=terms, optimizer=optax.sgd(1e-10), params=np.float32(1)
     )
@@ -151,6 +155,16 @@ def test_a_class_ruled_out_by_minus_infinity_gives_no_nan(name):
     value, gradient = f(np.float32([[0, 0, -np.inf]]))
     assert value == pytest.approx(np.log(2) * (1 / 16 if "Focal" in name else 1))
     assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("argument", ["loss", "metrics"])
+def test_poisson_is_loud_about_a_negative_rate_or_count(argument):
+    counts, rates = np.float32([1, 0]), np.float32([2, -0.5])
+    with pytest.warns(UserWarning, match=r"-0\.5.*log_input=True"):
+        logs = d.evaluate(counts, rates, **{argument: "poisson"})
+    assert np.isnan(list(logs.values())).all()
+    with pytest.raises(ValueError, match="label -1"):
+        d.evaluate(-counts, abs(rates), **{argument: "poisson"})
 
 
 def test_penalties_cover_the_chosen_paths_once():

@@ -22,6 +22,7 @@ BY_CLASS = {
     metrics.F1Score: sk.f1_score,
 }
 AVERAGES = ["micro", "macro", "weighted", None]
+STEPWISE = sk.average_precision_score
 given = functools.partial
 
 
@@ -40,6 +41,7 @@ def many_classes(**options):
         (metrics.ConfusionMatrix(**options), given(sk.confusion_matrix, d.IDS, CHOSEN)),
         (metrics.F1Score(**options), given(sk.f1_score, d.IDS, CHOSEN, average="macro")),
         (metrics.AUC(**options), given(sk.roc_auc_score, d.ONE_HOT, d.PROBABILITIES)),
+        (metrics.AUC(curve="AP", **options), given(STEPWISE, d.ONE_HOT, d.PROBABILITIES)),
         (
             metrics.Perplexity(**options),
             lambda **weights: np.exp(sk.log_loss(d.IDS, d.PROBABILITIES, **weights)),
@@ -55,6 +57,7 @@ def two_classes(**options):
         (metrics.Recall(threshold=0.8, **options), given(sk.recall_score, d.YES, likely)),
         (metrics.ConfusionMatrix(**options), given(sk.confusion_matrix, d.YES, d.SCORE > 0)),
         (metrics.AUC(**options), given(sk.roc_auc_score, d.YES, d.SCORE)),
+        (metrics.AUC(curve="AP", **options), given(STEPWISE, d.YES, d.SCORE)),
         *averaged(d.YES, d.SCORE > 0, ["binary", "macro"], **options),
     ]
 
@@ -86,6 +89,7 @@ GROUPS = {
         d.TAG_LOGITS,
         [
             (metrics.AUC(multi_label=True), given(sk.roc_auc_score, d.TAGS, d.TAG_LOGITS)),
+            (metrics.AUC(multi_label=True, curve="AP"), given(STEPWISE, d.TAGS, d.TAG_LOGITS)),
             (metrics.BinaryAccuracy(), lambda **w: 1 - sk.hamming_loss(d.TAGS, TAGGED, **w)),
             *averaged(d.TAGS, TAGGED, AVERAGES, multi_label=True),
         ],
@@ -182,6 +186,40 @@ def test_auc_resolves_timid_and_confident_logits(centre, scale):
     expected = pytest.approx(sk.roc_auc_score(labels, logits), abs=3e-4)
     assert one_batch(metrics.AUC(), labels, logits) == expected
     assert one_batch(metrics.AUC(), labels, np.stack([0 * logits, logits], -1)) == expected
+
+
+@pytest.mark.parametrize("scale", [0.1, 1, 100])
+def test_auc_resolves_precision_for_a_rare_class(scale):
+    rng = np.random.default_rng(1)
+    labels = rng.random(5000) < 0.05
+    logits = np.float32(scale * (rng.normal(size=5000) + labels))
+    figure = one_batch(metrics.AUC(curve="AP"), labels, logits)
+    assert figure == pytest.approx(STEPWISE(labels, logits), abs=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("labels", "interpolated", "stepwise"),
+    [([0, 1], 1 - np.log(2), 0.5), ([1, 0], 1, 1), ([1, 1], 1, 1), ([0, 0], np.nan, np.nan)],
+)
+def test_precision_recall_areas_of_two_rows(labels, interpolated, stepwise):
+    names = ["pr_auc", "average_precision"]
+    logs = d.evaluate(np.array(labels), np.float32([3, -3]), None, 1, metrics=names)
+    np.testing.assert_allclose([logs[name] for name in names], [interpolated, stepwise])
+
+
+@pytest.mark.parametrize("name", ["pr_auc", "average_precision"])
+def test_monitors_want_more_precision(name):
+    model = adapters.Model(
+        lambda params, x: x * params, "bce", name, optax.sgd(0.5), params=np.float32(-1)
+    )
+    stopping = adapters.callbacks.EarlyStopping(name, patience=9)
+    figures = model.fit(d.SCORE, d.YES, epochs=3, callbacks=[stopping], verbose=0).history[name]
+    assert stopping.best == max(figures) > min(figures)
+
+
+def test_an_unknown_curve_is_refused():
+    with pytest.raises(ValueError, match=r"curve='PRC'.*'PR'"):
+        metrics.AUC(curve="PRC")
 
 
 @pytest.mark.parametrize(("error", "expected"), [(0, 1), (1, 0), (np.nan, np.nan)])

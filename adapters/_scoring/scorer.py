@@ -145,7 +145,7 @@ class Scorer:
         prepared, mask = self.prepare(offer)
         nan = jnp.isnan(prepared["y_pred"])
         nan = nan.any(-1) if nan.ndim > prepared["y_true"].ndim else nan
-        weights = weighting.tallies(self.label, offer.get("sample_weight"), mask, nan.shape)
+        weights = weighting.tallies(self.label, masked_weights(offer, nan.shape), mask, nan.shape)
         return (nan & (weights != 0)).any()
 
     def invoke(self, offer: Offer) -> PyTree:

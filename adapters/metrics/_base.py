@@ -10,6 +10,7 @@ from adapters._core.contract import Adapter, Call, OutputStates
 from adapters._core.errors import warn
 from adapters._core.trees import Params, PyTree, States, shapes_of
 from adapters._scoring.measure import Measurable
+from adapters._scoring.outputs import MASK
 from adapters._scoring.readings import Fold, Reading, Summed, voided
 from adapters._scoring.scorer import Offer, Scorer, with_arrays
 from adapters._scoring.weighting import Masked, Weighted
@@ -146,7 +147,11 @@ def means(sums: PyTree) -> PyTree:
 def require_weighting(scorer: Scorer, offer: Offer) -> None:
     """Raise if a function that does its own summing cannot know of the weights."""
     asks = scorer.injector.asks
-    if offer.get("sample_weight") is None or asks("sample_weight"):
+    if asks("sample_weight"):
+        return
+    if offer.get(MASK) is not None:
+        warn(f"{scorer.label} also counts masked positions. Add a sample_weight argument to it.")
+    if offer.get("sample_weight") is None:
         return
     if scorer.scores_inputs and not asks("y_true"):
         warn(f"{scorer.label} ignores the given weights. Add a sample_weight argument to it.")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from adapters._core.errors import check_choice
 from adapters._core.trees import PyTree
 from adapters._scoring.label_kinds import Binary, Decisions, has_classes
+from adapters._scoring.outputs import masked_weights
 from adapters._scoring.scorer import Offer, Scorer
 from adapters._scoring.sums import ratio, require_room
 from adapters._scoring.weighting import by_cell, tallies
@@ -21,7 +22,7 @@ class Counting(Metric):
     def _batch_sums(self, scorer: Scorer, offer: Offer) -> Any:
         prepared, mask = scorer.prepare(offer)
         y_true, y_pred = prepared["y_true"], prepared["y_pred"]
-        weights = tallies(self._label, offer.get("sample_weight"), mask, y_true.shape)
+        weights = tallies(self._label, masked_weights(offer, y_true.shape), mask, y_true.shape)
         return self.sums(y_true, y_pred, weights)
 
 

@@ -12,6 +12,7 @@ from adapters._core.peers import is_first_process
 from adapters._core.trees import Preds, PyTree, Shapes
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import OnMesh
+from adapters._saves import suffixes
 from adapters._storage import files
 
 
@@ -29,6 +30,7 @@ def export(engine: Engine, path: files.PathLike) -> None:
         raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
     if is_first_process():
         _write(path, lambda x: engine.steps.predict(state, Batch(x))[0], engine.sample.x)
+        suffixes.check_export(engine, path)
 
 
 def _write(path: files.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) -> None:

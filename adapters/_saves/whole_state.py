@@ -13,7 +13,7 @@ from adapters._core.paths import by_path, map_by_path
 from adapters._core.trees import PyTree, Shapes, cast_like, is_narrow, shapes_of, wide_dtype, widen
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
-from adapters._saves import first_states, saved_format, saved_inputs
+from adapters._saves import first_states, saved_format, saved_inputs, suffixes
 from adapters._step import accumulate, update
 from adapters._step.state import TrainState
 from adapters._storage import omitted, writing
@@ -31,6 +31,7 @@ def save(
         frozen = engine.state.frozen if trainable_only else ()
         arrays, more = omitted.left_out(arrays, {n: omitted.describe(n, arrays[n]) for n in frozen})
         writing.save(path, arrays, meta | more)
+    suffixes.check_save(engine, path)
 
 
 def load(engine: Engine, path: PathLike) -> None:

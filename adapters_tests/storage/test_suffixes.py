@@ -1,0 +1,64 @@
+"""Saving and exporting under a suffix that promises another format."""
+
+import jax
+import pytest
+
+import adapters
+from adapters_tests.tools import linear, points, same_bits
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+X, _ = points()
+
+
+@pytest.fixture
+def model():
+    model = linear()
+    model.init(X)
+    model.params = {"w": X[0]}
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("m.keras", r"to_module\(\)\.save\(path"),
+        ("M.H5", r"to_module\(\)\.save\(path"),
+        ("m.weights.h5", r"to_module\(\)\.save_weights\(path"),
+        ("m.pkl", "cloudpickle"),
+        ("m.pt", "does not write"),
+        ("m.msgpack", "does not write"),
+    ],
+)
+def test_a_save_warns_once_and_still_loads(model, tmp_path, name, advice):
+    with pytest.warns(UserWarning, match=f"{name}' is not .* safetensors format.*{advice}"):
+        model.save(tmp_path / name)
+    model.save(tmp_path / name)
+    for read in ("load", "load_weights"):
+        getattr(other := linear(), read)(tmp_path / name)
+        assert same_bits(other.params, model.params)
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.tflite", "m.safetensors"])
+def test_an_export_warns_and_still_runs(model, tmp_path, name):
+    pytest.importorskip("flatbuffers")
+    with pytest.warns(UserWarning, match=r"jax\.export\.deserialize.*end the name with \.jax"):
+        model.export(tmp_path / name)
+    served = jax.export.deserialize(bytearray((tmp_path / name).read_bytes()))
+    assert served.call(X) == pytest.approx(X @ X[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["m", "m.safetensors", "m.ckpt", "m-0.25", "m.keras/inner"])
+def test_other_names_are_quiet(model, tmp_path, name):
+    model.save(tmp_path / name)
+    assert (tmp_path / name).is_file()
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_checkpoint_for_each_epoch_warns_once(model, tmp_path, weights_only):
+    saver = adapters.callbacks.ModelCheckpoint(
+        tmp_path / "{epoch}.keras", save_weights_only=weights_only
+    )
+    with pytest.warns(UserWarning, match="not a .keras file") as caught:
+        model.fit(X, X[:, 0], epochs=3, callbacks=[saver], verbose=0)
+    assert (len(caught), len(list(tmp_path.glob("*.keras")))) == (1, 3)

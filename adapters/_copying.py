@@ -19,7 +19,7 @@ from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Settings
 from adapters._step.state import TrainState
 
-Reduced = tuple[Callable[..., object], tuple[Any, ...]]
+Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
 _REMEMBERED = ("columns", "passes", "directions")
 """What an engine has learned from its data, beside the state and the sample."""

@@ -17,7 +17,7 @@ def is_frame(value: Any) -> bool:
     """Whether this is a pandas, polars or similar data frame."""
     if type(value).__name__ == "LazyFrame":
         raise TypeError("Got a lazy data frame, which has no rows yet. Pass frame.collect().")
-    return hasattr(value, "columns") and not isinstance(value, Mapping | tuple)
+    return hasattr(type(value), "columns") and not isinstance(value, Mapping | tuple)
 
 
 def as_table(frame: Any) -> "narwhals.DataFrame[Any]":

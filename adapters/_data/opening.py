@@ -19,6 +19,7 @@ from adapters._data.frames import is_frame
 from adapters._data.layout import Layout
 from adapters._data.named_parts import Naming, names_in
 from adapters._data.no_data import NoData
+from adapters._data.py_dataset import PyDatasetSource, is_py_dataset
 from adapters._data.source import DEFAULT_BATCH_SIZE, Options, Source
 from adapters._data.streams import Stream, StreamSource
 
@@ -100,6 +101,8 @@ def open_source(data: Any, layout: Layout, options: Options) -> Source:
     """A source for what `read` gave."""
     size, processes = options.batch_size, options.processes
     size = DEFAULT_BATCH_SIZE if size is None else check_count("batch_size", size)
+    if isinstance(data, Stream) and is_py_dataset(data.data):
+        return PyDatasetSource(data, layout, options)
     if not isinstance(data, Batch):
         return StreamSource(data, layout, options)
     if data.x is None:

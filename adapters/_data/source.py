@@ -90,7 +90,7 @@ class Source(ABC):
         """
 
     def anticipate(self, step: int) -> None:  # noqa: B027 - optional
-        """Use an idle moment to get ready for a pass that is likely to start at this step."""
+        """All of `blocks` has been used. Get ready for a pass that may start at this step."""
 
     @abstractmethod
     def check_with(self, check: Check) -> None:
@@ -107,6 +107,9 @@ class Source(ABC):
     def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
         """Read what `blocks(count)` would, but not past `until`, pausing after each batch."""
         return iter(())
+
+    def hurry(self) -> None:  # noqa: B027 - optional
+        """From now on, let `discard` do only what takes no reading."""
 
     @abstractmethod
     def seek(self, position: Position) -> Iterator[None]:

@@ -3,8 +3,6 @@
 import base64
 import dataclasses
 import itertools
-import math
-import time
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -12,16 +10,14 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, as_batch, count_rows
-from adapters._core.trees import PyTree, nbytes
+from adapters._core.trees import nbytes
 from adapters._data import loaders
 from adapters._data.convert import convert, narrow
 from adapters._data.layout import Layout
 from adapters._data.named_parts import Naming
 from adapters._data.sample_weights import check_weights, with_class_weight
 from adapters._data.source import Block, Check, Options, Position, Source, capacity
-
-_FILL_SECONDS = 0.05
-"""A slow stream hands over a block that is not full, rather than keep the device waiting."""
+from adapters._data.stacking import Stack, restacked, rows_of_all
 
 _END = object()
 
@@ -47,8 +43,8 @@ class StreamSource(Source):
         first = options.first_epoch
         self._epochs = None if first is None else loaders.Epochs(data, first)
         self.one_shot = isinstance(data, Iterator)
-        self.steps = _length(data)
-        self._had_rows = False
+        self.steps = self._length()
+        self._had_rows = self._hurried = False
         self._iterator: Any = None
         self._ahead: list[Any] = []
         self._start_state: Position = {}
@@ -99,7 +95,7 @@ class StreamSource(Source):
                 count, self._had_rows = count + 1, True
                 if stack is None:
                     assert position is not None
-                    stack = _Stack(kind, capacity(nbytes(leaves), most=most_ahead), position)
+                    stack = Stack(kind, capacity(nbytes(leaves), most=most_ahead), position)
                 if stack.add(leaves):
                     full, stack = stack, None
                     yield self._finish(full)
@@ -118,8 +114,7 @@ class StreamSource(Source):
         return {"offset": self._offset, "passes": self._passes, **(own if self._iterator else {})}
 
     def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
-        goal = (math.inf,) if until is None else (until.get("passes", 0), until["offset"])
-        while count != 0 and (self._passes, self._offset) < goal:
+        while count != 0 and self._is_before(until) and self._can_skip():
             if self._iterator is None:
                 self._open()
             if not self._is_stateful and self._skip():
@@ -132,6 +127,9 @@ class StreamSource(Source):
             self._next_pass()
             if not goes_on:
                 return
+
+    def hurry(self) -> None:
+        self._hurried = True
 
     def seek(self, position: Position) -> Iterator[None]:
         if "passes" not in position:
@@ -167,12 +165,23 @@ class StreamSource(Source):
         return f"The stream keeps no state, so it was skipped ahead by {self._discarded} batches."
 
     def identity(self) -> dict[str, int]:
-        length = _length(self._data)
+        length = self._length()
         return {} if length is None else {"the number of batches": length}
 
     def rewind(self) -> None:
         if self._offset and not self.one_shot:
             self._next_pass()
+
+    def _length(self) -> int | None:
+        try:
+            length = len(self._data)
+        except (TypeError, OverflowError, NotImplementedError):
+            return None
+        return length if length < 2**40 else None  # An endless Grain data set claims sys.maxsize.
+
+    def _is_before(self, until: Position | None) -> bool:
+        here = self._passes, self._offset
+        return until is None or here < (until.get("passes", 0), until["offset"])
 
     def _next_pass(self) -> None:
         self._iterator, self._ahead = None, []
@@ -183,6 +192,10 @@ class StreamSource(Source):
         data = data() if callable(data) and not hasattr(data, "__iter__") else data
         if self._epochs is not None:
             self._epochs.announce(data, self._passes)
+        self._iterator = self._iterate(data)
+        self._start_state = self._own_state()
+
+    def _iterate(self, data: Any) -> Iterator[Any]:
         if hasattr(data, "as_numpy_iterator"):
             data = data.as_numpy_iterator()
         elif hasattr(data, "__getitem__") and not hasattr(data, "__iter__"):
@@ -192,8 +205,7 @@ class StreamSource(Source):
                 f"The data function returned {type(data).__name__}, not an iterable of batches. "
                 "Make it a generator that yields (x, y), or pass arrays directly."
             )
-        self._iterator = iter(data)
-        self._start_state = self._own_state()
+        return iter(data)
 
     def _own_state(self) -> Position:
         if not (self._options.tracks_state and hasattr(self._iterator, "get_state")):
@@ -206,6 +218,10 @@ class StreamSource(Source):
     @property
     def _is_stateful(self) -> bool:
         return hasattr(self._iterator, "set_state")
+
+    def _can_skip(self) -> bool:
+        """To skip a batch is to read it, for which there is no time in a hurry."""
+        return not self._hurried
 
     def _skip(self) -> bool:
         """Pass over one batch, if there is one."""
@@ -261,53 +277,13 @@ class StreamSource(Source):
         check_weights(batch.sample_weight)
         return narrow(with_class_weight(batch, self._options.class_weight))
 
-    def _finish(self, stack: "_Stack") -> Block:
+    def _finish(self, stack: Stack) -> Block:
         """Convert a block's rows all at once, which costs a step next to nothing."""
         for buffer in stack.buffers if self._options.class_weight else ():
             buffer[stack.steps :] = buffer[0]  # Zeros would not pass for one-hot labels.
         stacked, length = jax.tree.unflatten(stack.kind[0], stack.buffers), len(stack.buffers[0])
-        batch = self._prepare(jax.tree.map(_rows_of_all, stacked))
+        batch = self._prepare(jax.tree.map(rows_of_all, stacked))
         labels = batch._replace(x=None)
         unchecked = jax.tree.map(lambda rows: rows[: stack.steps * len(rows) // length], labels)
-        data = Batch(*map(_restacked, batch, stacked, [length] * len(batch)))
+        data = Batch(*map(restacked, batch, stacked, [length] * len(batch)))
         return Block(data, None, stack.steps, stack.position, unchecked)
-
-
-class _Stack:
-    """A block being filled. Batches are copied as they come: a loader may reuse its arrays."""
-
-    def __init__(self, kind: Any, length: int, position: Position) -> None:
-        self.kind, self.position, self.steps = kind, position, 0
-        self.buffers = [np.zeros((length, *shape), dtype) for shape, dtype in kind[1]]
-        self._deadline = time.monotonic() + _FILL_SECONDS
-
-    def add(self, leaves: list[Any]) -> bool:
-        """Add a batch, and say whether the block is ready."""
-        for buffer, leaf in zip(self.buffers, leaves, strict=True):
-            buffer[self.steps] = leaf
-        self.steps += 1
-        return self.steps == len(self.buffers[0]) or time.monotonic() > self._deadline
-
-
-def _rows_of_all(stacked: np.ndarray) -> np.ndarray:
-    """The rows of all batches on one axis. A scalar counts as a batch of one row."""
-    return stacked.reshape(math.prod(stacked.shape[:2]), *stacked.shape[2:])
-
-
-def _restacked(merged: PyTree, stacked: PyTree, length: int) -> PyTree:
-    """Undo `_rows_of_all` for a part of a batch. Class weights may have made or widened one."""
-    scalars = [leaf.ndim == 1 for leaf in jax.tree.leaves(stacked)]
-    leaves, structure = jax.tree.flatten(merged)
-    pairs = itertools.zip_longest(leaves, scalars)
-    new = [
-        a if scalar else a.reshape(length, len(a) // length, *a.shape[1:]) for a, scalar in pairs
-    ]
-    return jax.tree.unflatten(structure, new)
-
-
-def _length(data: Any) -> int | None:
-    try:
-        length = len(data)
-    except (TypeError, OverflowError, NotImplementedError):
-        return None
-    return length if length < 2**40 else None  # An endless Grain data set claims sys.maxsize.

@@ -1,6 +1,7 @@
 """Bringing the data of a resumed run to where it stood."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -28,11 +29,12 @@ def replay(
     validations = (validation.discard(at.validation_position) for _ in range(count) if validation)
 
     def for_a_while(reads: Iterator[None]) -> Iterator[None]:
+        nonlocal deadline
         for _ in reads:
             yield
             if time.monotonic() > deadline:
-                validations.close()
-                return _warn_if_it_matters(at, train, validation)
+                deadline = math.inf
+                _cut_short(at, train, validation)
 
     for _ in itertools.chain(
         for_a_while(_earlier_epochs(at, schedule, train, validations)),
@@ -50,22 +52,26 @@ def _earlier_epochs(
     """In the run's own order: reading moves a loader's random state on, which two may share."""
     every, batches = schedule.validate_every, itertools.count(1)
     for epoch in range(schedule.initial_epoch, at.epoch):
+        is_due = False
         for _ in train.discard(schedule.steps_per_epoch, at.position):
             yield
-            if every and next(batches) % every == 0:
+            if is_due:  # Before it validates, a run reads on to see if the epoch is over.
                 yield from next(validations, ())
-        if schedule.validates(epoch):
+            is_due = every is not None and next(batches) % every == 0
+        if is_due or schedule.validates(epoch):
             yield from next(validations, ())
     for _ in range(_lags(train, at)):  # The run had another schedule, or batches without rows.
         yield from train.discard(None, at.position)
 
 
-def _warn_if_it_matters(at: Bookmark, train: Source, validation: Validation | None) -> None:
+def _cut_short(at: Bookmark, train: Source, validation: Validation | None) -> None:
     sets = validation.sets.values() if validation else ()
+    for source in (train, *sets):
+        source.hurry()
     if _lags(train, at) or any(source.position().get("passes") for source in sets):
         warn(
             "Replaying the stream's earlier epochs took too long and was cut short. If it "
-            "reshuffles, its order from here on differs from that of an unbroken run. An "
+            "reshuffles, its order from here on may differ from that of an unbroken run. An "
             "iterator with get_state and set_state, such as Grain's, resumes at once."
         )
 

@@ -3,7 +3,7 @@
 `--backend=linen --backend=nnx` runs the tests of those backends, and `--backend=core` the ones
 that need no framework. A chosen backend that does not import fails the run. With no option, the
 run covers whatever is installed. A test marked `costly` runs on two families, or with `--full` on
-all of them.
+all of them. If it takes no family, it runs only with `--full`.
 """
 
 import importlib.util
@@ -82,6 +82,8 @@ def pytest_collection_modifyitems(config, items):
         if "family" in item.fixturenames:
             few = item.get_closest_marker("costly") and not config.getoption("--full")
             return not few or item.callspec.params["family"] in COSTLY_FAMILIES
+        if item.get_closest_marker("costly") and not config.getoption("--full"):
+            return False
         if marker := item.get_closest_marker("backend"):
             return set(marker.args) <= backends
         return owner(item.path) in backends

@@ -10,6 +10,7 @@ import numpy as np
 
 from adapters._core.batch import Batch, count_rows
 from adapters._core.trees import PyTree, nbytes
+from adapters._data.cells import Origin, nonfinite_columns
 from adapters._data.convert import narrow
 from adapters._data.sample_weights import check_weights, warn_if_weightless, with_class_weight
 from adapters._data.shuffle import Order
@@ -43,7 +44,7 @@ class ArraySource(Source):
 
     steps: int
 
-    def __init__(self, data: Batch, batch_size: int, options: Options) -> None:
+    def __init__(self, data: Batch, batch_size: int, options: Options, origin: Origin) -> None:
         leaves = jax.tree.leaves(data)
         self.rows = count_rows(data)
         if self.rows == 0:
@@ -53,12 +54,13 @@ class ArraySource(Source):
                 f"drop_remainder=True leaves no data: there are {self.rows} rows, and "
                 f"batch_size is {batch_size}. Lower batch_size, or keep the remainder."
             )
-        check_weights(data.sample_weight)
+        check_weights(data.sample_weight, origin)
         warn_if_weightless(data.sample_weight)
         self._batch_size = min(batch_size, self.rows)
         self._full_steps, remainder = divmod(self.rows, self._batch_size)
         self.steps = self._full_steps + bool(remainder and not options.drop_remainder)
         self._options, self._class_weight = options, options.class_weight
+        self._origin, self.split = origin, options.kept and (options.kept, data)
         self._offset = self._pass_step = 0
         self._seed: Sequence[int] = ()
         self._shuffled: tuple[int, Order] | None = None
@@ -67,7 +69,7 @@ class ArraySource(Source):
         mapped = any(isinstance(leaf, np.memmap) for leaf in on_host)
         self._resident: Batch | None = None
         if options.may_reside and not mapped and nbytes(on_host) <= _device_budget():
-            self._data = narrow(with_class_weight(data, self._class_weight))
+            self._data = narrow(with_class_weight(data, self._class_weight), origin)
             self._class_weight = None
             self._resident = jax.device_put(self._data)
             self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
@@ -104,8 +106,10 @@ class ArraySource(Source):
     def check_with(self, check: Check) -> None:
         labels = jax.tree.map(np.asarray, self._data._replace(x=None))  # `first` saw the inputs.
         for start in range(0, self.rows, _SLICE_ROWS):
-            part = take(labels, slice(start, start + _SLICE_ROWS))
-            check(with_class_weight(part, self._class_weight))
+            rows = slice(start, start + _SLICE_ROWS)
+            check(
+                with_class_weight(take(labels, rows), self._class_weight), self._origin.part(rows)
+            )
 
     def at_hand(self) -> Iterator[Block]:
         offset = 0
@@ -144,6 +148,9 @@ class ArraySource(Source):
     def rewind(self) -> None:
         self._offset = 0
 
+    def _nonfinite_columns(self) -> list[str]:
+        return nonfinite_columns(self._data, self._origin)
+
     def _order(self, step: int) -> Order | None:
         if self._options.shuffle_seed is None:
             return None
@@ -153,7 +160,8 @@ class ArraySource(Source):
         return self._shuffled[1]
 
     def _read(self, rows: Any) -> Batch:
-        return narrow(with_class_weight(take(self._data, rows), self._class_weight))
+        data = with_class_weight(take(self._data, rows), self._class_weight)
+        return narrow(data, self._origin.part(rows))
 
     def _block(self, offset: int, order: Order | None, most: int) -> Block:
         steps = min(self._full_steps - offset, self._capacity, most)
@@ -161,10 +169,12 @@ class ArraySource(Source):
         if steps == 0:  # The short last batch runs at its own size: no row is ever padded.
             steps, size, length = 1, self.rows - start, 1
         stop = start + steps * size
+        rows = slice(start, stop) if order is None else order.slice(start, stop)
+        origin = self._origin.part(rows)
         if self._resident is not None:
-            rows = np.arange(start, stop) if order is None else order.slice(start, stop)
-            picks = pad(rows.astype(np.int32).reshape(steps, size), length)
-            return Block(self._resident, picks, steps, self.position())
-        data = self._read(slice(start, stop) if order is None else order.slice(start, stop))
+            numbers = np.arange(start, stop) if isinstance(rows, slice) else rows
+            picks = pad(numbers.astype(np.int32).reshape(steps, size), length)
+            return Block(self._resident, picks, steps, self.position(), origin=origin)
+        data = self._read(rows)
         data = jax.tree.map(lambda a: pad(a.reshape(steps, size, *a.shape[1:]), length), data)
-        return Block(data, None, steps, self.position())
+        return Block(data, None, steps, self.position(), origin=origin)

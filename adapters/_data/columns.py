@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.keys import is_key
+from adapters._data.cells import Origin
+from adapters._data.text_cells import not_numbers
 
 
 def is_array_like(value: Any) -> bool:
@@ -26,7 +28,12 @@ def holds_values(value: Any) -> bool:
     return value is None or isinstance(value, numbers.Number | np.generic | str | list | range)
 
 
-def as_array(path: str, value: Any) -> Any:
+def is_series(value: Any) -> bool:
+    """Whether this is a column of a data frame."""
+    return hasattr(type(value), "to_numpy") and hasattr(type(value), "name")
+
+
+def as_array(path: str, value: Any, origin: Origin) -> Any:
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         if is_key(value):
             raise TypeError(f"{path} holds typed keys. Pass jax.random.key_data({path}) instead.")
@@ -41,15 +48,11 @@ def as_array(path: str, value: Any) -> Any:
         array = value if isinstance(value, np.memmap) else _stacked(np.asarray(value))
     except ValueError as error:
         raise ValueError(
-            f"{path} has rows of different lengths. Pad them to one length, "
+            f"{origin.subject(path)} has rows of different lengths. Pad them to one length, "
             "or pass a function that yields batches."
         ) from error
     if array.dtype.kind in "OUSTMm" or array.dtype.names:
-        sample = f", such as {array.flat[0]!r}" if array.size else ""
-        raise TypeError(
-            f"{path} holds text or objects (dtype {array.dtype}{sample}), but a model needs "
-            "numbers. Encode it, fill its missing values, or leave it out."
-        )
+        raise not_numbers(path, array, origin)
     return array
 
 

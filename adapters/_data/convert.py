@@ -1,5 +1,6 @@
 """Arrays, lists, tensors and data frames, turned into checked arrays."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.errors import listing, warn
 from adapters._core.paths import by_path, join, map_by_path
-from adapters._data.columns import as_array, holds_values
-from adapters._data.frames import is_frame, read_frame
+from adapters._core.trees import Array
+from adapters._data.cells import Origin, first_of
+from adapters._data.columns import as_array, holds_values, is_series
+from adapters._data.frames import is_frame, read_frame, read_series
 from adapters._data.layout import Layout
 
 _NARROW = frozenset(map(np.dtype, ("float32", "int32", "uint8", "bool")))
@@ -64,7 +67,11 @@ def _part(name: str, tree: Any, layout: Layout) -> Any:
 
     def one(keys: Any, leaf: Any) -> Any:
         path = join(name, jax.tree_util.keystr(keys, simple=True, separator="/"))
-        return read_frame(path, leaf, layout) if is_frame(leaf) else as_array(path, leaf)
+        if is_frame(leaf):
+            return read_frame(path, leaf, layout)
+        if is_series(leaf):
+            return read_series(path, leaf, layout)
+        return as_array(path, leaf, layout.origin)
 
     if isinstance(tree, Mapping) and not isinstance(tree, dict):
         tree = dict(tree)
@@ -106,30 +113,37 @@ def _blurs(column: np.ndarray) -> bool:
     return merges or np.abs(rounded - values).max() > 1e-3 * np.ptp(values)
 
 
-def narrow(batch: Batch) -> Batch:
+def narrow(batch: Batch, origin: Origin | None = None) -> Batch:
     """Give host arrays the dtypes that JAX will use, refusing values that would not survive."""
     if all(leaf.dtype in _NARROW for leaf in jax.tree.leaves(batch)):
         return batch
-    return map_by_path(narrow_array, batch)
+    return map_by_path(functools.partial(narrow_array, origin=origin), batch)
 
 
-def narrow_array(path: str, array: Any) -> Any:
+def narrow_array(path: str, array: Any, origin: Origin | None = None) -> Any:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype == array.dtype:
         return array
     if dtype.kind in "iu" and array.size:
         low, high, limits = array.min(), array.max(), np.iinfo(dtype)
         if low < limits.min or high > limits.max:
-            raise _overflow(path, low if low < limits.min else high, dtype)
+            raise _overflow(path, array, low if low < limits.min else high, dtype, origin)
     try:
         with np.errstate(over="raise"):
             return array.astype(dtype)
     except FloatingPointError:
-        raise _overflow(path, np.abs(array[np.isfinite(array)]).max(), dtype) from None
+        finite = array[np.isfinite(array)]
+        largest = finite[np.abs(finite).argmax()]
+        raise _overflow(path, array, largest, dtype, origin) from None
 
 
-def _overflow(path: str, value: Any, dtype: np.dtype) -> ValueError:
+def _overflow(
+    path: str, array: Array, value: Any, dtype: np.dtype, origin: Origin | None
+) -> ValueError:
+    found = f"{path} holds {value}"
+    if origin is not None and path in origin.columns:
+        found = origin.cell(path, array, first_of(np.asarray(array == value)))
     return ValueError(
-        f"{path} holds {value}, which would overflow {dtype}, the type that JAX computes in. "
+        f"{found}, which would overflow {dtype}, the type that JAX computes in. "
         'Rescale or renumber it, or call jax.config.update("jax_enable_x64", True) first.'
     )

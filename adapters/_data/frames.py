@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from adapters._core.errors import listing
+from adapters._core.paths import join
 from adapters._data.columns import as_array
 from adapters._data.layout import Layout
 
@@ -34,7 +35,13 @@ def unnested(frame: Any) -> Any:
     first = table.row(0) if len(table) else ()
     if not any(isinstance(cell, list | np.ndarray) for cell in first):
         return frame
-    return {str(column.name): column.to_numpy() for column in table.iter_columns()}
+    return {str(column.name): column for column in table.iter_columns()}
+
+
+def read_series(path: str, series: Any, layout: Layout) -> Any:
+    if series.name not in (None, ""):
+        layout.origin.columns[path] = [str(series.name)]
+    return as_array(path, series.to_numpy(), layout.origin)
 
 
 def read_frame(path: str, frame: Any, layout: Layout) -> Any:
@@ -43,7 +50,8 @@ def read_frame(path: str, frame: Any, layout: Layout) -> Any:
     labels = {str(label): label for label in table.columns}
 
     def column(name: str) -> Any:
-        return as_array(f"column {name!r} of {path}", table.get_column(labels[name]).to_numpy())
+        origin = layout.origin._replace(columns={path: [name]})
+        return as_array(path, table.get_column(labels[name]).to_numpy(), origin)
 
     if path == "x":
         named = [name for name in layout.inputs if name in labels]
@@ -60,9 +68,10 @@ def read_frame(path: str, frame: Any, layout: Layout) -> Any:
             f"and this frame has {listing(labels)}."
         )
     if by_name:
+        layout.origin.columns.update({join(path, name): [name] for name in labels})
         return {name: column(name) for name in labels}
     if not wanted:
         raise ValueError(f"{path} is empty: the frame has no columns.")
     matrix = np.stack([column(name) for name in wanted], axis=1)
-    layout.columns[path] = list(wanted)
+    layout.columns[path] = layout.origin.columns[path] = list(wanted)
     return matrix

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Collection
 
+from adapters._data.cells import Origin
+
 Columns = dict[str, list[str]]
 """The order in which each frame's columns were first seen, by the frame's path.
 
@@ -27,3 +29,4 @@ class Layout:
     predicting: bool = False
     batch_size: int | None = None  # The one that the user gave, if any.
     rounded: set[str] = dataclasses.field(default_factory=set)  # The paths already warned of.
+    origin: Origin = dataclasses.field(default_factory=lambda: Origin({}))  # Filled in by reading.

@@ -82,4 +82,4 @@ def names_in(value: Any) -> Names:
 def _picked(x: Any, names: str | tuple[str, ...]) -> Any:
     if isinstance(x, Mapping):
         return x[names] if isinstance(names, str) else {name: x[name] for name in names}
-    return as_table(x)[names].to_numpy() if isinstance(names, str) else as_table(x)[list(names)]
+    return as_table(x)[names if isinstance(names, str) else list(names)]

@@ -112,7 +112,7 @@ def open_source(data: Any, layout: Layout, options: Options) -> Source:
             f"batch_size={size} cannot be shared equally by {processes} processes. "
             f"Pass a multiple of {processes}."
         )
-    return ArraySource(data, size // processes, options)
+    return ArraySource(data, size // processes, options, layout.origin)
 
 
 class _Batches(list[Any]):

@@ -1,9 +1,10 @@
 """Sample weights and class weights."""
 
+import collections
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,23 +12,25 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.errors import check_number, listing, warn
 from adapters._core.paths import by_path
+from adapters._core.peers import Peers
 from adapters._core.trees import PyTree, is_array
+from adapters._data.cells import Origin, first_of
 
 Shape = tuple[int, ...]
 
 _RANGE = 1e25
 
 
-def check_weights(sample_weight: PyTree) -> None:
+def check_weights(sample_weight: PyTree, origin: Origin) -> None:
     """Raise for a weight that is negative or not finite. Warn if float32 cannot sum them."""
     if sample_weight is None:
         return
     for path, leaf in by_path(sample_weight, "sample_weight").items():
-        weights = np.asarray(leaf)
+        weights = np.atleast_1d(leaf)
         if weights.size and not 0 <= weights.min() <= weights.max() < np.inf:
-            bad = weights.max() if weights.min() >= 0 else weights.min()
+            bad = first_of(~((weights >= 0) & (weights < np.inf)))
             raise ValueError(
-                f"{path} holds {bad}, but weights must be finite and not negative. "
+                f"{origin.cell(path, weights, bad)}, but weights must be finite and not negative. "
                 "Use 0 to leave a row out."
             )
         _check_size(path, float(weights.max(initial=0)))
@@ -47,6 +50,17 @@ def _check_size(name: str, largest: float) -> None:
         )
 
 
+class Balanced(NamedTuple):
+    """`class_weight="balanced"`, with the rows to count: this process's share of them."""
+
+    data: Batch
+    peers: Peers
+
+
+def is_balanced(class_weight: Any) -> bool:
+    return isinstance(class_weight, str) and class_weight == "balanced"
+
+
 class ClassWeights:
     """Multiplies each label's class weight into the sample weights. Other classes weigh 1.
 
@@ -57,18 +71,42 @@ class ClassWeights:
     def __init__(
         self, by_class: Any, output_shape: Callable[[Batch], Shape | None], wants_classes: bool
     ) -> None:
-        if not isinstance(by_class, Mapping):
-            raise TypeError(f"class_weight must be a dict like {{0: 1, 1: 5}}, got {by_class!r}.")
-        for label, weight in by_class.items():
-            if not isinstance(label, numbers.Real | np.bool_) or float(label) % 1:
-                raise ValueError(f"The keys of class_weight must be class numbers, got {label!r}.")
-            check_number(f"class_weight[{label}]", weight)
-        _check_size("class_weight", max(by_class.values(), default=0))
-        self._by_class, self._output_shape = by_class, output_shape
-        self._wants_classes = wants_classes
+        self._output_shape, self._wants_classes = output_shape, wants_classes
         self._one_hot: bool | None = None
+        self._by_class: Mapping[Any, float] = {}
+        is_counted = isinstance(by_class, Balanced)
+        self._by_class = self._balanced(*by_class) if is_counted else _checked(by_class)
+        # The last entry is for labels beyond all keys.
+        keys, weights = zip(*sorted(self._by_class.items()), (np.inf, 1), strict=True)
+        self._keys, self._weights = np.array(keys), np.array(weights, np.float32)
 
     def __call__(self, batch: Batch) -> Batch:
+        labels = self._classes(batch)
+        places = np.searchsorted(self._keys[:-1], labels)
+        weights = np.where(self._keys[places] == labels, self._weights[places], np.float32(1))
+        return batch._replace(sample_weight=_times(weights, batch.sample_weight))
+
+    def _balanced(self, data: Batch, peers: Peers) -> dict[Any, float]:
+        """scikit-learn's `rows / (classes * rows of the class)`. A row counts as its weight."""
+
+        def count() -> list[tuple[float, float]]:
+            labels = self._classes(data)
+            weights = _times(np.ones(labels.shape), data.sample_weight)
+            labels = np.broadcast_to(labels.T, weights.T.shape).T
+            counted = (weights > 0) & (labels >= 0 if self._one_hot else np.isfinite(labels))
+            classes, places = np.unique(labels[counted], return_inverse=True)
+            sums = np.bincount(places, weights[counted])
+            return list(zip(classes.tolist(), sums.tolist(), strict=True))
+
+        totals: dict[Any, float] = collections.defaultdict(float)
+        for share in peers.gather(peers.on_all(count)):
+            for label, total in share:
+                totals[label] += total
+        rows = sum(totals.values())
+        return {label: rows / (len(totals) * total) for label, total in totals.items()}
+
+    def _classes(self, batch: Batch) -> np.ndarray:
+        """The class of each label. A row of zeros among one-hot rows has the class -1."""
         if not is_array(batch.y):
             raise ValueError(
                 "class_weight needs y to be one array of labels. "
@@ -87,13 +125,7 @@ class ClassWeights:
             raise ValueError(
                 "class_weight needs class labels, but y has fractions. Use sample_weight."
             )
-        weights = np.ones(labels.shape, np.float32)
-        for label, weight in self._by_class.items():
-            weights[labels == label] = weight
-        if batch.sample_weight is not None:
-            # Transposed, NumPy's broadcasting lines the row axes up.
-            weights = (weights.T * np.asarray(batch.sample_weight).T).T
-        return batch._replace(sample_weight=weights)
+        return labels
 
     def _is_one_hot(self, labels: np.ndarray, weights: PyTree, shape: Shape | None) -> bool:
         if labels.ndim < 2 or labels.shape[-1] == 1 or len(shape or labels.shape) != labels.ndim:
@@ -121,6 +153,30 @@ class ClassWeights:
                 f"class_weight names {listing(strangers)}, but the classes are numbered from 0 to "
                 f"{classes - 1}, so no label gets that weight. Key it by the numbers in y."
             )
+
+
+def _checked(by_class: Any) -> dict[int, float]:
+    if is_balanced(by_class):
+        raise ValueError(
+            "class_weight='balanced' counts the classes of all the training rows, which only fit "
+            "on arrays or a frame can do. For a stream or one batch, count your labels and pass "
+            "class_weight={c: 1 / n for c, n in zip(*np.unique(labels, return_counts=True))}."
+        )
+    if not isinstance(by_class, Mapping):
+        raise TypeError(
+            f"class_weight must be a dict like {{0: 1, 1: 5}}, or 'balanced', got {by_class!r}."
+        )
+    for label, weight in by_class.items():
+        if not isinstance(label, numbers.Real | np.bool_) or float(label) % 1:
+            raise ValueError(f"The keys of class_weight must be class numbers, got {label!r}.")
+        check_number(f"class_weight[{label}]", weight)
+    _check_size("class_weight", max(by_class.values(), default=0))
+    return {int(label): float(weight) for label, weight in by_class.items()}
+
+
+def _times(weights: np.ndarray, sample_weight: PyTree) -> np.ndarray:
+    # Transposed, NumPy's broadcasting lines the row axes up.
+    return weights if sample_weight is None else (weights.T * np.asarray(sample_weight).T).T
 
 
 def with_class_weight(batch: Batch, class_weight: ClassWeights | None) -> Batch:

@@ -2,13 +2,15 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows
+from adapters._core.errors import warn
+from adapters._data.cells import Origin
 from adapters._data.sample_weights import ClassWeights
 
 DEFAULT_BATCH_SIZE = 32
@@ -16,7 +18,7 @@ DEFAULT_BATCH_SIZE = 32
 Position = dict[str, Any]
 """A place in the data that JSON can hold. Its "offset" counts batches into the current pass."""
 
-Check = Callable[[Batch], None]
+Check = Callable[[Batch, Origin | None], None]
 
 
 class Block(NamedTuple):
@@ -32,6 +34,7 @@ class Block(NamedTuple):
     position: Position
     unchecked: Batch | None = None  # Its labels and weights, if no check has seen them yet.
     own_rows: slice | None = None  # The rows of each batch that this process gave, of several.
+    origin: Origin | None = None  # That of its batches, laid end to end.
 
     @property
     def rows(self) -> int:
@@ -41,6 +44,12 @@ class Block(NamedTuple):
     def batch(self, step: int) -> Batch:
         where = step if self.picks is None else self.picks[step]
         return jax.tree.map(lambda leaf: leaf[where], self.data)
+
+    def origin_of(self, step: int) -> Origin:
+        origin = self.origin or Origin({}, batches=1)
+        if origin.batches:
+            return origin._replace(batches=1)
+        return origin.part(slice(step * self.rows, None))
 
     def position_after(self, steps: int) -> Position:
         """Where the data stands once this many of the block's batches are used."""
@@ -58,6 +67,7 @@ class Options(NamedTuple):
     may_reside: bool = True  # Whether arrays may stay on the device.
     repeats: bool = False  # Whether to go on into a new pass when a limit asks for more.
     tracks_state: bool = False  # Whether each position holds the iterator's own state.
+    kept: Batch | None = None  # If these rows are a `validation_split`, those that train.
     first_epoch: int | None = (
         None  # In training, the number that a loader hears for its first pass.
     )
@@ -71,6 +81,8 @@ class Source(ABC):
     has_data = True
     one_shot = False  # Whether the data can be read only once.
     fingerprint: int | None = None  # A checksum of a few rows, as the first release kept it.
+    split: tuple[Batch, Batch] | None = None  # Of a `validation_split`: the kept rows, and these.
+    _explained = False
 
     @functools.cached_property
     def sample(self) -> Batch:
@@ -99,6 +111,19 @@ class Source(ABC):
     def at_hand(self) -> Iterator[Block]:
         """The batches that can be looked at without moving on, inputs and all."""
         return iter(())
+
+    def explain(self, figures: Mapping[str, Any]) -> None:
+        """Warn once if the loss on this data is not finite, and a frame's cell shows why."""
+        if not (self._explained or np.isfinite(figures.get("loss", 0))):
+            self._explained = True
+            if cells := self._nonfinite_columns():
+                warn(
+                    f"The validation loss is {figures['loss']}: {'; '.join(cells)}. "
+                    "Fill such cells, or leave their rows out."
+                )
+
+    def _nonfinite_columns(self) -> list[str]:
+        return []
 
     @abstractmethod
     def position(self) -> Position:

@@ -12,6 +12,7 @@ import numpy as np
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.trees import nbytes
 from adapters._data import loaders
+from adapters._data.cells import Origin, nonfinite_columns
 from adapters._data.convert import convert, narrow
 from adapters._data.layout import Layout
 from adapters._data.named_parts import Naming
@@ -39,6 +40,7 @@ class StreamSource(Source):
         self._is_users = isinstance(data, Stream)
         stream = data if isinstance(data, Stream) else Stream(data, Naming())
         data, self._naming = stream.data, stream.naming
+        layout = dataclasses.replace(layout, origin=layout.origin._replace(batches=1))
         self._data, self._layout, self._options = data, layout, options
         first = options.first_epoch
         self._epochs = None if first is None else loaders.Epochs(data, first)
@@ -50,6 +52,7 @@ class StreamSource(Source):
         self._start_state: Position = {}
         self._passes = self._offset = self._discarded = 0
         self._known: Any = None
+        self._nonfinite: list[str] = []
 
     def first(self) -> Batch:
         if self._iterator is None:
@@ -63,7 +66,7 @@ class StreamSource(Source):
                 if self._is_users:
                     training = None if self._epochs is None else self._layout
                     loaders.require_batches(self._data, batch, training)
-                return self._prepare(jax.tree.map(np.array, batch))
+                return self._prepare(jax.tree.map(np.array, batch), self._layout.origin)
             self._skip()
 
     def blocks(self, limit: int | None, step: int, most_ahead: int) -> Generator[Block, None, None]:
@@ -107,7 +110,7 @@ class StreamSource(Source):
             yield self._finish(stack)
 
     def check_with(self, check: Check) -> None:
-        check(self.sample)
+        check(self.sample, self._layout.origin)
 
     def position(self) -> Position:
         own = self._start_state if self._offset == 0 else self._own_state()
@@ -273,17 +276,24 @@ class StreamSource(Source):
             self._known = seen, kind, [places[id(leaf)] for leaf in converted]
         return converted, kind
 
-    def _prepare(self, batch: Batch) -> Batch:
-        check_weights(batch.sample_weight)
-        return narrow(with_class_weight(batch, self._options.class_weight))
+    def _prepare(self, batch: Batch, origin: Origin) -> Batch:
+        check_weights(batch.sample_weight, origin)
+        return narrow(with_class_weight(batch, self._options.class_weight), origin)
+
+    def _nonfinite_columns(self) -> list[str]:
+        return self._nonfinite
 
     def _finish(self, stack: Stack) -> Block:
         """Convert a block's rows all at once, which costs a step next to nothing."""
         for buffer in stack.buffers if self._options.class_weight else ():
             buffer[stack.steps :] = buffer[0]  # Zeros would not pass for one-hot labels.
         stacked, length = jax.tree.unflatten(stack.kind[0], stack.buffers), len(stack.buffers[0])
-        batch = self._prepare(jax.tree.map(rows_of_all, stacked))
+        origin = self._layout.origin._replace(batches=length)
+        batch = self._prepare(jax.tree.map(rows_of_all, stacked), origin)
+        if origin.title and not self._nonfinite:  # A validation's batches are gone when it ends.
+            self._nonfinite = nonfinite_columns(batch, origin)
         labels = batch._replace(x=None)
         unchecked = jax.tree.map(lambda rows: rows[: stack.steps * len(rows) // length], labels)
         data = Batch(*map(restacked, batch, stacked, [length] * len(batch)))
-        return Block(data, None, stack.steps, stack.position, unchecked)
+        origin = origin._replace(batches=stack.steps)
+        return Block(data, None, stack.steps, stack.position, unchecked, origin=origin)

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from adapters._core.batch import Batch
+from adapters._core.batch import Batch, count_rows
+from adapters._core.text import quoted
 from adapters._data import opening
+from adapters._data.cells import Origin
 from adapters._data.layout import NOT_INPUTS, Layout
+from adapters._data.sample_weights import Balanced, is_balanced
 from adapters._data.source import DEFAULT_BATCH_SIZE, Source
 from adapters._data.streams import Stream
 from adapters._loops.schedule import Schedule
@@ -20,7 +23,7 @@ class FitData(NamedTuple):
     x: Any
     y: Any
     sample_weight: Any
-    class_weight: Mapping[int, float] | None
+    class_weight: Mapping[int, float] | Literal["balanced"] | None
     batch_size: int | None
     shuffle: bool
     drop_remainder: bool
@@ -36,12 +39,16 @@ class FitData(NamedTuple):
         held_out = None
         if self.validation_data is None and self.validation_split:
             data, held_out = opening.split(data, self.validation_split)
+        # A stream's classes cannot be counted, which `ClassWeights` explains.
+        by_class: Any = self.class_weight
+        if is_balanced(by_class) and isinstance(data, Batch):
+            by_class = Balanced(data, engine.peers)
         train = engine.open(
             data,
             layout,
             batch_size=self.batch_size,
             drop_remainder=self.drop_remainder,
-            class_weight=self.class_weight,
+            class_weight=by_class,
             # The seed as the state holds it, so that a loaded model shuffles like the saved one.
             shuffle_seed=(lambda: engine.state.number("rng")) if self.shuffle else None,
             repeats=schedule.steps_per_epoch is not None or self.x is None,
@@ -50,26 +57,33 @@ class FitData(NamedTuple):
         )
         size = self.batch_size if self.validation_batch_size is None else self.validation_batch_size
         layout = dataclasses.replace(layout, batch_size=size)
+        if held_out is None:
+            sources = self._open_sets(engine, train, layout)
+        else:
+            assert isinstance(data, Batch)
+            origin = layout.origin.part(slice(count_rows(data), None))
+            layout = dataclasses.replace(layout, origin=origin)
+            sources = {"": engine.open(held_out, layout, batch_size=size, kept=data)}
+        return train, Validation(engine, sources, schedule.validation_steps) if sources else None
 
-        def opened(data: Batch | Stream) -> Source:
+    def _open_sets(self, engine: Engine, train: Source, layout: Layout) -> dict[str, Source]:
+        given, keys = self.validation_data, opening.keys_in(self.y, self.sample_weight)
+
+        def opened(given: Any, title: str) -> Source:
+            own = dataclasses.replace(layout, origin=Origin({}, title=title))
+            data = opening.read_validation(given, own, keys)
             # An iterator cannot start again, so with `repeats` it is an error for it to run out.
             repeats = isinstance(data, Stream) and isinstance(data.data, Iterator)
-            return engine.open(data, layout, batch_size=size, repeats=repeats)
+            return engine.open(data, own, batch_size=own.batch_size, repeats=repeats)
 
-        sets = {"": held_out} if held_out else self._read_sets(train, layout)
-        sources = {name: opened(data) for name, data in sets.items()}
-        return train, Validation(engine, sources, schedule.validation_steps) if sets else None
-
-    def _read_sets(self, train: Source, layout: Layout) -> dict[str, Batch | Stream]:
-        given, keys = self.validation_data, opening.keys_in(self.y, self.sample_weight)
         if given is None:
             return {}
         if not _names_sets(given, train, layout):
-            return {"": opening.read_validation(given, layout, keys)}
+            return {"": opened(given, "validation_data")}
         sets = {}
         for name, data in given.items():
             try:
-                sets[str(name)] = opening.read_validation(data, layout, keys)
+                sets[str(name)] = opened(data, f"validation_data[{quoted(name)}]")
             except (TypeError, ValueError) as error:
                 error.add_note(f"In the validation set {name!r}.")
                 raise
@@ -78,12 +92,14 @@ class FitData(NamedTuple):
     def reading(self) -> dict[str, object]:
         """The arguments that say how the training data is read."""
         size = DEFAULT_BATCH_SIZE if self.batch_size is None else self.batch_size
-        by_class = self.class_weight and {int(k): float(v) for k, v in self.class_weight.items()}
+        by_class = self.class_weight
+        if isinstance(by_class, Mapping):
+            by_class = dict(sorted((int(k), float(v)) for k, v in by_class.items()))
         return {
             "batch_size": size,
             "shuffle": bool(self.shuffle),
             "drop_remainder": bool(self.drop_remainder),
-            "class_weight": dict(sorted(by_class.items())) if by_class else None,
+            "class_weight": by_class or None,
         }
 
 

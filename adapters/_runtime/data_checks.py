@@ -1,10 +1,10 @@
 """Checks of labels and predictions that run on the host, so that a step pays nothing for them."""
 
+import bisect
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
@@ -13,30 +13,51 @@ from adapters._core.errors import NonFiniteError, listing, warn
 from adapters._core.jaxprs import last_operation
 from adapters._core.paths import by_path
 from adapters._core.trees import Preds
+from adapters._data.cells import Index, Origin, first_of, nonfinite_cells
 from adapters._data.source import Block
 from adapters._runtime.live_state import Leaves, LiveState
 from adapters._runtime.programs import TestProgram, TrainProgram
 from adapters._runtime.traced import Settings
+from adapters._scoring.scorer import Scorer
 from adapters._step.pairing import pick
 from adapters._step.report import Scored
 
 _LINEAR = ("add", "dot_general", "conv_general_dilated")
 
 
-def check_labels(scored: Iterable[Scored], batch: Batch) -> None:
+def check_labels(scored: Iterable[Scored], batch: Batch, origin: Origin | None = None) -> None:
     """Let each loss and metric judge its labels. A label with weight 0 may be anything."""
     for scorer, output, y_pred in scored:
-        labels, weights = pick(batch.y, output), pick(batch.sample_weight, output)
-        if not hasattr(labels, "shape"):
+        given, weights = pick(batch.y, output), pick(batch.sample_weight, output)
+        if not hasattr(given, "shape"):
             continue
-        labels = np.asarray(labels)
-        try:
-            scorer.check_labels(labels, y_pred)
-        except ValueError:
-            if not hasattr(weights, "shape") or weights.shape != labels.shape[: weights.ndim]:
-                raise
-            counted = np.where(np.asarray(weights).T != 0, labels.T, np.zeros((), labels.dtype)).T
-            scorer.check_labels(counted, y_pred)
+        fault = functools.partial(_fault, scorer, y_pred)
+        if (error := fault(labels := np.asarray(given))) is None:
+            continue
+        if hasattr(weights, "shape") and weights.shape == labels.shape[: weights.ndim]:
+            labels = np.where(np.asarray(weights).T != 0, labels.T, np.zeros((), labels.dtype)).T
+            if (error := fault(labels)) is None:
+                continue
+        if origin is not None and labels.ndim:
+            path = next(path for path, leaf in by_path(batch.y, "y").items() if leaf is given)
+            cell = origin.cell(path, labels, _first_fault(fault, labels))
+            error.add_note(f"The first label at fault: {cell}.")
+        raise error
+
+
+def _fault(scorer: Scorer, y_pred: jax.ShapeDtypeStruct, labels: np.ndarray) -> ValueError | None:
+    try:
+        scorer.check_labels(labels, y_pred)
+    except ValueError as error:
+        return error
+    return None
+
+
+def _first_fault(fault: Callable[[np.ndarray], ValueError | None], labels: np.ndarray) -> Index:
+    """The first row of labels that is refused, and the cell in it if one is not finite."""
+    row = bisect.bisect(range(len(labels)), False, key=lambda n: bool(fault(labels[: n + 1])))
+    bad = ~np.isfinite(labels[row])
+    return (row, *first_of(bad)) if bad.any() or bad.size == 1 else (row,)
 
 
 def check_predictions(
@@ -122,12 +143,4 @@ def nonfinite_values(block: Block, place: int) -> list[str]:
         return np.concatenate([np.asarray(shard.data)[place] for shard in leaf.addressable_shards])
 
     batch = block.batch(place) if block.own_rows is None else jax.tree.map(own_shards, block.data)
-    rows, found = None if block.picks is None else np.asarray(block.picks)[place], []
-    for path, leaf in by_path(batch).items():
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
-            continue
-        bad = np.argwhere(~np.isfinite(leaf := np.atleast_1d(leaf)))
-        if len(bad):
-            row = f"row {bad[0][0]} of the batch" if rows is None else f"row {rows[bad[0][0]]}"
-            found.append(f"{path} holds {leaf[tuple(bad[0])]} in {row}")
-    return found
+    return [cell for _, cell in nonfinite_cells(batch, block.origin_of(place))]

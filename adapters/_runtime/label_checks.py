@@ -11,6 +11,7 @@ from adapters._core.trees import Array, shapes_of
 from adapters._data.source import Block, Source
 from adapters._runtime.data_checks import check_labels
 from adapters._runtime.programs import TestProgram, TrainProgram
+from adapters._runtime.split_checks import warn_of_one_class
 from adapters._runtime.traced import Settings
 from adapters._step.preprocess import Preprocess
 
@@ -21,7 +22,8 @@ class LabelChecks:
     def __init__(
         self, program: TrainProgram | TestProgram, preprocess: Preprocess | None, settings: Settings
     ) -> None:
-        scored = program.report.scored
+        self._scored = scored = program.report.scored
+        self._peers = settings.placement.peers
         self._check = functools.partial(check_labels, scored)
         self._are_raw = preprocess is None or not any(one.scorer.label_kind for one in scored)
         self._are_classes = False
@@ -52,7 +54,10 @@ class LabelChecks:
     def before(self, source: Source) -> None:
         """Check all that is at hand before the first step."""
         if self._are_raw:
-            return source.check_with(self._check)
+            source.check_with(self._check)
+            if source.split is not None:
+                warn_of_one_class(self._scored, *source.split, self._peers)
+            return
         self._check(jax.device_get(self._of_batch(source.sample)))
         # Computing all labels twice is worth it for classes, of which one may be out of range.
         for block in source.at_hand() if self._are_classes else ():
@@ -61,7 +66,7 @@ class LabelChecks:
     def on_arrival(self, block: Block) -> None:
         """Check a block of a stream."""
         if block.unchecked is not None and self._are_raw:
-            self._check(block.unchecked)
+            self._check(block.unchecked, block.origin)
         elif block.unchecked is not None and self._are_classes:
             self._check_computed(block)
 

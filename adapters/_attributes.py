@@ -1,9 +1,14 @@
 """What can be read from a `Model`, and what can be assigned to it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from adapters._core.batch import Batch
+from adapters._core.contract import declared_by
+from adapters._core.errors import warn
 from adapters._core.trees import Params, PyTree, States
+from adapters._keras_habits import INSTEAD
+from adapters._reports.description import describe
 from adapters._runtime.engine import Engine
 from adapters._step.freeze import FreezeSpec
 
@@ -30,16 +35,41 @@ class Attributes:
                 f"{name} is fixed when a Model is made, so assigning it would change nothing. Make "
                 f"another with the new {name}, and give it this one's params= and states=."
             )
+        if name == "trainable" and "_fixed" in vars(self) and self._wraps_keras():
+            warn(f"Assigning `trainable` on a Model changes nothing. {INSTEAD[name]}")
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in INSTEAD and "_engine" in vars(self) and self._wraps_keras():
+                raise AttributeError(f"An adapters.Model has no {name}. {INSTEAD[name]}")
+            return self.__getattribute__(name)
+
+    def __repr__(self) -> str:
+        engine = self._engine
+        params = engine.abstract_state(Batch(None)).params if engine.built else self.params
+        return describe(
+            type(self).__name__, engine.start.adapter, engine.options, params, self.step
+        )
+
+    def _wraps_keras(self) -> bool:
+        return declared_by(self._engine.start.adapter).describes_outputs
 
     @property
     def optimizer(self) -> Any:
-        """The optimizer. Assigning starts the new one afresh, on the present weights."""
+        """The optimizer. Assigning starts the new one afresh, on the present weights.
+
+        A Keras optimizer comes as a stand-in, whose `learning_rate` is the model's.
+        """
+        optimizers = self._engine.recipe.optimizers
+        if optimizers and optimizers.foreign and not optimizers.patterns:
+            return optimizers.foreign["*"].of_model(self)
         return self._engine.options["optimizer"]
 
     @optimizer.setter
     def optimizer(self, value: Any) -> None:
-        self._engine.configure(optimizer=value)
+        self._engine.recompile(optimizer=value)
 
     @property
     def loss(self) -> Any:
@@ -109,7 +139,7 @@ class Attributes:
 
     @freeze.setter
     def freeze(self, value: FreezeSpec) -> None:
-        self._engine.configure(freeze=lasting(value))
+        self._engine.recompile(freeze=lasting(value))
 
     @property
     def step(self) -> int:
@@ -118,7 +148,7 @@ class Attributes:
 
     @property
     def learning_rate(self) -> Any:
-        """The rate under `optax.inject_hyperparams`, a dict of several, or None. Assignable."""
+        """The rate if the optimizer exposes it, a dict of several, or None. Assignable."""
         rates = self._engine.learning_rates() if self._engine.built else {}
         if rates.keys() <= {"learning_rate"}:
             return rates.get("learning_rate")

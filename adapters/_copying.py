@@ -39,6 +39,7 @@ class Unchanging(NamedTuple):
     """The parts of an engine that are replaced but never written to, so a deep copy shares them."""
 
     start: StartingWeights
+    options: Mapping[str, Any]
     settings: Settings
     seed: int
     state: TrainState | None
@@ -71,21 +72,21 @@ def _reduce_engine(engine: Engine) -> Reduced:
     make = engine._make_steps  # noqa: SLF001
     state = engine.state.lend() if engine.built else None
     infinite = engine.state.born_infinite if engine.built else frozenset()
-    kept = Unchanging(engine.start, engine.settings, engine.seed, state, engine.sample, infinite)
+    given = engine.start, engine.options, engine.settings, engine.seed
+    kept = Unchanging(*given, state, engine.sample, infinite)
     parts = {"module": engine.start, **engine.options, "trainer": make}
     check = _PlainPickleCheck("Check", (), {"parts": parts | {"state": state, "data": kept.sample}})
     remembered = {name: getattr(engine, name) for name in _REMEMBERED}
-    return _engine_from, (check, make, engine.options, kept, remembered)
+    return _engine_from, (check, make, kept, remembered)
 
 
 def _engine_from(
     check: object,
     make: MakeSteps,
-    options: Mapping[str, Any],
     kept: Unchanging,
     remembered: Mapping[str, Any],
 ) -> Engine:
-    engine = Engine(make, kept.start, kept.settings, kept.seed, **options)
+    engine = Engine(make, kept.start, kept.settings, kept.seed, **kept.options)
     if kept.state is not None:
         engine.adopt(kept.state, kept.sample)
         engine.state.born_infinite = kept.born_infinite

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 from jax.dtypes import canonicalize_dtype
@@ -17,7 +17,7 @@ from adapters._core.trees import Params, Preds, States, shapes_of
 from adapters._loops import on_batch
 from adapters._loops.fit import Fit
 from adapters._loops.fit_data import FitData
-from adapters._loops.inference import Inference
+from adapters._loops.inference import Inference, Scores, as_list
 from adapters._loops.schedule import Schedule
 from adapters._reports import inspection, summary
 from adapters._runtime.engine import Engine
@@ -27,6 +27,7 @@ from adapters._runtime.traced import Settings
 from adapters._saves import whole_state
 from adapters._saves.export import export
 from adapters._saves.load_weights import load_weights
+from adapters._saves.without_data import built_aside
 from adapters._step.custom import make_steps
 from adapters._step.ema import Decay
 from adapters._step.freeze import FreezeSpec
@@ -43,6 +44,8 @@ T = TypeVar("T")
 
 class Model(Attributes, Copying):
     """Keras-like training for a module from any JAX framework. The module itself never changes.
+
+    A compiled Keras model brings its loss, metrics and optimizer, for those that you leave out.
 
     Args:
         module: A Flax, Haiku, Equinox, Treex or Keras model, an `adapters.Module`, a callable
@@ -74,6 +77,8 @@ class Model(Attributes, Copying):
 
     Attributes:
         stop_training: A callback sets this to end `fit`.
+        stop_evaluating: A batch hook sets this to end `evaluate`, or one validation.
+        stop_predicting: A batch hook sets this to end `predict`.
         history: The `History` of the latest `fit`, even one that was cut short.
     """
 
@@ -128,7 +133,7 @@ class Model(Attributes, Copying):
             raise ValueError(f"seed must be less than 2**63, got {seed}. Pass seed % 2**63.")
         options = declared_by(adapter).filled(options)
         self._engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
-        self.stop_training = False
+        self.stop_training = self.stop_evaluating = self.stop_predicting = False
         self.history: History | None = None
         # Only a subclass needs the values, and the module may be large.
         self._fixed = dict.fromkeys(FIXED, ...) if type(self) is Model else fixed
@@ -142,6 +147,8 @@ class Model(Attributes, Copying):
     ) -> None:
         """Change how the model trains. What is left out stays, and so do the weights and `step`.
 
+        Keras layers whose `trainable` has changed follow it from now on.
+
         Args:
             optimizer: As for `Model`. It starts afresh, with its schedule.
             loss: As for `Model`.
@@ -150,7 +157,7 @@ class Model(Attributes, Copying):
         """
         given = {"optimizer": optimizer, "loss": loss, "metrics": metrics}
         given |= {"loss_weights": loss_weights}
-        self._engine.configure(**{name: new for name, new in given.items() if new is not ...})
+        self._engine.recompile(**{name: new for name, new in given.items() if new is not ...})
 
     def init(self, x: Any, y: Any = None) -> None:
         """Build the weights now, from the first rows. A model that has weights keeps them.
@@ -170,7 +177,7 @@ class Model(Attributes, Copying):
         epochs: int = 1,
         shuffle: bool = True,
         sample_weight: Any = None,
-        class_weight: Mapping[int, float] | None = None,
+        class_weight: Mapping[int, float] | Literal["balanced"] | None = None,
         validation_data: Any = None,
         validation_split: float = 0.0,
         validation_steps: int | None = None,
@@ -199,7 +206,8 @@ class Model(Attributes, Copying):
             epochs: The number of the last epoch.
             shuffle: Whether to reorder the rows of arrays for each epoch.
             sample_weight: Weights per row or per element, or their key, for every loss and metric.
-            class_weight: Weights by class number, multiplied into those of the training rows.
+            class_weight: Weights by class number, multiplied into those of the training rows; or
+                "balanced", which gives each class the same total, and needs arrays or a frame.
             validation_data: `(x, y)`, `(x, y, sample_weight)` or data like `x`, or a dict of
                 such sets by name.
             validation_split: The fraction of rows, from the end, to validate on instead.
@@ -245,7 +253,8 @@ class Model(Attributes, Copying):
         steps: int | None = None,
         callbacks: Any = None,
         verbose: str | int = "auto",
-    ) -> dict[str, Any]:
+        return_dict: bool = True,
+    ) -> Any:
         """Return the loss and metrics of all the rows, in inference mode.
 
         Args:
@@ -256,9 +265,13 @@ class Model(Attributes, Copying):
             steps: The most batches to read.
             callbacks: A list of `Callback` objects.
             verbose: As for `fit`.
+            return_dict: False for a list of the figures in place of a dict, or for the only one.
         """
         call = Inference(self._engine, self, batch_size, steps, callbacks, verbose)
-        return call.evaluate(x, y, sample_weight)
+        logs = call.evaluate(x, y, sample_weight)
+        if not return_dict:
+            return as_list(logs)
+        return Scores(logs) if "loss" in self._engine.options["inherited"] else logs
 
     def predict(
         self,
@@ -325,16 +338,19 @@ class Model(Attributes, Copying):
         """
         return on_batch.predict(self._engine, x)
 
-    def summary(self, x: Any, *, y: Any = None) -> str:
+    def summary(self, x: Any = None, *, y: Any = None) -> str:
         """Print and return a table of the weights and layer outputs. Changes and runs nothing.
 
         Args:
-            x: Inputs, as arrays or `jax.ShapeDtypeStruct`s.
+            x: Inputs, as arrays or `jax.ShapeDtypeStruct`s. A model with weights needs none.
             y: Labels, for a module that asks for them.
         """
-        engine, batch = self._engine, self._shapes(x, y)
+        engine = built_aside(self._engine, optimizer=None) if x is None else self._engine
+        batch = self._shapes(x, y) if x is not None or y is not None else engine.known_batch()
         state = engine.abstract_state(batch)
-        if preprocess := engine.options["preprocess"]:
+        if (preprocess := engine.options["preprocess"]) and (
+            batch.x is not None or not engine.built
+        ):
             batch = jax.eval_shape(preprocess.sample, batch)
         trainable = engine.recipe.freeze.trainable(state.params)
         adapter = engine.start.adapter
@@ -363,7 +379,7 @@ class Model(Attributes, Copying):
             trainable_only: Whether to keep only checksums of the frozen weights. The file then
                 loads into a model that already has them, and into no other.
         """
-        whole_state.save(self._engine, path, trainable_only=trainable_only)
+        whole_state.save(built_aside(self._engine), path, trainable_only=trainable_only)
 
     def load(self, path: Path) -> None:
         """Fill this model from what `save` wrote. Needs no data; on an error, changes nothing.
@@ -395,7 +411,7 @@ class Model(Attributes, Copying):
         Args:
             path: The file to write. The function in it takes any number of rows.
         """
-        export(self._engine, path)
+        export(built_aside(self._engine), path)
 
     def _higher_is_better(self, key: str) -> bool | None:
         known = self._engine.directions

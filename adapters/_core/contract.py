@@ -140,6 +140,9 @@ class Adapter(ABC):
     def _lends_itself(self) -> bool:
         return False
 
+    def __repr__(self) -> str:
+        return type(self).__name__
+
     def _declared(self) -> Declared:
         return Declared()
 
@@ -283,6 +286,9 @@ class Wrapper(Adapter):
 
     def _lends_itself(self) -> bool:
         return lends_itself(self.inner)
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
 
     def _declared(self) -> Declared:
         return declared_by(self.inner)

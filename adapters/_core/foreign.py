@@ -2,12 +2,13 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from adapters._core.injection import without_partial
 from adapters._core.trees import Params, PyTree
 
 Kind: TypeAlias = Literal["loss", "metric", "optimizer", "callback"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _translators: dict[tuple[str, Kind], str] = {}
 

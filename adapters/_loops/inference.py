@@ -21,6 +21,21 @@ from adapters.callbacks._progress import Progress
 C = TypeVar("C", Totals, Outputs)
 
 
+class Scores(dict[str, Any]):
+    """The figures of a compiled Keras model, which a script may also read by position."""
+
+    def __missing__(self, key: str | int) -> Any:
+        if not isinstance(key, int):
+            raise KeyError(key)
+        return list(self.values())[key]
+
+
+def as_list(logs: Logs) -> list[Any] | Any:
+    """As Keras returns the figures: the only one by itself."""
+    figures = list(logs.values())
+    return figures[0] if len(figures) == 1 else figures
+
+
 class Inference(NamedTuple):
     """One call of `evaluate` or `predict`, with the arguments that they share."""
 
@@ -55,11 +70,11 @@ class Inference(NamedTuple):
         hooks = CallbackList(self.callbacks, self.model, params)
         self.engine.prepare(collector.program_type, source, layout, samples)
         with contextlib.closing(hooks), contextlib.closing(progress):
-            hooks.call(f"on_{collector.kind}_begin", {})
+            hooks.begin(collector.kind)
             progress.start(None, expected)
             one_pass = Pass(self.engine, source, collector, hooks, progress, limit=steps)
             with one_pass, self.engine.state.steady():
-                while one_pass.advance():
+                while one_pass.advance() and not one_pass.is_stopped():
                     pass
             logs = collector.logs()
             progress.finish(collector.done, logs)

@@ -100,6 +100,13 @@ class Pass:
         """Whether the pass is known to go on. `advance(0)` reads ahead to find out."""
         return self._block is not None and self._used < self._block.steps
 
+    def is_stopped(self) -> bool:
+        """Whether a batch hook, in any process, has ended this evaluation or prediction."""
+        kind, peers = self._collector.kind, self._engine.peers
+        if stopped := self._hooked and any(peers.gather(self._callbacks.want_to_stop(kind))):
+            self._collector.settle()
+        return stopped
+
     def close(self, hurry: bool = False) -> None:
         """Stop reading. In a hurry, do not wait for a stream that is stuck."""
         self._hurried = hurry

@@ -35,16 +35,16 @@ class Validation:
         figures: Logs = {}
         for name, source in self.sets.items():
             source.rewind()
-            callbacks.call("on_test_begin", {})
+            callbacks.begin("test")
             bar.start(None, min(filter(None, (source.steps, self._limit)), default=None))
             totals = Totals(engine, "test")
             self._pass = Pass(engine, source, totals, callbacks, bar, limit=self._limit)
             with self._pass as testing:
-                while testing.advance():
+                while testing.advance() and not testing.is_stopped():
                     if interrupted():
                         testing.close(hurry=True)
                         return {}
-            logs = totals.logs()
+            source.explain(logs := totals.logs())
             bar.finish(totals.done, logs)
             callbacks.call("on_test_end", logs)
             prefix = f"val_{name}_" if name else "val_"

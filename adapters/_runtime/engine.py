@@ -1,14 +1,14 @@
 """A model's steps with its state: builds that once, and keeps a program for each batch shape."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows, input_names, is_regular, label_input
-from adapters._core.contract import calling_of, with_calling
+from adapters._core.contract import Adapter, calling_of, with_calling
 from adapters._core.errors import warn
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, replace_by_path
@@ -32,6 +32,7 @@ from adapters._runtime.programs import (
     TrainProgram,
     flush_program,
 )
+from adapters._runtime.restarting import Restart
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
 from adapters._step import accumulate
@@ -73,14 +74,18 @@ class Engine:
         self.options: dict[str, Any] = {}
         self.configure(start, **options)
 
-    def configure(self, start: StartingWeights | None = None, **changes: Any) -> None:
+    def configure(
+        self, start: StartingWeights | None = None, thawed: Adapter | None = None, **changes: Any
+    ) -> None:
         """Make the steps anew, with some options changed. An error changes nothing."""
         start, options = start or self.start, self.options | changes
         if calling_of(start.adapter).optimized != (optimized := options["optimizer"] is not None):
             start = start._replace(adapter=with_calling(start.adapter, optimized=optimized))
         steps = self._make_steps(start.adapter, **options)
-        if self.built and changes.keys() & {"freeze", "optimizer", "loss", "loss_weights"}:
-            self._carry_over(steps, changes)
+        if self.built:
+            restart = Restart(steps, changes.keys(), thawed, self.rate_paths.values())
+            if restart.is_needed or changes.keys() & {"loss", "loss_weights"}:
+                self._carry_over(restart)
         if changes.keys() & {"loss", "metrics"}:
             self.checks.start_again()
         self.start: StartingWeights = start
@@ -88,6 +93,16 @@ class Engine:
         signature = steps.adapter.input_signature()
         self._input_names, self._label_input = input_names(signature), label_input(signature)
         self._forget()
+
+    def recompile(self, **changes: Any) -> None:
+        """Like `configure`, and follow what the user has frozen or unfrozen on their module."""
+        start = self.start.refrozen()
+        self.configure(start, None if start is self.start else self.start.adapter, **changes)
+
+    def another(self, start: StartingWeights | None = None, **changes: Any) -> "Engine":
+        """An engine with the same options but for these, and with no state yet."""
+        options = self.options | changes
+        return Engine(self._make_steps, start or self.start, self.settings, self.seed, **options)
 
     def for_method(self, name: str) -> "Engine":
         """An engine that predicts by another method of the module, from the same state."""
@@ -98,10 +113,9 @@ class Engine:
             )
         if name not in self._by_method:
             adapter = with_calling(self.start.adapter, method=name, aside=True)
-            rest = self.start._replace(adapter=adapter), self.settings, self.seed
             # `preprocess` is for the inputs of the forward pass.
-            options: dict[str, Any] = self.options | {"preprocess": None}
-            self._by_method[name] = Engine(self._make_steps, *rest, **options)
+            start = self.start._replace(adapter=adapter)
+            self._by_method[name] = self.another(start, preprocess=None)
         other = self._by_method[name]
         other.columns = self.columns
         if self.built:  # Its inputs are not those of the sample, and cannot test the weights.
@@ -119,10 +133,7 @@ class Engine:
     @property
     def state(self) -> LiveState:
         if self._state is None:
-            raise RuntimeError(
-                "The model has no weights yet, because it has seen no data. "
-                "Call model.init(x), fit or load first."
-            )
+            raise _no_weights()
         return self._state
 
     def read(self, field: str) -> PyTree:
@@ -161,6 +172,12 @@ class Engine:
                 return shapes_of(state)
         key = jax.eval_shape(lambda: jax.random.PRNGKey(0))
         return shapes_of(jax.eval_shape(self.steps.init, key, shapes_of(batch)))
+
+    def known_batch(self) -> Batch:
+        """The sample, or no inputs for a model that has weights or makes them without any."""
+        if not (self.built or self.is_lent(Batch(None)) or self.options["preprocess"]):
+            raise _no_weights()
+        return self.sample or Batch(None)
 
     def init(self, x: Any, y: Any) -> None:
         """Build from the first rows of the user's data."""
@@ -290,6 +307,13 @@ class Engine:
         if "pending/batches" in self.state.paths and self.state.number("pending/batches"):
             self._change(self._flush)
 
+    def finish(self) -> None:
+        """Take the weights that the optimizers mean a `fit` to end with."""
+        optimizers = self.recipe.optimizers
+        if optimizers and any(one.finishes for one in optimizers.foreign.values()):
+            finished = functools.partial(optimizers.finished, freeze=self.recipe.freeze)
+            self._change(functools.partial(self.compute, finished))
+
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
         return {key: self.state.number(path) for key, path in self.rate_paths.items()}
@@ -319,21 +343,15 @@ class Engine:
         for cached in ("rate_paths", "_flush"):
             vars(self).pop(cached, None)
 
-    def _carry_over(self, steps: Steps, changes: Collection[str]) -> None:
+    def _carry_over(self, restart: Restart) -> None:
         """Finish the old steps' update, and give a new optimizer or `freeze` a state of its own."""
-
-        def restart(state: TrainState) -> TrainState:
-            # Without `ema=`, those weights were the old optimizer's own.
-            is_stale = "optimizer" in changes and steps.recipe.ema is None
-            return steps.restart(state.replace(ema_params=None) if is_stale else state)
-
-        restarts = "optimizer" in changes or "freeze" in changes
-        if restarts:
-            jax.eval_shape(restart, self.abstract_state(Batch(None)))
+        if restart.is_needed:
+            jax.eval_shape(restart.state_after, self.abstract_state(Batch(None)))
         self.flush()
-        if restarts:
+        if restart.is_needed:
             with self.state.borrowed() as state:
-                self.state.set(self.compute(restart, state), steps.recipe.freeze)
+                new = self.compute(restart.state_after, state)
+                self.state.set(new, restart.steps.recipe.freeze)
 
     def _change(self, f: Callable[[TrainState], TrainState]) -> None:
         with self.state.borrowed() as state:
@@ -398,3 +416,10 @@ class Engine:
         inputs = shapes_of(narrow(Batch(few.x, few.y)))
         preds, _ = jax.eval_shape(self.steps.predict, self.abstract_state(inputs), inputs)
         return getattr(preds, "shape", None)
+
+
+def _no_weights() -> RuntimeError:
+    return RuntimeError(
+        "The model has no weights yet, because it has seen no data. "
+        "Call model.init(x), fit or load first."
+    )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from adapters._core.contract import Adapter, starting_from
+from adapters._core.contract import Adapter, refrozen, starting_from
 from adapters._core.trees import PyTree, conform
 
 
@@ -27,6 +27,11 @@ class StartingWeights(NamedTuple):
             self.params if params is None else params,
             self.states if states is None else states,
         )
+
+    def refrozen(self) -> "StartingWeights":
+        """With what is now frozen on the user's module; itself if that has not changed."""
+        new = StartingWeights(*refrozen(*self))
+        return self if new.adapter is self.adapter else new
 
     def assigned(self, **fields: PyTree) -> "StartingWeights":
         """Like `given`, and checked against the weights that are known."""

@@ -25,7 +25,9 @@ def export(engine: Engine, path: files.PathLike) -> None:
         state = jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0)), whole(state))
     state = state.replace(rng=jax.random.fold_in(state.rng, 0))  # As for predict's first batch.
     if engine.sample is None:
-        raise RuntimeError("The model has seen no inputs since it was loaded. Call model.init(x).")
+        raise RuntimeError(
+            "The model has seen no inputs yet, or none since it was loaded. Call model.init(x)."
+        )
     if engine.sample.x is None:
         raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
     if is_first_process():

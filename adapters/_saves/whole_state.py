@@ -71,7 +71,7 @@ def restore(engine: Engine, saved: Saved) -> None:
     """Replace the state with a saved one. Any error leaves the engine as it was."""
     recipe, meta = engine.recipe, saved.meta
     trains = recipe.optimizers is not None
-    resumes = trains and meta["has_optimizer"]
+    resumes = trains and meta["has_optimizer"] and not _is_for_other_optimizer(engine, saved)
     parts = saved_format.WEIGHTS + (saved_format.TRAINING if resumes else ())
     shapes = saved.shapes | {name: entry.struct() for name, entry in saved.omitted.items()}
     held = {name for name in shapes if name.partition("/")[0] in parts}
@@ -114,6 +114,14 @@ def restore(engine: Engine, saved: Saved) -> None:
         state = engine.compute(engine.steps.restart, state)
     engine.adopt(state, sample)
     engine.keep_columns(meta["columns"])
+
+
+def _is_for_other_optimizer(engine: Engine, saved: Saved) -> bool:
+    """The optimizer that a Keras model was compiled with must not keep other saves from loading."""
+    optimizers = engine.recipe.require_optimizers()
+    is_alike = any(name.startswith("opt_state/variables/") for name in saved.shapes)
+    inherited = "optimizer" in engine.options["inherited"]
+    return inherited and optimizers.foreign.keys() == {"*"} and not is_alike
 
 
 def _template(engine: Engine, saved: Saved) -> tuple[TrainState, Batch | None]:

@@ -40,7 +40,7 @@ class Measurable:
     _kind: str
     _label_kind: LabelKind | None = None
     _take: Callable[..., Any]
-    _decays = False
+    _decays = _per_output = False
 
     def __init__(self, f: Callable[..., Any], name: str | None, named_after: object) -> None:
         check_function(self._kind, f)
@@ -61,7 +61,7 @@ class Measurable:
                 f"{type(self).__name__}.__init__ did not set the {self._kind} up. "
                 "Call super().__init__() in it."
             )
-        scorer = Scorer(self._kind, self._f, self.name, self._label_kind)
+        scorer = Scorer(self._kind, self._f, self.name, self._label_kind, self._per_output)
         return Measure(scorer, functools.partial(self._take, scorer), self._decays)
 
 

@@ -51,13 +51,18 @@ class Scorer:
     Attributes:
         kind: "loss" or "metric".
         label: How errors refer to it, such as "loss 'huber'".
-        wants_arrays: Whether it is one of ours or Optax's, which score one output at a time.
+        wants_arrays: Whether it scores one output at a time, as ours, Optax's and Keras's do.
         borrows: Whether it asks for the module itself.
         reads_gradients: Whether it asks for `grads`, which only a training step has.
     """
 
     def __init__(
-        self, kind: str, f: Callable[..., Any], name: str, label_kind: LabelKind | None = None
+        self,
+        kind: str,
+        f: Callable[..., Any],
+        name: str,
+        label_kind: LabelKind | None = None,
+        per_output: bool = False,
     ) -> None:
         self.kind, self.name, self.label = kind, name, f"{kind} {name!r}"
         self._f, known = recognise(f)
@@ -72,7 +77,7 @@ class Scorer:
         self._withheld |= {OUTPUTS, MASK, ADDED}
         self._checks_labels = True
         home = str(getattr(getattr(self._f, "func", self._f), "__module__", ""))
-        familiar = self.label_kind is not None or home.startswith("optax")
+        familiar = per_output or self.label_kind is not None or home.startswith("optax")
         self.wants_arrays = familiar and self.injector.asks("y_pred")
 
     @property

@@ -16,7 +16,7 @@ from adapters._core.paths import by_path, first_matches, replace_by_path
 from adapters._core.trees import Params, PyTree, cast_like, strong, widen
 from adapters._step import optax_contracts as contracts
 from adapters._step import remainders
-from adapters._step.freeze import merge, only
+from adapters._step.freeze import Freeze, merge, only
 from adapters._step.named_optimizers import named_optimizer
 from adapters._step.optax_contracts import LossAt
 from adapters._step.state import TrainState
@@ -95,10 +95,10 @@ class Optimizers:
                 point |= by_path(only(state.ema_params, paths))
         return replace_by_path(state.params, point)
 
-    def finished(self, state: TrainState, trainable: Paths) -> TrainState:
+    def finished(self, state: TrainState, freeze: Freeze) -> TrainState:
         """The state with the weights that the optimizers mean a `fit` to end with."""
         params = state.params
-        for pattern, paths in self._groups(params, trainable).items():
+        for pattern, paths in self._groups(params, freeze.trainable(params)).items():
             if pattern in self.foreign:
                 own, part = self._by_owner(state)[pattern], widen(only(params, paths))
                 params = merge(params, self.foreign[pattern].finished(own, part))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from adapters._core.contract import Adapter
+from adapters._core.contract import Adapter, declared_by
 from adapters._core.errors import listing
-from adapters._core.paths import by_path
+from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import (
     Params,
     States,
@@ -111,8 +111,16 @@ def optimize(
     if value_fn is not None:
         loss = loss._replace(value_fn=lambda params: value_fn(ties.followed(params)))
     new = recipe.require_optimizers().update(state, trainable, grads, loss)
-    new = new.replace(params=ties.followed(recipe.constants.held(new.params, state.params, grads)))
+    params = recipe.constants.held(_constrained(adapter, new.params, moving), state.params, grads)
+    new = new.replace(params=ties.followed(params))
     return average(adapter, recipe, new, state.step) if recipe.ema is None else new
+
+
+def _constrained(adapter: Adapter, params: Params, paths: set[str]) -> Params:
+    """The params, with these brought back within the limits that their module sets."""
+    constraints, weights = declared_by(adapter).constraints, by_path(params)
+    limited = {path: constraints[path](weights[path]) for path in paths & constraints.keys()}
+    return cast_like(replace_by_path(params, limited), params) if limited else params
 
 
 def average(adapter: Adapter, recipe: Recipe, state: TrainState, step: jax.Array) -> TrainState:

@@ -18,12 +18,15 @@ from adapters._core.contract import (
     Call,
     LayerOutputs,
     OutputStates,
+    Refrozen,
     Weights,
+    declared_by,
     frozen_by,
     once_unsaved,
     origins_of,
     with_calling,
 )
+from adapters._core.declared import Declared
 from adapters._core.errors import listing, suggestion
 from adapters._core.keys import named_key
 from adapters._core.paths import by_path, join
@@ -76,6 +79,9 @@ class Chain(Adapter):
         self, stages: dict[str, Adapter], firsts: dict[str, str], calling: Calling
     ) -> None:
         self.stages, self._firsts, self._calling = stages, firsts, calling
+
+    def __repr__(self) -> str:
+        return f"chain({', '.join(f'{name}={stage!r}' for name, stage in self.stages.items())})"
 
     def init(self, rng: jax.Array) -> Call:
         return self._through(lambda name, stage: stage.init(named_key(rng, self._firsts[name])))
@@ -202,6 +208,24 @@ class Chain(Adapter):
     def _frozen(self, params: Params) -> set[str]:
         own = {n: frozen_by(stage, _of(n, params, None)[0]) for n, stage in self.stages.items()}
         return {join(name, path) for name, paths in own.items() for path in paths}
+
+    def _declared(self) -> Declared:
+        """The inputs of the first stage and the outputs of the last. No stage's loss is ours."""
+        each = {name: declared_by(stage) for name, stage in self.stages.items()}
+        first, last = (list(each.values())[end] for end in (0, -1))
+        return Declared(
+            inputs=first.inputs,
+            constraints={join(n, p): f for n, d in each.items() for p, f in d.constraints.items()},
+            output_names=last.output_names,
+            describes_outputs=last.describes_outputs,
+        )
+
+    def _refrozen(self, params: Params, states: States) -> Refrozen:
+        each = {n: contract.refrozen(s, *_of(n, params, states)) for n, s in self.stages.items()}
+        if all(each[name][0] is stage for name, stage in self.stages.items()):
+            return self, params, states
+        other = Chain({name: new[0] for name, new in each.items()}, self._firsts, self._calling)
+        return other, *_by_stage({name: new[1:] for name, new in each.items()})
 
     def _once_unsaved(self) -> list[str]:
         return [join(name, p) for name, stage in self.stages.items() for p in once_unsaved(stage)]

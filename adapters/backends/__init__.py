@@ -1,5 +1,6 @@
 """One adapter for each framework. A framework is imported only when its module is wrapped."""
 
+from adapters._core.foreign import KINDS, register_translator
 from adapters._core.registry import register_deferred
 
 for _type, _adapter in {
@@ -17,5 +18,8 @@ for _type, _adapter in {
     "builtins.object": "function.adapt_function",
 }.items():
     register_deferred(_type, f"{__name__}.{_adapter}")
+
+for _kind in KINDS:
+    register_translator("keras", _kind, f"{__name__}.keras._{_kind}:translate")
 
 __all__: list[str] = []

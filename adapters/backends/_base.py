@@ -40,6 +40,9 @@ class Backend(Adapter):
 
         return {name: value for name, value in vars(self).items() if not is_cached(name)}
 
+    def __repr__(self) -> str:
+        return self._label
+
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
         vars(other).update(vars(self))

@@ -77,6 +77,13 @@ class Builds(Generic[T]):
             self._inputs.append(jax.tree.map(lambda x: shapes_of(x) if is_array(x) else x, inputs))
         return self._made[key]
 
+    def map(self, change: Callable[[T], T]) -> "Builds[T]":
+        """Other forms for the same inputs."""
+        other = Builds[T](self._pickled)
+        other._made = {key: change(form) for key, form in self._made.items()}
+        other._inputs = list(self._inputs)
+        return other
+
     def make_again(self, call: Callable[[Request], object]) -> None:
         """After unpickling: make each earlier call again, with a function that `get`s its form."""
         while self._pickled:

@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from adapters._core.foreign import translated
 from adapters.callbacks._base import HOOKS, Callback, Logs
 from adapters.callbacks._history import History
 
 _ALIASES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
+_STOPS = {"test": "stop_evaluating", "predict": "stop_predicting"}
 
 
 class CallbackList:
@@ -17,7 +19,7 @@ class CallbackList:
     """
 
     def __init__(self, callbacks: Any, model: Any, params: dict[str, Any]) -> None:
-        self.callbacks = as_list(callbacks)
+        self.callbacks, self._model = as_list(callbacks), model
         self.call("set_model", model)
         self.call("set_params", params)
 
@@ -28,6 +30,16 @@ class CallbackList:
                 method = getattr(callback, _ALIASES[hook], None)
             if method is not None:
                 method(*args)
+
+    def begin(self, kind: str) -> None:
+        """Start a pass of "test" or "predict", which no earlier request to stop applies to."""
+        if self._model is not None:
+            setattr(self._model, _STOPS[kind], False)
+        self.call(f"on_{kind}_begin", {})
+
+    def want_to_stop(self, kind: str) -> bool:
+        """Whether a callback has asked to end such a pass."""
+        return bool(getattr(self._model, _STOPS[kind], False))
 
     def wants_batches(self, kind: str) -> bool:
         """Whether any callback has work to do at each batch of "train", "test" or "predict"."""
@@ -99,7 +111,7 @@ def as_list(callbacks: Any) -> list[Any]:
                 else "Pass a list of adapters.callbacks.Callback objects."
             )
             raise TypeError(f"callbacks got {callback!r}, which is not a callback. {fix}")
-    return found
+    return [translated("callback", callback) for callback in found]
 
 
 def _overrides(callback: Any, hook: str, harmless: str = "_idle") -> bool:

@@ -11,9 +11,9 @@ from adapters.callbacks._monitor import Monitoring
 class ReduceLROnPlateau(Monitoring):
     """Lower the learning rate when a figure has stopped improving.
 
-    The optimizer must expose a constant rate: `optax.inject_hyperparams(optax.adam)(1e-3)`.
-    With several optimizers, each one's rate is lowered. In a run by steps, each validation counts
-    as an epoch.
+    The optimizer must expose a constant rate: `"adam"`, a Keras optimizer, or
+    `optax.inject_hyperparams(optax.adam)(1e-3)`. With several optimizers, each one's rate is
+    lowered. In a run by steps, each validation counts as an epoch.
 
     Args:
         monitor: The key of the logs to follow. Epochs without validation do not count for a

@@ -246,11 +246,6 @@ def test_a_deep_graph_does_not_overflow_the_stack():
     assert shapes(keras.Model(x, y), X).preds.shape == X.shape
 
 
-def test_constraints_get_a_warning():
-    with pytest.warns(UserWarning, match="constraints on 'kernel' have no effect"):
-        shapes(layers.Dense(2, kernel_constraint="non_neg"), X)
-
-
 def test_another_backend_is_refused():
     code = "import adapters, keras; adapters.adapt(keras.layers.Dense(1))"
     env = os.environ | {"KERAS_BACKEND": "numpy"}

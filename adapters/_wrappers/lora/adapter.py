@@ -12,6 +12,7 @@ from adapters._core.contract import (
     Call,
     LayerOutputs,
     OutputStates,
+    Refrozen,
     Weights,
     Wrapper,
     calling_of,
@@ -86,6 +87,9 @@ class Lora(Wrapper):
         self._paths, self._train, self._rank, self._alpha = paths, train, rank, alpha
         self._given: Factors = {}
 
+    def __repr__(self) -> str:
+        return f"lora({self.inner!r}, rank={self._rank})"
+
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             preds, own, states = self.inner.init(rng)(*args, **kwargs)
@@ -153,6 +157,10 @@ class Lora(Wrapper):
 
     def _frozen(self, params: Tuned) -> set[str]:
         return self._selection(params.own).frozen
+
+    def _refrozen(self, params: Params, states: States) -> Refrozen:
+        """`paths` and `train` say what trains, whatever the module says later."""
+        return self, params, states
 
     def _origins(self, params: Params) -> dict[str, Origin]:
         found = dict(origins_of(self.inner, factors.taken_apart(params)[0]))

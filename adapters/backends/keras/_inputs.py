@@ -5,9 +5,11 @@ import keyword
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import keras
 
 from adapters._core.errors import listing, suggestion
+from adapters._core.trees import Shapes
 
 _P = inspect.Parameter
 WHOLE = inspect.Signature([_P("inputs", _P.VAR_POSITIONAL)])
@@ -25,7 +27,9 @@ def graph_signature(model: keras.Model) -> inspect.Signature:
     names = _graph_names(model)
     if len(names) < 2 or any(not name.isidentifier() or keyword.iskeyword(name) for name in names):
         return WHOLE
-    optional = any(getattr(t._keras_history.operation, "optional", False) for t in model.inputs)
+    optional = any(
+        isinstance(one, keras.layers.InputLayer) and one.optional for one in model.layers
+    )
     default = None if optional else _P.empty
     return inspect.Signature([_P(n, _P.POSITIONAL_OR_KEYWORD, default=default) for n in names])
 
@@ -55,3 +59,13 @@ def graph_inputs(model: keras.Model, x: Any) -> Any:
             f"{len(leaves)}. Pass them as a tuple or a dict."
         )
     return keras.tree.pack_sequence_as(expected, leaves)
+
+
+def input_shapes(model: keras.Layer) -> Shapes:
+    """One row of the inputs that a model was made with. None if it has none, or a size is open."""
+    if not getattr(model, "inputs", None) or any(None in t.shape[1:] for t in model.inputs):
+        return None
+    shapes = [jax.ShapeDtypeStruct((t.shape[0] or 1, *t.shape[1:]), t.dtype) for t in model.inputs]
+    if isinstance(model, keras.Function) and isinstance(model.input, Mapping):
+        return keras.tree.pack_sequence_as(dict(model.input), shapes)
+    return shapes[0] if len(shapes) == 1 else tuple(shapes)

@@ -1,29 +1,31 @@
-"""Copies of Keras models, and names for their layers that do not depend on the process."""
+"""Copies of Keras's objects, on which Keras is free to write."""
 
 import copy
+import enum
 import functools
-import re
-import sys
-from collections.abc import Collection
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from adapters._core.paths import unused_name
-from adapters.backends._weights import Path
+import jax
+import jax.numpy as jnp
+import keras
+
+from adapters.backends.keras._private import has_value, outside_scope, repair_copied
 
 _CACHES = ("train_function", "test_function", "predict_function")
 
 
 class Copy:
-    """A Keras model's objects, copied one by one. Arrays and foreign objects are shared.
+    """A Keras model, metric or optimizer, with its objects copied one by one.
 
-    Keras's own ways to copy go through configs, which most subclassed models do not have.
+    Arrays and foreign objects are shared. Keras's own ways to copy go through configs, which most
+    subclasses do not have.
     """
 
     def __init__(self, original: Any) -> None:
         self._copies: dict[int, Any] = {}
         self._pairs: list[tuple[Any, Any]] = []
-        self.model = self._copy(original)
+        self.root = self._copy(original)
         # The list grows as it is read: recursion would overflow on a deep graph.
         for old, new in self._pairs:
             vars(new).update({name: self._copy(value) for name, value in vars(old).items()})
@@ -88,80 +90,33 @@ class Copy:
         def new_id(old: int) -> int:
             return id(self._copies[old]) if old in self._copies else old
 
-        if "stored_ids" in attributes:
-            stored = attributes["stored_ids"]
-            stored.update({name: set(map(new_id, ids)) for name, ids in stored.items()})
-        if "_nodes_by_depth" in attributes:
-            keys = (key.partition("_") for key in attributes["_nodes"])
-            attributes["_nodes"] = {f"{new_id(int(old))}_{rest}" for old, _, rest in keys}
+        repair_copied(attributes, new_id)
         attributes.update({name: None for name in _CACHES if name in attributes})
 
 
 @functools.cache
 def _from_keras(cls: type) -> bool:
-    return any(base.__module__.startswith("keras.") for base in cls.__mro__)
+    is_constant = issubclass(cls, enum.Enum)
+    return not is_constant and any(base.__module__.startswith("keras.") for base in cls.__mro__)
 
 
 def _is_keras(value: Any) -> bool:
     return _from_keras(type(value)) and hasattr(value, "__dict__")  # type: ignore[arg-type]
 
 
-def layer_paths(model: Any) -> dict[Path, Any]:
-    """Every layer by path, with the model itself at the empty one."""
-    chosen = {layer.name for layer in model._flatten_layers(False) if not _stem(layer)}
-    taken, seen = set(chosen), {id(model)}
-    layers: dict[Path, Any] = {}
-
-    def visit(layer: Any, path: Path) -> None:
-        layers[path] = layer
-        for child in layer._flatten_layers(include_self=False, recursive=False):
-            if id(child) not in seen:
-                seen.add(id(child))
-                name = _name(child, taken)
-                while (*path, name) in layers:
-                    name = unused_name(child.name, taken)
-                    taken.add(name)
-                taken.add(name)
-                visit(child, (*path, name))
-
-    visit(model, ())
-    return layers
+def with_own_arrays(copy: Copy) -> Any:
+    """Keras's `fit` deletes the arrays of the model that it trains, so none may be shared."""
+    with jax.core.eval_context(), outside_scope():
+        for part in copy.parts:
+            if isinstance(part, keras.Variable) and has_value(part):
+                part.assign(jnp.array(part.value))
+    return copy.root
 
 
-def weight_paths(model: Any) -> dict[Path, Any]:
-    """Every weight by path. One that layers share belongs to the deepest, then the first."""
-    layers = layer_paths(model)
-    weights: dict[Path, Any] = {}
-    seen: set[int] = set()
-    for path in sorted(layers, key=len, reverse=True):
-        own = [w for w in (*layers[path].weights, *_carried(layers[path])) if id(w) not in seen]
-        taken = {other[-1] for other in layers if other and other[:-1] == path} if own else set()
-        for weight in own:
-            name = unused_name(_stem(weight) or weight.name, taken)
-            taken.add(name)
-            seen.add(id(weight))
-            weights[*path, name] = weight
-    return weights
-
-
-def _carried(layer: Any) -> list[Any]:
-    """The state of a stateful RNN, which Keras does not count among its weights."""
-    return list(getattr(layer, "states", None) or ()) if getattr(layer, "stateful", False) else []
-
-
-def _name(layer: Any, taken: Collection[str]) -> str:
-    stem = _stem(layer)
-    return unused_name(stem, taken) if stem else layer.name
-
-
-def _stem(obj: Any) -> str | None:
-    """An automatic name without its number, or None for a name that the user chose."""
-    name = obj.name
-    # Keras keeps no record of who named a layer, but Python interns a name that is written out
-    # in source, such as name="dense_1", and not one that Keras put together.
-    if sys.intern(name[:1] + name[1:]) is name:
-        return None
-    stem = re.sub(r"_\d+$", "", name)
-    plain = re.sub(r"^(forward|backward)_", "", stem)  # Bidirectional adds these.
-    spellings = {text.replace("_", "") for text in (stem, plain)}
-    return stem if re.sub(r"[\W_]", "", type(obj).__name__).lower() in spellings else None
+def require_jax() -> None:
+    if keras.backend.backend() != "jax":
+        raise RuntimeError(
+            f"Keras is running on its {keras.backend.backend()!r} backend, but only 'jax' can "
+            'be adapted. Set os.environ["KERAS_BACKEND"] = "jax" before the first import of '
+            "keras, and restart Python."
+        )

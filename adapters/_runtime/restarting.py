@@ -1,0 +1,50 @@
+"""The state with which training goes on, once the optimizer or what is frozen has changed."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from adapters._core.contract import Adapter, refrozen
+from adapters._core.paths import by_path, replace_by_path
+from adapters._step.state import TrainState
+from adapters._step.steps import Steps
+
+
+class Restart(NamedTuple):
+    """What has changed.
+
+    Attributes:
+        steps: The new steps.
+        changes: The names of the options that were assigned.
+        thawed: The old adapter, if its module's own layers have been frozen or unfrozen.
+        rates: Where the old state holds its learning rates.
+    """
+
+    steps: Steps
+    changes: Collection[str]
+    thawed: Adapter | None
+    rates: Collection[str]
+
+    @property
+    def is_needed(self) -> bool:
+        return self._was_asked_for or self.thawed is not None
+
+    def state_after(self, state: TrainState) -> TrainState:
+        # Without `ema=`, those weights were the old optimizer's own.
+        if "optimizer" in self.changes and self.steps.recipe.ema is None:
+            state = state.replace(ema_params=None)
+        new = self.steps.restart(state if self.thawed is None else _regrouped(self.thawed, state))
+        if self._was_asked_for:
+            return new
+        old = by_path(state)
+        return replace_by_path(new, {path: old[path] for path in self.rates})
+
+    @property
+    def _was_asked_for(self) -> bool:
+        return "optimizer" in self.changes or "freeze" in self.changes
+
+
+def _regrouped(adapter: Adapter, state: TrainState) -> TrainState:
+    _, params, states = refrozen(adapter, state.params, state.states)
+    if (average := state.ema_params) is not None:
+        average = refrozen(adapter, average, state.states)[1]
+    return state.replace(params=params, states=states, ema_params=average)

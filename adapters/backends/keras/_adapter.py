@@ -1,0 +1,220 @@
+"""The adapter of Keras's layers and models."""
+
+import copy
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from adapters._core.batch import input_names
+from adapters._core.contract import LayerOutputs, OutputStates, Refrozen, Weights
+from adapters._core.declared import Declared
+from adapters._core.injection import Args, Kwargs, Request
+from adapters._core.paths import by_path, join
+from adapters._core.ties import Origin
+from adapters._core.trees import Params, PyTree, States, cast_like, strong
+from adapters.backends._base import Backend
+from adapters.backends._layers import Recorder
+from adapters.backends._weights import Builds, half_precision, matched, nested
+from adapters.backends.keras import _added
+from adapters.backends.keras._building import build, is_built, starting_weights
+from adapters.backends.keras._calling import Method, compute_in, refresh, seed_state, set_modes
+from adapters.backends.keras._compiled import Compiled
+from adapters.backends.keras._copy import Copy, require_jax, with_own_arrays
+from adapters.backends.keras._inputs import WHOLE, graph_inputs, graph_signature, input_shapes
+from adapters.backends.keras._original import Original
+from adapters.backends.keras._paths import is_written_out, layer_paths, split
+from adapters.backends.keras._private import has_value, layers_of, made_trainable, outside_scope
+
+
+class KerasAdapter(Backend):
+    """`params` holds the trainable weights and `states` the others, by layer and weight name.
+
+    Each call works on its own copy of the layers, so Keras is free to write on them.
+    """
+
+    def __init__(self, model: keras.Layer) -> None:
+        require_jax()
+        super().__init__(f"Keras layer {model.name!r}")
+        self._model, self._original = with_own_arrays(Copy(model)), Original(model)
+        self._compiled = Compiled(self._model, model, self._original)
+        self._builds: Builds[keras.Layer] = Builds()
+        self._built = is_built(self._model)
+        self._constraints = _constraints(self._model)
+        _added.reset_trackers(self._model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that Keras reads back no longer shows which names the user chose."""
+        names = [layer.name for layer in layers_of(self._model)]
+        return super().__getstate__() | {"chosen": set(filter(is_written_out, names))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        chosen = state.pop("chosen")
+        vars(self).update(state)
+        for layer in layers_of(self._model):
+            layer.name = sys.intern(layer.name) if layer.name in chosen else f"_{layer.name}"[1:]
+        self._builds.make_again(self._template)
+
+    def to_module(self, params: Params, states: States) -> keras.Layer:
+        def fill(template: keras.Layer) -> keras.Layer:
+            own = Copy(template)
+            with outside_scope():
+                for variable, value in _assignments(own.root, params, states):
+                    variable.assign(jnp.asarray(value, variable.dtype))
+                for variable in own.parts:
+                    if isinstance(variable, keras.Variable) and not has_value(variable):
+                        variable.assign(variable.value)
+            refresh(own.root)
+            return with_own_arrays(own)
+
+        return fill(self._model) if self._built else self._builds.fill(fill)
+
+    def initial_weights(self) -> Weights | None:
+        if not self._built:
+            return None
+        params, states = split(self._model)
+        return jax.tree.map(lambda weight: strong(weight.value), (nested(params), nested(states)))
+
+    def input_signature(self) -> inspect.Signature:
+        own = self._injector.inputs()
+        if self._calling.method is None and isinstance(self._model, keras.Function):
+            return graph_signature(self._model)
+        if self._calling.method is None and isinstance(self._model, keras.Sequential):
+            return WHOLE
+        return own
+
+    def _forward(self) -> Callable[..., Any]:
+        method = self._method_of(self._model)
+        return method.call if isinstance(method, keras.Layer) else method
+
+    def _lends_itself(self) -> bool:
+        return self._built or bool(self._builds)
+
+    def _origins(self, params: Params) -> dict[str, Origin]:
+        return self._original.origins
+
+    def _declared(self) -> Declared:
+        compiled = self._compiled
+        if self._calling.method is not None:  # The rest is about `call`.
+            return Declared(
+                read=compiled.read, constraints=self._constraints, describes_outputs=True
+            )
+        return Declared(
+            *(compiled.options, compiled.read, input_shapes(self._model), self._constraints),
+            output_names=compiled.output_names,
+            describes_outputs=True,
+        )
+
+    def _refrozen(self, params: Params, states: States) -> Refrozen:
+        if not self._original.differs_from(self._model):
+            return self, params, states
+        other = copy.copy(self)
+        other._model = self._original.frozen_alike(self._model)  # noqa: SLF001
+        other._builds = self._builds.map(self._original.frozen_alike)  # noqa: SLF001
+        if not self._lends_itself():
+            return other, params, states
+        values = by_path(params) | by_path(states)
+        params, states = (
+            nested({path: values[join(*path)] for path in part if join(*path) in values})
+            for part in split(other._latest())  # noqa: SLF001
+        )
+        return other, params, states
+
+    def _frozen(self, params: Params) -> set[str]:
+        """`trainable = False` makes states of a layer's params."""
+        if not self._lends_itself():
+            return set()
+        model = self._latest()
+        once = {id(w) for layer in layers_of(model) for w in made_trainable(layer)}
+        return {join(*path) for path, weight in split(model)[1].items() if id(weight) in once}
+
+    def _init(self, request: Request) -> OutputStates:
+        params, states = starting_weights(self._template(request), request.rng)
+        out = self._apply(params, states, request._replace(initializing=False))
+        return out._replace(states=states)
+
+    def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
+        return self._run(Copy(self._template(request)).root, params, states, request)
+
+    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
+        model, recorder = Copy(self._template(request)).root, Recorder()
+
+        def recording(path: str, method: Callable[..., Any]) -> Callable[..., Any]:
+            def record(*args: PyTree, **kwargs: PyTree) -> Any:
+                output = method(*args, **kwargs)
+                recorder.record(path, output)
+                return output
+
+            return record
+
+        for path, layer in layer_paths(model).items():
+            layer.call = recording(join(*path), layer.call)
+        self._run(model, params, states, request)
+        return recorder.outputs()
+
+    def _run(self, model: Any, params: Params, states: States, request: Request) -> OutputStates:
+        if dtype := half_precision(params, split(model)[0], (request.args, request.kwargs)):
+            compute_in(model, dtype)
+        set_modes(model, self._modes(request.training, params))
+        values = _assignments(model, params, states)
+        weights = {id(weight) for weight in model.weights}
+        seeds = [variable for variable in model.variables if id(variable) not in weights]
+        values += [(seed, seed_state(request.rng, f"seed {i}")) for i, seed in enumerate(seeds)]
+        with keras.StatelessScope(values, collect_losses=True, initialize_variables=False) as scope:
+            refresh(model)
+            layer, args, kwargs = self._call_of(
+                model, request._replace(rng=seed_state(request.rng, ""))
+            )
+            preds = layer(*args, **kwargs)
+            _added.hand_on(model, preds, scope)
+        new = {path: scope.get_current_value(weight) for path, weight in split(model)[1].items()}
+        return OutputStates(preds, params, cast_like(nested(new), states))
+
+    def _call_of(self, model: keras.Layer, request: Request) -> tuple[keras.Layer, Args, Kwargs]:
+        """What to call, and its arguments. Several inputs go in one, unless it names them."""
+        signature, args, kwargs = self._injector.inputs(), request.args, request.kwargs
+        names = [name for name in input_names(signature)[0] if name != "mask"]
+        spreads = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+        if len(args) > 1 and len(names) == 1 and not spreads:
+            args = (args,)
+        if isinstance(layer := self._method_of(model), keras.Function):
+            args, kwargs = ((args[0],), kwargs) if args else ((kwargs,), {})
+            args = (graph_inputs(layer, args[0]),)
+        args, kwargs = request._replace(args=args, kwargs=kwargs).bind(
+            self._injector, rng=request.rng
+        )
+        layer = layer if isinstance(layer, keras.Layer) else Method(layer)
+        # Keras hands `training` to each layer.
+        return layer, args, {"training": request.training, **kwargs}
+
+    def _template(self, request: Request) -> keras.Layer:
+        """The model, built for these inputs. Weights that the build adds have no value yet."""
+        if self._built or self._calling.aside or self._calling.borrower:
+            return self._latest()
+        inputs = request.args, request.kwargs
+        return self._builds.get(inputs, lambda: self._build(*inputs))
+
+    def _latest(self) -> keras.Layer:
+        return self._model if self._built else self._builds.fill(lambda latest: latest)
+
+    def _build(self, args: Args, kwargs: Kwargs) -> keras.Layer:
+        model = Copy(self._model).root
+        build(model, (args, kwargs), functools.partial(self._call_of, model))
+        self._constraints.update(_constraints(model))
+        return model
+
+
+def _assignments(model: keras.Layer, params: Params, states: States) -> list[tuple[Any, Any]]:
+    trained, others = split(model)
+    values = matched("params", params, trained) | matched("states", states, others)
+    return [(weight, values[path]) for path, weight in (trained | others).items()]
+
+
+def _constraints(model: keras.Layer) -> dict[str, keras.constraints.Constraint]:
+    weights = (item for part in split(model) for item in part.items())
+    return {join(*path): weight.constraint for path, weight in weights if weight.constraint}

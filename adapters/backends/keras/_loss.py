@@ -1,0 +1,93 @@
+"""Keras's losses: its formulas, under our weighting rule."""
+
+import inspect
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from adapters._core.injection import name_of, without_partial
+from adapters._core.paths import snake_case
+from adapters._scoring.label_kinds import Binary, Classes, LabelKind
+from adapters._scoring.sums import ratio
+from adapters._scoring.weighting import Masked
+from adapters.backends.keras._copy import require_jax
+from adapters.backends.keras._private import mask_of
+from adapters.losses import Loss
+
+_ONE_LABEL_EACH = (
+    *("mean_squared_error", "mean_absolute_error", "mean_absolute_percentage_error"),
+    *("mean_squared_logarithmic_error", "huber", "log_cosh", "poisson", "cosine_similarity"),
+)
+
+
+def translate(given: Any) -> Any:
+    if isinstance(given, keras.Metric):
+        raise TypeError(
+            f"Got the Keras metric {given.name!r} as a loss. Pass it in metrics=, and take the "
+            "loss from keras.losses."
+        )
+    return KerasLoss(given) if callable(given) and not isinstance(given, type) else given
+
+
+class KerasLoss(Loss):
+    """A `keras.Loss`, or a function that takes the labels and the predictions by position."""
+
+    _per_output = True
+
+    def __init__(self, given: Any, name: str | None = None) -> None:
+        require_jax()
+        self._given, is_object = given, isinstance(given, keras.Loss)
+        self._call, self._dtype = (given.call, given.dtype) if is_object else (given, float)
+        self._is_built_in, reduces = is_built_in(given), is_object and _reduces_itself(given)
+        name = name or getattr(given, "name", None) or name_of(given).strip("<>")
+        super().__init__(self._reduced if reduces else self._values, name=name)
+        if self._is_built_in and not reduces:
+            self._label_kind = _label_kind(given)
+
+    def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array | Masked:
+        if self._is_built_in and y_pred.ndim == 1:  # It would average the rows, as its last axis.
+            y_pred = y_pred[:, None]
+        if y_true.ndim == 1 and y_pred.shape[1:] == (1,) and self._call is self._given:
+            y_true = y_true[:, None]  # Keras does that for a function.
+        values = self._call(*(jnp.asarray(part, self._dtype) for part in (y_true, y_pred)))
+        is_masked_by_kind = self._label_kind and self._label_kind.ignore_label is not None
+        mask = None if is_masked_by_kind else mask_of(values)
+        return values if mask is None else Masked(values, mask)
+
+    def _reduced(
+        self, y_true: jax.Array, y_pred: jax.Array, sample_weight: jax.Array | None = None
+    ) -> jax.Array:
+        if sample_weight is not None and self._given.reduction in ("sum_over_batch_size", "mean"):
+            sample_weight = ratio(sample_weight, sample_weight.mean())  # It divides by the count.
+        return self._given(y_true, y_pred, sample_weight)
+
+
+def is_built_in(given: object) -> bool:
+    inner = without_partial(given)
+    return (inner if inspect.isfunction(inner) else type(inner)).__module__.startswith("keras.")
+
+
+def _reduces_itself(loss: keras.Loss) -> bool:
+    return loss.reduction == "sum" or type(loss).__call__ is not keras.Loss.__call__
+
+
+def _label_kind(loss: Any) -> LabelKind | None:
+    """What one of Keras's own losses expects. Keras itself checks neither labels nor scale."""
+    if isinstance(loss, keras.Loss):
+        name, settings = snake_case(type(loss).__name__), loss.get_config()
+    else:
+        arguments = inspect.signature(loss).parameters.values()
+        name, settings = name_of(loss), {one.name: one.default for one in arguments}
+    if settings.get("axis", -1) != -1:
+        return None
+    from_logits = bool(settings.get("from_logits"))
+    if name == "sparse_categorical_crossentropy":
+        ignored = settings["ignore_class"]
+        return Classes(from_logits=from_logits, ignore_label=ignored, form="numbers_only")
+    if name in ("categorical_crossentropy", "categorical_focal_crossentropy"):
+        return Classes(from_logits=from_logits, form="rows")
+    if name in ("binary_crossentropy", "binary_focal_crossentropy"):
+        return Binary(from_logits=from_logits)
+    return LabelKind() if name in _ONE_LABEL_EACH else None

@@ -1,0 +1,246 @@
+"""Keras's optimizers, with Optax's interface, for the params of any backend."""
+
+import copy
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from adapters._core.errors import warn
+from adapters._core.foreign import ForeignOptimizer
+from adapters._core.paths import by_path, join, replace_by_path
+from adapters._core.trees import Params, PyTree
+from adapters.backends.keras import _private, _slots
+from adapters.backends.keras._copy import Copy, require_jax
+from adapters.backends.keras._paths import weight_paths
+from adapters.backends.keras._rate import Rate
+
+
+def translate(given: Any, weights: Mapping[str, keras.Variable] | None = None) -> Any:
+    return KerasOptimizer(given, weights or {}) if isinstance(given, keras.Optimizer) else given
+
+
+class _Weight(NamedTuple):
+    """What an optimizer would have seen of one of the user's own variables."""
+
+    path: str
+    decays: bool = True
+    overwritten: bool = False
+
+
+class _Trained(NamedTuple):
+    """The paths that an optimizer was built for, and the values of its variables."""
+
+    paths: list[str]
+    values: list[jax.Array]
+
+
+class _Built(NamedTuple):
+    optimizer: keras.Optimizer
+    weights: dict[str, keras.Variable]
+    layout: dict[str, PyTree]
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether it keeps arrays that do not say which weight they are for."""
+        return any(variable.shape for variable in self.layout["variables"])
+
+
+class KerasOptimizer(ForeignOptimizer):
+    """Each trace builds a copy of the user's object, and lets Keras assign to its variables.
+
+    `weights` are the variables of the user's Keras model by path, if it is one.
+    """
+
+    def __init__(self, given: keras.Optimizer, weights: Mapping[str, keras.Variable]) -> None:
+        require_jax()
+        inner = _without_loss_scale(given)
+        self._optimizer, self.finishes = _slots.unbuilt(inner), inner.use_ema
+        self.scales_loss = inner is not given or inner.loss_scale_factor is not None
+        self._optimizer.loss_scale_factor = None
+        for variable in self._optimizer.variables:  # Keras's `fit` would delete a shared array.
+            variable.assign(np.array(variable))
+        ids, self._undecayed_names = _private.decay_exclusions(inner)
+        if ids and not ids & set(map(id, weights.values())):
+            warn(
+                "The optimizer excludes variables from weight decay that are not those of the "
+                "wrapped Keras model, so they will decay. Exclude them by var_names= instead."
+            )
+        self._weights = {
+            path: _Weight(weight.path, id(weight) not in ids, weight.overwrite_with_gradient)
+            for path, weight in weights.items()
+        }
+        self._trained: _Trained | None = None
+        self._source: weakref.ref[keras.Optimizer] | None = weakref.ref(inner)
+        self._seen = _progress(inner)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_source": None}
+
+    def __repr__(self) -> str:
+        return type(self._optimizer).__name__
+
+    def carry_on_from(self, model: keras.Model) -> None:
+        """Start from the state of a model's optimizer, if Keras has trained or loaded it."""
+        optimizer = _without_loss_scale(model.optimizer)
+        paths = {id(weight): join(*path) for path, weight in weight_paths(model).items()}
+        if optimizer.built and int(optimizer.variables[0]):
+            trained = [paths.get(id(weight), "") for weight in _private.built_for(optimizer)]
+            self._trained = _Trained(trained, [variable.value for variable in optimizer.variables])
+
+    def init(self, params: Params) -> PyTree:
+        if self._trained is None or sorted(self._trained.paths) != sorted(by_path(params)):
+            return self._state(self._built(params))
+        built = self._built(params, self._trained.paths)
+        if built.depends_on_order:
+            warn(f"The state of {self!r} cannot be carried over from Keras, so it starts afresh.")
+            return self._state(self._built(params))
+        rate = built.layout.get("hyperparams", {}).get("learning_rate")
+        for variable, value in zip(built.optimizer.variables, self._trained.values, strict=True):
+            if variable is not rate:
+                variable.assign(value)
+        return self._state(built)
+
+    def update(self, grads: Params, state: PyTree, params: Params) -> tuple[Params, PyTree]:
+        built, given = self._resumed(state, params), by_path(grads)
+        scheduled = _scheduled_rate(built)
+        built.optimizer.apply([given[path] for path in built.weights], [*built.weights.values()])
+        changes = jax.tree.map(jnp.subtract, _values(built, params), params)
+        return changes, self._state(built) | scheduled
+
+    def finished(self, state: PyTree, params: Params) -> Params:
+        built = self._resumed(state, params)
+        built.optimizer.finalize_variable_values(list(built.weights.values()))
+        has_stepped = built.optimizer.iterations > 0  # Before that, the average is all zeros.
+        return jax.tree.map(
+            lambda *both: jnp.where(has_stepped, *both), _values(built, params), params
+        )
+
+    def assigned_rate(self) -> float | None:
+        if self._source is None or (source := self._source()) is None:
+            return None
+        (steps, rate), self._seen = self._seen, _progress(source)
+        # If Keras has trained with it since, then it was that run which changed the rate.
+        return self._seen[1] if self._seen[0] == steps and self._seen[1] != rate else None
+
+    def of_model(self, model: Any) -> "ModelsOptimizer":
+        return ModelsOptimizer(self, model)
+
+    def hand_to(self, model: keras.Model, state: PyTree) -> None:
+        """Give a compiled model this optimizer with its state, if that is for the same weights."""
+        paths = {id(weight): join(*path) for path, weight in weight_paths(model).items()}
+        params = {paths[id(weight)]: weight.value for weight in model.trainable_weights}
+        built = self._built(params)
+        if (
+            not built.depends_on_order
+            and by_path(self._state(built)).keys() == by_path(state).keys()
+        ):
+            _private.set_optimizer(model, self._resumed(state, params, list(params)).optimizer)
+
+    def with_rate(self, rate: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(vars(self), _optimizer=Copy(self._optimizer).root)
+        other.settings.learning_rate = rate
+        return other
+
+    @property
+    def settings(self) -> keras.Optimizer:
+        return self._optimizer
+
+    def _built(self, params: Params, order: list[str] | None = None) -> _Built:
+        values, optimizer, weights, undecayed = by_path(params), Copy(self._optimizer).root, {}, []
+        for path in order or sorted(values):
+            known = self._weights.get(path, _Weight(path))
+            weights[path] = weight = _slots.weight_like(known.path, values[path])
+            weight.overwrite_with_gradient = known.overwritten
+            undecayed += [] if known.decays else [weight]
+        names = self._undecayed_names
+        optimizer.exclude_from_weight_decay(undecayed, names and [names.pattern])
+        return _Built(optimizer, weights, _slots.build(optimizer, weights))
+
+    def _resumed(self, state: PyTree, params: Params, order: list[str] | None = None) -> _Built:
+        built = self._built(params, order)
+        own = {key: state[key] for key in built.layout}
+        jax.tree.map(lambda variable, value: variable.assign(value), built.layout, own)
+        return built
+
+    def _state(self, built: _Built) -> PyTree:
+        return jax.tree.map(lambda variable: variable.value, built.layout) | _scheduled_rate(built)
+
+
+class ModelsOptimizer(KerasOptimizer):
+    """What `model.optimizer` gives. It reads like Keras's own, with the model's learning rate."""
+
+    def __init__(self, optimizer: KerasOptimizer, model: Any) -> None:
+        rate, own = model.learning_rate, getattr(optimizer.settings, "learning_rate", None)
+        is_constant = rate is not None and isinstance(own, keras.Variable)
+        vars(self).update(vars(optimizer.with_rate(rate) if is_constant else optimizer))
+        vars(self).update(_model=weakref.ref(model))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_model": None}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.settings, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("learning_rate", "_seen"):
+            raise AttributeError(
+                f"Only the learning_rate of a model's optimizer can change, not its {name}. Make "
+                "a new one, and call model.compile(optimizer=...)."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def learning_rate(self) -> Rate:
+        rate = self._model().learning_rate
+        rate = float(self.settings.learning_rate) if rate is None else rate
+        return Rate(rate, lambda new: setattr(self, "learning_rate", new))
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        model = self._model()
+        if model.learning_rate is None or callable(value):
+            model.optimizer = self.with_rate(value)
+        else:
+            model.learning_rate = float(value)
+
+    @property
+    def iterations(self) -> keras.Variable:
+        state = self._model().opt_state
+        batches = 0 if state is None else state["variables"][0]
+        count = batches // (self.settings.gradient_accumulation_steps or 1)
+        return keras.Variable(count, dtype="int32", trainable=False, name="iteration")
+
+
+def _without_loss_scale(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """The step has a loss scale of its own."""
+    is_scaling = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return optimizer.inner_optimizer if is_scaling else optimizer
+
+
+def _progress(optimizer: keras.Optimizer) -> tuple[int, float | None]:
+    """Its count of steps, and its learning rate if that is a constant."""
+    rate = getattr(optimizer, "learning_rate", None)
+    return int(optimizer.variables[0]), float(rate) if isinstance(rate, keras.Variable) else None
+
+
+def _scheduled_rate(built: _Built) -> dict[str, PyTree]:
+    """A schedule's present rate, laid out as Optax does it: to be logged, and not to be set."""
+    rate = getattr(built.optimizer, "learning_rate", None)
+    if rate is None or "hyperparams" in built.layout:
+        return {}
+    return {
+        "hyperparams": {"learning_rate": jnp.asarray(rate, jnp.float32)},
+        "hyperparams_states": {"learning_rate": built.optimizer.variables[0].value},
+    }
+
+
+def _values(built: _Built, like: Params) -> Params:
+    return replace_by_path(like, {path: weight.value for path, weight in built.weights.items()})

@@ -1,0 +1,121 @@
+"""All that we need of Keras and that has no public name. If a new Keras breaks us, look here."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import keras
+from keras.src.backend.common import get_keras_mask, global_state, set_keras_mask
+
+
+def layers_of(layer: keras.Layer, *, recursive: bool = True) -> list[keras.Layer]:
+    """The layer, and then those in it. Only a `keras.Model` has `layers`."""
+    return layer._flatten_layers(recursive=recursive)
+
+
+def made_trainable(layer: keras.Layer) -> list[keras.Variable]:
+    """The layer's own weights that are trained, or would be if it were not frozen."""
+    return layer._trainable_variables
+
+
+def accept_any_argument(layer: keras.Layer) -> None:
+    layer._allow_non_tensor_positional_args = True
+
+
+def has_value(variable: keras.Variable) -> bool:
+    """One that was made in a stateless scope has only its initializer."""
+    return variable._value is not None
+
+
+def is_unseeded(initializer: keras.Initializer) -> bool:
+    """Whether it drew its seed from Python's global state when it was made."""
+    return getattr(initializer, "_init_seed", 0) is None
+
+
+def mask_of(array: object) -> jax.Array | None:
+    return get_keras_mask(array)
+
+
+def set_mask(array: jax.Array, mask: jax.Array | None) -> None:
+    set_keras_mask(array, mask)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """The objects themselves. `get_compile_config` would need a config of each."""
+    return model._compile_config.config
+
+
+def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
+    """Change only this of a compiled model, for its `save` as well."""
+    model.optimizer = compile_arguments(model)["optimizer"] = optimizer
+
+
+def set_losses(model: keras.Model, losses: list[jax.Array]) -> None:
+    """Say what `model.losses` gives."""
+    model._losses_override = losses
+
+
+def higher_is_better(metric: keras.Metric) -> bool | None:
+    return {"up": True, "down": False}.get(getattr(metric, "_direction", ""))
+
+
+def built_for(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return optimizer._trainable_variables
+
+
+def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Without those of any optimizers in it."""
+    return list(optimizer._variables)
+
+
+def forget(optimizer: keras.Optimizer, variable: keras.Variable) -> None:
+    optimizer._untrack_variable(variable)
+
+
+def decay_exclusions(optimizer: keras.Optimizer) -> tuple[set[int], re.Pattern[str] | None]:
+    """What `exclude_from_weight_decay` was given: the ids of variables, and a pattern of names."""
+    ids: set[int] = getattr(optimizer, "_exclude_from_weight_decay", set())
+    return ids, getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+
+
+def repair_copied(attributes: dict[str, Any], new_id: Callable[[int], int]) -> None:
+    """In a copied object, redo what Keras keys by `id`."""
+    if "stored_ids" in attributes:
+        stored = attributes["stored_ids"]
+        stored.update({name: set(map(new_id, ids)) for name, ids in stored.items()})
+    if "_nodes_by_depth" in attributes:
+        keys = (key.partition("_") for key in attributes["_nodes"])
+        attributes["_nodes"] = {f"{new_id(int(old))}_{rest}" for old, _, rest in keys}
+
+
+def allow_state_in_scope(layer: keras.layers.RNN) -> None:
+    """A stateful RNN makes variables from values, which Keras refuses in a stateless scope."""
+    layer._create_state_variables = functools.partial(_create_state, layer)
+
+
+def _create_state(layer: keras.layers.RNN, batch_size: int) -> None:
+    with jax.core.eval_context(), outside_scope():
+        type(layer)._create_state_variables(layer, batch_size)
+
+
+def outside_scope() -> contextlib.AbstractContextManager[None]:
+    """Leave any stateless scope for a while."""
+    return _replacing("stateless_scope", None)
+
+
+def leaving_variables_empty() -> contextlib.AbstractContextManager[None]:
+    """Keras would give a scope's new variables a value when some later scope of its own ends."""
+    return _replacing("uninitialized_variables", [])
+
+
+@contextlib.contextmanager
+def _replacing(name: str, value: object) -> Iterator[None]:
+    before = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, value)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, before)

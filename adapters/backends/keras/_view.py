@@ -1,0 +1,116 @@
+"""What a Keras callback has as `self.model`."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from adapters._core.paths import by_path, join, replace_by_path
+from adapters._core.peers import is_first_process
+from adapters.backends.keras._optimizer import ModelsOptimizer
+from adapters.backends.keras._paths import weight_paths
+from adapters.backends.keras._rate import OptimizerView
+
+
+class ModelView:
+    """Our `Model`, and for what that lacks, a Keras model with its present weights.
+
+    That one is lent for the length of a hook. `settle` then takes over what was assigned to it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        vars(self).update(_model=model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or hasattr(self._model, name) or self.keras_model is None:
+            return getattr(self._model, name)
+        return getattr(self.keras_model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._model, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.keras_model or self._model.to_module())(*args, **kwargs)
+
+    def state_sync(self) -> None:
+        """Keras calls this whenever a callback reads `self.model`."""
+
+    @property
+    def optimizer(self) -> ModelsOptimizer | OptimizerView:
+        own = self._model.optimizer
+        return own if isinstance(own, ModelsOptimizer) else OptimizerView(self._model)
+
+    @functools.cached_property
+    def keras_model(self) -> keras.Layer | None:
+        if not isinstance(module := self._model.to_module(), keras.Layer):
+            return None
+        vars(self)["_as_lent"] = _values(module)
+        return module
+
+    def get_weights(self) -> list[np.ndarray]:
+        self.settle()
+        weights = self._weights()
+        return [np.array(weights[path]) for path in self._order]
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        if len(weights) != len(self._order):
+            raise ValueError(
+                f"set_weights got {len(weights)} arrays, but the model has {len(self._order)}. "
+                "Pass a list like that of get_weights()."
+            )
+        self.settle()
+        self._assign(dict(zip(self._order, weights, strict=True)))
+
+    def save(self, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
+        self._write("save", path, *args, **options)
+
+    def save_weights(self, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
+        self._write("save_weights", path, *args, **options)
+
+    def settle(self) -> None:
+        module, before = vars(self).pop("keras_model", None), vars(self).pop("_as_lent", {})
+        now = {} if module is None else _values(module)
+        if changed := {path: value for path, value in now.items() if value is not before[path]}:
+            self._assign({self._field_path(path): value for path, value in changed.items()})
+
+    @functools.cached_property
+    def _order(self) -> list[str]:
+        """Keras's order of the weights, where the model has exactly those."""
+        ours, module = list(self._weights()), self._model.to_module()
+        if not isinstance(module, keras.Layer):
+            return ours
+        paths = {id(w): self._field_path(join(*path)) for path, w in weight_paths(module).items()}
+        theirs = [paths[id(weight)] for weight in module.weights]
+        return theirs if sorted(theirs) == sorted(ours) else ours
+
+    def _weights(self) -> dict[str, jax.Array]:
+        return by_path(self._model.params, "params") | by_path(self._model.states, "states")
+
+    def _field_path(self, path: str) -> str:
+        return join("states" if path in self._state_paths else "params", path)
+
+    @functools.cached_property
+    def _state_paths(self) -> set[str]:
+        return set(by_path(self._model.states))
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        for field in ("params", "states"):
+            if any(path.partition("/")[0] == field for path in values):
+                tree = replace_by_path(getattr(self._model, field), values, field)
+                setattr(self._model, field, tree)
+
+    def _write(self, method: str, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
+        if (module := self.keras_model) is None or not os.fspath(path).endswith((".keras", ".h5")):
+            self._model.save(path, **{k: v for k, v in options.items() if k != "overwrite"})
+            return
+        if isinstance(self.optimizer, ModelsOptimizer) and getattr(module, "compiled", False):
+            self.optimizer.hand_to(module, self._model.opt_state)
+        if is_first_process():
+            getattr(module, method)(path, *args, **options)
+
+
+def _values(module: keras.Layer) -> dict[str, jax.Array]:
+    return {join(*path): weight.value for path, weight in weight_paths(module).items()}

@@ -32,7 +32,9 @@ class Classifier(ClassifierMixin, Estimator):
         batch_size: Rows per step.
         learning_rate: The optimizer's rate. None means 0.003, or a ready optimizer's own.
         optimizer: A name, a function of the rate such as `optax.adamw`, or a ready optimizer.
-        loss: As for `Model`; it gets class numbers. By default, cross-entropy.
+            By default a compiled Keras model's own, or else "adam".
+        loss: As for `Model`; it gets class numbers. By default a compiled Keras model's own, or
+            else cross-entropy.
         class_weight: A dict of weights by label, or "balanced". They multiply `sample_weight`.
         early_stopping: Whether to hold out a stratified part of the rows, stop once their loss no
             longer falls, and keep the weights of the best epoch.
@@ -59,7 +61,7 @@ class Classifier(ClassifierMixin, Estimator):
         epochs: int = 100,
         batch_size: int = 32,
         learning_rate: float | None = None,
-        optimizer: Any = "adam",
+        optimizer: Any = None,
         loss: Any = None,
         class_weight: Mapping[Any, float] | str | None = None,
         early_stopping: bool = False,
@@ -108,12 +110,12 @@ class Classifier(ClassifierMixin, Estimator):
         self._scale = _outputs.scale_of(model, sample)
         self._check_outputs(math.prod(shape))
         is_yes_or_no = self._is_multilabel or math.prod(shape) == 1
-        if self.loss is None:
+        if model.loss is None:
             loss = BinaryCrossentropy if is_yes_or_no else Crossentropy
-            model.loss = loss(from_logits=self._scale != "probabilities")
+            model.loss = loss(from_logits=not self._gives_probabilities)
 
         rows = Rows(x, y.reshape(-1, *shape) if is_yes_or_no else y, weights)
-        self._train(model, rows, seed, strata=None if self._is_multilabel else y)
+        self._train(model, rows, seed, strata=None if self._is_multilabel else labels.ravel())
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -153,6 +155,10 @@ class Classifier(ClassifierMixin, Estimator):
     def _is_multilabel(self) -> bool:
         return math.prod(self._y_row_shape) > 1
 
+    @property
+    def _gives_probabilities(self) -> bool:
+        return self._scale in ("probabilities", "softmax")
+
     def _encode(self, labels: np.ndarray) -> np.ndarray:
         """Set `classes_`, and return each row's place among them, or its row of 0 and 1."""
         check_classification_targets(labels)
@@ -190,6 +196,12 @@ class Classifier(ClassifierMixin, Estimator):
                 f"Give its last layer {'1 or ' * may_be_single}{wanted}, or pass a function that "
                 "asks for n_outputs and makes the module."
             )
+        if self._scale == "softmax" and (count == 1 or self._is_multilabel):
+            fault = "only output is always 1" if count == 1 else "outputs always sum to 1"
+            raise ValueError(
+                f"The module's {fault}, as after a softmax, but an output that says yes or no "
+                "must be a logit or a probability of its own. End it in a sigmoid, or in nothing."
+            )
         if self._scale == "log-probabilities" and (count == 1 or self._is_multilabel):
             raise ValueError(
                 "The module's outputs are never above 0, like log-probabilities, but an output "
@@ -200,7 +212,7 @@ class Classifier(ClassifierMixin, Estimator):
         """A column for each of `classes_`. For a softmax, log-probabilities are logits too."""
         scores = self._outputs(X)
         is_single = scores.shape[1] == 1
-        if self._scale == "probabilities":
+        if self._gives_probabilities:
             yes, no = np.log(np.maximum([scores, 1 - scores], _LEAST))
             scores = yes - no if is_single or self._is_multilabel else yes
         return np.hstack([np.zeros_like(scores), scores]) if is_single else scores

@@ -2,16 +2,18 @@
 
 import copy
 import numbers
-from collections.abc import Mapping
+import pickle
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import cloudpickle
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import train_test_split
 from sklearn.utils import Tags, check_consistent_length, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
-from adapters import Model
+from adapters import History, Model
 from adapters.callbacks import EarlyStopping
 from adapters.sklearn import _builders, _tables
 from adapters.sklearn._tables import Rows
@@ -19,13 +21,24 @@ from adapters.sklearn._tables import Rows
 DEFAULT_RATE = 0.003
 
 # Nothing changes these, and `clone` could not copy them: it takes named tuples for plain ones.
-_SHARED_BY_CLONES = ("module", "optimizer", "loss", "model_options")
+_SHARED_BY_CLONES = ("module", "optimizer", "loss", "model_options", "_module_params")
+_HOLDING_CODE = (*_SHARED_BY_CLONES, "model_")
 _OWN_OPTIONS = {
     "module": "module",
     "loss": "loss",
     "optimizer": "optimizer",
     "seed": "random_state",
 }
+
+
+class _Code(dict[str, Any]):
+    """Attributes that only cloudpickle can pickle: layers and optimizers hold local functions."""
+
+    def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
+        return pickle.loads, (cloudpickle.dumps(dict(self)),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
 
 
 class Estimator(BaseEstimator):
@@ -40,7 +53,7 @@ class Estimator(BaseEstimator):
         epochs: int = 100,
         batch_size: int = 32,
         learning_rate: float | None = None,
-        optimizer: Any = "adam",
+        optimizer: Any = None,
         loss: Any = None,
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
@@ -81,12 +94,20 @@ class Estimator(BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         shared = {name: getattr(self, name) for name in _SHARED_BY_CLONES}
-        shared["_module_params"] = self._module_params
         rest = copy.copy(self)
-        vars(rest).update(dict.fromkeys(shared), _module_params={})
+        rest.__dict__.update(dict.fromkeys(shared), _module_params={})
         clone = super(Estimator, rest).__sklearn_clone__()
-        vars(clone).update(shared)
+        clone.__dict__.update(shared)
         return clone
+
+    def __getstate__(self) -> tuple[dict[str, Any], _Code]:
+        plain = dict(super().__getstate__())
+        code = _Code({name: plain.pop(name) for name in _HOLDING_CODE if name in plain})
+        return plain, code
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        plain, code = state
+        super().__setstate__(plain | code)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -99,7 +120,7 @@ class Estimator(BaseEstimator):
 
     def _begin(self, X: Any, y: Any, sample_weight: Any, *, numeric: bool) -> Rows:
         """Forget the last fit, and check the parameters and the data of this one."""
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)
         self._check_params()
         x = _tables.read_features(self, X, reset=True)
         y = _tables.read_targets(self, y, numeric=numeric)
@@ -135,16 +156,15 @@ class Estimator(BaseEstimator):
         sizes = {"n_outputs": n_outputs, "n_features": x.shape[1]}
         module = _builders.build(self.module, self._module_params, seed, **sizes)
         optimizer, rate = self.optimizer, self.learning_rate
+        if optimizer is None and getattr(module, "compiled", False) is not True:
+            optimizer = "adam"  # Model takes the one that a Keras model was compiled with.
         if rate is None and (isinstance(optimizer, str) or callable(optimizer)):
             rate = DEFAULT_RATE
-        if isinstance(optimizer, str):
-            import optax
-
-            optimizer = getattr(optax, optimizer)
         if callable(optimizer):
             optimizer, rate = optimizer(rate), None
         model = Model(module, self.loss, optimizer=optimizer, seed=seed, **self.model_options or {})
-        model.init(x[: self.batch_size])
+        with _tables.noting_integers(x):
+            model.init(x[: self.batch_size])
         if rate is not None:
             if model.learning_rate is None:
                 raise ValueError(
@@ -154,22 +174,24 @@ class Estimator(BaseEstimator):
             model.learning_rate = rate
         return model
 
-    def _train(self, model: Model, rows: Rows, seed: int, strata: np.ndarray | None = None) -> None:
+    def _train(
+        self, model: Model, rows: Rows, seed: int, strata: np.ndarray | None = None
+    ) -> History:
         """Fit the model and keep it. The held-out rows have each of the `strata` in proportion."""
         used = np.arange(len(rows.x))
         if rows.weights is not None:  # Rows without weight would still reach a BatchNorm.
             used = used[rows.weights.reshape(len(used), -1).any(axis=1)]
-        stopping: dict[str, Any] = {}
+        run: dict[str, Any] = {"epochs": self.epochs, "batch_size": self.batch_size}
         if self.early_stopping:
             used, held_out = self._split(used, None if strata is None else strata[used], seed)
             stop = EarlyStopping(
                 "val_loss", self.tol, self.n_iter_no_change, restore_best_weights=True
             )
-            stopping = {"validation_data": tuple(rows.take(held_out)), "callbacks": [stop]}
+            run |= {"validation_data": tuple(rows.take(held_out)), "callbacks": [stop]}
         x, y, weights = rows if len(used) == len(rows.x) else rows.take(used)
-        run = {"epochs": self.epochs, "batch_size": self.batch_size, "verbose": int(self.verbose)}
-        history = model.fit(x, y, sample_weight=weights, **run, **stopping)
+        history = model.fit(x, y, sample_weight=weights, verbose=int(self.verbose), **run)
         self.model_, self.n_iter_ = model, len(history.history["loss"])
+        return history
 
     def _split(self, used: np.ndarray, strata: np.ndarray | None, seed: int) -> list[np.ndarray]:
         fraction = self.validation_fraction

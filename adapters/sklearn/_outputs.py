@@ -10,7 +10,8 @@ import numpy as np
 
 from adapters import Model
 
-Scale = Literal["logits", "probabilities", "log-probabilities"]
+Scale = Literal["logits", "probabilities", "softmax", "log-probabilities"]
+"""Those of a softmax are probabilities that also sum to 1 in each row."""
 
 # Mild shakes keep a deep network finite, and strong ones move even a lone bias out of 0..1.
 _SHAKES = (1, -1, 100, -100)
@@ -34,22 +35,25 @@ def row_shape(model: Model, x: np.ndarray) -> tuple[int, ...]:
 
 
 def scale_of(model: Model, x: np.ndarray) -> Scale:
-    """Probabilities are what stays within 0..1 whatever the weights, as after a softmax.
+    """Probabilities are what stays within 0..1 whatever the weights, as after a sigmoid.
 
     The starting weights alone cannot tell: logits often begin in that range.
     """
-    start, low, high = model.params, np.inf, -np.inf
+    start, low, high, sums_to_one = model.params, np.inf, -np.inf, True
     for shaken in _shaken(start):
         model.params = shaken
-        outputs = _predict(model, x).astype(float)
+        outputs = _predict(model, x).astype(float).reshape(len(x), -1)
         known = outputs[~np.isnan(outputs)]
         low, high = known.min(initial=low), known.max(initial=high)
         if is_unbounded := high > 1 + _ROUNDING or low < 0 < high - _ROUNDING:
             break
+        sums_to_one &= not (abs(outputs.sum(axis=1) - 1) > _ROUNDING).any()
     model.params = start
     if is_unbounded:
         return "logits"
-    return "log-probabilities" if low < 0 else "probabilities"
+    if low < 0:
+        return "log-probabilities"
+    return "softmax" if sums_to_one else "probabilities"
 
 
 def _shaken(params: Any) -> Iterator[Any]:

@@ -24,7 +24,9 @@ class Regressor(RegressorMixin, Estimator):
         batch_size: Rows per step.
         learning_rate: The optimizer's rate. None means 0.003, or a ready optimizer's own.
         optimizer: A name, a function of the rate such as `optax.adamw`, or a ready optimizer.
-        loss: As for `Model`. By default, the mean squared error.
+            By default a compiled Keras model's own, or else "adam".
+        loss: As for `Model`. By default a compiled Keras model's own, or else the mean squared
+            error.
         early_stopping: Whether to hold out a part of the rows, stop once their loss no longer
             falls, and keep the weights of the best epoch.
         validation_fraction: The size of that part.
@@ -60,11 +62,11 @@ class Regressor(RegressorMixin, Estimator):
                 f"target{'s' * (wanted != 1)}. Give its last layer {wanted}, or pass a function "
                 "that asks for n_outputs and makes the module."
             )
-        if self.loss is None:
+        if has_default_loss := model.loss is None:
             model.loss = "mse"
-        self._train(model, Rows(x, y.reshape(-1, *shape), weights), seed)
-        if self.loss is None:
-            _warn_if_out_of_reach(y, weights, model.history.history["loss"])
+        history = self._train(model, Rows(x, y.reshape(-1, *shape), weights), seed)
+        if has_default_loss:
+            _warn_if_out_of_reach(y, weights, history.history["loss"])
         return self
 
     def predict(self, X: Any) -> np.ndarray:

@@ -1,7 +1,9 @@
 """`X`, `y` and `sample_weight` as checked arrays, with errors that point at the cell."""
 
+import contextlib
 import numbers
 import reprlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -28,11 +30,14 @@ class Rows(NamedTuple):
 
 def read_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> np.ndarray:
     """Dense numbers, of which integers stay integers. `reset` records the names and the count."""
-    frame = _as_frame(X)
-    if frame is not None:
-        _require_numbers("X", frame, _IMPUTE)
+    frame = _as_frame(X) if nw.dependencies.is_into_dataframe(X) else None
     options = {"accept_sparse": True, "allow_nd": True, "ensure_all_finite": False}
-    x = _dense(validate_data(estimator, X, reset=reset, **options))
+    if frame is None:
+        x = _dense(validate_data(estimator, X, reset=reset, **options))
+    else:  # The names come first: a column under a wrong name is often full of gaps too.
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+        _require_numbers("X", frame, _IMPUTE)
+        x = _dense(check_array(X, estimator=estimator, input_name="X", **options))
     if x.dtype.kind not in "iuf":
         x = x.astype(float)
     _require_finite("X", x, frame, _IMPUTE)
@@ -48,6 +53,20 @@ def as_fitted(x: np.ndarray, fitted: np.dtype) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         whole = x.astype(fitted, copy=False)
     return whole if np.array_equal(whole, x) else x
+
+
+@contextlib.contextmanager
+def noting_integers(x: np.ndarray) -> Iterator[None]:
+    """Some layers, such as Haiku's, refuse integers without saying where those came from."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if x.dtype.kind != "f":
+            error.add_note(
+                "X holds integers, which reach the module as they are, for embeddings. If it "
+                "needs floats, pass X.astype(float), or put a StandardScaler before it."
+            )
+        raise
 
 
 def read_targets(estimator: BaseEstimator, y: Any, *, numeric: bool) -> np.ndarray:
@@ -124,8 +143,8 @@ def _require_finite(
         return
     if bad.any():
         row, *rest = place = np.unravel_index(bad.argmax(), bad.shape)
-        column = int(rest[0]) if rest else None
-        column = column if frame is None else frame.columns[column or 0]
+        number = int(rest[0]) if rest else None
+        column = number if frame is None else frame.columns[number or 0]
         is_infinite = array.dtype.kind == "f" and np.isinf(array[place])
         cell = f"infinity ({array[place]})" if is_infinite else "a missing value (NaN)"
         raise _bad_cell(name, cell, column, row, fix)

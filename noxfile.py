@@ -118,14 +118,14 @@ def types(session: nox.Session) -> None:
 @nox.session
 def core(session: nox.Session) -> None:
     """The tests that need no model framework, with none installed."""
-    install(session, ".[export,plot,tensorboard]", *CORE_TEST_NEEDS, *PYTEST)
+    install(session, ".[export,plot,sklearn,tensorboard]", *CORE_TEST_NEEDS, *PYTEST)
     pytest(session, "--backend=core", "-k", "not bits", quick=True)
     pytest(session, "--backend=core", "-k", "bits")  # Equal bits must survive the optimizations.
 
 
 def backend_session(name: str, extra: str) -> None:
     def run(session: nox.Session) -> None:
-        install(session, f".[{extra},export]", *PYTEST, treex=name == "treex")
+        install(session, f".[{extra},export,sklearn]", *PYTEST, treex=name == "treex")
         pytest(session, f"--backend={name}", quick=True)
 
     run.__doc__ = f"The tests of {name}, with that framework alone."
@@ -234,5 +234,5 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Rewrite docs/api.md from the docstrings."""
-    install(session, ".[haiku,equinox]")
+    install(session, ".[haiku,equinox,sklearn]")
     session.run("python", "docs/make_api.py")

@@ -63,8 +63,8 @@ class Attributes:
         A Keras optimizer comes as a stand-in, whose `learning_rate` is the model's.
         """
         optimizers = self._engine.recipe.optimizers
-        if optimizers and optimizers.foreign and not optimizers.patterns:
-            return optimizers.foreign["*"].of_model(self)
+        if optimizers and optimizers.sole_foreign:
+            return optimizers.sole_foreign.of_model(self)
         return self._engine.options["optimizer"]
 
     @optimizer.setter

@@ -1,5 +1,6 @@
 """How a `Model` is deep-copied and pickled: its engine is made anew, around the same state."""
 
+import copy
 import copyreg
 import io
 import pickle
@@ -11,6 +12,7 @@ import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.contract import ByKeyword, calling_of
+from adapters._core.foreign import is_foreign
 from adapters._core.paths import by_path, map_by_path
 from adapters._core.text import shortened
 from adapters._core.trees import Array
@@ -39,7 +41,6 @@ class Unchanging(NamedTuple):
     """The parts of an engine that are replaced but never written to, so a deep copy shares them."""
 
     start: StartingWeights
-    options: Mapping[str, Any]
     settings: Settings
     seed: int
     state: TrainState | None
@@ -51,6 +52,14 @@ class Unchanging(NamedTuple):
 
     def __reduce__(self) -> Reduced:
         return Unchanging, (_starting_from_now(self.start, self.state), *self[1:])
+
+
+class _Options(dict[str, Any]):
+    """A deep copy shares Keras's objects. We never write on them, and few can copy themselves."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        memo.update({id(part): part for part in jax.tree.leaves(dict(self)) if is_foreign(part)})
+        return copy.deepcopy(dict(self), memo)
 
 
 def _starting_from_now(start: StartingWeights, state: TrainState | None) -> StartingWeights:
@@ -72,21 +81,21 @@ def _reduce_engine(engine: Engine) -> Reduced:
     make = engine._make_steps  # noqa: SLF001
     state = engine.state.lend() if engine.built else None
     infinite = engine.state.born_infinite if engine.built else frozenset()
-    given = engine.start, engine.options, engine.settings, engine.seed
-    kept = Unchanging(*given, state, engine.sample, infinite)
+    kept = Unchanging(engine.start, engine.settings, engine.seed, state, engine.sample, infinite)
     parts = {"module": engine.start, **engine.options, "trainer": make}
     check = _PlainPickleCheck("Check", (), {"parts": parts | {"state": state, "data": kept.sample}})
     remembered = {name: getattr(engine, name) for name in _REMEMBERED}
-    return _engine_from, (check, make, kept, remembered)
+    return _engine_from, (check, make, _Options(engine.options), kept, remembered)
 
 
 def _engine_from(
     check: object,
     make: MakeSteps,
+    options: Mapping[str, Any],
     kept: Unchanging,
     remembered: Mapping[str, Any],
 ) -> Engine:
-    engine = Engine(make, kept.start, kept.settings, kept.seed, **kept.options)
+    engine = Engine(make, kept.start, kept.settings, kept.seed, **options)
     if kept.state is not None:
         engine.adopt(kept.state, kept.sample)
         engine.state.born_infinite = kept.born_infinite

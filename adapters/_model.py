@@ -27,7 +27,7 @@ from adapters._runtime.traced import Settings
 from adapters._saves import whole_state
 from adapters._saves.export import export
 from adapters._saves.load_weights import load_weights
-from adapters._saves.without_data import built_aside
+from adapters._saves.without_data import built_aside, known_batch
 from adapters._step.custom import make_steps
 from adapters._step.ema import Decay
 from adapters._step.freeze import FreezeSpec
@@ -346,7 +346,7 @@ class Model(Attributes, Copying):
             y: Labels, for a module that asks for them.
         """
         engine = built_aside(self._engine, optimizer=None) if x is None else self._engine
-        batch = self._shapes(x, y) if x is not None or y is not None else engine.known_batch()
+        batch = self._shapes(x, y) if x is not None or y is not None else known_batch(engine)
         state = engine.abstract_state(batch)
         if (preprocess := engine.options["preprocess"]) and (
             batch.x is not None or not engine.built

@@ -40,6 +40,8 @@ model.save("model")
 model.load("model")
 if extra == "export":
     model.export("exported")
+if extra == "sklearn":
+    assert adapters.sklearn.Classifier(module).fit(x, x[:, 0] > 0).score(x, x[:, 0] > 0) > 0.9
 if extra == "plot":
     history.plot("curves.png")
 

@@ -16,6 +16,7 @@ MODULES = [
     "adapters.metrics",
     "adapters.callbacks",
     "adapters.nn",
+    "adapters.sklearn",
     "adapters.testing",
     "adapters.backends.haiku",
     "adapters.backends.equinox",

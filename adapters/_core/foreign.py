@@ -20,12 +20,21 @@ def register_translator(package: str, kind: Kind, function: str) -> None:
 
 def translated(kind: Kind, given: Any) -> Any:
     """Ours for an object that comes from a registered package. Anything else, as it is."""
+    function = _translator(kind, given)
+    return given if function is None else pkgutil.resolve_name(function)(given)
+
+
+def is_foreign(given: Any) -> bool:
+    return isinstance(given, ForeignOptimizer) or any(_translator(kind, given) for kind in KINDS)
+
+
+def _translator(kind: Kind, given: Any) -> str | None:
     inner = without_partial(given)
     for owner in (inner, *type(inner).__mro__):
         package = str(getattr(owner, "__module__", "")).partition(".")[0]
         if (package, kind) in _translators:
-            return pkgutil.resolve_name(_translators[package, kind])(given)
-    return given
+            return _translators[package, kind]
+    return None
 
 
 class ForeignOptimizer(ABC):
@@ -52,6 +61,10 @@ class ForeignOptimizer(ABC):
     @abstractmethod
     def assigned_rate(self) -> float | None:
         """A learning rate that the user has given their own object since this was last asked."""
+
+    @abstractmethod
+    def hand_to(self, module: Any, state: PyTree) -> None:
+        """If what `to_module` made has a place for this optimizer, put it there with its state."""
 
     @abstractmethod
     def of_model(self, model: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from adapters._core.errors import listing
+from adapters._core.errors import listing, warn
 from adapters._core.keys import named_key
 from adapters._core.paths import join, names_of
 from adapters._core.trees import Preds
@@ -95,8 +95,15 @@ class Totals:
         sums = [np.array(leaf) for leaf in jax.tree.leaves(self._carry.totals)]
         return SavedTotals(self.done, self._first.tally.keys if self._first else [], sums)
 
-    def resume(self, program: TrainProgram, saved: SavedTotals) -> None:
-        structure = jax.tree.structure(program.start.totals)
+    def resume(self, program: TrainProgram, saved: SavedTotals, is_first_release: bool) -> None:
+        """The first release logged neither a Keras model's compiled metrics nor its trackers."""
+        structure, tally = jax.tree.structure(program.start.totals), program.tally
+        if is_first_release and (sums := tally.extended(saved.keys, saved.sums)):
+            warn(
+                f"The checkpoint has no figures for {listing(tally.keys[len(saved.keys) :])}, so "
+                "in this epoch those cover only the batches from here on."
+            )
+            saved = saved._replace(keys=tally.keys, sums=sums)
         if not program.tally.fits(saved.keys, saved.sums):
             raise ValueError(
                 f"The checkpoint stands midway through an epoch that logs {listing(saved.keys)}, "

@@ -9,7 +9,7 @@ import jax
 
 from adapters._core.errors import NonFiniteError, warn
 from adapters._data.source import Position
-from adapters._loops import following, setup
+from adapters._loops import keras_objects, setup
 from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
 from adapters._loops.collectors import Totals
 from adapters._loops.fit_data import FitData
@@ -50,7 +50,7 @@ class Fit:
                 "its own. Pass Model(..., sharding='data')."
             )
         self._engine, self._model, self._schedule = engine, model, schedule
-        following.follow_trainable(engine)
+        keras_objects.follow_trainable(engine)
         self._limits = Limits(engine, schedule.max_steps, schedule.max_time)
         layout, directory = engine.layout(data.batch_size), schedule.checkpoint_dir
         self._checkpoints = None if directory is None else Checkpoints(directory, engine)
@@ -107,7 +107,7 @@ class Fit:
             logs = self._run_epochs()
             if self._interrupted:
                 return
-            self._engine.finish()
+            keras_objects.finish(self._engine)
             self._callbacks.call("on_train_end", logs)
         data_checks.check_weights_after_fit(self._engine.state)
 
@@ -172,7 +172,7 @@ class Fit:
         self._callbacks.call("on_epoch_begin", at.epoch, {})
         if saved is not None and paths == state.paths:
             self._engine.adopt(saved)
-        following.follow_learning_rates(self._engine)
+        keras_objects.follow_learning_rates(self._engine)
         at.begun = True
         self._progress.start(at.epoch, self._schedule.steps_per_epoch or self._train.steps, done)
 
@@ -285,7 +285,7 @@ class Fit:
         if self._should_stop() and self._interrupted:
             return False
         if totals.done:
-            self._totals.resume(self._program, totals)
+            self._totals.resume(self._program, totals, is_first_release=at.setup is None)
         for window in self._reporting.windows:
             window.resume(at.windows, at.batches, self._program.tally, self._engine.placement)
         ours = dataclasses.replace(self._at, fingerprint=self._train.fingerprint)

@@ -133,7 +133,10 @@ class Engine:
     @property
     def state(self) -> LiveState:
         if self._state is None:
-            raise _no_weights()
+            raise RuntimeError(
+                "The model has no weights yet, because it has seen no data. "
+                "Call model.init(x), fit or load first."
+            )
         return self._state
 
     def read(self, field: str) -> PyTree:
@@ -155,7 +158,10 @@ class Engine:
         with self.state.borrowed() as state:
             averaged = self.recipe.use_ema and state.ema_params is not None
             params = cast_like(self.read("ema_params" if averaged else "params"), state.params)
-            return self.start.adapter.to_module(params, self.read("states"))
+            module = self.start.adapter.to_module(params, self.read("states"))
+            if (optimizers := self.recipe.optimizers) and optimizers.sole_foreign:
+                optimizers.sole_foreign.hand_to(module, state.opt_state)
+            return module
 
     def assign(self, **fields: PyTree) -> None:
         if self.built:
@@ -172,12 +178,6 @@ class Engine:
                 return shapes_of(state)
         key = jax.eval_shape(lambda: jax.random.PRNGKey(0))
         return shapes_of(jax.eval_shape(self.steps.init, key, shapes_of(batch)))
-
-    def known_batch(self) -> Batch:
-        """The sample, or no inputs for a model that has weights or makes them without any."""
-        if not (self.built or self.is_lent(Batch(None)) or self.options["preprocess"]):
-            raise _no_weights()
-        return self.sample or Batch(None)
 
     def init(self, x: Any, y: Any) -> None:
         """Build from the first rows of the user's data."""
@@ -307,13 +307,6 @@ class Engine:
         if "pending/batches" in self.state.paths and self.state.number("pending/batches"):
             self._change(self._flush)
 
-    def finish(self) -> None:
-        """Take the weights that the optimizers mean a `fit` to end with."""
-        optimizers = self.recipe.optimizers
-        if optimizers and any(one.finishes for one in optimizers.foreign.values()):
-            finished = functools.partial(optimizers.finished, freeze=self.recipe.freeze)
-            self._change(functools.partial(self.compute, finished))
-
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
         return {key: self.state.number(path) for key, path in self.rate_paths.items()}
@@ -416,10 +409,3 @@ class Engine:
         inputs = shapes_of(narrow(Batch(few.x, few.y)))
         preds, _ = jax.eval_shape(self.steps.predict, self.abstract_state(inputs), inputs)
         return getattr(preds, "shape", None)
-
-
-def _no_weights() -> RuntimeError:
-    return RuntimeError(
-        "The model has no weights yet, because it has seen no data. "
-        "Call model.init(x), fit or load first."
-    )

@@ -121,7 +121,7 @@ def _is_for_other_optimizer(engine: Engine, saved: Saved) -> bool:
     optimizers = engine.recipe.require_optimizers()
     is_alike = any(name.startswith("opt_state/variables/") for name in saved.shapes)
     inherited = "optimizer" in engine.options["inherited"]
-    return inherited and optimizers.foreign.keys() == {"*"} and not is_alike
+    return inherited and optimizers.sole_foreign is not None and not is_alike
 
 
 def _template(engine: Engine, saved: Saved) -> tuple[TrainState, Batch | None]:

@@ -32,3 +32,13 @@ def built_aside(engine: Engine, **changes: Any) -> Engine:
         return engine  # The shapes of LoRA's factors follow from a call.
     other.adopt(other.compute(other.steps.start, key, *weights))
     return other
+
+
+def known_batch(engine: Engine) -> Batch:
+    """The sample, or no inputs for a model that has weights or makes them without any."""
+    if not (engine.built or engine.is_lent(Batch(None)) or engine.options["preprocess"]):
+        raise RuntimeError(
+            "The module makes its weights from its inputs, and has seen none. Pass them, as in "
+            "model.summary(x), or call model.init(x) first."
+        )
+    return engine.sample or Batch(None)

@@ -29,6 +29,7 @@ class Optimizers:
 
     Attributes:
         foreign: Those that come from another library than Optax, by pattern.
+        sole_foreign: The only optimizer, if it is such a one.
     """
 
     def __init__(self, optimizer: Any) -> None:
@@ -36,6 +37,7 @@ class Optimizers:
         given = optimizer if self._several else {"*": optimizer}
         given = {pattern: _checked(one) for pattern, one in given.items()}
         self.foreign = {key: one for key, one in given.items() if isinstance(one, ForeignOptimizer)}
+        self.sole_foreign = None if self._several else self.foreign.get("*")
         self.patterns = list(given) if self._several else []
         self._by_pattern = {key: optax.with_extra_args_support(one) for key, one in given.items()}
 

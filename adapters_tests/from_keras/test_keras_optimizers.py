@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import shutil
+import warnings
 
 import jax
 import keras
@@ -13,7 +15,7 @@ from keras import layers, optimizers
 import adapters
 from adapters_tests.from_keras.guides import AMOUNTS, PLAIN, X
 from adapters_tests.from_keras.nets import assert_same_weights, dense
-from adapters_tests.tools import assert_close, same_bits
+from adapters_tests.tools import ROOT, assert_close, same_bits
 
 NAMES = "sgd rmsprop adam adamw adadelta adagrad adamax nadam lion lamb".split()  # noqa: SIM905
 START = {"w": np.linspace(-1, 1, 12, dtype="float32").reshape(6, 2), "b": np.ones(2, "float32")}
@@ -78,7 +80,7 @@ def test_names_and_objects_mix_by_path():
     assert not mixed["w"].any() and mixed["b"].all()
 
 
-def test_a_model_that_keras_has_trained_carries_on_with_its_optimizer():
+def test_training_carries_on_from_keras_and_back():
     net = dense(optimizers.Adam(0.05))
     net.fit(X, AMOUNTS, **PLAIN)
     model = adapters.Model(net)
@@ -86,6 +88,10 @@ def test_a_model_that_keras_has_trained_carries_on_with_its_optimizer():
     model.fit(X, AMOUNTS, **PLAIN)
     assert_same_weights(model, net)
     assert model.optimizer.iterations == net.optimizer.iterations == 6
+    back = model.to_module()
+    for one in (back, model):
+        one.fit(X, AMOUNTS, **PLAIN)
+    assert_same_weights(model, back)
 
 
 def test_variables_can_be_excluded_from_weight_decay():
@@ -154,3 +160,32 @@ def test_a_compiled_model_loads_what_optax_has_trained(tmp_path):
     model = adapters.Model(dense())
     model.load(tmp_path / "model.safetensors")
     assert_close(model.params, trained.params, atol=0)
+
+
+def test_a_run_of_the_first_release_resumes_with_the_compiled_metrics(tmp_path):
+    shutil.copytree(ROOT / "adapters_tests/fixtures/v1-keras-run", tmp_path / "run")
+    resumed, whole = (
+        adapters.Model(dense(metrics=["mae"]), "mse", optimizer=optax.adam(0.1)) for _ in range(2)
+    )
+    with pytest.warns(UserWarning, match="no figures for 'mae'"):
+        history = resumed.fit(X, AMOUNTS, epochs=2, checkpoint_dir=tmp_path / "run", **PLAIN)
+    assert_close(history.history["loss"], whole.fit(X, AMOUNTS, epochs=2, **PLAIN).history["loss"])
+    assert_close(resumed.params, whole.params)
+
+
+def test_a_resumed_run_ends_on_the_same_bits(tmp_path):
+    class Crash(adapters.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if self.model.step == 4:
+                raise ZeroDivisionError
+
+    def run(*callbacks, **options):
+        optimizer = optimizers.Adam(0.05, use_ema=True)
+        model = adapters.Model(dense(optimizer, metrics=[keras.metrics.R2Score(name="r2")]))
+        history = model.fit(X, AMOUNTS, epochs=2, callbacks=callbacks, **PLAIN, **options)
+        return model.params, history.history
+
+    with pytest.raises(ZeroDivisionError):
+        run(Crash(), checkpoint_dir=tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert same_bits(run(checkpoint_dir=tmp_path), run())

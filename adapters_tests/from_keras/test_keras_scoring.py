@@ -139,6 +139,18 @@ def test_outputs_go_by_their_layers_names_or_by_position():
     assert placed["output_1_loss"] == pytest.approx(logs["kind_loss"])
 
 
+def test_a_compiled_list_has_one_item_for_each_output_of_a_subclass():
+    class Both(keras.Model):
+        def call(self, x):
+            return keras.ops.softmax(x[:, :3]), x[:, :1]
+
+    net, y = Both(), (CLASSES, AMOUNTS)
+    net.compile(loss=["sparse_categorical_crossentropy", "mse"], metrics=["accuracy", "mae"])
+    ours = adapters.Model(net).evaluate(X, y, verbose=0)
+    theirs = net.evaluate(X, y, verbose=0, return_dict=True)
+    assert sorted(ours.values()) == pytest.approx(sorted(theirs.values()))
+
+
 class Tenfold(keras.Sequential):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
         return 10 * super().compute_loss(x, y, y_pred, sample_weight)

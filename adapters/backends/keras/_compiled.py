@@ -34,10 +34,10 @@ class Compiled:
         self._overridden = [name for name in _HOOKS if _overrides(model, name)]
         self.output_names, self._outputs = _output_names(model)
         self.options: Options = {"loss": None} if "compute_loss" in self._overridden else {}
-        if not getattr(model, "compiled", False):
+        if not (isinstance(model, keras.Model) and model.compiled):
             return
         given = compile_arguments(copy)
-        self.options = {"loss": copy.loss, "loss_weights": given["loss_weights"]}
+        self.options = {name: given[name] for name in ("loss", "loss_weights")}
         self.options["metrics"] = self._joined(given["metrics"], given["weighted_metrics"])
         self.options["optimizer"] = _optimizer.translate(model.optimizer, original.weights())
         if model.optimizer is not None:
@@ -71,7 +71,9 @@ class Compiled:
         return kept if len(names) > 1 else kept.get(names[0])
 
     def _in_order(self, metrics: Any) -> Any:
-        """Keras lists the figures of several outputs by their names."""
+        """Keras reads a list as one item for each output, and sorts their figures by name."""
+        if isinstance(metrics, list) and not self._outputs:
+            return list(map(_as_list, metrics))
         if not isinstance(metrics, Mapping):
             return metrics
         return {

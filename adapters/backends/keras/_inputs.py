@@ -63,7 +63,8 @@ def graph_inputs(model: keras.Model, x: Any) -> Any:
 
 def input_shapes(model: keras.Layer) -> Shapes:
     """One row of the inputs that a model was made with. None if it has none, or a size is open."""
-    if not getattr(model, "inputs", None) or any(None in t.shape[1:] for t in model.inputs):
+    is_graph = isinstance(model, keras.Function | keras.Sequential) and hasattr(model, "inputs")
+    if not is_graph or any(None in tensor.shape[1:] for tensor in model.inputs):
         return None
     shapes = [jax.ShapeDtypeStruct((t.shape[0] or 1, *t.shape[1:]), t.dtype) for t in model.inputs]
     if isinstance(model, keras.Function) and isinstance(model.input, Mapping):

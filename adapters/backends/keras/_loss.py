@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+from jax.typing import DTypeLike
 
 from adapters._core.injection import name_of, without_partial
 from adapters._core.paths import snake_case
@@ -39,7 +40,8 @@ class KerasLoss(Loss):
     def __init__(self, given: Any, name: str | None = None) -> None:
         require_jax()
         self._given, is_object = given, isinstance(given, keras.Loss)
-        self._call, self._dtype = (given.call, given.dtype) if is_object else (given, float)
+        self._call = given.call if is_object else given
+        self._dtype: DTypeLike = given.dtype if is_object else float
         self._is_built_in, reduces = is_built_in(given), is_object and _reduces_itself(given)
         name = name or getattr(given, "name", None) or name_of(given).strip("<>")
         super().__init__(self._reduced if reduces else self._values, name=name)

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from adapters.backends.keras import _private, _slots
 from adapters.backends.keras._copy import Copy, require_jax
 from adapters.backends.keras._paths import weight_paths
 from adapters.backends.keras._rate import Rate
+
+Variables: TypeAlias = dict[str, keras.Variable]
 
 
 def translate(given: Any, weights: Mapping[str, keras.Variable] | None = None) -> Any:
@@ -41,13 +43,13 @@ class _Trained(NamedTuple):
 
 class _Built(NamedTuple):
     optimizer: keras.Optimizer
-    weights: dict[str, keras.Variable]
+    weights: Variables
     layout: dict[str, PyTree]
 
-    @property
-    def depends_on_order(self) -> bool:
-        """Whether it keeps arrays that do not say which weight they are for."""
-        return any(variable.shape for variable in self.layout["variables"])
+    def holding(self, state: PyTree) -> Self:
+        own = {key: state[key] for key in self.layout}
+        jax.tree.map(lambda variable, value: variable.assign(value), self.layout, own)
+        return self
 
 
 class KerasOptimizer(ForeignOptimizer):
@@ -87,18 +89,18 @@ class KerasOptimizer(ForeignOptimizer):
     def carry_on_from(self, model: keras.Model) -> None:
         """Start from the state of a model's optimizer, if Keras has trained or loaded it."""
         optimizer = _without_loss_scale(model.optimizer)
-        paths = {id(weight): join(*path) for path, weight in weight_paths(model).items()}
+        paths = _paths(model)
         if optimizer.built and int(optimizer.variables[0]):
             trained = [paths.get(id(weight), "") for weight in _private.built_for(optimizer)]
             self._trained = _Trained(trained, [variable.value for variable in optimizer.variables])
 
     def init(self, params: Params) -> PyTree:
         if self._trained is None or sorted(self._trained.paths) != sorted(by_path(params)):
-            return self._state(self._built(params))
-        built = self._built(params, self._trained.paths)
-        if built.depends_on_order:
+            return self._state(self._built(self._variables(params)))
+        built = self._built(self._variables(params, self._trained.paths))
+        if _depends_on_order(built.layout):
             warn(f"The state of {self!r} cannot be carried over from Keras, so it starts afresh.")
-            return self._state(self._built(params))
+            return self._state(self._built(self._variables(params)))
         rate = built.layout.get("hyperparams", {}).get("learning_rate")
         for variable, value in zip(built.optimizer.variables, self._trained.values, strict=True):
             if variable is not rate:
@@ -106,14 +108,14 @@ class KerasOptimizer(ForeignOptimizer):
         return self._state(built)
 
     def update(self, grads: Params, state: PyTree, params: Params) -> tuple[Params, PyTree]:
-        built, given = self._resumed(state, params), by_path(grads)
+        built, given = self._built(self._variables(params)).holding(state), by_path(grads)
         scheduled = _scheduled_rate(built)
         built.optimizer.apply([given[path] for path in built.weights], [*built.weights.values()])
         changes = jax.tree.map(jnp.subtract, _values(built, params), params)
         return changes, self._state(built) | scheduled
 
     def finished(self, state: PyTree, params: Params) -> Params:
-        built = self._resumed(state, params)
+        built = self._built(self._variables(params)).holding(state)
         built.optimizer.finalize_variable_values(list(built.weights.values()))
         has_stepped = built.optimizer.iterations > 0  # Before that, the average is all zeros.
         return jax.tree.map(
@@ -130,16 +132,15 @@ class KerasOptimizer(ForeignOptimizer):
     def of_model(self, model: Any) -> "ModelsOptimizer":
         return ModelsOptimizer(self, model)
 
-    def hand_to(self, model: keras.Model, state: PyTree) -> None:
-        """Give a compiled model this optimizer with its state, if that is for the same weights."""
-        paths = {id(weight): join(*path) for path, weight in weight_paths(model).items()}
-        params = {paths[id(weight)]: weight.value for weight in model.trainable_weights}
-        built = self._built(params)
-        if (
-            not built.depends_on_order
-            and by_path(self._state(built)).keys() == by_path(state).keys()
-        ):
-            _private.set_optimizer(model, self._resumed(state, params, list(params)).optimizer)
+    def hand_to(self, module: Any, state: PyTree) -> None:
+        if not (isinstance(module, keras.Model) and module.compiled) or self.scales_loss:
+            return
+        paths = _paths(module)
+        built = self._built({paths[id(weight)]: weight for weight in module.trainable_weights})
+        # Under `freeze` or `lora`, the state is for other weights.
+        fits = by_path(self._state(built)).keys() == by_path(state).keys()
+        if fits and not _depends_on_order(state):
+            _private.set_optimizer(module, built.holding(jax.tree.map(jnp.array, state)).optimizer)
 
     def with_rate(self, rate: Any) -> Self:
         other = copy.copy(self)
@@ -151,22 +152,19 @@ class KerasOptimizer(ForeignOptimizer):
     def settings(self) -> keras.Optimizer:
         return self._optimizer
 
-    def _built(self, params: Params, order: list[str] | None = None) -> _Built:
-        values, optimizer, weights, undecayed = by_path(params), Copy(self._optimizer).root, {}, []
+    def _variables(self, params: Params, order: list[str] | None = None) -> Variables:
+        values, weights = by_path(params), {}
         for path in order or sorted(values):
             known = self._weights.get(path, _Weight(path))
-            weights[path] = weight = _slots.weight_like(known.path, values[path])
-            weight.overwrite_with_gradient = known.overwritten
-            undecayed += [] if known.decays else [weight]
-        names = self._undecayed_names
+            weights[path] = _slots.weight_like(known.path, values[path])
+            weights[path].overwrite_with_gradient = known.overwritten
+        return weights
+
+    def _built(self, weights: Variables) -> _Built:
+        optimizer, known, names = Copy(self._optimizer).root, self._weights, self._undecayed_names
+        undecayed = [w for path, w in weights.items() if path in known and not known[path].decays]
         optimizer.exclude_from_weight_decay(undecayed, names and [names.pattern])
         return _Built(optimizer, weights, _slots.build(optimizer, weights))
-
-    def _resumed(self, state: PyTree, params: Params, order: list[str] | None = None) -> _Built:
-        built = self._built(params, order)
-        own = {key: state[key] for key in built.layout}
-        jax.tree.map(lambda variable, value: variable.assign(value), built.layout, own)
-        return built
 
     def _state(self, built: _Built) -> PyTree:
         return jax.tree.map(lambda variable: variable.value, built.layout) | _scheduled_rate(built)
@@ -217,6 +215,15 @@ class ModelsOptimizer(KerasOptimizer):
         batches = 0 if state is None else state["variables"][0]
         count = batches // (self.settings.gradient_accumulation_steps or 1)
         return keras.Variable(count, dtype="int32", trainable=False, name="iteration")
+
+
+def _paths(model: keras.Model) -> dict[int, str]:
+    return {id(weight): join(*path) for path, weight in weight_paths(model).items()}
+
+
+def _depends_on_order(state: PyTree) -> bool:
+    """Whether it has arrays that do not say which weight they are for."""
+    return any(variable.shape for variable in state["variables"])
 
 
 def _without_loss_scale(optimizer: keras.Optimizer) -> keras.Optimizer:

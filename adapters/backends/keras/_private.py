@@ -71,8 +71,11 @@ def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._variables)
 
 
-def forget(optimizer: keras.Optimizer, variable: keras.Variable) -> None:
-    optimizer._untrack_variable(variable)
+def forget(optimizer: keras.Optimizer, slots: list[keras.Variable]) -> None:
+    """Drop these variables, and the weights that it was built for."""
+    optimizer._trainable_variables_indices.clear()
+    for slot in slots:
+        optimizer._untrack_variable(slot)
 
 
 def decay_exclusions(optimizer: keras.Optimizer) -> tuple[set[int], re.Pattern[str] | None]:

@@ -41,6 +41,7 @@ def build(optimizer: keras.Optimizer, weights: Mapping[str, keras.Variable]) -> 
     optimizer.add_variable_from_reference = add_slot
     optimizer.build(list(weights.values()))
     optimizer.built = True
+    del optimizer.add_variable_from_reference
     layout: dict[str, PyTree] = {"slots": slots}
     if isinstance(rate := getattr(optimizer, "learning_rate", None), keras.Variable):
         layout["hyperparams"] = {"learning_rate": rate}
@@ -60,7 +61,7 @@ def unbuilt(optimizer: keras.Optimizer) -> keras.Optimizer:
     jax.eval_shape(lambda: trial.root.build(_private.built_for(trial.root)))
     for ours, twice_built in built:  # A second build has shown how many variables one makes.
         variables = _private.own_variables(ours)
-        for slot in variables[2 * len(variables) - len(_private.own_variables(twice_built)) :]:
-            _private.forget(ours, slot)
+        made = len(_private.own_variables(twice_built)) - len(variables)
+        _private.forget(ours, variables[len(variables) - made :])
         variables[0].assign(0)
     return result.root

@@ -105,10 +105,7 @@ class ModelView:
     def _write(self, method: str, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         if (module := self.keras_model) is None or not os.fspath(path).endswith((".keras", ".h5")):
             self._model.save(path, **{k: v for k, v in options.items() if k != "overwrite"})
-            return
-        if isinstance(self.optimizer, ModelsOptimizer) and getattr(module, "compiled", False):
-            self.optimizer.hand_to(module, self._model.opt_state)
-        if is_first_process():
+        elif is_first_process():
             getattr(module, method)(path, *args, **options)
 
 

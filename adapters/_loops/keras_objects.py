@@ -1,4 +1,6 @@
-"""What the user has changed on their own Keras objects since the model last looked."""
+"""What Keras's objects ask of a fit: to follow what the user changed on them, and to finish."""
+
+import functools
 
 from adapters._core.contract import frozen_by
 from adapters._core.errors import warn
@@ -30,3 +32,12 @@ def follow_learning_rates(engine: Engine) -> None:
     for pattern, optimizer in optimizers.foreign.items():
         if (rate := optimizer.assigned_rate()) is not None:
             engine.set_learning_rate({pattern: rate} if optimizers.patterns else rate)
+
+
+def finish(engine: Engine) -> None:
+    """Take the weights that the optimizers mean a fit to end with."""
+    optimizers = engine.recipe.optimizers
+    if optimizers and any(one.finishes for one in optimizers.foreign.values()):
+        finished = functools.partial(optimizers.finished, freeze=engine.recipe.freeze)
+        with engine.state.borrowed() as state:
+            engine.adopt(engine.compute(finished, state))

@@ -2,6 +2,7 @@
 
 import copy
 import copyreg
+import inspect
 import io
 import pickle
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.contract import ByKeyword, calling_of
+from adapters._core.errors import listing
 from adapters._core.foreign import is_foreign
 from adapters._core.paths import by_path, map_by_path
 from adapters._core.text import shortened
@@ -28,9 +30,19 @@ _REMEMBERED = ("columns", "passes", "directions")
 
 
 class Copying:
-    """The part of `Model` that `copy` and `pickle` use."""
+    """The part of `Model` that makes another of it."""
 
     _fixed: dict[str, Any]
+
+    def _share(self, other: "Copying", given: Mapping[str, Any], init: Callable[..., None]) -> None:
+        """A Keras script may wrap its model after each `compile`, and so wrap it twice."""
+        defaults = list(inspect.signature(init).parameters.values())[2:]
+        if changed := [one.name for one in defaults if given[one.name] is not one.default]:
+            raise TypeError(
+                f"This is a Model already, so it takes no {listing(changed)}. Call "
+                "model.compile(...), or wrap model.to_module()."
+            )
+        vars(self).update(vars(other))
 
     def __getstate__(self) -> dict[str, Any]:
         # An argument that a subclass kept no note of is held only to be compared with.

@@ -50,7 +50,7 @@ class Model(Attributes, Copying):
     Args:
         module: A Flax, Haiku, Equinox, Treex or Keras model, an `adapters.Module`, a callable
             pytree, or a bound method or `functools.partial` of one. Or a function, an
-            `(init, apply)` pair or an `Adapter`.
+            `(init, apply)` pair or an `Adapter`. A `Model` alone gives a second handle on it.
         loss: A name, a function or a `Loss`, or a list or dict of them.
         metrics: A name, a function or a `Metric`, or a list or dict of them.
         optimizer: An Optax or Keras optimizer, a name such as "adam", or a dict of them by path
@@ -107,7 +107,10 @@ class Model(Attributes, Copying):
         inference: str | Iterable[str] | None = None,
         preprocess: Callable[..., Batch] | None = None,
     ) -> None:
-        fixed = {name: value for name, value in locals().items() if name in FIXED}
+        given = dict(locals())
+        if isinstance(module, Model):
+            return self._share(module, given, Model.__init__)
+        fixed = {name: value for name, value in given.items() if name in FIXED}
         if isinstance(steps_per_execution, str):
             check_choice("steps_per_execution", steps_per_execution, ["auto"])
         else:

@@ -27,6 +27,7 @@ class Declared:
         constraints: For some paths, a function that the weight goes through after each update.
         output_names: For outputs that have only a position, the name of the layer behind each.
         describes_outputs: Whether its outputs come with masks, and may be probabilities.
+        is_outdated: Whether the user has compiled their own object again since.
     """
 
     compiled: Options = dataclasses.field(default_factory=dict)
@@ -37,6 +38,7 @@ class Declared:
     )
     output_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     describes_outputs: bool = False
+    is_outdated: bool = False
 
     def filled(self, given: Options) -> Options:
         """The options with its own in place of None, and the names of those as "inherited"."""

@@ -2,7 +2,7 @@
 
 import functools
 
-from adapters._core.contract import frozen_by
+from adapters._core.contract import declared_by, frozen_by
 from adapters._core.errors import warn
 from adapters._runtime.engine import Engine
 
@@ -18,6 +18,12 @@ def follow_trainable(engine: Engine) -> None:
     frozen, still = (frozen_by(one.adapter, one.read("params")) for one in (old, new))
     if engine.built and engine.state.number("step") and still < frozen:
         engine.recompile()
+        if engine.options["inherited"] and declared_by(old.adapter).is_outdated:
+            warn(
+                "The Keras model was compiled again after it was wrapped, which has no effect: the "
+                "unfrozen layers train with the earlier optimizer and loss. Call compile on the "
+                "adapters.Model instead."
+            )
     elif still != frozen or not engine.built:
         warn(
             "`trainable` has changed on layers of the Keras model since it was wrapped or "

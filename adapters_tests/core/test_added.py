@@ -19,7 +19,7 @@ def test_a_name_used_again_is_numbered():
         add_loss("a", 2.0)
         add_metric("a", 3.0)
     add_loss("outside", 4.0)
-    assert extras == ({"a": 1, "a_1": 2}, {"a": 3})
+    assert extras == ({"a": 1, "a_1": 2}, {"a": 3}, {})
 
 
 def test_an_inner_block_keeps_its_own_until_passed_on():

@@ -110,6 +110,7 @@ def transfer_learning(wrap, folder):
         loss=keras.losses.BinaryCrossentropy(from_logits=True),
         metrics=[keras.metrics.BinaryAccuracy(threshold=0.0)],
     )
+    model = wrap(model)
     second = model.fit(X, YES, epochs=4, initial_epoch=2, **PLAIN).history
     return model, {name: first[name] + second[name] for name in first}
 

@@ -74,6 +74,14 @@ def test_a_hook_can_end_an_evaluation_a_validation_or_a_prediction():
     assert len(model.predict(X, batch_size=8, callbacks=[], verbose=2)) == 64
 
 
+def test_a_model_that_is_wrapped_again_is_the_same_model():
+    model = linear()
+    adapters.Model(model).fit(X, Y, **QUIET)
+    assert model.step == 2
+    with pytest.raises(TypeError, match=r"Model already.*'loss', 'seed'.*compile"):
+        adapters.Model(model, "mae", seed=1)
+
+
 def test_repr_says_what_the_model_is():
     model = linear(metrics=["mae", adapters.metrics.R2Score()], optimizer={"*": "adam"})
     model.fit(X, Y, **QUIET)

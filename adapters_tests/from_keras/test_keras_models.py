@@ -77,6 +77,17 @@ def test_freezing_waits_for_compile():
     assert moved(model) == [False, True]
 
 
+def test_compiling_the_keras_model_for_a_second_phase_is_warned_of():
+    net = dense()
+    net.get_layer("body").trainable = False
+    model = adapters.Model(net)
+    assert moved(model) == [False, True]
+    net.trainable = True
+    net.compile("adam", "mse")
+    with pytest.warns(UserWarning, match=r"compile on the adapters\.Model"):
+        assert moved(model) == [True, True]
+
+
 def test_what_only_a_keras_model_has_says_where_to_find_it():
     model = adapters.Model(dense(metrics=["mae"]))
     with pytest.raises(AttributeError, match=r"model\.to_module\(\)\.layers"):

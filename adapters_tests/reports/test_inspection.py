@@ -79,8 +79,9 @@ def test_the_report_has_the_estimates_the_plan_and_the_jaxpr(family, capsys):
     report = model.inspect(*points(1000))
     assert report.flops > 2 * 1000 * (4 * 8 + 8 * 3) and report.memory["arguments"] > 1000 * 4 * 4
     assert "dot_general" in str(report.jaxpr) and report.plan in capsys.readouterr().out
+    assert model.opt_state is None
     with pytest.raises(RuntimeError, match="no weights yet"):
-        model.save("never written")
+        model.learning_rate = 0.1
 
 
 def test_running_out_of_memory_names_the_array_and_keeps_the_weights():

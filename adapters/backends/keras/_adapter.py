@@ -108,6 +108,7 @@ class KerasAdapter(Backend):
             *(compiled.options, compiled.read, input_shapes(self._model), self._constraints),
             output_names=compiled.output_names,
             describes_outputs=True,
+            is_outdated=self._original.was_compiled_again(),
         )
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:

@@ -163,7 +163,7 @@ def distributed(session: nox.Session) -> None:
 
 @nox.session
 def examples(session: nox.Session) -> None:
-    """The examples, the code in the docs, and the tests that mix frameworks."""
+    """The quick examples, the code in the docs, and the tests that mix frameworks."""
     install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, *EXAMPLE_NEEDS, treex=True)
     pytest(session, *EVERY_BACKEND, "adapters_tests/docs", quick=True)
     pytest(session, *EVERY_BACKEND, "-m", "backend", "adapters_tests/backends", quick=True)

@@ -6,6 +6,7 @@ run covers whatever is installed. A test marked `costly` runs on two families, o
 all of them. If it takes no family, it runs only with `--full`.
 """
 
+import gc
 import importlib.util
 import os
 import re
@@ -16,6 +17,7 @@ import pytest
 from adapters_tests import zoo
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
+gc.set_threshold(100_000)  # Tracing makes so many objects that collecting took 5% of the time.
 
 # These need a process or packages of their own, so they run only when named.
 collect_ignore = ["distributed", "docs", "loaders", "pretrained", "wild"]

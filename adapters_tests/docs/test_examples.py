@@ -8,6 +8,8 @@ import pytest
 
 from adapters_tests.tools import ROOT
 
+SLOW = ("consistency", "sinkhorn", "graph_network", "language_model", "diffusion", "two_processes")
+
 
 def run(script, *arguments):
     done = subprocess.run(
@@ -29,16 +31,8 @@ def test_the_main_example_trains_every_backend_to_95_percent():
 @pytest.mark.parametrize(
     "name",
     [
-        "vae",
-        "gan",
-        "consistency",
-        "sinkhorn",
-        "graph_network",
-        "language_model",
-        "diffusion",
-        "physics_informed",
-        "two_processes",
-        "backends/with_linen",
+        *("vae", "gan", "physics_informed", "backends/with_linen"),
+        *(pytest.param(name, marks=pytest.mark.costly) for name in SLOW),
     ],
 )
 def test_an_example_prints_its_result(name):

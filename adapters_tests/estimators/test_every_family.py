@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 QUICK = {"epochs": 30, "learning_rate": 0.05, "random_state": 0}
 
 
+@pytest.mark.costly
 def test_a_clone_fits_the_same_and_joblib_keeps_the_fit(family, tmp_path):
     x, y = animals()
     first = Classifier(family.classifier(), **QUICK).fit(x, y)

@@ -129,6 +129,7 @@ def test_a_schedule_is_logged_and_cannot_be_assigned():
         model.optimizer.learning_rate = 0.1
 
 
+@pytest.mark.costly
 def test_a_model_in_float16_gets_a_loss_scale():
     net = keras.Sequential([keras.Input((6,)), layers.Dense(1, dtype="mixed_float16")])
     net.compile(optimizers.LossScaleOptimizer(optimizers.SGD(1e7)), "mse", loss_weights=1e-8)

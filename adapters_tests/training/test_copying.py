@@ -162,6 +162,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.costly
 def test_options_come_through_a_plain_pickle(name):
     model = adapters.Model(loss="crossentropy", optimizer=MOMENTUM, **OPTIONS[name]())
     model.train_on_batch(X[:8], Y[:8])  # Under accumulate_steps, its gradient still waits.
@@ -272,6 +273,7 @@ def test_our_losses_and_metrics_pickle():
     assert pickled(adapters.losses.Huber(delta=2, weight=3))([0.0], [5.0]) == 24
 
 
+@pytest.mark.costly
 def test_a_loaded_model_goes_through_joblib_to_another_process(tmp_path):
     joblib = pytest.importorskip("joblib")
     trained, model = (adapters.Model(Net(), "crossentropy", None, MOMENTUM) for _ in range(2))

@@ -141,7 +141,7 @@ def newest(session: nox.Session) -> None:
     """Each backend's contract and hand-written loop, and the code nearest JAX, on the newest."""
     install(session, EVERY_EXTRA, "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
     pytest(session, "--backend=core", *NEAR_JAX, quick=True)
-    pytest(session, *EVERY_BACKEND, *ESSENTIALS, quick=True)
+    pytest(session, *EVERY_BACKEND, *ESSENTIALS, "-k", "not every_case", quick=True)
 
 
 @nox.session

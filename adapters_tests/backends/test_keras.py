@@ -246,6 +246,7 @@ def test_a_deep_graph_does_not_overflow_the_stack():
     assert shapes(keras.Model(x, y), X).preds.shape == X.shape
 
 
+@pytest.mark.costly
 def test_another_backend_is_refused():
     code = "import adapters, keras; adapters.adapt(keras.layers.Dense(1))"
     env = os.environ | {"KERAS_BACKEND": "numpy"}

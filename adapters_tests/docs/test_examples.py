@@ -8,7 +8,10 @@ import pytest
 
 from adapters_tests.tools import ROOT
 
-SLOW = ("consistency", "sinkhorn", "graph_network", "language_model", "diffusion", "two_processes")
+SLOW = (
+    *("consistency", "sinkhorn", "graph_network", "language_model", "diffusion"),
+    *("physics_informed", "two_processes"),
+)
 
 
 def run(script, *arguments):
@@ -31,7 +34,7 @@ def test_the_main_example_trains_every_backend_to_95_percent():
 @pytest.mark.parametrize(
     "name",
     [
-        *("vae", "gan", "physics_informed", "backends/with_linen"),
+        *("vae", "gan", "backends/with_linen"),
         *(pytest.param(name, marks=pytest.mark.costly) for name in SLOW),
     ],
 )

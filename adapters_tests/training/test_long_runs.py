@@ -207,6 +207,7 @@ def test_ctrl_c_ends_a_replay_and_changes_nothing(tmp_path):
     assert (len(read), model.step, len(list(tmp_path.glob("checkpoint-*")))) == (5, 0, 1)
 
 
+@pytest.mark.costly
 def test_checkpoints_do_not_grow_with_the_history_and_bring_it_back_whole(tmp_path):
     def run(epochs, *hooks, **saving):
         model = adapters.Model(nn.Linear(10), "crossentropy", ["confusion_matrix"], optax.sgd(0.1))

@@ -1,16 +1,22 @@
 """What can be read from a `Model`, and what can be assigned to it."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from adapters._core import meshes
 from adapters._core.batch import Batch
 from adapters._core.contract import declared_by
 from adapters._core.errors import warn
 from adapters._core.trees import Params, PyTree, States
 from adapters._keras_habits import INSTEAD
 from adapters._reports.description import describe
+from adapters._runtime import weights
 from adapters._runtime.engine import Engine
 from adapters._step.freeze import FreezeSpec
+from adapters.callbacks._history import Finished, History
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 FIXED = (
     *("module", "seed", "ema", "accumulate_steps", "precision", "remat", "on_nonfinite"),
@@ -19,12 +25,29 @@ FIXED = (
 """The constructor's arguments that cannot change afterwards."""
 
 
+def mesh_aside(method: F) -> F:
+    """For a method of `Model` that computes, and may be called under `jax.set_mesh`."""
+
+    @functools.wraps(method)
+    def call(self: "Attributes", *args: Any, **kwargs: Any) -> Any:
+        if not meshes.is_set():
+            return method(self, *args, **kwargs)
+        with meshes.set_aside():
+            if "_engine" in vars(self):
+                self._engine.follow_mesh()
+            return method(self, *args, **kwargs)
+
+    return cast(F, call)
+
+
 class Attributes:
     """The properties of `Model`."""
 
     _engine: Engine
     _fixed: dict[str, Any]
+    _history: History | Finished | None = None
 
+    @mesh_aside
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may well keep its own note of an argument, before or after passing it on.
         if "_fixed" not in vars(self) and name in ("optimizer", "loss", "metrics"):
@@ -55,6 +78,15 @@ class Attributes:
 
     def _wraps_keras(self) -> bool:
         return declared_by(self._engine.start.adapter).describes_outputs
+
+    @property
+    def history(self) -> History | None:
+        """The `History` of the latest `fit`, even one that was cut short."""
+        return self._history.of(self) if isinstance(self._history, Finished) else self._history
+
+    @history.setter
+    def history(self, value: History | None) -> None:
+        self._history = value
 
     @property
     def optimizer(self) -> Any:
@@ -92,35 +124,35 @@ class Attributes:
     @property
     def opt_state(self) -> PyTree:
         """The optimizer's state, a dict of several by pattern, or None before there is one."""
-        return self._engine.read("opt_state")
+        return weights.read(self._engine, "opt_state")
 
     @property
     def params(self) -> Params:
         """The weights that train, or None before there are any. Assigning restarts the average."""
-        return self._engine.read("params")
+        return weights.read(self._engine, "params")
 
     @params.setter
     def params(self, value: Params) -> None:
-        self._engine.assign(params=value)
+        weights.assign(self._engine, params=value)
 
     @property
     def states(self) -> States:
         """The module's other state, such as BatchNorm statistics. Assignable."""
-        return self._engine.read("states")
+        return weights.read(self._engine, "states")
 
     @states.setter
     def states(self, value: States) -> None:
-        self._engine.assign(states=value)
+        weights.assign(self._engine, states=value)
 
     @property
     def ema_params(self) -> Params:
         """The moving average of the params, or None without `ema=`. Assignable."""
-        return self._engine.read("ema_params")
+        return weights.read(self._engine, "ema_params")
 
     @ema_params.setter
     def ema_params(self, value: Params) -> None:
         with self._engine.state.borrowed():  # Raises unless built: only then is there an average.
-            self._engine.assign(ema_params=value)
+            weights.assign(self._engine, ema_params=value)
 
     @property
     def use_ema(self) -> bool:
@@ -156,7 +188,7 @@ class Attributes:
 
     @learning_rate.setter
     def learning_rate(self, value: float | dict[str, float]) -> None:
-        self._engine.set_learning_rate(value)
+        weights.set_learning_rate(self._engine, value)
 
     @property
     def run_eagerly(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from adapters._core import meshes
 from adapters._core.batch import Batch
 from adapters._core.contract import ByKeyword, calling_of
 from adapters._core.errors import listing
@@ -100,6 +101,7 @@ def _reduce_engine(engine: Engine) -> Reduced:
     return _engine_from, (check, make, _Options(engine.options), kept, remembered)
 
 
+@meshes.set_aside()
 def _engine_from(
     check: object,
     make: MakeSteps,

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import jax
 from jax.dtypes import canonicalize_dtype
 
-from adapters._attributes import FIXED, Attributes, lasting
+from adapters._attributes import FIXED, Attributes, lasting, mesh_aside
 from adapters._copying import Copying
 from adapters._core.batch import Batch
 from adapters._core.contract import declared_by
@@ -21,9 +21,12 @@ from adapters._loops.inference import Inference, Scores, as_list
 from adapters._loops.schedule import Schedule
 from adapters._reports import inspection, summary
 from adapters._runtime.engine import Engine
-from adapters._runtime.placement import OneDevice, OnMesh
+from adapters._runtime.explicit_axes import adapter_for
+from adapters._runtime.placement import OnMesh, by_default
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Settings
+from adapters._runtime.under_mesh import under
+from adapters._runtime.weights import to_module
 from adapters._saves import whole_state
 from adapters._saves.export import export
 from adapters._saves.load_weights import load_weights
@@ -37,7 +40,7 @@ from adapters._step.trainer import Trainer
 from adapters._storage.files import PathLike as Path
 from adapters._storage.importing import LoadReport, Rename, Weights
 from adapters._wrappers.wishes import adapt_as_wished, method_name
-from adapters.callbacks import History
+from adapters.callbacks._history import Finished, History
 
 T = TypeVar("T")
 
@@ -64,7 +67,8 @@ class Model(Attributes, Copying):
         precision: "bfloat16" or "float16" to run products in 16 bits; weights stay as they are.
         remat: True or a `jax.checkpoint_policies` policy, to recompute activations.
         on_nonfinite: "raise" or "skip": what follows a step that is not finite.
-        sharding: "data", "fsdp", a mesh, or `(mesh, {path pattern: PartitionSpec})`.
+        sharding: "data", "fsdp", a mesh, or `(mesh, {path pattern: PartitionSpec})`. By default
+            the mesh of `jax.set_mesh`. The module's annotations apply where no rule does.
         steps_per_execution: "auto", or the most steps in one compiled call.
         run_eagerly: Whether to run without compiling, for debugging.
         trainer: `Trainer`, or a subclass with steps of its own.
@@ -79,9 +83,9 @@ class Model(Attributes, Copying):
         stop_training: A callback sets this to end `fit`.
         stop_evaluating: A batch hook sets this to end `evaluate`, or one validation.
         stop_predicting: A batch hook sets this to end `predict`.
-        history: The `History` of the latest `fit`, even one that was cut short.
     """
 
+    @mesh_aside
     def __init__(
         self,
         module: Any,
@@ -130,17 +134,17 @@ class Model(Attributes, Copying):
         }
         adapter = adapt_as_wished(module, method, inject, inference, **uses)
         start = StartingWeights(adapter).given(params, states)
-        placement = OneDevice() if sharding is None else OnMesh(sharding)
+        placement = by_default(start.adapter) if sharding is None else OnMesh(sharding)
         settings = Settings(placement, steps_per_execution, bool(run_eagerly))
         if (seed := check_count("seed", seed, 0)) >= 2**63:
             raise ValueError(f"seed must be less than 2**63, got {seed}. Pass seed % 2**63.")
         options = declared_by(adapter).filled(options)
         self._engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
-        self.history: History | None = None
         # Only a subclass needs the values, and the module may be large.
         self._fixed = dict.fromkeys(FIXED, ...) if type(self) is Model else fixed
 
+    @mesh_aside
     def compile(
         self,
         optimizer: Any = ...,
@@ -162,6 +166,7 @@ class Model(Attributes, Copying):
         given |= {"loss_weights": loss_weights}
         self._engine.recompile(**{name: new for name, new in given.items() if new is not ...})
 
+    @mesh_aside
     def init(self, x: Any, y: Any = None) -> None:
         """Build the weights now, from the first rows. A model that has weights keeps them.
 
@@ -171,6 +176,7 @@ class Model(Attributes, Copying):
         """
         self._engine.init(x, y)
 
+    @mesh_aside
     def fit(
         self,
         x: Any,
@@ -243,9 +249,13 @@ class Model(Attributes, Copying):
         )
         fit = Fit(self._engine, self, data, schedule, callbacks, verbose)
         self.history = fit.history
-        fit.run()
+        try:
+            fit.run()
+        finally:
+            self._history = Finished(fit.history)
         return fit.history
 
+    @mesh_aside
     def evaluate(
         self,
         x: Any,
@@ -276,6 +286,7 @@ class Model(Attributes, Copying):
             return as_list(logs)
         return Scores(logs) if "loss" in self._engine.options["inherited"] else logs
 
+    @mesh_aside
     def predict(
         self,
         x: Any,
@@ -306,6 +317,7 @@ class Model(Attributes, Copying):
             return on_batch.predict(engine, x, need_rows=True)
         return Inference(engine, self, batch_size, steps, callbacks, verbose).predict(x, seed)
 
+    @mesh_aside
     def train_on_batch(
         self,
         x: Any,
@@ -323,6 +335,7 @@ class Model(Attributes, Copying):
         """
         return on_batch.score(self._engine, "train", Batch(x, y, sample_weight), class_weight)
 
+    @mesh_aside
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
         """Return the loss and metrics of these rows, from one step.
 
@@ -333,6 +346,7 @@ class Model(Attributes, Copying):
         """
         return on_batch.score(self._engine, "test", Batch(x, y, sample_weight))
 
+    @mesh_aside
     def predict_on_batch(self, x: Any) -> Preds:
         """Return the outputs for these rows, from one step.
 
@@ -341,6 +355,7 @@ class Model(Attributes, Copying):
         """
         return on_batch.predict(self._engine, x)
 
+    @mesh_aside
     def summary(self, x: Any = None, *, y: Any = None) -> str:
         """Print and return a table of the weights and layer outputs. Changes and runs nothing.
 
@@ -356,9 +371,10 @@ class Model(Attributes, Copying):
         ):
             batch = jax.eval_shape(preprocess.sample, batch)
         trainable = engine.recipe.freeze.trainable(state.params)
-        adapter = engine.start.adapter
-        return _printed(summary.summary(adapter, state.params, state.states, batch, trainable))
+        of = adapter_for(engine.placement, engine.start.adapter), state.params, state.states
+        return _printed(under(engine.placement, summary.summary, *of, batch, trainable))
 
+    @mesh_aside
     def inspect(self, x: Any, y: Any = None) -> inspection.Inspection:
         """Print and return a report on the training step's memory. Allocates and runs nothing.
 
@@ -370,10 +386,12 @@ class Model(Attributes, Copying):
         traced = program.traced
         return _printed(inspection.inspect(traced.jaxpr, program.lowered(), str(traced.plan)))
 
+    @mesh_aside
     def to_module(self) -> Any:
         """Return the framework's own object, with the weights that `predict` uses."""
-        return self._engine.to_module()
+        return to_module(self._engine)
 
+    @mesh_aside
     def save(self, path: Path, *, trainable_only: bool = False) -> None:
         """Save the weights, optimizer state, step and randomness. An older file survives a crash.
 
@@ -384,6 +402,7 @@ class Model(Attributes, Copying):
         """
         whole_state.save(built_aside(self._engine), path, trainable_only=trainable_only)
 
+    @mesh_aside
     def load(self, path: Path) -> None:
         """Fill this model from what `save` wrote. Needs no data; on an error, changes nothing.
 
@@ -393,6 +412,7 @@ class Model(Attributes, Copying):
         """
         whole_state.load(self._engine, path)
 
+    @mesh_aside
     def load_weights(
         self, path: Weights, *, strict: bool = True, rename: Rename = None
     ) -> LoadReport:
@@ -408,6 +428,7 @@ class Model(Attributes, Copying):
         """
         return load_weights(self._engine, path, strict, rename)
 
+    @mesh_aside
     def export(self, path: Path) -> None:
         """Write the prediction function and its weights, for `jax.export.deserialize`.
 
@@ -420,9 +441,11 @@ class Model(Attributes, Copying):
         known = self._engine.directions
         return known.get(key, known.get(key.removeprefix("val_")))
 
+    @mesh_aside
     def _params_are_finite(self) -> bool:
         return self._engine.state.params_are_finite()
 
+    @mesh_aside
     def _save_weights(self, path: Path) -> None:
         whole_state.save(self._engine, path, weights_only=True)
 

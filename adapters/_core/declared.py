@@ -1,19 +1,26 @@
-"""What a module says about its own training. Of the frameworks that we know, only Keras does."""
+"""What a module says of itself: a Keras one of its training, and a Flax one of its sharding."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 import jax
+from jax.sharding import PartitionSpec
 
-from adapters._core.trees import Shapes
+from adapters._core.trees import PyTree, Shapes
 
 Options: TypeAlias = dict[str, Any]
 """The arguments of `Model` that its steps are made from, by name."""
+Annotations: TypeAlias = Callable[[PyTree], dict[str, PartitionSpec]]
+"""From the params or the states, how they are to be split, by path."""
 
 
 def _as_given(options: Options, inherited: Collection[str]) -> Options:
     return options
+
+
+def _none(weights: PyTree) -> dict[str, PartitionSpec]:
+    return {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +35,8 @@ class Declared:
         output_names: For outputs that have only a position, the name of the layer behind each.
         describes_outputs: Whether its outputs come with masks, and may be probabilities.
         is_outdated: Whether the user has compiled their own object again since.
+        annotations: Tells over which axes of a mesh it wants its weights split.
+        batch_axes: Tells over which it wants the rows split, if it knows.
     """
 
     compiled: Options = dataclasses.field(default_factory=dict)
@@ -39,6 +48,8 @@ class Declared:
     output_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     describes_outputs: bool = False
     is_outdated: bool = False
+    annotations: Annotations = _none
+    batch_axes: Callable[[], tuple[str, ...]] = tuple
 
     def filled(self, given: Options) -> Options:
         """The options with its own in place of None, and the names of those as "inherited"."""

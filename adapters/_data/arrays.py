@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows
+from adapters._core.platforms import on_cpu
 from adapters._core.trees import PyTree, nbytes
 from adapters._data.cells import Origin, nonfinite_columns
 from adapters._data.convert import narrow
@@ -19,6 +20,7 @@ from adapters._data.source import Block, Check, Options, Position, Source, capac
 _SLICE_ROWS = 2**16
 _SAMPLED_ROWS = 64
 _CHECKED_BYTES = 2**26
+_CPU_ROOM = 2**30  # A CPU does not say how much memory it has left.
 
 
 def take(batch: Batch, rows: Any) -> Batch:
@@ -30,13 +32,6 @@ def _checksum(tree: PyTree) -> int:
     for leaf in jax.tree.leaves(tree):
         crc = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, crc)
     return crc
-
-
-@functools.cache
-def _device_budget() -> int:
-    """How much data may stay on the device: a quarter of an accelerator, or 1 GiB on a CPU."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit", 2**32) // 4
 
 
 class ArraySource(Source):
@@ -65,22 +60,28 @@ class ArraySource(Source):
         self._seed: Sequence[int] = ()
         self._shuffled: tuple[int, Order] | None = None
 
-        on_host = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
-        mapped = any(isinstance(leaf, np.memmap) for leaf in on_host)
+        self._is_mapped = any(isinstance(leaf, np.memmap) for leaf in leaves)
+        self._may_reside = options.may_reside and not self._is_mapped
         self._resident: Batch | None = None
-        if options.may_reside and not mapped and nbytes(on_host) <= _device_budget():
-            self._data = narrow(with_class_weight(data, self._class_weight), origin)
-            self._class_weight = None
-            self._resident = jax.device_put(self._data)
-            self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
-        else:
-            self._data = jax.tree.map(np.asarray, data)
-            most = capacity(nbytes(leaves) // self.rows * self._batch_size, most=1024)
-            # Powers of four: few enough sizes to compile, however many lengths of data arrive.
-            self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
-        # Rows in memory and in order are mere views, which no thread would make sooner.
-        laborious = mapped or options.shuffle_seed is not None
-        self.prefetched = self._resident is None and laborious and self._full_steps > self._capacity
+        self._data = data if self._may_reside else jax.tree.map(np.asarray, data)
+        most = capacity(nbytes(leaves) // self.rows * self._batch_size, most=1024)
+        # Powers of four: few enough sizes to compile, however many lengths of data arrive.
+        self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
+
+    @property
+    def prefetched(self) -> bool:  # type: ignore[override]
+        # Rows in memory and in order are mere views, which only an accelerator must be sent.
+        laborious = self._is_mapped or self._options.shuffle_seed is not None or not on_cpu()
+        return self._resident is None and laborious and self._full_steps > self._capacity
+
+    def reside(self, room: int | None) -> None:
+        on_host = [leaf for leaf in jax.tree.leaves(self._data) if isinstance(leaf, np.ndarray)]
+        if not self._may_reside or nbytes(on_host) > (_CPU_ROOM if room is None else room):
+            self._data = jax.tree.map(np.asarray, self._data)
+            return
+        self._data = narrow(with_class_weight(self._data, self._class_weight), self._origin)
+        self._class_weight, self._resident = None, jax.device_put(self._data)
+        self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
 
     def first(self) -> Batch:
         return self._read(slice(self._batch_size))

@@ -10,6 +10,7 @@ import numpy as np
 
 from adapters._core.batch import Batch, count_rows
 from adapters._core.errors import warn
+from adapters._core.trees import Array
 from adapters._data.cells import Origin
 from adapters._data.sample_weights import ClassWeights
 
@@ -35,6 +36,12 @@ class Block(NamedTuple):
     unchecked: Batch | None = None  # Its labels and weights, if no check has seen them yet.
     own_rows: slice | None = None  # The rows of each batch that this process gave, of several.
     origin: Origin | None = None  # That of its batches, laid end to end.
+    sent: tuple[Batch, Array | None] | None = None  # `data` and `picks`, on the devices.
+
+    @property
+    def operands(self) -> tuple[Batch, Array | None]:
+        """`data` and `picks` for a program, which moves them itself unless they were sent."""
+        return self.sent or (self.data, self.picks)
 
     @property
     def rows(self) -> int:
@@ -100,6 +107,9 @@ class Source(ABC):
         `step` numbers the first of them; a pass is shuffled by the number that it starts at.
         A stream puts at most `most_ahead` batches in a block.
         """
+
+    def reside(self, room: int | None) -> None:  # noqa: B027 - optional
+        """Before any block is read, move to the device if that takes at most `room` bytes."""
 
     def anticipate(self, step: int) -> None:  # noqa: B027 - optional
         """All of `blocks` has been used. Get ready for a pass that may start at this step."""

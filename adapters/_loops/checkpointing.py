@@ -19,9 +19,9 @@ from adapters._loops.collectors import SavedTotals
 from adapters._loops.history_pages import Pages, Part, is_history
 from adapters._loops.setup import Setup
 from adapters._runtime.engine import Engine
+from adapters._runtime.live_state import Loan
 from adapters._runtime.placement import shapes_in_place
 from adapters._saves import whole_state
-from adapters._step.state import TrainState
 from adapters._storage.checkpoints import CheckpointFolder
 from adapters._storage.forms import COUNT, Form, OrNull, Rule, damaged
 from adapters._storage.packing import pack, unpack
@@ -81,7 +81,7 @@ class Bookmark:
 class Draft(NamedTuple):
     """A checkpoint that later changes do not reach: the state, and the packed `run`."""
 
-    state: TrainState
+    loan: Loan
     frozen: list[str]
     run: Any
     arrays: dict[str, Array]
@@ -93,7 +93,7 @@ class Checkpoints:
 
     def __init__(self, directory: str | os.PathLike[str], engine: Engine) -> None:
         form: Form = {"run": {"dict": _RUN}, "setup?": setup.FORM}
-        self.folder = CheckpointFolder(directory, meta=form, is_split=self._is_split)
+        self.folder = CheckpointFolder(directory, meta=form, is_split=lambda: _is_split(engine))
         self._engine = engine
         self.batches = 0  # How many batches of the run the newest checkpoint holds.
         self._pages: dict[tuple[str, int], Pages] = {}
@@ -124,12 +124,12 @@ class Checkpoints:
             "validated": at.validated,
             "validations": at.validations,
         }
-        return Draft(engine.state.lend(), engine.state.frozen, *pack(fields, "run"), at)
+        return Draft(engine.state.loan(), engine.state.frozen, *pack(fields, "run"), at)
 
     def write(self, draft: Draft) -> None:
         """Start writing a checkpoint."""
         engine = self._engine
-        arrays, meta = whole_state.snapshot(engine, draft.state)
+        arrays, meta = whole_state.snapshot(engine, draft.loan.state)
         infinite = {start + path for path in engine.state.born_infinite for start in ("", "ema_")}
         meta |= {"run": draft.run, "identity": self._identity(), "setup": draft.at.setup}
         self.folder.write(arrays | draft.arrays, meta, infinite, draft.frozen)
@@ -244,10 +244,6 @@ class Checkpoints:
     def _spans(self, kind: str) -> list[list[int]]:
         return [[which, p.first, p.stop] for (of, which), p in self._pages.items() if of == kind]
 
-    def _is_split(self) -> bool:
-        with self._engine.state.borrowed() as state:
-            return not all(leaf.is_fully_replicated for leaf in jax.tree.leaves(state))
-
     def _identity(self) -> dict[str, Any]:
         """What tells apart two models whose arrays have the same shapes."""
         return {"seed": self._engine.seed, "loss": self._engine.recipe.objective.loss_names}
@@ -257,3 +253,8 @@ class Checkpoints:
             f"'{self.folder.directory}' holds the checkpoints of another model, so nothing was "
             f"changed. Pass a new checkpoint_dir, or build the model as it was: {reason}"
         )
+
+
+def _is_split(engine: Engine) -> bool:
+    with engine.state.borrowed() as state:
+        return not all(leaf.is_fully_replicated for leaf in jax.tree.leaves(state))

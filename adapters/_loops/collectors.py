@@ -16,7 +16,9 @@ from adapters._loops.windows import Window
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
 from adapters._runtime.live_state import Changes
-from adapters._runtime.programs import Carry, PredictProgram, Stacked, TestProgram, TrainProgram
+from adapters._runtime.looping import Carry
+from adapters._runtime.programs import PredictProgram, Stacked, TestProgram
+from adapters._runtime.training import TrainProgram
 from adapters._step.totals import Tally
 from adapters.callbacks._base import Logs
 
@@ -158,7 +160,7 @@ class Outputs:
         while len(self._flying) > keep:
             outputs, block = self._flying.popleft()
             own = block.own_rows or slice(None)
-            self._parts += [_Part(_filled(*stacked), block.rows, own) for stacked in outputs]
+            self._parts += [_Part(stacked.on_host(), block.rows, own) for stacked in outputs]
 
     def logs(self) -> Logs:
         return {}
@@ -170,17 +172,6 @@ class Outputs:
     def joined(self) -> Preds:
         """All the predictions, in order."""
         return _joined(self._parts)
-
-
-def _filled(count: int, stacked: Preds) -> Preds:
-    """The first `count` batches, on the host."""
-
-    def one(leaf: jax.Array) -> np.ndarray:
-        part = np.asarray(leaf)[:count]
-        # A view of a mostly empty buffer would keep all of it alive.
-        return part.copy() if 2 * count < len(leaf) else part
-
-    return jax.tree.map(one, stacked)
 
 
 def _joined(parts: list[_Part]) -> Preds:

@@ -22,7 +22,7 @@ from adapters._loops.schedule import Schedule
 from adapters._loops.signals import Interrupts
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
-from adapters._runtime.programs import TrainProgram
+from adapters._runtime.training import TrainProgram
 from adapters._step.report import SKIPPED
 from adapters.callbacks import History
 from adapters.callbacks._base import Logs
@@ -84,6 +84,8 @@ class Fit:
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
             self._validation.prepare(layout)
+        held_out = self._validation.sets.values() if self._validation else ()
+        engine.keep_on_device(self._train, *held_out)
         if directory is not None:
             arguments = data.reading() | {"steps_per_epoch": schedule.steps_per_epoch}
             sources = self._train, self._validation
@@ -96,6 +98,9 @@ class Fit:
         """Train to the last epoch or step, or until time, a callback or a signal stops it."""
         self._model.stop_training = False
         with self._signals, contextlib.ExitStack() as stack:
+            # These refer back to this object, which would keep a deleted model's arrays alive.
+            for name in ("_reporting", "_saving"):
+                stack.callback(delattr, self, name)
             for part in (self._progress, self._reporting, self._callbacks):
                 stack.callback(part.close)
             if self._checkpoints is not None:

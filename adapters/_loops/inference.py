@@ -69,6 +69,7 @@ class Inference(NamedTuple):
         params = {"epochs": 1, "steps": expected, "verbose": self.verbose}
         hooks = CallbackList(self.callbacks, self.model, params)
         self.engine.prepare(collector.program_type, source, layout, samples)
+        self.engine.keep_on_device(source)
         with contextlib.closing(hooks), contextlib.closing(progress):
             hooks.begin(collector.kind)
             progress.start(None, expected)

@@ -5,6 +5,7 @@ import functools
 from adapters._core.contract import declared_by, frozen_by
 from adapters._core.errors import warn
 from adapters._runtime.engine import Engine
+from adapters._runtime.weights import set_learning_rate
 
 
 def follow_trainable(engine: Engine) -> None:
@@ -37,7 +38,7 @@ def follow_learning_rates(engine: Engine) -> None:
         return
     for pattern, optimizer in optimizers.foreign.items():
         if (rate := optimizer.assigned_rate()) is not None:
-            engine.set_learning_rate({pattern: rate} if optimizers.patterns else rate)
+            set_learning_rate(engine, {pattern: rate} if optimizers.patterns else rate)
 
 
 def finish(engine: Engine) -> None:

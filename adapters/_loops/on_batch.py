@@ -16,7 +16,7 @@ from adapters._loops.inference import Inference
 from adapters._loops.one_pass import Pass
 from adapters._loops.signals import Interrupts
 from adapters._runtime.engine import Engine
-from adapters._runtime.placement import OneDevice, put_batch
+from adapters._runtime.placement import OneDevice
 from adapters._runtime.programs import PredictProgram
 from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList
@@ -50,8 +50,7 @@ def predict(engine: Engine, x: Any, *, need_rows: bool = False) -> Preds:
         program, x = _prepare(engine, x)
     if need_rows and not program.has_rows:
         return Inference(engine, batch_size=len(x)).predict(x)
-    outputs = engine.state.call(program.direct, x)
-    return np.array(outputs) if isinstance(outputs, jax.Array) else jax.tree.map(np.array, outputs)
+    return program.direct(engine.state, x)
 
 
 def is_one_batch(engine: Engine, x: Any, batch_size: int | None) -> bool:
@@ -72,7 +71,7 @@ def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:
         batch if is_regular(batch) else [batch], layout, batch_size=rows, may_reside=False
     )
     program = engine.prepare(PredictProgram, source, layout)
-    return program, put_batch(source.sample, engine.placement).x
+    return program, program.traced.split.sent(Batch(source.sample.x)).x
 
 
 def read(engine: Engine, given: Batch, predicting: bool = False) -> tuple[Batch, Layout]:

@@ -1,21 +1,26 @@
 """One pass over data: blocks go to the device, and Python looks in between calls."""
 
+import contextlib
+import threading
 import time
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Generator, Iterator
+from typing import Any, Self, TypeAlias
 
 import jax
 
+from adapters._core.platforms import on_cpu
 from adapters._data.prefetch import prefetch
 from adapters._data.source import Block, Position, Source
 from adapters._loops.collectors import Outputs, Totals
 from adapters._reports.inspection import out_of_memory
 from adapters._runtime.engine import Engine
 from adapters._runtime.global_batches import global_blocks
-from adapters._runtime.placement import OnMesh, put_batch
 from adapters._runtime.programs import PredictProgram, Program
+from adapters._runtime.rows import Rows, Split, send
 from adapters.callbacks._list import CallbackList
 from adapters.callbacks._progress import Progress
+
+Blocks: TypeAlias = Generator[Block, None, None]
 
 NO_LIMIT = 2**62
 _READ_AHEAD = 64
@@ -46,12 +51,12 @@ class Pass:
         self._callbacks, self._progress = callbacks, progress
         self._step_offset, self._start = first_step - collector.done, source.position()
         self._block: Block | None = None
-        self._block_start, self._hurried = collector.done, False
+        self._block_start, self._hurried = collector.done, threading.Event()
         self.data_failed = False  # Several processes all hear of that, and of no other error.
         self._program: Program | None = None
         self._version = engine.version
 
-        requested, placement = engine.settings.steps_per_execution, engine.placement
+        requested, self._rows = engine.settings.steps_per_execution, engine.rows
         per_call = 1 if requested == "auto" else int(requested)
         # A hook in one process cuts the calls of all.
         self._hooked = any(engine.peers.gather(callbacks.wants_batches(collector.kind)))
@@ -59,10 +64,13 @@ class Pass:
         ahead = min(self._most, max(per_call, _READ_AHEAD)) if read_ahead else 1
         blocks = source.blocks(limit, first_step, ahead)
         threaded = read_ahead and source.prefetched and not engine.settings.eager
-        self._own_blocks = prefetch(blocks, lambda: self._hurried) if threaded else blocks
+        if threaded and engine.peers.count == 1 and not on_cpu():
+            blocks = _sent(blocks, self._rows, jax.default_device.value)
+        self._own_blocks = prefetch(blocks, self._hurried.is_set) if threaded else blocks
         self._blocks: Iterator[Block | None] = self._own_blocks
-        if isinstance(placement, OnMesh) and engine.peers.count > 1 and source.has_data:
-            self._blocks = global_blocks(self._own_blocks, placement, source.sample, self._start)
+        if isinstance(self._rows, Split) and engine.peers.count > 1 and source.has_data:
+            own = self._own_blocks
+            self._blocks = global_blocks(own, engine.peers, self._rows, source.sample, self._start)
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +117,8 @@ class Pass:
 
     def close(self, hurry: bool = False) -> None:
         """Stop reading. In a hurry, do not wait for a stream that is stuck."""
-        self._hurried = hurry
+        if hurry:
+            self._hurried.set()
         self._own_blocks.close()
 
     def position(self) -> Position:
@@ -125,13 +134,11 @@ class Pass:
         program = self._program_for(block)
         if block.unchecked is not None and not isinstance(program, PredictProgram):
             self._engine.checks.labels(program, self._engine.settings).on_arrival(block)
-        placement = self._engine.placement
-        if isinstance(placement, OnMesh):
-            block = block._replace(data=put_batch(block.data, placement, 1))
-        elif not program.traced.plan.fused or block.steps > min(self._most, program.pace.steps):
-            # A single call moves its arrays itself, and faster.
-            part = "data" if block.picks is None else "picks"
-            block = block._replace(**{part: jax.device_put(getattr(block, part))})
+        plan, most = program.traced.plan, min(self._most, program.pace.steps)
+        is_one_call = plan.fused and plan.trips is None and block.steps <= most
+        # A single call moves its arrays itself, and faster.
+        if block.sent is None and (isinstance(self._rows, Split) or not is_one_call):
+            block = send(block, self._rows)
         self._block, self._block_start = block, self._collector.done
 
     def _program_for(self, block: Block) -> Program:
@@ -157,3 +164,12 @@ class Pass:
             self._callbacks.call(f"on_{collector.kind}_batch_end", collector.done - 1, logs)
         if self._progress.due():
             self._progress.update(collector.done, collector.logs())
+
+
+def _sent(blocks: Blocks, rows: Rows, device: Any) -> Blocks:
+    """For the thread that reads ahead, so that a block travels while the device works."""
+    with contextlib.closing(blocks):
+        for block in blocks:
+            with jax.default_device(device):
+                block = send(block, rows)
+            yield block

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 import optax
 
+from adapters._core.platforms import platform
 from adapters._core.scopes import outlines
 from adapters._core.text import printable, shortened
 from adapters._core.trees import shapes_of
 from adapters._data.source import Source
 from adapters._loops.validation import Validation
 from adapters._runtime.engine import Engine
-from adapters._runtime.programs import TrainProgram
+from adapters._runtime.training import TrainProgram
 from adapters._storage.forms import Form, OrNull
 
 Setup = dict[str, Any]
@@ -43,7 +44,7 @@ def describe(
     options["precision"] = options["precision"] or "float32"
     jaxpr, batch = program.traced.jaxpr, shapes_of(jax.tree.leaves(train.sample))
     parts = {} if jaxpr is None else outlines(jaxpr)
-    circumstances = jax.__version__, optax.__version__, jax.default_backend(), jax.device_count()
+    circumstances = jax.__version__, optax.__version__, platform(), jax.device_count()
     return {
         "options": {k: "a function" if callable(v) else str(v) for k, v in options.items()},
         "training": train.identity(),

@@ -8,8 +8,9 @@ from adapters._runtime.label_checks import LabelChecks
 from adapters._runtime.live_state import LiveState
 from adapters._runtime.mode_checks import ModeChecks
 from adapters._runtime.precision_checks import PrecisionChecks
-from adapters._runtime.programs import Program, TestProgram, TrainProgram
+from adapters._runtime.programs import Program, TestProgram
 from adapters._runtime.traced import Settings
+from adapters._runtime.training import TrainProgram
 from adapters._step.preprocess import Preprocess
 from adapters._step.steps import Steps
 

@@ -16,8 +16,10 @@ from adapters._core.trees import Preds
 from adapters._data.cells import Index, Origin, first_of, nonfinite_cells
 from adapters._data.source import Block
 from adapters._runtime.live_state import Leaves, LiveState
-from adapters._runtime.programs import TestProgram, TrainProgram
+from adapters._runtime.programs import TestProgram
+from adapters._runtime.rows import unpadded
 from adapters._runtime.traced import Settings
+from adapters._runtime.training import TrainProgram
 from adapters._scoring.scorer import Scorer
 from adapters._step.pairing import pick
 from adapters._step.report import Scored
@@ -67,10 +69,19 @@ def check_predictions(
     if program.report.preds is None:
         return
 
-    def forward(leaves: Leaves, batch: Batch) -> Preds:
-        return program.traced.call(leaves, batch, np.int32(0))[1].preds
+    traced, split = program.traced, program.traced.split
 
-    preds = functools.cache(lambda: state.call(settings.compile(forward, None), batch))
+    def forward(leaves: Leaves, batch: Batch) -> Preds:
+        report = traced.call(leaves, traced.arrived(batch), np.int32(0))[1]
+        return split.leaving(report.preds, traced.rows)
+
+    @functools.cache
+    def preds() -> Preds:
+        compiled = settings.compile(forward, split.of_outputs(program.report.preds, traced.rows))
+        return unpadded(
+            jax.device_get(state.call(compiled, split.sent(batch))), program.report.preds
+        )
+
     linear = _linear_outputs(program)
     for scorer, output, _ in program.report.scored:
 
@@ -142,5 +153,6 @@ def nonfinite_values(block: Block, place: int) -> list[str]:
     def own_shards(leaf: jax.Array) -> np.ndarray:
         return np.concatenate([np.asarray(shard.data)[place] for shard in leaf.addressable_shards])
 
-    batch = block.batch(place) if block.own_rows is None else jax.tree.map(own_shards, block.data)
+    is_joined = block.own_rows and isinstance(jax.tree.leaves(block.data)[0], jax.Array)
+    batch = jax.tree.map(own_shards, block.data) if is_joined else block.batch(place)
     return [cell for _, cell in nonfinite_cells(batch, block.origin_of(place))]

@@ -11,8 +11,9 @@ from adapters._core.batch import Batch, count_rows, input_names, is_regular, lab
 from adapters._core.contract import Adapter, calling_of, with_calling
 from adapters._core.errors import warn
 from adapters._core.keys import seed_key
-from adapters._core.paths import by_path, replace_by_path
-from adapters._core.trees import Array, PyTree, cast_like, require_fit, shapes_of
+from adapters._core.paths import by_path
+from adapters._core.platforms import free_bytes
+from adapters._core.trees import Array, PyTree, require_fit, shapes_of
 from adapters._data import opening
 from adapters._data.arrays import take
 from adapters._data.convert import narrow
@@ -22,23 +23,20 @@ from adapters._data.source import Block, Options, Source
 from adapters._runtime import global_batches
 from adapters._runtime.checks import Checks
 from adapters._runtime.fixed import at_first
-from adapters._runtime.initialize import compute_in_place
+from adapters._runtime.initialize import Computed, compute_in_place
 from adapters._runtime.live_state import LiveState
-from adapters._runtime.placement import OneDevice
-from adapters._runtime.programs import (
-    PredictProgram,
-    Program,
-    TestProgram,
-    TrainProgram,
-    flush_program,
-)
+from adapters._runtime.placement import OneDevice, Placement, by_default
+from adapters._runtime.programs import PredictProgram, Program, TestProgram
 from adapters._runtime.restarting import Restart
+from adapters._runtime.rows import Rows
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
+from adapters._runtime.training import Donating, TrainProgram, flush_program
+from adapters._runtime.under_mesh import steps_for
 from adapters._step import accumulate
 from adapters._step.first_weights import require_values
 from adapters._step.forward import losses_call_module
-from adapters._step.learning_rates import find_rates, rate_changes
+from adapters._step.learning_rates import find_rates
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
@@ -59,33 +57,35 @@ class Engine:
         version: Replaced whenever the programs that were handed out no longer hold.
     """
 
+    settings: Settings
+    checks: Checks
+
     def __init__(
         self, make: MakeSteps, start: StartingWeights, settings: Settings, seed: int, **options: Any
     ) -> None:
-        self._make_steps, self.settings, self.seed = make, settings, seed
-        self.placement, self.peers = settings.placement, settings.placement.peers
+        self._make_steps, self.seed = make, seed
         self._state: LiveState | None = None
         self.sample: Batch | None = None
         self.columns: Columns = {}
         self.passes = 0
         self.directions: dict[str, bool | None] = {}
         self._shapes_warned = self._unchecked = False
-        self.checks = Checks(options.get("precision"), options["preprocess"], self.peers.count)
-        self.options: dict[str, Any] = {}
-        self.configure(start, **options)
+        self.options: dict[str, Any] = options
+        self._place(settings, start)
 
     def configure(
         self, start: StartingWeights | None = None, thawed: Adapter | None = None, **changes: Any
     ) -> None:
         """Make the steps anew, with some options changed. An error changes nothing."""
-        start, options = start or self.start, self.options | changes
+        start, options = (start or self.start).with_automatic_axes(), self.options | changes
         if calling_of(start.adapter).optimized != (optimized := options["optimizer"] is not None):
             start = start._replace(adapter=with_calling(start.adapter, optimized=optimized))
-        steps = self._make_steps(start.adapter, **options)
+        steps = self._steps_for(self.placement, start, options)
         if self.built:
             restart = Restart(steps, changes.keys(), thawed, self.rate_paths.values())
             if restart.is_needed or changes.keys() & {"loss", "loss_weights"}:
                 self._carry_over(restart)
+            self.state.freeze = steps.recipe.freeze  # The old one holds the old adapter's weights.
         if changes.keys() & {"loss", "metrics"}:
             self.checks.start_again()
         self.start: StartingWeights = start
@@ -93,6 +93,15 @@ class Engine:
         signature = steps.adapter.input_signature()
         self._input_names, self._label_input = input_names(signature), label_input(signature)
         self._forget()
+
+    def follow_mesh(self) -> None:
+        """Take the mesh that the user has set, unless the model has a place already."""
+        if not self.built and isinstance(self.placement, OneDevice):
+            placement = by_default(self.start.adapter)
+            self._place(self.settings._replace(placement=placement), self.start)
+
+    def steps_on(self, placement: Placement) -> Steps:
+        return self._steps_for(placement, self.start, self.options)
 
     def recompile(self, **changes: Any) -> None:
         """Like `configure`, and follow what the user has frozen or unfrozen on their module."""
@@ -139,38 +148,6 @@ class Engine:
             )
         return self._state
 
-    def read(self, field: str) -> PyTree:
-        """The "params", "states" or "ema_params" to keep for ever, or None before there are any."""
-        return self.state.lend(field) if self.built else self.start.read(field)
-
-    def weights(self) -> dict[str, PyTree]:
-        """Params, states and average, from the state or from a module that has its own."""
-        known = not self.built and self.start.adapter.initial_weights() is not None
-        read = self.start.read if known else self.state.lend
-        return {field: read(field) for field in ("params", "states", "ema_params")}
-
-    def to_module(self) -> Any:
-        """The framework's own object, with the weights that predictions use."""
-        if not self.built:
-            start = self.weights()
-            require_values(self.start.adapter)
-            return self.start.adapter.to_module(start["params"], start["states"])
-        with self.state.borrowed() as state:
-            averaged = self.recipe.use_ema and state.ema_params is not None
-            params = cast_like(self.read("ema_params" if averaged else "params"), state.params)
-            module = self.start.adapter.to_module(params, self.read("states"))
-            if (optimizers := self.recipe.optimizers) and optimizers.sole_foreign:
-                optimizers.sole_foreign.hand_to(module, state.opt_state)
-            return module
-
-    def assign(self, **fields: PyTree) -> None:
-        if self.built:
-            self._change(lambda _: self.state.assigned(**fields))
-            if "params" in fields and not self.state.number("step"):
-                self._change(self._anchored)
-        else:
-            self.configure(self.start.assigned(**fields))
-
     def abstract_state(self, batch: Batch) -> TrainState:
         """The shapes of the state: of the live one, or of the one that this batch would build."""
         if self.built:
@@ -203,7 +180,9 @@ class Engine:
         key = seed_key(self.seed)
         if not self.built:
             require_values(self.start.adapter)
-            return self.adopt(self.compute(self.steps.init, key, batch), shapes_of(batch))
+            state, new = self._computed(self.steps.init, key, batch)
+            self.adopt(state, shapes_of(batch))
+            return self.state.claim(new)
         if not self.is_lent(batch):
             loaded, needed = self.abstract_state(batch), jax.eval_shape(self.steps.init, key, batch)
             for field in ("params", "states"):
@@ -228,9 +207,7 @@ class Engine:
 
     def compute(self, f: Callable[..., TrainState], *arguments: PyTree) -> TrainState:
         """Run a function that makes a state, so that each array is born where it belongs."""
-        if self.settings.eager:
-            return f(*jax.device_put(arguments))
-        return compute_in_place(f, arguments, self.placement)
+        return self._computed(f, *arguments).state
 
     def layout(self, batch_size: int | None = None, predicting: bool = False) -> Layout:
         """What the data needs to know. Its columns count only once `prepare` has succeeded."""
@@ -264,9 +241,11 @@ class Engine:
 
         If the caller `samples`, noise in the predictions is what it asked for.
         """
-        batch, fresh = source.sample, not self.built
+        batch, fresh, start = source.sample, not self.built, self.start
         try:
             self.build(batch)
+            if (released := start.released()) is not start:
+                self.configure(released)
             rows = count_rows(batch) * self.peers.count if self.peers.count > 1 else None
             program = self._program(kind, batch, 0, rows, lambda: batch)
             self.checks.data(program, self.settings, self.state, source)
@@ -276,13 +255,21 @@ class Engine:
         except Exception:
             if fresh:  # Bad data must not decide the shapes of the weights.
                 self._state = self.sample = None
-                self._forget()
+                self.configure(start)
             raise
         if isinstance(program, TrainProgram | TestProgram):
             for key, index, _ in program.report.keys:
                 self.directions[key] = program.report.readings[index].higher_is_better
         self.keep_columns(layout.columns)
         return program
+
+    def keep_on_device(self, *sources: Source) -> None:
+        """Let prepared data stay there, in half of the memory that the steps leave."""
+        for source in sources:
+            if (room := free_bytes()) is not None:
+                needs = max(program.traced.working_bytes for program in self._programs.values())
+                room = max(room - needs, 0) // 2
+            source.reside(room)
 
     def program(self, kind: type[P], block: Block) -> P:
         stacked, rows = (1, None) if block.picks is None else (0, block.rows)
@@ -305,18 +292,11 @@ class Engine:
     def flush(self) -> None:
         """Update from the batches that are left over from accumulating."""
         if "pending/batches" in self.state.paths and self.state.number("pending/batches"):
-            self._change(self._flush)
+            self._flush.run(self.state, first=True, may_fail=True)
 
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
         return {key: self.state.number(path) for key, path in self.rate_paths.items()}
-
-    def set_learning_rate(self, value: float | dict[str, float]) -> None:
-        changes = rate_changes(self.rate_paths, self.state.paths, value)
-        with self.state.borrowed() as state:
-            old = by_path(state)
-            new = {path: np.asarray(rate, old[path].dtype) for path, rate in changes.items()}
-            self.adopt(replace_by_path(state, new))
 
     @functools.cached_property
     def rate_paths(self) -> dict[str, str]:
@@ -325,16 +305,38 @@ class Engine:
         return find_rates(self.state.paths, optimizers.patterns if optimizers else [])
 
     @functools.cached_property
-    def _flush(self) -> Callable[[TrainState], TrainState]:
+    def rows(self) -> Rows:
+        """Where the rows of a batch go."""
         with self.state.borrowed() as state:
-            return flush_program(self.steps, self.settings, state, self.state.fixed)
+            return self.placement.rows(state.params, state.states)
+
+    @functools.cached_property
+    def _flush(self) -> Donating:
+        inputs = Inputs(self.abstract_state(Batch(None)), Batch(None), fixed=self.state.fixed)
+        return flush_program(self.steps, self.settings, inputs)
 
     def _forget(self) -> None:
         self._programs: dict[tuple[Hashable, ...], Any] = {}
         self._by_method: dict[str, Engine] = {}
         self.version = object()
-        for cached in ("rate_paths", "_flush"):
+        for cached in ("rate_paths", "rows", "_flush"):
             vars(self).pop(cached, None)
+
+    def _place(self, settings: Settings, start: StartingWeights) -> None:
+        self.placement = placement = settings.placement.for_module(start.adapter)
+        self.settings, self.peers = settings._replace(placement=placement), placement.peers
+        precision, preprocess = self.options.get("precision"), self.options["preprocess"]
+        self.checks = Checks(precision, preprocess, self.peers.count)
+        self.configure(start)
+
+    def _steps_for(self, placement: Placement, start: StartingWeights, options: Any) -> Steps:
+        return steps_for(placement, functools.partial(self._make_steps, **options), start.adapter)
+
+    def _computed(self, f: Callable[..., TrainState], *arguments: PyTree) -> Computed:
+        if not self.settings.eager:
+            return compute_in_place(f, arguments, self.placement)
+        with self.placement.entered():
+            return Computed(f(*jax.device_put(arguments)))
 
     def _carry_over(self, restart: Restart) -> None:
         """Finish the old steps' update, and give a new optimizer or `freeze` a state of its own."""
@@ -345,17 +347,6 @@ class Engine:
             with self.state.borrowed() as state:
                 new = self.compute(restart.state_after, state)
                 self.state.set(new, restart.steps.recipe.freeze)
-
-    def _change(self, f: Callable[[TrainState], TrainState]) -> None:
-        with self.state.borrowed() as state:
-            self.adopt(f(state))
-
-    def _anchored(self, state: TrainState) -> TrainState:
-        """Some optimizers keep the weights that they start from."""
-        if (optimizers := self.recipe.optimizers) is None:
-            return state
-        anchors = optimizers.anchors(state.params, self.recipe.freeze.trainable(state.params))
-        return state.replace(opt_state=replace_by_path(state.opt_state, anchors))
 
     def _program(
         self,

@@ -6,12 +6,15 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.lax import ConvDimensionNumbers
 
+from adapters._core.cuts import has_effects
 from adapters._core.jaxprs import equations, shape_of
 
 CALL_SECONDS = 0.1
 """How long a call should last: its overhead vanishes, and the bar and Ctrl-C stay prompt."""
 
 _MOST_STEPS = 4096
+_QUICK_SECONDS = 1e-3  # Python keeps ahead of an accelerator whose steps take longer than this.
+_TRIPS = 16
 _ASSUMED_WHILE_TRIPS = 10
 # Rough rates: FLOPs per second, bytes per second, and seconds to start one operation.
 _RATES = {"cpu": (5e10, 2e10, 1e-7)}
@@ -19,16 +22,22 @@ _ACCELERATOR_RATES = (2e13, 1e12, 2e-6)
 
 
 class Plan(NamedTuple):
-    """`steps` run between two looks from Python: in one compiled loop if `fused`, else singly."""
+    """`steps` run between two looks from Python: in compiled loops if `fused`, else singly.
+
+    With `trips`, a loop has that length compiled in. An accelerator would otherwise wait at each
+    step for the host to tell it whether to go on.
+    """
 
     fused: bool
     steps: int
     reason: str
+    trips: int | None = None
 
     def __str__(self) -> str:
         if not self.fused:
             return f"one step per compiled call: {self.reason}"
-        return f"up to {self.steps:,} step{'s' * (self.steps > 1)} per compiled call: {self.reason}"
+        most = min(self.steps, self.trips or self.steps)
+        return f"up to {most:,} step{'s' * (most > 1)} per compiled call: {self.reason}"
 
 
 EAGER = Plan(False, 1, "run_eagerly=True compiles nothing")
@@ -61,23 +70,38 @@ class Pace:
             self.steps = max(1, steps // 2)
 
 
-def choose(jaxpr: ClosedJaxpr, platform: str, requested: int | str) -> Plan:
-    """Decide from the traced step and the platform alone, so that every run decides alike."""
-    trapped = platform == "cpu" and _slows_down_in_a_loop(jaxpr)
-    if isinstance(requested, int):
-        # A loop of one step gives the same bits as the longer loops that "auto" would run.
-        return Plan(requested > 1 or not trapped, requested, f"steps_per_execution={requested}")
-    seconds = _estimate(jaxpr, platform)
+def choose(jaxpr: ClosedJaxpr, platform: str, requested: int | str, large: bool = False) -> Plan:
+    """Decide from the traced step and the platform alone, so that every run decides alike.
+
+    `large` is whether the step changes a state that is too large to copy.
+    """
+    is_cpu, seconds = platform == "cpu", _estimate(jaxpr, platform)
     steps = max(1, min(_MOST_STEPS, int(CALL_SECONDS / seconds)))
-    if trapped:
-        return Plan(False, steps, "on a CPU, its convolutions would be much slower in a loop")
-    return Plan(True, steps, f"a step is estimated at {seconds * 1e6:,.0f} microseconds")
+    reason = f"a step is estimated at {seconds * 1e6:,.0f} microseconds"
+    if isinstance(requested, int):
+        steps, reason = requested, f"steps_per_execution={requested}"
+    if large and is_cpu:
+        return Plan(False, steps, "in a loop, a CPU would hold all its gradients at once")
+    # A loop of known length may end in an idle step, whose callbacks would still run.
+    if not is_cpu and (calls_python(jaxpr) or any(map(has_effects, jaxpr.eqns))):
+        return Plan(False, steps, "it calls Python")
+    is_trapped = is_cpu and _slows_down_in_a_loop(jaxpr)
+    gains = not is_trapped if is_cpu else seconds < _QUICK_SECONDS
+    # A loop of one step gives the same bits as the longer loops that "auto" would run.
+    if gains or (isinstance(requested, int) and requested > 1):
+        return Plan(True, steps, reason, None if is_cpu else max(2, min(steps, _TRIPS)))
+    if is_trapped and requested == "auto":
+        reason = "on a CPU, its convolutions would be much slower in a loop"
+    return Plan(False, steps, reason)
+
+
+def is_callback(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in ("pure_callback", "io_callback", "debug_callback")
 
 
 def calls_python(jaxpr: ClosedJaxpr) -> bool:
     """Whether the step runs Python code, which may raise at any time."""
-    callbacks = ("pure_callback", "io_callback", "debug_callback")
-    return any(equation.primitive.name in callbacks for equation, _ in equations(jaxpr))
+    return any(is_callback(equation) for equation, _ in equations(jaxpr))
 
 
 def _slows_down_in_a_loop(jaxpr: ClosedJaxpr) -> bool:

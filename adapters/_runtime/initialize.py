@@ -1,15 +1,18 @@
 """Running a function that makes a state, where compiling takes far longer than running."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.sharding import Mesh
 
+from adapters._core import meshes
 from adapters._core.jaxprs import equations, without_dead_code
+from adapters._core.platforms import is_large
 from adapters._core.trees import Array, PyTree
 from adapters._runtime.placement import OnMesh, Placement
 from adapters._step.state import TrainState
@@ -19,10 +22,19 @@ from adapters._step.state import TrainState
 _DRAWS_PER_SHAPE = 8
 
 
+class Computed(NamedTuple):
+    """A state, and arrays in it that nobody else can hold."""
+
+    state: TrainState
+    new: Sequence[Array] = ()
+
+
 def compute_in_place(
     f: Callable[..., TrainState], arguments: PyTree, placement: Placement
-) -> TrainState:
+) -> Computed:
     """`f(*arguments)`, with each array born where it belongs. Those that it hands on stay as is."""
+    if isinstance(placement, OnMesh):
+        arguments = meshes.typed_for(placement.mesh, arguments)
     closed, shapes = jax.make_jaxpr(f, return_shape=True)(*arguments)
     # Weights that the module already has travel as arguments, not as compiled-in constants.
     inputs = list(closed.consts), jax.tree.leaves(arguments)
@@ -30,20 +42,35 @@ def compute_in_place(
     given = zip(closed.jaxpr.constvars + closed.jaxpr.invars, chain(*inputs), strict=True)
     arrays = {id(name): array for name, array in given if isinstance(array, jax.Array)}
     places = {id(name): place for place, name in enumerate(results) if id(name) not in arrays}
-    jaxpr = without_dead_code(closed.jaxpr.replace(outvars=[results[i] for i in places.values()]))
+    # Drawing weights takes much scratch memory, so a large state gets its zeros only afterwards.
+    fills = [e for e in closed.jaxpr.eqns if _is_fill(e)] if is_large(shapes) else []
+    filled, shardings = {id(e.outvars[0]) for e in fills}, placement.of_state(shapes)
+    new: list[Array] = []
+    for operations, is_later in ((closed.jaxpr.eqns, False), (fills, True)):
+        if now := [place for name, place in places.items() if (name in filled) == is_later]:
+            jaxpr = closed.jaxpr.replace(eqns=operations, outvars=[results[i] for i in now])
+            made = _run(without_dead_code(jaxpr), inputs, [shardings[i] for i in now], placement)
+            arrays.update(zip((id(results[i]) for i in now), made, strict=True))
+            new += [] if _repeats_draws(jaxpr) else made  # Run singly, one may be a mere view.
+    leaves = [arrays[id(name)] for name in results]
+    return Computed(jax.tree.unflatten(jax.tree.structure(shapes), leaves), new)
 
+
+def _is_fill(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "broadcast_in_dim" and isinstance(equation.invars[0], Literal)
+
+
+def _run(jaxpr: Jaxpr, inputs: PyTree, shardings: list[Any], placement: Placement) -> PyTree:
     def evaluate(consts: list[Array], leaves: list[Array]) -> list[jax.Array]:
         return [jnp.asarray(leaf) for leaf in jax.core.eval_jaxpr(jaxpr, consts, *leaves)]
 
-    shardings = list(map(placement.of_state(shapes).__getitem__, places.values()))
     options = {"xla_backend_optimization_level": 1}
     program = jax.jit(evaluate, out_shardings=shardings, compiler_options=options)
     if isinstance(placement, OnMesh):
         made = program(*jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs))
     else:
         made = evaluate(*jax.device_put(inputs)) if _repeats_draws(jaxpr) else program(*inputs)
-    arrays.update(zip(places, made, strict=True))
-    return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[id(name)] for name in results])
+    return jax.block_until_ready(made)
 
 
 def _repeats_draws(jaxpr: Jaxpr) -> bool:

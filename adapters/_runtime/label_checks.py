@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.trees import Array, shapes_of
+from adapters._core.trees import Array
 from adapters._data.source import Block, Source
 from adapters._runtime.data_checks import check_labels
-from adapters._runtime.programs import TestProgram, TrainProgram
+from adapters._runtime.programs import TestProgram
 from adapters._runtime.split_checks import warn_of_one_class
 from adapters._runtime.traced import Settings
+from adapters._runtime.training import TrainProgram
 from adapters._step.preprocess import Preprocess
 
 
@@ -47,7 +48,7 @@ class LabelChecks:
             return jax.lax.map(lambda rows: labels(jax.tree.map(lambda a: a[rows], data)), picks)
 
         if not settings.eager and settings.placement.peers.count == 1:
-            jax.eval_shape(look, shapes_of(program.traced.arguments[1]))
+            jax.eval_shape(look, program.traced.batch_shapes)
         self._of_batch = labels if settings.eager else jax.jit(labels)
         self._of_block = jax.jit(of_block)
 

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -13,6 +15,7 @@ import numpy as np
 
 from adapters._core.errors import listing, warn
 from adapters._core.paths import by_path
+from adapters._core.platforms import on_cpu
 from adapters._core.trees import (
     Array,
     PyTree,
@@ -20,11 +23,13 @@ from adapters._core.trees import (
     all_finite,
     cast_like,
     conform,
+    is_abstract,
     is_inexact,
     shapes_of,
 )
 from adapters._runtime.fixed import Fixed, frozen_paths, share_averages
-from adapters._runtime.placement import OneDevice, Placement, put
+from adapters._runtime.placement import OneDevice, Placement
+from adapters._runtime.rows import put
 from adapters._step.freeze import Freeze
 from adapters._step.state import TrainState
 
@@ -33,6 +38,8 @@ Leaves = list[jax.Array]
 Changes = dict[int, Array]
 """Leaves, by place, that stand in for those of the state until a pass without training ends."""
 Update: TypeAlias = Callable[..., tuple[Leaves, T]]
+
+_LARGE_ARRAY = 2**20
 
 _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 _each_finite = jax.jit(lambda arrays: [all_finite(array) for array in arrays])
@@ -55,6 +62,13 @@ def changes(state: TrainState, states: States) -> Changes:
     return {i: cast_like(other[path], old[path]) for i, path in enumerate(old) if path in kept}
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loan:
+    """A state that steps leave alone for as long as this object lives."""
+
+    state: TrainState
+
+
 class LiveState:
     """Keeps the state as a flat list, which a compiled call takes at no cost for any backend.
 
@@ -72,9 +86,10 @@ class LiveState:
     """
 
     def __init__(self, state: TrainState, placement: Placement, freeze: Freeze) -> None:
-        self._placement, self._freeze, self._lock = placement, freeze, threading.RLock()
+        self._placement, self.freeze, self._lock = placement, freeze, threading.RLock()
         self._leaves: Leaves = []
         self._shared: set[int] = set()
+        self._loans = weakref.WeakSet[Loan]()
         self._structure: Any = jax.tree.structure(None)
         self._steady: dict[int, Leaves | None] = {}
         self.donating, self.updates, self.fixed = False, 0, Fixed()
@@ -92,8 +107,8 @@ class LiveState:
             self._spare_readers()
             before = self._structure, shapes_of(self._leaves), self.fixed
             if freeze or structure != self._structure:
-                self._freeze = freeze or self._freeze
-                self.frozen = frozen_paths(self._freeze, state)
+                self.freeze = freeze or self.freeze
+                self.frozen = frozen_paths(self.freeze, state)
                 self._places: TrainState = jax.tree.unflatten(structure, range(len(leaves)))
                 self.paths: dict[str, int] = by_path(self._places)
             self.fixed = share_averages(leaves, self.paths, self.frozen)
@@ -104,6 +119,11 @@ class LiveState:
             }
             self._leaves, self._structure = leaves, structure
         return before != (structure, shapes_of(leaves), self.fixed)
+
+    def claim(self, arrays: Iterable[Array]) -> None:
+        """Say that nobody else holds these arrays of the state, so they need no copy."""
+        own, uses = {*map(id, arrays)}, collections.Counter(map(id, self._leaves))
+        self._shared -= {i for i, a in enumerate(self._leaves) if id(a) in own and uses[id(a)] == 1}
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[TrainState]:
@@ -118,6 +138,28 @@ class LiveState:
             places, structure = jax.tree.flatten(part)
             self._shared.update(places)
             return jax.tree.unflatten(structure, [self._leaves[i] for i in places])
+
+    def loan(self) -> Loan:
+        """The state for a while. That costs no copy if it ends before the next step."""
+        with self.borrowed() as state:
+            self._loans.add(loan := Loan(state))
+        return loan
+
+    @contextlib.contextmanager
+    def without_zeros(self) -> Iterator[None]:
+        """In this block, which is to `set` another state, large arrays of zeros take no memory.
+
+        Those are most of a new state, so a run that could start can also resume.
+        """
+        with self._lock:
+            zeros = {i for i, leaf in enumerate(self._leaves) if _is_large_zeros(leaf)}
+            gone = {i: shapes_of(self._leaves[i]) for i in zeros - self.fixed.places}
+            self._leaves = overlaid(self._leaves, gone)
+            try:
+                yield
+            finally:
+                if any(map(is_abstract, self._leaves)):
+                    self._refill()
 
     def number(self, path: str) -> Any:
         """One small array of the state, as Python values."""
@@ -167,14 +209,18 @@ class LiveState:
                 with self._lock:
                     del self._steady[thread]
 
-    def run(self, program: Update[T], *arguments: PyTree, may_fail: bool) -> T:
-        """Call `program(moving, fixed, *arguments)`, which eats the former and gives new ones."""
+    def run(self, program: Update[T], *arguments: PyTree, spare: bool = False) -> T:
+        """Call `program(moving, fixed, *arguments)`, which eats the former and gives new ones.
+
+        It eats them even if it fails. To `spare` them, it gets copies, and is waited for.
+        """
         with self._lock:
             self._spare_readers()
             self.donating = True
             try:
-                if may_fail:
-                    moving, result = self._run_with_spare(program, arguments)
+                if spare:
+                    old, fixed = self.fixed.apart(self._leaves)
+                    moving, result = jax.block_until_ready(program(_copy(old), fixed, *arguments))
                 else:
                     moving, result = program(*self._own(), *arguments)
                 self.updates += 1
@@ -190,6 +236,11 @@ class LiveState:
         """The "params" or "states" that training has put a NaN or an infinity in."""
         return sorted(self._nonfinite(field) - self.born_infinite)
 
+    def _refill(self) -> None:
+        with self.borrowed() as state:
+            pairs = zip(self._leaves, self._placement.of_state(state), strict=True)
+        self._leaves = [jnp.zeros_like(a, device=to) if is_abstract(a) else a for a, to in pairs]
+
     def _spare_readers(self) -> None:
         """Before a change, leave the present arrays to the other threads that are reading."""
         for thread, leaves in self._steady.items():
@@ -198,25 +249,17 @@ class LiveState:
             elif leaves is None:
                 self._steady[thread], self._shared = self._leaves, set(range(len(self._leaves)))
 
-    def _run_with_spare(
-        self, program: Update[T], arguments: tuple[PyTree, ...]
-    ) -> tuple[Leaves, T]:
-        """A call that fails still eats its arrays: give it copies, or keep some on the host."""
-        moving, fixed = self.fixed.apart(self._leaves)
-        if jax.default_backend() == "cpu" or jax.process_count() > 1:
-            return jax.block_until_ready(program(_copy(moving), fixed, *arguments))
-        spare, shardings = jax.device_get(moving), [leaf.sharding for leaf in moving]
-        try:
-            return jax.block_until_ready(program(*self._own(), *arguments))
-        except BaseException:
-            self._keep(jax.device_put(spare, shardings))
-            raise
-
     def _own(self) -> tuple[Leaves, Leaves]:
         """The leaves that move, none of which anyone else can see, and those that are fixed."""
+        if self._loans:
+            lent = {id(leaf) for loan in self._loans for leaf in jax.tree.leaves(loan.state)}
+            self._shared |= {i for i, leaf in enumerate(self._leaves) if id(leaf) in lent}
         if places := sorted(self._shared - self.fixed.places):
-            copies = dict(zip(places, _copy([self._leaves[i] for i in places]), strict=True))
-            self._leaves = overlaid(self._leaves, copies)
+            # Large arrays go one at a time, so that each that nobody holds is freed at once.
+            large = [i for i in places if self._leaves[i].nbytes > _LARGE_ARRAY]
+            for group in filter(None, [sorted({*places} - {*large}), *([i] for i in large)]):
+                copies = jax.block_until_ready(_copy([self._leaves[i] for i in group]))
+                self._leaves = overlaid(self._leaves, dict(zip(group, copies, strict=True)))
             self._shared &= self.fixed.places
         return self.fixed.apart(self._leaves)
 
@@ -228,8 +271,13 @@ class LiveState:
         with self._lock:
             named = ((path, self._leaves[place]) for path, place in self.paths.items())
             arrays = {p: a for p, a in named if p.partition("/")[0] == field and is_inexact(a)}
-            if isinstance(self._placement, OneDevice) and jax.default_backend() == "cpu":
+            if isinstance(self._placement, OneDevice) and on_cpu():
                 finite = [np.isfinite(a).all() for a in arrays.values()]  # No compiling.
             else:
                 finite = jax.device_get(_each_finite(list(arrays.values()))) if arrays else []
         return frozenset(path for path, sound in zip(arrays, finite, strict=True) if not sound)
+
+
+def _is_large_zeros(array: jax.Array) -> bool:
+    is_large = is_inexact(array) and array.nbytes > _LARGE_ARRAY
+    return is_large and not array.is_deleted() and not array.any()

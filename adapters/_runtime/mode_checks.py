@@ -14,7 +14,8 @@ from adapters._core.jaxprs import equations, flow, source_of, union
 from adapters._core.keys import is_key
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, is_float
-from adapters._runtime.programs import PredictProgram, Program, TrainProgram
+from adapters._runtime.programs import PredictProgram, Program
+from adapters._runtime.training import TrainProgram
 from adapters._step import preprocess
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps

@@ -1,25 +1,28 @@
 """Where the state and the batches lie: on one device, or on a mesh."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from adapters._core.batch import Batch, count_rows
-from adapters._core.errors import check_count, listing, warn
-from adapters._core.paths import by_path, first_matches, matches
+from adapters._core import meshes
+from adapters._core.contract import Adapter, declared_by, known_weights
+from adapters._core.declared import Declared
+from adapters._core.errors import check_count, warn
+from adapters._core.paths import by_path, join
 from adapters._core.peers import Alone, Peers, everyone
-from adapters._core.trees import Array, PyTree, Shapes, shapes_of
+from adapters._core.platforms import is_host
+from adapters._core.trees import Params, PyTree, Shapes, States, shapes_of
+from adapters._runtime.partitions import Partitions
+from adapters._runtime.rows import Split, Together, put
 from adapters._step.state import TrainState
-from adapters._wrappers.lora.factors import is_factor
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., T]
-Axes = str | tuple[str, ...] | None
 
 _LIKE_PARAMS = ("params", "ema_params", "opt_state", "pending", "remainders")
 
@@ -30,24 +33,38 @@ class OneDevice:
     peers: Peers = Alone()
     replicated = None
 
+    def for_module(self, adapter: Adapter) -> Self:
+        return self
+
     def of_state(self, state: TrainState) -> list[None]:
         return [None] * len(jax.tree.leaves(state))
 
-    def of_batch(self, batch: Batch, axis: int = 0) -> list[None]:
-        return [None] * len(jax.tree.leaves(batch))
+    def rows(self, params: Params, states: States) -> Together:
+        return Together()
 
     def replicate(self, tree: PyTree) -> PyTree:
         return jax.device_put(tree)
 
+    def for_user(self, tree: PyTree) -> PyTree:
+        return tree
+
     def constrain(self, tree: T, shardings: PyTree) -> T:
         return tree
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
     def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
         return jax.jit(f, donate_argnums=donate)
 
 
 class OnMesh:
-    """The mesh that `Model(sharding=...)` asks for, and a sharding for each array on it."""
+    """The mesh that `Model(sharding=...)` asks for, and a sharding for each array on it.
+
+    Attributes:
+        given: The mesh as the user has it.
+        mesh: The same with automatic axes, on which the state lies.
+    """
 
     def __init__(self, sharding: Any) -> None:
         self._name = sharding if isinstance(sharding, str) else None
@@ -60,16 +77,15 @@ class OnMesh:
                 f"sharding={sharding!r} is not a valid choice. Choose from: None, 'data', 'fsdp', "
                 "a mesh, or (mesh, {path pattern: PartitionSpec})."
             )
-        self.mesh = _automatic(mesh)
-        self._rules = {pattern: self._spec(pattern, spec) for pattern, spec in rules.items()}
-        used = {axis for spec in self._rules.values() for part in spec for axis in _axes(part)}
-        named = tuple(name for name in self.mesh.axis_names if name in ("data", "batch"))
-        self._batch_axes = named or tuple(name for name in self.mesh.axis_names if name not in used)
+        self.given = mesh if isinstance(mesh, Mesh) else _of_sizes(mesh)
+        self.mesh = meshes.automatic(self.given)
+        self.partitions = Partitions(self.mesh, rules, Declared().annotations)
+        self._batch_axes = Declared().batch_axes
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.peers = everyone()
+        self.peers, self._is_host = everyone(), is_host(list(self.mesh.devices.flat))
         config = jax.config.values
         cached = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
-        if cached and self.peers.count > 1 and jax.default_backend() == "cpu":
+        if cached and self.peers.count > 1 and self._is_host:
             warn(
                 "Several CPU processes with JAX's compilation cache can hang, as they do on JAX "
                 "0.12.1 when one loads a program and another compiles it. Start the script with "
@@ -80,61 +96,74 @@ class OnMesh:
         """Devices do not pickle, and the process that reads this may have others."""
         if self._name is not None:
             return OnMesh, (self._name,)
-        return _on_same_devices, (self.mesh.device_ids, self.mesh.axis_names, self._rules)
+        axes = self.given.axis_names, meshes.explicit_axes(self.given)
+        return _on_same_devices, (self.mesh.device_ids, *axes, self.partitions.rules)
+
+    def for_module(self, adapter: Adapter) -> Self:
+        """The same mesh and rules, with the module's own sharding for all other weights."""
+        other, declared = object.__new__(type(self)), declared_by(adapter)
+        partitions = Partitions(self.mesh, self.partitions.rules, declared.annotations)
+        vars(other).update(vars(self), partitions=partitions, _batch_axes=declared.batch_axes)
+        partitions.found = dict(self.partitions.found)
+        if self._name is None:  # "data" and "fsdp" say where each array goes, wherever it was.
+            weights = by_path(dict(zip(("params", "states"), known_weights(adapter), strict=True)))
+            partitions.found |= {
+                p: a.sharding.spec for p, a in weights.items() if meshes.mesh_of(a)
+            }
+        return other
 
     def of_state(self, state: TrainState) -> list[NamedSharding]:
         """A sharding for each leaf. Moments, averages and gradient sums lie like their weight."""
-        params = by_path(state.params)
-        owners = first_matches("sharding", list(self._rules), list(params))
-        # A rule for a matrix is none for LoRA's factors, which are small and lie below its path.
-        rules = {p: rule for p, rule in owners.items() if not _is_for_parent(rule, p, params)}
-        specs = {
-            path: self._checked(path, params[path].shape, rule) for path, rule in rules.items()
-        }
+        params, specs = by_path(state.params), self.partitions.of(state.params, state.states)
 
-        def one(path: str, leaf: Shapes) -> NamedSharding:
-            parts = path.split("/")
-            if parts[0] not in _LIKE_PARAMS:
-                return self.replicated
-            if self._name == "fsdp":
-                return NamedSharding(self.mesh, self._largest_axis(leaf.shape))
-            for start in range(1, len(parts) + 1):
-                own = "/".join(parts[start:])
-                if own in params and params[own].shape == leaf.shape:
-                    return NamedSharding(self.mesh, specs.get(own, PartitionSpec()))
-            return self.replicated
+        def one(path: str, leaf: Shapes) -> PartitionSpec:
+            field, *parts = path.split("/")
+            if field not in _LIKE_PARAMS:
+                return specs.get(path, PartitionSpec())
+            ends = ("/".join(parts[start:]) for start in range(len(parts) + 1))
+            own = next((p for p in ends if p in params and params[p].shape == leaf.shape), None)
+            if own is not None and join("params", own) in specs:
+                return specs[join("params", own)]
+            return self._largest_axis(leaf.shape) if self._name == "fsdp" else PartitionSpec()
 
-        return [one(path, leaf) for path, leaf in by_path(state).items()]
+        return [NamedSharding(self.mesh, one(path, leaf)) for path, leaf in by_path(state).items()]
 
-    def of_batch(self, batch: Batch, axis: int = 0) -> list[NamedSharding]:
-        """A sharding for each array of a batch. Those that do not have its rows are replicated."""
-        rows = count_rows(batch, axis)
-        has_rows = (leaf.shape[axis : axis + 1] == (rows,) for leaf in jax.tree.leaves(batch))
-        return [self.of_rows(rows, axis) if has else self.replicated for has in has_rows]
-
-    def of_rows(self, rows: int, axis: int = 0) -> NamedSharding:
-        """The sharding of rows. Those that do not divide evenly run replicated, unpadded."""
-        if not self._batch_axes or rows % self._size(self._batch_axes):
-            return self.replicated
-        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self._batch_axes))
+    def rows(self, params: Params, states: States) -> Split:
+        """Over the axes that are named for rows, or else over those that split no weight."""
+        names, own = self.mesh.axis_names, self._batch_axes()
+        if own and set(own) <= set(names):
+            return Split(self.mesh, own)
+        specs = self.partitions.of(params, states).values()
+        used = {name for spec in specs for axes in spec for name in meshes.names_in(axes)}
+        chosen = {"data", "batch"}.intersection(names) or set(names) - used
+        return Split(self.mesh, tuple(name for name in names if name in chosen or name == "fsdp"))
 
     def replicate(self, tree: PyTree) -> PyTree:
         """A copy on each device, of arrays that every process holds alike."""
         return jax.tree.map(lambda leaf: put(np.asarray(leaf), self.replicated), tree)
 
+    def for_user(self, tree: PyTree) -> PyTree:
+        """Arrays of the state, as they can be used under the mesh that the user has set."""
+        return tree if (mesh := meshes.of_user()) is None else meshes.typed_for(mesh, tree)
+
     def constrain(self, tree: T, shardings: PyTree) -> T:
         return jax.lax.with_sharding_constraint(tree, shardings)
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        """A block in which operations that are not compiled run on the mesh."""
+        return jax.set_mesh(self.mesh)
 
     def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
         """Compile `f`, whose results have these shardings."""
         program = jax.jit(f, donate_argnums=donate, out_shardings=shardings)
-        if jax.default_backend() != "cpu":
-            return program
-        # On a CPU, many collectives in flight take every thread, and deadlock.
-        return lambda *arguments: jax.block_until_ready(program(*arguments))
+        return _Awaited(program) if self._is_host else program
 
-    def _size(self, part: Axes) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in _axes(part))
+    def on_one_device(self) -> "OnMesh":
+        """A mesh with the same axes, each of size 1."""
+        devices = np.full((1,) * self.mesh.devices.ndim, self.mesh.local_devices[0])
+        other = OnMesh(Mesh(devices, self.given.axis_names, self.given.axis_types))
+        other.partitions = self.partitions
+        return other
 
     def _largest_axis(self, shape: tuple[int, ...]) -> PartitionSpec:
         even = [axis for axis, size in enumerate(shape) if size and size % self.mesh.size == 0]
@@ -142,33 +171,25 @@ class OnMesh:
             return PartitionSpec()
         return PartitionSpec(*[None] * max(even, key=shape.__getitem__), "data")
 
-    def _spec(self, pattern: str, spec: Any) -> PartitionSpec:
-        if not isinstance(spec, PartitionSpec | tuple | list):
-            raise TypeError(
-                f"The sharding rule {pattern!r} needs a PartitionSpec, such as "
-                f"jax.P(None, 'model'), got {spec!r}."
-            )
-        for axis in (axis for part in spec for axis in _axes(part)):
-            if axis not in self.mesh.axis_names:
-                raise ValueError(
-                    f"The sharding rule {pattern!r} names the axis {axis!r}, but the mesh has "
-                    f"{dict(self.mesh.shape)}. Use one of {listing(self.mesh.axis_names)}."
-                )
-        return PartitionSpec(*spec)
 
-    def _checked(self, path: str, shape: tuple[int, ...], pattern: str) -> PartitionSpec:
-        spec = self._rules[pattern]
-        sizes = [self._size(part) for part in spec]
-        if len(sizes) > len(shape) or any(n % size for n, size in zip(shape, sizes, strict=False)):
-            raise ValueError(
-                f"The sharding rule {pattern!r} cannot split {path!r} of shape {shape} into "
-                f"{tuple(sizes)} parts, as {spec} asks on the mesh {dict(self.mesh.shape)}. "
-                "Narrow the pattern, split another axis, or change the sizes."
-            )
-        return spec
+class _Awaited:
+    """On a CPU, many collectives in flight take every thread, and deadlock."""
+
+    def __init__(self, program: jax.stages.Wrapped) -> None:
+        self._program, self.lower = program, program.lower
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        return jax.block_until_ready(self._program(*arguments))
 
 
 Placement: TypeAlias = OneDevice | OnMesh
+
+
+def by_default(adapter: Adapter) -> Placement:
+    """Without `sharding=`: the mesh that the user has set, or the one that the weights are on."""
+    own = filter(None, map(meshes.mesh_of, jax.tree.leaves(known_weights(adapter))))
+    mesh = meshes.of_user() or next(own, None)
+    return OneDevice() if mesh is None else OnMesh(mesh)
 
 
 def shapes_in_place(state: TrainState, placement: Placement) -> TrainState:
@@ -178,32 +199,17 @@ def shapes_in_place(state: TrainState, placement: Placement) -> TrainState:
     return jax.tree.unflatten(structure, [leaf.update(sharding=to) for leaf, to in pairs])
 
 
-def put_batch(batch: Batch, placement: Placement, axis: int = 0) -> Batch:
-    leaves, structure = jax.tree.flatten(batch)
-    return jax.tree.unflatten(structure, jax.device_put(leaves, placement.of_batch(batch, axis)))
-
-
-def put(array: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
-    """Place an array of which every process holds the same copy."""
-    if sharding is None:
-        return jnp.asarray(array)
-    if getattr(array, "sharding", None) == sharding:
-        return array  # type: ignore[return-value]
-    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
-        return jax.device_put(array, sharding)
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(put(jax.random.key_data(array), sharding))
-    array = np.asarray(array)
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
-
-
 def _on_same_devices(
-    ids: np.ndarray, names: tuple[str, ...], rules: Mapping[str, PartitionSpec]
+    ids: np.ndarray,
+    names: tuple[str, ...],
+    explicit: tuple[str, ...],
+    rules: Mapping[str, PartitionSpec],
 ) -> Placement:
     devices = {device.id: device for device in jax.devices()}
     if devices.keys() >= set(ids.flat):
-        mesh = Mesh(np.reshape([devices[number] for number in ids.flat], ids.shape), names)
-        return OnMesh((mesh, rules))
+        same = np.reshape([devices[number] for number in ids.flat], ids.shape)
+        kinds = tuple(AxisType.Explicit if name in explicit else AxisType.Auto for name in names)
+        return OnMesh((Mesh(same, names, kinds), rules))
     warn(
         f"The model was pickled on the mesh {dict(zip(names, ids.shape, strict=True))}, whose "
         "devices are not all here, so it runs on one. For another mesh, call model.save(path) "
@@ -212,18 +218,8 @@ def _on_same_devices(
     return OneDevice()
 
 
-def _is_for_parent(pattern: str, path: str, params: Mapping[str, Shapes]) -> bool:
-    return is_factor(path, params) and matches(pattern, path.rpartition("/")[0])
-
-
-def _axes(part: Axes) -> tuple[str, ...]:
-    return () if part is None else (part,) if isinstance(part, str) else tuple(part)
-
-
-def _automatic(mesh: Mesh | Mapping[str, int]) -> Mesh:
-    """The mesh with automatic axes: explicit ones break gathers and per-row keys."""
-    if isinstance(mesh, Mesh):
-        return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+def _of_sizes(mesh: Mapping[str, int]) -> Mesh:
+    """A mesh of all devices; the one that the user has set, if it has these axes."""
     if any(isinstance(size, PartitionSpec | tuple) for size in mesh.values()):
         raise ValueError("Sharding rules need a mesh: pass sharding=(mesh, rules).")
     sizes = [check_count(f"The size of the mesh axis {name!r}", n) for name, n in mesh.items()]
@@ -232,4 +228,6 @@ def _automatic(mesh: Mesh | Mapping[str, int]) -> Mesh:
             f"The mesh {dict(mesh)} needs {math.prod(sizes)} devices, but there are "
             f"{jax.device_count()}. Choose sizes whose product is {jax.device_count()}."
         )
+    if (ambient := meshes.of_user()) is not None and dict(ambient.shape) == dict(mesh):
+        return ambient
     return jax.make_mesh(tuple(sizes), tuple(mesh), (AxisType.Auto,) * len(sizes))

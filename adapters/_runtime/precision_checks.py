@@ -1,5 +1,7 @@
 """Warnings of what few bits would spoil, read from a traced step and its first batch."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,9 @@ from adapters._core.paths import by_path
 from adapters._core.rewriting import Rule, Values, bind, evaluate
 from adapters._core.trees import Array
 from adapters._runtime.live_state import Leaves, LiveState
-from adapters._runtime.programs import Program, TrainProgram
+from adapters._runtime.programs import Program
+from adapters._runtime.traced import Traced
+from adapters._runtime.training import TrainProgram
 
 _FP8_SCALES = "_overwrite_with_gradient"
 
@@ -31,7 +35,7 @@ class PrecisionChecks:
             _check_states(state)
         if self._dtype is not None and program.traced.jaxpr is not None:
             dtype, self._dtype = self._dtype, None
-            _check_inputs(program.traced.jaxpr, state, batch, dtype)
+            _check_inputs(program.traced, state, batch, dtype)
 
 
 def _check_states(state: LiveState) -> None:
@@ -43,13 +47,14 @@ def _check_states(state: LiveState) -> None:
         )
 
 
-def _check_inputs(jaxpr: ClosedJaxpr, state: LiveState, batch: Batch, dtype: np.dtype) -> None:
+def _check_inputs(traced: Traced[Any], state: LiveState, batch: Batch, dtype: np.dtype) -> None:
     """Only values show which columns meet a product, so the step is run as far as the first."""
-    inputs = by_path(Batch(batch.x))
+    jaxpr, inputs = traced.jaxpr, by_path(Batch(batch.x))
+    assert jaxpr is not None
     at_risk = {path: _at_risk(np.asarray(leaf), dtype) for path, leaf in inputs.items()}
     marks = [int(len(at_risk.get(path, ())) > 0) for path in by_path(batch)]
     casts = _first_casts(jaxpr, [0] * len(state.paths) + marks + [0], dtype) if any(marks) else ()
-    for value in _spoiled_by(casts, jaxpr, state, batch, dtype) if casts else ():
+    for value in _spoiled_by(casts, traced, state, batch, dtype) if casts else ():
         for path in (path for path, values in at_risk.items() if value in values):
             rounded = float(jnp.asarray(value).astype(dtype))
             other = " pass precision='bfloat16', or" if np.isinf(rounded) else ""
@@ -89,7 +94,7 @@ def _first_casts(jaxpr: ClosedJaxpr, marks: list[int], dtype: np.dtype) -> set[i
 
 
 def _spoiled_by(
-    casts: set[int], jaxpr: ClosedJaxpr, state: LiveState, batch: Batch, dtype: np.dtype
+    casts: set[int], traced: Traced[Any], state: LiveState, batch: Batch, dtype: np.dtype
 ) -> list[float]:
     """For each cast, the size of the largest value that overflows, or is whole and changes."""
     seen: list[Array] = []
@@ -103,8 +108,9 @@ def _spoiled_by(
 
     def run(leaves: Leaves, batch: Batch) -> None:
         rule = Rule(lambda equation: id(equation) in casts, watched)
-        evaluate(jaxpr, rule, *leaves, *jax.tree.leaves(batch), jnp.int32(0))
+        assert traced.jaxpr is not None
+        evaluate(traced.jaxpr, rule, *leaves, *jax.tree.leaves(traced.arrived(batch)), jnp.int32(0))
 
-    state.call(jax.jit(run), batch)
+    state.call(jax.jit(run), traced.split.sent(batch))
     jax.effects_barrier()
     return sorted(map(float, seen), reverse=True)

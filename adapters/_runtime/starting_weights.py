@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
-from adapters._core.contract import Adapter, refrozen, starting_from
-from adapters._core.trees import PyTree, conform
+import jax
+import jax.numpy as jnp
+
+from adapters._core import meshes
+from adapters._core.contract import Adapter, known_weights, refrozen, starting_from
+from adapters._core.trees import PyTree, conform, is_abstract
 
 
 class StartingWeights(NamedTuple):
@@ -28,6 +32,21 @@ class StartingWeights(NamedTuple):
             self.states if states is None else states,
         )
 
+    def released(self) -> "StartingWeights":
+        """With only the shapes of the params that were given, once a state has their values."""
+        if all(map(is_abstract, jax.tree.leaves(self.params))):
+            return self
+        return self.given(jax.tree.map(_shape_of, self.params), None)
+
+    def with_automatic_axes(self) -> "StartingWeights":
+        """The same, with arrays that steps can use in place of any that have explicit axes."""
+        weights = known_weights(self.adapter)
+        own = filter(None, map(meshes.mesh_of, jax.tree.leaves(weights)))
+        mesh = next(filter(meshes.explicit_axes, own), None)
+        return (
+            self if mesh is None else self.given(*meshes.typed_for(meshes.automatic(mesh), weights))
+        )
+
     def refrozen(self) -> "StartingWeights":
         """With what is now frozen on the user's module; itself if that has not changed."""
         new = StartingWeights(*refrozen(*self))
@@ -39,3 +58,8 @@ class StartingWeights(NamedTuple):
             if (known := self.read(name)) is not None:
                 fields[name] = conform(name, value, known)
         return self.given(fields.get("params"), fields.get("states"))
+
+
+def _shape_of(weight: PyTree) -> jax.ShapeDtypeStruct:
+    """It may have been given as a Python number."""
+    return jax.ShapeDtypeStruct(getattr(weight, "shape", ()), jnp.result_type(weight))

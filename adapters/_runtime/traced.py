@@ -1,14 +1,16 @@
 """A step, traced once for one batch shape. Every program that runs it shares that trace."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from adapters._core.batch import Batch, count_rows
+from adapters._core.lifetimes import peak_bytes
+from adapters._core.platforms import is_large, platform
 from adapters._core.trees import Array, PyTree, shapes_of
 from adapters._runtime import fusing
 from adapters._runtime.fixed import Fixed
@@ -30,7 +32,19 @@ class Settings(NamedTuple):
 
     def compile(self, f: Function[T], shardings: PyTree, donate: Sequence[int] = ()) -> Function[T]:
         """`f` as a program whose results have these shardings."""
-        return jax.disable_jit()(f) if self.eager else self.placement.jit(f, shardings, donate)
+        return self.uncompiled(f) if self.eager else self.placement.jit(f, shardings, donate)
+
+    def uncompiled(self, f: Function[T]) -> Function[T]:
+        def run(*arguments: PyTree) -> T:
+            with self.placement.entered(), jax.disable_jit():
+                return f(*arguments)
+
+        return run
+
+    def pace(self, most: int) -> fusing.Pace:
+        # Processes must cut their calls alike, so they cannot each watch a clock.
+        alone = self.placement.peers.count == 1
+        return fusing.Pace(most, timed=alone and self.steps_per_execution == "auto")
 
 
 class Inputs(NamedTuple):
@@ -44,30 +58,33 @@ class Inputs(NamedTuple):
     rehearse: Callable[[Callable[..., Any]], Any] | None = None
     fixed: Fixed = Fixed()
 
+    @property
+    def is_large(self) -> bool:
+        """Whether a second copy of what training changes would matter."""
+        return is_large(self.fixed.apart(jax.tree.leaves(self.state))[0])
+
 
 class Traced(Generic[T]):
     """`step(state, batch, number)`, where `number` counts the batches of a pass.
 
     Attributes:
         call: The step, as a function of the state's leaves.
-        arguments: The shapes and shardings of what `call` takes.
+        leaves: Their shapes and shardings.
+        batch_shapes: Those of the batch, whose `rows` lie as `split` says.
         shapes: The shapes of what it returns.
     """
 
     def __init__(
-        self, step: Callable[[TrainState, Batch, Array], T], settings: Settings, inputs: Inputs
+        self,
+        step: Callable[[TrainState, Batch, Array], T],
+        settings: Settings,
+        inputs: Inputs,
+        trains: bool = False,
     ) -> None:
         self._placement = placement = settings.placement
-        leaves, structure = jax.tree.flatten(shapes_in_place(inputs.state, placement))
-        self.rows, self.shardings = count_rows(inputs.batch), [leaf.sharding for leaf in leaves]
-        shapes, self._structure = jax.tree.flatten(inputs.batch)
-        self._of_batch = placement.of_batch(inputs.batch)
-        placed = [leaf.update(sharding=to) for leaf, to in zip(shapes, self._of_batch, strict=True)]
-        self.arguments = (
-            leaves,
-            jax.tree.unflatten(self._structure, placed),
-            jax.ShapeDtypeStruct((), jnp.int32, sharding=placement.replicated),
-        )
+        self.leaves, structure = jax.tree.flatten(shapes_in_place(inputs.state, placement))
+        self.batch_shapes, self.rows = inputs.batch, count_rows(inputs.batch)
+        self.split = placement.rows(inputs.state.params, inputs.state.states)
 
         def flat_step(leaves: Leaves, batch: Batch, number: Array) -> T:
             return step(jax.tree.unflatten(structure, leaves), batch, number)
@@ -76,29 +93,34 @@ class Traced(Generic[T]):
         self.shapes: T
         self.jaxpr: ClosedJaxpr | None = None
         if settings.eager and inputs.rehearse:
-            self.call, self.plan = flat_step, fusing.EAGER
-            self.shapes = shapes_of(inputs.rehearse(jax.disable_jit()(flat_step)))
+            self.call, self.plan, self.calls_python = flat_step, fusing.EAGER, False
+            self.shapes = shapes_of(inputs.rehearse(settings.uncompiled(flat_step)))
         else:
             self.call = jitted = jax.jit(flat_step)
-            traced = jitted.trace(*self.arguments)
+            others = inputs.batch, jax.ShapeDtypeStruct((), jnp.int32)
+            on_mesh = jax.tree.map(lambda s: s.update(sharding=placement.replicated), others)
+            traced = jitted.trace(self.leaves, *on_mesh)
             self.jaxpr, self.shapes = traced.jaxpr, traced.out_info
-            requested = settings.steps_per_execution
-            self.plan = fusing.choose(traced.jaxpr, jax.default_backend(), requested)
+            requested, large = settings.steps_per_execution, trains and inputs.is_large
+            self.plan = fusing.choose(traced.jaxpr, platform(), requested, large)
+            self.calls_python = fusing.calls_python(traced.jaxpr)
+
+    @functools.cached_property
+    def working_bytes(self) -> int:
+        """About the most that a step needs beside its arguments."""
+        return 0 if self.jaxpr is None else peak_bytes(self.jaxpr.jaxpr)
 
     def batch(self, data: Batch, picks: Array | None, i: Array) -> Batch:
-        """Inside a program, batch `i` of a block."""
+        """Inside a program, batch `i` of a block that was sent."""
         if picks is None:
-            batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[i], data)
-        else:
-            rows = jnp.asarray(picks)[i]
-            batch = jax.tree.map(lambda leaf: leaf.at[rows].get(**_TRUSTED_INDEX), data)
-        leaves = self._placement.constrain(jax.tree.leaves(batch), self._of_batch)
-        return jax.tree.unflatten(self._structure, leaves)
+            return self.arrived(jax.tree.map(lambda leaf: jnp.asarray(leaf)[i], data))
+        rows = jnp.asarray(picks)[i]
+        return jax.tree.map(lambda leaf: leaf.at[rows].get(**_TRUSTED_INDEX), data)
 
-    def spans(self, part: range, done: int) -> list[np.ndarray]:
-        """For each call that runs this part of a block: its start, its stop, and an offset.
+    def arrived(self, batch: Batch) -> Batch:
+        """Inside a program, one batch that was sent."""
+        return self.split.arrived(batch, self.batch_shapes)
 
-        The offset turns a batch's place in the block into its number in the pass.
-        """
-        width = len(part) if self.plan.fused else 1
-        return [np.array([i, i + width, done - part.start], np.int32) for i in part[::width]]
+    def in_place(self, leaves: Leaves) -> Leaves:
+        """Inside a program, new leaves that lie like the old ones."""
+        return self._placement.constrain(leaves, [leaf.sharding for leaf in self.leaves])

@@ -18,11 +18,12 @@ from adapters._storage import files
 
 def export(engine: Engine, path: files.PathLike) -> None:
     """Write the prediction function, with the weights inside it."""
-    state, placement = engine.state.lend(), engine.placement
-    state = state.replace(opt_state=None, loss_scale=None, remainders=None)
+    loan, steps, placement = engine.state.loan(), engine.steps, engine.placement
+    state = loan.state.replace(opt_state=None, loss_scale=None, remainders=None)
     if isinstance(placement, OnMesh):  # The exported function runs on one device.
         whole = jax.jit(lambda same: same, out_shardings=placement.replicated)
         state = jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0)), whole(state))
+        steps = engine.steps_on(placement.on_one_device())
     state = state.replace(rng=jax.random.fold_in(state.rng, 0))  # As for predict's first batch.
     if engine.sample is None:
         raise RuntimeError(
@@ -31,7 +32,7 @@ def export(engine: Engine, path: files.PathLike) -> None:
     if engine.sample.x is None:
         raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
     if is_first_process():
-        _write(path, lambda x: engine.steps.predict(state, Batch(x))[0], engine.sample.x)
+        _write(path, lambda x: steps.predict(state, Batch(x))[0], engine.sample.x)
         suffixes.check_export(engine, path)
 
 

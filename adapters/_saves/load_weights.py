@@ -14,6 +14,7 @@ from adapters._core.ties import copies
 from adapters._core.trees import Array, PyTree, is_array
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
+from adapters._runtime.weights import assign, read_all
 from adapters._saves import first_states, saved_format, saved_inputs
 from adapters._step.first_weights import require_values, unfilled
 from adapters._step.state import TrainState
@@ -61,14 +62,14 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
 def _weights_to_fill(engine: Engine, own: Saved | None) -> tuple[dict[str, PyTree], _Build | None]:
     """The weights or their shapes, and a way to build the model first, if there is need."""
     if engine.built:
-        return engine.weights(), None
+        return read_all(engine), None
     adapter = engine.start.adapter
     has_weights = adapter.initial_weights() is not None
     if own is None and not has_weights and unfilled(adapter):  # It cannot be built without them.
         return dict(zip(_FIELDS, (*known_weights(adapter), None), strict=True)), None
     # The average, LoRA's factors and the weights of some modules exist only once it is built.
     if own is None or (has_weights and engine.recipe.ema is None and "lora" not in own.meta):
-        return engine.weights(), None
+        return read_all(engine), None
     try:
         sample = first_states.saved_sample(own)
         with saved_inputs.trying_inputs(own.path):
@@ -76,7 +77,7 @@ def _weights_to_fill(engine: Engine, own: Saved | None) -> tuple[dict[str, PyTre
         return _weights(state), _Build(first_states.from_inputs(engine, sample), sample)
     except saved_inputs.UnknownInputs:
         if has_weights and "lora" not in own.meta:
-            return engine.weights(), None
+            return read_all(engine), None
         is_described = own.meta["inputs"] == saved_inputs.UNKNOWN and own.meta.get("weights")
         if not (has_weights or is_described):
             raise
@@ -117,8 +118,8 @@ def _fill(
             lambda key: replace_by_path(build.start(key), found), seed_key(engine.seed)
         )
         engine.adopt(state, build.sample)
-        weights = engine.weights()
-    engine.assign(**{name: replace_by_path(tree, found, name) for name, tree in weights.items()})
+        weights = read_all(engine)
+    assign(engine, **{name: replace_by_path(tree, found, name) for name, tree in weights.items()})
 
 
 def _tell_of_average(own: Saved) -> None:

@@ -1,5 +1,6 @@
 """`save` and `load`: a model's state as named arrays and JSON, and back."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.keys import seed_key
-from adapters._core.paths import by_path, map_by_path
+from adapters._core.paths import by_path, map_by_path, replace_by_path
 from adapters._core.trees import PyTree, Shapes, cast_like, is_narrow, shapes_of, wide_dtype, widen
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
 from adapters._saves import first_states, saved_format, saved_inputs, suffixes
 from adapters._step import accumulate, update
+from adapters._step.first_weights import unfilled
 from adapters._step.state import TrainState
 from adapters._storage import omitted, writing
 from adapters._storage.files import PathLike
@@ -103,16 +105,17 @@ def restore(engine: Engine, saved: Saved) -> None:
     needs_own = None in sources.values() or (saved.omitted and not engine.built)
     fresh = _fresh(engine, saved, sample, wanted) if needs_own else {}
     known = saved.omitted_among(_present(engine) or fresh) if saved.omitted else {}
-    arrays = known | saved.read({n: shape for n, shape in stored.items() if n not in known})
-    leaves = [fresh[name] if source is None else arrays[source] for name, source in sources.items()]
-    state = jax.tree.unflatten(jax.tree.structure(template), leaves)
-    if template is not needed:
-        state = _brought_up_to_date(engine, state, needed)
-    if recipe.ema is not None and not has_average:
-        state = state.replace(ema_params=state.params)
-    if trains and not resumes:
-        state = engine.compute(engine.steps.restart, state)
-    engine.adopt(state, sample)
+    with engine.state.without_zeros() if engine.built else contextlib.nullcontext():
+        arrays = known | saved.read({n: shape for n, shape in stored.items() if n not in known})
+        leaves = [fresh[name] if at is None else arrays[at] for name, at in sources.items()]
+        state = jax.tree.unflatten(jax.tree.structure(template), leaves)
+        if template is not needed:
+            state = _brought_up_to_date(engine, state, needed)
+        if recipe.ema is not None and not has_average:
+            state = state.replace(ema_params=state.params)
+        if trains and not resumes:
+            state = engine.compute(engine.steps.restart, state)
+        engine.adopt(state, sample)
     engine.keep_columns(meta["columns"])
 
 
@@ -148,6 +151,10 @@ def _fresh(
     else:
         start = first_states.without_inputs(engine, saved)
     state = engine.compute(start, seed_key(engine.seed))
+    if engine.built:  # It has let go of the weights that it was given.
+        present = by_path(engine.state.lend("params"))
+        gone = {path: present[path] for path in unfilled(engine.start.adapter) if path in present}
+        state = state.replace(params=replace_by_path(state.params, gone))
     sums = zeros({name: shape for name, shape in wanted.items() if name.startswith("pending/")})
     return sums | saved_format.named(state.replace(ema_params=state.params))
 

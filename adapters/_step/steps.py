@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.batch import Batch
+from adapters._core.branching import when
 from adapters._core.contract import Adapter
 from adapters._core.keys import named_key
 from adapters._core.trees import Params, Preds, States, select, strong, widen
@@ -83,7 +84,8 @@ class StandardSteps:
                 return self._update(state, grads["loss"], LossAt(loss, forward.loss))
             return state.replace(pending=accumulate.add(state.pending, outcome.terms, grads))
 
-        state = self.close_batch(update.guarded(applied, learn, state), finite, applied, grads)
+        state = update.guarded(applied, learn, state, grads)
+        state = self.close_batch(state, finite, applied, grads)
         if recipe.checks_gradients:
             report = dataclasses.replace(report, applied=applied)
         return state, dataclasses.replace(report, finite=finite)
@@ -96,12 +98,12 @@ class StandardSteps:
         if state.pending is None:
             return state
         due = state.pending.batches >= self.recipe.accumulate_steps
-        return update.when(due, self._update_from_pending, state)
+        return when(due, self._update_from_pending, state)
 
     def flush(self, state: TrainState) -> TrainState:
         if state.pending is None or not state.pending.groups:
             return state
-        return update.when(state.pending.batches > 0, self._update_from_pending, state)
+        return when(state.pending.batches > 0, self._update_from_pending, state)
 
     def test(self, state: TrainState, batch: Batch) -> Report:
         params = ema.for_inference(state, self.recipe.use_ema)

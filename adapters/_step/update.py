@@ -5,9 +5,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from adapters._core.branching import when
 from adapters._core.contract import Adapter, declared_by
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, replace_by_path
+from adapters._core.platforms import is_large
 from adapters._core.trees import (
     Params,
     States,
@@ -84,20 +86,13 @@ def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
     return all_finite(jax.tree.map(jnp.square, widen(grads))) & stays_finite(states, old.states)
 
 
-def when(condition: jax.Array, change: Change, state: TrainState) -> TrainState:
-    """`change(state)` if the condition holds, as a branch."""
-    return jax.lax.cond(condition, change, lambda same: same, state)
-
-
-def guarded(sound: jax.Array, change: Change, state: TrainState) -> TrainState:
+def guarded(sound: jax.Array, change: Change, state: TrainState, grads: Params) -> TrainState:
     """`change(state)` if the step is sound.
 
-    On a CPU, selecting makes the compiler copy the optimizer's moments at each step, and a branch
-    is nearly free. On an accelerator, a branch would wait for the host.
+    A branch is quickest on a CPU, but all gradients must be there before it. Without one, each
+    can be applied and dropped as soon as it is computed.
     """
-    if jax.default_backend() == "cpu":
-        return when(sound, change, state)
-    return select(sound, change(state), state)
+    return when(sound, change, state, branch=not is_large((grads, state.opt_state)))
 
 
 def optimize(

@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-import numpy as np
-
 from adapters._core.errors import DamagedFileError, check_count, listing, warn
 from adapters._core.peers import everyone
 from adapters._storage import files, forms, manifest, omitted
@@ -99,8 +97,9 @@ class CheckpointFolder:
     ) -> None:
         """Start writing the next checkpoint, once the one before is done.
 
-        The JAX arrays must not be donated afterwards. Those named in `infinite` may rightly hold
-        infinities, as an attention mask does. Those named in `frozen` are written once for all.
+        A file is written in the background, from a copy on the host. A folder is written now,
+        since its arrays would have to stay on the devices. Arrays named in `infinite` may rightly
+        hold infinities, as an attention mask does. Those in `frozen` are written once for all.
         """
         if self._writer is None:
             raise RuntimeError("Write checkpoints inside `with CheckpointFolder(...) as folder:`.")
@@ -111,15 +110,15 @@ class CheckpointFolder:
         if self._frozen:
             arrays, more = omitted.left_out(arrays, self._frozen.entries, self._frozen.name)
             meta = meta | more
-        copies = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays.items()}
-        snapshot = Snapshot(copies, meta)
-        if everyone().count > 1:
+        snapshot = Snapshot(arrays, meta)
+        if snapshot.is_folder:
             if warning := self._write(snapshot, list(arrays), infinite):
                 warn(warning)
             return
         if any((self.directory / n).is_dir() for n in self._checkpoints() if n not in self._whole):
             # Verifying a folder computes on the devices, which only this thread may do.
             self._surplus(self._keep - 1)
+        snapshot.leave_devices()
         self._pending = self._writer.submit(self._write, snapshot, list(arrays), infinite)
 
     def wait(self) -> None:

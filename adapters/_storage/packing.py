@@ -61,7 +61,9 @@ def pack(tree: Any, prefix: str) -> tuple[Any, dict[str, Any]]:
             "tuples, None, numbers, strings, and NumPy or JAX arrays."
         )
 
-    return encode(tree, prefix), arrays
+    packed = encode(tree, prefix), dict(arrays)
+    arrays.clear()  # A function that calls itself stays until the next collection.
+    return packed
 
 
 def unpack(value: Any, arrays: Mapping[str, Any]) -> Any:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.peers import everyone
+from adapters._core.platforms import is_host
 from adapters._storage import files, forms, manifest, safetensors_file, shards
 
 Named = Mapping[str, Any]
@@ -52,6 +53,16 @@ class Snapshot:
         # One at a time: on a CPU, many collectives in flight take every thread, and deadlock.
         self._surveys = {n: jax.block_until_ready(shards.survey(self._data[n])) for n in split}
         self.is_folder = bool(split) or everyone().count > 1
+
+    def leave_devices(self) -> None:
+        """Go on with one copy on the host, so that the arrays may be changed or donated."""
+
+        def copied(array: Any) -> np.ndarray:
+            is_view = not isinstance(array, jax.Array) or is_host(array.devices())
+            return shards.to_host(array).copy() if is_view else shards.to_host(array)
+
+        for name, array in self._data.items():
+            self._data[name] = copied(array)
 
     def holds_nonfinite(self, name: str, *, allow_infinity: bool) -> bool:
         """Whether an array holds a NaN, or an infinity that is not allowed."""

@@ -213,11 +213,18 @@ class Chain(Adapter):
         """The inputs of the first stage and the outputs of the last. No stage's loss is ours."""
         each = {name: declared_by(stage) for name, stage in self.stages.items()}
         first, last = (list(each.values())[end] for end in (0, -1))
+
+        def annotations(weights: PyTree) -> dict[str, jax.sharding.PartitionSpec]:
+            own = {name: d.annotations(_of(name, weights, None)[0]) for name, d in each.items()}
+            return {join(n, path): spec for n, specs in own.items() for path, spec in specs.items()}
+
         return Declared(
             inputs=first.inputs,
             constraints={join(n, p): f for n, d in each.items() for p, f in d.constraints.items()},
             output_names=last.output_names,
             describes_outputs=last.describes_outputs,
+            annotations=annotations,
+            batch_axes=first.batch_axes,
         )
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:

@@ -11,6 +11,7 @@ from flax import linen as nn
 from adapters._core.added import add_loss, collect, pass_on
 from adapters._core.calling import Modes
 from adapters._core.contract import LayerOutputs, OutputStates, Weights
+from adapters._core.declared import Declared
 from adapters._core.errors import warn
 from adapters._core.injection import Request
 from adapters._core.keys import as_key, named_key
@@ -25,6 +26,7 @@ from adapters._core.trees import (
     strong,
     with_zeros,
 )
+from adapters.backends import _flax_axes
 from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder, grew
 from adapters.backends._linen_modes import fields_of, in_mode, intercepted, mutable
@@ -41,7 +43,7 @@ class LinenAdapter(Backend):
         if module.scope is not None:
             module, variables = module.unbind()
             self._variables = core.unfreeze(variables)
-        self._module = module
+        self._module, self._axis_rules = module, _flax_axes.AxisRules()
         self._streams = {"dropout", "default"}  # NNX, behind its bridge, falls back on "default".
         self._always_writes = False  # Whether it updates its batch statistics in inference, too.
 
@@ -57,6 +59,9 @@ class LinenAdapter(Backend):
 
     def _forward(self) -> Callable[..., Any]:
         return self._bound_method(self._module)
+
+    def _declared(self) -> Declared:
+        return _flax_axes.of_linen(self._axis_rules)
 
     def _init(self, request: Request) -> OutputStates:
         request = request._replace(initializing=False)
@@ -129,7 +134,7 @@ class LinenAdapter(Backend):
         while True:
             rngs = {name: named_key(rng, name) for name in sorted(streams)}
             try:
-                with collect() as added, intercepted(modes):
+                with collect() as added, intercepted(modes), self._axis_rules.entered():
                     if initializing:
                         rngs["params"] = as_key(rng)
                         result = module.init_with_output(rngs, method=forward)

@@ -1,6 +1,8 @@
 """The record of a fit."""
 
+import copy
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -90,6 +92,24 @@ class History(Callback):
             return plot(figures, self._steps_of, "step", path)
         numbers = {key: [epoch + 1 for epoch in own] for key, own in self._epochs_of.items()}
         return plot(self.history, numbers, "epoch", path)
+
+
+class Finished:
+    """A model's hold on its history, which refers back to it. A cycle would keep its arrays."""
+
+    def __init__(self, history: History) -> None:
+        self._figures, self._returned = copy.copy(history), weakref.ref(history)
+
+    def __reduce__(self) -> tuple[type["Finished"], tuple[History]]:
+        return Finished, (self._returned() or self._figures,)
+
+    def of(self, model: Any) -> History:
+        """The one that `fit` returned, or its like if nobody kept that."""
+        if (history := self._returned()) is None:
+            history = copy.copy(self._figures)
+            history.set_model(model)
+            self._returned = weakref.ref(history)
+        return history
 
 
 def _part(index: list[int], figures: Series, places: Series, take: Take) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from adapters._core import meshes
 from adapters._core.foreign import translated
 from adapters.callbacks._base import HOOKS, Callback, Logs
 from adapters.callbacks._history import History
@@ -29,7 +30,8 @@ class CallbackList:
             if method is None and hook in _ALIASES:
                 method = getattr(callback, _ALIASES[hook], None)
             if method is not None:
-                method(*args)
+                with meshes.restored():
+                    method(*args)
 
     def begin(self, kind: str) -> None:
         """Start a pass of "test" or "predict", which no earlier request to stop applies to."""

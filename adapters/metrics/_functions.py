@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from adapters._core.branching import either
 from adapters._core.contract import OutputStates
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, Shapes, States, cast_like, static, strong
@@ -91,7 +92,7 @@ class _OwnState:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), later)
 
     def merge(self, total: _Progress, measured: _Arguments) -> _Progress:
-        return jax.lax.cond(
+        return either(
             total.started,
             lambda: cast_like(self._next(measured, total.states), total),
             lambda: cast_like(self._first(measured), total),

@@ -88,6 +88,33 @@ def test_many_steps_share_a_call_and_the_batch_is_split():
     assert {sharding.shard_shape((8, 4)) for sharding in seen} == {(2, 4)}
 
 
+def test_rows_that_do_not_divide_are_split_too_in_every_program():
+    def module(params, x):
+        jax.debug.inspect_array_sharding(x, callback=lambda s: seen.append(s.is_fully_replicated))
+        return jax.nn.log_softmax(x @ params)  # This ending has its predictions checked.
+
+    def outcome(**options):
+        model = adapters.Model(module, "crossentropy", None, optax.sgd(0.1), **start, **options)
+        model.init(X)
+        seen.clear()
+        history = model.fit(X, Y, batch_size=23, verbose=0).history
+        return history, model.params, model.predict(X, batch_size=23), model.predict_on_batch(X[:7])
+
+    seen, start = [], {"params": np.eye(4, 3, dtype="f4")}
+    expected = outcome()
+    assert_close(outcome(sharding="data"), expected)
+    assert len(seen) >= 5 and not any(seen)
+
+
+def test_a_short_batch_needs_no_more_memory_than_a_full_one():
+    module = nn.Sequential(nn.Embedding(500, 8), nn.Linear(500))
+    model = adapters.Model(module, "crossentropy", None, optax.sgd(0.1), sharding="data")
+    tokens = (jax.ShapeDtypeStruct((rows, 16), "int32") for rows in (63, 64))
+    short, full = (model.inspect(x, x).memory for x in tokens)
+    assert short["arguments"] == full["arguments"]
+    assert short["temporaries"] < 1.5 * full["temporaries"]
+
+
 def test_five_rows_on_four_devices_are_not_padded():
     logits, model = np.eye(5, dtype="f4"), identity(metrics="accuracy", sharding="data")
     assert model.evaluate(logits, np.zeros(5, int), batch_size=4, verbose=0) == {"accuracy": 0.2}

@@ -1,0 +1,168 @@
+"""The compiled loop that trains, and how a call that fails leaves the state whole.
+
+A call eats the state's arrays even if it fails, which it may for lack of memory the first time, and
+at any time if the step calls Python. A small state is then simply given as a copy. A large one is
+never held twice: the memory is tried first, and Python runs in a call that eats nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adapters._core.batch import Batch
+from adapters._core.lifetimes import split_after
+from adapters._core.platforms import on_cpu, require_room
+from adapters._core.trees import Array, PyTree
+from adapters._data.source import Block
+from adapters._runtime import fusing
+from adapters._runtime.fixed import Fixed
+from adapters._runtime.live_state import Leaves, LiveState
+from adapters._runtime.looping import Carry, Span, spans, through
+from adapters._runtime.traced import Inputs, Settings, Traced
+from adapters._scoring.readings import Reading
+from adapters._step.report import Report
+from adapters._step.state import TrainState
+from adapters._step.steps import Steps
+from adapters._step.totals import Tally
+
+
+class Donating:
+    """`f(moving, fixed, *arguments)`, compiled to give new moving leaves and one more result."""
+
+    def __init__(self, f: Callable[..., PyTree], settings: Settings, inputs: Inputs) -> None:
+        of_state: list[Any] = settings.placement.of_state(inputs.state)
+        shardings = inputs.fixed.apart(of_state)[0], settings.placement.replicated
+        self._program: Any = settings.compile(f, shardings, donate=(0,))
+        self._is_large, self._donates = inputs.is_large, not settings.eager
+
+    def run(self, state: LiveState, *arguments: PyTree, first: bool, may_fail: bool) -> PyTree:
+        """It may fail if it calls Python. The `first` call may, for lack of memory."""
+        if self._donates and self._is_large:
+            return state.run(self._after_trying_memory if first else self._program, *arguments)
+        return state.run(self._program, *arguments, spare=self._donates and (first or may_fail))
+
+    def _after_trying_memory(self, moving: Leaves, *rest: PyTree) -> PyTree:
+        # The call finds this compiled program in JAX's cache.
+        if needs := self._program.lower(moving, *rest).compile().memory_analysis():
+            require_room(needs.temp_size_in_bytes, moving[0].sharding.addressable_devices)
+        return self._program(moving, *rest)
+
+
+class TrainProgram:
+    """Learns from batches, and stops at the first whose loss is not finite."""
+
+    def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
+        def step(state: TrainState, batch: Batch, number: Array) -> tuple[Leaves, Report]:
+            state, report = steps.train(state, batch)
+            return jax.tree.leaves(state), report
+
+        self.traced = traced = Traced(step, settings, inputs, trains=True)
+        self.report = traced.shapes[1]
+        self.tally = Tally(self.report)
+        self._fixed = inputs.fixed
+        self.start: Carry = settings.placement.replicate(Carry(self.tally.empty, np.int32(-1)))
+        self._before: Callable[..., Leaves] | None = None
+        rest = traced.call
+        if inputs.is_large and traced.calls_python:
+            before, rest = _python_first(traced)
+            self._before = settings.compile(before, None)
+        # To undo a step that was sent off after a failed one, a CPU would copy the state.
+        self._looks_first = inputs.is_large and (on_cpu() or traced.calls_python)
+        skips = steps.recipe.skips
+        watches = not (skips or self._looks_first)
+        loop = _loop(traced, rest, inputs.fixed, self.tally, skips, watches)
+        self._loop, self._proven = Donating(loop, settings, inputs), set[int | None]()
+        self.pace = settings.pace(traced.plan.steps)
+
+    def run(self, state: LiveState, carry: Carry, block: Block, part: range, done: int) -> Carry:
+        """Train on a part of the block, whose first batch is number `done` of the pass."""
+        for span in spans(self.traced.plan, part, done):
+            if self._looks_first and np.asarray(carry.failed) >= 0:
+                break
+            arguments = *block.operands, span
+            known = []
+            if self._before is not None:
+                known = jax.block_until_ready(state.call(self._before, *arguments))
+            risks = {"first": span.trips not in self._proven, "may_fail": self.traced.calls_python}
+            carry = self._loop.run(state, carry, known, *arguments, **risks)
+            self._proven.add(span.trips)
+        return carry
+
+    def lowered(self) -> jax.stages.Lowered:
+        """One step as `fit` would compile it, from shapes alone."""
+        traced, fixed = self.traced, self._fixed
+
+        def train(moving: Leaves, still: Leaves, batch: Batch) -> tuple[Leaves, list[Reading]]:
+            leaves = fixed.together(moving, still)
+            leaves, report = traced.call(leaves, traced.arrived(batch), np.int32(0))
+            return fixed.apart(traced.in_place(leaves))[0], report.readings
+
+        batch = traced.split.travelling(traced.batch_shapes)
+        return jax.jit(train, donate_argnums=0).lower(*fixed.apart(traced.leaves), batch)
+
+
+def flush_program(steps: Steps, settings: Settings, inputs: Inputs) -> Donating:
+    """`steps.flush`, for states like this one."""
+    structure, fixed = jax.tree.structure(inputs.state), inputs.fixed
+
+    def flush(moving: Leaves, still: Leaves) -> tuple[Leaves, None]:
+        state = steps.flush(jax.tree.unflatten(structure, fixed.together(moving, still)))
+        return fixed.apart(jax.tree.leaves(state))[0], None
+
+    return Donating(flush, settings, inputs)
+
+
+def _loop(
+    traced: Traced[tuple[Leaves, Report]],
+    step: Callable[..., PyTree],
+    fixed: Fixed,
+    tally: Tally,
+    skips: bool,
+    watches: bool,
+) -> Callable[..., tuple[Leaves, Carry]]:
+    """If it `watches`, calls that were already sent off when a step failed change nothing."""
+
+    def train(
+        moving: Leaves,
+        still: Leaves,
+        carry: Carry,
+        known: Leaves,
+        data: Batch,
+        picks: Array | None,
+        span: Span,
+    ) -> tuple[Leaves, Carry]:
+        def one(i: Array, loop: PyTree) -> tuple[tuple[Leaves, Carry], None]:
+            moving, (totals, failed, _, recent) = loop
+            batch = traced.batch(data, picks, i)
+            leaves, report = step(fixed.together(moving, still), batch, i, *known)
+            totals, *recent = (tally.add(own, report, report.finite) for own in (totals, *recent))
+            failed = failed if skips else jnp.where(report.finite, failed, span.in_pass(i))
+            moving = fixed.apart(traced.in_place(leaves))[0]
+            return (moving, Carry(totals, failed, recent=tuple(recent))), None
+
+        goes_on = (lambda loop: loop[1].failed < 0) if watches else None
+        return through(span, one, (moving, carry), goes_on)[0]
+
+    return train
+
+
+def _python_first(traced: Traced[PyTree]) -> tuple[Callable[..., Leaves], Callable[..., PyTree]]:
+    """A step as far as it calls Python, and the rest of it, which also takes those results."""
+    assert traced.jaxpr is not None
+    first, second = split_after(traced.jaxpr, fusing.is_callback)
+    consts, structure = traced.jaxpr.consts, jax.tree.structure(traced.shapes)
+
+    def before(leaves: Leaves, data: Batch, picks: Array | None, span: Span) -> Leaves:
+        i = span.numbers[0]
+        arguments = jax.tree.leaves((leaves, traced.batch(data, picks, i), i))
+        # A callback may give no result, and this call must still be one to wait for.
+        return [*jax.core.eval_jaxpr(first, consts, *arguments), i + 1]
+
+    def rest(*arguments: PyTree) -> PyTree:
+        results = jax.core.eval_jaxpr(second, consts, *jax.tree.leaves(arguments)[:-1])
+        return jax.tree.unflatten(structure, results)
+
+    return before, rest

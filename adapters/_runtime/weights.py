@@ -1,0 +1,72 @@
+"""A model's weights as the user reads and assigns them, before and after it is built."""
+
+from typing import Any
+
+import numpy as np
+
+from adapters._core import meshes
+from adapters._core.paths import by_path, replace_by_path
+from adapters._core.trees import Params, PyTree, States, cast_like
+from adapters._runtime.engine import Engine
+from adapters._step.first_weights import require_values
+from adapters._step.learning_rates import rate_changes
+
+
+def read(engine: Engine, field: str) -> PyTree:
+    """One field of the state to keep for ever, or None before there is one."""
+    tree = engine.state.lend(field) if engine.built else engine.start.read(field)
+    return engine.placement.for_user(tree)
+
+
+def read_all(engine: Engine) -> dict[str, PyTree]:
+    """Params, states and average, from the state or from a module that has its own."""
+    known = not engine.built and engine.start.adapter.initial_weights() is not None
+    own = engine.start.read if known else engine.state.lend
+    return {field: own(field) for field in ("params", "states", "ema_params")}
+
+
+def assign(engine: Engine, **fields: PyTree) -> None:
+    if not engine.built:
+        return engine.configure(engine.start.assigned(**fields))
+    with engine.state.borrowed():
+        engine.adopt(engine.state.assigned(**fields))
+        if "params" in fields and not engine.state.number("step"):
+            _anchor(engine)
+
+
+def set_learning_rate(engine: Engine, value: float | dict[str, float]) -> None:
+    changes = rate_changes(engine.rate_paths, engine.state.paths, value)
+    with engine.state.borrowed() as state:
+        old = by_path(state)
+        new = {path: np.asarray(rate, old[path].dtype) for path, rate in changes.items()}
+        engine.adopt(replace_by_path(state, new))
+
+
+def to_module(engine: Engine) -> Any:
+    """The framework's own object, with the weights that predictions use."""
+    if not engine.built:
+        start = read_all(engine)
+        require_values(engine.start.adapter)
+        return _module_with(engine, start["params"], start["states"])
+    live, recipe = engine.state, engine.recipe
+    with live.borrowed() as state:
+        averaged = recipe.use_ema and state.ema_params is not None
+        params = cast_like(live.lend("ema_params" if averaged else "params"), state.params)
+        module = _module_with(engine, params, live.lend("states"))
+        if recipe.optimizers and recipe.optimizers.sole_foreign:
+            recipe.optimizers.sole_foreign.hand_to(module, state.opt_state)
+        return module
+
+
+def _module_with(engine: Engine, params: Params, states: States) -> Any:
+    weights = engine.placement.for_user((params, states))
+    with meshes.restored():
+        return engine.start.adapter.to_module(*weights)
+
+
+def _anchor(engine: Engine) -> None:
+    """Some optimizers keep the weights that they start from."""
+    if (optimizers := engine.recipe.optimizers) is not None:
+        with engine.state.borrowed() as state:
+            anchors = optimizers.anchors(state.params, engine.recipe.freeze.trainable(state.params))
+            engine.adopt(state.replace(opt_state=replace_by_path(state.opt_state, anchors)))

@@ -1,0 +1,152 @@
+"""The loop as an accelerator runs it. Here a CPU stands in, through the one place that asks."""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import adapters
+from adapters._core.jaxprs import equations
+from adapters._runtime import engine
+from adapters_tests.tools import (
+    Crash,
+    CrashAt,
+    assert_close,
+    batches,
+    classifier,
+    linear,
+    points,
+    same_bits,
+    weights,
+)
+from adapters_tests.zoo import function
+
+X, Y = points(83)
+T = X @ np.array([1, -2, 0.5, 3], "f4")
+
+
+@pytest.fixture
+def accelerate(monkeypatch):
+    return lambda: monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The traced form of each program that is called, by name."""
+    traced, jit = {}, jax.jit
+
+    def watched(f, **options):
+        program = jit(f, **options)
+        if getattr(f, "__name__", "") not in ("train", "test", "predict"):
+            return program
+
+        def call(*arguments):
+            traced.setdefault(f.__name__, []).append(program.trace(*arguments).jaxpr)
+            return program(*arguments)
+
+        return call
+
+    monkeypatch.setattr(jax, "jit", watched)
+    return traced
+
+
+def outcome(family=function, **options):
+    model = classifier(family, 0.3, **options)
+    history = model.fit(X, Y, batch_size=4, epochs=2, validation_data=(X[:20], Y[:20]), verbose=0)
+    return history.history, weights(model), model.predict(X[:80], batch_size=4)
+
+
+@pytest.mark.costly
+def test_every_family_ends_as_on_a_cpu(family, accelerate):
+    expected = outcome(family)
+    accelerate()
+    assert_close(outcome(family), expected)
+
+
+def test_no_program_asks_the_host_whether_to_go_on(accelerate, programs):
+    options = {"accumulate_steps": 4, "ema": 0.9, "steps_per_execution": 20}
+    expected = outcome(**options)
+    programs.clear()
+    accelerate()
+    assert_close(outcome(**options), expected)
+    for kind in ("train", "test", "predict"):
+        used = {e.primitive.name for jaxpr in programs[kind] for e, _ in equations(jaxpr)}
+        assert "scan" in used and not used & {"while", "cond"}
+    assert len(programs["train"]) == 2 * (1 + 2 + 1)  # 16 batches, 2 and 2, and the short one.
+
+
+def test_any_chunking_and_a_resumed_run_give_the_same_bits(accelerate, tmp_path):
+    def run(*callbacks, **options):
+        model = classifier(function, 0.3)
+        fit = {"batch_size": 4, "epochs": 3, "verbose": 0, "callbacks": list(callbacks)}
+        return model.fit(X[:76], Y[:76], **fit, **options).history, weights(model)
+
+    accelerate()
+    with pytest.raises(Crash):
+        run(CrashAt(1, 7), checkpoint_dir=tmp_path)
+    assert same_bits(run(checkpoint_dir=tmp_path), run())
+
+
+@pytest.mark.parametrize("row", [21, 70], ids=["in a long loop", "in a short one"])
+def test_a_nan_changes_nothing_though_later_steps_were_sent_off(accelerate, row):
+    accelerate()
+    model, clean = (linear(optimizer=optax.adam(0.1), steps_per_execution=20) for _ in range(2))
+    x, steps = X.copy(), row // 4
+    x[row, 2] = np.nan
+    for one in (model, clean):
+        one.fit(X, T, batch_size=4, verbose=0)
+    with pytest.raises(adapters.NonFiniteError, match=f"x holds nan in row {row}") as info:
+        model.fit(x, T, batch_size=4, shuffle=False, verbose=0)
+    clean.fit(X, T, batch_size=4, shuffle=False, steps_per_epoch=steps, verbose=0)
+    assert info.value.step == 21 + steps
+    assert same_bits((weights(model), model.opt_state), (weights(clean), clean.opt_state))
+
+
+def test_a_callback_in_the_module_runs_once_for_each_batch(accelerate):
+    def module(x):
+        jax.debug.callback(lambda rows: seen.append(len(rows)), x)
+        return x
+
+    accelerate()
+    seen, model = [], adapters.Model(module)
+    model.init(X)
+    seen.clear()
+    assert same_bits(model.predict(X, batch_size=8), X) and sum(seen) == len(X)
+
+
+def test_a_stream_is_sent_ahead_by_its_thread(accelerate, monkeypatch):
+    senders, put = [], jax.device_put
+
+    def watched(tree, *args, **kwargs):
+        if isinstance(tree, adapters.Batch):
+            senders.append(threading.current_thread().name)
+        return put(tree, *args, **kwargs)
+
+    expected = linear().fit(batches(X, T), verbose=0).history
+    accelerate()
+    monkeypatch.setattr(jax, "device_put", watched)
+    assert_close(linear().fit(batches(X, T), verbose=0).history, expected)
+    assert set(senders) == {"adapters-prefetch"}
+
+
+@pytest.mark.parametrize(("wide", "stays"), [(1, True), (4096, False)])
+def test_data_stays_on_the_device_only_if_the_step_leaves_room(monkeypatch, wide, stays):
+    def module(params, x):
+        return jnp.tanh(x[..., None] * jnp.linspace(1, 2, wide)).mean(-1) @ params
+
+    def fit():
+        model = adapters.Model(module, "mse", None, optax.sgd(0.1), params=np.ones(4, "f4"))
+        hook = adapters.callbacks.LambdaCallback(on_epoch_end=look)
+        return model.fit(X[:77], T[:77], batch_size=11, callbacks=[hook], verbose=0).history
+
+    def look(*_):
+        resident.append(any(array.shape == (77, 4) for array in jax.live_arrays()))
+
+    resident = []
+    expected = fit()
+    monkeypatch.setattr(engine, "free_bytes", lambda: 100_000)
+    assert_close(fit(), expected)
+    assert resident == [True, stays]

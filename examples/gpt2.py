@@ -37,7 +37,7 @@ class GPT2(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.wte = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
         self.wpe = nnx.Embed(POSITIONS, WIDTH, rngs=rngs)
-        self.h = nnx.List(Block(rngs) for _ in range(BLOCKS))
+        self.h = nnx.data([Block(rngs) for _ in range(BLOCKS)])
         self.ln_f = nnx.LayerNorm(WIDTH, epsilon=1e-5, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:

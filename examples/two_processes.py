@@ -6,6 +6,7 @@ The script starts two copies of itself. On a cluster, the scheduler starts them 
 `train` is needed: see docs/devices.md.
 """
 
+import signal
 import socket
 import subprocess
 import sys
@@ -23,7 +24,6 @@ PROCESSES = 2
 def train(address: str, index: int) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.config.update("jax_enable_compilation_cache", False)  # It can hang CPU processes.
     jax.distributed.initialize(
         address,
@@ -34,6 +34,7 @@ def train(address: str, index: int) -> None:
         heartbeat_timeout_seconds=10,
         shutdown_timeout_seconds=10,
     )
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX's preemption service would swallow it.
 
     x, y = load_digits(return_X_y=True)
     x, y = x[index::PROCESSES] / 16, y[index::PROCESSES]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 
+from adapters._core.compat import get_opaque_trace_state
 from adapters._core.paths import unused_name
 
 

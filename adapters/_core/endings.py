@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from adapters._core.compat import jaxprs_in_params
 from adapters._core.jaxprs import opened
 
 OTHER, EXPONENTIAL, SUM, PROBABILITY = range(4)

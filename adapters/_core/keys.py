@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adapters._core.compat import enable_x64
+
 
 def is_key(array: Any) -> bool:
     return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
@@ -28,5 +30,5 @@ def named_key(rng: Any, name: str) -> jax.Array:
 
 def seed_key(seed: int) -> np.ndarray:
     """The raw key of a seed. In its 32-bit mode, JAX would drop the seed's upper half."""
-    with jax.enable_x64(seed >= 2**32 or jax.enable_x64.value):
+    with enable_x64(seed >= 2**32 or jax.config.read("jax_enable_x64")):
         return np.asarray(jax.random.PRNGKey(seed))

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 
+from adapters._core.compat import get_opaque_trace_state
 from adapters._core.contract import Adapter, lends_itself, with_calling
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array
 

@@ -12,18 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import (
-    ClosedJaxpr,
-    Jaxpr,
-    JaxprEqn,
-    Literal,
-    Primitive,
-    Var,
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
+
+from adapters._core.compat import (
+    bind_primitive,
     jaxprs_in_params,
     set_current_trace,
     take_current_trace,
 )
-
 from adapters._core.jaxprs import equations, opened, scan_counts
 from adapters._core.trees import is_float
 
@@ -119,7 +115,7 @@ def bind(equation: JaxprEqn, operands: Values, **changes: Any) -> Values:
     primitive, source = equation.primitive, equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+        results = bind_primitive(primitive, operands, equation.params | changes)
     return results if primitive.multiple_results else [results]
 
 

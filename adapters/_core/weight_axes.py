@@ -6,8 +6,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from adapters._core.compat import jaxprs_in_params
 from adapters._core.jaxprs import PRODUCTS, shape_of
 
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")

@@ -43,7 +43,7 @@ def warn_if_weightless(sample_weight: PyTree) -> None:
 
 
 def _check_size(name: str, largest: float) -> None:
-    if largest and not 1 / _RANGE <= largest <= _RANGE and not jax.enable_x64.value:
+    if largest and not 1 / _RANGE <= largest <= _RANGE and not jax.config.read("jax_enable_x64"):
         warn(
             f"The largest of {name} is {largest:.3g}. In float32, sums with such weights come out "
             "as 0 or infinite, and so do the figures. Divide the weights by the largest."

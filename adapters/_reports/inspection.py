@@ -5,8 +5,8 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
+from adapters._core.compat import jaxprs_in_params
 from adapters._core.jaxprs import equations, source_of
 
 _SHOWN = 10

@@ -8,8 +8,7 @@ import contextvars
 import dataclasses
 from collections.abc import Iterator
 
-from jax.extend.core import get_opaque_trace_state
-
+from adapters._core.compat import get_opaque_trace_state
 from adapters._core.trees import States
 from adapters._step.report import Report, Scored
 

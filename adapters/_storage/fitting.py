@@ -58,7 +58,8 @@ def fitted(label: str, array: Array, target: jax.ShapeDtypeStruct, *, lent: bool
 def _cast(label: str, array: Array, dtype: Any) -> Array:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         if array.dtype == np.uint32:
-            return jax.random.wrap_key_data(jnp.array(array), dtype=dtype)
+            impl = jax.random.key_impl(jnp.zeros((), dtype))
+            return jax.random.wrap_key_data(jnp.array(array), impl=impl)
     elif not is_key(array):
         with warnings.catch_warnings(action="ignore"):  # Losses are checked for here.
             on_host = isinstance(array, np.ndarray)

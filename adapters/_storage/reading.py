@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from adapters._core.compat import enable_x64
 from adapters._core.errors import listing, suggestion, warn
 from adapters._core.peers import everyone
 from adapters._core.text import quoted
@@ -174,7 +175,7 @@ class Saved:
         for name, alias in aliases.items():
             if loaded[alias].shape != wanted[alias].shape:
                 raise damaged(self.path, f"the array {quoted(name)} is not of the shape it claims")
-            with jax.enable_x64(jax.enable_x64.value or not fits_jax(wanted[alias].dtype)):
+            with enable_x64(jax.config.read("jax_enable_x64") or not fits_jax(wanted[alias].dtype)):
                 self._compare(name, shards.checksum(shards.survey(loaded[alias])))
         return {name: loaded[alias] for name, alias in aliases.items()}
 

@@ -57,7 +57,8 @@ def _words(array: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], axis=-1)
     if array.dtype != bool:
-        bits = min(32, jax.dtypes.itemsize_bits(array.dtype))
+        info = jnp.iinfo if jnp.issubdtype(array.dtype, jnp.integer) else jnp.finfo
+        bits = min(32, info(array.dtype).bits)
         array = lax.bitcast_convert_type(array, jnp.dtype(f"uint{bits}"))
     return array.astype(jnp.uint32)
 

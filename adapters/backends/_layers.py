@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 
+from adapters._core.compat import get_opaque_trace_state
 from adapters._core.injection import Args, Kwargs
 from adapters._core.ties import Origin
 from adapters._core.trees import PyTree, cast_floats, is_array, is_float, shapes_of, widen

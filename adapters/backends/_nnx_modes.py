@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 
 from adapters._core.calling import Modes
+from adapters._core.compat import bridge_attributes, bridge_streams
 from adapters._core.flags import Flags, parts
 from adapters._core.keys import named_key
 from adapters._core.paths import join
@@ -24,8 +25,8 @@ _VIEW = ("deterministic", "use_running_average")
 
 def layers_of(module: nnx.Module, place: str = "") -> Layers:
     """A module and all within it by path, each before its own layers."""
-    found = sorted(nnx.iter_modules(module), key=lambda item: len(item[0]))
-    return [(join(place, *path), layer) for path, layer in found]
+    found = sorted(nnx.iter_graph(module), key=lambda item: len(item[0]))
+    return [(join(place, *path), node) for path, node in found if isinstance(node, nnx.Module)]
 
 
 def set_modes(layers: Layers, modes: Modes) -> None:
@@ -35,7 +36,7 @@ def set_modes(layers: Layers, modes: Modes) -> None:
     identities = {id(layer) for _, layer in layers}
     for place, (layer, mode) in enumerate(wanted):
         training = mode is not False
-        own = {name: v for name, v in parts(layer).items() if not name.startswith("_pytree__")}
+        own = {n: v for n, v in parts(layer).items() if not str(n).startswith("_pytree__")}
         Flags(modes.calling, training, identities).set(layer, own)
         if hasattr(type(layer), "set_view"):
             _set_view(layer, modes, training)
@@ -59,10 +60,11 @@ def open_bridges(layers: Layers, modes: Modes, rng: jax.Array) -> None:
     """Give each linen module inside an NNX one the mode, a key, and leave to change its state."""
     for path, layer in layers:
         if isinstance(layer, nnx.bridge.ToNNX):
-            layer.to_nnx__module = _linen_modes.in_mode(layer.to_nnx__module, modes, path)
+            inner, rngs = bridge_attributes(layer)
+            setattr(layer, inner, _linen_modes.in_mode(getattr(layer, inner), modes, path))
             intercept(layer, functools.partial(_through_bridge, modes, path))
-            if layer.to_nnx__rngs is None:
-                layer.to_nnx__rngs = nnx.data(nnx.Rngs(named_key(rng, path)))
+            if getattr(layer, rngs) is None:
+                setattr(layer, rngs, nnx.data(nnx.Rngs(named_key(rng, path))))
 
 
 def _through_bridge(
@@ -76,6 +78,7 @@ def _through_bridge(
 ) -> Any:
     if kwargs.get("mutable") is None:
         kwargs["mutable"] = _linen_modes.mutable(modes.of(path) is not False)
+    kwargs["rngs"] = bridge_streams(layer, kwargs.get("rngs"))
     with _linen_modes.intercepted(modes, path):
         return call(layer, *args, **kwargs)
 

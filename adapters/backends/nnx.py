@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
+from adapters._core import compat
 from adapters._core.calling import Modes
 from adapters._core.contract import LayerOutputs, OutputStates, Weights
 from adapters._core.errors import listing, warn
@@ -38,6 +39,7 @@ from adapters.backends._nnx_strays import Path
 from adapters.backends._told import tell_layers
 
 _NAMES = (*MODULE_NAMES, "rngs")
+_KINDS: tuple[compat.VariableKind, ...] = ("hijax", "ref")
 
 
 class NNXAdapter(Backend):
@@ -52,9 +54,8 @@ class NNXAdapter(Backend):
         self._held = {join(*p): Origin(v) for p, v in own.items() if isinstance(v, nnx.Param)}
         self._aliases = _other_names(module, self._held)
         # Hijax and reference variables are changed in place, so calls work on ordinary ones.
-        self._kinds = {kind: {p for p in own if getattr(own[p], kind)} for kind in ("hijax", "ref")}
-        if any(self._kinds.values()):
-            module = nnx.with_vars(module, hijax=False, ref=False, allow_duplicates=True)
+        self._kinds = {kind: {p for p in own if compat.is_of_kind(own[p], kind)} for kind in _KINDS}
+        module = self._with_kinds(module, False)
         self._module = nnx.clone(module)
         self._graphdef, state = nnx.split(self._module)
         self._variables = dict(nnx.to_flat_state(state))
@@ -74,11 +75,7 @@ class NNXAdapter(Backend):
     def to_module(self, params: Params, states: States) -> nnx.Module:
         module = self._build(self._flat(params, states), jax.random.key(0))
         set_modes(layers_of(module), Modes(self._calling, False))
-        for kind, paths in self._kinds.items():
-            if paths:
-                only = nnx.filterlib.PathIn(*paths)
-                module = nnx.with_vars(module, **{kind: True}, only=only, allow_duplicates=True)
-        return module
+        return self._with_kinds(module, True)
 
     def initial_weights(self) -> Weights | None:
         return None if self._trains_bare_arrays else self._known_weights()
@@ -130,6 +127,13 @@ class NNXAdapter(Backend):
         recorder.record("", _call(self._method_of(module), self._injector, request))
         return recorder.outputs()
 
+    def _with_kinds(self, module: nnx.Module, wanted: bool) -> nnx.Module:
+        """The module with its hijax and reference variables as such, or as ordinary ones."""
+        for kind, paths in self._kinds.items():
+            if paths:
+                module = compat.with_kind(nnx, module, kind, wanted, paths)
+        return module
+
     def _flat(self, params: Params, states: States) -> dict[Path, Any]:
         found = {p: (_at(params, p), _at(states, p)) for p in (*self._params, *self._states)}
         if missing := [join(*p) for p, (a, b) in found.items() if a is None and b is None]:
@@ -169,7 +173,7 @@ class NNXAdapter(Backend):
         self, values: dict[Path, Any], modes: Modes, request: Request, mixed: bool = False
     ) -> tuple[Preds, dict[Path, Any]]:
         """The output of one call, and the states after it, without whatever it sowed."""
-        with nnx.var_defaults(hijax=False, ref=False):
+        with compat.ordinary_variables(nnx):
             module = self._build(values, request.rng)
             self._prepare(module, modes, request.rng, mixed)
             preds = _call(self._method_of(module), self._injector, request)
@@ -235,7 +239,7 @@ def _call(layer: Any, injector: Injector, request: Request) -> Preds:
     try:
         return layer(*args, **kwargs)
     except TypeError as error:
-        if streams and "Rngs" in str(error):
+        if streams and re.search("Rngs|RngStream", str(error)):
             error.add_note(
                 "If rngs should be a plain key, pass Model(..., inject={'rngs': 'rng'})."
             )
@@ -261,7 +265,7 @@ def _is_sequential(layer: Any) -> bool:
 
 def _get(variable: Any) -> Any:
     """The value of a variable as it is stored, or an attribute that is a bare array."""
-    return variable.get_raw_value() if isinstance(variable, nnx.Variable) else variable
+    return compat.raw_value(variable) if isinstance(variable, nnx.Variable) else variable
 
 
 def _numeric(leaf: Any) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state, set_current_trace, take_current_trace
 
 from adapters._core.calling import Modes
+from adapters._core.compat import get_opaque_trace_state, set_current_trace, take_current_trace
 from adapters._core.errors import listing, suggestion
 from adapters._core.injection import Request
 from adapters._core.keys import named_key

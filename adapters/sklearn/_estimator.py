@@ -3,6 +3,7 @@
 import copy
 import numbers
 import pickle
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -198,9 +199,13 @@ class Estimator(BaseEstimator):
         try:
             return train_test_split(used, test_size=fraction, stratify=strata, random_state=seed)
         except ValueError as error:
+            classes, counts = np.unique([] if strata is None else strata, return_counts=True)
+            reason = str(error).rstrip(".")
+            if lone := classes[counts == 1].tolist():
+                reason = f"each class needs two rows, and {reprlib.repr(lone)} have only one"
             raise ValueError(
                 f"early_stopping cannot hold out {fraction:.0%} of these {len(used)} rows: "
-                f"{str(error).rstrip('.')}. Change validation_fraction, or turn early_stopping off."
+                f"{reason}. Change validation_fraction, or turn early_stopping off."
             ) from error
 
     def _outputs(self, X: Any) -> np.ndarray:

@@ -26,7 +26,7 @@ def translate(given: Any) -> Any:
     if not isinstance(given, keras.callbacks.Callback):
         return given
     for name, ours in _OURS.items():
-        if isinstance(given, getattr(keras.callbacks, name)):
+        if isinstance(given, getattr(keras.callbacks, name, ())):
             raise TypeError(f"Keras's {name} works only in Keras's own fit. Use {ours} instead.")
     # A checkpoint keeps a callback's state under the name of its class.
     return type(type(given).__name__, (Hosted,), {})(given)

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 import keras
-from keras.src.backend.common import get_keras_mask, global_state, set_keras_mask
+from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 
 def layers_of(layer: keras.Layer, *, recursive: bool = True) -> list[keras.Layer]:

@@ -75,17 +75,17 @@ def weights(model):
 
 @contextlib.contextmanager
 def compiled_programs():
-    names = []
+    names, listening = [], True
 
     def note(event, seconds, fun_name=None, **_):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
+        if listening and event.endswith("jaxpr_to_mlir_module_duration"):
             names.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
         yield names
     finally:
-        jax.monitoring.unregister_event_duration_listener(note)
+        listening = False  # JAX 0.7 cannot remove one listener.
 
 
 def start_child(module, *arguments, **options):

@@ -125,7 +125,9 @@ def test_regularizers_and_add_loss_are_summed_as_keras_sums_them():
     net = keras.Sequential([keras.Input((4,)), dense, Penalty()])
     kernel = np.asarray(dense.kernel.value)
     y = X @ kernel
-    expected = 0.01 * (kernel**2).sum() + 0.01 * abs(y).sum() / 6 + abs(y).mean(-1).sum()
+    activity = layers.ActivityRegularization(l1=0.01)  # From Keras 3.14, a mean over the rows.
+    activity(y)
+    expected = 0.01 * (kernel**2).sum() + float(activity.losses[0]) + abs(y).mean(-1).sum()
     adapter = adapters.adapt(net)
     with collect() as extras:
         adapter.apply(*adapter.initial_weights(), True, KEY)(X)

@@ -10,6 +10,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import adapters
+from adapters._core.compat import is_of_kind
 from adapters_tests.backends.calls import X, assert_close, run
 from adapters_tests.calling.probes import in_both_modes, model_of
 from adapters_tests.tools import ROOT, same_bits
@@ -69,22 +70,34 @@ def test_attention_needs_no_decode_and_rngs_may_be_a_plain_key():
         run(untyped, X)
 
 
+def of_kind(kind, module):
+    """The module with hijax or reference variables, as this version of Flax spells that."""
+    if convert := getattr(nnx, "with_vars", None) or getattr(nnx, "vars_as", None):
+        return convert(module, **{kind: True})
+    if hasattr(nnx, "as_hijax_vars"):
+        return getattr(nnx, f"as_{kind}_vars")(module)
+    if kind == "hijax":
+        pytest.skip("Flax has no hijax variables before 0.12.1.")
+    return nnx.to_refs(module)
+
+
 @pytest.mark.parametrize("kind", ["hijax", "ref"])
 def test_variables_that_change_in_place_train_like_ordinary_ones(kind):
-    special = nnx.with_vars(zoo.classifier(0.5), **{kind: True})
+    special = of_kind(kind, zoo.classifier(0.5))
     models = [model_of(net, "crossentropy") for net in (special, zoo.classifier(0.5))]
     for model in models:
         model.train_on_batch(X, LABELS)
     assert same_bits(*((model.params, model.states) for model in models))
     assert_close(special.out.kernel[...], zoo.classifier().out.kernel[...])
     back = models[0].to_module()
-    assert getattr(back.out.kernel, kind)
+    assert is_of_kind(back.out.kernel, kind)
+    assert not is_of_kind(models[1].to_module().out.kernel, kind)
     assert_close(back(X), models[1].predict(X))
 
 
 @pytest.mark.parametrize("load", ["load", "load_weights"])
 def test_a_save_of_the_first_format_which_has_no_hijax_variables_opens(load):
-    first = nnx.with_vars(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), hijax=True)
+    first = of_kind("hijax", nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
     net = nnx.Sequential(first, nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
     model = model_of(net, "mse", optax.adam(0.1), ema=0.5)
     path = ROOT / "adapters_tests" / "fixtures" / "v1-nnx-hijax.safetensors"

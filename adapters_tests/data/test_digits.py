@@ -1,9 +1,9 @@
 """Whole numbers that lose digits on their way to float32."""
 
-import jax
 import numpy as np
 import pytest
 
+from adapters._core.compat import enable_x64
 from adapters_tests.tools import identity
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -36,5 +36,5 @@ def test_harmless_rounding_gives_no_warning(x):
 
 
 def test_64_bits_keep_every_digit():
-    with jax.enable_x64():
+    with enable_x64(True):
         assert (identity().predict(IDS.astype(float)) == IDS).all()

@@ -13,6 +13,10 @@ from adapters_tests.tools import Crash, CrashAt, assert_close, linear, points, s
 X, _ = points(32)
 T = X[:, 0] * 2
 BY_STEPS = {"steps_per_epoch": 2, "validation_steps": 3}
+needs_the_order_of_keras_3_16 = pytest.mark.skipif(
+    tuple(map(int, keras.version().split(".")[:2])) < (3, 16),
+    reason="Keras lacks this order before 3.16: it begins an epoch just to build the model.",
+)
 
 
 class Shuffled(keras.utils.PyDataset):
@@ -68,6 +72,21 @@ def costly(*cases):
     return [pytest.param(*case, marks=pytest.mark.costly) for case in cases]
 
 
+def spelled(events):
+    """A set's name with a batch's index, or with `b` and `e` for its hooks."""
+    return " ".join(name + str(what)[0] for name, what in events)
+
+
+def test_the_order_is_the_same_on_every_version_of_keras():
+    epoch = "tb t0 t1 t2 t3 te ve vb v0 v1 v2 v3 ve"
+    assert spelled(run(linear(), epochs=2)[1]) == f"t0 te v0 {epoch} {epoch}"
+    model, data = linear(), Shuffled("d", [], np.random.default_rng(0))
+    model.evaluate(data, steps=3, verbose=0)
+    model.predict(data, verbose=0)
+    assert spelled(data.events) == "d0 de db d0 d1 d2 de db d0 d1 d2 d3 de"
+
+
+@needs_the_order_of_keras_3_16
 @pytest.mark.parametrize(
     "options",
     [{}, *costly([BY_STEPS], [BY_STEPS | {"count": None}], [{"validation_freq": 2}])],
@@ -81,6 +100,7 @@ def test_fit_reads_and_calls_hooks_in_the_order_of_keras(options):
     assert_close(history, expected)
 
 
+@needs_the_order_of_keras_3_16
 def test_evaluate_and_predict_do_too():
     results = []
     for model in (linear(), in_keras()):

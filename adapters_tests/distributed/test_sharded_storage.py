@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import adapters
 from adapters import DamagedFileError
+from adapters._core.compat import enable_x64
 from adapters._storage import files, shards
 from adapters._storage.checkpoints import CheckpointFolder
 from adapters._storage.importing import import_weights
@@ -65,7 +66,7 @@ def test_saved_on_four_devices_loads_on_any_number(tmp_path, monkeypatch):
 
 
 def test_64_bit_shards_come_back_unrounded(tmp_path):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         save(tmp_path / "model", split(noise("float64")), {})
     assert_same(read_all(tmp_path / "model"), {"params/w": noise("float64")})
 

@@ -59,7 +59,6 @@ def main(address, index, folder, job):
     faulthandler.dump_traceback_later(240, exit=True)  # A hang fails with every thread's stack.
     tempfile.tempdir = tempfile.mkdtemp(dir=folder)  # As on hosts of their own.
     jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_enable_preemption_service", False)
     # The cache can hang CPU processes. One job has it on, and empty, to be warned of that.
     jax.config.update("jax_enable_compilation_cache", job == "kill")
     jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))
@@ -73,6 +72,7 @@ def main(address, index, folder, job):
         heartbeat_timeout_seconds=10,
         shutdown_timeout_seconds=10,
     )
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     x, y = X[PARTS[index]], Y[PARTS[index]]
     model = make(sharding="fsdp", freeze="half")
     if job == "fail":

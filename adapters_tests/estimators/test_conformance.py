@@ -1,9 +1,9 @@
 """scikit-learn's own checks, of which none is expected to fail."""
 
-import jax
 import pytest
 from sklearn.utils import estimator_checks
 
+from adapters._core.compat import enable_x64
 from adapters.sklearn import Classifier, Regressor
 from adapters_tests.estimators.nets import Linear
 
@@ -20,7 +20,7 @@ def test_a_check_passes(estimator, check, request):
     if not request.config.getoption("--full") and not any(word in name for word in QUICK):
         pytest.skip("runs with --full")
     # Weights must equal repeated rows to 1e-7 there, which is float32's own rounding.
-    with jax.enable_x64("sample_weight_equivalence" in name):
+    with enable_x64("sample_weight_equivalence" in name):
         check(estimator)
 
 

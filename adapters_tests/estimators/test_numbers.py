@@ -19,7 +19,11 @@ from adapters.sklearn import Classifier, Regressor
 from adapters_tests.estimators.nets import TO_THE_END, Linear, animals, logistic, mlp, overlapping
 from adapters_tests.tools import assert_close
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings(
+    "error",
+    # From scikit-learn 1.6's own LogisticRegression.
+    "ignore:.*options of the L-BFGS-B solver:DeprecationWarning",
+)
 
 WEIGHTS = np.random.default_rng(1).integers(0, 4, 96)
 
@@ -70,7 +74,7 @@ def test_finding_the_last_activation_leaves_the_weights_and_their_average_alone(
 def test_class_weights_multiply_sample_weights(class_weight):
     x, y = overlapping(3)
     ours = Classifier(Linear, class_weight=class_weight, **TO_THE_END).fit(x, y, WEIGHTS)
-    theirs = logistic(class_weight=class_weight).fit(x, y, WEIGHTS)
+    theirs = logistic(class_weight=class_weight).fit(x.repeat(WEIGHTS, 0), y.repeat(WEIGHTS))
     assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=1e-3)
 
 

@@ -38,7 +38,7 @@ def test_a_process_with_only_jax_runs_it_at_any_batch_size(tmp_path):
 
     export(tmp_path / "f", predict, X[:2])
     script = """
-        import json, sys, jax, numpy as np
+        import json, sys, jax.export, numpy as np
         f = jax.export.deserialize(bytearray(open(sys.argv[1], "rb").read()))
         out = f.call(np.arange(15, dtype=np.float32).reshape(5, 3))
         print(json.dumps([f.platforms, jax.tree.map(lambda a: a.tolist(), out)]))

@@ -135,7 +135,7 @@ def test_an_optimizer_equals_its_own_loop(name):
 @pytest.mark.parametrize(
     ("optimizer", "options", "named"),
     [
-        (contrib.dpsgd(0.1, 1.0, 0.0, key=0), {}, "dpsgd"),
+        (contrib.dpsgd(0.1, 1.0, 0.0, 0), {}, "dpsgd"),
         (optax.MultiSteps(optax.lookahead(SGD, 2, 0.5), 2), {}, "lookahead must come last"),
         (optax.lookahead(SGD, 2, 0.5), {"ema": 0.9}, "lookahead's slow weights"),
         (optax.flatten(contrib.schedule_free_sgd()), {}, "schedule_free is evaluated"),

@@ -171,7 +171,7 @@ def test_an_export_runs_where_there_is_only_jax(tmp_path):
     model.init(X)
     model.export(tmp_path / "f")
     code = (
-        "import sys, jax, numpy;"
+        "import sys, jax.export, numpy;"
         "f = jax.export.deserialize(bytearray(open(sys.argv[1], 'rb').read()));"
         "print(f.call(numpy.ones((3, 4), 'f4')), 'adapters' in sys.modules)"
     )

@@ -32,7 +32,7 @@ class Reporter(nnx.Module):
 
 class TwoWay(nnx.Module):
     def __init__(self, rngs):
-        self.layers = nnx.List([nnx.Linear(4, 3, rngs=rngs), nnx.Linear(2, 3, rngs=rngs)])
+        self.layers = nnx.data([nnx.Linear(4, 3, rngs=rngs), nnx.Linear(2, 3, rngs=rngs)])
         self.dropout = nnx.Dropout(0.5, rng_collection="noise")
         self.calls = nnx.Variable(0)
 

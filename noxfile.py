@@ -1,5 +1,6 @@
 """Every check and example, each in an environment of its own. `nox --list` shows them."""
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,11 @@ EXAMPLE_NEEDS = ["ott-jax", "pillow", "jraph"]
 # Treex caps Python at 3.10, but runs on today's through enable_treex().
 TREEX = ["--no-deps", "treex==0.6.12", "treeo==0.0.10"]
 TREEX_NEEDS = ["einops", "pyyaml", "certifi"]
+# What Colab has of the packages that we use with no floor of our own.
+BESIDE_FLOORS = [
+    *("rich==13.9.4", "scipy==1.16.3", "pandas==2.2.3", "polars==1.35.2"),
+    *("protobuf==5.29.6", "tensorboard==2.20.0"),
+]
 WILD = [
     *("jraph", "flowjax", "paramax", "diffrax", "distrax", "e3nn-jax", "equimo", "penzai"),
     *("jax-resnet", "haiku-geometric"),
@@ -198,11 +204,12 @@ def wild(session: nox.Session) -> None:
 @nox.session(reuse_venv=False)
 def floors(session: nox.Session) -> None:
     """The tests, with the lowest versions that pyproject.toml allows."""
-    install(session, EVERY_EXTRA, "--resolution", "lowest-direct")
-    session.install(*PYTEST, *CORE_TEST_NEEDS, *TREEX_NEEDS)  # These have no floor to go down to.
-    session.install(*TREEX)
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    needs = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+    lowest = [need.replace(">=", "==") for need in needs if ">=" in need]
+    install(session, EVERY_EXTRA, *lowest, *BESIDE_FLOORS, *CORE_TEST_NEEDS, *PYTEST, treex=True)
     pytest(session, *EVERY_BACKEND)
-    pytest(session, "--backend=core", "adapters_tests/distributed")
+    pytest(session, *EVERY_BACKEND, "adapters_tests/distributed")
 
 
 @nox.session

@@ -101,7 +101,8 @@ def retraced(
     if any(map(_derivative_closes_over_values, jaxpr.eqns)):
         return otherwise()
     for place, value in zip(places, run(jaxpr), strict=True):
-        leaves[place] = value
+        # A constant comes back in a type of JAX's own, which varies by version and has no `at`.
+        leaves[place] = value if isinstance(value, jax.core.Tracer) else jnp.asarray(value)
     return jax.tree.unflatten(structures[0], leaves)
 
 

@@ -242,3 +242,11 @@ def test_fp8_scales_that_training_leaves_alone_are_named():
     net = linen.Dense(1, dot_general_cls=linen.Fp8DirectDotGeneralOp)
     with pytest.warns(UserWarning, match="_overwrite_with_gradient"):
         adapters.Model(net, "mse", optimizer=optax.sgd(0.1)).train_on_batch(X, X[:, :1])
+
+
+def test_a_constant_output_is_still_a_jax_array():
+    table = np.ones((4, 2), np.float32)
+    model = adapters.Model(
+        lambda x: jnp.asarray(table), lambda y_pred: y_pred.at[:, 0].set(3), precision="bfloat16"
+    )
+    assert model.test_on_batch(table) == {"loss": 2}

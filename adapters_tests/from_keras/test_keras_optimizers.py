@@ -51,10 +51,13 @@ def assert_moves_alike(ours, theirs):
 
 @pytest.mark.parametrize("name", [*NAMES[:3], *costly(*NAMES[3:])])
 def test_a_name_is_the_optimizer_of_keras(name):
-    assert_moves_alike(moved_by_us(name), optimizers.get(name))
+    theirs = optimizers.Lamb() if name == "lamb" else optimizers.get(name)  # 3.13 has no such name.
+    assert_moves_alike(moved_by_us(name), theirs)
 
 
 def by_part():
+    if not hasattr(optimizers, "OptimizerMap"):
+        pytest.skip("Keras has no OptimizerMap before 3.15.")
     parts = optimizers.OptimizerMap(optimizers.SGD(1.0), {"w": optimizers.Adam(0.1)})
     return optimizers.MultiOptimizer(parts)
 

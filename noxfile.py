@@ -234,7 +234,7 @@ def bench(session: nox.Session) -> None:
     install(session, ".[examples,orbax]", "mlxtend", "safetensors", treex=True)
     session.run("python", "benchmarks/run.py", *session.posargs, env=ENV)
     if not session.posargs:
-        for script in ("save_memory", "tuning", "remat"):
+        for script in ("save_memory", "fit_memory", "tuning", "remat", "accelerator"):
             session.run("python", f"benchmarks/{script}.py")
 
 

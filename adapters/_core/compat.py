@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import jax
 import jax.export  # `import jax` leaves it out. Needless from JAX 0.8.0.
 from jax.extend.core import Jaxpr, Primitive
+from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef, default_registry
 
 T = TypeVar("T")
@@ -51,6 +52,21 @@ def bind_primitive(primitive: Primitive, operands: Sequence[Any], params: dict[s
     own: Any = primitive.get_bind_params(params)
     functions, keywords = own if isinstance(own, tuple) else ((), own)
     return primitive.bind(*functions, *operands, **keywords)
+
+
+def get_mesh() -> Mesh:
+    """The mesh of `jax.set_mesh`, which must be set. Needless from JAX 0.8.1."""
+    if hasattr(jax.sharding, "get_mesh"):
+        return jax.sharding.get_mesh()
+    return jax.numpy.zeros(()).sharding.mesh  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def traced_under(mesh: Mesh) -> Iterator[None]:
+    """Within a trace, a block whose partition specs refer to this mesh. Needless from JAX 0.8.1."""
+    older = contextlib.nullcontext() if hasattr(jax.sharding, "get_mesh") else mesh
+    with older, jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        yield
 
 
 def is_tree_node(cls: type) -> bool:

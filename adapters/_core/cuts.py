@@ -5,15 +5,15 @@ That pass holds the values that cross a cut, and what it recomputes of one segme
 
 import collections
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from adapters._core.jaxprs import PRODUCTS, opened, scan_counts, without_dead_code
+from adapters._core.jaxprs import PRODUCTS, opened, scan_counts, variables, without_dead_code
+from adapters._core.lifetimes import length_of, live_bytes, size_of
 
 BODIES = {"jit": "jaxpr", "remat2": "jaxpr", "scan": "jaxpr", "cond": "branches"}
 """The operations that can be cut inside, and the parameter that holds their programs."""
@@ -22,7 +22,6 @@ _VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "conve
 # The compiler merges these into the operations that read them.
 _FUSED = (*_VIEWS, "add", "sub", "mul", "neg", "square", "integer_pow", "select_n", "stop_gradient")
 _SCRATCH = 1.5  # A segment's backward pass needs about half as much again as it recomputes.
-_SYMBOLIC_LENGTH = 32  # Stands for an axis of any length, such as an exported model's batch.
 _NEXT_BUDGET = 0.85
 
 
@@ -88,8 +87,8 @@ class Program:
         self._made = {v: place for place, e in enumerate(equations) for v in e.outvars}
         self._reads = [[v for v in variables(e.invars) if v in self._made] for e in equations]
         self._last_read = {v: place for place, read in enumerate(self._reads) for v in read}
-        self._bytes = {v: _bytes(v) for v in self._last_read}
-        self._live = self._live_bytes()
+        self._bytes = {v: size_of(v) for v in self._last_read}
+        self._live = live_bytes(equations)
         self._alone = [self._stands_alone(operation) for operation in self._operations]
         self.size = sum(operation.size for operation in self._operations)
         learning = (operation for operation in self._operations if operation.has_gradient)
@@ -124,23 +123,11 @@ class Program:
         results = [v for v in made if v in self._results or self._last_read.get(v, 0) >= end]
         return Segment(equations, results, bodies)
 
-    def _live_bytes(self) -> list[int]:
-        """For each place, the bytes that are made before it and read from there on."""
-        changes = [0] * (len(self._operations) + 1)
-        for variable, place in self._last_read.items():
-            changes[self._made[variable] + 1] += self._bytes[variable]
-            changes[place + 1] -= self._bytes[variable]
-        return list(itertools.accumulate(changes))
-
     def _stands_alone(self, operation: Operation) -> bool:
         """An effect can wait for its segment's end, unless something waits for its results."""
         equation = operation.equation
         is_awaited = any(v in self._last_read or v in self._results for v in equation.outvars)
         return is_awaited and has_effects(equation)
-
-
-def variables(atoms: Iterable[Var | Literal]) -> Iterator[Var]:
-    return (atom for atom in atoms if not isinstance(atom, Literal))
 
 
 def has_effects(equation: JaxprEqn) -> bool:
@@ -196,7 +183,7 @@ def _operation(equation: JaxprEqn, reached: set[Var]) -> Operation:
         passes_gradient = any(body.gives_gradient for body in bodies)
     else:
         passes_gradient = any(given) and name != "stop_gradient"
-        size = sum(map(_bytes, _held(equation, passes_gradient)))
+        size = sum(map(size_of, _held(equation, passes_gradient)))
     if passes_gradient:
         reached.update(filter(_is_inexact, equation.outvars))
     return Operation(equation, size, passes_gradient, bodies)
@@ -231,18 +218,7 @@ def _over_all_trips(equation: JaxprEqn, size: int) -> int:
     if equation.primitive.name != "scan":
         return size
     carried = equation.outvars[: scan_counts(equation)[1]]
-    return _length(equation.params["length"]) * (size + sum(map(_bytes, carried)))
-
-
-def _bytes(variable: Var) -> int:
-    array: Any = variable.aval
-    if not hasattr(array, "dtype"):
-        return 0
-    return math.prod(map(_length, array.shape)) * array.dtype.itemsize
-
-
-def _length(axis: Any) -> int:
-    return _SYMBOLIC_LENGTH if jax.export.is_symbolic_dim(axis) else int(axis)
+    return length_of(equation.params["length"]) * (size + sum(map(size_of, carried)))
 
 
 def _is_inexact(variable: Var) -> bool:

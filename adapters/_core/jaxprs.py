@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,10 @@ def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
 
 def shape_of(variable: Var | Literal) -> tuple[int, ...]:
     return getattr(variable.aval, "shape", ())
+
+
+def variables(atoms: Iterable[Var | Literal]) -> Iterator[Var]:
+    return (atom for atom in atoms if not isinstance(atom, Literal))
 
 
 def equations(

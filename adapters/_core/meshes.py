@@ -6,8 +6,10 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from adapters._core.compat import get_mesh
 from adapters._core.trees import PyTree
 
 Axes: TypeAlias = str | tuple[str, ...] | None
@@ -16,13 +18,18 @@ Axes: TypeAlias = str | tuple[str, ...] | None
 _aside: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
 
 
+def none() -> Mesh:
+    """The mesh that stands for having none."""
+    return Mesh(np.empty((), object), ())
+
+
 def is_set() -> bool:
     return not jax.sharding.get_abstract_mesh().empty
 
 
 def of_user() -> Mesh | None:
     """The one that is set, or set aside."""
-    return jax.sharding.get_mesh() if is_set() else _aside.get()
+    return get_mesh() if is_set() else _aside.get()
 
 
 @contextlib.contextmanager
@@ -30,7 +37,7 @@ def set_aside() -> Iterator[None]:
     """Under a mesh, JAX would put each new array on it, and refuse the arrays of any other."""
     token = _aside.set(of_user())
     try:
-        with jax.set_mesh(None) if is_set() else contextlib.nullcontext():
+        with jax.set_mesh(none()) if is_set() else contextlib.nullcontext():
             yield
     finally:
         _aside.reset(token)
@@ -38,7 +45,10 @@ def set_aside() -> Iterator[None]:
 
 def restored() -> contextlib.AbstractContextManager[Any]:
     """Within `set_aside`, a block for the user's own code."""
-    mesh = _aside.get()
+    return entered(_aside.get())
+
+
+def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 

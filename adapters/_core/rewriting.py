@@ -174,7 +174,8 @@ def _concerns(equation: JaxprEqn, rule: Rule) -> bool:
 def _one(equation: JaxprEqn, rule: Rule, operands: Values) -> Values:
     name, params = equation.primitive.name, equation.params
     if rule.selects(equation):
-        return rule.replace(equation, operands)
+        with equation.ctx.manager:  # It may have been traced under other axes of a mesh.
+            return rule.replace(equation, operands)
     stand_ins = [operand for operand in operands if isinstance(operand, StandIn)]
     if stand_ins and (results := stand_ins[-1].through(equation, operands)) is not None:
         return results
@@ -214,8 +215,13 @@ def _arrays(values: Values) -> list[Any]:
 
 
 def _as_traced(variables: Sequence[Any], values: Values) -> Values:
+    def cast(value: Any, aval: Any) -> jax.Array:
+        mesh = aval.sharding.mesh  # Under explicit axes, only their own mesh will do.
+        with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
+            return value.astype(aval.dtype)
+
     return [
-        value.astype(v.aval.dtype) if is_float(value) and value.dtype != v.aval.dtype else value
+        cast(value, v.aval) if is_float(value) and value.dtype != v.aval.dtype else value
         for v, value in zip(variables, values, strict=True)
     ]
 

@@ -2,13 +2,13 @@
 
 import base64
 import dataclasses
-import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from adapters._core import meshes
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.trees import nbytes
 from adapters._data import loaders
@@ -48,6 +48,7 @@ class StreamSource(Source):
         self.steps = self._length()
         self._had_rows = self._hurried = False
         self._iterator: Any = None
+        self._mesh = meshes.of_user()
         self._ahead: list[Any] = []
         self._start_state: Position = {}
         self._passes = self._offset = self._discarded = 0
@@ -58,10 +59,10 @@ class StreamSource(Source):
         if self._iterator is None:
             self._open()
         while True:
-            self._ahead = self._ahead or list(itertools.islice(self._iterator, 1))
-            if not self._ahead:
+            if (item := self._draw()) is _END:
                 raise self._empty()
-            batch = self._convert(self._ahead[0])
+            self._ahead = [item]
+            batch = self._convert(item)
             if count_rows(batch):
                 if self._is_users:
                     training = None if self._epochs is None else self._layout
@@ -77,7 +78,7 @@ class StreamSource(Source):
                     self._open()
                 # An iterator's own state can only be read before the batch is drawn.
                 position = self.position() if stack is None else None
-                batch = self._ahead.pop() if self._ahead else next(self._iterator, _END)
+                batch = self._draw()
                 if batch is _END:
                     missing = limit - count if limit is not None and self._options.repeats else 0
                     self._end_pass(missing)
@@ -226,9 +227,16 @@ class StreamSource(Source):
         """To skip a batch is to read it, for which there is no time in a hurry."""
         return not self._hurried
 
+    def _draw(self) -> Any:
+        """The next item or `_END`, made under the user's mesh on whichever thread."""
+        if self._ahead:
+            return self._ahead.pop()
+        with meshes.entered(self._mesh):
+            return next(self._iterator, _END)
+
     def _skip(self) -> bool:
         """Pass over one batch, if there is one."""
-        found = (self._ahead.pop() if self._ahead else next(self._iterator, _END)) is not _END
+        found = self._draw() is not _END
         self._offset, self._discarded = self._offset + found, self._discarded + found
         return found
 

@@ -79,7 +79,7 @@ class Pass:
         self.close()
         if not isinstance(error, jax.errors.JaxRuntimeError) or self._program is None:
             return
-        if "RESOURCE_EXHAUSTED" in str(error):
+        if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             explained = type(error)(out_of_memory(error, self._program.traced.jaxpr))
             explained.__notes__ = getattr(error, "__notes__", [])
             raise explained from error

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AbstractMesh
 
 from adapters._core import meshes
 from adapters._core.batch import Batch
+from adapters._core.compat import traced_under
 from adapters._core.contract import Adapter
 from adapters._core.trees import Params, Preds, States
 from adapters._runtime.explicit_axes import adapter_for, explicitly, needs_them
@@ -30,7 +30,7 @@ def under(placement: Placement, f: Callable[..., T], *arguments: Any) -> T:
     """`f(*arguments)` under the mesh with automatic axes, or as near to that as JAX allows."""
     if not isinstance(placement, OnMesh):
         return f(*arguments)
-    with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
+    with traced_under(placement.mesh):
         try:
             return f(*arguments)
         except ValueError as error:
@@ -51,7 +51,7 @@ def under(placement: Placement, f: Callable[..., T], *arguments: Any) -> T:
 def _without_mesh(placement: OnMesh, missing: list[str], f: Callable[[], T]) -> T:
     """Flax leaves its constraints out when there is no mesh. JAX's own cannot do without."""
     try:
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        with traced_under(meshes.none()):
             result = f()
     except RuntimeError as error:
         if "non-empty mesh" not in str(error):

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import DictKey, PyTreeDef
+from jax.tree_util import DictKey
 
 from adapters._core.batch import Batch
+from adapters._core.compat import is_tree_node, tree_node
 from adapters._core.dict_batches import Rest
 from adapters._core.errors import DamagedFileError
 from adapters._core.text import printable, quoted, shortened
@@ -94,10 +95,13 @@ def _rebuild(node: Any, path: Path) -> Shapes:
         case {"list": items}:
             return [_rebuild(item, path) for item in items]
         case {"class": name, "static": static, "children": items} if kind := _loaded_class(name):
-            leaves = [jax.tree.structure(0)] * len(items)
-            data, registry = (kind, unpack(static, {})), jax.tree_util.default_registry
-            structure = PyTreeDef.from_node_data_and_children(registry, data, leaves)
-            return structure.unflatten([_rebuild(item, path) for item in items])
+            made = tree_node(kind, unpack(static, {}), [_rebuild(item, path) for item in items])
+            if made is None:
+                raise UnknownInputs(
+                    f"The model in '{path}' takes inputs of the type {quoted(node['other'])}, "
+                    "which this version of JAX cannot make. Call model.init(x) before loading."
+                )
+            return made
     takes = f"The model in '{path}' takes inputs of the type {quoted(node['other'])}, which"
     if "class" in node:
         raise UnknownInputs(
@@ -137,8 +141,6 @@ def _loaded_class(name: list[str] | None) -> type | None:
     for cls in found:
         found += [new for new in type.__subclasses__(cls) if id(new) not in seen]
         seen.update(map(id, type.__subclasses__(cls)))
-    named = [
-        c for c in found if name and c.__qualname__ == name[1] and jax.tree_util.is_tree_node(c)
-    ]
+    named = [c for c in found if name and c.__qualname__ == name[1] and is_tree_node(c)]
     # A script that trains is `__main__`, and has its own name when another one imports it.
     return max(reversed(named), key=lambda cls: _name(cls) == name, default=None)

@@ -12,6 +12,7 @@ from flax import nnx, traverse_util
 from adapters._core import compat
 from adapters._core.calling import Modes
 from adapters._core.contract import LayerOutputs, OutputStates, Weights
+from adapters._core.declared import Declared
 from adapters._core.errors import listing, warn
 from adapters._core.injection import Injector, Request, name_of
 from adapters._core.keys import named_key
@@ -31,6 +32,7 @@ from adapters._core.trees import (
     strong,
     with_zeros,
 )
+from adapters.backends import _flax_axes
 from adapters.backends import _nnx_strays as strays
 from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder, grew, intercept, is_mixed, norm_in_float32
@@ -71,6 +73,7 @@ class NNXAdapter(Backend):
             (self._params if trains else self._states)[path] = jax.tree.map(strong, _get(variable))
         self._bare = [p for p, v in self._variables.items() if is_array(v) and is_float(v)]
         self._doubted: set[Path] = set()
+        self._axes, self._axis_rules = _flax_axes.nnx_metadata(own), _flax_axes.AxisRules()
 
     def to_module(self, params: Params, states: States) -> nnx.Module:
         module = self._build(self._flat(params, states), jax.random.key(0))
@@ -93,6 +96,9 @@ class NNXAdapter(Backend):
 
     def _origins(self, params: Params) -> dict[str, Origin]:
         return self._held | self._aliases
+
+    def _declared(self) -> Declared:
+        return _flax_axes.of_nnx(self._axes, self._axis_rules)
 
     def _known_weights(self) -> Weights:
         return _nested(self._params), _nested(self._states)
@@ -173,7 +179,7 @@ class NNXAdapter(Backend):
         self, values: dict[Path, Any], modes: Modes, request: Request, mixed: bool = False
     ) -> tuple[Preds, dict[Path, Any]]:
         """The output of one call, and the states after it, without whatever it sowed."""
-        with compat.ordinary_variables(nnx):
+        with compat.ordinary_variables(nnx), self._axis_rules.entered():
             module = self._build(values, request.rng)
             self._prepare(module, modes, request.rng, mixed)
             preds = _call(self._method_of(module), self._injector, request)

@@ -9,12 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import adapters
+from adapters._core.paths import by_path
 from adapters.callbacks import LambdaCallback
 from adapters_tests.distributed.annotated import DRAW, NNX, RULES, Linen, X, Y
-from adapters_tests.tools import Crash, CrashAt, assert_close, classifier, points, same_bits
+from adapters_tests.tools import (
+    Crash,
+    CrashAt,
+    assert_close,
+    classifier,
+    identity,
+    points,
+    same_bits,
+)
 from adapters_tests.zoo import function
 
 pytestmark = [pytest.mark.backend("linen", "nnx"), pytest.mark.filterwarnings("error::UserWarning")]
@@ -154,11 +164,11 @@ def test_a_constraint_in_a_module_holds_and_one_on_a_missing_axis_is_explained()
         model_of(constrained("tensor", seen), params=params, sharding=SIZES).fit(ROWS, CLASSES)
 
 
-def explicitly(w, x):
+def explicitly(params, x):
     """Automatic axes refuse `out_sharding`, and explicit ones need it for the last product."""
-    h = jnp.dot(x, w["up"], out_sharding=jax.P("data", "model"))
+    h = jnp.dot(x, params["up"], out_sharding=jax.P("data", "model"))
     adapters.add_metric("size", jnp.abs(h).mean())
-    return jnp.dot(jnp.tanh(h), w["down"], out_sharding=jax.P("data"))
+    return jnp.dot(jnp.tanh(h), params["down"], out_sharding=jax.P("data"))
 
 
 def test_a_module_written_for_explicit_axes_trains_and_serves(tmp_path):
@@ -171,18 +181,20 @@ def test_a_module_written_for_explicit_axes_trains_and_serves(tmp_path):
         return jnp.tanh(h) @ params["down"]
 
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
-        model = model_of((init, lambda params, x: explicitly(params, x)))
+        model = model_of((init, explicitly))
         model.init(ROWS)
         first = jax.device_get(model.params)
         result = outcome(model, ROWS, CLASSES)
         assert on_one_device(model.opt_state[0].mu) == [(4, 3), (4, 4)]
         at_home = explicitly(model.params, jnp.asarray(ROWS))
+        halved = model_of(explicitly, params=model.params, precision="bfloat16", remat=True)
+        assert_close(halved.predict(ROWS), at_home, 0.1)
         model.export(tmp_path / "f")
         with pytest.raises(ValueError, match="drop_remainder=True"):
             model.fit(ROWS[:11], CLASSES[:11], **FIT)
     assert_close(result, outcome(model_of(plain, params=first), ROWS, CLASSES))
     served = jax.export.deserialize(bytearray((tmp_path / "f").read_bytes()))
-    assert served.call(ROWS[:3]).shape == (3, 3) and at_home.shape == (16, 3)
+    assert_close(served.call(ROWS[:3]), np.asarray(at_home)[:3])
 
 
 @pytest.mark.parametrize(
@@ -222,6 +234,23 @@ def test_a_loss_with_a_constant_that_has_explicit_axes_is_right_and_says_what_th
     with jax.set_mesh(mesh_of(AxisType.Explicit)), pytest.warns(UserWarning, match="with NumPy"):
         result = fit(jnp.arange(3.0))
     assert_close(result, fit(np.arange(3.0)))
+
+
+def test_an_abstract_nnx_module_is_filled_as_it_is_annotated():
+    with jax.set_mesh(mesh := mesh_of(AxisType.Auto)):
+        module = nnx.eval_shape(NNX)
+    model = model_of(module, sharding=mesh)
+    model.load_weights(by_path(jax.device_get(model_of(NNX((None, None))).params)))
+    assert on_one_device([model.params["up"], model.params["down"]]) == [(8, 16), (16, 8)]
+
+
+def test_a_loader_runs_under_the_users_mesh():
+    def loader():
+        yield from jax.device_put([(ROWS[:8], CLASSES[:8]), (ROWS[8:], CLASSES[8:])], jax.P("data"))
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        logs = identity("crossentropy").evaluate(loader, verbose=0)
+    assert_close(logs, identity("crossentropy").evaluate(ROWS, CLASSES, verbose=0))
 
 
 def test_arrays_that_are_given_split_stay_split():

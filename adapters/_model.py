@@ -369,7 +369,7 @@ class Model(Attributes, Copying):
         if (preprocess := engine.options["preprocess"]) and (
             batch.x is not None or not engine.built
         ):
-            batch = jax.eval_shape(preprocess.sample, batch)
+            batch = jax.eval_shape(partial(under, engine.placement, preprocess.sample), batch)
         trainable = engine.recipe.freeze.trainable(state.params)
         of = adapter_for(engine.placement, engine.start.adapter), state.params, state.states
         return _printed(under(engine.placement, summary.summary, *of, batch, trainable))

@@ -63,7 +63,7 @@ def get_mesh() -> Mesh:
 
 @contextlib.contextmanager
 def traced_under(mesh: Mesh) -> Iterator[None]:
-    """Within a trace, a block whose partition specs refer to this mesh. Needless from JAX 0.8.1."""
+    """Within a trace, a block whose partition specs refer to this mesh. Needless from JAX 0.8.0."""
     older = contextlib.nullcontext() if hasattr(jax.sharding, "get_mesh") else mesh
     with older, jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         yield

@@ -48,7 +48,8 @@ def require_room(size: int, devices: Collection[Any]) -> None:
     shape = size // _MIB, _MIB
     if not is_host(devices):
         for device in devices if size >= _MIB else ():
-            jnp.zeros(shape, np.uint8, device=device).block_until_ready()
+            with jax.default_device(device):
+                jnp.zeros(shape, np.uint8).block_until_ready()
         return
     try:
         np.empty(shape, np.uint8)  # No page is touched, so this takes no time.

@@ -1,7 +1,7 @@
 """Modules that were written for a mesh with explicit axes."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import jax
 from jax.sharding import PartitionSpec
@@ -20,10 +20,12 @@ Given = dict[str, PyTree]
 """The "params", "states", "rng" and "inputs" of a call."""
 
 
+def has_explicit_axes(placement: Placement) -> TypeGuard[OnMesh]:
+    return isinstance(placement, OnMesh) and bool(meshes.explicit_axes(placement.given))
+
+
 def adapter_for(placement: Placement, adapter: Adapter) -> Adapter:
-    if isinstance(placement, OnMesh) and meshes.explicit_axes(placement.given):
-        return _EitherAxes(adapter, placement)
-    return adapter
+    return _EitherAxes(adapter, placement) if has_explicit_axes(placement) else adapter
 
 
 def needs_them(error: ValueError) -> bool:

@@ -10,10 +10,12 @@ from adapters._core.batch import Batch
 from adapters._core.trees import Array
 from adapters._data.source import Block, Source
 from adapters._runtime.data_checks import check_labels
+from adapters._runtime.explicit_axes import has_explicit_axes
 from adapters._runtime.programs import TestProgram
 from adapters._runtime.split_checks import warn_of_one_class
 from adapters._runtime.traced import Settings
 from adapters._runtime.training import TrainProgram
+from adapters._runtime.under_mesh import under
 from adapters._step.preprocess import Preprocess
 
 
@@ -30,10 +32,13 @@ class LabelChecks:
         self._are_classes = False
         if preprocess is None or self._are_raw:
             return
-        training = isinstance(program, TrainProgram)
+        training, placement = isinstance(program, TrainProgram), settings.placement
+        # One device will do, unless `preprocess` may hold arrays that are typed by the whole mesh.
+        if self._peers.count > 1 or not has_explicit_axes(placement):
+            placement = placement.on_one_device()
 
         def labels(batch: Batch) -> Batch:
-            return preprocess.sample(batch, training)._replace(x=None)
+            return under(placement, preprocess.sample, batch, training)._replace(x=None)
 
         def look(batch: Batch) -> None:
             result = labels(batch)
@@ -49,8 +54,9 @@ class LabelChecks:
 
         if not settings.eager and settings.placement.peers.count == 1:
             jax.eval_shape(look, program.traced.batch_shapes)
-        self._of_batch = labels if settings.eager else jax.jit(labels)
-        self._of_block = jax.jit(of_block)
+        settings = settings._replace(placement=placement)
+        self._of_batch = settings.compile(labels, placement.replicated)
+        self._of_block = placement.jit(of_block, placement.replicated, ())
 
     def before(self, source: Source) -> None:
         """Check all that is at hand before the first step."""

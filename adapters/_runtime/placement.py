@@ -57,6 +57,9 @@ class OneDevice:
     def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
         return jax.jit(f, donate_argnums=donate)
 
+    def on_one_device(self) -> Self:
+        return self
+
 
 class OnMesh:
     """The mesh that `Model(sharding=...)` asks for, and a sharding for each array on it.
@@ -101,16 +104,15 @@ class OnMesh:
 
     def for_module(self, adapter: Adapter) -> Self:
         """The same mesh and rules, with the module's own sharding for all other weights."""
-        other, declared = object.__new__(type(self)), declared_by(adapter)
+        declared = declared_by(adapter)
         partitions = Partitions(self.mesh, self.partitions.rules, declared.annotations)
-        vars(other).update(vars(self), partitions=partitions, _batch_axes=declared.batch_axes)
         partitions.found = dict(self.partitions.found)
         if self._name is None:  # "data" and "fsdp" say where each array goes, wherever it was.
             weights = by_path(dict(zip(("params", "states"), known_weights(adapter), strict=True)))
             partitions.found |= {
                 p: a.sharding.spec for p, a in weights.items() if meshes.mesh_of(a)
             }
-        return other
+        return self._with(partitions=partitions, _batch_axes=declared.batch_axes)
 
     def of_state(self, state: TrainState) -> list[NamedSharding]:
         """A sharding for each leaf. Moments, averages and gradient sums lie like their weight."""
@@ -158,11 +160,16 @@ class OnMesh:
         program = jax.jit(f, donate_argnums=donate, out_shardings=shardings)
         return _Awaited(program) if self._is_host else program
 
-    def on_one_device(self) -> "OnMesh":
+    def on_one_device(self) -> Self:
         """A mesh with the same axes, each of size 1."""
         devices = np.full((1,) * self.mesh.devices.ndim, self.mesh.local_devices[0])
-        other = OnMesh(Mesh(devices, self.given.axis_names, self.given.axis_types))
-        other.partitions = self.partitions
+        given = Mesh(devices, self.given.axis_names, self.given.axis_types)
+        mesh = meshes.automatic(given)
+        return self._with(given=given, mesh=mesh, replicated=NamedSharding(mesh, PartitionSpec()))
+
+    def _with(self, **changes: Any) -> Self:
+        other = object.__new__(type(self))  # `copy` would go through `__reduce__`.
+        vars(other).update(vars(self), **changes)
         return other
 
     def _largest_axis(self, shape: tuple[int, ...]) -> PartitionSpec:

@@ -11,7 +11,7 @@ from adapters._core.batch import Batch
 from adapters._core.compat import traced_under
 from adapters._core.contract import Adapter
 from adapters._core.trees import Params, Preds, States
-from adapters._runtime.explicit_axes import adapter_for, explicitly, needs_them
+from adapters._runtime.explicit_axes import adapter_for, explicitly, has_explicit_axes, needs_them
 from adapters._runtime.placement import OnMesh, Placement
 from adapters._step.report import Report
 from adapters._step.state import TrainState
@@ -36,7 +36,7 @@ def under(placement: Placement, f: Callable[..., T], *arguments: Any) -> T:
         except ValueError as error:
             if names := re.findall(r"Resource axis: (\S+) of", str(error)):
                 return _without_mesh(placement, names, lambda: f(*arguments))
-            if not (needs_them(error) and meshes.explicit_axes(placement.given)):
+            if not (needs_them(error) and has_explicit_axes(placement)):
                 raise
         result = explicitly(placement, lambda given: f(*given), arguments, {})
     placement.partitions.tell(

@@ -164,6 +164,15 @@ def test_a_constraint_in_a_module_holds_and_one_on_a_missing_axis_is_explained()
         model_of(constrained("tensor", seen), params=params, sharding=SIZES).fit(ROWS, CLASSES)
 
 
+def test_preprocess_may_constrain_its_batch():
+    def shifted(batch):
+        return batch._replace(y=jax.lax.with_sharding_constraint(batch.y + 1, jax.P("data")))
+
+    model = identity("crossentropy", preprocess=shifted, sharding=SIZES)
+    expected = identity("crossentropy").evaluate(ROWS, CLASSES + 1, verbose=0)
+    assert_close(model.evaluate(ROWS, CLASSES, verbose=0), expected)
+
+
 def explicitly(params, x):
     """Automatic axes refuse `out_sharding`, and explicit ones need it for the last product."""
     h = jnp.dot(x, params["up"], out_sharding=jax.P("data", "model"))

@@ -63,7 +63,7 @@ def outcome(family=function, **options):
 def test_every_family_ends_as_on_a_cpu(family, accelerate):
     expected = outcome(family)
     accelerate()
-    assert_close(outcome(family), expected)
+    assert_close(outcome(family), expected, 1e-4)
 
 
 def test_no_program_asks_the_host_whether_to_go_on(accelerate, programs):

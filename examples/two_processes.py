@@ -32,7 +32,6 @@ def train(address: str, index: int) -> None:
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=10,
-        shutdown_timeout_seconds=10,
     )
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX's preemption service would swallow it.
 

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import inspect
 import json
 import os
 import signal
@@ -63,6 +64,7 @@ def main(address, index, folder, job):
     jax.config.update("jax_enable_compilation_cache", job == "kill")
     jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", float("inf"))
+    options = inspect.signature(jax.distributed.initialize).parameters  # Fewer before JAX 0.8.1.
     jax.distributed.initialize(
         address,
         2,
@@ -70,7 +72,7 @@ def main(address, index, folder, job):
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=10,
-        shutdown_timeout_seconds=10,
+        **({"shutdown_timeout_seconds": 10} if "shutdown_timeout_seconds" in options else {}),
     )
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     x, y = X[PARTS[index]], Y[PARTS[index]]

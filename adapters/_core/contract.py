@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 
@@ -254,20 +254,19 @@ class Wrapper(Adapter):
     def with_method(self, name: str) -> Adapter:
         return with_calling(self, method=name)
 
-    def _starting_from(self, params: Params, states: States) -> Adapter:
+    def _around(self, inner: Adapter) -> Self:
         other = copy.copy(self)
-        other.inner = starting_from(self.inner, params, states)
+        other.inner = inner
         return other
+
+    def _starting_from(self, params: Params, states: States) -> Adapter:
+        return self._around(starting_from(self.inner, params, states))
 
     def _get_calling(self) -> Calling:
         return calling_of(self.inner)
 
     def _with_calling(self, **changes: Any) -> Adapter:
-        if not changes:
-            return self
-        other = copy.copy(self)
-        other.inner = with_calling(self.inner, **changes)
-        return other
+        return self._around(with_calling(self.inner, **changes)) if changes else self
 
     def _origins(self, params: Params) -> dict[str, Origin]:
         return origins_of(self.inner, params)
@@ -295,11 +294,7 @@ class Wrapper(Adapter):
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
         inner, params, states = refrozen(self.inner, params, states)
-        if inner is self.inner:
-            return self, params, states
-        other = copy.copy(self)
-        other.inner = inner
-        return other, params, states
+        return self if inner is self.inner else self._around(inner), params, states
 
 
 class ByKeyword(Wrapper):

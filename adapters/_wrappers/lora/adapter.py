@@ -1,6 +1,5 @@
 """`lora`, and the adapter that it returns."""
 
-import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -137,8 +136,7 @@ class Lora(Wrapper):
 
     def _starting_from(self, params: Params, states: States) -> Adapter:
         own, given = factors.taken_apart(params)
-        other = copy.copy(self)
-        other.inner = starting_from(self.inner, own, states)
+        other = self._around(starting_from(self.inner, own, states))
         other._given = jax.tree.map(strong, given) or self._given  # noqa: SLF001
         other.initial_weights()  # A pattern that does not fit these is reported now.
         return other

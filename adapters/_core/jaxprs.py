@@ -46,6 +46,15 @@ def equations(
             yield from equations(inner, (*outer, equation))
 
 
+def is_callback(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in ("pure_callback", "io_callback", "debug_callback")
+
+
+def calls_python(jaxpr: ClosedJaxpr) -> bool:
+    """Whether the step runs Python code, which may raise at any time."""
+    return any(is_callback(equation) for equation, _ in equations(jaxpr))
+
+
 def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
     """What computes a value, looking through calls and changes of shape or dtype."""
     for equation in reversed(jaxpr.eqns):

@@ -26,8 +26,10 @@ from adapters._core.trees import is_float
 T = TypeVar("T")
 Values = Sequence[Any]
 Stretch = Callable[[], Values]
+Run = Callable[..., Values]
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 
 
 class Rule(NamedTuple):
@@ -180,17 +182,26 @@ def _one(equation: JaxprEqn, rule: Rule, operands: Values) -> Values:
     if stand_ins and (results := stand_ins[-1].through(equation, operands)) is not None:
         return results
     enters = _concerns(equation, rule) or (stand_ins and name not in _CUSTOM)
-    if _is_special(equation) or not enters:
+    if enters and name in _CUSTOM and not _is_special(equation):
+        return _DERIVED[name](equation, rule, list(_as_traced(equation.invars, operands)))
+    if not (enters and is_control_flow(equation)):
         return _unchanged(equation, *operands)
-    if name == "jit":
-        return _evaluate(params["jaxpr"], rule, operands)
-    if name == "remat2":
-        body = functools.partial(evaluate, params["jaxpr"], rule)
-        options = {"policy": params["policy"], "prevent_cse": params["prevent_cse"]}
-        return jax.checkpoint(body, **options)(*operands)
-    if name in _ENCLOSING:
-        return _ENCLOSING[name](equation, rule, list(_as_traced(equation.invars, operands)))
-    return _unchanged(equation, *operands)
+    if name in _CALLS:
+        return _evaluate(params[_CALLS[name]], rule, operands)
+    return entered(equation, lambda inner, *given: evaluate(inner, rule, *given), operands)
+
+
+def is_control_flow(equation: JaxprEqn) -> bool:
+    """Whether this is a call, branch or loop that can be `entered`."""
+    return equation.primitive.name in (*_CALLS, *_ENCLOSING) and not _is_special(equation)
+
+
+def entered(equation: JaxprEqn, run: Run, operands: Values) -> Values:
+    """The operation built anew, with `run(program, *arguments)` for each program within it."""
+    if (name := equation.primitive.name) in _CALLS:
+        return run(equation.params[_CALLS[name]], *operands)
+    given = operands if name == "remat2" else _as_traced(equation.invars, operands)
+    return _ENCLOSING[name](equation, run, list(given))
 
 
 def _is_special(equation: JaxprEqn) -> bool:
@@ -226,11 +237,22 @@ def _as_traced(variables: Sequence[Any], values: Values) -> Values:
     ]
 
 
-def _scan(equation: JaxprEqn, rule: Rule, operands: list[Any]) -> Values:
+def _remat(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
+    params = equation.params
+    body = functools.partial(run, params["jaxpr"])
+    if params["differentiated"]:  # What is left of it keeps the compiler from reusing results.
+        return body(
+            *(jax.lax.optimization_barrier(operands) if params["prevent_cse"] else operands)
+        )
+    options = {"policy": params["policy"], "prevent_cse": params["prevent_cse"]}
+    return jax.checkpoint(body, **options)(*operands)
+
+
+def _scan(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
     params, (start, count) = equation.params, scan_counts(equation)
 
     def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Values]:
-        results = evaluate(params["jaxpr"], rule, *operands[:start], *carry, *slices)
+        results = run(params["jaxpr"], *operands[:start], *carry, *slices)
         return _arrays(results[:count]), results[count:]
 
     first = _arrays(operands[start : start + count])
@@ -240,20 +262,20 @@ def _scan(equation: JaxprEqn, rule: Rule, operands: list[Any]) -> Values:
     return [*last, *stacked]
 
 
-def _while(equation: JaxprEqn, rule: Rule, operands: list[Any]) -> Values:
+def _while(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
     params = equation.params
     split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    goes_on = functools.partial(evaluate, params["cond_jaxpr"], rule, *operands[:split])
-    body = functools.partial(evaluate, params["body_jaxpr"], rule, *operands[split:start])
+    goes_on = functools.partial(run, params["cond_jaxpr"], *operands[:split])
+    body = functools.partial(run, params["body_jaxpr"], *operands[split:start])
     first = _arrays(operands[start:])
     return jax.lax.while_loop(lambda c: goes_on(*c)[0], lambda c: _arrays(body(*c)), first)
 
 
-def _cond(equation: JaxprEqn, rule: Rule, operands: list[Any]) -> Values:
-    def run(branch: ClosedJaxpr, *given: Any) -> Values:
-        return _arrays(evaluate(branch, rule, *given))
+def _cond(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
+    def taken(branch: ClosedJaxpr, *given: Any) -> Values:
+        return _arrays(run(branch, *given))
 
-    branches = [functools.partial(run, branch) for branch in equation.params["branches"]]
+    branches = [functools.partial(taken, branch) for branch in equation.params["branches"]]
     return jax.lax.switch(operands[0], branches, *operands[1:])
 
 
@@ -274,13 +296,8 @@ def _custom_vjp(equation: JaxprEqn, rule: Rule, operands: list[Any]) -> Values:
     return f(*operands)
 
 
-_ENCLOSING = {
-    "scan": _scan,
-    "while": _while,
-    "cond": _cond,
-    "custom_jvp_call": _custom_jvp,
-    "custom_vjp_call": _custom_vjp,
-}
+_ENCLOSING = {"remat2": _remat, "scan": _scan, "while": _while, "cond": _cond}
+_DERIVED = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
 
 
 def _derivative_closes_over_values(equation: JaxprEqn) -> bool:

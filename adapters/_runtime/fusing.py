@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
-from jax.lax import ConvDimensionNumbers
 
+from adapters._core.convolutions import has_other_layout
 from adapters._core.cuts import has_effects
-from adapters._core.jaxprs import equations, shape_of
+from adapters._core.jaxprs import calls_python, equations, shape_of
 
 CALL_SECONDS = 0.1
 """How long a call should last: its overhead vanishes, and the bar and Ctrl-C stay prompt."""
@@ -95,33 +95,13 @@ def choose(jaxpr: ClosedJaxpr, platform: str, requested: int | str, large: bool 
     return Plan(False, steps, reason)
 
 
-def is_callback(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in ("pure_callback", "io_callback", "debug_callback")
-
-
-def calls_python(jaxpr: ClosedJaxpr) -> bool:
-    """Whether the step runs Python code, which may raise at any time."""
-    return any(is_callback(equation) for equation, _ in equations(jaxpr))
-
-
 def _slows_down_in_a_loop(jaxpr: ClosedJaxpr) -> bool:
-    """Whether the step has a convolution that XLA's fast CPU kernel would miss inside a loop.
-
-    That kernel needs channels last. XLA rearranges other layouts, which every convolution's
-    gradient has, only outside loops. One in a loop of the module's own is slow either way.
-    """
+    """A convolution in a loop of the module's own is slow either way."""
     return any(
-        equation.primitive.name == "conv_general_dilated"
-        and not _has_channels_last(equation.params["dimension_numbers"])
+        has_other_layout(equation)
         and not any(outer.primitive.name in ("scan", "while") for outer in outers)
         for equation, outers in equations(jaxpr)
     )
-
-
-def _has_channels_last(numbers: ConvDimensionNumbers) -> bool:
-    last = len(numbers.lhs_spec) - 1
-    image, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
-    return tuple(map(tuple, numbers)) == (image, kernel, image)
 
 
 def _estimate(jaxpr: ClosedJaxpr, platform: str) -> float:

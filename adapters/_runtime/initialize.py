@@ -15,6 +15,7 @@ from adapters._core.jaxprs import equations, without_dead_code
 from adapters._core.platforms import is_large
 from adapters._core.trees import Array, PyTree
 from adapters._runtime.placement import OnMesh, Placement
+from adapters._runtime.sharing import Shared
 from adapters._step.state import TrainState
 
 # Compiling one draw alone, with the operations around it, costs about as much as this many do
@@ -65,7 +66,7 @@ def _run(jaxpr: Jaxpr, inputs: PyTree, shardings: list[Any], placement: Placemen
         return [jnp.asarray(leaf) for leaf in jax.core.eval_jaxpr(jaxpr, consts, *leaves)]
 
     options = {"xla_backend_optimization_level": 1}
-    program = jax.jit(evaluate, out_shardings=shardings, compiler_options=options)
+    program = Shared(evaluate, steady=2, out_shardings=shardings, compiler_options=options)
     if isinstance(placement, OnMesh):
         made = program(*jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs))
     else:

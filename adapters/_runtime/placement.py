@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
@@ -19,6 +19,7 @@ from adapters._core.platforms import is_host
 from adapters._core.trees import Params, PyTree, Shapes, States, shapes_of
 from adapters._runtime.partitions import Partitions
 from adapters._runtime.rows import Split, Together, put
+from adapters._runtime.sharing import Shared
 from adapters._step.state import TrainState
 
 T = TypeVar("T")
@@ -54,8 +55,8 @@ class OneDevice:
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
-        return jax.jit(f, donate_argnums=donate)
+    def jit(self, f: Function[T], shardings: PyTree, **options: Any) -> Function[T]:
+        return Shared(f, **options)
 
     def on_one_device(self) -> Self:
         return self
@@ -155,9 +156,9 @@ class OnMesh:
         """A block in which operations that are not compiled run on the mesh."""
         return jax.set_mesh(self.mesh)
 
-    def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
-        """Compile `f`, whose results have these shardings."""
-        program = jax.jit(f, donate_argnums=donate, out_shardings=shardings)
+    def jit(self, f: Function[T], shardings: PyTree, **options: Any) -> Function[T]:
+        """Compile `f`, whose results have these shardings. The `options` are those of `Shared`."""
+        program = Shared(f, out_shardings=shardings, **options)
         return _Awaited(program) if self._is_host else program
 
     def on_one_device(self) -> Self:
@@ -182,7 +183,7 @@ class OnMesh:
 class _Awaited:
     """On a CPU, many collectives in flight take every thread, and deadlock."""
 
-    def __init__(self, program: jax.stages.Wrapped) -> None:
+    def __init__(self, program: Shared) -> None:
         self._program, self.lower = program, program.lower
 
     def __call__(self, *arguments: PyTree) -> PyTree:

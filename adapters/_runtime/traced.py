@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from adapters._core.batch import Batch, count_rows
+from adapters._core.convolutions import has_other_layout, with_channels_last
+from adapters._core.jaxprs import calls_python, equations
 from adapters._core.lifetimes import peak_bytes
-from adapters._core.platforms import is_large, platform
+from adapters._core.platforms import is_large, on_cpu, platform
 from adapters._core.trees import Array, PyTree, shapes_of
 from adapters._runtime import fusing
 from adapters._runtime.fixed import Fixed
@@ -31,8 +33,10 @@ class Settings(NamedTuple):
     eager: bool
 
     def compile(self, f: Function[T], shardings: PyTree, donate: Sequence[int] = ()) -> Function[T]:
-        """`f` as a program whose results have these shardings."""
-        return self.uncompiled(f) if self.eager else self.placement.jit(f, shardings, donate)
+        """`f` as a program whose results have these shardings. Its first argument never varies."""
+        if self.eager:
+            return self.uncompiled(f)
+        return self.placement.jit(f, shardings, steady=1, donate_argnums=donate)
 
     def uncompiled(self, f: Function[T]) -> Function[T]:
         def run(*arguments: PyTree) -> T:
@@ -102,8 +106,11 @@ class Traced(Generic[T]):
             traced = jitted.trace(self.leaves, *on_mesh)
             self.jaxpr, self.shapes = traced.jaxpr, traced.out_info
             requested, large = settings.steps_per_execution, trains and inputs.is_large
+            if on_cpu() and any(has_other_layout(e) for e, _ in equations(traced.jaxpr)):
+                self.call = jax.jit(lambda *given: with_channels_last(lambda: jitted(*given)))
+                traced = self.call.trace(self.leaves, *on_mesh)
             self.plan = fusing.choose(traced.jaxpr, platform(), requested, large)
-            self.calls_python = fusing.calls_python(traced.jaxpr)
+            self.calls_python = calls_python(traced.jaxpr)
 
     @functools.cached_property
     def working_bytes(self) -> int:

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
+from adapters._core.jaxprs import is_callback
 from adapters._core.lifetimes import split_after
 from adapters._core.platforms import on_cpu, require_room
 from adapters._core.trees import Array, PyTree
 from adapters._data.source import Block
-from adapters._runtime import fusing
 from adapters._runtime.fixed import Fixed
 from adapters._runtime.live_state import Leaves, LiveState
 from adapters._runtime.looping import Carry, Span, spans, through
@@ -152,7 +152,7 @@ def _loop(
 def _python_first(traced: Traced[PyTree]) -> tuple[Callable[..., Leaves], Callable[..., PyTree]]:
     """A step as far as it calls Python, and the rest of it, which also takes those results."""
     assert traced.jaxpr is not None
-    first, second = split_after(traced.jaxpr, fusing.is_callback)
+    first, second = split_after(traced.jaxpr, is_callback)
     consts, structure = traced.jaxpr.consts, jax.tree.structure(traced.shapes)
 
     def before(leaves: Leaves, data: Batch, picks: Array | None, span: Span) -> Leaves:

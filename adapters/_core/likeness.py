@@ -1,0 +1,110 @@
+"""When two traced programs are the same, or the same but for their constants."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from adapters._core.jaxprs import opened
+from adapters._core.keys import is_key
+
+# These say how to differentiate, which nobody does to a finished step. Each trace makes them anew.
+_FOR_DERIVATIVES = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "remat2": ("policy",),
+}
+
+
+class Likeness(NamedTuple):
+    """Programs of equal `form` and equal `constants` compute the same.
+
+    Attributes:
+        form: The operations with their settings and shapes, and what each of them reads.
+        constants: The numbers and arrays in the program, at any depth, in the order of their use.
+    """
+
+    form: Hashable
+    constants: list[Any]
+
+
+def likeness(
+    program: Jaxpr | ClosedJaxpr, may_vary: Callable[[JaxprEqn], bool] = lambda equation: True
+) -> Likeness:
+    """The constants within an operation that `may_vary` refuses count as part of the form."""
+    known: dict[int, Likeness] = {}
+
+    def of(closed: Jaxpr | ClosedJaxpr) -> Likeness:
+        if id(closed) not in known:
+            known[id(closed)] = _likeness(closed, of, may_vary)
+        return known[id(closed)]
+
+    return of(program)
+
+
+def digest(constants: list[Any]) -> bytes:
+    """Equal only for the same bits, so 0.0 is not -0.0, and a NaN is itself."""
+    checksum = hashlib.sha256()
+    for array in map(on_host, constants):
+        checksum.update(array.dtype.char.encode() + array.tobytes())
+    return checksum.digest()
+
+
+def on_host(constant: Any) -> np.ndarray:
+    """A constant's values; of a random key, its raw ones."""
+    is_typed = isinstance(constant, jax.Array) and is_key(constant)
+    return np.asarray(jax.random.key_data(constant) if is_typed else constant)
+
+
+def _likeness(
+    closed: Jaxpr | ClosedJaxpr,
+    of: Callable[[Jaxpr | ClosedJaxpr], Likeness],
+    may_vary: Callable[[JaxprEqn], bool],
+) -> Likeness:
+    jaxpr, constants = opened(closed), list(getattr(closed, "consts", ()))
+    numbers: dict[int, int] = {}
+    named = functools.cache(repr)
+
+    def atom(one: Var | Literal) -> Hashable:
+        if isinstance(one, Literal):
+            constants.append(one.val)
+            return one.aval
+        if id(one) in numbers:
+            return numbers[id(one)]
+        numbers[id(one)] = len(numbers)
+        return (one.aval,)
+
+    def setting(value: Any, within: JaxprEqn) -> Hashable:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            inner = of(value)
+            if not may_vary(within):
+                return inner.form, digest(inner.constants)
+            constants.extend(inner.constants)
+            return inner.form
+        if isinstance(value, tuple | list):
+            return tuple(setting(part, within) for part in value)
+        return _plain(value)
+
+    def operation(equation: JaxprEqn) -> Hashable:
+        ignored = _FOR_DERIVATIVES.get(equation.primitive.name, ())
+        params = [(k, setting(v, equation)) for k, v in equation.params.items() if k not in ignored]
+        return equation.primitive, named(equation.ctx), *params, *map(atom, equation.invars)
+
+    inputs = tuple(map(atom, [*jaxpr.constvars, *jaxpr.invars]))
+    body = tuple((operation(e), *map(atom, e.outvars)) for e in jaxpr.eqns)
+    return Likeness((len(jaxpr.constvars), inputs, body, *map(atom, jaxpr.outvars)), constants)
+
+
+def _plain(value: Any) -> object:
+    """A setting as it is compared. One that cannot be, equals nothing."""
+    if isinstance(value, float | complex | np.ndarray | np.generic):
+        return np.shape(value), np.result_type(value), digest([value])
+    try:
+        hash(value)
+    except TypeError:
+        return object()
+    return type(value), value

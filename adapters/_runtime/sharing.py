@@ -1,0 +1,95 @@
+"""Compiled programs, shared by all models of a process whose traced programs are the same.
+
+Each model traces its own Python, and the result is the key. So whatever changes what a step
+computes, be it a global variable or an edited function, also finds another program.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from adapters._core.jaxprs import calls_python
+from adapters._core.likeness import digest, likeness
+from adapters._core.trees import PyTree
+
+_MOST_PROGRAMS = 64
+_MOST_CONSTANT_BYTES = 2**22  # A shared program outlives its model, and keeps its constants alive.
+
+
+@jax.tree_util.register_static
+class _Context:
+    """Stands for the settings of JAX that bear on a trace, such as the precision of products."""
+
+
+# JAX traces this once for each such context, and gives the same object from then on.
+_context = jax.jit(lambda: _Context())
+
+
+class Shared:
+    """`jax.jit(f, **options)`, which compiles nothing that an equal one has.
+
+    The shapes of the first `steady` arguments never change, so no call has to look at them.
+    """
+
+    def __init__(self, f: Callable[..., PyTree], steady: int = 0, **options: Any) -> None:
+        self._own, self._steady, self._options = jax.jit(f, **options), steady, options
+        self._name = getattr(f, "__name__", "program")
+        self._found: dict[Hashable, jax.stages.Wrapped] = {}
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        return self._for(arguments)(*arguments)
+
+    def lower(self, *arguments: PyTree) -> jax.stages.Lowered:
+        return self._for(arguments).lower(*arguments)
+
+    def _for(self, arguments: tuple[PyTree, ...]) -> jax.stages.Wrapped:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._own
+        leaves, structure = jax.tree_util.tree_flatten(arguments[self._steady :])
+        call = _context(), structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+        if (found := self._found.get(call)) is None:
+            found = self._found[call] = self._find(arguments)
+        return found
+
+    def _find(self, arguments: tuple[PyTree, ...]) -> jax.stages.Wrapped:
+        traced = self._own.trace(*arguments)
+        jaxpr = traced.jaxpr
+        if jaxpr.effects or calls_python(jaxpr):
+            return self._own
+        form, constants = likeness(jaxpr)
+        if not _may_outlive_model(constants):
+            return self._own
+        options, layout = jax.tree.flatten(self._options)
+        around = _context(), jax.tree.structure(arguments), layout, *options
+        key, results = (form, digest(constants), around), jax.tree.structure(traced.out_info)
+        return _compiled(_Program(key, results, jaxpr, self._name, self._options))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    key: Hashable
+    results: Any
+    jaxpr: ClosedJaxpr = dataclasses.field(compare=False)
+    name: str = dataclasses.field(compare=False)
+    options: dict[str, Any] = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def _compiled(program: _Program) -> jax.stages.Wrapped:
+    def run(*arguments: PyTree) -> PyTree:
+        closed = program.jaxpr
+        results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(program.results, results)
+
+    run.__name__ = program.name
+    return jax.jit(run, **program.options)
+
+
+def _may_outlive_model(constants: list[Any]) -> bool:
+    arrays = [constant for constant in constants if isinstance(constant, jax.Array)]
+    size = sum(getattr(constant, "nbytes", 0) for constant in constants)
+    return size <= _MOST_CONSTANT_BYTES and all(array.is_fully_addressable for array in arrays)

@@ -10,6 +10,7 @@ from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import DamagedFileError, NonFiniteError, import_extra
 from adapters._core.injection import inject_dependencies
 from adapters._core.registry import adapt, register_adapter
+from adapters._ensemble import Ensemble
 from adapters._model import Model
 from adapters._step.state import TrainState
 from adapters._step.trainer import Trainer
@@ -23,6 +24,7 @@ __all__ = [
     "Adapter",
     "Batch",
     "DamagedFileError",
+    "Ensemble",
     "History",
     "Model",
     "Module",

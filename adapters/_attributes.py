@@ -14,7 +14,6 @@ from adapters._reports.description import describe
 from adapters._runtime import weights
 from adapters._runtime.engine import Engine
 from adapters._step.freeze import FreezeSpec
-from adapters.callbacks._history import Finished, History
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,7 +28,7 @@ def mesh_aside(method: F) -> F:
     """For a method of `Model` that computes, and may be called under `jax.set_mesh`."""
 
     @functools.wraps(method)
-    def call(self: "Attributes", *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not meshes.is_set():
             return method(self, *args, **kwargs)
         with meshes.set_aside():
@@ -45,7 +44,6 @@ class Attributes:
 
     _engine: Engine
     _fixed: dict[str, Any]
-    _history: History | Finished | None = None
 
     @mesh_aside
     def __setattr__(self, name: str, value: Any) -> None:
@@ -78,15 +76,6 @@ class Attributes:
 
     def _wraps_keras(self) -> bool:
         return declared_by(self._engine.start.adapter).describes_outputs
-
-    @property
-    def history(self) -> History | None:
-        """The `History` of the latest `fit`, even one that was cut short."""
-        return self._history.of(self) if isinstance(self._history, Finished) else self._history
-
-    @history.setter
-    def history(self, value: History | None) -> None:
-        self._history = value
 
     @property
     def optimizer(self) -> Any:

@@ -91,7 +91,7 @@ def _starting_from_now(start: StartingWeights, state: TrainState | None) -> Star
 
 def _reduce_engine(engine: Engine) -> Reduced:
     """All but the steps, the compiled programs and the lock."""
-    make = engine._make_steps  # noqa: SLF001
+    make = engine.make_steps
     state = engine.state.lend() if engine.built else None
     infinite = engine.state.born_infinite if engine.built else frozenset()
     kept = Unchanging(engine.start, engine.settings, engine.seed, state, engine.sample, infinite)

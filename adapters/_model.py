@@ -1,8 +1,8 @@
 """`Model`: the front that users see. It holds the arguments and their documentation."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax.dtypes import canonicalize_dtype
@@ -15,11 +15,8 @@ from adapters._core.errors import check_choice, check_count
 from adapters._core.peers import is_first_process
 from adapters._core.trees import Params, Preds, States, shapes_of
 from adapters._loops import on_batch
-from adapters._loops.fit import Fit
-from adapters._loops.fit_data import FitData
-from adapters._loops.inference import Inference, Scores, as_list
-from adapters._loops.schedule import Schedule
 from adapters._reports import inspection, summary
+from adapters._running import Running
 from adapters._runtime.engine import Engine
 from adapters._runtime.explicit_axes import adapter_for
 from adapters._runtime.placement import OnMesh, by_default
@@ -39,13 +36,12 @@ from adapters._step.preprocess import Preprocess
 from adapters._step.trainer import Trainer
 from adapters._storage.files import PathLike as Path
 from adapters._storage.importing import LoadReport, Rename, Weights
-from adapters._wrappers.wishes import adapt_as_wished, method_name
-from adapters.callbacks._history import Finished, History
+from adapters._wrappers.wishes import adapt_as_wished
 
 T = TypeVar("T")
 
 
-class Model(Attributes, Copying):
+class Model(Running, Attributes, Copying):
     """Keras-like training for a module from any JAX framework. The module itself never changes.
 
     A compiled Keras model brings its loss, metrics and optimizer, for those that you leave out.
@@ -175,147 +171,6 @@ class Model(Attributes, Copying):
             y: Labels, if any.
         """
         self._engine.init(x, y)
-
-    @mesh_aside
-    def fit(
-        self,
-        x: Any,
-        y: Any = None,
-        *,
-        batch_size: int | None = None,
-        epochs: int = 1,
-        shuffle: bool = True,
-        sample_weight: Any = None,
-        class_weight: Mapping[int, float] | Literal["balanced"] | None = None,
-        validation_data: Any = None,
-        validation_split: float = 0.0,
-        validation_steps: int | None = None,
-        validation_batch_size: int | None = None,
-        validation_freq: int | Container[int] = 1,
-        steps_per_epoch: int | None = None,
-        initial_epoch: int = 0,
-        drop_remainder: bool = False,
-        callbacks: Any = None,
-        verbose: str | int = "auto",
-        checkpoint_dir: Path | None = None,
-        checkpoint_every: int | None = None,
-        max_steps: int | None = None,
-        max_time: float | None = None,
-        validate_every: int | None = None,
-        log_every: int | None = None,
-    ) -> History:
-        """Train, and return the figures of each epoch and of each log.
-
-        Args:
-            x: Arrays, a pytree of them, a data frame or a Hugging Face data set. Or a stream: an
-                iterable of dicts, `(x, y)` or `(x, y, sample_weight)`, or a function that returns
-                one. Or None, if the loss draws its own points.
-            y: Labels, or the key or keys in `x` or its batches that hold them.
-            batch_size: Rows per step, 32 by default. A stream sets its own.
-            epochs: The number of the last epoch.
-            shuffle: Whether to reorder the rows of arrays for each epoch.
-            sample_weight: Weights per row or per element, or their key, for every loss and metric.
-            class_weight: Weights by class number, multiplied into those of the training rows; or
-                "balanced", which gives each class the same total, and needs arrays or a frame.
-            validation_data: `(x, y)`, `(x, y, sample_weight)` or data like `x`, or a dict of
-                such sets by name.
-            validation_split: The fraction of rows, from the end, to validate on instead.
-            validation_steps: The most batches of one validation.
-            validation_batch_size: Rows per validation step; by default `batch_size`.
-            validation_freq: Validate every so many epochs, or after these ones, counted from 1.
-            steps_per_epoch: Batches per epoch. The next epoch reads on from there.
-            initial_epoch: The number of epochs that count as already done.
-            drop_remainder: Whether to leave out the short last batch of arrays.
-            callbacks: A list of `Callback` objects.
-            verbose: 0 for silence, 2 for a line an epoch, 1 or "auto" for a bar too if it can show.
-            checkpoint_dir: A folder to save to after each epoch, and to resume from.
-            checkpoint_every: Also save after every so many batches.
-            max_steps: The `step` at which to end, in place of `epochs`. The data repeats.
-            max_time: The seconds after which this call ends. With `checkpoint_dir` it saves first.
-            validate_every: Validate after every so many batches and at the end, not by epochs.
-            log_every: Log the figures of every so many batches; by default `validate_every`.
-        """
-        data = FitData(
-            *(x, y, sample_weight, class_weight, batch_size, shuffle, drop_remainder),
-            *(validation_data, validation_split, validation_batch_size),
-        )
-        schedule = Schedule(
-            *(epochs, initial_epoch, steps_per_epoch, validation_steps, validation_freq),
-            *(checkpoint_dir, checkpoint_every),
-            max_steps=max_steps,
-            max_time=max_time,
-            validate_every=validate_every,
-            log_every=log_every,
-        )
-        fit = Fit(self._engine, self, data, schedule, callbacks, verbose)
-        self.history = fit.history
-        try:
-            fit.run()
-        finally:
-            self._history = Finished(fit.history)
-        return fit.history
-
-    @mesh_aside
-    def evaluate(
-        self,
-        x: Any,
-        y: Any = None,
-        *,
-        batch_size: int | None = None,
-        sample_weight: Any = None,
-        steps: int | None = None,
-        callbacks: Any = None,
-        verbose: str | int = "auto",
-        return_dict: bool = True,
-    ) -> Any:
-        """Return the loss and metrics of all the rows, in inference mode.
-
-        Args:
-            x: Inputs or a stream, as for `fit`.
-            y: Labels, or their key.
-            batch_size: Rows per step, 32 by default. The figures do not depend on it.
-            sample_weight: Weights per row or per element.
-            steps: The most batches to read.
-            callbacks: A list of `Callback` objects.
-            verbose: As for `fit`.
-            return_dict: False for a list of the figures in place of a dict, or for the only one.
-        """
-        call = Inference(self._engine, self, batch_size, steps, callbacks, verbose)
-        logs = call.evaluate(x, y, sample_weight)
-        if not return_dict:
-            return as_list(logs)
-        return Scores(logs) if "loss" in self._engine.options["inherited"] else logs
-
-    @mesh_aside
-    def predict(
-        self,
-        x: Any,
-        *,
-        batch_size: int | None = None,
-        steps: int | None = None,
-        callbacks: Any = None,
-        verbose: str | int = "auto",
-        method: str | None = None,
-        seed: int | None = None,
-    ) -> Preds:
-        """Return the module's outputs as NumPy arrays, in inference mode.
-
-        An output that has no rows, such as a scalar, has one entry for each batch.
-
-        Args:
-            x: Inputs or a stream, as for `fit`. A stream's labels are ignored.
-            batch_size: Rows per step, 32 by default.
-            steps: The most batches to read.
-            callbacks: A list of `Callback` objects.
-            verbose: As for `fit`, but "auto" shows a bar only if predicting takes a while.
-            method: Another method of the module to call, with `x` as its input.
-            seed: A number that gives other noise, for sampling or Monte Carlo dropout.
-        """
-        engine = self._engine if method is None else self._engine.for_method(method_name(method))
-        plain = steps is None and seed is None and not callbacks and verbose in ("auto", 0)
-        if plain and on_batch.is_one_batch(engine, x, batch_size):
-            return on_batch.predict(engine, x, need_rows=True)
-        return Inference(engine, self, batch_size, steps, callbacks, verbose).predict(x, seed)
 
     @mesh_aside
     def train_on_batch(

@@ -29,6 +29,10 @@ class Batch(NamedTuple):
     sample_weight: PyTree = None
 
 
+class Lanes(Batch):
+    """A batch for each member of an ensemble, laid end to end."""
+
+
 def as_batch(value: Any) -> Batch:
     """Read `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)` as a batch."""
     if isinstance(value, Batch):

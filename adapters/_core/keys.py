@@ -23,9 +23,17 @@ def as_key(rng: Any) -> jax.Array:
     return jax.random.wrap_key_data(jnp.asarray(rng))
 
 
+def fold(rng: Any, number: Any) -> jax.Array:
+    """`fold_in` for one key, or for each of an ensemble's."""
+    key = as_key(rng)
+    return (jax.vmap(jax.random.fold_in, (0, None)) if key.ndim else jax.random.fold_in)(
+        key, number
+    )
+
+
 def named_key(rng: Any, name: str) -> jax.Array:
     """The key of one named stream, which does not depend on what other streams exist."""
-    return jax.random.fold_in(as_key(rng), np.uint32(zlib.crc32(name.encode())))
+    return fold(rng, np.uint32(zlib.crc32(name.encode())))
 
 
 def seed_key(seed: int) -> np.ndarray:

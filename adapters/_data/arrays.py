@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from adapters._core.batch import Batch, count_rows
+from adapters._core.batch import Batch, Lanes, count_rows
 from adapters._core.platforms import on_cpu
 from adapters._core.trees import PyTree, nbytes
 from adapters._data.cells import Origin, nonfinite_columns
 from adapters._data.convert import narrow
 from adapters._data.sample_weights import check_weights, warn_if_weightless, with_class_weight
-from adapters._data.shuffle import Order
+from adapters._data.shuffle import Orders, Shuffle
 from adapters._data.source import Block, Check, Options, Position, Source, capacity, pad
 
 _SLICE_ROWS = 2**16
@@ -57,21 +57,22 @@ class ArraySource(Source):
         self._options, self._class_weight = options, options.class_weight
         self._origin, self.split = origin, options.kept and (options.kept, data)
         self._offset = self._pass_step = 0
-        self._seed: Sequence[int] = ()
-        self._shuffled: tuple[int, Order] | None = None
+        self._shuffles: Sequence[Shuffle] = ()
+        self._shuffled: tuple[int, Orders] | None = None
+        self.lanes = options.lanes
 
         self._is_mapped = any(isinstance(leaf, np.memmap) for leaf in leaves)
         self._may_reside = options.may_reside and not self._is_mapped
         self._resident: Batch | None = None
         self._data = data if self._may_reside else jax.tree.map(np.asarray, data)
-        most = capacity(nbytes(leaves) // self.rows * self._batch_size, most=1024)
+        most = capacity(nbytes(leaves) // self.rows * self._batch_size * self.lanes, most=1024)
         # Powers of four: few enough sizes to compile, however many lengths of data arrive.
         self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
 
     @property
     def prefetched(self) -> bool:  # type: ignore[override]
         # Rows in memory and in order are mere views, which only an accelerator must be sent.
-        laborious = self._is_mapped or self._options.shuffle_seed is not None or not on_cpu()
+        laborious = self._is_mapped or self._options.shuffle is not None or not on_cpu()
         return self._resident is None and laborious and self._full_steps > self._capacity
 
     def reside(self, room: int | None) -> None:
@@ -152,30 +153,31 @@ class ArraySource(Source):
     def _nonfinite_columns(self) -> list[str]:
         return nonfinite_columns(self._data, self._origin)
 
-    def _order(self, step: int) -> Order | None:
-        if self._options.shuffle_seed is None:
+    def _order(self, step: int) -> Orders | None:
+        if self._options.shuffle is None:
             return None
         if self._shuffled is None or self._shuffled[0] != step:
-            self._seed = self._seed or self._options.shuffle_seed()
-            self._shuffled = step, Order(self.rows, [*self._seed, step])
+            self._shuffles = self._shuffles or self._options.shuffle()
+            self._shuffled = step, Orders(self.rows, self._shuffles, step)
         return self._shuffled[1]
 
     def _read(self, rows: Any) -> Batch:
         data = with_class_weight(take(self._data, rows), self._class_weight)
         return narrow(data, self._origin.part(rows))
 
-    def _block(self, offset: int, order: Order | None, most: int) -> Block:
+    def _block(self, offset: int, order: Orders | None, most: int) -> Block:
         steps = min(self._full_steps - offset, self._capacity, most)
         start, size, length = offset * self._batch_size, self._batch_size, self._capacity
         if steps == 0:  # The short last batch runs at its own size: no row is ever padded.
             steps, size, length = 1, self.rows - start, 1
         stop = start + steps * size
-        rows = slice(start, stop) if order is None else order.slice(start, stop)
+        rows = slice(start, stop) if order is None else order.batches(start, stop, size)
         origin = self._origin.part(rows)
+        kind, size = (Lanes, size * self.lanes) if order and self.lanes > 1 else (Batch, size)
         if self._resident is not None:
             numbers = np.arange(start, stop) if isinstance(rows, slice) else rows
             picks = pad(numbers.astype(np.int32).reshape(steps, size), length)
-            return Block(self._resident, picks, steps, self.position(), origin=origin)
+            return Block(kind(*self._resident), picks, steps, self.position(), origin=origin)
         data = self._read(rows)
         data = jax.tree.map(lambda a: pad(a.reshape(steps, size, *a.shape[1:]), length), data)
-        return Block(data, None, steps, self.position(), origin=origin)
+        return Block(kind(*data), None, steps, self.position(), origin=origin)

@@ -1,11 +1,32 @@
 """The order of the rows in one pass, as a function of a seed."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 _HELD_WHOLE = 2**16
 _ROUNDS = 6
+
+
+class Shuffle(NamedTuple):
+    """What one model shuffles by: its key, and by how many steps it is ahead of its ensemble."""
+
+    key: Sequence[int]
+    lead: int = 0
+
+
+class Orders:
+    """The order of a pass that starts at this step: one, or one for each lane of an ensemble."""
+
+    def __init__(self, rows: int, shuffles: Sequence[Shuffle], step: int) -> None:
+        # A member that holds its weights may be far behind, and any order will do for it.
+        self._each = [Order(rows, [*key, max(step + lead, 0)]) for key, lead in shuffles]
+
+    def batches(self, start: int, stop: int, size: int) -> np.ndarray:
+        """The rows of the batches of this size. Those of a step's lanes follow each other."""
+        each = [order.slice(start, stop) for order in self._each]
+        return each[0] if len(each) == 1 else np.hstack([a.reshape(-1, size) for a in each]).ravel()
 
 
 class Order:

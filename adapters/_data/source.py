@@ -13,6 +13,7 @@ from adapters._core.errors import warn
 from adapters._core.trees import Array
 from adapters._data.cells import Origin
 from adapters._data.sample_weights import ClassWeights
+from adapters._data.shuffle import Shuffle
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -68,7 +69,8 @@ class Options(NamedTuple):
 
     batch_size: int | None = None  # The rows of all `processes` together.
     processes: int = 1
-    shuffle_seed: Callable[[], Sequence[int]] | None = None
+    shuffle: Callable[[], Sequence[Shuffle]] | None = None  # It gives one for each lane.
+    lanes: int = 1
     drop_remainder: bool = False
     class_weight: ClassWeights | None = None
     may_reside: bool = True  # Whether arrays may stay on the device.
@@ -86,6 +88,7 @@ class Source(ABC):
     steps: int | None  # The batches in one pass, if known.
     prefetched: bool  # Whether making blocks is enough work for a thread of its own.
     has_data = True
+    lanes = 1  # How many members each get rows of their own in a block.
     one_shot = False  # Whether the data can be read only once.
     fingerprint: int | None = None  # A checksum of a few rows, as the first release kept it.
     split: tuple[Batch, Batch] | None = None  # Of a `validation_split`: the kept rows, and these.
@@ -124,7 +127,7 @@ class Source(ABC):
 
     def explain(self, figures: Mapping[str, Any]) -> None:
         """Warn once if the loss on this data is not finite, and a frame's cell shows why."""
-        if not (self._explained or np.isfinite(figures.get("loss", 0))):
+        if not (self._explained or np.isfinite(figures.get("loss", 0)).any()):
             self._explained = True
             if cells := self._nonfinite_columns():
                 warn(

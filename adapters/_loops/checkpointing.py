@@ -93,7 +93,10 @@ class Checkpoints:
 
     def __init__(self, directory: str | os.PathLike[str], engine: Engine) -> None:
         form: Form = {"run": {"dict": _RUN}, "setup?": setup.FORM}
-        self.folder = CheckpointFolder(directory, meta=form, is_split=lambda: _is_split(engine))
+        # One member's weights that are not finite must not cost the others their checkpoints.
+        self.folder = CheckpointFolder(
+            directory, meta=form, is_split=lambda: _is_split(engine), only_finite=not engine.roster
+        )
         self._engine = engine
         self.batches = 0  # How many batches of the run the newest checkpoint holds.
         self._pages: dict[tuple[str, int], Pages] = {}

@@ -81,9 +81,9 @@ class Totals:
                 self._flying.clear()
                 self.done, self.failed_at = number, block.position_after(number - block_start)
                 causes = data_checks.nonfinite_values(block, number - block_start)
-                self.resumable = bool(
-                    causes
-                )  # With sound data, it is the weights that went astray.
+                # With sound data, it is the weights that went astray. And members that met the
+                # same bad rows earlier would stay lost in the run that resumes.
+                self.resumable = bool(causes) and not self._engine.has_lost_members()
                 raise data_checks.not_finite(self._engine.state, causes, number)
 
     def logs(self) -> Logs:
@@ -167,19 +167,22 @@ class Outputs:
 
     def batch_logs(self) -> Logs:
         self.settle()
-        return {"outputs": _joined(self._parts[-1:])}
+        return {"outputs": _joined(self._parts[-1:], bool(self._engine.roster))}
 
     def joined(self) -> Preds:
         """All the predictions, in order."""
-        return _joined(self._parts)
+        return _joined(self._parts, bool(self._engine.roster))
 
 
-def _joined(parts: list[_Part]) -> Preds:
-    """Each output row after row, or, if it has no rows, with one entry for each batch."""
+def _joined(parts: list[_Part], by_member: bool) -> Preds:
+    """Each output row after row, or, if it has no rows, with one entry for each batch.
+
+    Outputs `by_member` arrive with the members on their last axis, and leave with them first.
+    """
 
     def one(keys: jax.tree_util.KeyPath, *arrays: np.ndarray) -> np.ndarray:
         pairs = list(zip(arrays, parts, strict=True))
-        if all(array.shape[1:2] == (part.rows,) for array, part in pairs):
+        if all(a.ndim > 1 + by_member and a.shape[1] == part.rows for a, part in pairs):
             arrays = tuple(array[:, part.own] for array, part in pairs)
         elif len({array.shape[1:] for array in arrays}) == 1:
             return np.concatenate(arrays)
@@ -191,4 +194,5 @@ def _joined(parts: list[_Part]) -> Preds:
             )
         return np.concatenate([a.reshape(len(a) * a.shape[1], *a.shape[2:]) for a in arrays])
 
-    return jax.tree.map_with_path(one, *(part.outputs for part in parts))
+    joined = jax.tree.map_with_path(one, *(part.outputs for part in parts))
+    return jax.tree.map(lambda a: np.moveaxis(a, -1, 0).copy(), joined) if by_member else joined

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 
 from adapters._core.errors import NonFiniteError, warn
 from adapters._data.source import Position
@@ -50,7 +51,8 @@ class Fit:
                 "its own. Pass Model(..., sharding='data')."
             )
         self._engine, self._model, self._schedule = engine, model, schedule
-        keras_objects.follow_trainable(engine)
+        for member in engine.members:
+            keras_objects.follow_trainable(member)
         self._limits = Limits(engine, schedule.max_steps, schedule.max_time)
         layout, directory = engine.layout(data.batch_size), schedule.checkpoint_dir
         self._checkpoints = None if directory is None else Checkpoints(directory, engine)
@@ -64,12 +66,13 @@ class Fit:
         self._params: Logs = schedule.for_callbacks() | {"verbose": verbose, "resumed": False}
         self._params |= {"steps": schedule.steps_per_epoch or self._train.steps}
         self._params |= {"do_validation": self._validation is not None}
+        self._params |= {"members": engine.roster.labels} if engine.roster else {}
         self._callbacks = CallbackList([*as_list(callbacks), self.history], model, self._params)
-        self._progress = Progress(verbose, "train", schedule.epochs)
+        self._progress = Progress(verbose, "train", schedule.epochs, bool(engine.roster))
         if schedule.max_steps is not None:
             step = functools.partial(getattr, model, "step")
             self._progress = StepProgress(
-                verbose, schedule.max_steps, step, bool(schedule.log_every)
+                verbose, schedule.max_steps, step, bool(schedule.log_every), bool(engine.roster)
             )
         self._signals = Interrupts(lambda: engine.state.donating)
         self._interrupted = self._late = False
@@ -112,7 +115,8 @@ class Fit:
             logs = self._run_epochs()
             if self._interrupted:
                 return
-            keras_objects.finish(self._engine)
+            for member in self._engine.members:
+                keras_objects.finish(member)
             self._callbacks.call("on_train_end", logs)
         data_checks.check_weights_after_fit(self._engine.state)
 
@@ -177,7 +181,8 @@ class Fit:
         self._callbacks.call("on_epoch_begin", at.epoch, {})
         if saved is not None and paths == state.paths:
             self._engine.adopt(saved)
-        keras_objects.follow_learning_rates(self._engine)
+        for member in self._engine.members:
+            keras_objects.follow_learning_rates(member)
         at.begun = True
         self._progress.start(at.epoch, self._schedule.steps_per_epoch or self._train.steps, done)
 
@@ -238,7 +243,8 @@ class Fit:
     def _end_epoch(self, logs: Logs) -> None:
         at, done = self._at, self._totals.done
         # Under float16, a few skipped steps are only the loss scale finding its level.
-        if logs.get(SKIPPED) == done and (done > _SCALE_SEARCH_STEPS or self._engine.recipe.skips):
+        is_idle = SKIPPED in logs and np.any(logs[SKIPPED] == done)
+        if is_idle and (done > _SCALE_SEARCH_STEPS or self._engine.recipe.skips):
             warn("Every step of an epoch was skipped as not finite, so it learned nothing.")
         self._progress.finish(done, logs)
         self._callbacks.call("on_epoch_end", at.epoch, logs)

@@ -10,6 +10,7 @@ from adapters._data import opening
 from adapters._data.cells import Origin
 from adapters._data.layout import NOT_INPUTS, Layout
 from adapters._data.sample_weights import Balanced, is_balanced
+from adapters._data.shuffle import Shuffle
 from adapters._data.source import DEFAULT_BATCH_SIZE, Source
 from adapters._data.streams import Stream
 from adapters._loops.schedule import Schedule
@@ -50,7 +51,7 @@ class FitData(NamedTuple):
             drop_remainder=self.drop_remainder,
             class_weight=by_class,
             # The seed as the state holds it, so that a loaded model shuffles like the saved one.
-            shuffle_seed=(lambda: engine.state.number("rng")) if self.shuffle else None,
+            shuffle=(lambda: [Shuffle(engine.state.number("rng"))]) if self.shuffle else None,
             repeats=schedule.steps_per_epoch is not None or self.x is None,
             tracks_state=schedule.checkpoint_dir is not None,
             first_epoch=first_epoch,

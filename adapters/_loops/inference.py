@@ -65,7 +65,7 @@ class Inference(NamedTuple):
     def _run(self, collector: C, source: Source, layout: Layout, samples: bool = False) -> C:
         steps = None if self.steps is None else check_count("steps", self.steps)
         expected = source.steps if steps is None else min(steps, source.steps or steps)
-        progress = Progress(self.verbose, collector.kind)
+        progress = Progress(self.verbose, collector.kind, by_member=bool(self.engine.roster))
         params = {"epochs": 1, "steps": expected, "verbose": self.verbose}
         hooks = CallbackList(self.callbacks, self.model, params)
         self.engine.prepare(collector.program_type, source, layout, samples)

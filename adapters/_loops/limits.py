@@ -22,10 +22,9 @@ class Limits:
         """How many more it takes at most. An epoch's end may add an update of its own."""
         if self._max_steps is None:
             return NO_LIMIT
-        state = self._engine.state
-        waiting = state.number("pending/batches") if "pending/batches" in state.paths else 0
-        updates = self._max_steps - state.number("step")
-        return max(updates * self._engine.recipe.accumulate_steps - waiting, 0)
+        engine = self._engine
+        updates = self._max_steps - engine.state.number("step")
+        return max(updates * engine.recipe.accumulate_steps - engine.waiting(), 0)
 
     def until(self, at: Bookmark) -> int:
         """How many batches may pass now: 0 at `max_steps`. Each look waits for the device."""

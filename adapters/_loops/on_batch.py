@@ -61,7 +61,7 @@ def is_one_batch(engine: Engine, x: Any, batch_size: int | None) -> bool:
 
 def _is_plain(engine: Engine, x: Any) -> bool:
     is_array = type(x) is np.ndarray or isinstance(x, jax.Array)
-    return is_array and isinstance(engine.placement, OneDevice)
+    return is_array and isinstance(engine.placement, OneDevice) and not engine.roster
 
 
 def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:

@@ -41,6 +41,7 @@ def describe(
 ) -> Setup:
     """`arguments` are those of `fit` that bear on the result."""
     options = {name: engine.options[name] for name in _OPTIONS} | dict(arguments)
+    options |= {f"the ensemble's {name}": own for name, own in engine.roster.columns.items()}
     options["precision"] = options["precision"] or "float32"
     jaxpr, batch = program.traced.jaxpr, shapes_of(jax.tree.leaves(train.sample))
     parts = {} if jaxpr is None else outlines(jaxpr)

@@ -1,7 +1,7 @@
 """A model's steps with its state: builds that once, and keeps a program for each batch shape."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +13,7 @@ from adapters._core.errors import warn
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path
 from adapters._core.platforms import free_bytes
+from adapters._core.roster import Roster
 from adapters._core.trees import Array, PyTree, require_fit, shapes_of
 from adapters._data import opening
 from adapters._data.arrays import take
@@ -55,15 +56,17 @@ class Engine:
         directions: For each log key seen so far, whether higher is better.
         passes: How many passes over a stream earlier fits have begun.
         version: Replaced whenever the programs that were handed out no longer hold.
+        roster: The members of an ensemble. A lone model has none.
     """
 
     settings: Settings
     checks: Checks
+    roster = Roster({})
 
     def __init__(
         self, make: MakeSteps, start: StartingWeights, settings: Settings, seed: int, **options: Any
     ) -> None:
-        self._make_steps, self.seed = make, seed
+        self.make_steps, self.seed = make, seed
         self._state: LiveState | None = None
         self.sample: Batch | None = None
         self.columns: Columns = {}
@@ -111,7 +114,7 @@ class Engine:
     def another(self, start: StartingWeights | None = None, **changes: Any) -> "Engine":
         """An engine with the same options but for these, and with no state yet."""
         options = self.options | changes
-        return Engine(self._make_steps, start or self.start, self.settings, self.seed, **options)
+        return Engine(self.make_steps, start or self.start, self.settings, self.seed, **options)
 
     def for_method(self, name: str) -> "Engine":
         """An engine that predicts by another method of the module, from the same state."""
@@ -134,6 +137,11 @@ class Engine:
     def run_eagerly(self, eager: bool) -> None:
         self.settings = self.settings._replace(eager=eager)
         self._forget()
+
+    @property
+    def members(self) -> Sequence["Engine"]:
+        """The engines of the models that this one runs."""
+        return [self]
 
     @property
     def built(self) -> bool:
@@ -243,9 +251,7 @@ class Engine:
         """
         batch, fresh, start = source.sample, not self.built, self.start
         try:
-            self.build(batch)
-            if (released := start.released()) is not start:
-                self.configure(released)
+            self.get_ready(kind, batch)
             rows = count_rows(batch) * self.peers.count if self.peers.count > 1 else None
             program = self._program(kind, batch, 0, rows, lambda: batch)
             self.checks.data(program, self.settings, self.state, source)
@@ -262,6 +268,14 @@ class Engine:
                 self.directions[key] = program.report.readings[index].higher_is_better
         self.keep_columns(layout.columns)
         return program
+
+    def get_ready(self, kind: type[P], batch: Batch) -> None:
+        """Build if need be, and give the state the form that it has in such a program."""
+        self.build(batch)
+        if (released := self.start.released()) is not self.start:
+            self.configure(released)
+        if kind is TrainProgram and self.peers.count == 1:
+            self._make_room(shapes_of(batch))
 
     def keep_on_device(self, *sources: Source) -> None:
         """Let prepared data stay there, in half of the memory that the steps leave."""
@@ -291,8 +305,15 @@ class Engine:
 
     def flush(self) -> None:
         """Update from the batches that are left over from accumulating."""
-        if "pending/batches" in self.state.paths and self.state.number("pending/batches"):
+        if self.waiting():
             self._flush.run(self.state, first=True, may_fail=True)
+
+    def waiting(self) -> int:
+        """How many batches were accumulated since the last update."""
+        return self.state.number("pending/batches") if "pending/batches" in self.state.paths else 0
+
+    def has_lost_members(self) -> bool:
+        return False
 
     def learning_rates(self) -> dict[str, float]:
         """The exposed learning rates, by log key."""
@@ -330,7 +351,7 @@ class Engine:
         self.configure(start)
 
     def _steps_for(self, placement: Placement, start: StartingWeights, options: Any) -> Steps:
-        return steps_for(placement, functools.partial(self._make_steps, **options), start.adapter)
+        return steps_for(placement, functools.partial(self.make_steps, **options), start.adapter)
 
     def _computed(self, f: Callable[..., TrainState], *arguments: PyTree) -> Computed:
         if not self.settings.eager:
@@ -376,7 +397,7 @@ class Engine:
 
     def _make_room(self, batch: Batch) -> None:
         """Fit the sums of gradients to the loss terms of such a batch, if none are in use."""
-        if "pending/batches" not in self.state.paths or self.state.number("pending/batches"):
+        if "pending/batches" not in self.state.paths or self.waiting():
             return
         with self.state.borrowed() as state:
             names = list(jax.eval_shape(self.steps.fitted, state, batch).pending.groups)

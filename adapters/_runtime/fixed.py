@@ -1,14 +1,13 @@
 """The arrays of a state that training never changes, which are neither donated nor copied."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from adapters._core.paths import by_path, join
-from adapters._core.trees import wide_dtype
-from adapters._step.freeze import Freeze
+from adapters._core.trees import Params, States, wide_dtype
 from adapters._step.state import TrainState
 
 T = TypeVar("T")
@@ -36,7 +35,15 @@ class Fixed(NamedTuple):
         return [next(parts[place in self.places]) for place in range(len(moving) + len(fixed))]
 
 
-def frozen_paths(freeze: Freeze, state: TrainState) -> list[str]:
+class Frozen(Protocol):
+    """What says which params are frozen, and which states are held with them."""
+
+    def frozen(self, params: Params) -> set[str]: ...
+
+    def held(self, params: Params, states: States) -> set[str]: ...
+
+
+def frozen_paths(freeze: Frozen, state: TrainState) -> list[str]:
     """The frozen params, and the states of their layers, as paths of the whole state."""
     params, states = freeze.frozen(state.params), freeze.held(state.params, state.states)
     return sorted([*(join("params", p) for p in params), *(join("states", p) for p in states)])
@@ -57,7 +64,7 @@ def share_averages(leaves: list[Any], places: Mapping[str, int], frozen: Iterabl
     return Fixed(frozenset(fixed))
 
 
-def at_first(freeze: Freeze, state: TrainState) -> Fixed:
+def at_first(freeze: Frozen, state: TrainState) -> Fixed:
     """What is fixed in a new state of these shapes."""
     frozen = set(frozen_paths(freeze, state))
     paths = enumerate(by_path(state))

@@ -27,7 +27,7 @@ from adapters._core.trees import (
     is_inexact,
     shapes_of,
 )
-from adapters._runtime.fixed import Fixed, frozen_paths, share_averages
+from adapters._runtime.fixed import Fixed, Frozen, frozen_paths, share_averages
 from adapters._runtime.placement import OneDevice, Placement
 from adapters._runtime.rows import put
 from adapters._step.freeze import Freeze
@@ -83,16 +83,17 @@ class LiveState:
         born_infinite: Weights that were not finite from the start, such as an attention mask.
         donating: Whether a step has taken the arrays and not yet given new ones.
         updates: How many programs have given new ones.
+        version: How often the arrays were replaced, in any way that may change their values.
     """
 
-    def __init__(self, state: TrainState, placement: Placement, freeze: Freeze) -> None:
+    def __init__(self, state: TrainState, placement: Placement, freeze: Frozen) -> None:
         self._placement, self.freeze, self._lock = placement, freeze, threading.RLock()
-        self._leaves: Leaves = []
+        self._fetch: Callable[[], Leaves] = list
         self._shared: set[int] = set()
         self._loans = weakref.WeakSet[Loan]()
         self._structure: Any = jax.tree.structure(None)
         self._steady: dict[int, Leaves | None] = {}
-        self.donating, self.updates, self.fixed = False, 0, Fixed()
+        self.donating, self.updates, self.version, self.fixed = False, 0, 0, Fixed()
         self.set(state)
         self.born_infinite = self._nonfinite("params") | self._nonfinite("states")
 
@@ -117,8 +118,20 @@ class LiveState:
             self._shared = {
                 i for i, a in enumerate(leaves) if id(a) not in owned or uses[id(a)] > 1
             }
-            self._leaves, self._structure = leaves, structure
+            self._leaves, self._structure, self.version = leaves, structure, self.version + 1
         return before != (structure, shapes_of(leaves), self.fixed)
+
+    def defer(self, fetch: Callable[[], Leaves]) -> None:
+        """Drop the arrays. `fetch` gives others of the same shapes, once any are needed."""
+        with self._lock:
+            self._spare_readers()
+            vars(self).pop("_leaves", None)
+            self._fetch, self._shared = fetch, set(self.paths.values())
+            self.version += 1
+
+    @property
+    def is_at_hand(self) -> bool:
+        return "_leaves" in vars(self)
 
     def claim(self, arrays: Iterable[Array]) -> None:
         """Say that nobody else holds these arrays of the state, so they need no copy."""
@@ -223,7 +236,7 @@ class LiveState:
                     moving, result = jax.block_until_ready(program(_copy(old), fixed, *arguments))
                 else:
                     moving, result = program(*self._own(), *arguments)
-                self.updates += 1
+                self.updates, self.version = self.updates + 1, self.version + 1
                 self._keep(moving)
             finally:
                 self.donating = False
@@ -235,6 +248,11 @@ class LiveState:
     def spoiled(self, field: str) -> list[str]:
         """The "params" or "states" that training has put a NaN or an infinity in."""
         return sorted(self._nonfinite(field) - self.born_infinite)
+
+    @functools.cached_property
+    def _leaves(self) -> Leaves:
+        leaves, self._fetch = self._fetch(), list
+        return leaves
 
     def _refill(self) -> None:
         with self.borrowed() as state:

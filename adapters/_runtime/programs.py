@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.keys import as_key
+from adapters._core.keys import fold
 from adapters._core.trees import Array, Preds, PyTree, Shapes, nbytes
 from adapters._data.source import Block, capacity
 from adapters._runtime.live_state import Changes, Leaves, LiveState, changes, overlaid
@@ -19,7 +19,7 @@ from adapters._runtime.training import TrainProgram
 from adapters._step.report import Report
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
-from adapters._step.totals import Tally
+from adapters._step.tallies import tally_of
 
 _OUTPUT_BYTES = 2**24
 
@@ -50,7 +50,7 @@ class TestProgram:
 
         self.traced = traced = Traced(step, settings, inputs)
         places, self.report = traced.shapes
-        self.tally = tally = Tally(self.report)
+        self.tally = tally = tally_of(self.report)
         self.pace = settings.pace(traced.plan.steps)
         self.start: Carry = settings.placement.replicate(Carry(tally.empty, changed={}))
 
@@ -136,4 +136,4 @@ Program: TypeAlias = TrainProgram | TestProgram | PredictProgram
 
 def _with_own_key(state: TrainState, number: Array) -> TrainState:
     """Without training, the step never moves: its number gives each batch a key of its own."""
-    return state.replace(rng=jax.random.fold_in(as_key(state.rng), number))
+    return state.replace(rng=fold(state.rng, number))

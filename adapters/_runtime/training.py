@@ -26,6 +26,7 @@ from adapters._scoring.readings import Reading
 from adapters._step.report import Report
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
+from adapters._step.tallies import tally_of
 from adapters._step.totals import Tally
 
 
@@ -61,7 +62,7 @@ class TrainProgram:
 
         self.traced = traced = Traced(step, settings, inputs, trains=True)
         self.report = traced.shapes[1]
-        self.tally = Tally(self.report)
+        self.tally = tally_of(self.report)
         self._fixed = inputs.fixed
         self.start: Carry = settings.placement.replicate(Carry(self.tally.empty, np.int32(-1)))
         self._before: Callable[..., Leaves] | None = None

@@ -5,7 +5,7 @@ An epoch's RMSE is not the mean of its batches' RMSEs, so each log comes with th
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,23 @@ class Report:
             key: Figure(value, self.readings[index], place)
             for value, (key, index, place) in zip(self.values, self.keys, strict=True)
         }
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Reports(Report):
+    """Those of an ensemble's members. `values` are the stacked leaves of their own reports.
+
+    Attributes:
+        each: The structure of each member's report.
+        finite: In training, whether any member is left that has not diverged.
+        live: In training, which members took this step.
+        failed: Which of those diverged in it.
+    """
+
+    each: tuple[Any, ...] = static(default=())
+    live: jax.Array | None = None
+    failed: jax.Array | None = None
 
 
 def figures_of(readings: Mapping[str, Reading]) -> dict[str, Figure]:

@@ -1,7 +1,7 @@
 """All that training carries from one step to the next."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -37,7 +37,7 @@ class TrainState:
     loss_scale: Any = None
     remainders: Any = dataclasses.field(default=None, kw_only=True)
 
-    def replace(self, **changes: Any) -> "TrainState":
+    def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed.
 
         Args:

@@ -30,6 +30,7 @@ class CheckpointFolder:
     Args:
         meta: A checkpoint whose `meta` has not this form counts as damaged.
         is_split: Tells, on entering, whether some of the arrays to come are split across devices.
+        only_finite: Whether to refuse weights that are not finite.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class CheckpointFolder:
         *,
         meta: forms.Form = dict,
         is_split: Callable[[], bool] = lambda: False,
+        only_finite: bool = True,
     ) -> None:
         self.directory = files.resolve(directory)
         self._keep, self._meta_form, self._is_split = check_count("keep", keep), meta, is_split
@@ -46,7 +48,7 @@ class CheckpointFolder:
         self._writer: ThreadPoolExecutor | None = None
         self._pending: Future[str | None] | None = None
         self._whole: dict[str, bool] = {}
-        self._number, self._has_lost_some = 0, False
+        self._number, self._has_lost_some, self._only_finite = 0, False, only_finite
         self._frozen: FrozenFile | None = None
 
     def __enter__(self) -> Self:
@@ -142,7 +144,7 @@ class CheckpointFolder:
                 and snapshot.holds_nonfinite(name, allow_infinity=allowed or name in infinite)
             ]
 
-        if spoiled := everyone().on_first(nonfinite):
+        if self._only_finite and (spoiled := everyone().on_first(nonfinite)):
             return (
                 f"No checkpoint was written, because {listing(spoiled, 5)} held values that are "
                 f"not finite. The earlier checkpoints in '{self.directory}' are kept."

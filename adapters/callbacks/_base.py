@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 Logs = dict[str, Any]
 
 
@@ -19,7 +21,8 @@ class Callback:
         model: The `Model` that is running. Set `self.model.stop_training = True` to end `fit`.
         params: The call's `epochs`, `steps` (None if unknown) and `verbose`. `fit` adds
             `do_validation`, and `resumed=True` when it carries on from a checkpoint. It also adds
-            those of `max_steps` (then `epochs` is None), `log_every` and `validate_every` in use.
+            those of `max_steps` (then `epochs` is None), `log_every` and `validate_every` in use,
+            and for an `Ensemble`, `members`: a label for each.
     """
 
     model: Any = None
@@ -140,6 +143,34 @@ def is_validation_alone(logs: Logs) -> bool:
 def scalars(logs: Logs | None) -> dict[str, float]:
     """The logs that are single numbers."""
     return {k: number for k, v in (logs or {}).items() if (number := scalar(v)) is not None}
+
+
+def of_member(logs: Logs, number: int, count: int) -> Logs:
+    """One member's own figures, from an ensemble's. Others that a callback added stay whole."""
+
+    def own(value: Any) -> Any:
+        figure = value[number] if _is_by_member(value, count) else value
+        return figure.item() if isinstance(figure, np.generic) else figure
+
+    return {key: own(value) for key, value in logs.items()}
+
+
+def flat(logs: Logs | None, params: dict[str, Any]) -> Logs:
+    """For a file, an ensemble's figures with a key for each member: "loss/0" and so on."""
+    if not (count := len(params.get("members", ()))):
+        return logs or {}
+    found: Logs = {}
+    digits = len(str(count - 1))
+    for key, value in (logs or {}).items():
+        if _is_by_member(value, count):
+            found |= {f"{key}/{number:0{digits}}": own for number, own in enumerate(value)}
+        else:
+            found[key] = value
+    return found
+
+
+def _is_by_member(value: Any, count: int) -> bool:
+    return (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == count
 
 
 def scalar(value: Any) -> float | None:

@@ -11,7 +11,7 @@ from adapters._core.errors import listing
 from adapters._core.paths import unused_name
 from adapters._core.peers import is_first_process
 from adapters._core.text import printable
-from adapters.callbacks._base import Callback, Logs
+from adapters.callbacks._base import Callback, Logs, flat
 
 _ABSENT = "NA"
 
@@ -65,10 +65,10 @@ class CSVLogger(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if self._index == "epoch":
-            self._add_row(epoch, logs or {})
+            self._add_row(epoch, flat(logs, self.params))
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
-        self._add_row(step, logs or {})
+        self._add_row(step, flat(logs, self.params))
 
     _recording = (on_log,)
 

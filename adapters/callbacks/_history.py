@@ -81,17 +81,19 @@ class History(Callback):
         """Draw a panel for each figure, with its validation curves, and return the `Figure`.
 
         It goes by step if there are `steps`, and else by epoch. Values that are arrays, such as a
-        confusion matrix, are left out. Needs the `plot` extra.
+        confusion matrix, are left out. An ensemble has a curve for each member. Needs the `plot`
+        extra.
 
         Args:
             path: A file to save the picture to, in the format that its suffix names. Without
                 it, the figure stays open for `matplotlib.pyplot.show()` or a notebook to show.
         """
+        members = getattr(self, "params", {}).get("members", ())
         if self.steps:
             figures = {key: values for key, values in self.steps.items() if key != "step"}
-            return plot(figures, self._steps_of, "step", path)
+            return plot(figures, self._steps_of, "step", path, members)
         numbers = {key: [epoch + 1 for epoch in own] for key, own in self._epochs_of.items()}
-        return plot(self.history, numbers, "epoch", path)
+        return plot(self.history, numbers, "epoch", path, members)
 
 
 class Finished:

@@ -45,9 +45,7 @@ class CallbackList:
 
     def wants_batches(self, kind: str) -> bool:
         """Whether any callback has work to do at each batch of "train", "test" or "predict"."""
-        hooks = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
-        hooks += [_ALIASES[hook] for hook in hooks if hook in _ALIASES]
-        return any(_overrides(callback, hook) for callback in self.callbacks for hook in hooks)
+        return wants_batches(self.callbacks, kind)
 
     def only_record_logs(self) -> bool:
         """Whether no callback could tell if training had moved on by the time of `on_log`."""
@@ -97,7 +95,18 @@ def _has_hooks(value: Any) -> bool:
     return isinstance(value, Callback) or any(hasattr(value, hook) for hook in HOOKS)
 
 
+def wants_batches(callbacks: Iterable[Any], kind: str) -> bool:
+    hooks = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
+    hooks += [_ALIASES[hook] for hook in hooks if hook in _ALIASES]
+    return any(_overrides(callback, hook) for callback in callbacks for hook in hooks)
+
+
 def as_list(callbacks: Any) -> list[Any]:
+    return [translated("callback", callback) for callback in listed(callbacks)]
+
+
+def listed(callbacks: Any) -> list[Any]:
+    """What was passed as `callbacks=`, checked, and still in its own library's form."""
     if callbacks is None:
         return []
     several = isinstance(callbacks, Iterable) and not isinstance(callbacks, str | Mapping)
@@ -113,7 +122,7 @@ def as_list(callbacks: Any) -> list[Any]:
                 else "Pass a list of adapters.callbacks.Callback objects."
             )
             raise TypeError(f"callbacks got {callback!r}, which is not a callback. {fix}")
-    return [translated("callback", callback) for callback in found]
+    return found
 
 
 def _overrides(callback: Any, hook: str, harmless: str = "_idle") -> bool:

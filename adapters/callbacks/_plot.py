@@ -2,43 +2,64 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from adapters._core.errors import import_extra
 from adapters._core.peers import is_first_process
-from adapters._core.text import printable
+from adapters._core.text import printable, shortened
 from adapters.callbacks._base import scalar
 
 Series = dict[str, list[Any]]
 
+_LINES = ("-", "--", ":", "-.")
+_MOST_NAMED = 12
 
-def plot(figures: Series, places: Series, unit: str, path: str | os.PathLike[str] | None) -> Any:
-    """Draw each of the `figures` against its `places`, which are epochs or steps."""
-    panels = _panels(figures)
+
+def plot(
+    figures: Series,
+    places: Series,
+    unit: str,
+    path: str | os.PathLike[str] | None,
+    members: Sequence[str] = (),
+) -> Any:
+    """Draw each of the `figures` against its `places`, which are epochs or steps.
+
+    The `members` of an ensemble each get a colour, and a validation a kind of line.
+    """
+    panels = _panels(figures, len(members))
     if not panels:
         raise ValueError("This history has no figures to plot. Run fit for an epoch or more.")
     pyplot = import_extra("matplotlib.pyplot", "plot", "History.plot")
     columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
     rows = math.ceil(len(panels) / columns)
     figure = pyplot.figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
+    colors = pyplot.get_cmap("turbo")(np.linspace(0.05, 0.95, len(members)))
     for index, (title, keys) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
         for color, key in enumerate(keys, title not in keys):
             values, at = figures[key], places.get(key, [])
             name = key.removeprefix("val_").removesuffix(title).removesuffix("_") or "validation"
-            axes.plot(
+            lines = axes.plot(
                 at if len(at) == len(values) else range(1, len(values) + 1),  # It may be edited.
                 values,
                 color=f"C{color}",
-                label="training" if key == title else printable(name).replace("$", r"\$"),
+                linestyle=_LINES[color % len(_LINES)] if members else "-",
                 marker="." if len(values) <= 50 else None,
             )
+            lines[0].set_label("training" if key == title else _literal(name))
+            for line, own in zip(lines, colors, strict=False):
+                line.set(color=own, linewidth=1, markersize=3)
         axes.set_title(printable(title), parse_math=False)
         axes.set_xlabel(unit)
         axes.xaxis.set_major_locator(pyplot.MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         if keys != [title]:
             axes.legend()
+    if members:
+        _name_members(figure, pyplot, members, colors)
     if path is not None:
         pyplot.close(figure)  # Open figures would pile up in a script that only saves.
         if is_first_process():
@@ -48,9 +69,28 @@ def plot(figures: Series, places: Series, unit: str, path: str | os.PathLike[str
     return figure
 
 
-def _panels(figures: Series) -> dict[str, list[str]]:
+def _literal(text: str) -> str:
+    return printable(text).replace("$", r"\$")
+
+
+def _name_members(figure: Any, pyplot: Any, members: Sequence[str], colors: np.ndarray) -> None:
+    """A legend beside the panels. Of many members it names some, evenly spaced."""
+    shown = sorted({*np.linspace(0, len(members) - 1, _MOST_NAMED).round().astype(int)})
+    lines = [pyplot.Line2D([], [], color=colors[number]) for number in shown]
+    labels = [_literal(f"{number}: {shortened(members[number], 48)}") for number in shown]
+    figure.set_figwidth(figure.get_figwidth() + 0.8 + 0.07 * max(map(len, labels)))
+    figure.legend(lines, labels, loc="outside right center", fontsize="small", title="members")
+
+
+def _is_curve(values: list[Any], members: int) -> bool:
+    """Whether each value is a number, or one for each member."""
+    is_by_member = members and all(np.shape(value) == (members,) for value in values)
+    return bool(values and (is_by_member or None not in map(scalar, values)))
+
+
+def _panels(figures: Series, members: int) -> dict[str, list[str]]:
     """By title, the training figure and then each of its validations."""
-    keys = [k for k, values in figures.items() if values and None not in map(scalar, values)]
+    keys = [key for key, values in figures.items() if _is_curve(values, members)]
     panels = {key: [key] for key in keys if not key.startswith("val_")}
     trained = list(panels)
     for key in (key for key in keys if key not in trained):

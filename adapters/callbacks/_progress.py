@@ -1,9 +1,11 @@
 """The progress bar, and the line that each epoch or log leaves behind."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from adapters._core.errors import check_choice
 from adapters._core.peers import is_first_process
@@ -22,10 +24,12 @@ _TITLES = {"train": "Train", "test": "Evaluate", "predict": "Predict", "validate
 class Progress:
     """Shows one call of the `kind` "train", "test" or "predict", with `verbose` as in `Model`."""
 
-    def __init__(self, verbose: Any, kind: str, epochs: int | None = None) -> None:
+    def __init__(
+        self, verbose: Any, kind: str, epochs: int | None = None, by_member: bool = False
+    ) -> None:
         check_choice("verbose", verbose, ("auto", 0, 1, 2))
         self._verbose, self._kind, self._epochs = verbose, kind, epochs
-        self._speaks = verbose != 0
+        self._speaks, self._by_member = verbose != 0, by_member
         self._shy = verbose == "auto" and kind == "predict"
         # None until it matters: asking the terminal would show in a prediction of one row.
         self._live: bool | None = None if verbose in ("auto", 1) else False
@@ -65,7 +69,7 @@ class Progress:
             if self._steps:
                 later = self._epochs_left() * (self._epoch_seconds or self._steps * step_seconds)
                 pace.append(f"{_duration(max(self._steps - done, 0) * step_seconds + later)} left")
-        self._draw(done, pace + _figures(self._logged or logs))
+        self._draw(done, pace + self._figures(self._logged or logs))
 
     def finish(self, done: int, logs: Logs | None) -> None:
         """End the pass, with a line that stays."""
@@ -83,7 +87,7 @@ class Progress:
         elif seconds >= _TELLING_FIRST_EPOCH_SECONDS and not self._skipped:
             self._epoch_seconds = seconds
         self._ended, self._finished = now, self._finished + 1
-        parts += _figures(logs)
+        parts += self._figures(logs)
         if (left := self._epochs_left() * (self._epoch_seconds or 0)) >= 1:
             parts.append(f"({_duration(left)} left)")
         self._say(parts)
@@ -92,10 +96,10 @@ class Progress:
         """Leave a line for a log by step."""
         if self._speaks:
             self._logged = (self._logged or {}) | logs
-            self._say([*self._before_log(step), *_figures(logs)])
+            self._say([*self._before_log(step), *self._figures(logs)])
 
     def for_validation(self) -> "Progress":
-        return _ValidationProgress(self._verbose, "validate")
+        return _ValidationProgress(self._verbose, "validate", by_member=self._by_member)
 
     def note(self, text: str) -> None:
         """Print a line between the epochs' lines."""
@@ -110,6 +114,14 @@ class Progress:
 
     def _before_log(self, step: int) -> list[str]:
         return [f"Step {step}"]
+
+    def _figures(self, logs: Logs | None) -> list[str]:
+        texts = {key: _number(key, value) for key, value in scalars(logs).items()}
+        if self._by_member:
+            texts |= {
+                key: _range(key, own) for key, own in (logs or {}).items() if np.ndim(own) == 1
+            }
+        return [f"{printable(str(key))}: {text}" for key, text in texts.items()]
 
     def _say(self, parts: list[str]) -> None:
         for line in console.fold(parts) if self._is_live() else ["  ".join(parts)]:
@@ -153,9 +165,9 @@ class StepProgress(Progress):
     """One bar for all the updates up to `max_steps`. Without logs, each epoch leaves a line."""
 
     def __init__(
-        self, verbose: Any, max_steps: int, step: Callable[[], int], has_logs: bool
+        self, verbose: Any, max_steps: int, step: Callable[[], int], has_logs: bool, by_member: bool
     ) -> None:
-        super().__init__(verbose, "train")
+        super().__init__(verbose, "train", by_member=by_member)
         self._max_steps, self._step, self._has_logs = max_steps, step, has_logs
         self._last_line: tuple[float, int] | None = None
 
@@ -169,7 +181,7 @@ class StepProgress(Progress):
 
     def finish(self, done: int, logs: Logs | None) -> None:
         if self._speaks and not self._has_logs:
-            self._say([*self._before_log(self._step()), *_figures(logs)])
+            self._say([*self._before_log(self._step()), *self._figures(logs)])
 
     def _before_log(self, step: int) -> list[str]:
         now, (since, before) = perf_counter(), self._last_line or (self._started, step)
@@ -188,8 +200,10 @@ class _ValidationProgress(Progress):
             console.erase()
 
 
-def _figures(logs: Logs | None) -> list[str]:
-    return [f"{printable(str(key))}: {_number(key, value)}" for key, value in scalars(logs).items()]
+def _range(key: str, values: Sequence[float]) -> str:
+    """The lowest and the highest figure of the members that have one."""
+    known = [value for value in values if not math.isnan(value)] or [math.nan]
+    return " to ".join(dict.fromkeys(_number(key, end(known)) for end in (min, max)))
 
 
 def _number(key: str, value: float) -> str:

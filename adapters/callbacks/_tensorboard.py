@@ -11,7 +11,7 @@ from adapters._core.errors import check_count, import_extra
 from adapters._core.paths import by_path
 from adapters._core.peers import is_first_process
 from adapters._core.trees import is_float
-from adapters.callbacks._base import Callback, Logs, scalars
+from adapters.callbacks._base import Callback, Logs, flat, scalars
 
 _FLUSH_SECONDS = 1.0
 
@@ -67,7 +67,7 @@ class TensorBoard(Callback):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         train: Logs = {}
         validation: Logs = {}
-        for key, value in (logs or {}).items():
+        for key, value in flat(logs, self.params).items():
             run = validation if key.startswith("val_") else train
             run[f"epoch_{key.removeprefix('val_')}"] = value
         if self.write_steps_per_second:
@@ -76,7 +76,10 @@ class TensorBoard(Callback):
             train["epoch_steps_per_second"] = pace
         values = _scalars(train)
         if self.histogram_freq and epoch % self.histogram_freq == 0:
-            values += _histograms(self.model.params)
+            model = self.model
+            values += _histograms(
+                [m.params for m in model] if "members" in self.params else model.params
+            )
         self._write("train", epoch, values)
         self._write("validation", epoch, _scalars(validation))
 
@@ -89,7 +92,8 @@ class TensorBoard(Callback):
         return {}
 
     def _on_period(self, step: int, logs: Logs) -> None:
-        self._write("batches", step, _scalars({f"batch_{key}": v for key, v in logs.items()}))
+        figures = {f"batch_{key}": value for key, value in flat(logs, self.params).items()}
+        self._write("batches", step, _scalars(figures))
 
     def _close(self) -> None:
         while self._runs:

@@ -1,0 +1,143 @@
+"""Several functions as one program: each is traced, and those that are alike run together.
+
+Functions that differ only in their constants, such as a learning rate, become one function of a
+member's number, which looks those constants up in tables.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from adapters._core.cuts import has_effects
+from adapters._core.jaxprs import calls_python, equations, opened
+from adapters._core.likeness import likeness, on_host
+from adapters._core.platforms import on_cpu
+from adapters._core.rewriting import Values, bind, entered, is_control_flow
+from adapters._core.trees import PyTree, Shapes, shapes_of
+
+Programs = Sequence[Jaxpr | ClosedJaxpr]
+
+_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+
+
+class Alike(NamedTuple):
+    """Traced functions of `(own, shared)`, and the shapes of what each returns."""
+
+    programs: list[ClosedJaxpr]
+    results: list[Shapes]
+
+    @classmethod
+    def of(cls, functions: Sequence[Callable[..., PyTree]], own: PyTree, shared: PyTree) -> "Alike":
+        """`own` has one entry for each function, along the first axis of its arrays."""
+        one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), own)
+        trace = functools.partial(jax.make_jaxpr, return_shape=True)
+        programs, results = zip(*(trace(f)(one, shapes_of(shared)) for f in functions), strict=True)
+        return cls(list(programs), list(results))
+
+    def __call__(self, own: PyTree, shared: PyTree, spread: bool) -> list[jax.Array]:
+        """The leaves of all the results, stacked. `own` may be `spread` over devices."""
+        own, shared = jax.tree.leaves(own), jax.tree.leaves(shared)
+        groups: dict[Hashable, list[int]] = {}
+        for number, program in enumerate(self.programs):
+            groups.setdefault(likeness(program, _may_vary).form, []).append(number)
+        if len(groups) == 1:
+            return _mapped(self.programs, own, shared, spread)
+        parts = [
+            _mapped([self.programs[i] for i in numbers], _at(own, numbers), shared, spread)
+            for numbers in groups.values()
+        ]
+        joined = [jnp.concatenate(leaves) for leaves in zip(*parts, strict=True)]
+        return _at(joined, np.argsort(np.concatenate(list(groups.values()))).tolist())
+
+
+def _is_vectorized(program: ClosedJaxpr, spread: bool) -> bool:
+    """The rule that chooses between `vmap` and a loop over the members."""
+    names = {equation.primitive.name for equation, _ in equations(program)}
+    if calls_python(program) or any(map(has_effects, program.eqns)):
+        return False
+    return spread or not on_cpu() or "conv_general_dilated" not in names
+
+
+def _mapped(
+    programs: list[ClosedJaxpr], own: Values, shared: Values, spread: bool
+) -> list[jax.Array]:
+    def one(member: tuple[jax.Array, Values]) -> list[jax.Array]:
+        return list(map(jnp.asarray, _run_as(programs, member[0], *member[1], *shared)))
+
+    members = jnp.arange(len(programs)), own
+    if len(programs) > 1 and _is_vectorized(programs[0], spread):
+        try:
+            return jax.vmap(one)(members)
+        except NotImplementedError:  # JAX cannot vectorize every operation.
+            pass
+    return jax.lax.map(one, members)
+
+
+def _at(leaves: Values, numbers: list[int]) -> list[jax.Array]:
+    return [leaf[np.array(numbers)] for leaf in leaves]
+
+
+def _may_vary(equation: JaxprEqn) -> bool:
+    return is_control_flow(equation) or equation.primitive.name in _CUSTOM
+
+
+def _run_as(programs: Programs, member: jax.Array, *arguments: Any) -> Values:
+    """Run the first of these programs of one form, with the constants of number `member`."""
+    jaxprs = list(map(opened, programs))
+    constants = zip(*(getattr(program, "consts", ()) for program in programs), strict=True)
+    given = [
+        _looked_up(each, member, name.aval)
+        for each, name in zip(constants, jaxprs[0].constvars, strict=True)
+    ]
+    names = [*jaxprs[0].constvars, *jaxprs[0].invars]
+    values = dict(zip(map(id, names), [*given, *arguments], strict=True))
+
+    def read(*atoms: Any) -> Any:
+        if isinstance(first := atoms[0], Literal):
+            return _looked_up([atom.val for atom in atoms], member, first.aval)
+        return values[id(first)]
+
+    for each in zip(*(jaxpr.eqns for jaxpr in jaxprs), strict=True):
+        operands = list(map(read, *(equation.invars for equation in each)))
+        values.update(zip(map(id, each[0].outvars), _one(each, member, operands), strict=True))
+    return list(map(read, *(jaxpr.outvars for jaxpr in jaxprs)))
+
+
+def _one(each: Sequence[JaxprEqn], member: jax.Array, operands: Values) -> Values:
+    """One operation, of which `each` program has its own."""
+    first = each[0]
+    if not _may_vary(first):
+        return bind(first, operands)
+    inner = list(zip(*(_programs_in(equation) for equation in each), strict=True))
+    if all(program is programs[0] for programs in inner for program in programs):
+        return bind(first, operands)
+
+    def run(program: Jaxpr | ClosedJaxpr, *given: Any) -> Values:
+        return _run_as(next(all_ for all_ in inner if all_[0] is program), member, *given)
+
+    if first.primitive.name in _CUSTOM:  # Its derivative was taken long ago.
+        return run(first.params["call_jaxpr"], *operands)
+    return entered(first, run, operands)
+
+
+def _programs_in(equation: JaxprEqn) -> Programs:
+    """Unlike JAX's own listing, with their constants."""
+    values = (v for p in equation.params.values() for v in (p if type(p) is tuple else [p]))
+    return [value for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+
+
+def _looked_up(constants: Sequence[Any], member: jax.Array, like: Shapes) -> Any:
+    first = constants[0]
+    if all(one is first for one in constants):
+        return first
+    arrays = list(map(on_host, constants))
+    if len({array.tobytes() for array in arrays}) == 1:
+        return first
+    if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jnp.stack(constants)[member]
+    return jnp.asarray(np.stack(arrays), like.dtype)[member]

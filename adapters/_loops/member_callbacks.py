@@ -1,0 +1,166 @@
+"""An ensemble's members during a `fit`: their own callbacks, and which of them still train."""
+
+import contextlib
+import copy
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adapters._core.errors import warn
+from adapters._core.foreign import is_foreign
+from adapters._runtime.ensemble_engine import FOR_EVER, EnsembleEngine
+from adapters.callbacks import Callback, LearningRateScheduler
+from adapters.callbacks._base import Logs, of_member, scalars
+from adapters.callbacks._list import CallbackList, wants_batches
+from adapters.callbacks._monitor import Monitoring
+
+_FIELD = "{member}"
+
+
+def is_for_each(callback: Any) -> bool:
+    """Whether a callback watches or steers one model, so that each member needs its own."""
+    return isinstance(callback, Monitoring | LearningRateScheduler) or is_foreign(callback)
+
+
+def copy_for(number: int, callback: Any) -> Any:
+    """A member's own callback, which writes to its own files."""
+    own = copy.deepcopy(callback, {id(getattr(callback, "model", None)): None})
+    for name in {"filepath", "filename"} & vars(own).keys():
+        if _FIELD not in (path := os.fspath(getattr(own, name))):
+            raise ValueError(
+                f"Each member gets a {type(own).__name__} of its own, and all would write to "
+                f"{path!r}. Put {_FIELD} in its {name}, for the member's number."
+            )
+        setattr(own, name, path.replace(_FIELD, str(number)))
+    return own
+
+
+class Members(Callback):
+    """Tells each member's callbacks of its own figures, and holds those that stop or diverge.
+
+    The name of the class and the keys of its state are the saved format.
+    """
+
+    def __init__(
+        self,
+        engine: EnsembleEngine,
+        models: Sequence[Any],
+        own: Sequence[list[Any]],
+        others: list[Any],
+    ) -> None:
+        self._engine, self._models, self._own, self._others = engine, models, own, others
+        self._figures: list[Logs] = []
+        self._lost: set[int] = set()
+        self._finished: set[int] = set()
+
+    @property
+    def figures(self) -> list[Logs]:
+        """For each member, the latest figures of its present weights. Empty until `fit` begins."""
+        gone = {number for number in self._lost if not self._kept(number)}
+        return [{} if number in gone else own for number, own in enumerate(self._figures)]
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        super().set_params(params)
+        alone = {name: value for name, value in params.items() if name != "members"}
+        self._lists = list(map(CallbackList, self._own, self._models, itertools.repeat(alone)))
+        if not wants_batches([*self._lists[0].callbacks, *self._others], "train"):
+            self._idle = Members.on_train_batch_begin, Members.on_train_batch_end
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        if not self.params["resumed"]:
+            self._engine.begin()
+        for model in self._models:
+            model.stop_training = False
+        self._figures = [{} for _ in self._models]
+        for number, own in enumerate(self._lists):
+            self._engine.roster.noted(number, own.call)("on_train_begin", {})
+        self._hold()
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        self._tell("on_epoch_begin", epoch, logs={})
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        self._tell("on_train_batch_begin", batch, logs={})
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self._tell("on_train_batch_end", batch, logs=logs or {})
+
+    def on_log(self, step: int, logs: Logs | None = None) -> None:
+        self._tell("on_log", step, logs=logs or {})
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._tell("on_epoch_end", epoch, logs=logs or {})
+        if (most := self.params.get("max_steps")) is not None:
+            steps = self._engine.state.number("rest/step")
+            self._finished = {number for number, step in enumerate(steps) if step >= most}
+            self._hold()
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        self._note_diverged()
+        for number in self._engine.state.spoiled_members():
+            self._lose(number, "its weights are not finite")
+        for own, figures in zip(self._lists, self.figures, strict=True):
+            own.call("on_train_end", dict(figures))
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "callbacks": [own.get_state() for own in self._lists],
+            "stopped": [bool(model.stop_training) for model in self._models],
+            "figures": [dict(figures) for figures in self._figures],
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._figures = state["figures"]
+        for model, own, *saved in zip(
+            self._models, self._lists, state["stopped"], state["callbacks"], strict=True
+        ):
+            model.stop_training = saved[0]
+            own.set_state(saved[1])
+        self._hold()
+
+    def _close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for own in self._lists:
+                stack.callback(own.close)
+
+    def _tell(self, hook: str, *when: int, logs: Logs) -> None:
+        self._note_diverged()
+        for number in self._training():
+            own, best = of_member(logs, number, len(self._models)), self._kept(number)
+            self._engine.roster.noted(number, self._lists[number].call)(hook, *when, own)
+            if not best or best != self._kept(number):
+                self._figures[number] |= scalars(own)
+        self._hold()
+
+    def _kept(self, number: int) -> list[Any]:
+        """The best figure so far of each callback that will bring back the weights that had it."""
+        return [
+            one.best for one in self._own[number] if getattr(one, "restore_best_weights", False)
+        ]
+
+    def _training(self) -> list[int]:
+        stopped = {number for number, model in enumerate(self._models) if model.stop_training}
+        return sorted({*range(len(self._models))} - stopped - self._lost - self._finished)
+
+    def _note_diverged(self) -> None:
+        for number in np.flatnonzero(self._engine.state.number("diverged")).tolist():
+            self._lose(number, "its loss is not finite")
+
+    def _lose(self, number: int, reason: str) -> None:
+        if number not in self._lost:
+            self._lost.add(number)
+            step = self._engine.state.number("rest/step")[number]
+            warn(
+                f"The ensemble's {self._engine.roster.name(number)} has diverged: {reason} at "
+                f"step {step}. It trains no further, and the others go on."
+            )
+
+    def _hold(self) -> None:
+        """Tell the device who has stopped, and end the run early if nobody is left to train."""
+        most = self.params.get("max_steps", FOR_EVER)
+        self._engine.hold([0 if model.stop_training else most for model in self._models])
+        if not self._training() and self.model.step < most:
+            self.model.stop_training = True

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 import adapters
+from adapters._runtime import sharing
 
 ROOT = Path(__file__).parent.parent
 
@@ -74,7 +75,10 @@ def weights(model):
 
 
 @contextlib.contextmanager
-def compiled_programs():
+def compiled_programs(afresh=True):
+    """The names of those compiled in this block: `afresh`, as if no earlier model had any."""
+    if afresh:
+        sharing._compiled.cache_clear()  # noqa: SLF001
     names, listening = [], True
 
     def note(event, seconds, fun_name=None, **_):

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,9 +32,9 @@ class Likeness(NamedTuple):
     constants: list[Any]
 
 
-def likeness(
-    program: Jaxpr | ClosedJaxpr, may_vary: Callable[[JaxprEqn], bool] = lambda equation: True
-) -> Likeness:
+def likenesses(
+    programs: Sequence[ClosedJaxpr], may_vary: Callable[[JaxprEqn], bool] = lambda equation: True
+) -> list[Likeness]:
     """The constants within an operation that `may_vary` refuses count as part of the form."""
     known: dict[int, Likeness] = {}
 
@@ -43,7 +43,7 @@ def likeness(
             known[id(closed)] = _likeness(closed, of, may_vary)
         return known[id(closed)]
 
-    return of(program)
+    return list(map(of, programs))
 
 
 def digest(constants: list[Any]) -> bytes:

@@ -4,9 +4,8 @@ Functions that differ only in their constants, such as a learning rate, become o
 member's number, which looks those constants up in tables.
 """
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from adapters._core.cuts import has_effects
 from adapters._core.jaxprs import calls_python, equations, opened
-from adapters._core.likeness import likeness, on_host
+from adapters._core.keys import is_key
+from adapters._core.likeness import likenesses, on_host
 from adapters._core.platforms import on_cpu
 from adapters._core.rewriting import Values, bind, entered, is_control_flow
 from adapters._core.trees import PyTree, Shapes, shapes_of
@@ -25,42 +25,52 @@ Programs = Sequence[Jaxpr | ClosedJaxpr]
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 
-class Alike(NamedTuple):
-    """Traced functions of `(own, shared)`, and the shapes of what each returns."""
+class Alike:
+    """Functions of `(own, shared)`, traced. `own` has an entry for each on its arrays' first axis.
 
-    programs: list[ClosedJaxpr]
-    results: list[Shapes]
+    Attributes:
+        results: The shapes of what each function returns.
+        kinds: The numbers of the functions, in groups that differ only in their constants.
+    """
 
-    @classmethod
-    def of(cls, functions: Sequence[Callable[..., PyTree]], own: PyTree, shared: PyTree) -> "Alike":
-        """`own` has one entry for each function, along the first axis of its arrays."""
+    def __init__(
+        self, functions: Sequence[Callable[..., PyTree]], own: PyTree, shared: PyTree
+    ) -> None:
         one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), own)
-        trace = functools.partial(jax.make_jaxpr, return_shape=True)
-        programs, results = zip(*(trace(f)(one, shapes_of(shared)) for f in functions), strict=True)
-        return cls(list(programs), list(results))
+        traces = [jax.make_jaxpr(f, return_shape=True)(one, shapes_of(shared)) for f in functions]
+        self._programs, self.results = map(list, zip(*traces, strict=True))
+        self._own, self._shared = jax.tree.leaves(own), jax.tree.leaves(shared)
+        kinds: dict[Hashable, list[int]] = {}
+        for number, (form, _) in enumerate(likenesses(self._programs, _may_vary)):
+            kinds.setdefault(form, []).append(number)
+        self.kinds = list(kinds.values())
 
-    def __call__(self, own: PyTree, shared: PyTree, spread: bool) -> list[jax.Array]:
+    def run(self, spread: bool = False) -> list[jax.Array]:
         """The leaves of all the results, stacked. `own` may be `spread` over devices."""
-        own, shared = jax.tree.leaves(own), jax.tree.leaves(shared)
-        groups: dict[Hashable, list[int]] = {}
-        for number, program in enumerate(self.programs):
-            groups.setdefault(likeness(program, _may_vary).form, []).append(number)
-        if len(groups) == 1:
-            return _mapped(self.programs, own, shared, spread)
+        if len(self.kinds) == 1:
+            return _mapped(self._programs, self._own, self._shared, spread)
         parts = [
-            _mapped([self.programs[i] for i in numbers], _at(own, numbers), shared, spread)
-            for numbers in groups.values()
+            _mapped([self._programs[i] for i in kind], _at(self._own, kind), self._shared, spread)
+            for kind in self.kinds
         ]
         joined = [jnp.concatenate(leaves) for leaves in zip(*parts, strict=True)]
-        return _at(joined, np.argsort(np.concatenate(list(groups.values()))).tolist())
+        return _at(joined, np.argsort(np.concatenate(self.kinds)).tolist())
 
 
 def _is_vectorized(program: ClosedJaxpr, spread: bool) -> bool:
     """The rule that chooses between `vmap` and a loop over the members."""
-    names = {equation.primitive.name for equation, _ in equations(program)}
+    operations = [equation for equation, _ in equations(program)]
     if calls_python(program) or any(map(has_effects, program.eqns)):
         return False
-    return spread or not on_cpu() or "conv_general_dilated" not in names
+    if any(map(_draws_otherwise_under_vmap, operations)):
+        return False
+    has_convolution = any(one.primitive.name == "conv_general_dilated" for one in operations)
+    return spread or not (has_convolution and on_cpu())
+
+
+def _draws_otherwise_under_vmap(equation: JaxprEqn) -> bool:
+    """Keys of the "rbg" kinds would all draw from the first member's."""
+    return any(is_key(one.aval) and "rbg" in one.aval.str_short() for one in equation.invars)
 
 
 def _mapped(
@@ -138,6 +148,6 @@ def _looked_up(constants: Sequence[Any], member: jax.Array, like: Shapes) -> Any
     arrays = list(map(on_host, constants))
     if len({array.tobytes() for array in arrays}) == 1:
         return first
-    if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+    if is_key(like):
         return jnp.stack(constants)[member]
     return jnp.asarray(np.stack(arrays), like.dtype)[member]

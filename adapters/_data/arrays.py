@@ -101,9 +101,11 @@ class ArraySource(Source):
         if limit is None or (self._offset == self.steps and not self._options.repeats):
             self.rewind()
 
-    def anticipate(self, step: int) -> None:
-        if self._offset == 0:
-            self._order(step)
+    def anticipate(self, step: int) -> Block | None:
+        if self._offset:
+            return None
+        order = self._order(step)
+        return None if self._resident is None else self._block(0, order, self.steps)
 
     def check_with(self, check: Check) -> None:
         labels = jax.tree.map(np.asarray, self._data._replace(x=None))  # `first` saw the inputs.

@@ -114,8 +114,12 @@ class Source(ABC):
     def reside(self, room: int | None) -> None:  # noqa: B027 - optional
         """Before any block is read, move to the device if that takes at most `room` bytes."""
 
-    def anticipate(self, step: int) -> None:  # noqa: B027 - optional
-        """All of `blocks` has been used. Get ready for a pass that may start at this step."""
+    def anticipate(self, step: int) -> Block | None:
+        """All of `blocks` has been used. Get ready for a pass that may start at this step.
+
+        Data that is on the device gives that pass's first block.
+        """
+        return None
 
     @abstractmethod
     def check_with(self, check: Check) -> None:

@@ -12,6 +12,7 @@ from adapters._core.keys import named_key
 from adapters._core.paths import join, names_of
 from adapters._core.trees import Preds
 from adapters._data.source import Block, Position
+from adapters._loops.head_start import HeadStart
 from adapters._loops.windows import Window
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
@@ -41,7 +42,14 @@ class Totals:
         resumable: Whether a run could go on from these totals and the state, even after an error.
     """
 
-    def __init__(self, engine: Engine, kind: str, windows: Sequence[Window] = ()) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        kind: str,
+        windows: Sequence[Window] = (),
+        head_start: HeadStart | None = None,
+    ) -> None:
+        self._head_start = head_start
         self._engine, self.kind, self.done, self._windows = engine, kind, 0, windows
         self.program_type: type[Any] = TrainProgram if kind == "train" else TestProgram
         self._first: TrainProgram | TestProgram | None = None
@@ -62,7 +70,8 @@ class Totals:
             carry = carry._replace(recent=tuple(recent))
         updates = state.updates
         try:
-            self._carry = program.run(state, carry, block, part, self.done)
+            early = self._head_start and self._head_start.take(program, state, carry, block, part)
+            self._carry = early or program.run(state, carry, block, part, self.done)
             for window, sums in zip(self._windows, self._carry.recent, strict=True):
                 window.tally, window.sums = program.tally, sums
             self._flying.append((self._carry, block, self.done - part.start))

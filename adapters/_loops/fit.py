@@ -14,6 +14,7 @@ from adapters._loops import keras_objects, setup
 from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
 from adapters._loops.collectors import Totals
 from adapters._loops.fit_data import FitData
+from adapters._loops.head_start import HeadStart
 from adapters._loops.limits import Limits
 from adapters._loops.one_pass import NO_LIMIT, Pass
 from adapters._loops.replay import replay
@@ -80,10 +81,8 @@ class Fit:
             *(engine, schedule, self._validation, self._callbacks, self._progress),
             interrupted=lambda: self._should_stop() and self._interrupted,
         )
-        self._at, self._totals = (
-            Bookmark(schedule.initial_epoch),
-            Totals(engine, "train", self._reporting.windows),
-        )
+        self._at, self._head_start = Bookmark(schedule.initial_epoch), HeadStart()
+        self._totals = self._new_totals()
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
             self._validation.prepare(layout)
@@ -104,7 +103,7 @@ class Fit:
             # These refer back to this object, which would keep a deleted model's arrays alive.
             for name in ("_reporting", "_saving"):
                 stack.callback(delattr, self, name)
-            for part in (self._progress, self._reporting, self._callbacks):
+            for part in (self._progress, self._reporting, self._callbacks, self._head_start):
                 stack.callback(part.close)
             if self._checkpoints is not None:
                 stack.enter_context(self._checkpoints.folder)
@@ -139,12 +138,8 @@ class Fit:
         """Train, validate and report. If a signal cuts that short, save and return None."""
         with self._saving.before_epoch():
             self._begin_epoch()
-        at, schedule, saving, position = (
-            self._at,
-            self._schedule,
-            self._saving,
-            self._train_through(),
-        )
+        at, schedule, saving = self._at, self._schedule, self._saving
+        position = self._train_through()
         logs = self._totals.logs()
         if self._interrupted:
             saving.write(saving.draft(position))
@@ -190,11 +185,13 @@ class Fit:
         """Train to the end of the epoch or until a stop, and say where the data then stands."""
         at, totals, length = self._at, self._totals, self._schedule.steps_per_epoch
         limit = max(length - totals.done, 0) if length else NO_LIMIT
-        limit = min(limit, self._limits.batches_left())
+        limit = min(limit, left := self._limits.batches_left())
+        goes_on = at.epoch + 1 < self._schedule.epochs and left >= 2 * (self._train.steps or 0)
         self._pass = training = Pass(
             *(self._engine, self._train, totals, self._callbacks, self._progress),
             limit=None if limit == NO_LIMIT else limit,
             first_step=at.first_step + totals.done,
+            head_start=self._head_start if goes_on and not self._reporting.windows else None,
         )
         with training:
             while self._train_to_next_report(training):
@@ -249,7 +246,10 @@ class Fit:
         self._progress.finish(done, logs)
         self._callbacks.call("on_epoch_end", at.epoch, logs)
         at.epoch, at.begun = at.epoch + 1, False
-        self._totals = Totals(self._engine, "train", self._reporting.windows)
+        self._totals = self._new_totals()
+
+    def _new_totals(self) -> Totals:
+        return Totals(self._engine, "train", self._reporting.windows, self._head_start)
 
     def _has_run_dry(self) -> bool:
         """After an epoch: whether it took all of an iterator, and more steps are to come."""

@@ -12,6 +12,7 @@ from adapters._core.platforms import on_cpu
 from adapters._data.prefetch import prefetch
 from adapters._data.source import Block, Position, Source
 from adapters._loops.collectors import Outputs, Totals
+from adapters._loops.head_start import HeadStart
 from adapters._reports.inspection import out_of_memory
 from adapters._runtime.engine import Engine
 from adapters._runtime.global_batches import global_blocks
@@ -33,6 +34,7 @@ class Pass:
         limit: How many batches to read, or None for the rest of the data.
         first_step: The number by which a new round of the data is shuffled.
         read_ahead: Whether a stream may be read before its batches are needed.
+        head_start: What begins the next pass early, if one is to follow.
     """
 
     def __init__(
@@ -46,9 +48,10 @@ class Pass:
         limit: int | None = None,
         first_step: int = 0,
         read_ahead: bool = True,
+        head_start: HeadStart | None = None,
     ) -> None:
         self._engine, self._source, self._collector = engine, source, collector
-        self._callbacks, self._progress = callbacks, progress
+        self._callbacks, self._progress, self._head_start = callbacks, progress, head_start
         self._step_offset, self._start = first_step - collector.done, source.position()
         self._block: Block | None = None
         self._block_start, self._hurried = collector.done, threading.Event()
@@ -90,7 +93,9 @@ class Pass:
             try:
                 block = next(self._blocks)
             except StopIteration:
-                self._source.anticipate(self._step_offset + self._collector.done)
+                upcoming = self._source.anticipate(self._step_offset + self._collector.done)
+                if self._head_start is not None and not self._hooked:
+                    self._head_start.begin(self._engine, upcoming)
                 self._collector.settle()  # Only now, so that the device worked meanwhile.
                 return False
             except Exception:

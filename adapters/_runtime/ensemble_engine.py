@@ -14,10 +14,13 @@ from adapters._data.layout import Columns, Layout
 from adapters._data.shuffle import Shuffle
 from adapters._data.source import Source
 from adapters._runtime.engine import Engine, P
-from adapters._runtime.placement import OneDevice, Placement, shapes_in_place
+from adapters._runtime.placement import OneDevice, OnMesh, Placement, shapes_in_place
+from adapters._runtime.programs import TestProgram
 from adapters._runtime.stack import Stack, placement_of, shared_paths, stacked
 from adapters._runtime.starting_weights import StartingWeights
+from adapters._runtime.training import TrainProgram
 from adapters._step.members import MemberSteps, Stacked
+from adapters._step.report import Reports
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
@@ -85,12 +88,8 @@ class EnsembleEngine(Engine):
         return self._first.open(data, layout, class_weight, **given)
 
     def prepare(self, kind: type[P], source: Source, layout: Layout, samples: bool = False) -> P:
-        """All members get the same data, so the first one checks it."""
-        if eager := [i for i, member in enumerate(self._members) if member.settings.eager]:
-            raise ValueError(
-                f"An Ensemble is always compiled, but {self.roster.name(eager[0])} has "
-                f"run_eagerly=True. To debug that one alone, call ensemble[{eager[0]}].fit(...)."
-            )
+        """All members get the same data, so one of each kind checks it."""
+        self._require_options()
         self._first.prepare(kind, source, layout, samples)
         for number, member in enumerate(self._members[1:], 1):
             self.roster.noted(number, member.get_ready)(kind, source.sample)
@@ -99,6 +98,9 @@ class EnsembleEngine(Engine):
             batch = Lanes(*jax.tree.map(lambda leaf: np.concatenate([leaf] * source.lanes), batch))
         self.state  # noqa: B018 - made anew, it would forget the program
         program = self._program(kind, batch, 0, None, lambda: batch)
+        if isinstance(program, TrainProgram | TestProgram) and isinstance(program.report, Reports):
+            for number in program.report.kinds[1:]:
+                self.roster.noted(number, self._members[number].prepare)(kind, source, layout)
         self.keep_columns(layout.columns)
         self.directions |= self._first.directions
         for member in self._members:  # The names of validation sets are learned later.
@@ -123,6 +125,19 @@ class EnsembleEngine(Engine):
         """Let each member train up to its step, and hold its weights from there on."""
         self._assign(until=np.minimum(until, FOR_EVER).astype(np.int32))
 
+    def _require_options(self) -> None:
+        for number, member in enumerate(self._members):
+            if member.settings.eager:
+                raise ValueError(
+                    f"An Ensemble is always compiled, but {self.roster.name(number)} has "
+                    f"run_eagerly=True. To debug that one alone, call ensemble[{number}].fit(...)."
+                )
+            if member.recipe.accumulate_steps != self._first.recipe.accumulate_steps:
+                raise ValueError(
+                    f"The members step together, but {self.roster.name(number)} has other "
+                    "accumulate_steps than the first. Make an Ensemble for each number."
+                )
+
     def _assign(self, **fields: np.ndarray) -> None:
         if any(self.state.number(name) != new.tolist() for name, new in fields.items()):
             with self.state.borrowed() as state:
@@ -136,30 +151,32 @@ class EnsembleEngine(Engine):
         return [(member.version, member.state.version) for member in self._members]
 
     def _stack(self) -> None:
+        """Stack the members' states. The programs last, unless a member was reconfigured."""
         states = [member.state for member in self._members]
         likes = [shapes_in_place(m.abstract_state(Batch(None)), m.placement) for m in self._members]
         self.roster.require_alike("states", likes)
-        shared, count = shared_paths(states), len(states)
-        standing = [np.int32(0), np.full(count, FOR_EVER, np.int32), np.zeros(count, bool)]
+        shared = shared_paths(states)
+        members = stacked(states, shared)
+        standing = members.step.min(), np.full_like(members.step, FOR_EVER), members.step < 0
         if self._state is not None:
-            standing = [self._state.lend(name) for name in ("step", "until", "diverged")]
-        whole = Stacked.of(stacked(states, shared), *jax.device_get(standing))
-        made_for = [member.version for member in self._members], shared
-        if self._state is not None and made_for == self._made_for:
+            standing = jax.device_get([self._state.lend(n) for n in ("step", "until", "diverged")])
+        whole, made_for = (
+            Stacked.of(members, *standing),
+            ([m.version for m in self._members], shared),
+        )
+        if made_for == self._made_for:
             return self.adopt(whole)
-        first, self._state, self._made_for, self._likes = self._first, None, None, likes
-        placement = placement_of(count, first.placement, shared)
-        self.options = first.options
-        self._place(first.settings._replace(placement=placement), first.start)
-        spread = not isinstance(placement, OneDevice)
-        steps = [
-            m.steps if isinstance(m.placement, OneDevice) else m.steps_on(OneDevice())
-            for m in self._members
-        ]
-        self.steps = MemberSteps(steps, likes, self.roster, shared, spread)  # type: ignore[assignment]
-        self._state, self.sample = Stack(whole, placement, shared), first.sample
-        self._made_for = made_for
+        self._remake(likes, shared)
+        self._state, self._made_for = Stack(whole, self.placement, shared), made_for
         self._release()
+
+    def _remake(self, likes: list[TrainState], shared: frozenset[str]) -> None:
+        first, self._state, self._made_for, self._likes = self._first, None, None, likes
+        self.options, self.sample = first.options, first.sample
+        placement = placement_of(len(likes), first.placement, shared)
+        self._place(first.settings._replace(placement=placement), first.start)
+        steps, spread = list(map(_steps_alone, self._members)), isinstance(placement, OnMesh)
+        self.steps = MemberSteps(steps, likes, self.roster, shared, spread)  # type: ignore[assignment]
 
     def _release(self) -> None:
         """Let the members drop their own arrays, which the stack is about to leave behind."""
@@ -170,6 +187,11 @@ class EnsembleEngine(Engine):
 
     def _steps_for(self, placement: Placement, start: StartingWeights, options: Any) -> Steps:
         return self._first.steps
+
+
+def _steps_alone(member: Engine) -> Steps:
+    """Within an ensemble, a member lies whole on one device."""
+    return member.steps_on(OneDevice()) if isinstance(member.placement, OnMesh) else member.steps
 
 
 def _start_of(member: Engine) -> tuple[int, ...]:

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.sharding import Mesh
 
 from adapters._core import meshes
 from adapters._core.jaxprs import equations, without_dead_code
 from adapters._core.platforms import is_large
-from adapters._core.trees import Array, PyTree
+from adapters._core.trees import Array, PyTree, is_float
 from adapters._runtime.placement import OnMesh, Placement
+from adapters._runtime.rows import put
 from adapters._runtime.sharing import Shared
 from adapters._step.state import TrainState
 
@@ -42,10 +44,12 @@ def compute_in_place(
     results = closed.jaxpr.outvars
     given = zip(closed.jaxpr.constvars + closed.jaxpr.invars, chain(*inputs), strict=True)
     arrays = {id(name): array for name, array in given if isinstance(array, jax.Array)}
+    shardings = placement.of_state(shapes)
+    arrays |= _settings(closed.jaxpr, shardings)
     places = {id(name): place for place, name in enumerate(results) if id(name) not in arrays}
     # Drawing weights takes much scratch memory, so a large state gets its zeros only afterwards.
     fills = [e for e in closed.jaxpr.eqns if _is_fill(e)] if is_large(shapes) else []
-    filled, shardings = {id(e.outvars[0]) for e in fills}, placement.of_state(shapes)
+    filled = {id(e.outvars[0]) for e in fills}
     new: list[Array] = []
     for operations, is_later in ((closed.jaxpr.eqns, False), (fills, True)):
         if now := [place for name, place in places.items() if (name in filled) == is_later]:
@@ -55,6 +59,26 @@ def compute_in_place(
             new += [] if _repeats_draws(jaxpr) else made  # Run singly, one may be a mere view.
     leaves = [arrays[id(name)] for name in results]
     return Computed(jax.tree.unflatten(jax.tree.structure(shapes), leaves), new)
+
+
+def _settings(jaxpr: Jaxpr, shardings: list[Any]) -> dict[int, jax.Array]:
+    """The results that are plain numbers, such as a learning rate that the state holds.
+
+    Left out of the program, they let models that differ in nothing else share it.
+    """
+    results: list[Any] = list(jaxpr.outvars)
+    numbers = {id(name): name.val for name in results if isinstance(name, Literal)}
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("convert_element_type", "copy", "stage"):
+            given: Any = equation.invars[0]
+            number = given.val if isinstance(given, Literal) else numbers.get(id(given))
+            if number is not None and is_float(given.aval):
+                numbers[id(equation.outvars[0])] = np.asarray(number, given.aval.dtype)
+    return {
+        id(name): put(np.asarray(numbers[id(name)], name.aval.dtype), sharding)
+        for name, sharding in zip(results, shardings, strict=True)
+        if id(name) in numbers and is_float(name.aval)
+    }
 
 
 def _is_fill(equation: JaxprEqn) -> bool:

@@ -232,8 +232,7 @@ class LiveState:
             self.donating = True
             try:
                 if spare:
-                    old, fixed = self.fixed.apart(self._leaves)
-                    moving, result = jax.block_until_ready(program(_copy(old), fixed, *arguments))
+                    moving, result = jax.block_until_ready(self.on_copies(program, *arguments))
                 else:
                     moving, result = program(*self._own(), *arguments)
                 self.updates, self.version = self.updates + 1, self.version + 1
@@ -241,6 +240,12 @@ class LiveState:
             finally:
                 self.donating = False
         return result
+
+    def on_copies(self, program: Update[T], *arguments: PyTree) -> tuple[Leaves, T]:
+        """What such a program gives, with the state left as it is."""
+        with self._lock:
+            moving, fixed = self.fixed.apart(self._leaves)
+            return program(_copy(moving), fixed, *arguments)
 
     def params_are_finite(self) -> bool:
         return not self.spoiled("params")

@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from adapters._core.jaxprs import calls_python
-from adapters._core.likeness import digest, likeness
+from adapters._core.likeness import digest, likenesses
 from adapters._core.trees import PyTree
 
 _MOST_PROGRAMS = 64
@@ -60,7 +60,7 @@ class Shared:
         jaxpr = traced.jaxpr
         if jaxpr.effects or calls_python(jaxpr):
             return self._own
-        form, constants = likeness(jaxpr)
+        [(form, constants)] = likenesses([jaxpr])
         if not _may_outlive_model(constants):
             return self._own
         options, layout = jax.tree.flatten(self._options)

@@ -112,6 +112,12 @@ class Traced(Generic[T]):
             self.plan = fusing.choose(traced.jaxpr, platform(), requested, large)
             self.calls_python = calls_python(traced.jaxpr)
 
+    @property
+    def is_one_pure_call(self) -> bool:
+        """Whether a block takes one call, which does nothing but give its results."""
+        has_effects = self.calls_python or self.jaxpr is None or self.jaxpr.effects
+        return self.plan.fused and self.plan.trips is None and not has_effects
+
     @functools.cached_property
     def working_bytes(self) -> int:
         """About the most that a step needs beside its arguments."""

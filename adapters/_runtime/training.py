@@ -36,20 +36,20 @@ class Donating:
     def __init__(self, f: Callable[..., PyTree], settings: Settings, inputs: Inputs) -> None:
         of_state: list[Any] = settings.placement.of_state(inputs.state)
         shardings = inputs.fixed.apart(of_state)[0], settings.placement.replicated
-        self._program: Any = settings.compile(f, shardings, donate=(0,))
+        self.program: Any = settings.compile(f, shardings, donate=(0,))
         self._is_large, self._donates = inputs.is_large, not settings.eager
 
     def run(self, state: LiveState, *arguments: PyTree, first: bool, may_fail: bool) -> PyTree:
         """It may fail if it calls Python. The `first` call may, for lack of memory."""
         if self._donates and self._is_large:
-            return state.run(self._after_trying_memory if first else self._program, *arguments)
-        return state.run(self._program, *arguments, spare=self._donates and (first or may_fail))
+            return state.run(self._after_trying_memory if first else self.program, *arguments)
+        return state.run(self.program, *arguments, spare=self._donates and (first or may_fail))
 
     def _after_trying_memory(self, moving: Leaves, *rest: PyTree) -> PyTree:
         # The call finds this compiled program in JAX's cache.
-        if needs := self._program.lower(moving, *rest).compile().memory_analysis():
+        if needs := self.program.lower(moving, *rest).compile().memory_analysis():
             require_room(needs.temp_size_in_bytes, moving[0].sharding.addressable_devices)
-        return self._program(moving, *rest)
+        return self.program(moving, *rest)
 
 
 class TrainProgram:
@@ -77,6 +77,7 @@ class TrainProgram:
         loop = _loop(traced, rest, inputs.fixed, self.tally, skips, watches)
         self._loop, self._proven = Donating(loop, settings, inputs), set[int | None]()
         self.pace = settings.pace(traced.plan.steps)
+        self.can_try = traced.is_one_pure_call and not inputs.is_large
 
     def run(self, state: LiveState, carry: Carry, block: Block, part: range, done: int) -> Carry:
         """Train on a part of the block, whose first batch is number `done` of the pass."""
@@ -91,6 +92,11 @@ class TrainProgram:
             carry = self._loop.run(state, carry, known, *arguments, **risks)
             self._proven.add(span.trips)
         return carry
+
+    def try_out(self, state: LiveState, block: Block) -> tuple[Leaves, Carry]:
+        """If it `can_try`, what a pass that starts with this block would give. Changes nothing."""
+        [span] = spans(self.traced.plan, range(block.steps), 0)
+        return state.on_copies(self._loop.program, self.start, [], *block.operands, span)
 
     def lowered(self) -> jax.stages.Lowered:
         """One step as `fit` would compile it, from shapes alone."""

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adapters._core.batch import Batch, Lanes
 from adapters._core.mapping import Alike
@@ -56,11 +57,33 @@ class Stacked(TrainState):
         return (self.rest.step < self.until) & ~self.diverged
 
 
-class MemberSteps:
-    """The steps that run on a `Stacked` state. `likes` are the shapes of the members' own states.
+class _Results(NamedTuple):
+    """Stacked: the arrays of the state that a step gives, and the leaves of its other result.
 
-    A batch is either for all members, or in `Lanes`. The `shared` paths have one array for all,
-    and the others may be `spread` over devices.
+    `likes` are each member's shapes of that result, and `kinds` a member of each kind of program.
+    """
+
+    arrays: list[jax.Array]
+    leaves: list[jax.Array]
+    likes: list[PyTree]
+    kinds: tuple[int, ...]
+
+    def tree(self) -> PyTree:
+        return jax.tree.unflatten(jax.tree.structure(self.likes[0]), self.leaves)
+
+    def reports(self, states: States = None, **more: Any) -> Reports:
+        scored = sum((self.likes[number].scored for number in self.kinds), ())
+        more |= {"each": tuple(map(jax.tree.structure, self.likes)), "kinds": self.kinds}
+        return Reports(self.leaves, [], None, states, self.likes[0].keys, scored, **more)
+
+
+class MemberSteps:
+    """The steps that run on a `Stacked` state. A batch is either for all members, or in `Lanes`.
+
+    Args:
+        likes: The shapes of the members' own states.
+        shared: The paths that have one array for all.
+        spread: Whether the other arrays are split over devices.
     """
 
     def __init__(
@@ -80,22 +103,21 @@ class MemberSteps:
             own, report = steps.train(own, batch)
             return own, _bare(report)
 
-        live = state.live
-        new, leaves, likes = self._advance(one, state, batch, live)
-        finite = jax.tree.unflatten(jax.tree.structure(likes[0]), leaves).finite
-        failed = live & ~finite & (not self.recipe.skips)
+        live, skips = state.live, np.array([steps.recipe.skips for steps in self._steps])
+        new, results = self._advance(one, state, batch, live)
+        failed = live & ~(results.tree().finite | skips)
         goes_on = ~(state.diverged | failed).all()
         new = new.replace(
             step=state.step + (new.rest.step - state.rest.step).max(),
             diverged=state.diverged | (failed & goes_on),
         )
-        return new, self._reports(leaves, likes, finite=goes_on, live=live, failed=failed)
+        return new, results.reports(finite=goes_on, live=live, failed=failed)
 
     def flush(self, state: Stacked) -> Stacked:
         def one(steps: Steps, own: TrainState, batch: Batch) -> tuple[TrainState, None]:
             return steps.flush(own), None
 
-        new = self._advance(one, state, Batch(None), ~state.diverged)[0]
+        new, _ = self._advance(one, state, Batch(None), ~state.diverged)
         moved = jnp.where(state.live, new.rest.step - state.rest.step, 0)
         return new.replace(step=state.step + moved.max())
 
@@ -104,8 +126,8 @@ class MemberSteps:
             report = steps.test(own, batch)
             return report.states, _bare(report)
 
-        states, leaves, likes = self._infer(one, state, batch)
-        return self._reports(leaves, likes, states=states)
+        states, results = self._infer(one, state, batch)
+        return results.reports(states)
 
     def predict(self, state: Stacked, batch: Batch) -> tuple[Preds, States]:
         """Each output has the members on its last axis, so that its rows still come first."""
@@ -113,29 +135,26 @@ class MemberSteps:
         def one(steps: Steps, own: TrainState, batch: Batch) -> tuple[States, Preds]:
             return steps.predict(own, batch)[::-1]
 
-        states, leaves, likes = self._infer(one, state, batch)
-        preds = [jnp.moveaxis(leaf, 0, -1) for leaf in leaves]
-        return jax.tree.unflatten(jax.tree.structure(likes[0]), preds), states
+        states, results = self._infer(one, state, batch)
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), results.tree()), states
 
     def _advance(
         self, step: MemberStep, state: Stacked, batch: Batch, live: jax.Array
-    ) -> tuple[Stacked, list[jax.Array], list[PyTree]]:
+    ) -> tuple[Stacked, _Results]:
         """Take a step that gives a new state, which only the `live` members keep."""
-        leaves, structure = jax.tree.flatten(state.members)
 
         def kept(steps: Steps, own: TrainState, batch: Batch, live: jax.Array) -> PyTree:
             new, result = step(steps, own, batch)
             new, old = jax.tree.leaves(new), jax.tree.leaves(own)
             return [select(live, new[place], old[place]) for place in self._places], result
 
-        new, others, likes = self._map(kept, state, batch, live)
-        changed = dict(zip(self._places, new, strict=True))
+        results = self._map(kept, state, batch, live)
+        leaves, structure = jax.tree.flatten(state.members)
+        changed = dict(zip(self._places, results.arrays, strict=True))
         members = jax.tree.unflatten(structure, [changed.get(i, a) for i, a in enumerate(leaves)])
-        return Stacked.of(members, state.step, state.until, state.diverged), others, likes
+        return Stacked.of(members, state.step, state.until, state.diverged), results
 
-    def _infer(
-        self, step: MemberStep, state: Stacked, batch: Batch
-    ) -> tuple[States, list[jax.Array], list[PyTree]]:
+    def _infer(self, step: MemberStep, state: Stacked, batch: Batch) -> tuple[States, _Results]:
         """Take a step that gives the module's states, or None if it leaves them as they were."""
 
         def with_states(steps: Steps, own: TrainState, batch: Batch) -> PyTree:
@@ -143,39 +162,31 @@ class MemberSteps:
             after, before = by_path(states), by_path(own.states)
             return [after.get(path, leaf) for path, leaf in before.items()], result
 
-        states, others, likes = self._map(with_states, state, batch)
-        return jax.tree.unflatten(jax.tree.structure(state.states), states), others, likes
+        results = self._map(with_states, state, batch)
+        return jax.tree.unflatten(jax.tree.structure(state.states), results.arrays), results
 
     def _map(
         self, step: Callable[..., PyTree], state: Stacked, batch: Batch, *more: jax.Array
-    ) -> tuple[list[jax.Array], list[jax.Array], list[PyTree]]:
-        """Each member's step, which gives a list of arrays and one more result.
-
-        Returns that list and that result's leaves, stacked, and each member's shapes of the result.
-        """
-        leaves, count = jax.tree.leaves(state.members), len(self._steps)
+    ) -> _Results:
+        """Each member's step, which gives a list of arrays and one more result."""
+        arrays, count = dict(enumerate(jax.tree.leaves(state.members))), len(self._steps)
         lanes = None
         if isinstance(batch, Lanes):
             lanes = jax.tree.map(lambda a: a.reshape(count, -1, *a.shape[1:]), Batch(*batch))
-        own = {place: leaves[place] for place in self._places}, lanes, more
-        shared = {i: a for i, a in enumerate(leaves) if i not in own[0]}, None if lanes else batch
+        own = {place: arrays.pop(place) for place in self._places}, lanes, more
 
-        def call(steps: Steps, like: TrainState, own: PyTree, shared: PyTree) -> PyTree:
-            arrays = own[0] | shared[0]
-            member = jax.tree.unflatten(jax.tree.structure(like), map(arrays.get, sorted(arrays)))
-            return step(steps, member, own[1] or shared[1], *own[2])
+        def call(number: int, own: PyTree, shared: PyTree) -> PyTree:
+            leaves = [leaf for _, leaf in sorted((own[0] | shared[0]).items())]
+            member = jax.tree.unflatten(jax.tree.structure(self._likes[number]), leaves)
+            return step(self._steps[number], member, own[1] or shared[1], *own[2])
 
-        calls = map(functools.partial, [call] * count, self._steps, self._likes)
-        alike = Alike.of([self._roster.noted(i, f) for i, f in enumerate(calls)], own, shared)
-        likes = [result for _, result in alike.results]
+        calls = [self._roster.noted(i, functools.partial(call, i)) for i in range(count)]
+        alike = Alike(calls, own, (arrays, None if lanes else batch))
+        firsts, likes = zip(*alike.results, strict=True)
         self._roster.require_alike("results", list(map(_comparable, likes)))
-        results, first = alike(own, shared, self._spread), len(alike.results[0][0])
-        return results[:first], results[first:], likes
-
-    def _reports(self, leaves: list[jax.Array], likes: list[Report], **more: Any) -> Reports:
-        each, first = tuple(map(jax.tree.structure, likes)), likes[0]
-        more = {"states": None} | more
-        return Reports(leaves, [], None, keys=first.keys, scored=first.scored, each=each, **more)
+        results, split = alike.run(self._spread), len(firsts[0])
+        kinds = tuple(kind[0] for kind in alike.kinds)
+        return _Results(results[:split], results[split:], list(likes), kinds)
 
 
 def _bare(report: Report) -> Report:

@@ -80,12 +80,14 @@ class Reports(Report):
 
     Attributes:
         each: The structure of each member's report.
+        kinds: One member for each kind of program among them.
         finite: In training, whether any member is left that has not diverged.
         live: In training, which members took this step.
         failed: Which of those diverged in it.
     """
 
     each: tuple[Any, ...] = static(default=())
+    kinds: tuple[int, ...] = static(default=())
     live: jax.Array | None = None
     failed: jax.Array | None = None
 

@@ -45,9 +45,7 @@ class Tallies(Tally):
         own, first = (tuple(sums), report.values, report.live), (self._each[0], report.each[0])
         if sums[1]:  # A metric that merges in its own way may hold numbers of its member's.
             adds = list(map(functools.partial, [one] * len(counts), self._each, report.each))
-            sums = jax.tree.unflatten(
-                jax.tree.structure(sums), Alike.of(adds, own, None)(own, None, False)
-            )
+            sums = jax.tree.unflatten(jax.tree.structure(sums), Alike(adds, own, None).run())
         else:
             sums = jax.vmap(functools.partial(one, *first))(own)
         if report.failed is None:

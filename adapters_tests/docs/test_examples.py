@@ -10,7 +10,7 @@ from adapters_tests.tools import ROOT
 
 SLOW = (
     *("consistency", "sinkhorn", "graph_network", "language_model", "diffusion"),
-    *("physics_informed", "two_processes"),
+    *("physics_informed", "two_processes", "sweep"),
 )
 
 

@@ -44,6 +44,7 @@ def wide(width):
         (wide, {"width": [2, 2, 3]}, r"\[4, 2\] in member 0 \(width=2\).*\[4, 3\].*\(width=3\)"),
         (regressor, {"rate": [1, 1], "optimizer": [optax.sgd, optax.adam]}, "optimizer=adam"),
         (regressor, {"rate": [1, 1], "metrics": ["mae", "rmse"]}, "'logs/mae'.*metrics='rmse'"),
+        (regressor, {"rate": [1, 1], "accumulate_steps": [2, 4]}, "accumulate_steps=4"),
         (regressor, {"rate": [1, 1], "run_eagerly": [False, True]}, r"ensemble\[1\].fit"),
     ],
 )
@@ -67,3 +68,9 @@ def test_best_needs_a_figure():
     many.fit(*line(), verbose=0)
     with pytest.raises(ValueError, match=r"'val_loss'.*The keys are: 'loss'"):
         many.best()
+
+
+def test_labels_are_checked_for_each_kind_of_loss():
+    many = adapters.Ensemble(regressor, rate=[0.1, 0.1], loss=["mse", "binary_crossentropy"])
+    with pytest.raises(ValueError, match=r"(?s)labels.*member 1"):
+        many.fit(*line(), verbose=0)

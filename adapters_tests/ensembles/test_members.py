@@ -236,3 +236,12 @@ def test_predict_takes_a_seed_and_a_method():
     many = adapters.Ensemble(lambda seed: adapters.Model(Noisy(), seed=seed), seed=range(2))
     for options in ({"seed": 3}, {"method": "encode"}, {}):
         assert_close(many.predict(x, **options), np.stack([m.predict(x, **options) for m in many]))
+
+
+@pytest.mark.costly
+def test_keys_that_vmap_would_not_keep_apart():
+    def noisy(params, x, rng):
+        return (x + jax.random.normal(rng, x.shape)) @ params["w"]
+
+    with jax.default_prng_impl("rbg"):
+        both(functools.partial(regressor, f=noisy), RATES, *line())

@@ -10,7 +10,7 @@ import pytest
 
 import adapters
 from adapters._core.jaxprs import equations
-from adapters._runtime import engine
+from adapters._runtime import engine, sharing
 from adapters_tests.tools import (
     Crash,
     CrashAt,
@@ -36,20 +36,14 @@ def accelerate(monkeypatch):
 @pytest.fixture
 def programs(monkeypatch):
     """The traced form of each program that is called, by name."""
-    traced, jit = {}, jax.jit
+    traced, find = {}, sharing.Shared._for  # noqa: SLF001
 
-    def watched(f, **options):
-        program = jit(f, **options)
-        if getattr(f, "__name__", "") not in ("train", "test", "predict"):
-            return program
+    def watched(shared, arguments):
+        program = find(shared, arguments)
+        traced.setdefault(program.__name__, []).append(program.trace(*arguments).jaxpr)
+        return program
 
-        def call(*arguments):
-            traced.setdefault(f.__name__, []).append(program.trace(*arguments).jaxpr)
-            return program(*arguments)
-
-        return call
-
-    monkeypatch.setattr(jax, "jit", watched)
+    monkeypatch.setattr(sharing.Shared, "_for", watched)
     return traced
 
 

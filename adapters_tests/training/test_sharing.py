@@ -11,7 +11,7 @@ import pytest
 
 import adapters
 from adapters._runtime import sharing
-from adapters_tests.tools import classifier, compiled_programs, points, same_bits, weights
+from adapters_tests.tools import classifier, compiled_programs, linear, points, same_bits, weights
 
 X = np.float32([[1, 2, 3, 4]])
 
@@ -25,7 +25,7 @@ def test_an_equal_model_compiles_nothing(family):
         return weights(model), model.predict(x)
 
     first = run()
-    with compiled_programs() as names:
+    with compiled_programs(afresh=False) as names:
         second = run()
     assert names == []
     assert same_bits(first, second)
@@ -106,3 +106,16 @@ def test_the_cache_is_bounded_and_keeps_no_model_and_no_large_constant():
     programs = [program(float(number)) for number in range(65)]
     gc.collect()
     assert [one() is None for one in programs] == [True] + [False] * 64
+
+
+@pytest.mark.parametrize("number", [float, np.float64])
+def test_a_rate_that_the_state_holds_needs_no_program_of_its_own(number):
+    def step(rate):
+        model = linear(optimizer=optax.inject_hyperparams(optax.sgd)(number(rate)))
+        model.train_on_batch(X, np.float32([9.5]))
+        return model.params["w"].tolist()
+
+    step(0.5)
+    with compiled_programs(afresh=False) as names:
+        assert step(0.25) == [0.75, 0.5, 0.25, 0]
+    assert names == []

@@ -90,7 +90,7 @@ def _run(jaxpr: Jaxpr, inputs: PyTree, shardings: list[Any], placement: Placemen
         return [jnp.asarray(leaf) for leaf in jax.core.eval_jaxpr(jaxpr, consts, *leaves)]
 
     options = {"xla_backend_optimization_level": 1}
-    program = Shared(evaluate, steady=2, out_shardings=shardings, compiler_options=options)
+    program = Shared(evaluate, out_shardings=shardings, compiler_options=options)
     if isinstance(placement, OnMesh):
         made = program(*jax.tree.map(functools.partial(_free_to_move, placement.mesh), inputs))
     else:

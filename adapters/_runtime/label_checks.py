@@ -56,7 +56,7 @@ class LabelChecks:
             jax.eval_shape(look, program.traced.batch_shapes)
         settings = settings._replace(placement=placement)
         self._of_batch = settings.compile(labels, placement.replicated)
-        self._of_block = placement.jit(of_block, placement.replicated)
+        self._of_block = placement.jit(of_block, placement.replicated, ())
 
     def before(self, source: Source) -> None:
         """Check all that is at hand before the first step."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
@@ -55,8 +55,8 @@ class OneDevice:
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def jit(self, f: Function[T], shardings: PyTree, **options: Any) -> Function[T]:
-        return Shared(f, **options)
+    def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
+        return Shared(f, donate_argnums=donate)
 
     def on_one_device(self) -> Self:
         return self
@@ -156,9 +156,9 @@ class OnMesh:
         """A block in which operations that are not compiled run on the mesh."""
         return jax.set_mesh(self.mesh)
 
-    def jit(self, f: Function[T], shardings: PyTree, **options: Any) -> Function[T]:
-        """Compile `f`, whose results have these shardings. The `options` are those of `Shared`."""
-        program = Shared(f, out_shardings=shardings, **options)
+    def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
+        """Compile `f`, whose results have these shardings."""
+        program = Shared(f, out_shardings=shardings, donate_argnums=donate)
         return _Awaited(program) if self._is_host else program
 
     def on_one_device(self) -> Self:

@@ -4,9 +4,11 @@ Each model traces its own Python, and the result is the key. So whatever changes
 computes, be it a global variable or an edited function, also finds another program.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -29,31 +31,49 @@ class _Context:
 _context = jax.jit(lambda: _Context())
 
 
+# A shared program may be traced only for the shapes and the context that it was found for.
+_is_found = contextvars.ContextVar("is_found", default=False)
+
+
+class _OtherCall(Exception):
+    """JAX would trace a shared program again, so the call is unlike the one it was found for."""
+
+
 class Shared:
-    """`jax.jit(f, **options)`, which compiles nothing that an equal one has.
+    """`jax.jit(f, **options)`, which compiles nothing that an equal one has."""
 
-    The shapes of the first `steady` arguments never change, so no call has to look at them.
-    """
-
-    def __init__(self, f: Callable[..., PyTree], steady: int = 0, **options: Any) -> None:
-        self._own, self._steady, self._options = jax.jit(f, **options), steady, options
+    def __init__(self, f: Callable[..., PyTree], **options: Any) -> None:
+        self._own, self._options = jax.jit(f, **options), options
         self._name = getattr(f, "__name__", "program")
         self._found: dict[Hashable, jax.stages.Wrapped] = {}
+        self._latest: jax.stages.Wrapped | None = None
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        return self._for(arguments)(*arguments)
+        # Nearly every call is like the last, and JAX's own dispatch tells that at no cost.
+        if self._latest is not None:
+            with contextlib.suppress(_OtherCall):
+                return self._latest(*arguments)
+        with self._found_for(arguments) as program:
+            return program(*arguments)
 
     def lower(self, *arguments: PyTree) -> jax.stages.Lowered:
-        return self._for(arguments).lower(*arguments)
+        with self._found_for(arguments) as program:
+            return program.lower(*arguments)
 
-    def _for(self, arguments: tuple[PyTree, ...]) -> jax.stages.Wrapped:
+    @contextlib.contextmanager
+    def _found_for(self, arguments: tuple[PyTree, ...]) -> Iterator[jax.stages.Wrapped]:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return self._own
-        leaves, structure = jax.tree_util.tree_flatten(arguments[self._steady :])
-        call = _context(), structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
-        if (found := self._found.get(call)) is None:
-            found = self._found[call] = self._find(arguments)
-        return found
+            yield self._own
+            return
+        leaves, structure = jax.tree.flatten(arguments)
+        call = _context.eval_shape(), structure, *map(jax.typeof, leaves)
+        if call not in self._found:
+            self._found[call] = self._find(arguments)
+        self._latest, token = self._found[call], _is_found.set(True)
+        try:
+            yield self._found[call]
+        finally:
+            _is_found.reset(token)
 
     def _find(self, arguments: tuple[PyTree, ...]) -> jax.stages.Wrapped:
         traced = self._own.trace(*arguments)
@@ -64,7 +84,7 @@ class Shared:
         if not _may_outlive_model(constants):
             return self._own
         options, layout = jax.tree.flatten(self._options)
-        around = _context(), jax.tree.structure(arguments), layout, *options
+        around = _context.eval_shape(), jax.tree.structure(arguments), layout, *options
         key, results = (form, digest(constants), around), jax.tree.structure(traced.out_info)
         return _compiled(_Program(key, results, jaxpr, self._name, self._options))
 
@@ -81,6 +101,8 @@ class _Program:
 @functools.lru_cache(_MOST_PROGRAMS)
 def _compiled(program: _Program) -> jax.stages.Wrapped:
     def run(*arguments: PyTree) -> PyTree:
+        if not _is_found.get():
+            raise _OtherCall
         closed = program.jaxpr
         results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(program.results, results)

@@ -33,10 +33,8 @@ class Settings(NamedTuple):
     eager: bool
 
     def compile(self, f: Function[T], shardings: PyTree, donate: Sequence[int] = ()) -> Function[T]:
-        """`f` as a program whose results have these shardings. Its first argument never varies."""
-        if self.eager:
-            return self.uncompiled(f)
-        return self.placement.jit(f, shardings, steady=1, donate_argnums=donate)
+        """`f` as a program whose results have these shardings."""
+        return self.uncompiled(f) if self.eager else self.placement.jit(f, shardings, donate)
 
     def uncompiled(self, f: Function[T]) -> Function[T]:
         def run(*arguments: PyTree) -> T:

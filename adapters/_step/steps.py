@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.batch import Batch
-from adapters._core.branching import when
+from adapters._core.branching import selected, when
 from adapters._core.contract import Adapter
 from adapters._core.keys import named_key
 from adapters._core.trees import Params, Preds, States, select, strong, widen
@@ -84,7 +84,7 @@ class StandardSteps:
                 return self._update(state, grads["loss"], LossAt(loss, forward.loss))
             return state.replace(pending=accumulate.add(state.pending, outcome.terms, grads))
 
-        state = update.guarded(applied, learn, state, grads)
+        state = selected(applied, learn, state)
         state = self.close_batch(state, finite, applied, grads)
         if recipe.checks_gradients:
             report = dataclasses.replace(report, applied=applied)

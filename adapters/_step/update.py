@@ -1,15 +1,11 @@
-"""The pieces of a training step: gradients, the guard, the optimizers and the count."""
-
-from collections.abc import Callable
+"""The pieces of a training step: gradients, the optimizers and the count."""
 
 import jax
 import jax.numpy as jnp
 
-from adapters._core.branching import when
 from adapters._core.contract import Adapter, declared_by
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.platforms import is_large
 from adapters._core.trees import (
     Params,
     States,
@@ -30,8 +26,6 @@ from adapters._step.optax_contracts import LossAt
 from adapters._step.recipe import Recipe
 from adapters._step.state import TrainState
 from adapters._step.tying import Ties
-
-Change = Callable[[TrainState], TrainState]
 
 
 def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outcome]:
@@ -84,15 +78,6 @@ def whole_gradient(
 def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
     """Whether a step leaves all finite, even an optimizer's sums of squared gradients."""
     return all_finite(jax.tree.map(jnp.square, widen(grads))) & stays_finite(states, old.states)
-
-
-def guarded(sound: jax.Array, change: Change, state: TrainState, grads: Params) -> TrainState:
-    """`change(state)` if the step is sound.
-
-    A branch is quickest on a CPU, but all gradients must be there before it. Without one, each
-    can be applied and dropped as soon as it is computed.
-    """
-    return when(sound, change, state, branch=not is_large((grads, state.opt_state)))
 
 
 def optimize(

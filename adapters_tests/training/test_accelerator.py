@@ -36,14 +36,14 @@ def accelerate(monkeypatch):
 @pytest.fixture
 def programs(monkeypatch):
     """The traced form of each program that is called, by name."""
-    traced, find = {}, sharing.Shared._for  # noqa: SLF001
+    traced, call = {}, sharing.Shared.__call__
 
-    def watched(shared, arguments):
-        program = find(shared, arguments)
-        traced.setdefault(program.__name__, []).append(program.trace(*arguments).jaxpr)
-        return program
+    def watched(shared, *arguments):
+        own = shared._own  # noqa: SLF001
+        traced.setdefault(own.__name__, []).append(own.trace(*arguments).jaxpr)
+        return call(shared, *arguments)
 
-    monkeypatch.setattr(sharing.Shared, "_for", watched)
+    monkeypatch.setattr(sharing.Shared, "__call__", watched)
     return traced
 
 

@@ -101,7 +101,7 @@ def test_the_cache_is_bounded_and_keeps_no_model_and_no_large_constant():
     assert jax.config.values == settings
 
     def program(number):
-        return weakref.ref(sharing.Shared(lambda x: x + number)._for((X,)))  # noqa: SLF001
+        return weakref.ref(sharing.Shared(lambda x: x + number)._find((X,)))  # noqa: SLF001
 
     programs = [program(float(number)) for number in range(65)]
     gc.collect()

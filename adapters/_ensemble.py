@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 from adapters._attributes import mesh_aside
+from adapters._base_model import BaseModel
 from adapters._core.errors import check_choice, listing, suggestion
 from adapters._core.peers import everyone
 from adapters._core.roster import Roster, values_by_name
 from adapters._loops.member_callbacks import Members, copy_for, is_for_each
 from adapters._model import Model
-from adapters._running import Running
 from adapters._runtime.ensemble_engine import EnsembleEngine
 from adapters.callbacks._base import Logs
 from adapters.callbacks._history import History
 from adapters.callbacks._list import listed
 
 
-class Ensemble(Running, Sequence[Model]):
+class Ensemble(BaseModel, Sequence[Model]):
     """Many models that train side by side in one compiled program: seeds, or a sweep.
 
     Each member ends where it would have ended alone. `ensemble[i]` is an ordinary `Model`.

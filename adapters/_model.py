@@ -8,6 +8,7 @@ import jax
 from jax.dtypes import canonicalize_dtype
 
 from adapters._attributes import FIXED, Attributes, lasting, mesh_aside
+from adapters._base_model import BaseModel
 from adapters._copying import Copying
 from adapters._core.batch import Batch
 from adapters._core.contract import declared_by
@@ -16,7 +17,6 @@ from adapters._core.peers import is_first_process
 from adapters._core.trees import Params, Preds, States, shapes_of
 from adapters._loops import on_batch
 from adapters._reports import inspection, summary
-from adapters._running import Running
 from adapters._runtime.engine import Engine
 from adapters._runtime.explicit_axes import adapter_for
 from adapters._runtime.placement import OnMesh, by_default
@@ -41,7 +41,7 @@ from adapters._wrappers.wishes import adapt_as_wished
 T = TypeVar("T")
 
 
-class Model(Running, Attributes, Copying):
+class Model(BaseModel, Attributes, Copying):
     """Keras-like training for a module from any JAX framework. The module itself never changes.
 
     A compiled Keras model brings its loss, metrics and optimizer, for those that you leave out.

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import long_runs
 import loops
+import many
 import networks
 import numpy as np
 from timing import heading, judged, race, row
@@ -56,7 +57,7 @@ def training(rounds: int) -> None:
         contestants |= {"Keras": loops.keras(work), "Keras x32": loops.keras(work, 32)}
         contestants |= {"nnx.jit": loops.nnx_jit(work), "filter_jit": loops.filter_jit(work)}
         t = per_step(work, contestants, turns(name, rounds))
-        by_hand = judged(t["ours"] / min(t["jit"], t["scan"], t["scan x4"]), 1.15)
+        by_hand = judged(t["ours"] / min(t["jit"], t["scan"], t["scan x4"]), 1.05)
         over_keras = judged(t["Keras"] / t["ours"], at_least=OVER_KERAS.get(name, 1))
         row([name, *t.values(), by_hand, over_keras])
 
@@ -64,14 +65,23 @@ def training(rounds: int) -> None:
 def untuned(rounds: int) -> None:
     heading(
         "Shapes that the rule was not tuned on, microseconds per step",
-        ["workload", "ours", "jit", "scan", "scan x4", "ours / best by hand"],
+        [
+            "workload",
+            "ours",
+            "jit",
+            "scan",
+            "scan x4",
+            "Keras",
+            "ours / best by hand",
+            "Keras / ours",
+        ],
     )
     for name, make in UNTUNED.items():
         work = make()
-        ours, *others = per_step(
-            work, {"": loops.ours(work), **hand_written(work)}, rounds
-        ).values()
-        row([name, ours, *others, judged(ours / min(others), 1.15)])
+        contestants = {"ours": loops.ours(work), **hand_written(work), "Keras": loops.keras(work)}
+        ours, *by_hand, keras = per_step(work, contestants, 2 * rounds).values()
+        ratios = judged(ours / min(by_hand), 1.05), judged(keras / ours, at_least=1)
+        row([name, ours, *by_hand, keras, *ratios])
 
 
 def backends(rounds: int) -> None:
@@ -209,6 +219,8 @@ SECTIONS: dict[str, Callable[[int], None]] = {
     "extras": extras,
     "logging": logging,
     "inference": inference,
+    "ensembles": many.ensembles,
+    "second": many.second_model,
     "startup": growth.startup,
     "scaling": growth.scaling,
     "memory": growth.memory,

@@ -9,7 +9,7 @@ from typing import Any
 
 from adapters import Model
 from adapters._attributes import Attributes
-from adapters._running import Running
+from adapters._base_model import BaseModel
 
 MODULES = [
     "adapters",
@@ -35,7 +35,9 @@ def public() -> Iterator[tuple[str, Any]]:
 
 def members(cls: Any) -> Iterator[tuple[str, Any]]:
     """The methods and properties that a class adds to its bases, rather than overrides."""
-    owners = (cls, Running, Attributes) if cls is Model else (cls,) if inspect.isclass(cls) else ()
+    owners = (
+        (cls, BaseModel, Attributes) if cls is Model else (cls,) if inspect.isclass(cls) else ()
+    )
     for name, value in (member for owner in owners for member in vars(owner).items()):
         is_code = inspect.isfunction(value) or isinstance(value, property)
         if is_code and value.__doc__ and (not name.startswith("_") or name == "__call__"):

@@ -4,9 +4,15 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+
 from adapters._core.names import mode_value
 from adapters._core.paths import above, all_nearby, by_path, join, matches
 from adapters._core.trees import Params
+
+# Part of JAX's cache key, since linen's `jit` and `remat` know nothing of what an interceptor does.
+# Making one voids every cache of JAX, so that must not wait until a module is wrapped.
+intercepting = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)

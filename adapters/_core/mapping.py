@@ -85,7 +85,8 @@ def _mapped(
             return jax.vmap(one)(members)
         except NotImplementedError:  # JAX cannot vectorize every operation.
             pass
-    return jax.lax.map(one, members)
+    # With two members in each trip, a second core has work while one runs a serial operation.
+    return jax.lax.scan(lambda _, member: (None, one(member)), None, members, unroll=2)[1]
 
 
 def _at(leaves: Values, numbers: list[int]) -> list[jax.Array]:

@@ -14,6 +14,7 @@ from adapters._core.foreign import is_foreign
 from adapters._runtime.ensemble_engine import FOR_EVER, EnsembleEngine
 from adapters.callbacks import Callback, LearningRateScheduler
 from adapters.callbacks._base import Logs, of_member, scalars
+from adapters.callbacks._console import speaking_for
 from adapters.callbacks._list import CallbackList, wants_batches
 from adapters.callbacks._monitor import Monitoring
 
@@ -75,8 +76,8 @@ class Members(Callback):
         for model in self._models:
             model.stop_training = False
         self._figures = [{} for _ in self._models]
-        for number, own in enumerate(self._lists):
-            self._engine.roster.noted(number, own.call)("on_train_begin", {})
+        for number in range(len(self._models)):
+            self._call(number, "on_train_begin", {})
         self._hold()
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
@@ -102,8 +103,8 @@ class Members(Callback):
         self._note_diverged()
         for number in self._engine.state.spoiled_members():
             self._lose(number, "its weights are not finite")
-        for own, figures in zip(self._lists, self.figures, strict=True):
-            own.call("on_train_end", dict(figures))
+        for number, figures in enumerate(self.figures):
+            self._call(number, "on_train_end", dict(figures))
 
     def get_state(self) -> dict[str, Any]:
         return {
@@ -114,11 +115,9 @@ class Members(Callback):
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._figures = state["figures"]
-        for model, own, *saved in zip(
-            self._models, self._lists, state["stopped"], state["callbacks"], strict=True
-        ):
-            model.stop_training = saved[0]
-            own.set_state(saved[1])
+        for number, model in enumerate(self._models):
+            model.stop_training = state["stopped"][number]
+            self._lists[number].set_state(state["callbacks"][number])
         self._hold()
 
     def _close(self) -> None:
@@ -130,10 +129,15 @@ class Members(Callback):
         self._note_diverged()
         for number in self._training():
             own, best = of_member(logs, number, len(self._models)), self._kept(number)
-            self._engine.roster.noted(number, self._lists[number].call)(hook, *when, own)
+            self._call(number, hook, *when, own)
             if not best or best != self._kept(number):
                 self._figures[number] |= scalars(own)
         self._hold()
+
+    def _call(self, number: int, hook: str, *arguments: Any) -> None:
+        if self._own[number]:
+            with speaking_for(f"Member {number}"):
+                self._engine.roster.noted(number, self._lists[number].call)(hook, *arguments)
 
     def _kept(self, number: int) -> list[Any]:
         """The best figure so far of each callback that will bring back the weights that had it."""

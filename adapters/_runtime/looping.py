@@ -1,6 +1,7 @@
 """How one compiled call goes through several batches of a block."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -82,7 +83,7 @@ def through(
 
     def unknown_trip(loop: tuple[Array, C, PyTree]) -> tuple[Array, C, PyTree]:
         place, (carried, output) = loop[0], one(*loop[:2])
-        stacked = jax.tree.map(lambda a, b: a.at[place - start].set(b), loop[2], output)
+        stacked = jax.tree.map(functools.partial(_stored, place - start), loop[2], output)
         return place + 1, carried, stacked
 
     def known_trip(carried: C, place: Array) -> tuple[C, PyTree]:
@@ -96,3 +97,8 @@ def through(
         return jax.lax.scan(known_trip, first, start + jnp.arange(span.trips, dtype=start.dtype))
     last, output = one(start, first) if goes_on is None else known_trip(first, start)
     return last, jax.tree.map(lambda leaf: leaf[None], output)
+
+
+def _stored(place: Array, room: jax.Array, output: jax.Array) -> jax.Array:
+    """Unlike `at`, this spends nothing on checking the index."""
+    return jax.lax.dynamic_update_index_in_dim(room, output, place, 0, allow_negative_indices=False)

@@ -39,6 +39,11 @@ def save(
 def load(engine: Engine, path: PathLike) -> None:
     """Take a saved state, and its choice of weights to predict with."""
     saved = open_saved(path)
+    if {"rest/step", "diverged"} <= saved.shapes.keys():
+        raise ValueError(
+            f"'{saved.path}' is the checkpoint of a whole Ensemble. Resume that with "
+            "fit(..., checkpoint_dir=...), and then save a member: ensemble[0].save(path)."
+        )
     restore(engine, saved)
     if saved.meta["use_ema"] != engine.options["use_ema"]:
         engine.configure(use_ema=bool(saved.meta["use_ema"]))

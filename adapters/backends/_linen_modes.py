@@ -10,16 +10,13 @@ import jax
 from flax import core
 from flax import linen as nn
 
-from adapters._core.calling import Modes
+from adapters._core.calling import Modes, intercepting
 from adapters._core.flags import Flags
 from adapters._core.injection import Args, Kwargs
 from adapters._core.paths import join, names_of
 from adapters._core.registry import loaded_type
 from adapters._core.trees import PyTree
 from adapters.backends._told import arguments_of, told
-
-# Part of JAX's cache key, since `nn.jit` and `nn.remat` know nothing of what an interceptor does.
-_intercepting = jax.make_user_context(None)
 
 
 def mutable(statistics: bool) -> core.DenyList:
@@ -90,7 +87,7 @@ def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
     calling = modes.calling
     wishes = calling.inference, calling.frozen, *calling.inject.items()
     key = modes.training, frozenset(modes.trusted), *wishes
-    with nn.intercept_methods(interceptor), _intercepting(key):
+    with nn.intercept_methods(interceptor), intercepting(key):
         yield
 
 

@@ -3,12 +3,16 @@
 A carriage return is the only control character used, since notebooks understand it too.
 """
 
+import contextlib
+import contextvars
 import os
 import sys
+from collections.abc import Iterator
 
 from adapters._core.peers import is_first_process
 from adapters._core.text import printable, width
 
+_speaker = contextvars.ContextVar("speaker", default="")
 _drawn = 0
 """The width of the unfinished line."""
 
@@ -69,7 +73,17 @@ def erase() -> None:
 def say(line: str) -> None:
     """Print a whole line, in place of the unfinished one."""
     if is_first_process():
-        _write(_eraser() + encodable(printable(line)) + "\n")
+        _write(_eraser() + encodable(printable(_speaker.get() + line)) + "\n")
+
+
+@contextlib.contextmanager
+def speaking_for(name: str) -> Iterator[None]:
+    """In this block, each line starts with the name."""
+    token = _speaker.set(f"{name}: ")
+    try:
+        yield
+    finally:
+        _speaker.reset(token)
 
 
 def _eraser() -> str:

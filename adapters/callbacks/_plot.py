@@ -56,7 +56,7 @@ def plot(
         axes.set_xlabel(unit)
         axes.xaxis.set_major_locator(pyplot.MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
-        if keys != [title]:
+        if keys != [title] and not members:
             axes.legend()
     if members:
         _name_members(figure, pyplot, members, colors)
@@ -78,8 +78,11 @@ def _name_members(figure: Any, pyplot: Any, members: Sequence[str], colors: np.n
     shown = sorted({*np.linspace(0, len(members) - 1, _MOST_NAMED).round().astype(int)})
     lines = [pyplot.Line2D([], [], color=colors[number]) for number in shown]
     labels = [_literal(f"{number}: {shortened(members[number], 48)}") for number in shown]
+    for line, label in zip(*figure.axes[0].get_legend_handles_labels(), strict=True):
+        lines.append(pyplot.Line2D([], [], color="black", linestyle=line.get_linestyle()))
+        labels.append(label)
     figure.set_figwidth(figure.get_figwidth() + 0.8 + 0.07 * max(map(len, labels)))
-    figure.legend(lines, labels, loc="outside right center", fontsize="small", title="members")
+    figure.legend(lines, labels, loc="outside right center", fontsize="small")
 
 
 def _is_curve(values: list[Any], members: int) -> bool:

@@ -61,15 +61,16 @@ def test_bad_data_is_named_once_no_member_is_left(tmp_path):
     assert all(np.isfinite(member.params["w"]).all() for member in many)
 
 
-def test_each_member_stops_early_by_itself():
+def test_each_member_stops_early_by_itself(capsys):
     def stopping():
-        return EarlyStopping(patience=2, min_delta=0.2, restore_best_weights=True)
+        return EarlyStopping(patience=2, min_delta=0.2, verbose=1, restore_best_weights=True)
 
     many, models = adapters.Ensemble(regressor, **VALUES), alone(regressor, **VALUES)
     for model in (many, *models):
         model.fit(X, Y, epochs=99, callbacks=[stopping()], **FIT)
     lengths = [len(model.history.epoch) for model in models]
     assert len(set(lengths)) == 3
+    assert f"Member 1: Stopped after epoch {lengths[1]}:" in capsys.readouterr().out
     assert len(many.history.epoch) == max(lengths) < 99
     assert np.isnan(many.history.history["loss"][-1]).sum() == 2
     assert_same_runs(many, models, 1e-4)
@@ -158,6 +159,8 @@ def test_ctrl_c_resumes_to_the_same_bits_with_members_that_are_out(tmp_path):
     ):
         other = adapters.Ensemble(regressor, rate=[0.1, 0.2, 0.3], seed=range(3))
         fit(other, [], checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="checkpoint of a whole Ensemble"):
+        regressor(0.1).load(max(tmp_path.glob("checkpoint-*")))
     with pytest.raises(ValueError, match="holds the checkpoints of another model"):
         fit(adapters.Ensemble(regressor, rate=[0.1, 0.2]), [], checkpoint_dir=tmp_path)
 

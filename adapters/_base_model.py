@@ -16,7 +16,7 @@ from adapters._wrappers.wishes import method_name
 from adapters.callbacks._history import Finished, History
 
 
-class Running:
+class BaseModel:
     """The part that `Model` and `Ensemble` share."""
 
     _engine: Engine

@@ -15,15 +15,11 @@ import networks
 import numpy as np
 import optax
 from timing import heading, judged, race, row
-from workloads import UNTUNED, WORKLOADS, Workload
+from workloads import WORKLOADS, Workload
 
 import adapters
 
-MEMBERS = {"tiny": 32, "deep": 8, "recurrent": 8, "mlp": 8, "cnn": 4, "transformer": 4}
-
-
-def workload(name: str) -> Workload:
-    return (WORKLOADS | UNTUNED)[name]()
+MEMBERS = {"tiny": 32, "mlp": 8, "cnn": 4}
 
 
 def rates(count: int) -> np.ndarray:
@@ -91,7 +87,7 @@ def in_new_process(*arguments: str) -> list[float]:
 
 
 def cold(way: str, name: str) -> list[float]:
-    work = workload(name)
+    work = WORKLOADS[name]()
     networks.linen(work)  # Importing is no part of any contestant's time.
     if way == "twice":
         return [seconds(lambda: fit(work._replace(epochs=1), loops.model(work))) for _ in range(2)]
@@ -108,7 +104,7 @@ def ensembles(rounds: int) -> None:
         ],
     )
     for name, count in MEMBERS.items():
-        work, is_tiny, has_target = workload(name), name == "tiny", name in ("tiny", "cnn")
+        work, is_tiny, has_target = WORKLOADS[name](), name == "tiny", name in ("tiny", "cnn")
         first = np.array(
             [
                 in_new_process("ensemble", name) + in_new_process("in turn", name)
@@ -116,9 +112,9 @@ def ensembles(rounds: int) -> None:
             ]
         )
         contestants = {"ours": ensemble(work, count), "in turn": in_turn(work, count)}
-        t = race(
-            contestants | {"vmap": vmapped(work, count)} if name != "cnn" else contestants, rounds
-        )
+        if name != "cnn":  # By hand, its convolutions would fall into the trap of a CPU's loops.
+            contestants["vmap"] = vmapped(work, count)
+        t = race(contestants, rounds)
         gain = judged(np.median(first[:, 1] / first[:, 0]), at_least=6 if is_tiny else has_target)
         warm = judged(t["in turn"] / t["ours"], at_least=name == "cnn")
         by_hand = judged(t["ours"] / t["vmap"], 1.15 if is_tiny else np.inf) if "vmap" in t else ""

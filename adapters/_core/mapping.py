@@ -4,6 +4,7 @@ Functions that differ only in their constants, such as a learning rate, become o
 member's number, which looks those constants up in tables.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,12 +18,10 @@ from adapters._core.jaxprs import calls_python, equations, opened
 from adapters._core.keys import is_key
 from adapters._core.likeness import likenesses, on_host
 from adapters._core.platforms import on_cpu
-from adapters._core.rewriting import Values, bind, entered, is_control_flow
+from adapters._core.rewriting import CUSTOM, Values, bind, entered, is_control_flow
 from adapters._core.trees import PyTree, Shapes, shapes_of
 
 Programs = Sequence[Jaxpr | ClosedJaxpr]
-
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Alike:
@@ -81,12 +80,10 @@ def _mapped(
 
     members = jnp.arange(len(programs)), own
     if len(programs) > 1 and _is_vectorized(programs[0], spread):
-        try:
+        with contextlib.suppress(NotImplementedError):  # JAX cannot vectorize every operation.
             return jax.vmap(one)(members)
-        except NotImplementedError:  # JAX cannot vectorize every operation.
-            pass
-    # With two members in each trip, a second core has work while one runs a serial operation.
-    return jax.lax.scan(lambda _, member: (None, one(member)), None, members, unroll=2)[1]
+    # With several members in each trip, other cores have work while one runs a serial operation.
+    return jax.lax.scan(lambda _, member: (None, one(member)), None, members, unroll=4)[1]
 
 
 def _at(leaves: Values, numbers: list[int]) -> list[jax.Array]:
@@ -94,7 +91,7 @@ def _at(leaves: Values, numbers: list[int]) -> list[jax.Array]:
 
 
 def _may_vary(equation: JaxprEqn) -> bool:
-    return is_control_flow(equation) or equation.primitive.name in _CUSTOM
+    return is_control_flow(equation) or equation.primitive.name in CUSTOM
 
 
 def _run_as(programs: Programs, member: jax.Array, *arguments: Any) -> Values:
@@ -131,7 +128,7 @@ def _one(each: Sequence[JaxprEqn], member: jax.Array, operands: Values) -> Value
     def run(program: Jaxpr | ClosedJaxpr, *given: Any) -> Values:
         return _run_as(next(all_ for all_ in inner if all_[0] is program), member, *given)
 
-    if first.primitive.name in _CUSTOM:  # Its derivative was taken long ago.
+    if first.primitive.name in CUSTOM:  # Its derivative was taken long ago.
         return run(first.params["call_jaxpr"], *operands)
     return entered(first, run, operands)
 

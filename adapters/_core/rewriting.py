@@ -28,7 +28,7 @@ Values = Sequence[Any]
 Stretch = Callable[[], Values]
 Run = Callable[..., Values]
 
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 
 
@@ -181,8 +181,8 @@ def _one(equation: JaxprEqn, rule: Rule, operands: Values) -> Values:
     stand_ins = [operand for operand in operands if isinstance(operand, StandIn)]
     if stand_ins and (results := stand_ins[-1].through(equation, operands)) is not None:
         return results
-    enters = _concerns(equation, rule) or (stand_ins and name not in _CUSTOM)
-    if enters and name in _CUSTOM and not _is_special(equation):
+    enters = _concerns(equation, rule) or (stand_ins and name not in CUSTOM)
+    if enters and name in CUSTOM and not _is_special(equation):
         return _DERIVED[name](equation, rule, list(_as_traced(equation.invars, operands)))
     if not (enters and is_control_flow(equation)):
         return _unchanged(equation, *operands)
@@ -207,7 +207,7 @@ def entered(equation: JaxprEqn, run: Run, operands: Values) -> Values:
 def _is_special(equation: JaxprEqn) -> bool:
     """Whether it has a feature that would be lost if it were built anew from public functions."""
     name, params = equation.primitive.name, equation.params
-    if name in _CUSTOM:
+    if name in CUSTOM:
         return bool(params["symbolic_zeros"] or params["num_consts"])
     if name == "while":  # Under vmap, each row has its own end.
         return bool(params["cond_jaxpr"].out_avals[0].shape)
@@ -240,7 +240,7 @@ def _as_traced(variables: Sequence[Any], values: Values) -> Values:
 def _remat(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
     params = equation.params
     body = functools.partial(run, params["jaxpr"])
-    if params["differentiated"]:  # What is left of it keeps the compiler from reusing results.
+    if params["differentiated"]:  # All it does now is keep the compiler from reusing results.
         return body(
             *(jax.lax.optimization_barrier(operands) if params["prevent_cse"] else operands)
         )
@@ -302,7 +302,7 @@ _DERIVED = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
 
 def _derivative_closes_over_values(equation: JaxprEqn) -> bool:
     """JAX traces a custom derivative late, when what it closes over is gone with the trace."""
-    if equation.primitive.name not in _CUSTOM or equation.params["symbolic_zeros"]:
+    if equation.primitive.name not in CUSTOM or equation.params["symbolic_zeros"]:
         return False
     params, fixed = equation.params, equation.params["num_consts"]
     [function] = jaxprs_in_params(params)

@@ -18,7 +18,7 @@ from adapters._data.shuffle import Orders, Shuffle
 from adapters._data.source import Block, Check, Options, Position, Source, capacity, pad
 
 _SLICE_ROWS = 2**16
-_BLOCK_BYTES = 2**21  # The first block travels while the device is idle.
+_MANY_BATCHES_BYTES = 2**21  # Small, since the first block travels while the device is idle.
 _SAMPLED_ROWS = 64
 _CHECKED_BYTES = 2**26
 _CPU_ROOM = 2**30  # A CPU does not say how much memory it has left.
@@ -66,9 +66,8 @@ class ArraySource(Source):
         self._may_reside = options.may_reside and not self._is_mapped
         self._resident: Batch | None = None
         self._data = data if self._may_reside else jax.tree.map(np.asarray, data)
-        most = capacity(
-            nbytes(leaves) // self.rows * self._batch_size * self.lanes, _BLOCK_BYTES, 1024
-        )
+        size = nbytes(leaves) // self.rows * self._batch_size * self.lanes
+        most = max(capacity(size), capacity(size, _MANY_BATCHES_BYTES, 1024))
         # Powers of four: few enough sizes to compile, however many lengths of data arrive.
         self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
 

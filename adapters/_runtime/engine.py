@@ -1,15 +1,13 @@
 """A model's steps with its state: builds that once, and keeps a program for each batch shape."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import numpy as np
 
 from adapters._core.batch import Batch, count_rows, input_names, is_regular, label_input
 from adapters._core.contract import Adapter, calling_of, with_calling
-from adapters._core.errors import warn
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path
 from adapters._core.platforms import free_bytes
@@ -27,9 +25,10 @@ from adapters._runtime.fixed import at_first
 from adapters._runtime.initialize import Computed, compute_in_place
 from adapters._runtime.live_state import LiveState
 from adapters._runtime.placement import OneDevice, Placement, by_default
-from adapters._runtime.programs import PredictProgram, Program, TestProgram
+from adapters._runtime.programs import PredictProgram, TestProgram
 from adapters._runtime.restarting import Restart
 from adapters._runtime.rows import Rows
+from adapters._runtime.shelf import P, Shelf
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
 from adapters._runtime.training import Donating, TrainProgram, flush_program
@@ -41,11 +40,7 @@ from adapters._step.learning_rates import find_rates
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
-P = TypeVar("P", bound=Program)
 MakeSteps = Callable[..., Steps]
-
-_MANY_SHAPES = 16
-_ONE_ARRAY = jax.tree.structure(Batch(0))
 
 
 class Engine:
@@ -72,7 +67,7 @@ class Engine:
         self.columns: Columns = {}
         self.passes = 0
         self.directions: dict[str, bool | None] = {}
-        self._shapes_warned = self._unchecked = False
+        self._shelf, self._unchecked = Shelf(), False
         self.options: dict[str, Any] = options
         self._place(settings, start)
 
@@ -281,8 +276,7 @@ class Engine:
         """Let prepared data stay there, in half of the memory that the steps leave."""
         for source in sources:
             if (room := free_bytes()) is not None:
-                needs = max(program.traced.working_bytes for program in self._programs.values())
-                room = max(room - needs, 0) // 2
+                room = max(room - self._shelf.working_bytes(), 0) // 2
             source.reside(room)
 
     def program(self, kind: type[P], block: Block) -> P:
@@ -291,9 +285,7 @@ class Engine:
 
     def known_program(self, x: Array) -> PredictProgram | None:
         """The program that predicts for one array like this, if it has been traced and checked."""
-        if self._unchecked:
-            return None
-        return self._programs.get((PredictProgram, _ONE_ARRAY, (x.shape, x.dtype)))
+        return None if self._unchecked else self._shelf.predicting(x)
 
     def abstract_program(self, batch: Batch) -> TrainProgram:
         """The training program for a batch of these shapes, with nothing built or changed."""
@@ -305,14 +297,15 @@ class Engine:
 
     def flush(self) -> None:
         """Update from the batches that are left over from accumulating."""
-        if self.waiting():
+        if self.waiting(held_too=True):
             self._flush.run(self.state, first=True, may_fail=True)
 
-    def waiting(self) -> int:
-        """How many batches were accumulated since the last update."""
+    def waiting(self, held_too: bool = False) -> int:
+        """The batches accumulated since the last update, by the members that train or all."""
         return self.state.number("pending/batches") if "pending/batches" in self.state.paths else 0
 
     def has_lost_members(self) -> bool:
+        """Whether any have diverged while the run went on."""
         return False
 
     def learning_rates(self) -> dict[str, float]:
@@ -337,7 +330,7 @@ class Engine:
         return flush_program(self.steps, self.settings, inputs)
 
     def _forget(self) -> None:
-        self._programs: dict[tuple[Hashable, ...], Any] = {}
+        self._shelf.clear()
         self._by_method: dict[str, Engine] = {}
         self.version = object()
         for cached in ("rate_paths", "rows", "_flush"):
@@ -377,23 +370,18 @@ class Engine:
         rows: int | None,
         example: Callable[[], Batch],
     ) -> P:
-        """The program for batches like the data less its `stacked` axes, with `rows` if given."""
-        leaves, structure = jax.tree.flatten(data)
-        first, rest = ((), stacked) if rows is None else ((rows,), stacked + 1)
-        shapes = [(first + leaf.shape[rest:], leaf.dtype) for leaf in leaves]
-        key = (kind, structure, *shapes)
-        if key not in self._programs:
-            batch = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*s) for s in shapes])
+        """As for `Shelf.get`. An eager step is rehearsed on the `example`."""
+
+        def rehearse(step: Callable[..., PyTree]) -> PyTree:
+            return self.state.call(step, jax.device_put(example()), 0)
+
+        def make(batch: Batch) -> P:
             if kind is TrainProgram:
                 self._make_room(batch)
-
-            def rehearse(step: Callable[..., PyTree]) -> PyTree:
-                return self.state.call(step, jax.device_put(example()), 0)
-
             inputs = Inputs(self.abstract_state(batch), batch, rehearse, self.state.fixed)
-            self._programs[key] = kind(self.steps, self.settings, inputs)
-            self._warn_of_many_shapes(kind, batch)
-        return self._programs[key]
+            return kind(self.steps, self.settings, inputs)
+
+        return self._shelf.get(kind, data, stacked, rows, make)
 
     def _make_room(self, batch: Batch) -> None:
         """Fit the sums of gradients to the loss terms of such a batch, if none are in use."""
@@ -404,17 +392,6 @@ class Engine:
             if state.pending.groups.keys() != set(names):
                 fitted = functools.partial(self.steps.fitted, to=names)
                 self.adopt(self.compute(fitted, state.replace(pending=accumulate.empty())))
-
-    def _warn_of_many_shapes(self, kind: type[P], batch: Batch) -> None:
-        count = sum(key[0] is kind for key in self._programs)
-        if count > _MANY_SHAPES and not (self._shapes_warned or self.settings.eager):
-            self._shapes_warned = True
-            warn(
-                f"This model has compiled {count} versions of one step, because JAX compiles anew "
-                f"for each batch shape; the latest is {jax.tree.map(np.shape, batch.x)}. Rows add "
-                "at most batch_size shapes, but other axes have no bound. To compile less, pad "
-                "sequences to a few fixed lengths, and keep batch_size small and fixed."
-            )
 
     def _output_shape(self, batch: Batch) -> tuple[int, ...] | None:
         few = take(batch, slice(2)) if is_regular(batch) else batch

@@ -13,9 +13,10 @@ from adapters._core.roster import Roster
 from adapters._data.layout import Columns, Layout
 from adapters._data.shuffle import Shuffle
 from adapters._data.source import Source
-from adapters._runtime.engine import Engine, P
+from adapters._runtime.engine import Engine
 from adapters._runtime.placement import OneDevice, OnMesh, Placement, shapes_in_place
 from adapters._runtime.programs import TestProgram
+from adapters._runtime.shelf import P
 from adapters._runtime.stack import Stack, placement_of, shared_paths, stacked
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.training import TrainProgram
@@ -49,12 +50,8 @@ class EnsembleEngine(Engine):
 
     @property
     def state(self) -> Stack:
-        """The stack, with any change that was made to a member."""
-        if self._versions != self._present_versions():
-            self._stack()
+        self._follow_members()
         assert isinstance(self._state, Stack)
-        if any(member.state.is_at_hand for member in self._members):
-            self._release()
         return self._state
 
     def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
@@ -96,7 +93,7 @@ class EnsembleEngine(Engine):
         batch = source.sample
         if source.lanes > 1:
             batch = Lanes(*jax.tree.map(lambda leaf: np.concatenate([leaf] * source.lanes), batch))
-        self.state  # noqa: B018 - made anew, it would forget the program
+        self._follow_members()
         program = self._program(kind, batch, 0, None, lambda: batch)
         if isinstance(program, TrainProgram | TestProgram) and isinstance(program.report, Reports):
             for number in program.report.kinds[1:]:
@@ -107,11 +104,12 @@ class EnsembleEngine(Engine):
             member.directions = self.directions
         return program
 
-    def waiting(self) -> int:
+    def waiting(self, held_too: bool = False) -> int:
         if "rest/pending/batches" not in self.state.paths:
             return 0
-        batches, diverged = self.state.numbers(["rest/pending/batches", "diverged"])
-        return int(np.max(batches, where=np.logical_not(diverged), initial=0))
+        names = ["rest/pending/batches", "rest/step", "until", "diverged"]
+        batches, steps, until, diverged = map(np.array, self.state.numbers(names))
+        return int(batches.max(where=~diverged & (held_too | (steps < until)), initial=0))
 
     def has_lost_members(self) -> bool:
         return any(self.state.number("diverged"))
@@ -141,11 +139,18 @@ class EnsembleEngine(Engine):
     def _assign(self, **fields: np.ndarray) -> None:
         if any(self.state.number(name) != new.tolist() for name, new in fields.items()):
             with self.state.borrowed() as state:
-                self.adopt(state.replace(**fields))
+                new = state.replace(**fields)
+            self.adopt(new)
 
     def _shuffles(self) -> list[Shuffle]:
         keys, steps, step = self.state.numbers(["rng", "rest/step", "step"])
         return [Shuffle(key, own - step) for key, own in zip(keys, steps, strict=True)]
+
+    def _follow_members(self) -> None:
+        if self._versions != self._present_versions():
+            self._stack()
+        elif any(member.state.is_at_hand for member in self._members):
+            self._release()
 
     def _present_versions(self) -> list[tuple[object, int]]:
         return [(member.version, member.state.version) for member in self._members]
@@ -160,10 +165,8 @@ class EnsembleEngine(Engine):
         standing = members.step.min(), np.full_like(members.step, FOR_EVER), members.step < 0
         if self._state is not None:
             standing = jax.device_get([self._state.lend(n) for n in ("step", "until", "diverged")])
-        whole, made_for = (
-            Stacked.of(members, *standing),
-            ([m.version for m in self._members], shared),
-        )
+        whole = Stacked.of(members, *standing)
+        made_for = [member.version for member in self._members], shared
         if made_for == self._made_for:
             return self.adopt(whole)
         self._remake(likes, shared)
@@ -175,6 +178,7 @@ class EnsembleEngine(Engine):
         self.options, self.sample = first.options, first.sample
         placement = placement_of(len(likes), first.placement, shared)
         self._place(first.settings._replace(placement=placement), first.start)
+        # Building is left to the members, so these steps lack the methods for that.
         steps, spread = list(map(_steps_alone, self._members)), isinstance(placement, OnMesh)
         self.steps = MemberSteps(steps, likes, self.roster, shared, spread)  # type: ignore[assignment]
 

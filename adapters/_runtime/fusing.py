@@ -96,7 +96,10 @@ def choose(jaxpr: ClosedJaxpr, platform: str, requested: int | str, large: bool 
 
 
 def _slows_down_in_a_loop(jaxpr: ClosedJaxpr) -> bool:
-    """A convolution in a loop of the module's own is slow either way."""
+    """Whether a convolution was out of the reach of `with_channels_last`, as in `shard_map`.
+
+    One in a loop of the module's own is slow either way.
+    """
     return any(
         has_other_layout(equation)
         and not any(outer.primitive.name in ("scan", "while") for outer in outers)

@@ -12,9 +12,9 @@ from adapters._core.contract import Adapter
 from adapters._core.errors import warn
 from adapters._core.keys import is_key
 from adapters._core.likeness import on_host
-from adapters._core.paths import by_path
-from adapters._core.trees import Array, Params, States, is_inexact
-from adapters._runtime.live_state import Leaves, LiveState
+from adapters._core.paths import by_path, join
+from adapters._core.trees import Array, Params, Shapes, States, is_inexact
+from adapters._runtime.live_state import Leaves, LiveState, overlaid
 from adapters._runtime.placement import OneDevice, OnMesh, Placement
 from adapters._runtime.rows import Split, put
 from adapters._step.members import Stacked
@@ -109,12 +109,7 @@ class Stack(LiveState):
             leaves = jax.tree.leaves(cast(Stacked, state).members)
             places = [i for i, leaf in enumerate(leaves) if leaf.ndim > wanted[i].ndim]
             own = dict(zip(places, _cut([leaves[i] for i in places], number), strict=True))
-        leaves = [own.get(place, leaf) for place, leaf in enumerate(leaves)]
-        typed = (
-            a if a.dtype == b.dtype else a.astype(b.dtype)
-            for a, b in zip(leaves, wanted, strict=True)
-        )
-        return list(map(put, typed, (leaf.sharding for leaf in wanted)))
+        return list(map(_as_wanted, overlaid(leaves, own), wanted))
 
 
 class _Frozen:
@@ -124,10 +119,15 @@ class _Frozen:
         self._shared = shared
 
     def frozen(self, params: Params) -> set[str]:
-        return {path for path in by_path(params) if f"params/{path}" in self._shared}
+        return {path for path in by_path(params) if join("params", path) in self._shared}
 
     def held(self, params: Params, states: States) -> set[str]:
         return set()
+
+
+def _as_wanted(leaf: jax.Array, like: Shapes) -> jax.Array:
+    """The stack may have widened the average of a frozen weight."""
+    return put(leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype), like.sharding)
 
 
 def _is_equal(a: jax.Array, b: jax.Array) -> bool:

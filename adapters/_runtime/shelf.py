@@ -1,0 +1,62 @@
+"""The programs of one engine, by their kind and the shapes of their batch."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from adapters._core.batch import Batch
+from adapters._core.errors import warn
+from adapters._core.trees import Array
+from adapters._runtime.programs import PredictProgram, Program
+
+P = TypeVar("P", bound=Program)
+
+_MANY_SHAPES = 16
+_ONE_ARRAY = jax.tree.structure(Batch(0))
+
+
+class Shelf:
+    """It warns once if there are very many."""
+
+    def __init__(self) -> None:
+        self._programs: dict[tuple[Hashable, ...], Any] = {}
+        self._warned = False
+
+    def clear(self) -> None:
+        self._programs = {}
+
+    def get(
+        self, kind: type[P], data: Batch, stacked: int, rows: int | None, make: Callable[[Batch], P]
+    ) -> P:
+        """The program for batches like the data less its `stacked` axes, with `rows` if given."""
+        leaves, structure = jax.tree.flatten(data)
+        first, rest = ((), stacked) if rows is None else ((rows,), stacked + 1)
+        shapes = [(first + leaf.shape[rest:], leaf.dtype) for leaf in leaves]
+        key = (kind, structure, *shapes)
+        if key not in self._programs:
+            batch = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*s) for s in shapes])
+            self._programs[key] = program = make(batch)
+            if program.traced.jaxpr is not None:
+                self._warn_of_many(kind, batch)
+        return self._programs[key]
+
+    def predicting(self, x: Array) -> PredictProgram | None:
+        """The program that predicts for one array like this, if there is one."""
+        return self._programs.get((PredictProgram, _ONE_ARRAY, (x.shape, x.dtype)))
+
+    def working_bytes(self) -> int:
+        """About the most that any of them needs beside its arguments."""
+        return max(program.traced.working_bytes for program in self._programs.values())
+
+    def _warn_of_many(self, kind: type[P], batch: Batch) -> None:
+        count = sum(key[0] is kind for key in self._programs)
+        if count > _MANY_SHAPES and not self._warned:
+            self._warned = True
+            warn(
+                f"This model has compiled {count} versions of one step, because JAX compiles anew "
+                f"for each batch shape; the latest is {jax.tree.map(np.shape, batch.x)}. Rows add "
+                "at most batch_size shapes, but other axes have no bound. To compile less, pad "
+                "sequences to a few fixed lengths, and keep batch_size small and fixed."
+            )

@@ -43,6 +43,12 @@ class Resumable:
         return bytes([self.at])
 
 
+def newest(folder):
+    """The array names and `meta` of the last checkpoint in a folder."""
+    with safe_open(max(folder.glob("checkpoint-*")), "numpy") as file:
+        return file.keys(), json.loads(file.metadata()["adapters.manifest"])["meta"]
+
+
 def checkpoint(folder, *data, **arguments):
     """The array names and `meta` of a checkpoint midway through a run that uses everything."""
     optimizer = optax.inject_hyperparams(optax.sgd)(0.01)
@@ -60,8 +66,17 @@ def checkpoint(folder, *data, **arguments):
     saving = {"checkpoint_dir": folder / "run", "checkpoint_every": 3}
     with pytest.raises(Crash):
         model.fit(*data, epochs=2, verbose=0, callbacks=hooks, **saving, **arguments)
-    with safe_open(max((folder / "run").glob("checkpoint-*")), "numpy") as file:
-        return file.keys(), json.loads(file.metadata()["adapters.manifest"])["meta"]
+    return newest(folder / "run")
+
+
+def ensemble_checkpoint(folder):
+    def build(rate):
+        sgd, params = optax.sgd(rate), {"w": X[0, :4]}
+        return adapters.Model(lambda params, x: x @ params["w"], "mse", None, sgd, params=params)
+
+    many = adapters.Ensemble(build, rate=[0.01, 0.02])
+    many.fit(X, X[:, 0], verbose=0, checkpoint_dir=folder)
+    return newest(folder)
 
 
 def test_the_page_lists_every_name_of_a_checkpoint(tmp_path):
@@ -76,7 +91,9 @@ def test_the_page_lists_every_name_of_a_checkpoint(tmp_path):
     positions.append(run["validation_position"][0]["dict"])
     assert set().union(*positions) == listed("Key of a position")
 
-    states = {name: state["dict"] for name, [state] in run["callbacks"]["dict"].items()}
+    _, of_many = ensemble_checkpoint(tmp_path / "c")
+    saved = of_many["run"]["dict"]["callbacks"]["dict"] | run["callbacks"]["dict"]
+    states = {name: state["dict"] for name, [state] in saved.items()}
     states["History"] |= states["History"]["series"][0]["dict"]
     found = {name: set(state) for name, state in states.items() if state}
     assert found == {row[0][0]: set(row[1]) for row in table("Callback")}

@@ -56,7 +56,10 @@ ESSENTIALS = [
 NEAR_JAX = [
     "adapters_tests/calling/test_modes.py",
     "adapters_tests/reports",
-    *(f"adapters_tests/training/test_{name}.py" for name in ("precision", "export", "initialize")),
+    *(
+        f"adapters_tests/training/test_{name}.py"
+        for name in ("precision", "export", "initialize", "sharing")
+    ),
 ]
 
 

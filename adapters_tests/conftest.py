@@ -10,6 +10,7 @@ import gc
 import importlib.util
 import os
 import re
+import signal
 import tempfile
 
 import pytest
@@ -18,6 +19,7 @@ from adapters_tests import zoo
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 gc.set_threshold(100_000)  # Tracing makes so many objects that collecting took 5% of the time.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 
 # These need a process or packages of their own, so they run only when named.
 collect_ignore = ["distributed", "docs", "loaders", "pretrained", "wild"]

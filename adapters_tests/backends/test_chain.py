@@ -75,6 +75,7 @@ def test_losses_of_one_name_from_two_stages_both_count():
     assert list(reported(stages, X)[1].losses) == ["activity", "activity_1"]
 
 
+@pytest.mark.costly
 def test_every_family_works_as_a_stage(family):
     stages = chain(body=family.classifier(), head=jax.nn.softmax)
     adapter, params, states = start(stages, X)

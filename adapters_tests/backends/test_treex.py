@@ -33,6 +33,7 @@ def run(code):
     return done.stdout + done.stderr
 
 
+@pytest.mark.costly
 def test_only_treex_sees_the_missing_names():
     output = run("""
         import sys, types, adapters, flax.linen, jax, numpy
@@ -54,6 +55,7 @@ def test_only_treex_sees_the_missing_names():
     assert "changed set() False\ntree_map False\n(3, 2)" in output
 
 
+@pytest.mark.costly
 def test_importing_too_early_names_the_fix_and_can_be_retried():
     output = run("""
         import adapters
@@ -69,6 +71,7 @@ def test_importing_too_early_names_the_fix_and_can_be_retried():
     assert "leaves 0.5" in output
 
 
+@pytest.mark.costly
 def test_a_missing_package_and_an_early_treeo_name_the_fix():
     output = run("""
         import sys, adapters

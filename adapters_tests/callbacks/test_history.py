@@ -12,6 +12,7 @@ matplotlib.use("agg")
 EPOCHS = [logs | {"matrix": np.eye(2)} for logs in val_losses(None, 3, None, 1)]
 
 
+@pytest.mark.costly
 def test_a_resumed_history_plots_validation_at_its_epochs(tmp_path):
     history = History()
     play(history, EPOCHS, resume=play(History(), EPOCHS)[1])

@@ -24,6 +24,7 @@ def doubled(self, z, train=False):
     return self.dense(z[..., :4]) * (3 if train else 2)
 
 
+@pytest.mark.costly
 def test_another_method_predicts_with_the_same_weights(family):
     model = model_of(family.custom(plain, doubled=doubled), "mse")
     wide = np.hstack([X, X])
@@ -45,6 +46,7 @@ def test_a_method_is_the_forward_pass_by_name_or_bound(family):
         assert model.train_on_batch(X)["loss"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.costly
 def test_partial_binds_constants_and_shared_arrays(family):
     def call(self, x, table, shift, *, square):
         return self.dense(x) @ table + (shift**2 if square else shift)
@@ -59,6 +61,7 @@ def test_partial_binds_constants_and_shared_arrays(family):
     assert not isinstance(model.to_module(), functools.partial)
 
 
+@pytest.mark.costly
 def test_each_key_argument_gets_noise_of_its_own(family):
     def call(self, x, z_rng, *, noise_key, z):
         draws = (jax.random.normal(key, x.shape) for key in (z_rng, noise_key, z))
@@ -70,6 +73,7 @@ def test_each_key_argument_gets_noise_of_its_own(family):
     assert same_bits(model.predict(X, seed=1), other) and same_bits(model.predict(X), first)
 
 
+@pytest.mark.costly
 def test_the_labels_reach_a_module_that_asks(family):
     def call(self, x, *, y_true=None):
         return signal(self, x, -1.0 if y_true is None else y_true + 2)

@@ -195,6 +195,7 @@ def test_state_that_changes_shape_is_told():
         adapters.Model(f, states=np.zeros((1, 4))).predict(X)
 
 
+@pytest.mark.costly
 @pytest.mark.filterwarnings("error:.*requires ndarray")
 def test_one_array_beside_the_labels_is_the_input_whatever_its_key(family):
     model, (x, y) = classifier(family), points()

@@ -36,6 +36,7 @@ def by_argument(self, x, train=False):
     return signal(self, x, 1.0 * train)
 
 
+@pytest.mark.costly
 def test_flags_in_config_objects_and_inner_layers_are_set(family):
     def inner(self, x, loud=False):
         return signal(self, x, 1000.0 * loud + 10000.0 * self.learns)
@@ -51,6 +52,7 @@ def test_flags_in_config_objects_and_inner_layers_are_set(family):
     assert config == Config(inner=Pair())
 
 
+@pytest.mark.costly
 def test_an_inner_layer_gets_the_mode_unless_its_caller_takes_it_and_holds_it_back(family):
     def inner(self, x, update_stats=False):
         return signal(self, x, 1.0 * update_stats)
@@ -62,6 +64,7 @@ def test_an_inner_layer_gets_the_mode_unless_its_caller_takes_it_and_holds_it_ba
     assert in_both_modes(aware) == (isinstance(aware, adapters.Module), 0)
 
 
+@pytest.mark.costly
 def test_a_part_named_in_inference_does_not_train_though_it_is_told_to(family):
     def call(self, x, training):
         return signal(self, x, 10.0 * training) + self.inner(x, train=training)
@@ -71,6 +74,7 @@ def test_a_part_named_in_inference_does_not_train_though_it_is_told_to(family):
     assert in_both_modes(module, inference="*inner") == (10, 0)
 
 
+@pytest.mark.costly
 def test_a_frozen_part_keeps_the_mode_that_it_has(family):
     def inner(self, x):
         return signal(self, x, 1.0 - self.config.deterministic)
@@ -87,6 +91,7 @@ def test_a_frozen_part_keeps_the_mode_that_it_has(family):
     assert in_both_modes(adapters.chain(**stages), freeze="teacher")[0] == 0
 
 
+@pytest.mark.costly
 def test_a_resting_stage_neither_drops_nor_moves_its_statistics(family):
     x, y = points(8)
     net = adapters.chain(teacher=family.classifier(0.5), head=adapters.nn.Linear(3))
@@ -96,6 +101,7 @@ def test_a_resting_stage_neither_drops_nor_moves_its_statistics(family):
     assert same_bits(model.states, states)
 
 
+@pytest.mark.costly
 def test_an_axis_name_for_pmap_means_the_whole_batch(family):
     def call(self, x, initializing):
         mean = jnp.atleast_2d(x).mean(0)
@@ -196,6 +202,7 @@ def test_statistics_that_ignore_the_mode_are_told(options):
         model_of(f, **weights, **options).predict(X)
 
 
+@pytest.mark.costly
 def test_the_checks_know_each_frameworks_statistics_and_dropout(family):
     class Stuck(adapters.Adapter):
         def __init__(self, training):

@@ -27,6 +27,7 @@ def inner_of(params):
     return {path: leaf for path, leaf in by_path(params).items() if "inner" in path}
 
 
+@pytest.mark.costly
 def test_weight_decay_leaves_a_part_behind_stop_gradient_alone(family):
     module = family.custom(lambda self, x: self.dense(x) * stop(self.inner(x)), {"call": plain})
     model = model_of(module, "mse", DECAY)
@@ -114,6 +115,7 @@ def two_steps_by_hand(kernel, bias, optimizer):
     return (X @ weights[0] + weights[1]) @ weights[0] + weights[1]
 
 
+@pytest.mark.costly
 def test_a_module_given_twice_to_a_chain_trains_as_one(family):
     module, optimizer = (
         family.custom(plain),

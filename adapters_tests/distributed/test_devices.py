@@ -45,6 +45,7 @@ def test_every_family_ends_like_one_device(family):
         assert_close(outcome(classifier(family, 0.3, sharding=sharding)), expected, 1e-4)
 
 
+@pytest.mark.costly
 def test_rules_by_path_with_every_option_end_like_one_device():
     options = {"ema": 0.9, "accumulate_steps": 2, "remat": True, "freeze": "out/bias"}
     explicit = jax.make_mesh((2, 2), tuple(MESH))
@@ -169,6 +170,7 @@ def test_a_sharded_run_resumes_and_its_save_opens_anywhere(tmp_path):
     assert_close(served.call(X[:3]), resumed.to_module()(X[:3]))
 
 
+@pytest.mark.costly
 def test_many_split_arrays_save_without_a_deadlock(tmp_path):
     """A deadlock makes XLA abort the process after 40 seconds."""
 
@@ -207,6 +209,7 @@ def test_graphs_train_and_predict_as_on_one_device():
     assert_close(one.predict(STREAM), many.predict(STREAM, seed=1))
 
 
+@pytest.mark.costly
 def test_lora_follows_the_rules_for_its_matrices_and_its_save_fits_any_devices(tmp_path):
     def tuned(**options):
         module = adapters.lora(function.classifier(), "*/kernel", rank=3)

@@ -110,6 +110,7 @@ def dense(*axes, size=4):
     return nn.Dense(size, kernel_init=nn.with_partitioning(DRAW, axes))
 
 
+@pytest.mark.costly
 def test_a_rule_comes_before_an_annotation_and_wrappers_keep_the_annotations():
     tuned = adapters.lora(dense(None, "model"), "kernel/value", rank=2)
     module = adapters.chain(a=tuned, b=dense(None, "model"), c=dense(None, "model"))
@@ -119,6 +120,7 @@ def test_a_rule_comes_before_an_annotation_and_wrappers_keep_the_annotations():
     assert on_one_device(kernels) == [(4, 2), (4, 2), (2, 4)]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("module", "sharding", "message", "shape"),
     [
@@ -141,6 +143,7 @@ def test_an_annotation_that_cannot_hold_is_explained_once(module, sharding, mess
     assert_close(result, outcome(model_of(module), ROWS, CLASSES))
 
 
+@pytest.mark.costly
 def test_logical_names_without_rules_are_explained():
     with pytest.warns(UserWarning, match=r"over 'narrow', 'wide'.*logical_axis_rules"):
         model_of(Linen(logical=True), sharding=SIZES).init(X)

@@ -29,6 +29,32 @@ def finish(child, seconds=300):
     return child.returncode, output
 
 
+def assert_they_ended_like_one(folder):
+    assert len((folder / "log.csv").read_text().splitlines()) == 1 + 3
+
+    one = make(freeze="half")
+    history = one.fit(as_one_process(), epochs=3, verbose=0).history
+    results = [json.loads((folder / f"result-{i}.json").read_text()) for i in range(2)]
+    for result, part in zip(results, PARTS, strict=True):
+        assert_close(result["history"], history, 1e-4)
+        assert result["evaluate"] == pytest.approx(one.evaluate(X, Y, verbose=0), abs=1e-4)
+        assert_close(result["predict"], one.predict(X[part]).tolist(), 1e-4)
+
+    for sharding in ("fsdp", None):  # Saved on 2 x 4 devices, loaded on 4 and on 1.
+        loaded = make(sharding=sharding, freeze="half")
+        loaded.load(folder / "final")
+        assert [leaf.tobytes().hex() for leaf in leaves(weights(loaded)[:2])] == results[0]["bits"]
+        assert loaded.params["half"].dtype == "bfloat16"
+
+
+def test_two_processes_end_like_one(tmp_path):
+    with pair(tmp_path, "finish") as children:
+        for code, output in map(finish, children):
+            assert code == 0, output
+    assert_they_ended_like_one(tmp_path)
+
+
+@pytest.mark.costly
 def test_two_processes_survive_a_kill_and_a_sigterm_and_end_like_one(tmp_path):
     tmp_path /= "lr=0.1 [é]"  # Orbax would read the brackets as a pattern.
     tmp_path.mkdir()
@@ -48,26 +74,11 @@ def test_two_processes_survive_a_kill_and_a_sigterm_and_end_like_one(tmp_path):
         assert code == other_code == 0, output + other_output
         assert "at epoch 2, batch 4" in output and "Epoch 3/3" in output
         assert "Epoch" not in other_output and "Resuming" not in other_output
-    assert len((tmp_path / "log.csv").read_text().splitlines()) == 1 + 3
-
-    one = make(freeze="half")
-    history = one.fit(as_one_process(), epochs=3, verbose=0).history
-    results = [json.loads((tmp_path / f"result-{i}.json").read_text()) for i in range(2)]
-    for result, part in zip(results, PARTS, strict=True):
-        assert_close(result["history"], history, 1e-4)
-        assert result["evaluate"] == pytest.approx(one.evaluate(X, Y, verbose=0), abs=1e-4)
-        assert_close(result["predict"], one.predict(X[part]).tolist(), 1e-4)
-
-    for sharding in ("fsdp", None):  # Saved on 2 x 4 devices, loaded on 4 and on 1.
-        loaded = make(sharding=sharding, freeze="half")
-        loaded.load(tmp_path / "final")
-        assert [leaf.tobytes().hex() for leaf in leaves(weights(loaded)[:2])] == results[0]["bits"]
-        assert loaded.params["half"].dtype == "bfloat16"
+    assert_they_ended_like_one(tmp_path)
 
 
-def test_a_loader_that_fails_in_one_process_saves_the_run(tmp_path, pytestconfig):
-    if not pytestconfig.getoption("--full"):
-        pytest.skip("It starts two more processes: pass --full.")
+@pytest.mark.costly
+def test_a_loader_that_fails_in_one_process_saves_the_run(tmp_path):
     with pair(tmp_path, "fail") as children:
         for code, output in map(finish, children):
             assert code == 1 and "a bad shard" in output and "The run is saved" in output, output

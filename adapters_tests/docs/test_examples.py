@@ -9,7 +9,7 @@ import pytest
 from adapters_tests.tools import ROOT
 
 SLOW = (
-    *("consistency", "sinkhorn", "graph_network", "language_model", "diffusion"),
+    *("vae", "gan", "consistency", "sinkhorn", "graph_network", "language_model", "diffusion"),
     *("physics_informed", "two_processes", "sweep"),
 )
 
@@ -33,10 +33,7 @@ def test_the_main_example_trains_every_backend_to_95_percent():
 
 @pytest.mark.parametrize(
     "name",
-    [
-        *("vae", "gan", "backends/with_linen"),
-        *(pytest.param(name, marks=pytest.mark.costly) for name in SLOW),
-    ],
+    ["backends/with_linen", *(pytest.param(name, marks=pytest.mark.costly) for name in SLOW)],
 )
 def test_an_example_prints_its_result(name):
     assert re.search(r"\d\.\d", run(f"{name}.py"))

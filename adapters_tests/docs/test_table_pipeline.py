@@ -33,6 +33,7 @@ def read(tmp_path, monkeypatch):
     return read
 
 
+@pytest.mark.costly
 def test_the_saved_pipeline_names_penguins_without_the_examples_code(tmp_path):
     printed = run("table_pipeline.py", "--out", tmp_path / "pipeline.joblib")
     assert float(re.search(r"accuracy (\S+)", printed)[1]) > 0.95

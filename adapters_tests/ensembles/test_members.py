@@ -24,6 +24,7 @@ def both(build, values, *data, atol=1e-5, **options):
     return many, models
 
 
+@pytest.mark.costly
 def test_members_with_dropout_batchnorm_and_shuffling(family):
     def build(seed, rate):
         return classifier(family, 0.25, optax.sgd(rate, momentum=0.9), seed=seed)

@@ -38,6 +38,7 @@ def ending_in(activation, outputs):
     return nn.Sequential(Linear(outputs), activation)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("classes", "module"),
     [

@@ -182,6 +182,7 @@ def test_a_model_with_a_softmax_warns_once():
     assert len(caught) == 1
 
 
+@pytest.mark.costly
 def test_a_string_is_logged_as_typed():
     for name in ("sparse_categorical_crossentropy", "mse", "MSE", "MeanAbsoluteError"):
         assert list(d.evaluate(d.ONE_HOT, d.LOGITS, metrics=name)) == [name]

@@ -178,6 +178,7 @@ def test_tied_and_nan_scores_earn_no_free_hits():
     assert np.isnan(one_batch(metrics.AUC(), [1, 1], [0.0, 1.0]))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("centre", "scale"), [(0, 0.1), (0, 3), (0, 100), (30, 3), (-200, 20)])
 def test_auc_resolves_timid_and_confident_logits(centre, scale):
     rng = np.random.default_rng(1)
@@ -238,6 +239,7 @@ def test_r2_of_a_large_mean_over_many_batches_after_one_without_weight():
     assert logs["r2"] == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.costly
 def test_counts_stay_exact_past_two_to_the_24():
     rows, labels = 4099, np.zeros(4099, int)
     logits = np.float32(np.arange(rows) == 0)

@@ -29,6 +29,7 @@ else:
 """
 
 
+@pytest.mark.costly
 def test_an_array_of_377_gib_is_found_in_under_1_gb(tmp_path):
     (script := tmp_path / "solver.py").write_text(HUGE)
     lines = subprocess.check_output([sys.executable, script], text=True, cwd=ROOT).splitlines()
@@ -74,6 +75,7 @@ def test_arrays_are_found_inside_control_flow_with_the_users_line(name):
     assert any(source == line and name in inside + "custom" for source, inside in places)
 
 
+@pytest.mark.costly
 def test_the_report_has_the_estimates_the_plan_and_the_jaxpr(family, capsys):
     model = classifier(family, accumulate_steps=2)
     report = model.inspect(*points(1000))

@@ -3,6 +3,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import adapters
 from adapters import nn
@@ -35,6 +36,7 @@ def test_every_weight_is_listed_and_counted(family, capsys):
     assert (table["Not trainable"][0], table["Total"][0]) == (str(count), str(count + 75))
 
 
+@pytest.mark.costly
 def test_frozen_weights_are_not_trainable_and_nothing_changes(family):
     model = adapters.Model(family.classifier(), freeze=family.BODY)
     model.init(X)

@@ -16,6 +16,7 @@ def results():
         return json.loads(run_python(script, folder))
 
 
+@pytest.mark.costly
 def test_twenty_kills_always_leave_a_file_that_loads(results):
     assert len(results["kills"]["steps"]) == 20
 

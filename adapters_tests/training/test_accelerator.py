@@ -72,6 +72,7 @@ def test_no_program_asks_the_host_whether_to_go_on(accelerate, programs):
     assert len(programs["train"]) == 2 * (1 + 2 + 1)  # 16 batches, 2 and 2, and the short one.
 
 
+@pytest.mark.costly
 def test_any_chunking_and_a_resumed_run_give_the_same_bits(accelerate, tmp_path):
     def run(*callbacks, **options):
         model = classifier(function, 0.3)

@@ -15,6 +15,7 @@ X, _ = points(32)
 T = X[:, 0] * 2
 
 
+@pytest.mark.costly
 def test_adam_and_then_lbfgs_equal_a_hand_written_loop():
     model = linear(optimizer=optax.adam(0.1))
     model.fit([(X, T)], max_steps=3, verbose=0)

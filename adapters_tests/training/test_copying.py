@@ -88,6 +88,7 @@ def test_a_copy_from_before_building_builds_the_same_weights(family):
     assert_carries_on_alike(classifier(family, 0.3, seed=3), cloudpickled)
 
 
+@pytest.mark.costly
 def test_a_model_pickles_if_its_module_does(family):
     for name, case in family.CASES.items():
         module, inputs = case()

@@ -40,6 +40,7 @@ def test_fit_equals_a_hand_written_loop(family):
     assert_close(predictions, family.call_native(model.to_module(), X))
 
 
+@pytest.mark.costly
 def test_only_training_moves_the_statistics(family):
     model, far = classifier(family), X[:16] + 100
     reference = classifier(family)
@@ -51,6 +52,7 @@ def test_only_training_moves_the_statistics(family):
     assert same_bits(model.states, reference.states)
 
 
+@pytest.mark.costly
 def test_dropout_masks_never_repeat_and_predict_has_none(family):
     masks = []
 
@@ -68,6 +70,7 @@ def test_dropout_masks_never_repeat_and_predict_has_none(family):
     np.testing.assert_array_equal(model.predict(ones), ones)
 
 
+@pytest.mark.costly
 def test_added_losses_and_metrics_count_by_row_weight(family):
     w = np.linspace(0, 2, 40, dtype="f4")
     model = adapters.Model(family.reporter(), optimizer=optax.sgd(0.05), remat=True)
@@ -80,6 +83,7 @@ def test_added_losses_and_metrics_count_by_row_weight(family):
     assert history["activity"][-1] < history["activity"][0]
 
 
+@pytest.mark.costly
 def test_frozen_layers_keep_their_bits_under_weight_decay(family, tmp_path):
     model = classifier(family, optimizer=optax.adamw(0.1, weight_decay=0.5), freeze=family.BODY)
     model.init(X)
@@ -129,6 +133,7 @@ def test_accumulating_gives_the_update_of_one_large_batch(family):
     assert_close(trained(32, accumulate_steps=4), trained(100), 1e-6)
 
 
+@pytest.mark.costly
 def test_the_best_epoch_is_restored_without_an_early_stop(family):
     model, seen = classifier(family, ema=0.5), []
 
@@ -165,6 +170,7 @@ def test_matrix_products_are_16_bit_and_the_rest_is_not(family, precision):
     assert {leaf.dtype for leaf in jax.tree.leaves((new.params, logs))} == {np.dtype("f4")}
 
 
+@pytest.mark.costly
 def test_remat_recomputes_the_forward_pass(family, request):
     if family.__name__.endswith("equinox"):
         why = "The cheapest cut follows the first product, so only what lies after it is redone."

@@ -32,6 +32,7 @@ def load(path):
     return jax.export.deserialize(bytearray(path.read_bytes()))
 
 
+@pytest.mark.costly
 def test_a_process_with_only_jax_runs_it_at_any_batch_size(tmp_path):
     def predict(x):
         return Output(x @ W, (Pair(x[:, 0], None), {1: [x.sum(1)]}))

@@ -23,7 +23,9 @@ def stack(depth):
     return init, apply
 
 
-@pytest.mark.parametrize(("depth", "whole"), [(2, True), (30, False)])
+@pytest.mark.parametrize(
+    ("depth", "whole"), [(2, True), pytest.param(30, False, marks=pytest.mark.costly)]
+)
 def test_only_a_deep_stack_is_built_piecemeal_and_either_trains_like_an_eager_model(depth, whole):
     model, eager = (
         adapters.Model(stack(depth), "mse", optimizer=optax.adam(0.01), run_eagerly=eagerly)

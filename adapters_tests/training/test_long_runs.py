@@ -198,12 +198,8 @@ def test_ctrl_c_ends_a_replay_and_changes_nothing(tmp_path):
                 signal.raise_signal(signal.SIGINT)
             yield batch
 
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            model.fit(stream, epochs=2, checkpoint_dir=tmp_path, verbose=0)
-    finally:
-        signal.signal(signal.SIGINT, earlier)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(stream, epochs=2, checkpoint_dir=tmp_path, verbose=0)
     assert (len(read), model.step, len(list(tmp_path.glob("checkpoint-*")))) == (5, 0, 1)
 
 

@@ -18,7 +18,8 @@ QUIET = {"verbose": 0}
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.costly)])
+@pytest.mark.costly
+@pytest.mark.parametrize("seed", [0, 1])
 def test_any_options_weights_and_batch_size_give_numpys_figures(family, seed):
     draw = np.random.default_rng([seed, *family.__name__.encode()])
 
@@ -75,6 +76,7 @@ def test_a_loss_of_the_inputs_is_weighted_or_refused():
         linear(lambda y_pred: y_pred.mean()).evaluate(X, sample_weight=W, **QUIET)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["precision", "recall", "auc", "confusion_matrix", "accuracy"])
 def test_equal_weights_change_no_count_of_a_large_batch(name):
     shape = (16, 256, 256)

@@ -29,6 +29,7 @@ def own_loss(family):
     return with_equinox if family.__name__.endswith("equinox") else with_module
 
 
+@pytest.mark.costly
 def test_a_loss_that_calls_the_module_equals_the_hand_written_loop(family):
     optimizer = optax.sgd(0.1)
     model = adapters.Model(family.classifier(), own_loss(family), ["accuracy"], optimizer)

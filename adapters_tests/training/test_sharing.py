@@ -16,6 +16,7 @@ from adapters_tests.tools import classifier, compiled_programs, linear, points, 
 X = np.float32([[1, 2, 3, 4]])
 
 
+@pytest.mark.costly
 def test_an_equal_model_compiles_nothing(family):
     x, y = points(16)
 

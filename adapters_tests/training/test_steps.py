@@ -188,6 +188,7 @@ def read_csv(path):
     return list(csv.reader(path.read_text().splitlines()))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_run_that_is_cut_again_and_again_equals_an_unbroken_one(stream, tmp_path):
     def run(name, max_steps=70, hooks=(), **more):
@@ -213,6 +214,7 @@ def test_a_run_that_is_cut_again_and_again_equals_an_unbroken_one(stream, tmp_pa
     assert expected[3][0][:2] == ["step", "learning_rate"] and len(expected[1]["step"]) == 39
 
 
+@pytest.mark.costly
 def test_a_run_killed_between_two_logs_resumes_to_the_same_bits_and_logs(tmp_path):
     with start_child(child.__name__, "killed_by_steps", "function", tmp_path) as job:
         assert job.wait(120) == -signal.SIGKILL

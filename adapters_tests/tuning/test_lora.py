@@ -20,6 +20,7 @@ def tuned(module, paths="*", train=(), **options):
     return adapters.Model(adapters.lora(module, paths, rank=2, train=train), **options)
 
 
+@pytest.mark.costly
 def test_a_step_follows_the_merged_form_and_moves_only_the_factors(family):
     plain = adapters.Model(family.classifier())
     expected = plain.predict(X)

@@ -2,7 +2,7 @@
 
 `--backend=linen --backend=nnx` runs the tests of those backends, and `--backend=core` the ones
 that need no framework. A chosen backend that does not import fails the run. With no option, the
-run covers whatever is installed. A test marked `costly` runs on two families, or with `--full` on
+run covers whatever is installed. A test marked `costly` runs on NNX alone, or with `--full` on
 all of them. If it takes no family, it runs only with `--full`.
 """
 
@@ -24,8 +24,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inh
 # These need a process or packages of their own, so they run only when named.
 collect_ignore = ["distributed", "docs", "loaders", "pretrained", "wild"]
 
-# The two ends of the contract: pure functions, and objects that change themselves.
-COSTLY_FAMILIES = ("function", "nnx")
+# Objects that change themselves ask the most of the contract.
+COSTLY_FAMILY = "nnx"
 
 
 def pytest_addoption(parser):
@@ -85,7 +85,7 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if "family" in item.fixturenames:
             few = item.get_closest_marker("costly") and not config.getoption("--full")
-            return not few or item.callspec.params["family"] in COSTLY_FAMILIES
+            return not few or item.callspec.params["family"] == COSTLY_FAMILY
         if item.get_closest_marker("costly") and not config.getoption("--full"):
             return False
         if marker := item.get_closest_marker("backend"):

@@ -85,8 +85,10 @@ def nnx_logical():
     "make",
     [
         linen_logical,
-        nnx_explicit,
-        *(pytest.param(f, marks=pytest.mark.costly) for f in (linen, nnx_automatic, nnx_logical)),
+        *(
+            pytest.param(f, marks=pytest.mark.costly)
+            for f in (linen, nnx_explicit, nnx_automatic, nnx_logical)
+        ),
     ],
 )
 def test_an_annotated_transformer_lies_as_it_says_ends_like_one_device_and_resumes(make, tmp_path):

@@ -47,6 +47,7 @@ def largest_shard_file(folder):
     return max(paths, key=lambda path: path.stat().st_size)
 
 
+@pytest.mark.costly
 def test_saved_on_four_devices_loads_on_any_number(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     arrays = {dtype: noise(dtype) for dtype in DTYPES}

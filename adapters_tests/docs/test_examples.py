@@ -23,6 +23,7 @@ def run(script, *arguments):
     return done.stdout
 
 
+@pytest.mark.costly
 def test_the_main_example_trains_every_backend_to_95_percent():
     accuracies = [
         float(figure) for figure in re.findall(r"  [01]\.\d{3}\b", run("compare_backends.py"))

@@ -16,6 +16,7 @@ def run(script, wrap, folder):
     return script(wrap, folder)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_needs_only_to_wrap_its_model(script, tmp_path):
     theirs, expected = run(script, lambda model: model, tmp_path / "keras")

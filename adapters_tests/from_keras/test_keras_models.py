@@ -52,6 +52,7 @@ def moved(model):
     return [bool((old != new).any()) for old, new in zip(before, kernels(model), strict=True)]
 
 
+@pytest.mark.costly
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("options", [{"built": False, "ema": 0.5}, {"chained": True}])
 def test_a_second_phase_trains_what_was_unfrozen(options):

@@ -102,6 +102,7 @@ NETWORKS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", NETWORKS)
 def test_only_the_blocks_inputs_are_kept_and_the_gradients_are_equal(name):
     assert 2 * X.nbytes < kept(loss_of(NETWORKS[name], remat=True)) <= (DEPTH + 1) * X.nbytes

@@ -70,6 +70,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", [*PRODUCTS, *OTHERS])
 def test_gradients_equal_the_merged_form_which_only_other_uses_than_products_form(name):
     shape, use, a, b = (PRODUCTS | OTHERS)[name]

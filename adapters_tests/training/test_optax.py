@@ -124,7 +124,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("name", OPTIMIZERS if metafunc.config.getoption("--full") else ALWAYS)
 
 
-@pytest.mark.costly
 def test_an_optimizer_equals_its_own_loop(name):
     model = model_with(OPTIMIZERS[name]())
     model.fit(X, Y, **FIT)

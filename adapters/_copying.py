@@ -13,12 +13,13 @@ import numpy as np
 
 from adapters._core import meshes
 from adapters._core.batch import Batch
-from adapters._core.contract import ByKeyword, calling_of
+from adapters._core.contract import calling_of
 from adapters._core.errors import listing
 from adapters._core.foreign import is_foreign
 from adapters._core.paths import by_path, map_by_path
 from adapters._core.text import shortened
 from adapters._core.trees import Array
+from adapters._core.wrapping import ByKeyword
 from adapters._runtime.engine import Engine, MakeSteps
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Settings

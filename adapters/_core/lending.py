@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import jax
 
 from adapters._core.compat import get_opaque_trace_state
-from adapters._core.contract import Adapter, lends_itself, with_calling
+from adapters._core.contract import Adapter, lends_itself
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array
+from adapters._core.wrapping import with_calling
 
 T = TypeVar("T")
 Borrower = Callable[[dict[str, Any]], T]

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import jax
 
-from adapters._core.contract import Adapter, BoundModule, starting_from, with_calling
+from adapters._core.contract import Adapter, BoundModule
 from adapters._core.injection import Injector
 from adapters._core.trees import is_array
+from adapters._core.wrapping import starting_from, with_calling
 
 Factory = TypeVar("Factory", bound=Callable[[Any], Adapter])
 

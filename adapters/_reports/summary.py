@@ -7,10 +7,11 @@ from typing import Any
 import jax
 
 from adapters._core.batch import Batch, call_with
-from adapters._core.contract import Adapter, has_forward
+from adapters._core.contract import Adapter
 from adapters._core.paths import by_path
 from adapters._core.text import printable, width
 from adapters._core.trees import Params, PyTree, States, nbytes
+from adapters._core.wrapping import has_forward
 
 
 class Summary(str):

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 
 from adapters._core.batch import Batch, count_rows, input_names, is_regular, label_input
-from adapters._core.contract import Adapter, calling_of, with_calling
+from adapters._core.contract import Adapter, calling_of
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path
 from adapters._core.platforms import free_bytes
 from adapters._core.roster import Roster
 from adapters._core.trees import Array, PyTree, require_fit, shapes_of
+from adapters._core.wrapping import with_calling
 from adapters._data import opening
 from adapters._data.arrays import take
 from adapters._data.convert import narrow

@@ -9,9 +9,10 @@ from jax.sharding import PartitionSpec
 from adapters._core import meshes
 from adapters._core.added import Added, collect, pass_on
 from adapters._core.batch import Batch, count_rows
-from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, Wrapper, completed
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, completed
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params, Preds, PyTree, States, is_array, with_zeros
+from adapters._core.wrapping import Wrapper
 from adapters._runtime.partitions import Specs, restricted
 from adapters._runtime.placement import OnMesh, Placement
 

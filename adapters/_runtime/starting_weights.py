@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core import meshes
-from adapters._core.contract import Adapter, known_weights, refrozen, starting_from
+from adapters._core.contract import Adapter, known_weights, refrozen
 from adapters._core.trees import PyTree, conform, is_abstract
+from adapters._core.wrapping import starting_from
 
 
 class StartingWeights(NamedTuple):

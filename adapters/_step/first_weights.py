@@ -8,19 +8,12 @@ import jax.numpy as jnp
 
 from adapters._core.added import collect
 from adapters._core.batch import Batch
-from adapters._core.contract import (
-    Adapter,
-    Weights,
-    calling_of,
-    completed,
-    has_forward,
-    known_weights,
-    with_calling,
-)
+from adapters._core.contract import Adapter, Weights, calling_of, completed, known_weights
 from adapters._core.errors import listing
 from adapters._core.lending import Called, FirstCall
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, Preds, is_abstract, with_zeros
+from adapters._core.wrapping import has_forward, with_calling
 from adapters._step.forward import Forward, by_method, call, losses_call_module, offer_of
 from adapters._step.objective import Objective
 from adapters._step.state import TrainState

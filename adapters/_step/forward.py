@@ -8,13 +8,14 @@ import jax
 
 from adapters._core.added import Added, collect
 from adapters._core.batch import Batch, as_given, call_with, count_rows, input_names, with_labels
-from adapters._core.contract import Adapter, Call, OutputStates, declared_by, with_calling
+from adapters._core.contract import Adapter, Call, OutputStates, declared_by
 from adapters._core.endings import are_probabilities
 from adapters._core.keys import named_key
 from adapters._core.lending import Lender
 from adapters._core.paths import by_path
 from adapters._core.scopes import part
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, widen
+from adapters._core.wrapping import with_calling
 from adapters._scoring.outputs import OUTPUTS, Outputs
 from adapters._step.objective import Losses, Objective, Terms, total
 from adapters._step.report import Report, figures_of

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.batch import as_batch
-from adapters._core.contract import Adapter, with_calling
+from adapters._core.contract import Adapter
 from adapters._core.errors import check_choice, check_count
 from adapters._core.registry import adapt, adapt_with
 from adapters._core.trees import Params, Preds, widen
+from adapters._core.wrapping import with_calling
 from adapters._step import ema as averaging
 from adapters._step import recording, update
 from adapters._step.first_weights import require_values

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core import contract
+from adapters._core import contract, wrapping
 from adapters._core.batch import call_with, label_input
 from adapters._core.calling import Calling
 from adapters._core.contract import (
@@ -24,7 +24,6 @@ from adapters._core.contract import (
     frozen_by,
     once_unsaved,
     origins_of,
-    with_calling,
 )
 from adapters._core.declared import Declared
 from adapters._core.errors import listing, suggestion
@@ -33,6 +32,7 @@ from adapters._core.paths import by_path, join
 from adapters._core.registry import adapt
 from adapters._core.ties import Origin
 from adapters._core.trees import Params, PyTree, States, select, shapes_of
+from adapters._core.wrapping import with_calling
 
 _P = inspect.Parameter
 _FOR_ALL_STAGES = ("inject", "inference", "frozen", "met")
@@ -160,7 +160,7 @@ class Chain(Adapter):
         for name, stage in self.stages.items():
             weights = _of(name, params, states)
             if any(part is not None for part in weights):
-                stages[name] = contract.starting_from(stage, *weights)
+                stages[name] = wrapping.starting_from(stage, *weights)
         return Chain(stages, self._firsts, self._calling)
 
     def _get_calling(self) -> Calling:

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 
-from adapters._core.contract import Adapter, Call, Wrapper
+from adapters._core.contract import Adapter, Call
 from adapters._core.jaxprs import PRODUCTS
 from adapters._core.rewriting import Rule, Stretch, Values, bind, rewritten
 from adapters._core.trees import Params, States, cast_like, is_float, widen
+from adapters._core.wrapping import Wrapper
 from adapters._wrappers.retracing import Forward, Results, call_under
 
 CHOICES = (None, "float32", "bfloat16", "float16")

@@ -7,12 +7,13 @@ import jax
 
 from adapters._core.added import collect
 from adapters._core.calling import Met, selects_layer
-from adapters._core.contract import Adapter, Call, OutputStates, Wrapper, calling_of
+from adapters._core.contract import Adapter, Call, OutputStates, calling_of
 from adapters._core.errors import check_choice, listing, suggestion
 from adapters._core.names import SYNONYMS
 from adapters._core.paths import globs
 from adapters._core.registry import adapt_with
 from adapters._core.trees import Params, PyTree, States
+from adapters._core.wrapping import Wrapper
 
 _ON_OFFER = ("training", "rng", "rngs", "initializing", "y_true", "params", "states")
 

@@ -3,7 +3,7 @@ import abc
 import pytest
 
 import adapters
-from adapters._core.contract import Wrapper
+from adapters._core.wrapping import Wrapper
 
 
 def serve(module_type):

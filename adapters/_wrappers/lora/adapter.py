@@ -13,11 +13,8 @@ from adapters._core.contract import (
     OutputStates,
     Refrozen,
     Weights,
-    Wrapper,
     calling_of,
     origins_of,
-    starting_from,
-    with_calling,
 )
 from adapters._core.errors import check_count, check_number
 from adapters._core.keys import named_key
@@ -27,6 +24,7 @@ from adapters._core.rewriting import substituted
 from adapters._core.ties import Origin, copies
 from adapters._core.trees import Params, Preds, PyTree, States, conform, shapes_of, strong
 from adapters._core.weight_axes import Use, uses
+from adapters._core.wrapping import Wrapper, starting_from, with_calling
 from adapters._wrappers.lora import factors
 from adapters._wrappers.lora.factors import NAMES, Factors, Tuned
 from adapters._wrappers.lora.selection import Selection

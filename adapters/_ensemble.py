@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
-from adapters._attributes import mesh_aside
-from adapters._base_model import BaseModel
 from adapters._core.errors import check_choice, listing, suggestion
 from adapters._core.peers import everyone
 from adapters._core.roster import Roster, values_by_name
+from adapters._front.base_model import BaseModel
+from adapters._front.entry import entry_point
+from adapters._front.tracebacks import short_traceback
 from adapters._loops.member_callbacks import Members, copy_for, is_for_each
 from adapters._model import Model
 from adapters._runtime.ensemble_engine import EnsembleEngine
@@ -34,6 +35,7 @@ class Ensemble(BaseModel, Sequence[Model]):
 
     _engine: EnsembleEngine
 
+    @short_traceback
     def __init__(self, build: Callable[..., Model], /, **values: Iterable[Any]) -> None:
         if isinstance(build, Model) or not callable(build):
             raise TypeError(
@@ -80,7 +82,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         """How many updates are done, in the members that still train."""
         return self._engine.state.number("step") if self._engine.built else 0
 
-    @mesh_aside
+    @entry_point
     def fit(self, x: Any, y: Any = None, *, callbacks: Any = None, **options: Any) -> History:
         """Train all members. Each figure of the history is an array with one entry for each.
 
@@ -137,7 +139,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         return EnsembleEngine([model._engine for model in self._models], self._roster)  # noqa: SLF001
 
     def _copies_of(self, callback: Any) -> list[Any]:
-        """The same for each `fit`, since a callback may carry its best figure over."""
+        """Each member's copy. Every `fit` gets the same ones: they may keep a best figure."""
         if id(callback) not in self._copies:
             copies = [copy_for(number, callback) for number in range(len(self))]
             self._copies[id(callback)] = callback, copies

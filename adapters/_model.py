@@ -1,44 +1,28 @@
 """`Model`: the front that users see. It holds the arguments and their documentation."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
-from jax.dtypes import canonicalize_dtype
-
-from adapters._attributes import FIXED, Attributes, lasting, mesh_aside
-from adapters._base_model import BaseModel
-from adapters._copying import Copying
 from adapters._core.batch import Batch
-from adapters._core.contract import declared_by
-from adapters._core.errors import check_choice, check_count
-from adapters._core.peers import is_first_process
-from adapters._core.trees import Params, Preds, States, shapes_of
+from adapters._core.trees import Params, Preds, States
+from adapters._front import reports
+from adapters._front.assembly import assemble
+from adapters._front.attributes import FIXED, Attributes
+from adapters._front.base_model import BaseModel
+from adapters._front.copying import Copying
+from adapters._front.entry import entry_point
 from adapters._loops import on_batch
-from adapters._reports import inspection, summary
-from adapters._runtime.engine import Engine
-from adapters._runtime.explicit_axes import adapter_for
-from adapters._runtime.placement import OnMesh, by_default
-from adapters._runtime.starting_weights import StartingWeights
-from adapters._runtime.traced import Settings
-from adapters._runtime.under_mesh import under
+from adapters._reports.inspection import Inspection
 from adapters._runtime.weights import to_module
 from adapters._saves import whole_state
 from adapters._saves.export import export
 from adapters._saves.load_weights import load_weights
-from adapters._saves.without_data import built_aside, known_batch
-from adapters._step.custom import make_steps
+from adapters._saves.without_data import built_aside
 from adapters._step.ema import Decay
 from adapters._step.freeze import FreezeSpec
-from adapters._step.objective import Objective
-from adapters._step.preprocess import Preprocess
 from adapters._step.trainer import Trainer
 from adapters._storage.files import PathLike as Path
 from adapters._storage.importing import LoadReport, Rename, Weights
-from adapters._wrappers.wishes import adapt_as_wished
-
-T = TypeVar("T")
 
 
 class Model(BaseModel, Attributes, Copying):
@@ -81,7 +65,7 @@ class Model(BaseModel, Attributes, Copying):
         stop_predicting: A batch hook sets this to end `predict`.
     """
 
-    @mesh_aside
+    @entry_point
     def __init__(
         self,
         module: Any,
@@ -110,37 +94,12 @@ class Model(BaseModel, Attributes, Copying):
         given = dict(locals())
         if isinstance(module, Model):
             return self._share(module, given, Model.__init__)
-        fixed = {name: value for name, value in given.items() if name in FIXED}
-        if isinstance(steps_per_execution, str):
-            check_choice("steps_per_execution", steps_per_execution, ["auto"])
-        else:
-            steps_per_execution = check_count("steps_per_execution", steps_per_execution)
-        if not callable(trainer):
-            raise TypeError(f"trainer must be a Trainer class, not an instance. Got {trainer!r}.")
-        options = {"accumulate_steps": accumulate_steps, "precision": precision, "remat": remat}
-        options |= {"loss": loss, "metrics": metrics, "optimizer": optimizer, "ema": ema}
-        options |= {"on_nonfinite": on_nonfinite, "freeze": lasting(freeze), "use_ema": True}
-        options |= {
-            "loss_weights": None,
-            "preprocess": None if preprocess is None else Preprocess(preprocess),
-        }
-        uses = {
-            "optimized": optimizer is not None,
-            "for_losses": Objective(loss, metrics).calls_module,
-        }
-        adapter = adapt_as_wished(module, method, inject, inference, **uses)
-        start = StartingWeights(adapter).given(params, states)
-        placement = by_default(start.adapter) if sharding is None else OnMesh(sharding)
-        settings = Settings(placement, steps_per_execution, bool(run_eagerly))
-        if (seed := check_count("seed", seed, 0)) >= 2**63:
-            raise ValueError(f"seed must be less than 2**63, got {seed}. Pass seed % 2**63.")
-        options = declared_by(adapter).filled(options)
-        self._engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
+        self._engine = assemble(given)
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
         # Only a subclass needs the values, and the module may be large.
-        self._fixed = dict.fromkeys(FIXED, ...) if type(self) is Model else fixed
+        self._fixed = {name: ... if type(self) is Model else given[name] for name in FIXED}
 
-    @mesh_aside
+    @entry_point
     def compile(
         self,
         optimizer: Any = ...,
@@ -162,7 +121,7 @@ class Model(BaseModel, Attributes, Copying):
         given |= {"loss_weights": loss_weights}
         self._engine.recompile(**{name: new for name, new in given.items() if new is not ...})
 
-    @mesh_aside
+    @entry_point
     def init(self, x: Any, y: Any = None) -> None:
         """Build the weights now, from the first rows. A model that has weights keeps them.
 
@@ -172,7 +131,7 @@ class Model(BaseModel, Attributes, Copying):
         """
         self._engine.init(x, y)
 
-    @mesh_aside
+    @entry_point
     def train_on_batch(
         self,
         x: Any,
@@ -190,7 +149,7 @@ class Model(BaseModel, Attributes, Copying):
         """
         return on_batch.score(self._engine, "train", Batch(x, y, sample_weight), class_weight)
 
-    @mesh_aside
+    @entry_point
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
         """Return the loss and metrics of these rows, from one step.
 
@@ -201,7 +160,7 @@ class Model(BaseModel, Attributes, Copying):
         """
         return on_batch.score(self._engine, "test", Batch(x, y, sample_weight))
 
-    @mesh_aside
+    @entry_point
     def predict_on_batch(self, x: Any) -> Preds:
         """Return the outputs for these rows, from one step.
 
@@ -210,7 +169,7 @@ class Model(BaseModel, Attributes, Copying):
         """
         return on_batch.predict(self._engine, x)
 
-    @mesh_aside
+    @entry_point
     def summary(self, x: Any = None, *, y: Any = None) -> str:
         """Print and return a table of the weights and layer outputs. Changes and runs nothing.
 
@@ -218,35 +177,24 @@ class Model(BaseModel, Attributes, Copying):
             x: Inputs, as arrays or `jax.ShapeDtypeStruct`s. A model with weights needs none.
             y: Labels, for a module that asks for them.
         """
-        engine = built_aside(self._engine, optimizer=None) if x is None else self._engine
-        batch = self._shapes(x, y) if x is not None or y is not None else known_batch(engine)
-        state = engine.abstract_state(batch)
-        if (preprocess := engine.options["preprocess"]) and (
-            batch.x is not None or not engine.built
-        ):
-            batch = jax.eval_shape(partial(under, engine.placement, preprocess.sample), batch)
-        trainable = engine.recipe.freeze.trainable(state.params)
-        of = adapter_for(engine.placement, engine.start.adapter), state.params, state.states
-        return _printed(under(engine.placement, summary.summary, *of, batch, trainable))
+        return reports.print_summary(self._engine, x, y)
 
-    @mesh_aside
-    def inspect(self, x: Any, y: Any = None) -> inspection.Inspection:
+    @entry_point
+    def inspect(self, x: Any, y: Any = None) -> Inspection:
         """Print and return a report on the training step's memory. Allocates and runs nothing.
 
         Args:
             x: The inputs of one batch, as arrays or `jax.ShapeDtypeStruct`s.
             y: Its labels.
         """
-        program = self._engine.abstract_program(self._shapes(x, y))
-        traced = program.traced
-        return _printed(inspection.inspect(traced.jaxpr, program.lowered(), str(traced.plan)))
+        return reports.print_inspection(self._engine, x, y)
 
-    @mesh_aside
+    @entry_point
     def to_module(self) -> Any:
         """Return the framework's own object, with the weights that `predict` uses."""
         return to_module(self._engine)
 
-    @mesh_aside
+    @entry_point
     def save(self, path: Path, *, trainable_only: bool = False) -> None:
         """Save the weights, optimizer state, step and randomness. An older file survives a crash.
 
@@ -257,7 +205,7 @@ class Model(BaseModel, Attributes, Copying):
         """
         whole_state.save(built_aside(self._engine), path, trainable_only=trainable_only)
 
-    @mesh_aside
+    @entry_point
     def load(self, path: Path) -> None:
         """Fill this model from what `save` wrote. Needs no data; on an error, changes nothing.
 
@@ -267,7 +215,7 @@ class Model(BaseModel, Attributes, Copying):
         """
         whole_state.load(self._engine, path)
 
-    @mesh_aside
+    @entry_point
     def load_weights(
         self, path: Weights, *, strict: bool = True, rename: Rename = None
     ) -> LoadReport:
@@ -283,7 +231,7 @@ class Model(BaseModel, Attributes, Copying):
         """
         return load_weights(self._engine, path, strict, rename)
 
-    @mesh_aside
+    @entry_point
     def export(self, path: Path) -> None:
         """Write the prediction function and its weights, for `jax.export.deserialize`.
 
@@ -296,21 +244,10 @@ class Model(BaseModel, Attributes, Copying):
         known = self._engine.directions
         return known.get(key, known.get(key.removeprefix("val_")))
 
-    @mesh_aside
+    @entry_point
     def _params_are_finite(self) -> bool:
         return self._engine.state.params_are_finite()
 
-    @mesh_aside
+    @entry_point
     def _save_weights(self, path: Path) -> None:
         whole_state.save(self._engine, path, weights_only=True)
-
-    def _shapes(self, x: Any, y: Any) -> Batch:
-        """The shapes of a batch, parts of which may be given as shapes already."""
-        shapes = shapes_of(on_batch.read(self._engine, Batch(x, y))[0])
-        return jax.tree.map(lambda s: s.update(dtype=canonicalize_dtype(s.dtype)), shapes)
-
-
-def _printed(report: T) -> T:
-    if is_first_process():
-        print(report)
-    return report

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from adapters import Model
-from adapters._attributes import Attributes
-from adapters._base_model import BaseModel
+from adapters._front.attributes import Attributes
+from adapters._front.base_model import BaseModel
 
 MODULES = [
     "adapters",

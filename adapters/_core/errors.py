@@ -8,12 +8,13 @@ import math
 import numbers
 import warnings
 from collections.abc import Iterable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from adapters._core.text import shortened
 
-_NOT_THE_USERS = ("adapters", "contextlib", "functools", "jax")
+PLUMBING = ("adapters", "concurrent", "contextlib", "functools", "jax")
+"""The packages whose frames stand between a user's call and the user's own code."""
 _LISTING_WIDTH = 700
 
 
@@ -90,9 +91,13 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def warn(message: str) -> None:
     """Warn from the first line of the call stack that is not ours, or a wrapper's around ours."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+    while frame and package_of(frame) in PLUMBING:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,21 +1,18 @@
 """What can be read from a `Model`, and what can be assigned to it."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
-from adapters._core import meshes
 from adapters._core.batch import Batch
 from adapters._core.contract import declared_by
 from adapters._core.errors import warn
 from adapters._core.trees import Params, PyTree, States
-from adapters._keras_habits import INSTEAD
+from adapters._front.assembly import lasting
+from adapters._front.entry import entry_point
+from adapters._front.keras_habits import INSTEAD
 from adapters._reports.description import describe
 from adapters._runtime import weights
 from adapters._runtime.engine import Engine
 from adapters._step.freeze import FreezeSpec
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 FIXED = (
     *("module", "seed", "ema", "accumulate_steps", "precision", "remat", "on_nonfinite"),
@@ -24,28 +21,13 @@ FIXED = (
 """The constructor's arguments that cannot change afterwards."""
 
 
-def mesh_aside(method: F) -> F:
-    """For a method of `Model` that computes, and may be called under `jax.set_mesh`."""
-
-    @functools.wraps(method)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not meshes.is_set():
-            return method(self, *args, **kwargs)
-        with meshes.set_aside():
-            if "_engine" in vars(self):
-                self._engine.follow_mesh()
-            return method(self, *args, **kwargs)
-
-    return cast(F, call)
-
-
 class Attributes:
     """The properties of `Model`."""
 
     _engine: Engine
     _fixed: dict[str, Any]
 
-    @mesh_aside
+    @entry_point
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may well keep its own note of an argument, before or after passing it on.
         if "_fixed" not in vars(self) and name in ("optimizer", "loss", "metrics"):
@@ -187,8 +169,3 @@ class Attributes:
     @run_eagerly.setter
     def run_eagerly(self, value: bool) -> None:
         self._engine.run_eagerly(bool(value))
-
-
-def lasting(freeze: FreezeSpec) -> FreezeSpec:
-    """The patterns are read again whenever the model is reconfigured."""
-    return list(freeze) if isinstance(freeze, Iterator) else freeze

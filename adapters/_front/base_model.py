@@ -3,8 +3,8 @@
 from collections.abc import Container, Mapping
 from typing import Any, Literal
 
-from adapters._attributes import mesh_aside
 from adapters._core.trees import Preds
+from adapters._front.entry import entry_point
 from adapters._loops import on_batch
 from adapters._loops.fit import Fit
 from adapters._loops.fit_data import FitData
@@ -31,7 +31,7 @@ class BaseModel:
     def history(self, value: History | None) -> None:
         self._history = value
 
-    @mesh_aside
+    @entry_point
     def fit(
         self,
         x: Any,
@@ -110,7 +110,7 @@ class BaseModel:
             self._history = Finished(fit.history)
         return fit.history
 
-    @mesh_aside
+    @entry_point
     def evaluate(
         self,
         x: Any,
@@ -141,7 +141,7 @@ class BaseModel:
             return as_list(logs)
         return Scores(logs) if "loss" in self._engine.options["inherited"] else logs
 
-    @mesh_aside
+    @entry_point
     def predict(
         self,
         x: Any,

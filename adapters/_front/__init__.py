@@ -1,0 +1,1 @@
+"""The parts that `Model` and `Ensemble` are made of."""

@@ -1,0 +1,79 @@
+"""From the arguments of `Model` to its engine."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from adapters._core.contract import Adapter, declared_by
+from adapters._core.errors import check_choice, check_count
+from adapters._runtime.engine import Engine
+from adapters._runtime.placement import OnMesh, by_default
+from adapters._runtime.starting_weights import StartingWeights
+from adapters._runtime.traced import Settings
+from adapters._step.custom import make_steps
+from adapters._step.freeze import FreezeSpec
+from adapters._step.objective import Objective
+from adapters._step.preprocess import Preprocess
+from adapters._step.trainer import Trainer
+from adapters._wrappers.wishes import adapt_as_wished
+
+_PASSED_ON = (
+    *("loss", "metrics", "optimizer", "ema", "accumulate_steps", "precision", "remat"),
+    "on_nonfinite",
+)
+
+
+def assemble(given: Mapping[str, Any]) -> Engine:
+    """Check the arguments of `Model`, which are given by name, and make its engine."""
+    steps_per_execution = _checked_steps_per_execution(given["steps_per_execution"])
+    trainer, seed = _checked_trainer(given["trainer"]), _checked_seed(given["seed"])
+    options = _step_options(given)
+    adapter = _adapter(given)
+    start = StartingWeights(adapter).given(given["params"], given["states"])
+    sharding = given["sharding"]
+    placement = by_default(start.adapter) if sharding is None else OnMesh(sharding)
+    settings = Settings(placement, steps_per_execution, bool(given["run_eagerly"]))
+    options = declared_by(adapter).filled(options)
+    return Engine(partial(make_steps, trainer), start, settings, seed, **options)
+
+
+def lasting(freeze: FreezeSpec) -> FreezeSpec:
+    """A list in place of an iterator, since the patterns are read at each reconfiguring."""
+    return list(freeze) if isinstance(freeze, Iterator) else freeze
+
+
+def _adapter(given: Mapping[str, Any]) -> Adapter:
+    return adapt_as_wished(
+        *(given[name] for name in ("module", "method", "inject", "inference")),
+        optimized=given["optimizer"] is not None,
+        for_losses=Objective(given["loss"], given["metrics"]).calls_module,
+    )
+
+
+def _step_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    preprocess = given["preprocess"]
+    return {name: given[name] for name in _PASSED_ON} | {
+        "freeze": lasting(given["freeze"]),
+        "preprocess": None if preprocess is None else Preprocess(preprocess),
+        "use_ema": True,
+        "loss_weights": None,
+    }
+
+
+def _checked_steps_per_execution(steps: int | str) -> int | str:
+    if not isinstance(steps, str):
+        return check_count("steps_per_execution", steps)
+    check_choice("steps_per_execution", steps, ["auto"])
+    return steps
+
+
+def _checked_trainer(trainer: Callable[..., Trainer]) -> Callable[..., Trainer]:
+    if not callable(trainer):
+        raise TypeError(f"trainer must be a Trainer class, not an instance. Got {trainer!r}.")
+    return trainer
+
+
+def _checked_seed(seed: int) -> int:
+    if (seed := check_count("seed", seed, 0)) >= 2**63:
+        raise ValueError(f"seed must be less than 2**63, got {seed}. Pass seed % 2**63.")
+    return seed

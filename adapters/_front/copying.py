@@ -37,7 +37,7 @@ class Copying:
     _fixed: dict[str, Any]
 
     def _share(self, other: "Copying", given: Mapping[str, Any], init: Callable[..., None]) -> None:
-        """A Keras script may wrap its model after each `compile`, and so wrap it twice."""
+        """Become a second handle on `other`: a Keras script may wrap its model twice."""
         defaults = list(inspect.signature(init).parameters.values())[2:]
         if changed := [one.name for one in defaults if given[one.name] is not one.default]:
             raise TypeError(
@@ -47,7 +47,7 @@ class Copying:
         vars(self).update(vars(other))
 
     def __getstate__(self) -> dict[str, Any]:
-        # An argument that a subclass kept no note of is held only to be compared with.
+        # `_fixed` only serves `__setattr__`, so it keeps no value that is not an attribute too.
         return vars(self) | {"_fixed": {name: vars(self).get(name, ...) for name in self._fixed}}
 
 
@@ -91,7 +91,7 @@ def _starting_from_now(start: StartingWeights, state: TrainState | None) -> Star
 
 
 def _reduce_engine(engine: Engine) -> Reduced:
-    """All but the steps, the compiled programs and the lock."""
+    """An engine pickles all but its steps, its compiled programs and its lock."""
     make = engine.make_steps
     state = engine.state.lend() if engine.built else None
     infinite = engine.state.born_infinite if engine.built else frozenset()

@@ -101,7 +101,7 @@ def _already_there(
 
 
 def _tied(engine: Engine, params: PyTree, frozen: Collection[str]) -> list[list[str]]:
-    """The groups of names for one weight. A copy that was frozen has gone its own way."""
+    """The groups of names for one weight. A copy that the save had frozen is no longer tied."""
     origins = origins_of(engine.start.adapter, params)
     return copies({p: origin for p, origin in origins.items() if f"params/{p}" not in frozen})[0]
 
@@ -111,7 +111,7 @@ def _fill(
 ) -> None:
     # Where the file has a weight but not its average, the average restarts from the weight.
     found = {f"ema_{name}": a for name, a in found.items() if name.startswith("params")} | found
-    if build is not None:  # Only now that the file's arrays bear out the shapes that it claims.
+    if build is not None:  # Built only now, when the file's arrays have borne out its shapes.
         require_values(engine.start.adapter, {name.partition("/")[2] for name in found})
         # Weights that are replaced at once are never drawn.
         state = engine.compute(

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import jax
 
-from adapters._core.contract import Adapter, once_unsaved
+from adapters._core.contract import Adapter
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, Shapes
+from adapters._saves import migration
 from adapters._step.state import TrainState
 from adapters._storage.reading import Saved
 from adapters._wrappers.lora.factors import scales
@@ -51,13 +52,11 @@ def stored_as(
 ) -> dict[str, str | None]:
     """The name under which a save holds each array, or None for one that starts afresh.
 
-    An NNX module's bare arrays are params only in a model that trains them. The first release,
-    whose `meta` has no "weights", left some variables out. Neither it nor other tools save the
-    state of Keras's stateful RNNs.
+    An NNX module's bare arrays are params only in a model that trains them. Neither version 1 nor
+    other tools save the state of Keras's stateful RNNs.
     """
     held = saved.shapes.keys() | saved.omitted.keys() if saved else ()
-    is_first = saved is not None and "weights" not in saved.meta
-    unsaved = tuple(f"/{path}" for path in once_unsaved(adapter)) if is_first else ()
+    unsaved = tuple(f"/{path}" for path in migration.unsaved_paths(saved, adapter))
 
     def one(name: str) -> str | None:
         field, _, path = name.partition("/")

@@ -8,7 +8,7 @@ from adapters._core.text import quoted
 from adapters._runtime.engine import Engine
 from adapters._storage.files import PathLike
 
-# The first that matches counts. Each has the line that does write its format, if there is one.
+# Suffixes, and how to really write their format. The first that matches counts.
 _FOREIGN = {
     (".weights.h5",): "If the module is Keras's, call model.to_module().save_weights(path).",
     (".keras", ".h5", ".hdf5"): "If the module is Keras's, call model.to_module().save(path).",

@@ -11,11 +11,11 @@ from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, map_by_path, replace_by_path
-from adapters._core.trees import PyTree, Shapes, cast_like, is_narrow, shapes_of, wide_dtype, widen
+from adapters._core.trees import PyTree, Shapes, shapes_of, wide_dtype
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
-from adapters._saves import first_states, saved_format, saved_inputs, suffixes
-from adapters._step import accumulate, update
+from adapters._saves import first_states, migration, saved_format, saved_inputs, suffixes
+from adapters._step import accumulate
 from adapters._step.first_weights import unfilled
 from adapters._step.state import TrainState
 from adapters._storage import omitted, writing
@@ -27,7 +27,7 @@ from adapters._wrappers.lora.factors import scales
 def save(
     engine: Engine, path: PathLike, weights_only: bool = False, trainable_only: bool = False
 ) -> None:
-    """Write the state, with or without what only training needs, and what it leaves alone."""
+    """Write the state. The flags leave out the optimizer's state, and the frozen weights."""
     with engine.state.borrowed() as state:
         arrays, meta = snapshot(engine, state, weights_only)
         frozen = engine.state.frozen if trainable_only else ()
@@ -94,7 +94,7 @@ def restore(engine: Engine, saved: Saved) -> None:
         fitted = functools.partial(engine.steps.fitted, to=meta["accumulating"] or [])
         template = jax.eval_shape(fitted, template.replace(pending=accumulate.empty()))
     template = needed = _with_average_as_saved(template, shapes)
-    template = _as_once_saved(engine, template, saved) if resumes else template
+    template = migration.as_saved(engine, template, saved) if resumes else template
     if resumes and by_path(template.params, "params").keys() <= held:
         _require_same_frozen(saved, recipe.freeze.frozen(template.params))
     wanted = saved_format.named(shapes_in_place(template, engine.placement))
@@ -115,7 +115,7 @@ def restore(engine: Engine, saved: Saved) -> None:
         leaves = [fresh[name] if at is None else arrays[at] for name, at in sources.items()]
         state = jax.tree.unflatten(jax.tree.structure(template), leaves)
         if template is not needed:
-            state = _brought_up_to_date(engine, state, needed)
+            state = migration.upgraded(engine, state, needed)
         if recipe.ema is not None and not has_average:
             state = state.replace(ema_params=state.params)
         if trains and not resumes:
@@ -177,34 +177,6 @@ def _with_average_as_saved(template: TrainState, shapes: dict[str, Shapes]) -> T
         return weights[name] if is_weight else average.update(dtype=wide_dtype(average))
 
     return template.replace(ema_params=map_by_path(one, template.ema_params, "ema_params"))
-
-
-def _as_once_saved(engine: Engine, template: TrainState, saved: Saved) -> TrainState:
-    """The first release kept no remainders, and no weights of an optimizer's to predict with."""
-    fields = {name.partition("/")[0] for name in saved.shapes}
-    if template.remainders is not None and "remainders" not in fields:
-
-        def narrowed(name: str, leaf: Shapes) -> Shapes:
-            held: Shapes = saved.shapes.get(name)
-            return leaf.update(dtype=held.dtype) if is_narrow(held) else leaf
-
-        opt_state = map_by_path(narrowed, template.opt_state, "opt_state")
-        template = template.replace(opt_state=opt_state, remainders=None)
-    if template.ema_params is not None and engine.recipe.ema is None and "ema_params" not in fields:
-        template = template.replace(ema_params=None)
-    return template
-
-
-def _brought_up_to_date(engine: Engine, state: TrainState, needed: TrainState) -> TrainState:
-    def new(state: TrainState) -> TrainState:
-        opt_state = cast_like(state.opt_state, needed.opt_state)
-        state = state.replace(opt_state=opt_state, remainders=zeros(needed.remainders))
-        if state.ema_params is not None or needed.ema_params is None:
-            return state
-        state = state.replace(ema_params=widen(state.params))
-        return update.average(engine.steps.adapter, engine.recipe, state, state.step)
-
-    return engine.compute(new, state)
 
 
 def _without_training(state: TrainState) -> TrainState:

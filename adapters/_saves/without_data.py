@@ -13,7 +13,7 @@ from adapters._step.first_weights import require_values
 
 
 def built_aside(engine: Engine, **changes: Any) -> Engine:
-    """A like engine with its first state; or this one, if it is built or that takes data.
+    """A built copy of the engine; or the engine itself, if it is built or cannot be without data.
 
     The model stays unbuilt, so that its first data still decides what its inputs are.
     """

@@ -19,7 +19,7 @@ from adapters._storage import forms
 from adapters._storage.forms import DTYPE, SHAPE, Form, Malformed, Rule
 from adapters._storage.safetensors_file import METADATA, SafetensorsFile, stored_as
 
-VERSION = 1
+VERSION = 2
 _MANIFEST, _CHECKSUM = "adapters.manifest", "adapters.checksum"
 _OPENING = f'{{"{METADATA}":{{"{_MANIFEST}"'.encode()
 _VERSION = Rule("a version", lambda value: forms.COUNT.holds(value) and value > 0)
@@ -114,8 +114,8 @@ def opens_like_ours(path: Path) -> bool:
         return file.read(8 + len(_OPENING))[8:] == _OPENING
 
 
-def decode(file: SafetensorsFile) -> tuple[dict[str, Entry], dict[str, Any]]:
-    """The entries and `meta`, checked against their checksum and against the header."""
+def decode(file: SafetensorsFile) -> tuple[int, dict[str, Entry], dict[str, Any]]:
+    """The version, the entries and `meta`, checked against their checksum and the header."""
     if not has_manifest(file):
         raise ValueError(
             f"'{file.path}' is a safetensors file that Model.save did not write, with the arrays "
@@ -134,7 +134,7 @@ def decode(file: SafetensorsFile) -> tuple[dict[str, Entry], dict[str, Any]]:
                 raise Malformed(
                     f"its manifest claims {said} for {quoted(name)}, but it holds {found}"
                 )
-    return entries, manifest["meta"]
+    return manifest["version"], entries, manifest["meta"]
 
 
 def _parse(file: SafetensorsFile) -> dict[str, Any]:

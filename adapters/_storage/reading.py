@@ -45,6 +45,7 @@ class Saved:
     """An open save at `path`.
 
     Attributes:
+        version: That of its format.
         shapes: Those of the arrays that can be read, by name.
         omitted: The frozen arrays that it leaves out. A checkpoint's can be read from its folder.
     """
@@ -60,7 +61,7 @@ class Saved:
         if path.is_dir() and not (path / files.INDEX).is_file():
             raise damaged(path, f"{files.INDEX} is missing")
         self._file = SafetensorsFile(path / files.INDEX if path.is_dir() else path)
-        self._entries, meta = manifest.decode(self._file)
+        self.version, self._entries, meta = manifest.decode(self._file)
         with forms.blamed_on(path):
             model_meta.check(meta, self._entries)
             left_out = meta.get("omitted", {"file": None, "arrays": {}})

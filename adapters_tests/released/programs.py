@@ -1,0 +1,150 @@
+"""The programs that wrote the fixtures of their names. Neither may change once released.
+
+`python -m adapters_tests.released.programs NAME ...` writes fixtures for the present format version.
+"""
+
+import contextlib
+import shutil
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import adapters
+from adapters import callbacks
+from adapters._storage.manifest import VERSION
+from adapters_tests.tools import ROOT, Crash, CrashAt, assert_close, points
+
+FIXTURES = ROOT / "adapters_tests" / "fixtures"
+X, _ = points(12)
+Y = X[:, 0] - X[:, 1]
+PARAMS = {"body": X[:4], "head": X[4]}
+PLAIN = {"batch_size": 4, "verbose": 0}
+
+
+def two_layers(params, x):
+    return jnp.tanh(x @ params["body"]) @ params["head"]
+
+
+def lora(**options):
+    module = adapters.lora(two_layers, "body", rank=2, alpha=4, train="head")
+    optimizer = optax.inject_hyperparams(optax.sgd)(0.02, momentum=0.5)
+    return adapters.Model(module, "mse", ["rmse"], optimizer, params=PARAMS, **options)
+
+
+def narrow():
+    params = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), PARAMS)
+    return adapters.Model(two_layers, "mse", None, optax.adam(0.01), params=params)
+
+
+def steps_run(*hooks, **options):
+    """Long enough for the history's first epochs and logs to lie in files of their own."""
+    model = lora(ema=0.5, accumulate_steps=2)
+    monitors = [
+        callbacks.EarlyStopping("val_far_loss", patience=99, restore_best_weights=True),
+        callbacks.ReduceLROnPlateau("val_near_loss", 0.5, patience=3, min_delta=9),
+    ]
+    sets = {"near": (X, Y), "far": (X + 1, Y)}
+    options |= {"max_steps": 72, "log_every": 2, "validate_every": 8, "validation_data": sets}
+    model.fit({"x": X, "labels": Y}, callbacks=[*monitors, *hooks], **PLAIN, **options)
+    return [model], model.history
+
+
+def ensemble_run(*hooks, **options):
+    """One member learns, one is stopped early, and one diverges."""
+
+    def build(seed, rate):
+        return adapters.Model(two_layers, "mse", None, optax.sgd(rate), params=PARAMS, seed=seed)
+
+    many = adapters.Ensemble(build, seed=range(3), rate=[0.02, 1e-9, 1e30])
+    stop = callbacks.EarlyStopping("loss", min_delta=1e-3, restore_best_weights=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not finite")
+        many.fit(X, Y, epochs=4, callbacks=[stop, *hooks], **PLAIN, **options)
+    return many[:2], many.history
+
+
+def keras_run(*hooks, **options):
+    import keras
+
+    layer = keras.layers.Dense(1, kernel_initializer="ones")
+    net = keras.Sequential([keras.Input((4,)), layer])
+    net.compile(keras.optimizers.Adam(0.05), "mse", metrics=[keras.metrics.RootMeanSquaredError()])
+    model = adapters.Model(net)
+    model.fit(X, Y[:, None], epochs=2, callbacks=list(hooks), **PLAIN, **options)
+    return [model], model.history
+
+
+def sharded_run(*hooks, **options):
+    """Needs four devices."""
+    rules = {"body": jax.sharding.PartitionSpec("data")}
+    sharding = jax.sharding.Mesh(np.array(jax.devices()), "data"), rules
+    model = adapters.Model(
+        two_layers, "mse", ["mae"], optax.adam(0.05), params=PARAMS, sharding=sharding
+    )
+    history = model.fit(X, Y, epochs=2, callbacks=list(hooks), **PLAIN, **options)
+    return [model], history
+
+
+RUNS = {
+    "steps-run": (steps_run, (34, 1)),
+    "ensemble-run": (ensemble_run, (2, 2)),
+    "keras-run": (keras_run, (1, 2)),
+    "sharded-run": (sharded_run, (1, 2)),
+}
+"""Each with the epoch and the batch before which its checkpoint stands."""
+SAVES = {"lora": (lora, {"trainable_only": True}), "narrow": (narrow, {})}
+
+
+class FirstBatch(callbacks.Callback):
+    """Notes the epoch and the batch that a run begins with."""
+
+    def __init__(self, epoch):
+        self.epoch, self.at = epoch, None
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.at = self.at or (self.epoch, batch)
+
+
+def assert_resumes(version, name, folder):
+    """The fixture's run goes on from its batch, with no warning, to where an unbroken one ends."""
+    run, at = RUNS[name]
+    shutil.copytree(FIXTURES / f"v{version}-{name}", folder, dirs_exist_ok=True)
+    first = FirstBatch(at[0])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        resumed, unbroken = run(first, checkpoint_dir=folder), run()
+    assert first.at == at
+
+    def outcome(models, history):
+        held = [(model.params, model.ema_params, model.opt_state, model.step) for model in models]
+        return held, history.history, history.steps
+
+    assert_close(outcome(*resumed), outcome(*unbroken))
+
+
+def write(name):
+    path = FIXTURES / f"v{VERSION}-{name}{'.safetensors' * (name in SAVES)}"
+    assert not path.exists(), "A fixture is never rewritten."
+    if name in SAVES:
+        make, options = SAVES[name]
+        (model := make()).fit(X, Y, **PLAIN)
+        return model.save(path, **options)
+    run, (epoch, batch) = RUNS[name]
+    with contextlib.suppress(Crash):
+        run(CrashAt(epoch, batch), checkpoint_dir=path, checkpoint_every=3 * epoch + batch)
+    (path / ".adapters.lock").unlink()
+    for receipt in path.rglob("commit_success.txt"):  # Orbax notes the absolute path there.
+        receipt.write_text("")
+    for older in sorted(path.glob("checkpoint-*"))[:-1]:
+        shutil.rmtree(older) if older.is_dir() else older.unlink()
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        write(name)

@@ -1,0 +1,42 @@
+"""What format version 2 added keeps opening."""
+
+import json
+
+import pytest
+import safetensors.numpy
+
+from adapters_tests.released import programs
+from adapters_tests.released.programs import FIXTURES, PLAIN, SAVES, X, Y
+from adapters_tests.tools import assert_close, same_bits
+
+
+@pytest.mark.parametrize("name", ["steps-run", "ensemble-run"])
+def test_a_checkpoint_from_midway_through_an_epoch_resumes(name, tmp_path):
+    programs.assert_resumes(2, name, tmp_path)
+
+
+@pytest.mark.backend("keras")
+def test_a_run_with_a_keras_optimizer_and_metric_resumes(tmp_path):
+    programs.assert_resumes(2, "keras-run", tmp_path)
+
+
+@pytest.mark.parametrize("name", SAVES)
+def test_a_save_opens_whole(name, tmp_path):
+    (make, options), path = SAVES[name], FIXTURES / f"v2-{name}.safetensors"
+    loaded, trained = make(), make()
+    loaded.load(path)
+    trained.fit(X, Y, **PLAIN)
+    assert_close(loaded.predict(X), trained.predict(X))
+    loaded.save(tmp_path / "again", **options)
+    old, new = (safetensors.numpy.load_file(one) for one in (path, tmp_path / "again"))
+    assert old.keys() == new.keys() and same_bits(old, new)
+
+
+def test_each_fixture_has_the_version_in_its_name():
+    versions = set()
+    for path in FIXTURES.rglob("*.safetensors"):
+        with safetensors.safe_open(path, "numpy") as file:
+            version = json.loads(file.metadata()["adapters.manifest"])["version"]
+        assert path.relative_to(FIXTURES).parts[0].startswith(f"v{version}-")
+        versions.add(version)
+    assert versions == set(range(1, programs.VERSION + 1))

@@ -39,8 +39,10 @@ class Naming(NamedTuple):
         if gone and not layout.predicting:
             layout.columns[NOT_INPUTS] = sorted(gone.union(layout.columns.get(NOT_INPUTS, ())))
         kept = [name for name in have if name not in gone or name in layout.inputs]
-        rest = Rest({k: x[k] for k in kept}, keys) if isinstance(x, Mapping) else as_table(x)[kept]
-        return Batch(rest, y, weights)
+        if isinstance(x, Mapping):
+            return Batch(Rest({name: x[name] for name in kept}, keys), y, weights)
+        # Not `table[kept]`: pandas may number its columns, and a list of numbers selects rows.
+        return Batch(as_table(x).drop(list(set(have).difference(kept))), y, weights)
 
     def _for(self, batch: Batch, have: list[str], layout: Layout) -> Keys:
         """The keys that apply to this batch, all of which it has."""

@@ -29,6 +29,7 @@ def dicts(**parts):
         dicts(w=W, target=T, x=X),
         pd.DataFrame(COLUMNS),
         pl.DataFrame(COLUMNS),
+        pd.DataFrame(X).assign(target=T, w=W),
         pd.DataFrame({"x": list(X), "target": T, "w": W}),
         pl.DataFrame({"image": X.tolist(), "target": T, "w": W}),
     ],

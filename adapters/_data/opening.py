@@ -144,8 +144,8 @@ def _read_list(x: list[Any], y: Any, layout: Layout) -> Any:
     shapes = {np.shape(item) for item in x}
     rank = len(next(iter(shapes)))
     if y is not None:
-        rows = len(y) if isinstance(y, list) or is_array_like(y) else len(jax.tree.leaves(y)[0])
-        if rows != len(x):
+        labels = y if isinstance(y, list) else jax.tree.leaves(y, holds_values)[0]
+        if len(labels) != len(x):
             return tuple(x) if len(x) <= len(layout.inputs) else x
     elif layout.input_rank == rank:
         return tuple(x) if 1 < len(x) <= len(layout.inputs) else _Batches(x)

@@ -94,6 +94,11 @@ def test_a_list_of_inputs_is_passed_by_position():
     assert_close(adapters.Model(lambda a, b: a - b).predict([X, 2 * X]), -X)
 
 
+def test_a_list_of_rows_takes_labels_in_a_dict_of_lists():
+    model = adapters.Model(lambda x: {"a": x[:, 0] * 2}, {"a": "mae"})
+    assert model.evaluate(list(X), {"a": (T + 1).tolist()}, verbose=0)["loss"] == pytest.approx(1)
+
+
 @pytest.mark.parametrize("rows", [1, 1000, 2**16 + 1, 300_000])
 def test_a_shuffle_uses_each_row_once_and_mixes_well(rows):
     order = Order(rows, [0, 1])

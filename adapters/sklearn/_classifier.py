@@ -69,7 +69,7 @@ class Classifier(ClassifierMixin, Estimator):
         n_iter_no_change: int = 10,
         tol: float = 1e-4,
         random_state: int | np.random.RandomState | None = None,
-        verbose: int = 0,
+        verbose: str | int = 0,
         model_options: Mapping[str, Any] | None = None,
         **module_params: Any,
     ) -> None:

@@ -61,7 +61,7 @@ class Estimator(BaseEstimator):
         n_iter_no_change: int = 10,
         tol: float = 1e-4,
         random_state: int | np.random.RandomState | None = None,
-        verbose: int = 0,
+        verbose: str | int = 0,
         model_options: Mapping[str, Any] | None = None,
         **module_params: Any,
     ) -> None:
@@ -190,7 +190,7 @@ class Estimator(BaseEstimator):
             )
             run |= {"validation_data": tuple(rows.take(held_out)), "callbacks": [stop]}
         x, y, weights = rows if len(used) == len(rows.x) else rows.take(used)
-        history = model.fit(x, y, sample_weight=weights, verbose=int(self.verbose), **run)
+        history = model.fit(x, y, sample_weight=weights, verbose=self.verbose, **run)
         self.model_, self.n_iter_ = model, len(history.history["loss"])
         return history
 

@@ -45,6 +45,11 @@ def test_a_builders_arguments_are_parameters():
     assert Classifier(functools.partial(mlp, width=4)).get_params()["module__width"] == 4
 
 
+def test_verbose_takes_what_fit_takes(capsys):
+    Classifier(Linear, epochs=1, verbose="auto").fit(*animals())
+    assert "Epoch 1/1" in capsys.readouterr().out
+
+
 def test_a_builder_and_its_parameters_are_set_together():
     def deep(n_outputs, depth): ...
 

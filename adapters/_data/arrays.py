@@ -12,8 +12,9 @@ from adapters._core.batch import Batch, Lanes, count_rows
 from adapters._core.platforms import on_cpu
 from adapters._core.trees import PyTree, nbytes
 from adapters._data.cells import Origin, nonfinite_columns
-from adapters._data.convert import narrow
-from adapters._data.sample_weights import check_weights, warn_if_weightless, with_class_weight
+from adapters._data.class_weights import with_class_weight
+from adapters._data.narrowing import narrow
+from adapters._data.sample_weights import check_weights, warn_if_weightless
 from adapters._data.shuffle import Orders, Shuffle
 from adapters._data.source import Block, Check, Options, Position, Source, capacity, pad
 

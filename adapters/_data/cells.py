@@ -4,14 +4,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.paths import by_path
 from adapters._core.text import printable, quoted
-from adapters._core.trees import Array, PyTree, is_array
+from adapters._core.trees import Array, PyTree, is_array, is_inexact
 
 Index = tuple[int, ...]
 
@@ -67,7 +66,7 @@ def first_of(marked: np.ndarray) -> Index:
 def nonfinite_cells(batch: Batch, origin: Origin) -> Iterator[tuple[str, str]]:
     """The path of each array that holds a NaN or an infinity, and where it first does."""
     for path, leaf in by_path(batch).items():
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        if not is_inexact(leaf):
             continue
         bad = ~np.isfinite(leaf := np.atleast_1d(leaf))
         counted = _counted(bad, _weights_of(path, batch.sample_weight))

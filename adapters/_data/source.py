@@ -12,7 +12,7 @@ from adapters._core.batch import Batch, count_rows
 from adapters._core.errors import warn
 from adapters._core.trees import Array
 from adapters._data.cells import Origin
-from adapters._data.sample_weights import ClassWeights
+from adapters._data.class_weights import ClassWeights
 from adapters._data.shuffle import Shuffle
 
 DEFAULT_BATCH_SIZE = 32

@@ -13,10 +13,12 @@ from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.trees import nbytes
 from adapters._data import loaders
 from adapters._data.cells import Origin, nonfinite_columns
-from adapters._data.convert import convert, narrow
+from adapters._data.class_weights import with_class_weight
+from adapters._data.convert import convert
 from adapters._data.layout import Layout
 from adapters._data.named_parts import Naming
-from adapters._data.sample_weights import check_weights, with_class_weight
+from adapters._data.narrowing import narrow
+from adapters._data.sample_weights import check_weights
 from adapters._data.source import Block, Check, Options, Position, Source, capacity
 from adapters._data.stacking import Stack, restacked, rows_of_all
 

@@ -8,8 +8,8 @@ from adapters._core.batch import Batch, count_rows
 from adapters._core.text import quoted
 from adapters._data import opening
 from adapters._data.cells import Origin
+from adapters._data.class_weights import Balanced, is_balanced
 from adapters._data.layout import NOT_INPUTS, Layout
-from adapters._data.sample_weights import Balanced, is_balanced
 from adapters._data.shuffle import Shuffle
 from adapters._data.source import DEFAULT_BATCH_SIZE, Source
 from adapters._data.streams import Stream

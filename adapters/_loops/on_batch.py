@@ -8,8 +8,8 @@ import numpy as np
 from adapters._core.batch import Batch, count_rows, is_regular
 from adapters._core.trees import Preds, PyTree
 from adapters._data import opening
-from adapters._data.convert import narrow_array
 from adapters._data.layout import Layout
+from adapters._data.narrowing import narrow_array
 from adapters._data.source import DEFAULT_BATCH_SIZE
 from adapters._loops.collectors import Totals
 from adapters._loops.inference import Inference

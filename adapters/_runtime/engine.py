@@ -16,9 +16,9 @@ from adapters._core.trees import Array, PyTree, require_fit, shapes_of
 from adapters._core.wrapping import with_calling
 from adapters._data import opening
 from adapters._data.arrays import take
-from adapters._data.convert import narrow
+from adapters._data.class_weights import ClassWeights
 from adapters._data.layout import Columns, Layout
-from adapters._data.sample_weights import ClassWeights
+from adapters._data.narrowing import narrow
 from adapters._data.source import Block, Options, Source
 from adapters._runtime import global_batches
 from adapters._runtime.checks import Checks

@@ -101,9 +101,9 @@ def identify(path: Path) -> Kind | None:
     # A safetensors file opens with a length, whose bytes can spell any short signature.
     if opens_like_safetensors(path):
         return None
-    head = _head(path)
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+    if is_zip(path):
         return _archive(path)
+    head = _head(path)
     if _opens_a_map(head):
         return MSGPACK
     kind = next((k for start, k in _OPENINGS.items() if re.match(start, head, re.DOTALL)), None)
@@ -118,6 +118,10 @@ def opens_like_safetensors(path: Path) -> bool:
     """Whether the file starts with a header's length and JSON, or with what is left of ours."""
     head = _head(path)
     return head[4:9] == b"\0\0\0\0{" or b'{"adapters.manifest"' in head
+
+
+def is_zip(path: Path) -> bool:
+    return _head(path).startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
 def refuse(path: Path) -> None:

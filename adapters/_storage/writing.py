@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.peers import everyone
 from adapters._core.platforms import is_host
+from adapters._core.trees import is_inexact
 from adapters._storage import files, forms, manifest, safetensors_file, shards
 
 Named = Mapping[str, Any]
@@ -67,7 +67,7 @@ class Snapshot:
     def holds_nonfinite(self, name: str, *, allow_infinity: bool) -> bool:
         """Whether an array holds a NaN, or an infinity that is not allowed."""
         data = self._data[name]
-        if not jnp.issubdtype(data.dtype, jnp.inexact):
+        if not is_inexact(data):
             return False
         if name in self._surveys:
             nan, infinity = map(shards.to_host, self._surveys[name][2:])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.paths import PyTree, join, names_of
+from adapters._core.registry import loaded_type
 from adapters._core.text import quoted
 from adapters._core.trees import Array, is_array
 from adapters._storage import buffers
@@ -73,8 +74,7 @@ def _how_to_get_arrays(source: object) -> str:
 
 
 def _is_tensor(value: object) -> bool:
-    """Whoever holds a PyTorch tensor has imported PyTorch."""
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(value, loaded_type("torch.Tensor") or ())
 
 
 def _claim(array: Any) -> Claim:

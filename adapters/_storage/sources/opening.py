@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 from adapters._core.paths import PyTree
 from adapters._storage import files, manifest, other_tools
-from adapters._storage.npz_file import NpzFile, is_zip
 from adapters._storage.reading import Saved, locate
 from adapters._storage.safetensors_file import SafetensorsFile
 from adapters._storage.sources.folders import weights_in
 from adapters._storage.sources.in_memory import InMemory
 from adapters._storage.sources.msgpack_file import MsgpackFile
+from adapters._storage.sources.npz_file import NpzFile
 from adapters._storage.sources.orbax_folder import OrbaxFolder, is_orbax_tree
 from adapters._storage.sources.reader import Reader
 from adapters._storage.sources.shard_index import ShardIndex
@@ -44,7 +44,7 @@ def _open_path(given: files.PathLike) -> Saved | Reader:
 
 def _open_file(path: Path) -> Reader:
     kind = other_tools.identify(path)
-    if kind is other_tools.NPZ or (kind is None and is_zip(path)):
+    if kind is other_tools.NPZ or (kind is None and other_tools.is_zip(path)):
         return NpzFile(path)
     is_so_named = path.suffix == ".msgpack" and not other_tools.opens_like_safetensors(path)
     if kind is other_tools.MSGPACK or (kind is None and is_so_named):

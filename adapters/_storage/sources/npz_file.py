@@ -20,11 +20,6 @@ _PIECE = 2**18  # zipfile makes a copy of whatever it is asked for at once.
 _RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
 
-def is_zip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
-
-
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     """An entry's shape, whether it is in Fortran's order, and its dtype."""
     is_short = npy.read_magic(file) == (1, 0)

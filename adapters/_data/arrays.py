@@ -3,7 +3,6 @@
 import functools
 import zlib
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +24,7 @@ _CHECKED_BYTES = 2**26
 _CPU_ROOM = 2**30  # A CPU does not say how much memory it has left.
 
 
-def take(batch: Batch, rows: Any) -> Batch:
+def take(batch: Batch, rows: slice | np.ndarray) -> Batch:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
 
@@ -129,10 +128,10 @@ class ArraySource(Source):
         return _checksum(take(self._data, slice(None, None, 1 + self.rows // _SAMPLED_ROWS)))
 
     def identity(self) -> dict[str, int]:
-        def checked(part: Batch) -> Batch:
+        def sampled(part: Batch) -> Batch:
             return take(part, slice(None, None, 1 + nbytes(part) // _CHECKED_BYTES))
 
-        inputs, rest = checked(Batch(self._data.x)), checked(self._data._replace(x=None))
+        inputs, rest = sampled(Batch(self._data.x)), sampled(self._data._replace(x=None))
         rest = with_class_weight(rest, self._class_weight)
         parts = narrow(rest._replace(x=inputs.x))._asdict()
         return {name: _checksum(part) for name, part in parts.items()}
@@ -166,7 +165,7 @@ class ArraySource(Source):
             self._shuffled = step, Orders(self.rows, self._shuffles, step)
         return self._shuffled[1]
 
-    def _read(self, rows: Any) -> Batch:
+    def _read(self, rows: slice | np.ndarray) -> Batch:
         data = with_class_weight(take(self._data, rows), self._class_weight)
         return narrow(data, self._origin.part(rows))
 

@@ -69,21 +69,21 @@ def nonfinite_cells(batch: Batch, origin: Origin) -> Iterator[tuple[str, str]]:
         if not is_inexact(leaf):
             continue
         bad = ~np.isfinite(leaf := np.atleast_1d(leaf))
-        counted = _counted(bad, _weights_of(path, batch.sample_weight))
+        counted = _with_weight(bad, _weights_of(path, batch.sample_weight))
         # A label without weight may be anything. An input may still reach other rows.
         bad = counted if counted.any() or path.partition("/")[0] == "y" else bad
         if bad.any():
             index, names = first_of(bad), origin.columns.get(path, [])
-            yield path, origin.cell(path, leaf, index) + _others(names, bad, index)
+            yield path, origin.cell(path, leaf, index) + _other_columns(names, bad, index)
 
 
 def nonfinite_columns(batch: Batch, origin: Origin) -> list[str]:
-    """The same, for the arrays that were frames or series."""
+    """Where each array that was a frame or a series first holds a NaN or an infinity."""
     cells = nonfinite_cells(batch, origin) if origin.columns else ()
     return [cell for path, cell in cells if path in origin.columns]
 
 
-def _others(names: list[str], bad: np.ndarray, shown: Index) -> str:
+def _other_columns(names: list[str], bad: np.ndarray, shown: Index) -> str:
     places = np.flatnonzero(bad.any(0)) if bad.shape[1:] == (len(names),) else ()
     others = [names[place] for place in places if place != shown[1]]
     return f", and there is more of that in {listing(others, 8)}" if others else ""
@@ -95,7 +95,7 @@ def _weights_of(path: str, sample_weight: PyTree) -> Any:
     return sample_weight
 
 
-def _counted(marked: np.ndarray, weights: Any) -> np.ndarray:
+def _with_weight(marked: np.ndarray, weights: Any) -> np.ndarray:
     if not is_array(weights) or weights.shape != marked.shape[: weights.ndim]:
         return marked
     return (marked.T & (np.asarray(weights).T != 0)).T

@@ -57,7 +57,7 @@ def as_array(path: str, value: Any, origin: Origin) -> Any:
 
 
 def _from_tensor(tensor: Any) -> np.ndarray:
-    """PyTorch does not know that JAX gives NumPy bfloat16 and float8. Float32 holds them all."""
+    """PyTorch gives NumPy no bfloat16 or 8-bit floats, so those cross as float32."""
     name = str(tensor.dtype).removeprefix("torch.")
     if name.startswith(("bfloat", "float8")):
         return tensor.float().numpy().astype(jnp.dtype(name))
@@ -65,7 +65,7 @@ def _from_tensor(tensor: Any) -> np.ndarray:
 
 
 def _stacked(array: np.ndarray) -> np.ndarray:
-    """A column of lists comes as an array of objects, one for each row."""
+    """Stack a column of lists, which comes as an array with one object for each row."""
     if array.dtype != object or array.ndim != 1 or not len(array):
         return array
     if not all(isinstance(row, np.ndarray | list) for row in array):

@@ -30,7 +30,7 @@ def as_table(frame: Any) -> "narwhals.DataFrame[Any]":
 
 
 def unnested(frame: Any) -> Any:
-    """A frame whose cells are numbers, as it is. One with lists in them is no matrix: a dict."""
+    """A frame with lists in its cells as a dict of columns. Any other frame stays as it is."""
     table = as_table(frame)
     first = table.row(0) if len(table) else ()
     if not any(isinstance(cell, list | np.ndarray) for cell in first):
@@ -45,7 +45,7 @@ def read_series(path: str, series: Any, layout: Layout) -> Any:
 
 
 def read_frame(path: str, frame: Any, layout: Layout) -> Any:
-    """Columns by name, where the model names them. Else a matrix, in the order first seen."""
+    """A dict of the columns if the model names them, or else a matrix in the order first seen."""
     table = as_table(frame)
     labels = {str(label): label for label in table.columns}
 

@@ -92,7 +92,10 @@ def _transforms(dataset: Any) -> bool:
 
 
 def _holds_batches(dataset: Any, layout: Layout) -> bool:
-    """`batch` leaves no public mark, and a batch of numbers looks just like a row of tokens."""
+    """Whether the data set's items are batches, and not rows.
+
+    Its `batch` method leaves no public mark, and a batch of numbers looks like a row of tokens.
+    """
     if _is(dataset, "IterableDataset") and _went_through_batch(dataset):
         return True
     first: dict[str, Any] = next(
@@ -126,7 +129,7 @@ def _went_through_batch(dataset: Any) -> bool:
 
 
 def _is_stored_in_batches(dataset: Any, depth: int) -> bool:
-    """`batch` writes an Arrow chunk for each item. After a `map`, only a short last one tells."""
+    """Whether each item has its own Arrow chunk, as after `batch`, or only the last is short."""
     column = dataset.data.column(0)
     if column.num_chunks == len(column):
         return len(column) > 1 or depth > 1
@@ -150,6 +153,6 @@ def _is_text(part: Any) -> bool:
 
 
 def _pixels(part: Any) -> Any:
-    """Unformatted, a column of images is a list of Pillow's objects."""
+    """A list of Pillow's images of one size as an array. Any other column stays as it is."""
     is_images = isinstance(part, list) and part and hasattr(part[0], "__array_interface__")
     return np.stack(part) if is_images and len({np.shape(one) for one in part}) == 1 else part

@@ -1,4 +1,4 @@
-"""What other libraries' loaders need: to be told the epoch, and not to be taken for batches."""
+"""Other libraries' loaders: setting their epoch, and refusing those that yield single rows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from adapters._data.layout import Layout
 
 _PARTS = ("sampler", "batch_sampler", "dataset")
 
-# By `id`, the epoch that a loader last heard from us. Any other number in it is the user's.
+# The epoch that we last set on each loader, by `id`. Any other number in it is the user's.
 _told: dict[int, int] = {}
 
 
@@ -49,13 +49,16 @@ def _is_set_by_user(part: Any) -> bool:
 
 
 def require_batches(data: Any, first: Batch, training: Layout | None) -> None:
-    """Raise if a stream's first item is a single row. In `training`, the model gives hints too."""
+    """Raise if a stream's `first` item is a single row, and warn if it may be one.
+
+    `training` is the layout of a fit, whose input rank and batch size are further evidence.
+    """
     rank, size = (training.input_rank, training.batch_size) if training else (None, None)
     is_flat = all(leaf.ndim == 1 for leaf in jax.tree.leaves(first))
     could_be_batch = is_regular(first) and any(a.ndim > 1 for a in jax.tree.leaves(first))
     is_dataset = _is(data, "torch.utils.data.Dataset") or _is_unbatched_grain(data)
     certain = _is(data, "torch.utils.data.TensorDataset") or _is_a_row(first, rank)
-    # A row of tokens looks like a batch of numbers, but who asks for another size expects rows.
+    # A row of tokens looks like a batch of numbers. A batch_size that differs suggests a row.
     doubted = is_flat and (size not in (None, count_rows(first)) or _is_tokenized(data, first))
     if not (is_dataset or certain or doubted):
         return
@@ -95,7 +98,7 @@ def _is_unbatched_grain(data: Any) -> bool:
 
 
 def _is_a_row(batch: Batch, rank: int | None) -> bool:
-    """Whether the shapes leave no doubt. A graph, whose arrays differ in length, is a batch."""
+    """Whether only a single row has such shapes. A graph, with its uneven arrays, is a batch."""
     inputs, y = jax.tree.leaves(batch.x), batch.y
     if all(leaf.ndim == 0 for leaf in inputs):
         return is_array(y)

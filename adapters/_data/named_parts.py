@@ -27,14 +27,15 @@ class Naming(NamedTuple):
             x = {field: x[field] for field in x.dtype.names}
         x = unnested(x) if is_frame(x) else x
         have = list(x) if isinstance(x, Mapping) else as_table(x).columns if is_frame(x) else []
-        keys = self._for(batch, have, layout)
+        keys = self._keys_for(batch, have, layout)
         gone = {*keys.names(), *(layout.columns.get(NOT_INPUTS, ()) if layout.predicting else ())}
         if not (gone and have):
             return batch._replace(x=x)
         named = zip(keys, batch[1:], strict=True)
         y, weights = (part if names is None else _picked(x, names) for names, part in named)
+        # Labels that the user did not name stay in `x`, where `preprocess=` may look for them.
         is_found = keys.y not in (None, self.keys.y)
-        if is_found and layout.preprocessed and isinstance(x, Mapping):  # It may read them there.
+        if is_found and layout.preprocessed and isinstance(x, Mapping):
             gone.remove(str(keys.y))
         if gone and not layout.predicting:
             layout.columns[NOT_INPUTS] = sorted(gone.union(layout.columns.get(NOT_INPUTS, ())))
@@ -44,8 +45,8 @@ class Naming(NamedTuple):
         # Not `table[kept]`: pandas may number its columns, and a list of numbers selects rows.
         return Batch(as_table(x).drop(list(set(have).difference(kept))), y, weights)
 
-    def _for(self, batch: Batch, have: list[str], layout: Layout) -> Keys:
-        """The keys that apply to this batch, all of which it has."""
+    def _keys_for(self, batch: Batch, have: list[str], layout: Layout) -> Keys:
+        """The keys that apply to a batch whose `x` has the keys or columns `have`."""
         keys = self.keys
         if self.inherited and batch.y is not None:
             has_weights = set(Keys(None, keys.sample_weight).names()) <= set(have)

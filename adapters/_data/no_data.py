@@ -11,7 +11,7 @@ _PICKS = np.zeros((4096, 1), np.int32)
 
 
 class NoData(Source):
-    """Batches that hold nothing and count as one row: without end if it `repeats`, or else one."""
+    """Empty batches that each count as one row. A pass has one, or is endless under `repeats`."""
 
     steps, prefetched, has_data = None, False, False
 

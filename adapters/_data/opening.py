@@ -32,7 +32,11 @@ def read(
     whole: bool = False,
     inherited: Keys | None = None,
 ) -> Batch | Stream:
-    """All the rows, or a stream. `whole` is as for `convert`. Names in `inherited` fill gaps."""
+    """The user's data as one batch of all its rows, or as a stream.
+
+    `whole` is as for `convert`. If `y` and `sample_weight` name no keys, those in `inherited`,
+    which are the training data's, apply.
+    """
     if x is None and y is None and sample_weight is None and not layout.predicting:
         return Batch(None)
     # Beside an array, a list of words is more likely labels that are yet to be numbered.
@@ -74,14 +78,14 @@ def read_validation(data: Any, layout: Layout, inherited: Keys) -> Batch | Strea
 
 
 def _readable(part: Any, layout: Layout, naming: Naming) -> Any:
-    """Hugging Face's objects may be the part itself, or stand in a dict or tuple of several."""
-    read = functools.partial(hugging_face.readable, layout=layout, named=naming.keys.names())
+    """`part`, with Hugging Face's objects as arrays or streams, in a dict or a tuple too."""
+    one = functools.partial(hugging_face.readable, layout=layout, named=naming.keys.names())
     if type(part) is dict:
-        return {key: read(value) for key, value in part.items()}
-    return tuple(map(read, part)) if type(part) is tuple else read(part)
+        return {key: one(value) for key, value in part.items()}
+    return tuple(map(one, part)) if type(part) is tuple else one(part)
 
 
-def split(data: Any, fraction: float) -> tuple[Batch, Batch]:
+def split(data: Batch | Stream, fraction: float) -> tuple[Batch, Batch]:
     """Hold out the last rows, before any shuffling, as Keras does."""
     if not 0 < fraction < 1:
         raise ValueError(f"validation_split must lie between 0 and 1, got {fraction!r}.")
@@ -98,7 +102,7 @@ def split(data: Any, fraction: float) -> tuple[Batch, Batch]:
 
 
 def open_source(data: Any, layout: Layout, options: Options) -> Source:
-    """A source for what `read` gave."""
+    """A source for what `read` returned, or for an iterable of `Batch`es."""
     size, processes = options.batch_size, options.processes
     size = DEFAULT_BATCH_SIZE if size is None else check_count("batch_size", size)
     if isinstance(data, Stream) and is_py_dataset(data.data):

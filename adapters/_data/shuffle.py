@@ -10,7 +10,7 @@ _ROUNDS = 6
 
 
 class Shuffle(NamedTuple):
-    """What one model shuffles by: its key, and by how many steps it is ahead of its ensemble."""
+    """One model's key for shuffling, and the number of steps that it is ahead of its ensemble."""
 
     key: Sequence[int]
     lead: int = 0
@@ -24,7 +24,7 @@ class Orders:
         self._each = [Order(rows, [*key, max(step + lead, 0)]) for key, lead in shuffles]
 
     def batches(self, start: int, stop: int, size: int) -> np.ndarray:
-        """The rows of the batches of this size. Those of a step's lanes follow each other."""
+        """The row numbers from `start` to `stop`: for each step, `size` of them from each lane."""
         each = [order.slice(start, stop) for order in self._each]
         return each[0] if len(each) == 1 else np.hstack([a.reshape(-1, size) for a in each]).ravel()
 

@@ -21,6 +21,7 @@ Position = dict[str, Any]
 """A place in the data that JSON can hold. Its "offset" counts batches into the current pass."""
 
 Check = Callable[[Batch, Origin | None], None]
+"""Raises or warns if the labels and weights of a batch are unsound."""
 
 
 class Block(NamedTuple):
@@ -36,12 +37,12 @@ class Block(NamedTuple):
     position: Position
     unchecked: Batch | None = None  # Its labels and weights, if no check has seen them yet.
     own_rows: slice | None = None  # The rows of each batch that this process gave, of several.
-    origin: Origin | None = None  # That of its batches, laid end to end.
+    origin: Origin | None = None  # Where its rows came from, with the batches end to end.
     sent: tuple[Batch, Array | None] | None = None  # `data` and `picks`, on the devices.
 
     @property
     def operands(self) -> tuple[Batch, Array | None]:
-        """`data` and `picks` for a program, which moves them itself unless they were sent."""
+        """`data` and `picks` for a compiled loop: their copies on the devices, if any."""
         return self.sent or (self.data, self.picks)
 
     @property
@@ -69,17 +70,15 @@ class Options(NamedTuple):
 
     batch_size: int | None = None  # The rows of all `processes` together.
     processes: int = 1
-    shuffle: Callable[[], Sequence[Shuffle]] | None = None  # It gives one for each lane.
-    lanes: int = 1
+    shuffle: Callable[[], Sequence[Shuffle]] | None = None  # Gives a `Shuffle` for each lane.
+    lanes: int = 1  # How many members of an ensemble each get rows of their own.
     drop_remainder: bool = False
     class_weight: ClassWeights | None = None
     may_reside: bool = True  # Whether arrays may stay on the device.
     repeats: bool = False  # Whether to go on into a new pass when a limit asks for more.
     tracks_state: bool = False  # Whether each position holds the iterator's own state.
-    kept: Batch | None = None  # If these rows are a `validation_split`, those that train.
-    first_epoch: int | None = (
-        None  # In training, the number that a loader hears for its first pass.
-    )
+    kept: Batch | None = None  # The training rows, if this data is their `validation_split`.
+    first_epoch: int | None = None  # The first number for a loader's `set_epoch`. Only in training.
 
 
 class Source(ABC):
@@ -88,15 +87,15 @@ class Source(ABC):
     steps: int | None  # The batches in one pass, if known.
     prefetched: bool  # Whether making blocks is enough work for a thread of its own.
     has_data = True
-    lanes = 1  # How many members each get rows of their own in a block.
+    lanes = 1  # As in `Options`.
     one_shot = False  # Whether the data can be read only once.
-    fingerprint: int | None = None  # A checksum of a few rows, as the first release kept it.
-    split: tuple[Batch, Batch] | None = None  # Of a `validation_split`: the kept rows, and these.
+    fingerprint: int | None = None  # A checksum of a few rows. Older checkpoints lack `identity`.
+    split: tuple[Batch, Batch] | None = None  # A `validation_split`'s training and held-out rows.
     _explained = False
 
     @functools.cached_property
     def sample(self) -> Batch:
-        """The first batch that was at hand. A process that has run out still needs its shapes."""
+        """The first batch, kept because a process whose data has run out still needs its shapes."""
         return self.first()
 
     @abstractmethod
@@ -115,9 +114,9 @@ class Source(ABC):
         """Before any block is read, move to the device if that takes at most `room` bytes."""
 
     def anticipate(self, step: int) -> Block | None:
-        """All of `blocks` has been used. Get ready for a pass that may start at this step.
+        """Once `blocks` has run to its end, get ready for a pass that may start at this step.
 
-        Data that is on the device gives that pass's first block.
+        Return that pass's first block if the data is on the device, and else None.
         """
         return None
 
@@ -151,7 +150,7 @@ class Source(ABC):
         return iter(())
 
     def hurry(self) -> None:  # noqa: B027 - optional
-        """From now on, let `discard` do only what takes no reading."""
+        """From now on, make `discard` skip only the batches that it can skip without reading."""
 
     @abstractmethod
     def seek(self, position: Position) -> Iterator[None]:

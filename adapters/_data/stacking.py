@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -14,11 +14,14 @@ from adapters._data.source import Position
 _FILL_SECONDS = 0.05
 """A slow stream hands over a block that is not full, rather than keep the device waiting."""
 
+Kind: TypeAlias = tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]
+"""A batch's pytree structure, and the shape and dtype of each leaf. Batches of one kind stack."""
+
 
 class Stack:
     """A block being filled. Batches are copied as they come: a loader may reuse its arrays."""
 
-    def __init__(self, kind: Any, length: int, position: Position) -> None:
+    def __init__(self, kind: Kind, length: int, position: Position) -> None:
         self.kind, self.position, self.steps = kind, position, 0
         self.buffers = [np.zeros((length, *shape), dtype) for shape, dtype in kind[1]]
         self._deadline = time.monotonic() + _FILL_SECONDS

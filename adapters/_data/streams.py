@@ -3,7 +3,7 @@
 import base64
 import dataclasses
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from adapters._data.named_parts import Naming
 from adapters._data.narrowing import narrow
 from adapters._data.sample_weights import check_weights
 from adapters._data.source import Block, Check, Options, Position, Source, capacity
-from adapters._data.stacking import Stack, restacked, rows_of_all
+from adapters._data.stacking import Kind, Stack, restacked, rows_of_all
 
 _END = object()
 
@@ -33,13 +33,21 @@ class Stream:
     naming: Naming
 
 
+class _Shortcut(NamedTuple):
+    """Items of the kind `raw` need no converting: their leaves at `places` make a batch."""
+
+    raw: Kind
+    converted: Kind
+    places: list[int]
+
+
 class StreamSource(Source):
     """A `Stream`, or an iterable of our own whose items are known to be batches."""
 
     prefetched = True
 
     def __init__(self, data: Any, layout: Layout, options: Options) -> None:
-        self._is_users = isinstance(data, Stream)
+        self._is_from_user = isinstance(data, Stream)
         stream = data if isinstance(data, Stream) else Stream(data, Naming())
         data, self._naming = stream.data, stream.naming
         layout = dataclasses.replace(layout, origin=layout.origin._replace(batches=1))
@@ -51,10 +59,10 @@ class StreamSource(Source):
         self._had_rows = self._hurried = False
         self._iterator: Any = None
         self._mesh = meshes.of_user()
-        self._ahead: list[Any] = []
+        self._ahead: list[Any] = []  # The item that `first` drew, until it is drawn again.
         self._start_state: Position = {}
         self._passes = self._offset = self._discarded = 0
-        self._known: Any = None
+        self._shortcut: _Shortcut | None = None
         self._nonfinite: list[str] = []
 
     def first(self) -> Batch:
@@ -66,7 +74,7 @@ class StreamSource(Source):
             self._ahead = [item]
             batch = self._convert(item)
             if count_rows(batch):
-                if self._is_users:
+                if self._is_from_user:
                     training = None if self._epochs is None else self._layout
                     loaders.require_batches(self._data, batch, training)
                 return self._prepare(jax.tree.map(np.array, batch), self._layout.origin)
@@ -226,7 +234,7 @@ class StreamSource(Source):
         return hasattr(self._iterator, "set_state")
 
     def _can_skip(self) -> bool:
-        """To skip a batch is to read it, for which there is no time in a hurry."""
+        """Skipping a batch takes reading it, which `hurry` rules out."""
         return not self._hurried
 
     def _draw(self) -> Any:
@@ -265,25 +273,25 @@ class StreamSource(Source):
         if not self._layout.predicting:
             return convert(batch, self._layout, whole=True)
         inputs = convert(Batch(batch.x), self._layout, whole=True)
-        # The labels go, but still say how many rows there are, as of a graph's many arrays.
+        # Only the labels tell how many rows a graph has, so empty weights keep their count.
         rows = count_rows(batch._replace(x=inputs.x))
         counter = None if rows == count_rows(inputs) else np.zeros((rows, 0), np.float32)
         return inputs._replace(sample_weight=counter)
 
     def _flatten(self, raw: Any) -> tuple[list[Any] | None, Any]:
-        """A batch's arrays, or None if it has no rows, and what makes it stack with others."""
+        """The arrays of an item as a batch, and their `Kind`. Both are None if it has no rows."""
         leaves, structure = jax.tree.flatten(raw)
         plain = all(type(leaf) is np.ndarray for leaf in leaves)
         seen = (structure, [(leaf.shape, leaf.dtype) for leaf in leaves]) if plain else None
-        if plain and self._known is not None and self._known[0] == seen:
-            return [leaves[place] for place in self._known[2]], self._known[1]  # Already checked.
+        if (shortcut := self._shortcut) is not None and shortcut.raw == seen:
+            return [leaves[place] for place in shortcut.places], shortcut.converted
         converted, structure = jax.tree.flatten(batch := self._convert(raw))
         kind = (structure, [(leaf.shape, leaf.dtype) for leaf in converted])
         if not count_rows(batch):
             return None, None
         places = {id(leaf): place for place, leaf in enumerate(leaves)}
-        if plain and len(places) == len(leaves) and all(id(leaf) in places for leaf in converted):
-            self._known = seen, kind, [places[id(leaf)] for leaf in converted]
+        if seen and len(places) == len(leaves) and all(id(leaf) in places for leaf in converted):
+            self._shortcut = _Shortcut(seen, kind, [places[id(leaf)] for leaf in converted])
         return converted, kind
 
     def _prepare(self, batch: Batch, origin: Origin) -> Batch:

@@ -14,7 +14,7 @@ _GENERAL = "Encode it, fill its missing values, or leave it out."
 
 
 def not_numbers(path: str, array: np.ndarray, origin: Origin) -> TypeError:
-    """Shows the cell that is most likely to blame, since one is enough to make a column text."""
+    """The error, with the cell most likely to blame: one is enough to make a column text."""
     found, advice = "", _GENERAL
     if array.size:
         place, advice = _culprit(array.ravel())

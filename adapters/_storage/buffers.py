@@ -48,7 +48,10 @@ def fits_jax(dtype: np.dtype) -> bool:
 
 
 def handed_over(data: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
-    """On these devices or the default one, which may keep its buffer. Each process has it whole."""
+    """Put `data` on these devices or the default one, which may keep its buffer.
+
+    Each process must pass the whole array.
+    """
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(data, sharding)
     return jax.make_array_from_callback(data.shape, sharding, data.__getitem__, data.dtype)

@@ -28,7 +28,7 @@ class CheckpointFolder:
     With several processes, all of them must make the same calls.
 
     Args:
-        meta: A checkpoint whose `meta` has not this form counts as damaged.
+        meta: The form that a checkpoint's `meta` must have, or else it counts as damaged.
         is_split: Tells, on entering, whether some of the arrays to come are split across devices.
         only_finite: Whether to refuse weights that are not finite.
     """
@@ -47,7 +47,7 @@ class CheckpointFolder:
         self._folder, self._entered = HeldFolder(self.directory), contextlib.ExitStack()
         self._writer: ThreadPoolExecutor | None = None
         self._pending: Future[str | None] | None = None
-        self._whole: dict[str, bool] = {}
+        self._whole: dict[str, bool] = {}  # For each checkpoint seen so far, whether it is whole.
         self._number, self._has_lost_some, self._only_finite = 0, False, only_finite
         self._frozen: FrozenFile | None = None
 
@@ -101,14 +101,14 @@ class CheckpointFolder:
 
         A file is written in the background, from a copy on the host. A folder is written now,
         since its arrays would have to stay on the devices. Arrays named in `infinite` may rightly
-        hold infinities, as an attention mask does. Those in `frozen` are written once for all.
+        hold infinities, as an attention mask does. Those in `frozen` are written once a run.
         """
         if self._writer is None:
             raise RuntimeError("Write checkpoints inside `with CheckpointFolder(...) as folder:`.")
         self.wait()
-        still = {name: arrays[name] for name in frozen}
-        if not (self._frozen and self._frozen.holds(still)):
-            self._frozen = FrozenFile(self.directory, still) if still else None
+        frozen_arrays = {name: arrays[name] for name in frozen}
+        if not (self._frozen and self._frozen.holds(frozen_arrays)):
+            self._frozen = FrozenFile(self.directory, frozen_arrays) if frozen_arrays else None
         if self._frozen:
             arrays, more = omitted.left_out(arrays, self._frozen.entries, self._frozen.name)
             meta = meta | more
@@ -218,6 +218,7 @@ class CheckpointFolder:
             if not path.is_symlink() and (path.is_dir() or manifest.opens_like_ours(path)):
                 files.remove(path)
         if names and (self.directory / omitted.FOLDER).is_dir():
-            with contextlib.suppress(ValueError, OSError):  # One that does not open may need any.
+            # A checkpoint that does not open may need any frozen file, so then all of them stay.
+            with contextlib.suppress(ValueError, OSError):
                 kept = [self._open(name).meta.get("omitted", {}) for name in self._checkpoints()]
                 remove_others(self.directory, [one.get("file") for one in kept])

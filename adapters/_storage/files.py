@@ -66,7 +66,7 @@ def staged(target: Path, *, folder: bool = False) -> Iterator[Path]:
 
 
 def commit(new: Path, target: Path) -> None:
-    """Flush what `staged` gave the path `new` for, and put it in the place of `target`."""
+    """Flush `new`, a path that `staged` gave, and put it in the place of `target`."""
     with doing("flushing a file (fsync)"):
         for path in (*new.rglob("*"), new):
             _sync(path)
@@ -102,7 +102,8 @@ def remove(path: Path) -> None:
         path.rmdir()
 
 
-def _strangers(folder: Path) -> list[str]:
+def _foreign_names(folder: Path) -> list[str]:
+    """What a saved folder holds that no save put there."""
     return sorted(set(os.listdir(folder)) - {INDEX, SHARDS}) if folder.is_dir() else []
 
 
@@ -116,10 +117,10 @@ def _check_replaceable(target: Path, folder: bool) -> None:
             f"it is a {kind} that Model.save did not write. "
             "Pass the path of a file, such as 'model.safetensors'",
         )
-    if not folder and (strangers := _strangers(target)):
+    if not folder and (foreign := _foreign_names(target)):
         raise OSError(
             errno.EISDIR,
-            f"a file would replace this folder, which also holds {listing(strangers)}. "
+            f"a file would replace this folder, which also holds {listing(foreign)}. "
             "Move those away, or pass another path",
         )
 
@@ -131,7 +132,7 @@ def _finish_swap(old: Path, target: Path) -> None:
     if not target.exists():
         os.rename(old, target)
         return
-    for name in _strangers(old):
+    for name in _foreign_names(old):
         if target.is_dir() and not os.path.lexists(target / name):
             os.rename(old / name, target / name)
     remove(old)

@@ -32,6 +32,7 @@ def check(label: str, held: Described, name: str, target: jax.ShapeDtypeStruct) 
 
 
 def as_numbers(array: Array) -> Array:
+    """The array, as bfloat16 if NumPy saved it without the name of its dtype."""
     return array.view(jnp.bfloat16) if array.dtype == _NAMELESS else array
 
 

@@ -21,7 +21,7 @@ _DTYPE = re.compile(
 
 
 class Rule(NamedTuple):
-    """Whatever `holds` is true of. `wanted` says that in words."""
+    """The form of the values for which `holds` is true. `wanted` describes them for an error."""
 
     wanted: str
     holds: Callable[[Any], bool]

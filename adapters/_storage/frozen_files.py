@@ -35,7 +35,7 @@ class FrozenFile:
         return arrays.keys() == own.keys() and all(a is own[name] for name, a in arrays.items())
 
     def write(self) -> None:
-        """Write it, unless it is there."""
+        """Write the file, unless a sound one is there."""
         if not (self._is_sound and everyone().on_first(self._path.exists)):
             with files.explained(self._path):
                 self._snapshot.write(self._path)

@@ -1,4 +1,4 @@
-"""A run's hold on its checkpoint folder: tried before training, and regained after a deletion."""
+"""A run's checkpoint folder: a trial write before training, and a lock that survives deletion."""
 
 import contextlib
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _NEEDS = (
 
 
 def probe(directory: Path, is_split: bool) -> None:
-    """Write a tiny save as a checkpoint is written, in a stage that takes it away again."""
+    """Raise if checkpoints cannot be written here, by writing a tiny one and deleting it."""
     ones = np.ones(jax.device_count(), np.float32)
     array = (
         jax.make_array_from_callback(ones.shape, shards.spread(ones.shape), ones.__getitem__)

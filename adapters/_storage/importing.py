@@ -69,7 +69,7 @@ class _Loader:
         self._reader, self._targets = reader, targets
 
     def as_stored(self, matches: list[Match]) -> list[tuple[Match, Array]]:
-        """The entries that have a target, once all are seen to fit."""
+        """Check that each entry with a target fits it, and only then read those entries."""
         wanted = {match.origin: (match.target, match) for match in matches if match.target}
         shardings = {}
         for origin, (name, match) in wanted.items():
@@ -83,7 +83,7 @@ class _Loader:
     def converted(
         self, renaming: Renaming, matcher: Matcher
     ) -> tuple[list[Match], list[tuple[Match, Array]]]:
-        """All that `rename` makes of the entries, and the arrays of those that have a target."""
+        """Pass each entry through `rename`. Return all matches, and the arrays with a target."""
         stream = Stream(self._reader, dict.fromkeys(self._reader.shapes))
 
         def convert(origin: str) -> list[tuple[Match, Array | None]]:

@@ -70,7 +70,7 @@ class Lock:
 
 
 def _forget() -> None:
-    """A forked data loader shares the descriptors, and would hold the locks of a dead parent."""
+    """Close the descriptors in a forked child, which would hold the locks of a dead parent."""
     while _descriptors:
         os.close(_descriptors.popitem()[1])
 

@@ -26,6 +26,7 @@ def describe(name: str, array: jax.Array) -> Entry:
 
 
 def is_described(array: jax.Array, entry: Entry) -> bool:
+    """Whether the array has the entry's shape, dtype and checksum."""
     return (array.shape, array.dtype) == (tuple(entry.shape), entry.struct().dtype) and (
         describe(entry.path, array).checksum == entry.checksum
     )
@@ -39,7 +40,7 @@ def digest(entries: Mapping[str, Entry]) -> str:
 def left_out(
     arrays: Mapping[str, Any], frozen: Mapping[str, Entry], file: str | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arrays to write, and the `meta` of the others: the frozen ones, under any name.
+    """The arrays to write, and the `meta` that stands for the frozen ones, under all their names.
 
     A frozen weight is also its own average, and its own copy in a callback's best weights.
     """

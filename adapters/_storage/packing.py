@@ -32,7 +32,7 @@ def pack(tree: Any, prefix: str) -> tuple[Any, dict[str, Any]]:
         # Types must match exactly: a subclass would come back without its behaviour.
         if node is None or type(node) in (bool, int, float, str):
             return node
-        if type(node) is list and {*map(type, node)} <= {int, float}:  # A history, at each epoch.
+        if type(node) is list and {*map(type, node)} <= {int, float}:  # Quick for a long history.
             return list(node)
         if type(node) in (list, tuple):
             items = [encode(item, join(place, index)) for index, item in enumerate(node)]
@@ -62,7 +62,7 @@ def pack(tree: Any, prefix: str) -> tuple[Any, dict[str, Any]]:
         )
 
     packed = encode(tree, prefix), dict(arrays)
-    arrays.clear()  # A function that calls itself stays until the next collection.
+    arrays.clear()  # `encode` is in a reference cycle, which would keep the arrays alive.
     return packed
 
 

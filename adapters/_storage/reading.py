@@ -45,7 +45,7 @@ class Saved:
     """An open save at `path`.
 
     Attributes:
-        shapes: Those of the arrays that can be read, by name.
+        shapes: The shape and dtype of each array that can be read, by name.
         omitted: The frozen arrays that it leaves out. A checkpoint's can be read from its folder.
     """
 
@@ -84,7 +84,7 @@ class Saved:
         return self._read(wanted, lambda data, to: data if to is None else _place(data, to))
 
     def omitted_among(self, own: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        """The omitted arrays that a model has itself. Each of the others must be readable."""
+        """The omitted arrays that are among a model's `own`. Raises if another cannot be read."""
         entries = {entry.path: entry for entry in self.omitted.values()}
         same = {
             n for n, entry in entries.items() if n in own and omitted.is_described(own[n], entry)

@@ -210,7 +210,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _logits(self, X: Any) -> np.ndarray:
         """A column for each of `classes_`. For a softmax, log-probabilities are logits too."""
-        scores = self._outputs(X)
+        scores = self._predict_outputs(X)
         is_single = scores.shape[1] == 1
         if self._gives_probabilities:
             yes, no = np.log(np.maximum([scores, 1 - scores], _LEAST))

@@ -24,6 +24,7 @@ DEFAULT_RATE = 0.003
 # Nothing changes these, and `clone` could not copy them: it takes named tuples for plain ones.
 _SHARED_BY_CLONES = ("module", "optimizer", "loss", "model_options", "_module_params")
 _HOLDING_CODE = (*_SHARED_BY_CLONES, "model_")
+# The arguments of `Model` that an estimator sets, each with the parameter that it comes from.
 _OWN_OPTIONS = {
     "module": "module",
     "loss": "loss",
@@ -81,7 +82,7 @@ class Estimator(BaseEstimator):
         self._module_params = module_params
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        # Only the shallow ones reach `clone` and `repr`, so a default never outlives its builder.
+        # `clone` asks for the shallow parameters, and would keep a default for another builder.
         defaults = _builders.defaults(self.module) if deep else {}
         return super().get_params(deep) | defaults | self._module_params
 
@@ -147,7 +148,7 @@ class Estimator(BaseEstimator):
             )
 
     def _draw_seed(self) -> int:
-        """A number stands for itself, so that it means what `Model(seed=...)` does."""
+        """The model's seed: `random_state` itself if that is a number, or else a draw from it."""
         generator = check_random_state(self.random_state)
         is_number = isinstance(self.random_state, numbers.Integral)
         return int(self.random_state if is_number else generator.randint(2**31))  # type: ignore[arg-type]
@@ -158,7 +159,7 @@ class Estimator(BaseEstimator):
         module = _builders.build(self.module, self._module_params, seed, **sizes)
         optimizer, rate = self.optimizer, self.learning_rate
         if optimizer is None and getattr(module, "compiled", False) is not True:
-            optimizer = "adam"  # Model takes the one that a Keras model was compiled with.
+            optimizer = "adam"  # For a compiled Keras model, None stands for its own.
         if rate is None and (isinstance(optimizer, str) or callable(optimizer)):
             rate = DEFAULT_RATE
         if callable(optimizer):
@@ -208,7 +209,7 @@ class Estimator(BaseEstimator):
                 f"{reason}. Change validation_fraction, or turn early_stopping off."
             ) from error
 
-    def _outputs(self, X: Any) -> np.ndarray:
+    def _predict_outputs(self, X: Any) -> np.ndarray:
         """The module's outputs, with two axes."""
         check_is_fitted(self)
         x = _tables.as_fitted(_tables.read_features(self, X, reset=False), self._x_dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from adapters import Model
 
 Scale = Literal["logits", "probabilities", "softmax", "log-probabilities"]
-"""Those of a softmax are probabilities that also sum to 1 in each row."""
+"""What a module's outputs are. "softmax" means probabilities that sum to 1 in each row."""
 
 # Mild shakes keep a deep network finite, and strong ones move even a lone bias out of 0..1.
 _SHAKES = (1, -1, 100, -100)
@@ -35,9 +35,9 @@ def row_shape(model: Model, x: np.ndarray) -> tuple[int, ...]:
 
 
 def scale_of(model: Model, x: np.ndarray) -> Scale:
-    """Probabilities are what stays within 0..1 whatever the weights, as after a sigmoid.
+    """The scale of the module's outputs, from their range as noise is added to the weights.
 
-    The starting weights alone cannot tell: logits often begin in that range.
+    Probabilities stay within 0..1 whatever the weights. Logits often begin there, but leave it.
     """
     start, low, high, sums_to_one = model.params, np.inf, -np.inf, True
     for shaken in _shaken(start):

@@ -75,11 +75,11 @@ class Regressor(RegressorMixin, Estimator):
         Args:
             X: Rows with the features that were fitted.
         """
-        return self._outputs(X).reshape(-1, *self._y_row_shape)
+        return self._predict_outputs(X).reshape(-1, *self._y_row_shape)
 
 
 def _warn_if_out_of_reach(y: np.ndarray, weights: np.ndarray | None, errors: list[float]) -> None:
-    """A network starts with outputs near 1 in size, and does not get far from there."""
+    """Warn if the fit is worse than the mean of `y`, and the scale of `y` is the likely cause."""
     mean = np.average(y, axis=0, weights=weights)
     variance = np.average((y - mean) ** 2, axis=0, weights=weights).mean()
     is_far = not 0.01 < variance + np.mean(mean**2) < 100

@@ -1,6 +1,6 @@
 """The programs that wrote the fixtures of their names. Neither may change once released.
 
-`python -m adapters_tests.released.programs NAME ...` writes fixtures for the present format version.
+`python -m adapters_tests.released.programs NAME ...` writes fixtures of the present version.
 """
 
 import contextlib

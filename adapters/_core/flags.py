@@ -36,7 +36,7 @@ class Flags(NamedTuple):
                 if (flag := self.calling.flag(str(name), self.training)) is not None:
                     changed[name] = flag
                 elif not from_framework(type(holder)) and str(name)[:1].isalpha():
-                    self.calling.met.flags.add(name)
+                    self.calling.met.flags.add(str(name))
             elif depth and not (isinstance(value, _PLAIN) or callable(value)):
                 inner = {} if id(value) in self.layers else self.changes(value, None, depth - 1)
                 changed |= {name: _replaced(value, inner)} if inner else {}
@@ -76,5 +76,9 @@ def _replaced(value: Any, changes: dict[Any, Any]) -> Any:
         return type(value)({**value, **changes})  # type: ignore[call-arg]
     new = copy.copy(value)
     for name, part in changes.items():
-        (dict.__setitem__ if isinstance(new, dict) else object.__setattr__)(new, name, part)
+        if isinstance(new, dict):
+            dict.__setitem__(new, name, part)
+        # An EasyDict or the like keeps each item as an attribute too.
+        if not isinstance(new, dict) or name in getattr(new, "__dict__", ()):
+            object.__setattr__(new, name, part)
     return new

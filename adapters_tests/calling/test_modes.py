@@ -1,6 +1,7 @@
 """The training mode reaches a module's flags, wherever they are, or the user is told."""
 
 import dataclasses
+import enum
 import types
 from typing import NamedTuple
 
@@ -132,6 +133,29 @@ def test_a_config_of_any_shape_is_copied_and_set(config):
     before = repr(config)
     assert in_both_modes(function.custom(call, config=config)) == (1, 0)
     assert repr(config) == before and not getattr(config, "train", False)
+
+
+def test_a_dict_whose_items_are_attributes_too_is_set_in_both():
+    class AttrDict(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    def call(self, x):
+        return signal(self, x, 10.0 * self.config.train + self.config["train"])
+
+    config = AttrDict(train=False)
+    assert in_both_modes(function.custom(call, config=config)) == (11, 0)
+    assert config == {"train": False}
+
+
+def test_a_config_may_have_keys_that_cannot_be_sorted():
+    def call(self, x, rng):
+        return x * jax.random.bernoulli(rng, 0.5, x.shape)
+
+    config = dict.fromkeys(enum.Enum("Use", "BIAS NOISE"), True)
+    with pytest.warns(UserWarning, match=r"\(of 'Use.BIAS', 'Use.NOISE'\)"):
+        adapters.Model(function.custom(call, config=config)).predict(X)
 
 
 @pytest.mark.parametrize(

@@ -8,19 +8,25 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import jax
-import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from adapters._core.jaxprs import PRODUCTS, opened, scan_counts, variables, without_dead_code
+from adapters._core.jaxprs import (
+    PRODUCTS,
+    VIEWS,
+    has_effects,
+    opened,
+    scan_counts,
+    variables,
+    without_dead_code,
+)
 from adapters._core.lifetimes import length_of, live_bytes, size_of
+from adapters._core.trees import is_inexact
 
 BODIES = {"jit": "jaxpr", "remat2": "jaxpr", "scan": "jaxpr", "cond": "branches"}
 """The operations that can be cut inside, and the parameter that holds their programs."""
 
-_VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
 # The compiler merges these into the operations that read them.
-_FUSED = (*_VIEWS, "add", "sub", "mul", "neg", "square", "integer_pow", "select_n", "stop_gradient")
+_FUSED = (*VIEWS, "add", "sub", "mul", "neg", "square", "integer_pow", "select_n", "stop_gradient")
 _SCRATCH = 1.5  # A segment's backward pass needs about half as much again as it recomputes.
 _NEXT_BUDGET = 0.85
 
@@ -130,11 +136,6 @@ class Program:
         return is_awaited and has_effects(equation)
 
 
-def has_effects(equation: JaxprEqn) -> bool:
-    """Whether it must run just once. JAX also lists the use of a named axis as an effect."""
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
-
-
 def _cheapest_cuts(sizes: Sequence[int], costs: Sequence[int], budget: int) -> list[int]:
     """The places, from 0 to the end, whose costs sum to the least with `budget` between them.
 
@@ -162,11 +163,11 @@ def _views_last(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
     computed: set[Var] = set()
     for equation in equations:
         reads_computed = not computed.isdisjoint(variables(equation.invars))
-        if reads_computed or equation.primitive.name not in _VIEWS:
+        if reads_computed or equation.primitive.name not in VIEWS:
             computed.update(equation.outvars)
     end, first_use, order = len(equations), dict[Var, int](), []
     for place, equation in reversed(list(enumerate(equations))):
-        is_view = equation.primitive.name in _VIEWS and equation.outvars[0] not in computed
+        is_view = equation.primitive.name in VIEWS and equation.outvars[0] not in computed
         due = first_use.get(equation.outvars[0], end) if is_view else place
         first_use.update({v: min(due, first_use.get(v, end)) for v in variables(equation.invars)})
         order.append((due, place))
@@ -185,7 +186,7 @@ def _operation(equation: JaxprEqn, reached: set[Var]) -> Operation:
         passes_gradient = any(given) and name != "stop_gradient"
         size = sum(map(size_of, _held(equation, passes_gradient)))
     if passes_gradient:
-        reached.update(filter(_is_inexact, equation.outvars))
+        reached.update(v for v in equation.outvars if is_inexact(v.aval))
     return Operation(equation, size, passes_gradient, bodies)
 
 
@@ -219,7 +220,3 @@ def _over_all_trips(equation: JaxprEqn, size: int) -> int:
         return size
     carried = equation.outvars[: scan_counts(equation)[1]]
     return length_of(equation.params["length"]) * (size + sum(map(size_of, carried)))
-
-
-def _is_inexact(variable: Var) -> bool:
-    return jax.dtypes.issubdtype(getattr(variable.aval, "dtype", bool), np.inexact)

@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from adapters._core.compat import jaxprs_in_params
-from adapters._core.jaxprs import opened
+from adapters._core.jaxprs import VIEWS, opened
 
 OTHER, EXPONENTIAL, SUM, PROBABILITY = range(4)
 
 _REARRANGING = (
-    *("reshape", "squeeze", "transpose", "slice", "dynamic_slice", "gather", "rev", "copy"),
-    *("broadcast_in_dim", "convert_element_type", "stop_gradient", "sharding_constraint"),
+    *VIEWS,
+    "dynamic_slice",
+    "gather",
+    "rev",
+    "copy",
+    "stop_gradient",
+    "sharding_constraint",
 )
 _JOINING = ("concatenate", "stack")
 

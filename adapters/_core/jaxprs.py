@@ -13,8 +13,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from adapters._core.compat import jaxprs_in_params
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
+"""The operations that change only the shape or the dtype of their operand."""
 
-_RESHAPING = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
 _STEP_FILE = os.path.join(_PACKAGE, "_runtime", "traced.py")
@@ -46,6 +47,11 @@ def equations(
             yield from equations(inner, (*outer, equation))
 
 
+def has_effects(equation: JaxprEqn) -> bool:
+    """Whether an operation must run just once. JAX also lists the use of a named axis as an effect."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
 def is_callback(equation: JaxprEqn) -> bool:
     return equation.primitive.name in ("pure_callback", "io_callback", "debug_callback")
 
@@ -64,7 +70,7 @@ def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
         inner = list(jaxprs_in_params(equation.params))
         if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
             return last_operation(inner[0], inner[0].outvars[place])
-        if equation.primitive.name not in (*_RESHAPING, "convert_element_type"):
+        if equation.primitive.name not in VIEWS:
             return equation
         variable = equation.invars[0]
     return None
@@ -165,4 +171,4 @@ def _repeated(
 
 
 def _same_rank(a: Var | Literal, b: Var | Literal) -> bool:
-    return getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0)
+    return len(shape_of(a)) == len(shape_of(b))

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from adapters._core.cuts import has_effects
-from adapters._core.jaxprs import calls_python, equations, opened
+from adapters._core.jaxprs import calls_python, equations, has_effects, opened
 from adapters._core.keys import is_key
 from adapters._core.likeness import likenesses, on_host
 from adapters._core.platforms import on_cpu

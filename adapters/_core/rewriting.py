@@ -21,7 +21,7 @@ from adapters._core.compat import (
     take_current_trace,
 )
 from adapters._core.jaxprs import equations, opened, scan_counts
-from adapters._core.trees import is_float
+from adapters._core.trees import is_float, is_inexact
 
 T = TypeVar("T")
 Values = Sequence[Any]
@@ -323,8 +323,7 @@ def _derivative_closes_over_values(equation: JaxprEqn) -> bool:
 
 
 def _tangent_like(value: Any) -> Any:
-    is_inexact = jax.dtypes.issubdtype(value.dtype, np.inexact)
-    return value if is_inexact else np.zeros(value.shape, jax.dtypes.float0)
+    return value if is_inexact(value) else np.zeros(value.shape, jax.dtypes.float0)
 
 
 def _one_by_one(f: Callable[[], T], rule: Rule) -> T:

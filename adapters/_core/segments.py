@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from adapters._core.cuts import BODIES, Plan, Segment, best_plan, has_effects
-from adapters._core.jaxprs import opened, variables
+from adapters._core.cuts import BODIES, Plan, Segment, best_plan
+from adapters._core.jaxprs import has_effects, opened, variables
 from adapters._core.rewriting import Values, bind
 
 Policy = Callable[..., Any] | None

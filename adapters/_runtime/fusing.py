@@ -6,8 +6,7 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from adapters._core.convolutions import has_other_layout
-from adapters._core.cuts import has_effects
-from adapters._core.jaxprs import calls_python, equations, shape_of
+from adapters._core.jaxprs import calls_python, equations, has_effects, shape_of
 
 CALL_SECONDS = 0.1
 """How long a call should last: its overhead vanishes, and the bar and Ctrl-C stay prompt."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from adapters._core.jaxprs import equations
+from adapters._core.jaxprs import equations, shape_of
 from adapters._core.trees import PyTree, is_array
 
 _TRIAL_ROWS = 1013
@@ -76,5 +76,5 @@ def _accidents(call: Callable[..., Any], offer: dict[str, Any], rows: int, size:
         jaxpr = jax.make_jaxpr(lambda data: call(offer | data))(data)
     except Exception:  # The wrong form can fail in any way. A real fault shows in the real call.
         return math.inf
-    shapes = (getattr(v.aval, "shape", ()) for e, _ in equations(jaxpr) for v in e.outvars)
+    shapes = (shape_of(v) for e, _ in equations(jaxpr) for v in e.outvars)
     return sum(shape.count(size) > 1 for shape in shapes)

@@ -12,7 +12,7 @@ from adapters._loops.inference import Inference, Scores, as_list
 from adapters._loops.schedule import Schedule
 from adapters._runtime.engine import Engine
 from adapters._storage.files import PathLike as Path
-from adapters._wrappers.wishes import method_name
+from adapters._wrappers.call_options import method_name
 from adapters.callbacks._history import Finished, History
 
 

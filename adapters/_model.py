@@ -36,7 +36,7 @@ from adapters._step.preprocess import Preprocess
 from adapters._step.trainer import Trainer
 from adapters._storage.files import PathLike as Path
 from adapters._storage.importing import LoadReport, Rename, Weights
-from adapters._wrappers.wishes import adapt_as_wished
+from adapters._wrappers.call_options import adapt_with_options
 
 T = TypeVar("T")
 
@@ -128,7 +128,7 @@ class Model(BaseModel, Attributes, Copying):
             "optimized": optimizer is not None,
             "for_losses": Objective(loss, metrics).calls_module,
         }
-        adapter = adapt_as_wished(module, method, inject, inference, **uses)
+        adapter = adapt_with_options(module, method, inject, inference, **uses)
         start = StartingWeights(adapter).given(params, states)
         placement = by_default(start.adapter) if sharding is None else OnMesh(sharding)
         settings = Settings(placement, steps_per_execution, bool(run_eagerly))

@@ -20,7 +20,7 @@ from adapters._scoring.outputs import OUTPUTS, Outputs
 from adapters._step.objective import Losses, Objective, Terms, total
 from adapters._step.report import Report, figures_of
 from adapters._step.state import TrainState
-from adapters._wrappers.wishes import method_name
+from adapters._wrappers.call_options import method_name
 
 
 @jax.tree_util.register_dataclass

@@ -25,7 +25,7 @@ from adapters._step.report import SKIPPED, Report
 from adapters._step.state import TrainState
 from adapters._step.steps import StandardSteps
 from adapters._wrappers.precision import CHOICES, HalfPrecision
-from adapters._wrappers.remat import Remat
+from adapters._wrappers.remat.adapter import Remat
 
 Logs = dict[str, jax.Array]
 

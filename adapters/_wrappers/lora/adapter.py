@@ -23,11 +23,11 @@ from adapters._core.registry import adapt_with
 from adapters._core.rewriting import substituted
 from adapters._core.ties import Origin, copies
 from adapters._core.trees import Params, Preds, PyTree, States, conform, shapes_of, strong
-from adapters._core.weight_axes import Use, uses
 from adapters._core.wrapping import Wrapper, starting_from, with_calling
 from adapters._wrappers.lora import factors
 from adapters._wrappers.lora.factors import NAMES, Factors, Tuned
 from adapters._wrappers.lora.selection import Selection
+from adapters._wrappers.lora.weight_axes import Use, uses
 from adapters._wrappers.retracing import call_under
 
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from adapters._core.low_rank import LowRankSum
 from adapters._core.paths import by_path, join, names_of, replace_by_path
 from adapters._core.trees import Params, PyTree
-from adapters._core.weight_axes import Use
+from adapters._wrappers.lora.low_rank import LowRankSum
+from adapters._wrappers.lora.weight_axes import Use
 
 NAMES = ("lora_a", "lora_b")
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from adapters._core.cuts import BODIES, Plan, Segment, best_plan
 from adapters._core.jaxprs import has_effects, opened, variables
 from adapters._core.rewriting import Values, bind
+from adapters._wrappers.remat.cuts import BODIES, Plan, Segment, best_plan
 
 Policy = Callable[..., Any] | None
 """One of `jax.checkpoint_policies`, or None to recompute everything."""

@@ -18,8 +18,10 @@ from adapters._core.wrapping import Wrapper
 _ON_OFFER = ("training", "rng", "rngs", "initializing", "y_true", "params", "states")
 
 
-def adapt_as_wished(module: Any, method: Any, inject: Any, inference: Any, **more: Any) -> Adapter:
-    """The adapter for the arguments of `Model`. `more` are other fields of its `Calling`."""
+def adapt_with_options(
+    module: Any, method: Any, inject: Any, inference: Any, **more: Any
+) -> Adapter:
+    """The adapter for the arguments of `Model`. `more` holds other fields of its `Calling`."""
     if method is not None:
         more["method"] = method_name(method)
     if inject is not None:
@@ -31,7 +33,7 @@ def adapt_as_wished(module: Any, method: Any, inject: Any, inference: Any, **mor
 
 
 def method_name(method: Any) -> str:
-    """A name, or that of a function such as `VAE.encode`."""
+    """The name that `method=` gives, as a string or as a function such as `VAE.encode`."""
     if not isinstance(name := getattr(method, "__name__", method), str):
         raise TypeError(f"method takes the name of a method, such as 'encode', got {method!r}.")
     return name

@@ -1,4 +1,4 @@
-"""Recomputing activations in the backward pass instead of keeping them."""
+"""The adapter behind `remat=`."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from jax.extend.core import ClosedJaxpr
 from adapters._core.contract import Adapter, Call, calling_of, frozen_by
 from adapters._core.paths import by_path
 from adapters._core.rewriting import Values, retraced
-from adapters._core.segments import in_segments
 from adapters._core.trees import Params, States
 from adapters._core.wrapping import Wrapper
+from adapters._wrappers.remat.segments import in_segments
 from adapters._wrappers.retracing import Forward, Results, call_under
 
 

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from adapters._core.jaxprs import shape_of
 from adapters._core.rewriting import StandIn, Values, bind
 from adapters._core.trees import is_float, widen
-from adapters._core.weight_axes import RESHAPES, overlaps
+from adapters._wrappers.lora.weight_axes import RESHAPES, overlaps
 
 _RANK, _AXES = "Z", string.ascii_lowercase
 

@@ -61,7 +61,7 @@ def pass_on(added: Added) -> None:
 
 
 def set_masks(masks: dict[str, jax.Array | None]) -> None:
-    """Say which positions of each output count. A later module's masks replace these."""
+    """Record which positions of each output count. A later module's masks replace these."""
     added, trace = _open.get()
     if added is not None and get_opaque_trace_state() == trace:
         added.masks.clear()

@@ -107,7 +107,7 @@ def label_input(signature: inspect.Signature | None) -> str | None:
 def with_labels(
     f: Callable[..., Any], signature: inspect.Signature | None, y: PyTree
 ) -> Callable[..., Any]:
-    """`f`, which is given `y` if it asks for the labels and its inputs leave room for them."""
+    """Wrap `f` so that its input for the labels gets `y`, unless the caller fills that input."""
     if signature is None or (name := label_input(signature)) is None:
         return f
     (names, required), parameter = input_names(signature), signature.parameters[name]

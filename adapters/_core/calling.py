@@ -17,11 +17,11 @@ intercepting = jax.make_user_context(None)
 
 @dataclasses.dataclass(frozen=True)
 class Met:
-    """What calls have come across. Many modules make their layers only as they run.
+    """What the module's calls have come across, since many modules make their layers as they run.
 
     Attributes:
-        names: Those of `inject=`.
-        layers: Their paths, under `inference=`.
+        names: The keys of `inject=` that matched an argument or a flag.
+        layers: The paths of the layers, gathered only if `inference=` is given.
         flags: The boolean attributes of the user's own classes that are not known to be modes.
     """
 
@@ -32,18 +32,21 @@ class Met:
 
 @dataclasses.dataclass(frozen=True)
 class Calling:
-    """The user's wishes for one module. Paths are the whole model's, and it stands at `place`.
+    """The options with which one module is called. Paths start at the root of the whole model.
 
     Attributes:
         method: The forward pass, if that is not the module's usual one.
-        aside: Whether that method serves only `predict`, so the constants may be another's.
+        aside: Whether `method` is called beside the forward pass, by `predict` or by a loss. It
+            then gets only those `keywords` that it names, and no `args`.
         args: Constants that `functools.partial` bound by position; `keywords`, by name.
-        inject: For a name of the module's own, the name on offer that fills it.
+        inject: For an argument or flag of the module, the name on offer that fills it.
         inference: Globs of the layers that never train.
         frozen: Whether `freeze` selects a path.
-        optimized: Whether this module is all that an optimizer was given to train.
+        optimized: Whether there is an optimizer, and this module is all that it trains.
         for_losses: Whether the losses call the module themselves, so it may lack a forward pass.
         borrower: A function that is handed the module, and runs in place of the forward pass.
+        place: The module's path in the whole model: its stage in a chain, or else "".
+        met: Filled as the module is called, for checks and warnings to read.
     """
 
     method: str | None = None
@@ -81,7 +84,7 @@ class Modes:
     """The mode of each layer during one call of a module, whose `params` show what is frozen.
 
     Attributes:
-        trusted: The layers that take the mode themselves, and so are left to pass it on.
+        trusted: The layers that take the mode as an argument, and so pass it on themselves.
     """
 
     def __init__(self, calling: Calling, training: bool, params: Params = None) -> None:
@@ -103,11 +106,11 @@ class Modes:
         return self.calling.rests(layer) and self.training
 
     def guides(self, layer: str, flag: str) -> bool:
-        """Whether a flag gets the mode from us where the layer's caller leaves it open."""
+        """Whether to set a flag that the layer's caller left open: not below a trusted layer."""
         return flag in self.calling.inject or self.trusted.isdisjoint(above(layer))
 
     def without_exceptions(self) -> "Modes":
-        """The same mode for every layer."""
+        """A copy that ignores `inference=` and `freeze`, so that all layers have one mode."""
         other = Modes(dataclasses.replace(self.calling, inference=(), frozen=None), self.training)
         other.trusted |= self.trusted
         return other

@@ -103,6 +103,9 @@ class Adapter(ABC):
             "module. Leave method out, or give that adapter a with_method(name)."
         )
 
+    def __repr__(self) -> str:
+        return type(self).__name__
+
     # Our own adapters override these. The functions below and in `wrapping.py` call them.
 
     def _starting_from(self, params: Params, states: States) -> "Adapter | None":
@@ -132,9 +135,6 @@ class Adapter(ABC):
     def _lends_itself(self) -> bool:
         return False
 
-    def __repr__(self) -> str:
-        return type(self).__name__
-
     def _declared(self) -> Declared:
         return Declared()
 
@@ -150,14 +150,14 @@ def calling_of(adapter: Adapter) -> Calling:
 
 
 def origins_of(adapter: Adapter, params: Params) -> dict[str, Origin]:
-    """What the user's module holds for each of the params, if known, under each of its names."""
+    """The `Origin` of each param that has one, by path. A shared weight has several paths."""
     return adapter._origins(params)  # noqa: SLF001
 
 
 def completed(
     adapter: Adapter, params: Params, rng: jax.Array, run: Callable[[Params], Any]
 ) -> Params:
-    """The `initial_weights` params, with any that depend on the key or on how `run` uses them."""
+    """Add to the params of `initial_weights` those that need a key or a run: LoRA's factors."""
     return adapter._completed(params, rng, run)  # noqa: SLF001
 
 
@@ -177,7 +177,7 @@ def once_unsaved(adapter: Adapter) -> list[str]:
 
 
 def lends_itself(adapter: Adapter) -> bool:
-    """Whether it hands its framework's own object to the `borrower` of its `Calling`."""
+    """Whether the adapter hands its framework's own object to the `borrower` of its `Calling`."""
     return adapter._lends_itself()  # noqa: SLF001
 
 

@@ -1,4 +1,4 @@
-"""What a module says of itself: a Keras one of its training, and a Flax one of its sharding."""
+"""The settings that a module brings along: Keras's for training, and Flax's for sharding."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +12,7 @@ from adapters._core.trees import PyTree, Shapes
 Options: TypeAlias = dict[str, Any]
 """The arguments of `Model` that its steps are made from, by name."""
 Annotations: TypeAlias = Callable[[PyTree], dict[str, PartitionSpec]]
-"""From the params or the states, how they are to be split, by path."""
+"""Takes the params or the states, and gives each annotated weight's partition spec by path."""
 
 
 def _as_given(options: Options, inherited: Collection[str]) -> Options:
@@ -25,18 +25,18 @@ def _none(weights: PyTree) -> dict[str, PartitionSpec]:
 
 @dataclasses.dataclass(frozen=True)
 class Declared:
-    """Paths are those of the params, or of the outputs.
+    """What a module declares beyond its forward pass. Paths are those of its params or outputs.
 
     Attributes:
         compiled: The "loss", "loss_weights", "metrics" and "optimizer" that it brings along.
-        read: Turns options into ours. Those that are `inherited` mean what its framework says.
+        read: Translates options into ours, reading the `inherited` ones as its framework would.
         inputs: The shapes of one row of its inputs, if it knows them without data.
         constraints: For some paths, a function that the weight goes through after each update.
         output_names: For outputs that have only a position, the name of the layer behind each.
         describes_outputs: Whether its outputs come with masks, and may be probabilities.
-        is_outdated: Whether the user has compiled their own object again since.
-        annotations: Tells over which axes of a mesh it wants its weights split.
-        batch_axes: Tells over which it wants the rows split, if it knows.
+        is_outdated: Whether the user has compiled the module again since it was wrapped.
+        annotations: Gives the axes of a mesh over which its weights are to be split.
+        batch_axes: Gives the axes of a mesh over which a batch is to be split, if it knows.
     """
 
     compiled: Options = dataclasses.field(default_factory=dict)
@@ -52,7 +52,7 @@ class Declared:
     batch_axes: Callable[[], tuple[str, ...]] = tuple
 
     def filled(self, given: Options) -> Options:
-        """The options with its own in place of None, and the names of those as "inherited"."""
+        """Replace each option that is None by the compiled one, and name those in "inherited"."""
         inherited = {name for name in self.compiled if given[name] is None}
         if "loss" not in inherited:
             inherited.discard("loss_weights")

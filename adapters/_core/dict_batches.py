@@ -24,14 +24,14 @@ class Keys(NamedTuple):
 
 @jax.tree_util.register_pytree_with_keys_class
 class Rest(dict[str, Any]):
-    """What is left of such a dict once the keys `taken` have become its labels and weights."""
+    """The inputs in a batch's dict, once the keys `taken` have become the labels and weights."""
 
     def __init__(self, items: Any = (), taken: Keys | None = None) -> None:
         super().__init__(items)
         self.taken = taken or Keys()
 
     def whole(self, y: PyTree, sample_weight: PyTree) -> dict[str, Any]:
-        """The dict as it came."""
+        """The original dict, with the labels and weights put back."""
         parts = dict(self)
         for names, part in zip(self.taken, (y, sample_weight), strict=True):
             if names and part is not None:

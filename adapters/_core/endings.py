@@ -22,7 +22,7 @@ _JOINING = ("concatenate", "stack")
 
 
 def are_probabilities(jaxpr: ClosedJaxpr) -> list[bool]:
-    """For each result. Changes of shape or dtype may follow the softmax or the sigmoid."""
+    """Whether each result comes from a softmax or a sigmoid, apart from reshapes and casts."""
     return [kind == PROBABILITY for kind in _kinds(jaxpr, [OTHER] * len(jaxpr.in_avals))]
 
 

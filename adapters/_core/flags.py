@@ -20,7 +20,7 @@ _PLAIN = (type(None), str, numbers.Number, enum.Enum, jax.Array, np.ndarray, np.
 
 
 class Flags(NamedTuple):
-    """Sets the mode flags in settings of any shape. What has the `id` of a layer is left alone."""
+    """Sets the mode flags of a layer and its configs. `layers` holds the ids of objects to skip."""
 
     calling: Calling
     training: bool

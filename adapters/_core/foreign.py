@@ -1,4 +1,4 @@
-"""Losses, metrics, optimizers and callbacks of other libraries, and who turns them into ours."""
+"""Losses, metrics, optimizers and callbacks of other libraries, and their translators."""
 
 import pkgutil
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ def register_translator(package: str, kind: Kind, function: str) -> None:
 
 
 def translated(kind: Kind, given: Any) -> Any:
-    """Ours for an object that comes from a registered package. Anything else, as it is."""
+    """Our equivalent of an object from a registered package. Any other is returned as it is."""
     function = _translator(kind, given)
     return given if function is None else pkgutil.resolve_name(function)(given)
 
@@ -38,7 +38,7 @@ def _translator(kind: Kind, given: Any) -> str | None:
 
 
 class ForeignOptimizer(ABC):
-    """Another library's optimizer, with Optax's `init` and `update`, and what those cannot say.
+    """Another library's optimizer, with Optax's `init` and `update` and a few more hooks.
 
     Attributes:
         scales_loss: Whether it counts on a loss scale, as a model in float16 does.
@@ -60,11 +60,11 @@ class ForeignOptimizer(ABC):
 
     @abstractmethod
     def assigned_rate(self) -> float | None:
-        """A learning rate that the user has given their own object since this was last asked."""
+        """The learning rate that the user has set on the original since the last call, if any."""
 
     @abstractmethod
     def hand_to(self, module: Any, state: PyTree) -> None:
-        """If what `to_module` made has a place for this optimizer, put it there with its state."""
+        """Attach this optimizer and its state to a module from `to_module`, if it can hold one."""
 
     @abstractmethod
     def of_model(self, model: Any) -> Any:

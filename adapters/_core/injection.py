@@ -71,8 +71,8 @@ class Injector:
     """One callable's signature, read once, and the rule that fills it.
 
     Errors call it by `label`. Under `fill_kwargs`, `**kwargs` receives all that is on offer.
-    Modules tend to pass theirs on to layers that would refuse them, so they get what they name.
-    A module's `calling` adds its constants, and what its own names stand for.
+    Modules do not use that: they tend to pass `**kwargs` on to layers that would refuse them.
+    A module's `calling` adds the constants of its `functools.partial`, and its `inject=`.
     """
 
     def __init__(
@@ -168,7 +168,7 @@ class Injector:
         return (*self._args, *first, *rest), self._keywords | values
 
     def _injected(self, count: int, kwargs: Kwargs, offer: Mapping[str, Any]) -> Kwargs:
-        """What the offer fills, in a call with `count` inputs by position and `kwargs`."""
+        """The arguments that the offer fills, beside `count` positional inputs and `kwargs`."""
         injected = {}
         for own in self.named:
             if own not in kwargs and (source := self._source(own, offer)):

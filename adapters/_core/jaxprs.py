@@ -22,7 +22,7 @@ _STEP_FILE = os.path.join(_PACKAGE, "_runtime", "traced.py")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
 Rule = Callable[[JaxprEqn, list[int]], int | None]
-"""From the marks of an operation's inputs, that of all its results, or None for the usual ones."""
+"""Gives one mark for an operation's results from its inputs' marks; None leaves that to `flow`."""
 
 
 def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
@@ -48,7 +48,7 @@ def equations(
 
 
 def has_effects(equation: JaxprEqn) -> bool:
-    """Whether an operation must run just once. JAX also lists the use of a named axis as an effect."""
+    """Whether an operation has side effects. Using a named axis is none, though JAX lists it."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
 
 
@@ -62,7 +62,7 @@ def calls_python(jaxpr: ClosedJaxpr) -> bool:
 
 
 def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
-    """What computes a value, looking through calls and changes of shape or dtype."""
+    """The operation that computes a value, looking through calls and changes of shape or dtype."""
     for equation in reversed(jaxpr.eqns):
         place = next((i for i, out in enumerate(equation.outvars) if out is variable), None)
         if place is None:
@@ -127,7 +127,7 @@ def union(marks: Sequence[int]) -> int:
 
 
 def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
-    """How many operands are fixed, and how many are carried. The rest has one more axis outside."""
+    """How many operands of a scan are fixed, and how many are carried: those keep their rank."""
     [body] = jaxprs_in_params(scan.params)
     pairs = (scan.invars, body.invars), (scan.outvars, body.outvars)
     end, carried = (sum(map(_same_rank, *pair)) for pair in pairs)

@@ -13,12 +13,12 @@ from adapters._core.wrapping import with_calling
 
 T = TypeVar("T")
 Borrower = Callable[[dict[str, Any]], T]
-"""A function of the "module", and of the "rngs" or "states" that its framework calls it with."""
+"""Takes a dict with the "module", and any "rngs" or "states" that a call of it needs."""
 
 
 @dataclasses.dataclass
 class Lender:
-    """A module in one mode. If it `keeps` them, `states` follows what its borrowers do."""
+    """Lends a module, in one mode, to losses. If `keeps` is set, their calls update `states`."""
 
     adapter: Adapter
     params: Params
@@ -40,7 +40,7 @@ class Lender:
         return result
 
     def on_trial(self, **changes: Any) -> "Lender":
-        """One whose borrowers leave no trace."""
+        """A copy whose `states` its borrowers do not update."""
         return dataclasses.replace(self, keeps=False, **changes)
 
 
@@ -62,7 +62,7 @@ class _Calls:
 
 
 class _Callable:
-    """Stands in for a module whose framework has no object with weights. It has its methods."""
+    """Stands in for a module and its methods, if its framework has no object with weights."""
 
     def __init__(self, adapter: Adapter, calls: "_Calls | FirstCall") -> None:
         self._adapter, self._calls = adapter, calls
@@ -87,7 +87,7 @@ class Called(BaseException):
 
 
 class FirstCall:
-    """A `Lender` for a module that has no weights yet: it raises `Called` with what it is given."""
+    """A `Lender` for a module that has no weights yet: it raises `Called` with the first inputs."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, self._trace = adapter, get_opaque_trace_state()

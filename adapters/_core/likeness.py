@@ -35,7 +35,7 @@ class Likeness(NamedTuple):
 def likenesses(
     programs: Sequence[ClosedJaxpr], may_vary: Callable[[JaxprEqn], bool] = lambda equation: True
 ) -> list[Likeness]:
-    """The constants within an operation that `may_vary` refuses count as part of the form."""
+    """Each program's likeness. Where an operation may not vary, its constants are in the form."""
     known: dict[int, Likeness] = {}
 
     def of(closed: Jaxpr | ClosedJaxpr) -> Likeness:
@@ -47,7 +47,7 @@ def likenesses(
 
 
 def digest(constants: list[Any]) -> bytes:
-    """Equal only for the same bits, so 0.0 is not -0.0, and a NaN is itself."""
+    """A checksum of the constants' bits, so 0.0 differs from -0.0, and a NaN equals itself."""
     checksum = hashlib.sha256()
     for array in map(on_host, constants):
         checksum.update(array.dtype.char.encode() + array.tobytes())
@@ -55,7 +55,7 @@ def digest(constants: list[Any]) -> bytes:
 
 
 def on_host(constant: Any) -> np.ndarray:
-    """A constant's values; of a random key, its raw ones."""
+    """A constant as a NumPy array. A random key gives its raw data."""
     is_typed = isinstance(constant, jax.Array) and is_key(constant)
     return np.asarray(jax.random.key_data(constant) if is_typed else constant)
 
@@ -100,7 +100,7 @@ def _likeness(
 
 
 def _plain(value: Any) -> object:
-    """A setting as it is compared. One that cannot be, equals nothing."""
+    """A hashable form of an operation's setting. An unhashable setting equals no other."""
     if isinstance(value, float | complex | np.ndarray | np.generic):
         return np.shape(value), np.result_type(value), digest([value])
     try:

@@ -56,7 +56,7 @@ class Alike:
 
 
 def _is_vectorized(program: ClosedJaxpr, spread: bool) -> bool:
-    """The rule that chooses between `vmap` and a loop over the members."""
+    """Whether to run the members under `vmap`, and not in a loop."""
     operations = [equation for equation, _ in equations(program)]
     if calls_python(program) or any(map(has_effects, program.eqns)):
         return False
@@ -67,7 +67,7 @@ def _is_vectorized(program: ClosedJaxpr, spread: bool) -> bool:
 
 
 def _draws_otherwise_under_vmap(equation: JaxprEqn) -> bool:
-    """Keys of the "rbg" kinds would all draw from the first member's."""
+    """Under `vmap`, keys of the "rbg" kinds would all draw from the first member's key."""
     return any(is_key(one.aval) and "rbg" in one.aval.str_short() for one in equation.invars)
 
 
@@ -116,7 +116,7 @@ def _run_as(programs: Programs, member: jax.Array, *arguments: Any) -> Values:
 
 
 def _one(each: Sequence[JaxprEqn], member: jax.Array, operands: Values) -> Values:
-    """One operation, of which `each` program has its own."""
+    """Run one operation for a member. `each` holds that operation from every program."""
     first = each[0]
     if not _may_vary(first):
         return bind(first, operands)
@@ -127,13 +127,13 @@ def _one(each: Sequence[JaxprEqn], member: jax.Array, operands: Values) -> Value
     def run(program: Jaxpr | ClosedJaxpr, *given: Any) -> Values:
         return _run_as(next(all_ for all_ in inner if all_[0] is program), member, *given)
 
-    if first.primitive.name in CUSTOM:  # Its derivative was taken long ago.
+    if first.primitive.name in CUSTOM:  # The step has taken its derivative already.
         return run(first.params["call_jaxpr"], *operands)
     return entered(first, run, operands)
 
 
 def _programs_in(equation: JaxprEqn) -> Programs:
-    """Unlike JAX's own listing, with their constants."""
+    """The programs inside an operation, with the constants that `jaxprs_in_params` drops."""
     values = (v for p in equation.params.values() for v in (p if type(p) is tuple else [p]))
     return [value for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
 

@@ -28,13 +28,13 @@ def is_set() -> bool:
 
 
 def of_user() -> Mesh | None:
-    """The one that is set, or set aside."""
+    """The user's mesh, whether it is set or has been set aside."""
     return get_mesh() if is_set() else _aside.get()
 
 
 @contextlib.contextmanager
 def set_aside() -> Iterator[None]:
-    """Under a mesh, JAX would put each new array on it, and refuse the arrays of any other."""
+    """Unset the user's mesh: JAX would put each new array on it, and refuse arrays of another."""
     token = _aside.set(of_user())
     try:
         with jax.set_mesh(none()) if is_set() else contextlib.nullcontext():
@@ -44,7 +44,7 @@ def set_aside() -> Iterator[None]:
 
 
 def restored() -> contextlib.AbstractContextManager[Any]:
-    """Within `set_aside`, a block for the user's own code."""
+    """Within `set_aside`, set the user's mesh again, for a block of their own code."""
     return entered(_aside.get())
 
 
@@ -75,7 +75,7 @@ def mesh_of(array: object) -> Mesh | None:
 
 
 def typed_for(mesh: Mesh, tree: PyTree) -> PyTree:
-    """Arrays on the same mesh but for the kinds of its axes, as arrays of this one. No copies."""
+    """Move to `mesh`, without copying, the arrays whose own mesh differs only in axis types."""
 
     def one(leaf: Any) -> Any:
         own = mesh_of(leaf)

@@ -19,7 +19,7 @@ SCORER_NAMES = {
     **{"module": "module", "model": "module", "batch": "batch", "grads": "grads"},
     **{"y": "y_true", "ys": "y_true", "xs": "x"},
 }
-"""What a loss or metric may ask for only by an argument that has no default, and its meaning."""
+"""Arguments of a loss or metric that are filled only if they have no default, and by what."""
 MODULE_NAMES = ("training", "rng", "initializing")
 """What every module may ask for."""
 

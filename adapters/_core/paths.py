@@ -3,7 +3,7 @@
 import fnmatch
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -24,7 +24,7 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def unused_name(name: str, taken: Iterable[str], separator: str = "_") -> str:
+def unused_name(name: str, taken: Container[str], separator: str = "_") -> str:
     """The first of `name`, `name_1`, `name_2`, ... that is not taken."""
     candidate, count = name, 0
     while candidate in taken:
@@ -90,7 +90,10 @@ def above(path: str) -> Iterator[str]:
 
 
 def all_nearby(flags: Mapping[str, bool]) -> Callable[[str], bool]:
-    """Tells if all paths are flagged under a layer, or else the nearest above it that has some."""
+    """A function that tells whether all the paths under a layer are flagged.
+
+    A layer that has no paths gets the answer for the nearest layer above it that has some.
+    """
     by_layer: dict[str, bool] = {}
     for path, on in flags.items():
         by_layer |= {layer: on and by_layer.get(layer, True) for layer in above(path)}

@@ -56,6 +56,7 @@ class Cluster:
         outcomes: list[tuple[str, list[Any]] | None] = self.gather(None)
         for index, outcome in enumerate(outcomes):
             if outcome is not None:
+                # Of the classes that `_describe` names, only ours is not built in.
                 failure = getattr(builtins, outcome[0], DamagedFileError)(*outcome[1])
                 failure.add_note(f"This happened in process {index}.")
                 raise failure

@@ -14,7 +14,7 @@ _MIB = 2**20
 
 
 def platform() -> str:
-    """Such as "cpu", "gpu" or "tpu"."""
+    """The kind of the default device, such as "cpu", "gpu" or "tpu"."""
     chosen: Any = jax.default_device.value
     return jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)
 
@@ -44,7 +44,7 @@ def free_bytes() -> int | None:
 
 
 def require_room(size: int, devices: Collection[Any]) -> None:
-    """Raise as a program would that needs this many bytes on each device."""
+    """Raise JAX's out-of-memory error unless each device has room for `size` more bytes."""
     shape = size // _MIB, _MIB
     if not is_host(devices):
         for device in devices if size >= _MIB else ():

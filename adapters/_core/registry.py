@@ -82,7 +82,7 @@ def adapt_with(obj: Any, **changes: Any) -> Adapter:
 
 
 def _taken_apart(obj: Any) -> tuple[Any, dict[str, Any]]:
-    """The module inside a partial or a bound method, and how that calls it. Else `obj` itself."""
+    """The module in a partial or a bound method, with fields for its `Calling`; else `obj`."""
     module = obj
     found: dict[str, Any] = {}
     while type(module) is functools.partial:
@@ -100,7 +100,7 @@ def _taken_apart(obj: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _is_module(obj: Any) -> bool:
-    """Whether an object is more than a plain function to its adapter."""
+    """Whether an object holds arrays or has its own adapter, unlike a plain function."""
     holds_arrays = not jax.tree_util.all_leaves([obj]) and any(map(is_array, jax.tree.leaves(obj)))
     return holds_arrays or isinstance(obj, Adapter) or factory_for(obj) is not factory_for(object())
 

@@ -60,11 +60,11 @@ class StandIn(ABC):
 
     @abstractmethod
     def stacked(self) -> "StandIn":
-        """The same, as a pytree that `scan` can slice along the first axis."""
+        """An equal stand-in whose leaves `scan` can slice along the first axis."""
 
 
 def substituted(f: Callable[..., T], stand_ins: Sequence[StandIn]) -> T:
-    """`f(*stand_ins)`, for a function of arrays."""
+    """Call a function of arrays on stand-ins, making an array only where one is needed."""
     as_it_is = Rule(lambda equation: False, bind)
     return retraced(
         f,
@@ -153,7 +153,10 @@ def _uses(operations: Sequence[JaxprEqn]) -> collections.Counter[int]:
 
 
 def _parts(operations: Sequence[JaxprEqn], rule: Rule) -> Iterator[JaxprEqn | list[JaxprEqn]]:
-    """Operations that stand alone, and stretches of the others, each as late and long as can be."""
+    """Yield loops, effects and the rule's operations singly, and the rest in stretches.
+
+    A stretch is put off until one of those reads its results, which makes it as long as can be.
+    """
     stretch: list[JaxprEqn] = []
     for equation in operations:
         is_loop = equation.primitive.name in ("scan", "while")
@@ -205,7 +208,7 @@ def entered(equation: JaxprEqn, run: Run, operands: Values) -> Values:
 
 
 def _is_special(equation: JaxprEqn) -> bool:
-    """Whether it has a feature that would be lost if it were built anew from public functions."""
+    """Whether an operation would lose a feature if JAX's public functions built it anew."""
     name, params = equation.primitive.name, equation.params
     if name in CUSTOM:
         return bool(params["symbolic_zeros"] or params["num_consts"])
@@ -301,7 +304,7 @@ _DERIVED = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
 
 
 def _derivative_closes_over_values(equation: JaxprEqn) -> bool:
-    """JAX traces a custom derivative late, when what it closes over is gone with the trace."""
+    """Whether a custom derivative closes over tracers, which are gone when JAX traces it later."""
     if equation.primitive.name not in CUSTOM or equation.params["symbolic_zeros"]:
         return False
     params, fixed = equation.params, equation.params["num_consts"]

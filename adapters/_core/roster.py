@@ -33,7 +33,7 @@ class Roster:
         return f"member {number} ({self.labels[number]})"
 
     def noted(self, number: int, f: Callable[..., T]) -> Callable[..., T]:
-        """`f`, whose errors say which member they are of."""
+        """Wrap `f` so that its errors name this member."""
 
         def call(*arguments: Any, **named: Any) -> T:
             try:
@@ -79,7 +79,7 @@ def values_by_name(given: Mapping[str, Any]) -> dict[str, list[Any]]:
                 f"To give all the same, pass functools.partial(build, {name}=...)."
             )
     values = {name: list(value) for name, value in given.items()}
-    if len({len(own) for own in values.values()} | {0}) != 2 or not all(values.values()):
+    if len(set(map(len, values.values()))) > 1 or not all(values.values()):
         lengths = ", ".join(f"{name} has {len(own)}" for name, own in values.items())
         raise ValueError(
             f"Each sequence must have a value for each member, and at least one, but {lengths}. "
@@ -89,7 +89,7 @@ def values_by_name(given: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def _text(value: Any) -> str:
-    """The same in every process, so no object's address is in it."""
+    """A value as text that is the same in every process, and so holds no object's address."""
     if getattr(value, "shape", None) == () and not is_key(value):
         value = value.item()
     if isinstance(value, float):

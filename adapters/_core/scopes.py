@@ -61,7 +61,7 @@ def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:
 
 
 def _is_setting(array: Any) -> bool:
-    """Unsigned numbers and keys are seeds, which a framework may draw anew in each process."""
+    """Whether a constant counts. Unsigned numbers and keys are seeds, which vary by process."""
     kinds = (np.floating, np.signedinteger)
     return array.size <= _LARGEST_ARRAY and any(
         jax.dtypes.issubdtype(array.dtype, k) for k in kinds

@@ -13,8 +13,8 @@ from adapters._core.trees import is_array
 class Origin(NamedTuple):
     """What the user's module holds for one weight, which is compared by identity.
 
-    A variable is a weight. An array is only a value, and `zeros` may start many weights, so it
-    comes with its `layer`, its `name` there, and `all` of that layer's own arrays.
+    A variable identifies its weight. A bare array does not, since one array of zeros may start
+    many weights. So it comes with its `layer`, its `name` there, and `all` of that layer's arrays.
     """
 
     weight: object
@@ -40,7 +40,7 @@ def copies(origins: Mapping[str, Origin]) -> tuple[list[list[str]], list[list[st
 
 
 def _identity(origin: Origin) -> Hashable:
-    """Pytree functions make each layer anew, after which only its arrays tell which it was."""
+    """A key for a weight's layer and name. A tree map rebuilds layers, but keeps their arrays."""
     makes_its_own = type(origin.layer).__module__.startswith(("equinox.", "treex."))
     if makes_its_own or any(map(_varies, origin.all)):
         return type(origin.layer), origin.name, *map(id, origin.all)

@@ -36,7 +36,7 @@ def is_abstract(value: Any) -> bool:
 
 
 def with_zeros(tree: PyTree) -> Any:
-    """Zeros in the place of each array of which there is only the shape."""
+    """Replace each `ShapeDtypeStruct` with an array of zeros."""
 
     def one(leaf: Any) -> Any:
         return jnp.zeros(leaf.shape, leaf.dtype) if is_abstract(leaf) else leaf
@@ -103,7 +103,7 @@ def widen(tree: PyTree) -> Any:
 
 
 def conjugate(tree: PyTree) -> Any:
-    """JAX's gradient for a complex weight points uphill only once it is conjugated."""
+    """Conjugate complex leaves. Only then does JAX's gradient for such a weight point uphill."""
     return jax.tree.map(lambda leaf: leaf.conj() if jnp.iscomplexobj(leaf) else leaf, tree)
 
 

@@ -52,7 +52,7 @@ def with_calling(adapter: Adapter, **changes: Any) -> Adapter:
 
 
 def has_forward(adapter: Adapter) -> bool:
-    """Whether the module can be called. One that only losses use may have other methods alone."""
+    """Whether the module has a forward pass. One that only losses call need not have one."""
     try:
         with_calling(adapter, for_losses=False)
     except TypeError:
@@ -61,7 +61,7 @@ def has_forward(adapter: Adapter) -> bool:
 
 
 class Wrapper(Adapter):
-    """An adapter that leaves all to another one, for subclasses to change a part."""
+    """An adapter that delegates every method to `inner`. Subclasses override some."""
 
     def __init__(self, inner: Adapter) -> None:
         self.inner = inner
@@ -138,7 +138,7 @@ class Wrapper(Adapter):
 
 
 class ByKeyword(Wrapper):
-    """Hands constants and injected values to someone else's adapter, as further inputs."""
+    """Passes bound constants and injected values to a user's own adapter, as further inputs."""
 
     def __init__(self, inner: Adapter, calling: Calling) -> None:
         super().__init__(inner)

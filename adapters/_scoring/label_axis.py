@@ -32,7 +32,7 @@ def aligned_labels(call: Callable[..., PyTree], offer: Mapping[str, Any], rows: 
     choices = itertools.product(*forms) if count <= 16 else (labels, closest)
     candidates = [jax.tree.unflatten(structure, choice) for choice in choices]
     for size in (_TRIAL_ROWS, rows):  # Some functions work at one batch size only.
-        scores = [_accidents(call, {**offer, "y_true": y}, rows, size) for y in candidates]
+        scores = [_square_arrays(call, {**offer, "y_true": y}, rows, size) for y in candidates]
         if min(scores) < math.inf:
             return candidates[scores.index(min(scores))]
     # The function cannot be traced: equal shapes are the safest, and the real call reports a fault.
@@ -44,14 +44,14 @@ def aligned_labels(call: Callable[..., PyTree], offer: Mapping[str, Any], rows: 
 
 
 def unbroadcast(call: Callable[..., PyTree], offer: Mapping[str, Any], rows: int) -> PyTree:
-    """The same for a function that makes its own predictions, whose shape is not known."""
+    """`aligned_labels` for a function that makes its own predictions, whose shape is not known."""
     y_true = offer.get("y_true")
     if y_true is None or not is_array(y_true) or y_true.shape not in ((rows,), (rows, 1)):
         return y_true
-    if not 0 < _accidents(call, dict(offer), rows, _TRIAL_ROWS) < math.inf:
+    if not 0 < _square_arrays(call, dict(offer), rows, _TRIAL_ROWS) < math.inf:
         return y_true
     other = y_true[:, None] if y_true.ndim == 1 else y_true[:, 0]
-    return y_true if _accidents(call, {**offer, "y_true": other}, rows, _TRIAL_ROWS) else other
+    return y_true if _square_arrays(call, {**offer, "y_true": other}, rows, _TRIAL_ROWS) else other
 
 
 def _forms(y_true: PyTree, y_pred: PyTree) -> list[Any]:
@@ -63,8 +63,8 @@ def _forms(y_true: PyTree, y_pred: PyTree) -> list[Any]:
     return [y_true]
 
 
-def _accidents(call: Callable[..., Any], offer: dict[str, Any], rows: int, size: int) -> float:
-    """How many arrays with two row axes `call` makes for a batch of `size` rows."""
+def _square_arrays(call: Callable[..., Any], offer: dict[str, Any], rows: int, size: int) -> float:
+    """How many arrays with two row axes `call` makes for `size` rows; infinity if it fails."""
 
     def resized(leaf: Any) -> jax.ShapeDtypeStruct:
         shape = (size, *leaf.shape[1:]) if leaf.shape[:1] == (rows,) else leaf.shape

@@ -58,7 +58,8 @@ class LabelKind:
     def doubt(self, who: str, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
         """A warning if the predictions do not look like what `from_logits` says.
 
-        Calling `y_pred` compiles a forward pass. `affine` outputs, of a linear layer, need none.
+        Calling `y_pred` compiles a forward pass. `affine` says that a linear layer gives the
+        predictions, which are then logits for certain.
         """
         if self.from_logits is None or (self.from_logits and affine):
             return None
@@ -172,7 +173,7 @@ class Binary(LabelKind):
 class Classes(LabelKind):
     """One class for each row of scores, as a number or as a row of probabilities.
 
-    The function is given labels in one `form`. "numbers_only" refuses rows.
+    The loss or metric gets its labels in this `form`. "numbers_only" refuses rows.
     """
 
     form: Literal["as_given", "numbers", "rows", "numbers_only"] = "as_given"

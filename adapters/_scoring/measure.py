@@ -22,9 +22,10 @@ class Measure(NamedTuple, Generic[T]):
     """A loss or metric as a step sees it. `take(offer)` gives its terms or a `Reading`.
 
     Attributes:
-        decays: Whether it is weight decay by another name.
-        on_probabilities: For one that was given by name, the same with `from_logits=False`.
-        absorbs: A loss that the module adds, which this one is handed as `ADDED` in its place.
+        decays: Whether it is a penalty on the weights that amounts to weight decay.
+        on_probabilities: If it was given as a string, its variant with `from_logits=False`.
+        absorbs: The name of a loss that the module adds. This one is handed it as `ADDED`, and
+            it is not counted separately.
     """
 
     scorer: Scorer

@@ -29,7 +29,7 @@ _KINDS: dict[str, LabelKind] = {
 
 
 def recognise(f: Callable[..., Any]) -> tuple[Callable[..., Any], LabelKind | None]:
-    """An Optax loss as a function of `(y_true, y_pred)`, with its labels; any other as it is."""
+    """An Optax loss as `f(y_true, y_pred)`, with its kind of label. Others stay as they are."""
     inner = without_partial(f)
     if not str(getattr(inner, "__module__", "")).startswith("optax.losses"):
         return f, None

@@ -16,12 +16,12 @@ OUTPUTS, MASK, ADDED = "<outputs>", "<mask>", "<added>"
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
-    """By the path of each output.
+    """What is known of a module's outputs, by the path of each.
 
     Attributes:
-        names: The name of the layer that gives it, if it has only a position.
-        masks: Which of its positions count.
-        probabilities: Those that come from a softmax or a sigmoid.
+        names: For an output that has only a position, the name of the layer that gives it.
+        masks: Which positions of an output count.
+        probabilities: The outputs that come from a softmax or a sigmoid.
     """
 
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -46,7 +46,7 @@ def with_arrays(offer: Offer) -> dict[str, Any]:
 
 
 class Scorer:
-    """One function, with what is known of it.
+    """The function of one loss or metric, with what its signature and origin tell.
 
     Attributes:
         kind: "loss" or "metric".
@@ -87,13 +87,13 @@ class Scorer:
 
     @functools.cached_property
     def for_masked(self) -> "Scorer":
-        """One for an output whose mask the host cannot see. A masked label may be anything."""
+        """A copy that checks no labels, for an output whose mask the host cannot see."""
         other = copy.copy(self)
         other._checks_labels = False  # noqa: SLF001
         return other
 
     def on_lost_weights(self, offer: Offer) -> str:
-        """What to say if its values could not be weighted."""
+        """The message for values that the sample weights could not be applied to."""
         shapes = jax.tree.map(jnp.shape, offer["sample_weight"])
         return (
             f"The values of {self.label} do not fit the weights, of shape {shapes}, so those would "

@@ -58,7 +58,10 @@ def _term(scorer: Scorer, offer: Offer, result: Any, differentiated: bool) -> We
 
 
 def _are_weights(scorer: Scorer, offer: Offer, first: Any, second: Any) -> bool:
-    """Beside a scalar, what the model has a say in is no weight: `(loss, logits)` is common."""
+    """Whether a pair is `(values, weights)`.
+
+    After a scalar, a value that depends on the model is no weight: `(loss, logits)` is common.
+    """
     if not (_is_values(first) and _is_values(second)):
         return False
     if jnp.ndim(first):
@@ -86,14 +89,15 @@ def _by_own_weights(
             f"{weights.shape}. In (values, weights), give one weight per row or one per value."
         )
     weights = weighting.spread(scorer.label, weights, values.shape)
-    is_open = given is not None and not scorer.injector.asks("sample_weight")
-    fits = is_array(given) and values.shape[:1] == (rows_of(offer),)
-    if is_open and (fits := fits and weighting.weights_fit(given, values.shape)):
+    unapplied = given is not None and not scorer.injector.asks("sample_weight")
+    has_rows = values.shape[:1] == (rows_of(offer),)
+    if unapplied and has_rows and is_array(given) and weighting.weights_fit(given, values.shape):
         weights = weights * weighting.spread(scorer.label, given, values.shape)
+        unapplied = False
     sums = weighting.weigh(
         scorer.label, values.ravel(), weights.ravel(), differentiated=differentiated
     )
-    return dataclasses.replace(sums, basis=None, unweighted=is_open and not fits)
+    return dataclasses.replace(sums, basis=None, unweighted=unapplied)
 
 
 def _log(scorer: Scorer, offer: Offer, extra: Any) -> None:

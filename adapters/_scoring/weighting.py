@@ -156,8 +156,8 @@ def without_idle_nans(y_true: PyTree, sample_weight: PyTree) -> PyTree:
 def by_cell(weights: jax.Array, cells: jax.Array, size: int, spare: int = 1) -> jax.Array:
     """The sum of the weights in each cell.
 
-    Added one by one, many weights round ever more. So they are added in buckets, as many as fit in
-    `4 * spare` times their own memory.
+    Added one by one, many weights pile up rounding errors. So they are added in buckets, as many
+    as fit in `4 * spare` times their own memory.
     """
     bucket = max(_BUCKET, size // (4 * spare))
     many = weights.size > bucket and is_float(weights)

@@ -210,7 +210,7 @@ class Chain(Adapter):
         return {join(name, path) for name, paths in own.items() for path in paths}
 
     def _declared(self) -> Declared:
-        """The inputs of the first stage and the outputs of the last. No stage's loss is ours."""
+        """The first stage's inputs and the last one's outputs. Compiled options are left out."""
         each = {name: declared_by(stage) for name, stage in self.stages.items()}
         first, last = (list(each.values())[end] for end in (0, -1))
 
@@ -240,7 +240,7 @@ class Chain(Adapter):
     def _shared_states(
         self, name: str, new: States, states: dict[str, States]
     ) -> dict[str, States]:
-        """A stage's new states, also for each other use of its module that had the same ones."""
+        """A stage's new states, shared with the stages of its module whose states were equal."""
         old, changed = states.get(name), {name: new}
         twins = (n for n in states if n != name and self._firsts[n] == self._firsts[name])
         for other in twins:

@@ -74,7 +74,7 @@ def _product(dtype: jnp.dtype, equation: JaxprEqn, operands: Values) -> Values:
 
 
 def _recomputed(stretch: Stretch) -> Values:
-    """What lies between products is not kept: the backward pass redoes it from their 16 bits."""
+    """Run what lies between products so that the backward pass redoes it from 16-bit results."""
     return jax.checkpoint(stretch, policy=_is_kept)()
 
 

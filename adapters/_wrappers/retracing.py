@@ -1,4 +1,4 @@
-"""What the wrappers share that run a module's traced call in a way of their own."""
+"""Calling a module under a transform, as `precision`, `remat` and `lora` do."""
 
 from collections.abc import Callable, Collection
 from typing import TypeAlias

@@ -160,7 +160,7 @@ class Lora(Wrapper):
 
     def _origins(self, params: Params) -> dict[str, Origin]:
         found = dict(origins_of(self.inner, factors.taken_apart(params)[0]))
-        for group in copies(found)[0]:  # The factors of one weight are one, too.
+        for group in copies(found)[0]:  # The factors of tied weights are tied too.
             for name in NAMES:
                 found |= dict.fromkeys((join(path, name) for path in group), Origin(object()))
         return found
@@ -170,7 +170,7 @@ class Lora(Wrapper):
         return Selection(self.inner, own, self._paths, self._train)
 
     def _uses(self, own: Params, paths: list[str], run: Callable[[Params], Any]) -> dict[str, Use]:
-        """Only the program can tell a stack of matrices from one that has an axis of heads."""
+        """Trace how these weights are used: a shape cannot tell stacked matrices from heads."""
         if not paths:
             return {}
 
@@ -184,7 +184,7 @@ class Lora(Wrapper):
         return {paths[place]: use for place, use in uses(jaxpr).items()}
 
     def _told_what_is_frozen(self, params: Tuned) -> Adapter:
-        """A part with neither factors nor trained weights keeps its mode, as under `freeze`."""
+        """The inner adapter, whose parts with nothing to train keep their mode, as if frozen."""
         calling = calling_of(self.inner)
         frozen = self._frozen(params) - {path.rpartition("/")[0] for path in params.factors}
         still = {join(calling.place, path) for path in frozen}

@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 
 @jax.tree_util.register_pytree_with_keys_class
 class Tuned(Mapping[str, PyTree]):
-    """The top level of a module's `own` params, and beside that each factor under its path."""
+    """LoRA's params: the top-level entries of the module's `own`, and each factor by its path."""
 
     def __init__(self, own: Params, factors: Factors, rank: int, alpha: float) -> None:
         self.own, self.factors, self.rank, self.alpha = own, factors, rank, alpha
@@ -68,7 +68,7 @@ class Tuned(Mapping[str, PyTree]):
 
 
 def taken_apart(params: Params) -> tuple[Params, Factors]:
-    """The module's own params and the factors, from a `Tuned`, a dict like one, or the former."""
+    """Split a `Tuned`, a dict like one or bare params into the module's params and the factors."""
     if isinstance(params, Tuned):
         return params.own, params.factors
     paths = by_path(params)
@@ -98,7 +98,10 @@ def start(key: jax.Array, weight: jax.Array, rank: int, use: Use | None) -> tupl
 
 
 def _as_matrices(shape: Shape, use: Use | None) -> tuple[Shape, int, int]:
-    """The axes that number a weight's matrices, with 1 for any other among them, and their size."""
+    """A weight as a stack of matrices: the stack's shape, and a matrix's rows and columns.
+
+    In the stack's shape, an axis that belongs to the matrices has length 1.
+    """
     if use is None or use.summed & use.kept:
         return (), math.prod(shape[:-1]), shape[-1]
     axes, first = sorted(use.summed | use.kept), min(use.summed)
@@ -115,7 +118,7 @@ def _as_matrices(shape: Shape, use: Use | None) -> tuple[Shape, int, int]:
 
 
 def _sum(weight: jax.Array, a: jax.Array, b: jax.Array) -> LowRankSum:
-    """The shapes of the factors tell which of the weight's axes each has."""
+    """A weight plus its factors, whose shapes tell which of the weight's axes each one spans."""
     shape, stack = weight.shape, [axis for axis, size in enumerate(a.shape[:-2]) if size > 1]
     rest = [axis for axis in range(weight.ndim) if axis not in stack]
     lengths = (math.prod(shape[axis] for axis in rest[:n]) for n in range(len(rest) + 1))

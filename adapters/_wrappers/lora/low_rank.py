@@ -54,7 +54,7 @@ class LowRankSum(StandIn):
         return LowRankSum(base, f(self.a), f(self.b))
 
 
-Rule: TypeAlias = Callable[[LowRankSum, JaxprEqn, Values], Values | None]
+_Rule: TypeAlias = Callable[[LowRankSum, JaxprEqn, Values], Values | None]
 
 
 def _on_base(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Values:
@@ -132,7 +132,7 @@ def _transposed(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Val
 
 
 def _reshaped(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Values | None:
-    """Possible unless a new axis spans one that a factor has and one that it lacks."""
+    """Reshape the factors too, unless a new axis joins one that a factor has and one it lacks."""
     old, new = weight.base.shape, shape_of(equation.outvars[0])
     if equation.params.get("dimensions") and equation.primitive.name == "reshape":
         return None
@@ -174,7 +174,7 @@ def _split(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Values:
 
 
 def _indexed(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Values:
-    """Along an axis of length 1, any start is clamped to 0."""
+    """Slice the factors too. Along a factor's axis of length 1, JAX clamps any start to 0."""
     [base], starts = _on_base(weight, equation, operands), operands[1:]
 
     def cut(factor: jax.Array) -> jax.Array:
@@ -184,7 +184,7 @@ def _indexed(weight: LowRankSum, equation: JaxprEqn, operands: Values) -> Values
     return [weight.moved(base, cut)]
 
 
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, _Rule] = {
     "dot_general": _product,
     "gather": _lookup,
     "transpose": _transposed,

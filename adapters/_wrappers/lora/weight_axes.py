@@ -18,7 +18,7 @@ Axes = frozenset[int]
 
 
 class Use(NamedTuple):
-    """The axes that a product sums over, and those that it keeps. Any others number matrices."""
+    """The axes that a product sums over, and those that it keeps. The others index a stack."""
 
     summed: Axes
     kept: Axes

@@ -130,7 +130,7 @@ class Program:
         return Segment(equations, results, bodies)
 
     def _stands_alone(self, operation: Operation) -> bool:
-        """An effect can wait for its segment's end, unless something waits for its results."""
+        """Whether an effect needs its own segment, since its results are read afterwards."""
         equation = operation.equation
         is_awaited = any(v in self._last_read or v in self._results for v in equation.outvars)
         return is_awaited and has_effects(equation)
@@ -159,7 +159,7 @@ def _cheapest_cuts(sizes: Sequence[int], costs: Sequence[int], budget: int) -> l
 
 
 def _views_last(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    """With each cast or view of an argument moved to its first use, so that it crosses no cut."""
+    """Move each cast or view of an argument to its first use, so that it crosses no cut."""
     computed: set[Var] = set()
     for equation in equations:
         reads_computed = not computed.isdisjoint(variables(equation.invars))
@@ -215,7 +215,7 @@ def _inputs(name: str, body: Jaxpr | ClosedJaxpr, given: list[bool]) -> Iterable
 
 
 def _over_all_trips(equation: JaxprEqn, size: int) -> int:
-    """A loop keeps `size` bytes for each trip, and what it carries."""
+    """The bytes that an operation keeps: `size`, or for a scan that and its carry on each trip."""
     if equation.primitive.name != "scan":
         return size
     carried = equation.outvars[: scan_counts(equation)[1]]

@@ -19,7 +19,7 @@ Known = dict[Var, Any]
 def in_segments(closed: ClosedJaxpr, policy: Policy, arguments: Values) -> Values:
     """A program's results, in segments that suit a gradient with respect to its arguments.
 
-    If it has none, they suit one with respect to what it closes over.
+    If the program has no arguments, its constants count as differentiated instead.
     """
     differentiated = closed.jaxpr.invars or closed.jaxpr.constvars
     return _run(best_plan(closed, differentiated), policy, *arguments)
@@ -40,7 +40,7 @@ def _run(plan: Plan, policy: Policy, *arguments: Any) -> Values:
 
 
 def _run_segment(segment: Segment, policy: Policy, known: Known) -> None:
-    """Effects follow the checkpoint, in their order: JAX refuses most of them inside one."""
+    """Run a segment under a checkpoint, then its effects: JAX refuses most of them inside one."""
     pure = [equation for equation in segment.equations if not has_effects(equation)]
     effects = list(filter(has_effects, segment.equations))
     made = {v for equation in pure for v in equation.outvars}

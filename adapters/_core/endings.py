@@ -5,19 +5,24 @@ from collections.abc import Sequence
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from adapters._core.compat import jaxprs_in_params
-from adapters._core.jaxprs import opened
+from adapters._core.jaxprs import VIEWS, opened
 
 OTHER, EXPONENTIAL, SUM, PROBABILITY = range(4)
 
 _REARRANGING = (
-    *("reshape", "squeeze", "transpose", "slice", "dynamic_slice", "gather", "rev", "copy"),
-    *("broadcast_in_dim", "convert_element_type", "stop_gradient", "sharding_constraint"),
+    *VIEWS,
+    "dynamic_slice",
+    "gather",
+    "rev",
+    "copy",
+    "stop_gradient",
+    "sharding_constraint",
 )
 _JOINING = ("concatenate", "stack")
 
 
 def are_probabilities(jaxpr: ClosedJaxpr) -> list[bool]:
-    """For each result. Changes of shape or dtype may follow the softmax or the sigmoid."""
+    """Whether each result comes from a softmax or a sigmoid, apart from reshapes and casts."""
     return [kind == PROBABILITY for kind in _kinds(jaxpr, [OTHER] * len(jaxpr.in_avals))]
 
 

@@ -13,15 +13,16 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from adapters._core.compat import jaxprs_in_params
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
+"""The operations that change only the shape or the dtype of their operand."""
 
-_RESHAPING = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
 _STEP_FILE = os.path.join(_PACKAGE, "_runtime", "traced.py")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
 Rule = Callable[[JaxprEqn, list[int]], int | None]
-"""From the marks of an operation's inputs, that of all its results, or None for the usual ones."""
+"""Gives one mark for an operation's results from its inputs' marks; None leaves that to `flow`."""
 
 
 def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
@@ -46,6 +47,11 @@ def equations(
             yield from equations(inner, (*outer, equation))
 
 
+def has_effects(equation: JaxprEqn) -> bool:
+    """Whether an operation has side effects. Using a named axis is none, though JAX lists it."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
 def is_callback(equation: JaxprEqn) -> bool:
     return equation.primitive.name in ("pure_callback", "io_callback", "debug_callback")
 
@@ -56,7 +62,7 @@ def calls_python(jaxpr: ClosedJaxpr) -> bool:
 
 
 def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
-    """What computes a value, looking through calls and changes of shape or dtype."""
+    """The operation that computes a value, looking through calls and changes of shape or dtype."""
     for equation in reversed(jaxpr.eqns):
         place = next((i for i, out in enumerate(equation.outvars) if out is variable), None)
         if place is None:
@@ -64,7 +70,7 @@ def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
         inner = list(jaxprs_in_params(equation.params))
         if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
             return last_operation(inner[0], inner[0].outvars[place])
-        if equation.primitive.name not in (*_RESHAPING, "convert_element_type"):
+        if equation.primitive.name not in VIEWS:
             return equation
         variable = equation.invars[0]
     return None
@@ -121,7 +127,7 @@ def union(marks: Sequence[int]) -> int:
 
 
 def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
-    """How many operands are fixed, and how many are carried. The rest has one more axis outside."""
+    """How many operands of a scan are fixed, and how many are carried: those keep their rank."""
     [body] = jaxprs_in_params(scan.params)
     pairs = (scan.invars, body.invars), (scan.outvars, body.outvars)
     end, carried = (sum(map(_same_rank, *pair)) for pair in pairs)
@@ -165,4 +171,4 @@ def _repeated(
 
 
 def _same_rank(a: Var | Literal, b: Var | Literal) -> bool:
-    return getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0)
+    return len(shape_of(a)) == len(shape_of(b))

@@ -15,7 +15,7 @@ from adapters._step.freeze import FreezeSpec
 from adapters._step.objective import Objective
 from adapters._step.preprocess import Preprocess
 from adapters._step.trainer import Trainer
-from adapters._wrappers.wishes import adapt_as_wished
+from adapters._wrappers.call_options import adapt_with_options
 
 _PASSED_ON = (
     *("loss", "metrics", "optimizer", "ema", "accumulate_steps", "precision", "remat"),
@@ -43,7 +43,7 @@ def lasting(freeze: FreezeSpec) -> FreezeSpec:
 
 
 def _adapter(given: Mapping[str, Any]) -> Adapter:
-    return adapt_as_wished(
+    return adapt_with_options(
         *(given[name] for name in ("module", "method", "inject", "inference")),
         optimized=given["optimizer"] is not None,
         for_losses=Objective(given["loss"], given["metrics"]).calls_module,

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from adapters._core.cuts import BODIES, Plan, Segment, best_plan, has_effects
-from adapters._core.jaxprs import opened, variables
+from adapters._core.jaxprs import has_effects, opened, variables
 from adapters._core.rewriting import Values, bind
+from adapters._wrappers.remat.cuts import BODIES, Plan, Segment, best_plan
 
 Policy = Callable[..., Any] | None
 """One of `jax.checkpoint_policies`, or None to recompute everything."""
@@ -19,7 +19,7 @@ Known = dict[Var, Any]
 def in_segments(closed: ClosedJaxpr, policy: Policy, arguments: Values) -> Values:
     """A program's results, in segments that suit a gradient with respect to its arguments.
 
-    If it has none, they suit one with respect to what it closes over.
+    If the program has no arguments, its constants count as differentiated instead.
     """
     differentiated = closed.jaxpr.invars or closed.jaxpr.constvars
     return _run(best_plan(closed, differentiated), policy, *arguments)
@@ -40,7 +40,7 @@ def _run(plan: Plan, policy: Policy, *arguments: Any) -> Values:
 
 
 def _run_segment(segment: Segment, policy: Policy, known: Known) -> None:
-    """Effects follow the checkpoint, in their order: JAX refuses most of them inside one."""
+    """Run a segment under a checkpoint, then its effects: JAX refuses most of them inside one."""
     pure = [equation for equation in segment.equations if not has_effects(equation)]
     effects = list(filter(has_effects, segment.equations))
     made = {v for equation in pure for v in equation.outvars}

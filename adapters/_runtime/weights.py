@@ -6,7 +6,7 @@ import numpy as np
 
 from adapters._core import meshes
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.trees import Params, PyTree, States, cast_like
+from adapters._core.trees import Params, PyTree, States, cast_like, is_inexact
 from adapters._runtime.engine import Engine
 from adapters._step.first_weights import require_values
 from adapters._step.learning_rates import rate_changes
@@ -38,6 +38,12 @@ def set_learning_rate(engine: Engine, value: float | dict[str, float]) -> None:
     changes = rate_changes(engine.rate_paths, engine.state.paths, value)
     with engine.state.borrowed() as state:
         old = by_path(state)
+        for path, rate in changes.items():
+            if not (is_inexact(old[path]) or rate.is_integer()):
+                raise ValueError(
+                    f"The optimizer's learning rate was given as an integer, so it cannot become "
+                    f"{rate}. Give optax.inject_hyperparams a float, such as 1.0 in place of 1."
+                )
         new = {path: np.asarray(rate, old[path].dtype) for path, rate in changes.items()}
         engine.adopt(replace_by_path(state, new))
 

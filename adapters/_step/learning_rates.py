@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from adapters._core.errors import check_number
 from adapters._core.paths import join
 
 _RATE = "learning_rate"
@@ -38,7 +39,8 @@ def rate_changes(rates: dict[str, str], paths: Iterable[str], value: Any) -> dic
     named = value if isinstance(value, dict) else None
     wanted = {join(_RATE, k): v for k, v in named.items()} if named else dict.fromkeys(rates, value)
     if unknown := wanted.keys() - rates.keys():
-        raise ValueError(f"There is no {sorted(unknown)}. The optimizer exposes {list(rates)}.")
-    if not all(0 <= rate < float("inf") for rate in wanted.values()):
-        raise ValueError(f"A learning rate must be finite and not negative, got {value!r}.")
-    return {rates[key]: float(rate) for key, rate in wanted.items()}
+        raise ValueError(
+            f"There is no {sorted(unknown)}. The optimizer exposes {list(rates)}. Assign one "
+            "number, or a dict with the keys of model.learning_rate."
+        )
+    return {rates[key]: check_number(key, rate) for key, rate in wanted.items()}

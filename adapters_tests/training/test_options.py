@@ -68,6 +68,16 @@ def test_paths_get_their_own_optimizers_and_rates():
     assert model.learning_rate == pytest.approx({"w": 0.1, "*": 0.25})
 
 
+def test_a_rate_that_the_optimizer_cannot_hold_is_refused():
+    model = classifier(function, optimizer=optax.inject_hyperparams(optax.sgd)(learning_rate=1))
+    model.init(X)
+    with pytest.raises(ValueError, match="given as an integer"):
+        model.learning_rate = 0.5
+    with pytest.raises(ValueError, match="learning_rate must be a finite number"):
+        model.learning_rate = optax.constant_schedule(0.1)
+    assert model.learning_rate == 1
+
+
 def test_the_user_chooses_between_the_average_and_the_raw_weights(tmp_path):
     model = linear(ema=0.5)
     history = model.fit(X, T, epochs=2, validation_data=(X, T), verbose=0).history

@@ -20,7 +20,8 @@ from adapters._core.paths import by_path, map_by_path
 from adapters._core.text import shortened
 from adapters._core.trees import Array
 from adapters._core.wrapping import ByKeyword
-from adapters._runtime.engine import Engine, MakeSteps
+from adapters._runtime.base_engine import MakeSteps
+from adapters._runtime.engine import Engine
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Settings
 from adapters._step.state import TrainState

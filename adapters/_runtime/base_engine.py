@@ -53,7 +53,10 @@ class BaseEngine:
         self._place(settings, start)
 
     def configure(
-        self, start: StartingWeights | None = None, thawed: Adapter | None = None, **changes: Any
+        self,
+        start: StartingWeights | None = None,
+        old_adapter: Adapter | None = None,
+        **changes: Any,
     ) -> None:
         """Make the steps anew, with some options changed. An error changes nothing."""
         start, options = (start or self.start).with_automatic_axes(), self.options | changes
@@ -61,7 +64,7 @@ class BaseEngine:
             start = start._replace(adapter=with_calling(start.adapter, optimized=optimized))
         steps = self._steps_for(self.placement, start, options)
         if self.built:
-            restart = Restart(steps, changes.keys(), thawed, self.rate_paths.values())
+            restart = Restart(steps, changes.keys(), old_adapter, self.rate_paths.values())
             if restart.is_needed or changes.keys() & {"loss", "loss_weights"}:
                 self._carry_over(restart)
             self.state.freeze = steps.recipe.freeze  # The old one holds the old adapter's weights.

@@ -42,9 +42,9 @@ class Checks:
             if self._alone and not self._predictions_seen:
                 check_predictions(program, settings, state, source.sample)
                 self._predictions_seen = True
-        self._precision.look_at(program, state, source.sample)
+        self._precision.check(program, state, source.sample)
 
     def modes(self, program: Program, steps: Steps, state: LiveState) -> None:
         """Whether the module was in the mode that the step asked for."""
         with state.borrowed() as present:
-            self._modes.look_at(program, steps, present)
+            self._modes.check(program, steps, present)

@@ -18,7 +18,7 @@ from adapters._data.layout import Columns, Layout
 from adapters._data.sample_weights import ClassWeights
 from adapters._data.source import Block, Options, Source
 from adapters._runtime.base_engine import BaseEngine, MakeSteps
-from adapters._runtime.fixed import at_first
+from adapters._runtime.fixed import fixed_in_new_state
 from adapters._runtime.placement import OneDevice
 from adapters._runtime.programs import PredictProgram, TestProgram
 from adapters._runtime.shelf import P, Shelf
@@ -183,7 +183,7 @@ class Engine(BaseEngine):
         state = self.abstract_state(batch)
         if state.pending is not None:
             state = jax.eval_shape(self.steps.fitted, state, batch)
-        inputs = Inputs(state, batch, fixed=at_first(self.recipe.freeze, state))
+        inputs = Inputs(state, batch, fixed=fixed_in_new_state(self.recipe.freeze, state))
         return TrainProgram(self.steps, self.settings._replace(eager=False), inputs)
 
     def has_lost_members(self) -> bool:

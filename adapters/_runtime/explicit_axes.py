@@ -29,12 +29,14 @@ def adapter_for(placement: Placement, adapter: Adapter) -> Adapter:
     return _EitherAxes(adapter, placement) if has_explicit_axes(placement) else adapter
 
 
-def needs_them(error: ValueError) -> bool:
+def needs_explicit_axes(error: ValueError) -> bool:
     """Whether a trace failed because its axes were automatic."""
     return "Auto" in str(error)
 
 
-def explicitly(placement: OnMesh, f: Callable[[PyTree], T], given: PyTree, specs: Specs) -> T:
+def with_explicit_axes(
+    placement: OnMesh, f: Callable[[PyTree], T], given: PyTree, specs: Specs
+) -> T:
     """`f(given)` under the user's explicit axes. Arrays that have no spec are whole."""
     axes = meshes.explicit_axes(placement.given)
     arrays = {path: leaf for path, leaf in by_path(given).items() if is_array(leaf)}
@@ -111,9 +113,9 @@ class _EitherAxes(Wrapper):
             try:
                 result, added = run(given)
             except ValueError as error:
-                if not needs_them(error):
+                if not needs_explicit_axes(error):
                     raise
-                result, added = explicitly(self._placement, run, given, self._specs(given))
+                result, added = with_explicit_axes(self._placement, run, given, self._specs(given))
             pass_on(added)
             return result
 

@@ -20,15 +20,15 @@ class Fixed(NamedTuple):
 
     places: frozenset[int] = frozenset()
 
-    def apart(self, leaves: list[T]) -> tuple[list[T], list[T]]:
+    def partition(self, leaves: list[T]) -> tuple[list[T], list[T]]:
         """The leaves that move, and these."""
         if not self.places:
             return leaves, []
         moving = [leaf for place, leaf in enumerate(leaves) if place not in self.places]
         return moving, [leaves[place] for place in sorted(self.places)]
 
-    def together(self, moving: list[T], fixed: list[T]) -> list[T]:
-        """The inverse of `apart`."""
+    def combine(self, moving: list[T], fixed: list[T]) -> list[T]:
+        """The inverse of `partition`."""
         if not self.places:
             return moving
         parts = iter(moving), iter(fixed)
@@ -64,7 +64,7 @@ def share_averages(leaves: list[Any], places: Mapping[str, int], frozen: Iterabl
     return Fixed(frozenset(fixed))
 
 
-def at_first(freeze: Frozen, state: TrainState) -> Fixed:
+def fixed_in_new_state(freeze: Frozen, state: TrainState) -> Fixed:
     """What is fixed in a new state of these shapes."""
     frozen = set(frozen_paths(freeze, state))
     paths = enumerate(by_path(state))

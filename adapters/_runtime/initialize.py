@@ -45,7 +45,7 @@ def compute_in_place(
     given = zip(closed.jaxpr.constvars + closed.jaxpr.invars, chain(*inputs), strict=True)
     arrays = {id(name): array for name, array in given if isinstance(array, jax.Array)}
     shardings = placement.of_state(shapes)
-    arrays |= _settings(closed.jaxpr, shardings)
+    arrays |= _plain_numbers(closed.jaxpr, shardings)
     places = {id(name): place for place, name in enumerate(results) if id(name) not in arrays}
     # Drawing weights takes much scratch memory, so a large state gets its zeros only afterwards.
     fills = [e for e in closed.jaxpr.eqns if _is_fill(e)] if is_large(shapes) else []
@@ -61,7 +61,7 @@ def compute_in_place(
     return Computed(jax.tree.unflatten(jax.tree.structure(shapes), leaves), new)
 
 
-def _settings(jaxpr: Jaxpr, shardings: list[Any]) -> dict[int, jax.Array]:
+def _plain_numbers(jaxpr: Jaxpr, shardings: list[Any]) -> dict[int, jax.Array]:
     """The results that are plain numbers, such as a learning rate that the state holds.
 
     Left out of the program, they let models that differ in nothing else share it.

@@ -52,7 +52,7 @@ class LabelChecks:
                 return jax.lax.map(labels, data)
             return jax.lax.map(lambda rows: labels(jax.tree.map(lambda a: a[rows], data)), picks)
 
-        if not settings.eager and settings.placement.peers.count == 1:
+        if not settings.eager and self._peers.count == 1:
             jax.eval_shape(look, program.traced.batch_shapes)
         settings = settings._replace(placement=placement)
         self._of_batch = settings.compile(labels, placement.replicated)

@@ -244,7 +244,7 @@ class LiveState:
     def on_copies(self, program: Update[T], *arguments: PyTree) -> tuple[Leaves, T]:
         """What such a program gives, with the state left as it is."""
         with self._lock:
-            moving, fixed = self.fixed.apart(self._leaves)
+            moving, fixed = self.fixed.partition(self._leaves)
             return program(_copy(moving), fixed, *arguments)
 
     def params_are_finite(self) -> bool:
@@ -284,10 +284,10 @@ class LiveState:
                 copies = jax.block_until_ready(_copy([self._leaves[i] for i in group]))
                 self._leaves = overlaid(self._leaves, dict(zip(group, copies, strict=True)))
             self._shared &= self.fixed.places
-        return self.fixed.apart(self._leaves)
+        return self.fixed.partition(self._leaves)
 
     def _keep(self, moving: Leaves) -> None:
-        self._leaves = self.fixed.together(moving, self.fixed.apart(self._leaves)[1])
+        self._leaves = self.fixed.combine(moving, self.fixed.partition(self._leaves)[1])
         self._shared &= self.fixed.places
 
     def _nonfinite(self, field: str) -> frozenset[str]:

@@ -32,7 +32,7 @@ class ModeChecks:
     def __init__(self) -> None:
         self._done: set[bool] = set()
 
-    def look_at(self, program: Program, steps: Steps, state: TrainState) -> None:
+    def check(self, program: Program, steps: Steps, state: TrainState) -> None:
         training, jaxpr = isinstance(program, TrainProgram), program.traced.jaxpr
         if jaxpr is None or training in self._done:
             return
@@ -99,9 +99,8 @@ def _statistics(steps: Steps, state: TrainState) -> list[str]:
         layer = "/".join(parts[:place]).removesuffix("/~")
         # Without params beside it or such a collection, a mean is a constant that scales inputs.
         bare = "batch_stats/" in path and layer not in with_params
-        if (layer in learning or (bare and not calling.is_frozen(layer))) and not calling.rests(
-            layer
-        ):
+        trains = layer in learning or (bare and not calling.is_frozen(layer))
+        if trains and not calling.rests(layer):
             found.append(path)
     return found
 

@@ -28,7 +28,7 @@ class Partitions:
         self._sizes, self._annotations = dict(mesh.shape), annotations
         self.rules = {pattern: self._rule(pattern, spec) for pattern, spec in rules.items()}
         self.found: Specs = {}
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def of(self, params: Params, states: States) -> Specs:
         """Those of the weights that a rule names, or that their module splits on this mesh."""
@@ -39,7 +39,7 @@ class Partitions:
         own = {path: spec for path, spec in own.items() if path in shapes and path not in ruled}
         if lacking := {path: names for path, spec in own.items() if (names := self._lacks(spec))}:
             paths = listing((path.partition("/")[2] for path in lacking), 3)
-            self.tell_of_missing([name for names in lacking.values() for name in names], paths)
+            self.warn_of_missing([name for names in lacking.values() for name in names], paths)
         fitted = {path: self._fitted(path, shapes[path].shape, spec) for path, spec in own.items()}
         return {path: spec for path, spec in fitted.items() if any(spec)} | ruled
 
@@ -53,14 +53,14 @@ class Partitions:
             f"`with flax.linen.logical_axis_rules([({names[0]!r}, mesh_axis), ...]):`."
         )
 
-    def tell_of_missing(self, names: list[str], what: str) -> None:
+    def warn_of_missing(self, names: list[str], what: str) -> None:
         outcome = "Until then, nothing is split that way."
-        self.tell("missing", f"{self.missing(names, what)} {outcome}")
+        self.warn_once("missing", f"{self.missing(names, what)} {outcome}")
 
-    def tell(self, kind: str, message: str) -> None:
+    def warn_once(self, kind: str, message: str) -> None:
         """Warn, once for each kind of trouble."""
-        if kind not in self._told:
-            self._told.add(kind)
+        if kind not in self._warned:
+            self._warned.add(kind)
             warn(message)
 
     def _lacks(self, spec: PartitionSpec) -> list[str]:
@@ -75,7 +75,7 @@ class Partitions:
         parts = self._parts(spec)
         if _divides(parts, shape):
             return spec
-        self.tell(
+        self.warn_once(
             "uneven",
             f"The module asks to split {path.partition('/')[2]!r} of shape {shape} into {parts} "
             f"parts, as {spec} does on the mesh {self._sizes}. What does not divide evenly stays "

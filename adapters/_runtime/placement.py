@@ -18,7 +18,7 @@ from adapters._core.peers import Alone, Peers, everyone
 from adapters._core.platforms import is_host
 from adapters._core.trees import Params, PyTree, Shapes, States, shapes_of
 from adapters._runtime.partitions import Partitions
-from adapters._runtime.rows import Split, Together, put
+from adapters._runtime.rows import Split, Unsplit, put
 from adapters._runtime.sharing import Shared
 from adapters._step.state import TrainState
 
@@ -40,8 +40,8 @@ class OneDevice:
     def of_state(self, state: TrainState) -> list[None]:
         return [None] * len(jax.tree.leaves(state))
 
-    def rows(self, params: Params, states: States) -> Together:
-        return Together()
+    def rows(self, params: Params, states: States) -> Unsplit:
+        return Unsplit()
 
     def replicate(self, tree: PyTree) -> PyTree:
         return jax.device_put(tree)

@@ -29,7 +29,7 @@ class PrecisionChecks:
         self._dtype = jnp.dtype(precision) if is_half and processes == 1 else None
         self._states_seen = False
 
-    def look_at(self, program: Program, state: LiveState, batch: Batch) -> None:
+    def check(self, program: Program, state: LiveState, batch: Batch) -> None:
         if isinstance(program, TrainProgram) and not self._states_seen:
             self._states_seen = True
             _check_states(state)

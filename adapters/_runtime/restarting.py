@@ -15,24 +15,26 @@ class Restart(NamedTuple):
     Attributes:
         steps: The new steps.
         changes: The names of the options that were assigned.
-        thawed: The old adapter, if its module's own layers have been frozen or unfrozen.
+        old_adapter: The old adapter, if its module's own layers have been frozen or unfrozen.
         rates: Where the old state holds its learning rates.
     """
 
     steps: Steps
     changes: Collection[str]
-    thawed: Adapter | None
+    old_adapter: Adapter | None
     rates: Collection[str]
 
     @property
     def is_needed(self) -> bool:
-        return self._was_asked_for or self.thawed is not None
+        return self._was_asked_for or self.old_adapter is not None
 
     def state_after(self, state: TrainState) -> TrainState:
         # Without `ema=`, those weights were the old optimizer's own.
         if "optimizer" in self.changes and self.steps.recipe.ema is None:
             state = state.replace(ema_params=None)
-        new = self.steps.restart(state if self.thawed is None else _regrouped(self.thawed, state))
+        new = self.steps.restart(
+            state if self.old_adapter is None else _regrouped(self.old_adapter, state)
+        )
         if self._was_asked_for:
             return new
         old = by_path(state)

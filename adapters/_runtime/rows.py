@@ -13,7 +13,7 @@ from adapters._core.trees import Array, Preds, PyTree, Shapes
 from adapters._data.source import Block
 
 
-class Together:
+class Unsplit:
     """All rows on the default device, with the methods of `Split`."""
 
     def sent(self, batch: Batch, axis: int = 0) -> Batch:
@@ -99,7 +99,7 @@ class Split:
         return [(0, -size % self.parts * (own == axis)) for own, size in enumerate(leaf.shape)]
 
 
-Rows: TypeAlias = Together | Split
+Rows: TypeAlias = Unsplit | Split
 
 
 def send(block: Block, rows: Rows) -> Block:

@@ -63,7 +63,7 @@ class Inputs(NamedTuple):
     @property
     def is_large(self) -> bool:
         """Whether a second copy of what training changes would matter."""
-        return is_large(self.fixed.apart(jax.tree.leaves(self.state))[0])
+        return is_large(self.fixed.partition(jax.tree.leaves(self.state))[0])
 
 
 class Traced(Generic[T]):

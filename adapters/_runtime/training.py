@@ -35,7 +35,7 @@ class Donating:
 
     def __init__(self, f: Callable[..., PyTree], settings: Settings, inputs: Inputs) -> None:
         of_state: list[Any] = settings.placement.of_state(inputs.state)
-        shardings = inputs.fixed.apart(of_state)[0], settings.placement.replicated
+        shardings = inputs.fixed.partition(of_state)[0], settings.placement.replicated
         self.program: Any = settings.compile(f, shardings, donate=(0,))
         self._is_large, self._donates = inputs.is_large, not settings.eager
 
@@ -103,12 +103,12 @@ class TrainProgram:
         traced, fixed = self.traced, self._fixed
 
         def train(moving: Leaves, still: Leaves, batch: Batch) -> tuple[Leaves, list[Reading]]:
-            leaves = fixed.together(moving, still)
+            leaves = fixed.combine(moving, still)
             leaves, report = traced.call(leaves, traced.arrived(batch), np.int32(0))
-            return fixed.apart(traced.in_place(leaves))[0], report.readings
+            return fixed.partition(traced.in_place(leaves))[0], report.readings
 
         batch = traced.split.travelling(traced.batch_shapes)
-        return jax.jit(train, donate_argnums=0).lower(*fixed.apart(traced.leaves), batch)
+        return jax.jit(train, donate_argnums=0).lower(*fixed.partition(traced.leaves), batch)
 
 
 def flush_program(steps: Steps, settings: Settings, inputs: Inputs) -> Donating:
@@ -116,8 +116,8 @@ def flush_program(steps: Steps, settings: Settings, inputs: Inputs) -> Donating:
     structure, fixed = jax.tree.structure(inputs.state), inputs.fixed
 
     def flush(moving: Leaves, still: Leaves) -> tuple[Leaves, None]:
-        state = steps.flush(jax.tree.unflatten(structure, fixed.together(moving, still)))
-        return fixed.apart(jax.tree.leaves(state))[0], None
+        state = steps.flush(jax.tree.unflatten(structure, fixed.combine(moving, still)))
+        return fixed.partition(jax.tree.leaves(state))[0], None
 
     return Donating(flush, settings, inputs)
 
@@ -144,10 +144,10 @@ def _loop(
         def one(i: Array, loop: PyTree) -> tuple[tuple[Leaves, Carry], None]:
             moving, (totals, failed, _, recent) = loop
             batch = traced.batch(data, picks, i)
-            leaves, report = step(fixed.together(moving, still), batch, i, *known)
+            leaves, report = step(fixed.combine(moving, still), batch, i, *known)
             totals, *recent = (tally.add(own, report, report.finite) for own in (totals, *recent))
             failed = failed if skips else jnp.where(report.finite, failed, span.in_pass(i))
-            moving = fixed.apart(traced.in_place(leaves))[0]
+            moving = fixed.partition(traced.in_place(leaves))[0]
             return (moving, Carry(totals, failed, recent=tuple(recent))), None
 
         goes_on = (lambda loop: loop[1].failed < 0) if watches else None

@@ -11,7 +11,12 @@ from adapters._core.batch import Batch
 from adapters._core.compat import traced_under
 from adapters._core.contract import Adapter
 from adapters._core.trees import Params, Preds, States
-from adapters._runtime.explicit_axes import adapter_for, explicitly, has_explicit_axes, needs_them
+from adapters._runtime.explicit_axes import (
+    adapter_for,
+    has_explicit_axes,
+    needs_explicit_axes,
+    with_explicit_axes,
+)
 from adapters._runtime.placement import OnMesh, Placement
 from adapters._step.report import Report
 from adapters._step.state import TrainState
@@ -36,10 +41,10 @@ def under(placement: Placement, f: Callable[..., T], *arguments: Any) -> T:
         except ValueError as error:
             if names := re.findall(r"Resource axis: (\S+) of", str(error)):
                 return _without_mesh(placement, names, lambda: f(*arguments))
-            if not (needs_them(error) and has_explicit_axes(placement)):
+            if not (needs_explicit_axes(error) and has_explicit_axes(placement)):
                 raise
-        result = explicitly(placement, lambda given: f(*given), arguments, {})
-    placement.partitions.tell(
+        result = with_explicit_axes(placement, lambda given: f(*given), arguments, {})
+    placement.partitions.warn_once(
         "explicit",
         "A loss, metric or preprocess needs the mesh's explicit axes, so each device computes the "
         "whole step. That happens if it reads a JAX array that was made under them. Make such a "
@@ -57,7 +62,7 @@ def _without_mesh(placement: OnMesh, missing: list[str], f: Callable[[], T]) -> 
         if "non-empty mesh" not in str(error):
             raise
         raise ValueError(placement.partitions.missing(missing, "an array")) from None
-    placement.partitions.tell_of_missing(missing, "some arrays")
+    placement.partitions.warn_of_missing(missing, "some arrays")
     return result
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core.trees import Params, cast_like
+from adapters._core.trees import Params, cast_like, is_inexact
 from adapters._step.state import TrainState
 
 Decay = float | Callable[[jax.Array], Any] | None
@@ -34,7 +34,7 @@ def update(average: Params, params: Params, decay: Decay, step: jax.Array) -> Pa
     rate = 1 - (decay(step) if callable(decay) else decay)
 
     def one(average: jax.Array, param: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(param.dtype, jnp.inexact):
+        if not is_inexact(param):
             return param
         # A frozen weight keeps its bits, even an infinite one such as an attention mask.
         moved = jnp.where(param == average, average, average + rate * (param - average))

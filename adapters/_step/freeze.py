@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-import jax.numpy as jnp
-
 from adapters._core.contract import Adapter, frozen_by
 from adapters._core.paths import (
     all_nearby,
@@ -14,7 +12,7 @@ from adapters._core.paths import (
     replace_by_path,
     require_match,
 )
-from adapters._core.trees import Params, PyTree, States
+from adapters._core.trees import Params, PyTree, States, is_inexact
 
 FreezeSpec = str | Iterable[str] | Callable[[str], bool] | None
 
@@ -53,7 +51,7 @@ class Freeze:
 
     def trainable(self, params: Params) -> set[str]:
         """The paths that get a gradient. Integer leaves cannot."""
-        floats = (p for p, a in by_path(params).items() if jnp.issubdtype(a.dtype, jnp.inexact))
+        floats = (p for p, a in by_path(params).items() if is_inexact(a))
         own = frozen_by(self._adapter, params)
         return {path for path in floats if not (self.selects(path) or path in own)}
 

@@ -68,16 +68,16 @@ class Objective:
         self._losses = Measures("loss", loss, as_loss)
         self._metrics = Measures("metric", metrics, as_metric)
         losses = self._losses.entries
-        self.output_keys = [entry.key for entry in (*losses, *self._metrics.entries) if entry.key]
+        self._entries = entries = [*losses, *self._metrics.entries]
+        self.output_keys = [entry.key for entry in entries if entry.key]
         self.loss_names = [entry.key or entry.scorer.name for entry in losses]
         self.wants_classes = any(isinstance(entry.scorer.label_kind, Classes) for entry in losses)
         self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
         of_losses = [entry.scorer for entry in losses]
-        scorers = [*of_losses, *(entry.scorer for entry in self._metrics.entries)]
+        scorers = [entry.scorer for entry in entries]
         self.reads_labels = any(scorer.injector.asks("y_true") for scorer in scorers)
         self.reads_predictions = any(map(_reads_predictions, scorers))
         self.reads_gradients = any(scorer.reads_gradients for scorer in scorers)
-        entries = [*losses, *self._metrics.entries]
         self.follows_outputs = any(entry.measure.on_probabilities for entry in entries)
         self.endings: dict[bool, list[str]] = {}
         borrows = any(scorer.borrows for scorer in of_losses or scorers)
@@ -167,8 +167,7 @@ class Objective:
         A function under such a key does not: the key has always been free to name its term.
         """
         known: Outputs = offer.get(OUTPUTS, Outputs())
-        entries = [*self._losses.entries, *self._metrics.entries]
-        keys = [entry.key for entry in entries if entry.scorer.wants_arrays]
+        keys = [entry.key for entry in self._entries if entry.scorer.wants_arrays]
         for part in (offer["y_true"], offer["sample_weight"]) if keys else ():
             keys += list(part) if isinstance(part, Mapping) else []
         by_name = self._inherited or not {*keys, *self._weights.keys}.isdisjoint(
@@ -199,9 +198,9 @@ def _reads_predictions(scorer: Scorer) -> bool:
     return scorer.injector.receives("y_pred")
 
 
-def _gather(total: Added, new: Added, borrowed: bool) -> None:
+def _gather(into: Added, new: Added, borrowed: bool) -> None:
     """What a module adds counts once, however many losses call it."""
-    for known, values in ((total.losses, new.losses), (total.metrics, new.metrics)):
+    for known, values in ((into.losses, new.losses), (into.metrics, new.metrics)):
         for name, value in values.items():
             if not (borrowed and name in known):
                 known[unused_name(name, known)] = value

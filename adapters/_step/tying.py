@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from adapters._core.contract import Adapter, origins_of
 from adapters._core.errors import listing, warn
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.ties import copies
+from adapters._core.ties import Origin, copies
 from adapters._core.trees import Params
 
 
@@ -26,8 +26,7 @@ class Ties:
 
     @classmethod
     def among(cls, paths: Collection[str], adapter: Adapter, params: Params) -> Self:
-        origins = {p: origin for p, origin in origins_of(adapter, params).items() if p in paths}
-        groups = copies(origins)[0]
+        groups = copies(_origins(paths, adapter, params))[0]
         values = by_path(params) if groups else {}
         pairs = ((first, path) for first, *others in groups for path in others)
         return cls(
@@ -52,14 +51,15 @@ class Ties:
         return replace_by_path(params, new)
 
 
-def warn_of_doubtful(paths: Collection[str], adapter: Adapter, params: Params) -> None:
+def warn_of_untied(paths: Collection[str], adapter: Adapter, params: Params) -> None:
     """One array in different layers may be a tie, or only a starting value."""
-    origins = {
-        path: origin for path, origin in origins_of(adapter, params).items() if path in paths
-    }
-    for group in copies(origins)[1][:1]:
+    for group in copies(_origins(paths, adapter, params))[1][:1]:
         warn(
             f"{listing(group)} hold the same array in different layers, so they start equal but "
             "are not tied: each trains on its own. To tie them, hold the weight once, as "
             "eqx.nn.Shared does. To keep them apart, give each a copy."
         )
+
+
+def _origins(paths: Collection[str], adapter: Adapter, params: Params) -> dict[str, Origin]:
+    return {path: origin for path, origin in origins_of(adapter, params).items() if path in paths}

@@ -58,7 +58,10 @@ class BaseEngine:
         old_adapter: Adapter | None = None,
         **changes: Any,
     ) -> None:
-        """Make the steps anew, with some options changed. An error changes nothing."""
+        """Make the steps anew, with some options changed. An error changes nothing.
+
+        Pass the `old_adapter` if layers of the user's own module have been frozen or unfrozen.
+        """
         start, options = (start or self.start).with_automatic_axes(), self.options | changes
         if calling_of(start.adapter).optimized != (optimized := options["optimizer"] is not None):
             start = start._replace(adapter=with_calling(start.adapter, optimized=optimized))
@@ -133,11 +136,11 @@ class BaseEngine:
         self.sample = shapes_of(batch)
 
     def is_lent(self, batch: Batch) -> bool:
-        """Whether such a batch is for the losses to read, and need not be the module's input."""
+        """Whether the losses call the module themselves, so this batch need not be its input."""
         return losses_call_module(self.recipe.objective, batch)
 
     def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
-        """Make this the state. A first one comes with the shapes of the batch that it is for."""
+        """Make this the live state. With the first state, keep the shapes of its `sample`."""
         if self._state is None:
             self._state, self.sample = LiveState(state, self.placement, self.recipe.freeze), sample
         elif self._state.set(state):
@@ -153,7 +156,7 @@ class BaseEngine:
             self._flush.run(self.state, first=True, may_fail=True)
 
     def waiting(self, held_too: bool = False) -> int:
-        """The batches accumulated since the last update, by the members that train or all."""
+        """The batches accumulated since the last update. `held_too` counts stopped members too."""
         return self.state.number("pending/batches") if "pending/batches" in self.state.paths else 0
 
     def learning_rates(self) -> dict[str, float]:
@@ -178,6 +181,7 @@ class BaseEngine:
         return flush_program(self.steps, self.settings, inputs)
 
     def _forget(self) -> None:
+        """Drop all that was derived from the steps or from the shapes of the state."""
         self.version = object()
         for cached in ("rate_paths", "rows", "_flush"):
             vars(self).pop(cached, None)

@@ -1,4 +1,4 @@
-"""All that is looked at before a program's first step, and what has been looked at already."""
+"""The checks that run before a program's first step, and which of them are done."""
 
 import weakref
 
@@ -27,7 +27,7 @@ class Checks:
         self.start_again()
 
     def start_again(self) -> None:
-        """Other losses or metrics expect other predictions, and may call the module otherwise."""
+        """Check predictions and modes again, as new losses or metrics require."""
         self._modes, self._predictions_seen = ModeChecks(), False
 
     def labels(self, program: TrainProgram | TestProgram, settings: Settings) -> LabelChecks:
@@ -36,7 +36,7 @@ class Checks:
         return self._labels[program]
 
     def data(self, program: Program, settings: Settings, state: LiveState, source: Source) -> None:
-        """Whether the labels, the predictions and the inputs suit the step."""
+        """Check that the labels, the predictions and the inputs suit the step."""
         if isinstance(program, TrainProgram | TestProgram):
             self.labels(program, settings).before(source)
             if self._alone and not self._predictions_seen:
@@ -45,6 +45,6 @@ class Checks:
         self._precision.check(program, state, source.sample)
 
     def modes(self, program: Program, steps: Steps, state: LiveState) -> None:
-        """Whether the module was in the mode that the step asked for."""
+        """Warn unless the module is in the mode that the step asked for."""
         with state.borrowed() as present:
             self._modes.check(program, steps, present)

@@ -109,7 +109,7 @@ def _linear_outputs(program: TrainProgram | TestProgram) -> list[str]:
 
 
 def not_finite(state: LiveState, causes: list[str], number: int) -> NonFiniteError:
-    """The error for the batch with this number in the epoch, and these `nonfinite_values`."""
+    """The error for a loss that is not finite. `causes` are the batch's `nonfinite_values`."""
     if causes:
         cause = f"{'; '.join(causes)}. That step changed nothing. Mend the data"
     elif not state.params_are_finite():
@@ -131,7 +131,7 @@ def not_finite(state: LiveState, causes: list[str], number: int) -> NonFiniteErr
 
 
 def check_weights_after_fit(state: LiveState) -> None:
-    """A finite loss does not show what its step did to the weights."""
+    """Raise if the last step spoiled the weights, which its own loss cannot show."""
     if not state.params_are_finite():
         step = state.number("step") - 1
         raise NonFiniteError(

@@ -51,7 +51,7 @@ class Engine(BaseEngine):
         super().__init__(make, start, settings, seed, **options)
 
     def another(self, start: StartingWeights | None = None, **changes: Any) -> "Engine":
-        """An engine with the same options but for these, and with no state yet."""
+        """A new engine with no state yet, whose options are ours with these `changes`."""
         options = self.options | changes
         return Engine(self.make_steps, start or self.start, self.settings, self.seed, **options)
 
@@ -104,7 +104,7 @@ class Engine(BaseEngine):
         self.columns = columns
 
     def layout(self, batch_size: int | None = None, predicting: bool = False) -> Layout:
-        """What the data needs to know. Its columns count only once `prepare` has succeeded."""
+        """How to read data for this model. New columns are kept only if `prepare` succeeds."""
         objective, preprocessed = self.recipe.objective, self.options["preprocess"] is not None
         inputs, required = ([], []) if preprocessed else self._input_names
         return Layout(
@@ -133,7 +133,7 @@ class Engine(BaseEngine):
     def prepare(self, kind: type[P], source: Source, layout: Layout, samples: bool = False) -> P:
         """Build if need be, trace the step, and check the data, all before anything changes.
 
-        If the caller `samples`, noise in the predictions is what it asked for.
+        `samples` says that the caller wants random predictions, so dropout gets no warning.
         """
         batch, fresh, start = source.sample, not self.built, self.start
         try:
@@ -156,7 +156,7 @@ class Engine(BaseEngine):
         return program
 
     def get_ready(self, kind: type[P], batch: Batch) -> None:
-        """Build if need be, and give the state the form that it has in such a program."""
+        """Build if need be, and give the state the structure that this kind of program takes."""
         self.build(batch)
         if (released := self.start.released()) is not self.start:
             self.configure(released)
@@ -164,7 +164,7 @@ class Engine(BaseEngine):
             self._make_room(shapes_of(batch))
 
     def keep_on_device(self, *sources: Source) -> None:
-        """Let prepared data stay there, in half of the memory that the steps leave."""
+        """Keep each source on the device if it fits in half of the memory that the steps leave."""
         for source in sources:
             if (room := free_bytes()) is not None:
                 room = max(room - self._shelf.working_bytes(), 0) // 2
@@ -187,7 +187,7 @@ class Engine(BaseEngine):
         return TrainProgram(self.steps, self.settings._replace(eager=False), inputs)
 
     def has_lost_members(self) -> bool:
-        """Whether any have diverged while the run went on."""
+        """Whether any member of an ensemble has diverged while the others went on."""
         return False
 
     def _forget(self) -> None:
@@ -203,7 +203,7 @@ class Engine(BaseEngine):
         rows: int | None,
         example: Callable[[], Batch],
     ) -> P:
-        """As for `Shelf.get`. An eager step is rehearsed on the `example`."""
+        """Find or make a program, with `Shelf.get`. An eager step is rehearsed on `example()`."""
 
         def rehearse(step: Callable[..., PyTree]) -> PyTree:
             return self.state.call(step, jax.device_put(example()), 0)
@@ -217,7 +217,7 @@ class Engine(BaseEngine):
         return self._shelf.get(kind, data, stacked, rows, make)
 
     def _make_room(self, batch: Batch) -> None:
-        """Fit the sums of gradients to the loss terms of such a batch, if none are in use."""
+        """Fit the accumulators to this batch's loss terms, unless they hold gradients already."""
         if "pending/batches" not in self.state.paths or self.waiting():
             return
         with self.state.borrowed() as state:

@@ -77,7 +77,7 @@ class EnsembleEngine(Engine):
         return self._first.layout(batch_size, predicting)
 
     def open(self, data: Any, layout: Layout, class_weight: Any = None, **given: Any) -> Source:
-        """Members that would not shuffle alike get `Lanes`."""
+        """Open a source, with a lane for each member if they would not all shuffle alike."""
         if given.get("shuffle") and len(set(map(_start_of, self._members))) > 1:
             given |= {"shuffle": self._shuffles, "lanes": len(self._members)}
         elif given.get("shuffle"):
@@ -85,7 +85,7 @@ class EnsembleEngine(Engine):
         return self._first.open(data, layout, class_weight, **given)
 
     def prepare(self, kind: type[P], source: Source, layout: Layout, samples: bool = False) -> P:
-        """All members get the same data, so one of each kind checks it."""
+        """Build every member. All get the same data, so one for each kind of program checks it."""
         self._require_options()
         self._first.prepare(kind, source, layout, samples)
         for number, member in enumerate(self._members[1:], 1):
@@ -115,7 +115,7 @@ class EnsembleEngine(Engine):
         return any(self.state.number("diverged"))
 
     def begin(self) -> None:
-        """Before a new run: count from the member that is furthest behind, and let all try."""
+        """Before a new run: count from the member that is furthest behind, and clear `diverged`."""
         steps = np.array(self.state.number("rest/step"), np.int32)
         self._assign(step=steps.min(), diverged=np.zeros(len(steps), bool))
 

@@ -65,7 +65,7 @@ class _EitherAxes(Wrapper):
 
     def init(self, rng: jax.Array) -> Call:
         def from_own_weights(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            """Its `init` would compute with its own arrays, whose axes may be explicit."""
+            """Avoid the module's `init`, which computes with arrays whose axes may be explicit."""
 
             def run(params: Params) -> Preds:
                 return self.apply(params, states, False, rng)(*args, **kwargs).preds

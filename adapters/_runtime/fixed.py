@@ -16,12 +16,12 @@ _equal = jax.jit(jnp.array_equal)
 
 
 class Fixed(NamedTuple):
-    """Their places among the state's leaves."""
+    """The places of the fixed arrays among the state's leaves."""
 
     places: frozenset[int] = frozenset()
 
     def partition(self, leaves: list[T]) -> tuple[list[T], list[T]]:
-        """The leaves that move, and these."""
+        """The leaves that training changes, and the fixed ones."""
         if not self.places:
             return leaves, []
         moving = [leaf for place, leaf in enumerate(leaves) if place not in self.places]

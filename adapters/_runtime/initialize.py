@@ -1,4 +1,4 @@
-"""Running a function that makes a state, where compiling takes far longer than running."""
+"""Running a function that makes a state, with as little compiling and memory as possible."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ _DRAWS_PER_SHAPE = 8
 
 
 class Computed(NamedTuple):
-    """A state, and arrays in it that nobody else can hold."""
+    """A state, and the `new` arrays in it, which nobody else holds and so need no copy."""
 
     state: TrainState
     new: Sequence[Array] = ()
@@ -35,7 +35,7 @@ class Computed(NamedTuple):
 def compute_in_place(
     f: Callable[..., TrainState], arguments: PyTree, placement: Placement
 ) -> Computed:
-    """`f(*arguments)`, with each array born where it belongs. Those that it hands on stay as is."""
+    """`f(*arguments)`, with each new array made on its devices, and no old one copied."""
     if isinstance(placement, OnMesh):
         arguments = meshes.typed_for(placement.mesh, arguments)
     closed, shapes = jax.make_jaxpr(f, return_shape=True)(*arguments)

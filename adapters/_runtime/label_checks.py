@@ -20,7 +20,7 @@ from adapters._step.preprocess import Preprocess
 
 
 class LabelChecks:
-    """For one program. Labels that `preprocess` makes or changes must be computed first."""
+    """Checks the labels for one program, after computing any that `preprocess` makes or changes."""
 
     def __init__(
         self, program: TrainProgram | TestProgram, preprocess: Preprocess | None, settings: Settings

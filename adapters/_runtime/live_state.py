@@ -79,10 +79,10 @@ class LiveState:
     Attributes:
         paths: The place of each leaf, by path.
         frozen: The paths of the frozen params, and of the states of their layers.
-        fixed: Those, and the averages that equal them.
+        fixed: The places of the frozen arrays, and of the averages that equal them.
         born_infinite: Weights that were not finite from the start, such as an attention mask.
         donating: Whether a step has taken the arrays and not yet given new ones.
-        updates: How many programs have given new ones.
+        updates: How many calls of `run` have replaced the arrays.
         version: How often the arrays were replaced, in any way that may change their values.
     """
 
@@ -145,7 +145,7 @@ class LiveState:
             yield jax.tree.unflatten(self._structure, self._leaves)
 
     def lend(self, field: str | None = None) -> PyTree:
-        """The state or one field of it, to keep for ever."""
+        """The state or one field of it, whose arrays no later step will donate."""
         with self._lock:
             part = self._places if field is None else getattr(self._places, field)
             places, structure = jax.tree.flatten(part)
@@ -153,7 +153,7 @@ class LiveState:
             return jax.tree.unflatten(structure, [self._leaves[i] for i in places])
 
     def loan(self) -> Loan:
-        """The state for a while. That costs no copy if it ends before the next step."""
+        """The state, safe while the `Loan` lives. Drop that before the next step to save a copy."""
         with self.borrowed() as state:
             self._loans.add(loan := Loan(state))
         return loan
@@ -223,9 +223,9 @@ class LiveState:
                     del self._steady[thread]
 
     def run(self, program: Update[T], *arguments: PyTree, spare: bool = False) -> T:
-        """Call `program(moving, fixed, *arguments)`, which eats the former and gives new ones.
+        """Call `program(moving, fixed, *arguments)`, and keep the new moving leaves that it gives.
 
-        It eats them even if it fails. To `spare` them, it gets copies, and is waited for.
+        The old ones are donated even if it fails. With `spare`, it gets copies and is waited for.
         """
         with self._lock:
             self._spare_readers()
@@ -242,7 +242,7 @@ class LiveState:
         return result
 
     def on_copies(self, program: Update[T], *arguments: PyTree) -> tuple[Leaves, T]:
-        """What such a program gives, with the state left as it is."""
+        """Call a program like those of `run` on copies, which leaves the state as it is."""
         with self._lock:
             moving, fixed = self.fixed.partition(self._leaves)
             return program(_copy(moving), fixed, *arguments)

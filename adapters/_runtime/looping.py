@@ -21,7 +21,7 @@ _FEWEST_TRIPS = 2
 class Carry(NamedTuple):
     """What goes from call to call. In training, `failed` is -1 or the batch that was not finite.
 
-    `recent` are further totals, each of the batches since some log. In testing, `changed` holds
+    `recent` holds the totals of each window of batches since a log. In testing, `changed` holds
     what the module has done to its states.
     """
 
@@ -72,7 +72,7 @@ def through(
     goes_on: Callable[[C], Array] | None = None,
     room: PyTree = None,
 ) -> tuple[C, PyTree]:
-    """Inside a program, `one(place, carried)` for each batch, with what else it gives stacked.
+    """Inside a program, scan `one(place, carried)` over the batches, and stack its outputs.
 
     Once `goes_on` says no, nothing changes any more. A loop of any length stacks into `room`.
     """

@@ -31,7 +31,7 @@ class Partitions:
         self._warned: set[str] = set()
 
     def of(self, params: Params, states: States) -> Specs:
-        """Those of the weights that a rule names, or that their module splits on this mesh."""
+        """The spec of each weight that a rule names, or that its module splits on this mesh."""
         shapes, ruled = by_path(params, "params") | by_path(states, "states"), self._ruled(params)
         own = {path: spec for path, spec in self.found.items() if self._lacks(spec) == []}
         for field, tree in (("params", params), ("states", states)):

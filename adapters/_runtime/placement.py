@@ -132,7 +132,7 @@ class OnMesh:
         return [NamedSharding(self.mesh, one(path, leaf)) for path, leaf in by_path(state).items()]
 
     def rows(self, params: Params, states: States) -> Split:
-        """Over the axes that are named for rows, or else over those that split no weight."""
+        """Split rows over the mesh axes named for that, or else over those that split no weight."""
         names, own = self.mesh.axis_names, self._batch_axes()
         if own and set(own) <= set(names):
             return Split(self.mesh, own)
@@ -181,7 +181,7 @@ class OnMesh:
 
 
 class _Awaited:
-    """On a CPU, many collectives in flight take every thread, and deadlock."""
+    """A program whose calls are waited for: on a CPU, many collectives in flight deadlock."""
 
     def __init__(self, program: Shared) -> None:
         self._program, self.lower = program, program.lower

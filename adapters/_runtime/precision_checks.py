@@ -1,4 +1,4 @@
-"""Warnings of what few bits would spoil, read from a traced step and its first batch."""
+"""Warnings of what low precision would spoil, read from a traced step and its first batch."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from adapters._step.steps import Steps
 
 
 class Restart(NamedTuple):
-    """What has changed.
+    """A change of options, and the state that follows from it.
 
     Attributes:
         steps: The new steps.

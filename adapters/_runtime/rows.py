@@ -48,7 +48,7 @@ class Split:
         return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, self.axes or None))
 
     def sent(self, batch: Batch, axis: int = 0) -> Batch:
-        """On the devices. Every process must hold the same rows, unless they are there already."""
+        """Put a batch on the devices. If it is on the host, all processes must hold it alike."""
         rows = count_rows(batch, axis)
 
         def one(leaf: Array) -> jax.Array:
@@ -85,7 +85,7 @@ class Split:
         return jax.tree.map(one, preds)
 
     def of_outputs(self, shapes: Shapes, rows: int, axis: int = 0) -> PyTree:
-        """Their shardings, with `axis` more axes in front. Several processes each need them all."""
+        """The outputs' shardings, after `axis` leading axes. Each process gets all rows."""
         if not self._copied.is_fully_addressable:
             return self._copied
         return jax.tree.map(

@@ -18,7 +18,7 @@ _ONE_ARRAY = jax.tree.structure(Batch(0))
 
 
 class Shelf:
-    """It warns once if there are very many."""
+    """A cache of programs, which warns once if the batches come in very many shapes."""
 
     def __init__(self) -> None:
         self._programs: dict[tuple[Hashable, ...], Any] = {}
@@ -30,7 +30,7 @@ class Shelf:
     def get(
         self, kind: type[P], data: Batch, stacked: int, rows: int | None, make: Callable[[Batch], P]
     ) -> P:
-        """The program for batches like the data less its `stacked` axes, with `rows` if given."""
+        """The program for batches like `data` less `stacked` leading axes, with `rows` if given."""
         leaves, structure = jax.tree.flatten(data)
         first, rest = ((), stacked) if rows is None else ((rows,), stacked + 1)
         shapes = [(first + leaf.shape[rest:], leaf.dtype) for leaf in leaves]
@@ -47,7 +47,7 @@ class Shelf:
         return self._programs.get((PredictProgram, _ONE_ARRAY, (x.shape, x.dtype)))
 
     def working_bytes(self) -> int:
-        """About the most that any of them needs beside its arguments."""
+        """Roughly the most memory that any program needs beside its arguments."""
         return max(program.traced.working_bytes for program in self._programs.values())
 
     def _warn_of_many(self, kind: type[P], batch: Batch) -> None:

@@ -45,7 +45,7 @@ class OverMembers(OnMesh):
 
 
 def placement_of(members: int, own: Placement, shared: frozenset[str]) -> Placement:
-    """For members whose `own` placement is this: on as many of its devices as divide them."""
+    """Spread the members over as many devices of their `own` placement as divide them evenly."""
     if isinstance(own, OneDevice):
         return own
     devices = list(own.mesh.devices.flat)
@@ -95,7 +95,7 @@ class Stack(LiveState):
         return []
 
     def spoiled_members(self) -> list[int]:
-        """Those whose params training has put a NaN or an infinity in."""
+        """The members whose params training has put a NaN or an infinity in."""
         with self.borrowed() as state:
             own = by_path(state.params, "params")
             weights = [own[path] for path in own.keys() - self.born_infinite - {*self.frozen}]

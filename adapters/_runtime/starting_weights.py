@@ -34,13 +34,13 @@ class StartingWeights(NamedTuple):
         )
 
     def released(self) -> "StartingWeights":
-        """With only the shapes of the params that were given, once a state has their values."""
+        """Keep only the shapes of the given params, to free them once a state has their values."""
         if all(map(is_abstract, jax.tree.leaves(self.params))):
             return self
         return self.given(jax.tree.map(_shape_of, self.params), None)
 
     def with_automatic_axes(self) -> "StartingWeights":
-        """The same, with arrays that steps can use in place of any that have explicit axes."""
+        """Move any weights on a mesh with explicit axes to automatic ones, which steps can use."""
         weights = known_weights(self.adapter)
         own = filter(None, map(meshes.mesh_of, jax.tree.leaves(weights)))
         mesh = next(filter(meshes.explicit_axes, own), None)
@@ -49,7 +49,7 @@ class StartingWeights(NamedTuple):
         )
 
     def refrozen(self) -> "StartingWeights":
-        """With what is now frozen on the user's module; itself if that has not changed."""
+        """Follow what is now frozen on the user's module. Returns `self` if nothing changed."""
         new = StartingWeights(*refrozen(*self))
         return self if new.adapter is self.adapter else new
 

@@ -71,9 +71,9 @@ class Traced(Generic[T]):
 
     Attributes:
         call: The step, as a function of the state's leaves.
-        leaves: Their shapes and shardings.
-        batch_shapes: Those of the batch, whose `rows` lie as `split` says.
-        shapes: The shapes of what it returns.
+        leaves: The shapes and shardings of the state's leaves.
+        batch_shapes: The shapes of the batch, whose `rows` lie as `split` says.
+        shapes: The shapes of what the step returns.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class Traced(Generic[T]):
 
     @functools.cached_property
     def working_bytes(self) -> int:
-        """About the most that a step needs beside its arguments."""
+        """Roughly the most memory that a step needs beside its arguments."""
         return 0 if self.jaxpr is None else peak_bytes(self.jaxpr.jaxpr)
 
     def batch(self, data: Batch, picks: Array | None, i: Array) -> Batch:

@@ -1,8 +1,8 @@
 """The compiled loop that trains, and how a call that fails leaves the state whole.
 
-A call eats the state's arrays even if it fails, which it may for lack of memory the first time, and
-at any time if the step calls Python. A small state is then simply given as a copy. A large one is
-never held twice: the memory is tried first, and Python runs in a call that eats nothing.
+The state's arrays are donated even to a call that fails, as the first may for lack of memory, and
+any may if the step calls Python. A small state is then simply given as a copy. A large one is never
+held twice: the memory is tried first, and Python runs in a call to which nothing is donated.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Donating:
         self._is_large, self._donates = inputs.is_large, not settings.eager
 
     def run(self, state: LiveState, *arguments: PyTree, first: bool, may_fail: bool) -> PyTree:
-        """It may fail if it calls Python. The `first` call may, for lack of memory."""
+        """Update the state. If it is small, a `first` call or one that `may_fail` gets a copy."""
         if self._donates and self._is_large:
             return state.run(self._after_trying_memory if first else self.program, *arguments)
         return state.run(self.program, *arguments, spare=self._donates and (first or may_fail))
@@ -94,7 +94,7 @@ class TrainProgram:
         return carry
 
     def try_out(self, state: LiveState, block: Block) -> tuple[Leaves, Carry]:
-        """If it `can_try`, what a pass that starts with this block would give. Changes nothing."""
+        """Train on a pass's first block with a copy of the state. Call this only if `can_try`."""
         [span] = spans(self.traced.plan, range(block.steps), 0)
         return state.on_copies(self._loop.program, self.start, [], *block.operands, span)
 
@@ -130,7 +130,7 @@ def _loop(
     skips: bool,
     watches: bool,
 ) -> Callable[..., tuple[Leaves, Carry]]:
-    """If it `watches`, calls that were already sent off when a step failed change nothing."""
+    """The function to compile. With `watches`, calls queued behind a failed step do nothing."""
 
     def train(
         moving: Leaves,

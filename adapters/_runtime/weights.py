@@ -13,7 +13,7 @@ from adapters._step.learning_rates import rate_changes
 
 
 def read(engine: Engine, field: str) -> PyTree:
-    """One field of the state to keep for ever, or None before there is one."""
+    """One field of the state, safe from later steps. Before building, any starting weights."""
     tree = engine.state.lend(field) if engine.built else engine.start.read(field)
     return engine.placement.for_user(tree)
 
@@ -71,7 +71,7 @@ def _module_with(engine: Engine, params: Params, states: States) -> Any:
 
 
 def _anchor(engine: Engine) -> None:
-    """Some optimizers keep the weights that they start from."""
+    """Give the new params to the optimizers that keep a copy of their starting weights."""
     if (optimizers := engine.recipe.optimizers) is not None:
         with engine.state.borrowed() as state:
             anchors = optimizers.anchors(state.params, engine.recipe.freeze.trainable(state.params))

@@ -20,7 +20,7 @@ PROBE = "+"  # No term of a loss and no group of them has this name.
 
 @dataclasses.dataclass
 class Constants:
-    """What the traces of the training step have shown so far. A flush has no batch to ask.
+    """The weights that traces have found to get no gradient, kept since `flush` has no batch.
 
     Such weights keep their optimizer state, so a save does not depend on the loss or the batch.
 
@@ -35,7 +35,7 @@ class Constants:
     def find(
         self, forward: Forward, pull_back: Callable[[Seeds], Params], seeds: Seeds
     ) -> set[str]:
-        """Note and return the constants of one trace, whose gradient no seed has a say in."""
+        """Note and return the paths whose gradient, in this trace, depends on no cotangent."""
         jaxpr, grads = jax.make_jaxpr(pull_back, return_shape=True)(seeds)
         reached = flow(jaxpr, [name == PROBE or PROBE not in seeds for name in sorted(seeds)])
         idle = {path for path, mark in zip(by_path(grads), reached, strict=True) if not mark}

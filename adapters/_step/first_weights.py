@@ -19,11 +19,11 @@ from adapters._step.objective import Objective
 from adapters._step.state import TrainState
 
 _NO_BATCH_FOR_LOSS = (TypeError, AttributeError, ValueError, LookupError)
-"""How a loss fails on what may be the module's inputs, from `init` or `predict`."""
+"""What a loss raises if `init` or `predict` gave the module's inputs, and not its own batch."""
 
 
 def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch: Batch) -> Weights:
-    """From the module's forward pass on the batch, unless the losses call it in their own way."""
+    """The params and states that the module's first call makes: on the batch, or from a loss."""
     if not losses_call_module(objective, batch):
         return _from_inputs(adapter, key, batch)
     weights, lacks_labels = adapter.initial_weights(), batch.y is None and objective.needs_labels

@@ -58,7 +58,7 @@ class Stacked(TrainState):
 
 
 class _Results(NamedTuple):
-    """Stacked: the arrays of the state that a step gives, and the leaves of its other result.
+    """The state's `arrays` that a step gives and the `leaves` of its other result, stacked.
 
     `likes` are each member's shapes of that result, and `kinds` a member of each kind of program.
     """

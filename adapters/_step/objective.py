@@ -84,7 +84,7 @@ class Objective:
         self.calls_module = borrows and not any(map(_reads_predictions, of_losses))
 
     def losses(self, offer: Offer, added: Added) -> Losses:
-        """The terms of the loss, for a call of the module that `added` these."""
+        """The terms of the loss, with those that the call of the module has `added`."""
         terms, decays, readers = Terms(), [], {}
         absorbed = {entry.measure.absorbs for entry in self._losses.entries}
         all_added = added._replace(losses=dict(added.losses), metrics=dict(added.metrics))
@@ -136,7 +136,7 @@ class Objective:
         return found
 
     def rehearse(self, offer: Offer) -> None:
-        """Call each loss, for what that does to the offer."""
+        """Call each loss only to see how it calls the `module` or `apply` of the offer."""
         for _, loss, share in self._shares(self._losses, offer):
             loss.scorer.rehearse(loss.scorer.prepare(share)[0])
 
@@ -162,9 +162,9 @@ class Objective:
         return measures.pair(offer["y_true"], offer["y_pred"], self._outputs(offer))
 
     def _outputs(self, offer: Offer) -> Outputs:
-        """Outputs go by their positions, until something calls one by its layer's name.
+        """What is known of the outputs, with their layers' names only if some key uses one.
 
-        A function under such a key does not: the key has always been free to name its term.
+        The key of a function that takes any pytree does not count, as it may just name the term.
         """
         known: Outputs = offer.get(OUTPUTS, Outputs())
         keys = [entry.key for entry in self._entries if entry.scorer.wants_arrays]
@@ -231,7 +231,7 @@ def _check_share(scorer: Scorer, share: Offer, offer: Offer, output: str | None)
 
 
 def _require_weights_used(terms: Terms, scorers: Mapping[str, Scorer], offer: Offer) -> None:
-    """A penalty needs no weights, but a term that scores the data does."""
+    """Raise or warn if terms that score the data ignore the weights. A penalty needs none."""
     unused = bool(terms) and all(term.unweighted for term in terms.values())
     for name, scorer in scorers.items():
         if terms[name].unweighted and scorer.scores_inputs:

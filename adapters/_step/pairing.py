@@ -99,7 +99,7 @@ def check_weights(sample_weight: PyTree, y_pred: PyTree, names: Iterable[str]) -
 
 
 def _suited(measure: Measure[Any], output: str, known: Outputs) -> Measure[Any]:
-    """A name says nothing of logits, so it follows the output."""
+    """The measure, or for a mere name its form for probabilities if the output holds those."""
     return (output in known.probabilities and measure.on_probabilities) or measure
 
 

@@ -15,9 +15,9 @@ from adapters._step.report import Report, Scored
 
 @dataclasses.dataclass
 class Record:
-    """`reports` lacks those made under a JAX transform, whose arrays must not leave it.
+    """The `reports` of the standard steps, and the `states` that each call of the module left.
 
-    So does `states`, which holds what each call of the module left.
+    Both leave out what was made under a JAX transform, whose arrays must not escape from it.
     """
 
     reports: list[Report] = dataclasses.field(default_factory=list)

@@ -27,7 +27,7 @@ class Figure(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """That a loss or metric read an output of this shape: what the data checks need to know."""
+    """A loss or metric, and the name and shape of the output that it read, for the data checks."""
 
     scorer: Scorer
     output: str | None
@@ -76,7 +76,7 @@ class Report:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Reports(Report):
-    """Those of an ensemble's members. `values` are the stacked leaves of their own reports.
+    """The reports of an ensemble's members. `values` are the stacked leaves of those reports.
 
     Attributes:
         each: The structure of each member's report.

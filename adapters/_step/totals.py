@@ -27,12 +27,12 @@ class Tally:
         self.layout = like.keys, shapes_of(self.empty)  # Equal if steps can share their totals.
 
     def fits(self, keys: list[str], saved: list[np.ndarray]) -> bool:
-        """Whether these are the leaves of such totals."""
+        """Whether saved totals have our log keys and shapes."""
         shapes = [leaf.shape for leaf in jax.tree.leaves(self.empty)]
         return keys == self.keys and shapes == [leaf.shape for leaf in saved]
 
     def extended(self, keys: list[str], saved: list[np.ndarray]) -> list[np.ndarray] | None:
-        """Totals of only the first of our logs, with empty ones for the others; or None."""
+        """Pad saved totals that lack our last logs with empty ones. None if they are not such."""
         (plain, *folded), (own, *own_folded) = saved, jax.tree.leaves(self.empty)
         room = own.shape[1] - plain.shape[1]
         if len(keys) >= len(self.keys) or keys != self.keys[: len(keys)] or room < 0:

@@ -52,7 +52,7 @@ class Ties:
 
 
 def warn_of_untied(paths: Collection[str], adapter: Adapter, params: Params) -> None:
-    """One array in different layers may be a tie, or only a starting value."""
+    """Warn of one array in different layers, which the user may mean as a tie but is none."""
     for group in copies(_origins(paths, adapter, params))[1][:1]:
         warn(
             f"{listing(group)} hold the same array in different layers, so they start equal but "

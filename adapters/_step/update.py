@@ -76,7 +76,7 @@ def whole_gradient(
 
 
 def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
-    """Whether a step leaves all finite, even an optimizer's sums of squared gradients."""
+    """Whether the states stay finite, and the gradients are even when an optimizer squares them."""
     return all_finite(jax.tree.map(jnp.square, widen(grads))) & stays_finite(states, old.states)
 
 

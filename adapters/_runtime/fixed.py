@@ -16,19 +16,19 @@ _equal = jax.jit(jnp.array_equal)
 
 
 class Fixed(NamedTuple):
-    """Their places among the state's leaves."""
+    """The places of the fixed arrays among the state's leaves."""
 
     places: frozenset[int] = frozenset()
 
-    def apart(self, leaves: list[T]) -> tuple[list[T], list[T]]:
-        """The leaves that move, and these."""
+    def partition(self, leaves: list[T]) -> tuple[list[T], list[T]]:
+        """The leaves that training changes, and the fixed ones."""
         if not self.places:
             return leaves, []
         moving = [leaf for place, leaf in enumerate(leaves) if place not in self.places]
         return moving, [leaves[place] for place in sorted(self.places)]
 
-    def together(self, moving: list[T], fixed: list[T]) -> list[T]:
-        """The inverse of `apart`."""
+    def combine(self, moving: list[T], fixed: list[T]) -> list[T]:
+        """The inverse of `partition`."""
         if not self.places:
             return moving
         parts = iter(moving), iter(fixed)
@@ -64,7 +64,7 @@ def share_averages(leaves: list[Any], places: Mapping[str, int], frozen: Iterabl
     return Fixed(frozenset(fixed))
 
 
-def at_first(freeze: Frozen, state: TrainState) -> Fixed:
+def fixed_in_new_state(freeze: Frozen, state: TrainState) -> Fixed:
     """What is fixed in a new state of these shapes."""
     frozen = set(frozen_paths(freeze, state))
     paths = enumerate(by_path(state))

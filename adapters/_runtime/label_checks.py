@@ -20,7 +20,7 @@ from adapters._step.preprocess import Preprocess
 
 
 class LabelChecks:
-    """For one program. Labels that `preprocess` makes or changes must be computed first."""
+    """Checks the labels for one program, after computing any that `preprocess` makes or changes."""
 
     def __init__(
         self, program: TrainProgram | TestProgram, preprocess: Preprocess | None, settings: Settings
@@ -52,7 +52,7 @@ class LabelChecks:
                 return jax.lax.map(labels, data)
             return jax.lax.map(lambda rows: labels(jax.tree.map(lambda a: a[rows], data)), picks)
 
-        if not settings.eager and settings.placement.peers.count == 1:
+        if not settings.eager and self._peers.count == 1:
             jax.eval_shape(look, program.traced.batch_shapes)
         settings = settings._replace(placement=placement)
         self._of_batch = settings.compile(labels, placement.replicated)

@@ -18,7 +18,7 @@ from adapters._core.peers import Alone, Peers, everyone
 from adapters._core.platforms import is_host
 from adapters._core.trees import Params, PyTree, Shapes, States, shapes_of
 from adapters._runtime.partitions import Partitions
-from adapters._runtime.rows import Split, Together, put
+from adapters._runtime.rows import Split, Unsplit, put
 from adapters._runtime.sharing import Shared
 from adapters._step.state import TrainState
 
@@ -40,8 +40,8 @@ class OneDevice:
     def of_state(self, state: TrainState) -> list[None]:
         return [None] * len(jax.tree.leaves(state))
 
-    def rows(self, params: Params, states: States) -> Together:
-        return Together()
+    def rows(self, params: Params, states: States) -> Unsplit:
+        return Unsplit()
 
     def replicate(self, tree: PyTree) -> PyTree:
         return jax.device_put(tree)
@@ -132,7 +132,7 @@ class OnMesh:
         return [NamedSharding(self.mesh, one(path, leaf)) for path, leaf in by_path(state).items()]
 
     def rows(self, params: Params, states: States) -> Split:
-        """Over the axes that are named for rows, or else over those that split no weight."""
+        """Split rows over the mesh axes named for that, or else over those that split no weight."""
         names, own = self.mesh.axis_names, self._batch_axes()
         if own and set(own) <= set(names):
             return Split(self.mesh, own)
@@ -181,7 +181,7 @@ class OnMesh:
 
 
 class _Awaited:
-    """On a CPU, many collectives in flight take every thread, and deadlock."""
+    """A program whose calls are waited for: on a CPU, many collectives in flight deadlock."""
 
     def __init__(self, program: Shared) -> None:
         self._program, self.lower = program, program.lower

@@ -13,7 +13,7 @@ from adapters._core.trees import Array, Preds, PyTree, Shapes
 from adapters._data.source import Block
 
 
-class Together:
+class Unsplit:
     """All rows on the default device, with the methods of `Split`."""
 
     def sent(self, batch: Batch, axis: int = 0) -> Batch:
@@ -48,7 +48,7 @@ class Split:
         return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, self.axes or None))
 
     def sent(self, batch: Batch, axis: int = 0) -> Batch:
-        """On the devices. Every process must hold the same rows, unless they are there already."""
+        """Put a batch on the devices. If it is on the host, all processes must hold it alike."""
         rows = count_rows(batch, axis)
 
         def one(leaf: Array) -> jax.Array:
@@ -85,7 +85,7 @@ class Split:
         return jax.tree.map(one, preds)
 
     def of_outputs(self, shapes: Shapes, rows: int, axis: int = 0) -> PyTree:
-        """Their shardings, with `axis` more axes in front. Several processes each need them all."""
+        """The outputs' shardings, after `axis` leading axes. Each process gets all rows."""
         if not self._copied.is_fully_addressable:
             return self._copied
         return jax.tree.map(
@@ -99,7 +99,7 @@ class Split:
         return [(0, -size % self.parts * (own == axis)) for own, size in enumerate(leaf.shape)]
 
 
-Rows: TypeAlias = Together | Split
+Rows: TypeAlias = Unsplit | Split
 
 
 def send(block: Block, rows: Rows) -> Block:

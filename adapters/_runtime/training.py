@@ -1,8 +1,8 @@
 """The compiled loop that trains, and how a call that fails leaves the state whole.
 
-A call eats the state's arrays even if it fails, which it may for lack of memory the first time, and
-at any time if the step calls Python. A small state is then simply given as a copy. A large one is
-never held twice: the memory is tried first, and Python runs in a call that eats nothing.
+The state's arrays are donated even to a call that fails, as the first may for lack of memory, and
+any may if the step calls Python. A small state is then simply given as a copy. A large one is never
+held twice: the memory is tried first, and Python runs in a call to which nothing is donated.
 """
 
 from collections.abc import Callable
@@ -35,12 +35,12 @@ class Donating:
 
     def __init__(self, f: Callable[..., PyTree], settings: Settings, inputs: Inputs) -> None:
         of_state: list[Any] = settings.placement.of_state(inputs.state)
-        shardings = inputs.fixed.apart(of_state)[0], settings.placement.replicated
+        shardings = inputs.fixed.partition(of_state)[0], settings.placement.replicated
         self.program: Any = settings.compile(f, shardings, donate=(0,))
         self._is_large, self._donates = inputs.is_large, not settings.eager
 
     def run(self, state: LiveState, *arguments: PyTree, first: bool, may_fail: bool) -> PyTree:
-        """It may fail if it calls Python. The `first` call may, for lack of memory."""
+        """Update the state. If it is small, a `first` call or one that `may_fail` gets a copy."""
         if self._donates and self._is_large:
             return state.run(self._after_trying_memory if first else self.program, *arguments)
         return state.run(self.program, *arguments, spare=self._donates and (first or may_fail))
@@ -94,7 +94,7 @@ class TrainProgram:
         return carry
 
     def try_out(self, state: LiveState, block: Block) -> tuple[Leaves, Carry]:
-        """If it `can_try`, what a pass that starts with this block would give. Changes nothing."""
+        """Train on a pass's first block with a copy of the state. Call this only if `can_try`."""
         [span] = spans(self.traced.plan, range(block.steps), 0)
         return state.on_copies(self._loop.program, self.start, [], *block.operands, span)
 
@@ -103,12 +103,12 @@ class TrainProgram:
         traced, fixed = self.traced, self._fixed
 
         def train(moving: Leaves, still: Leaves, batch: Batch) -> tuple[Leaves, list[Reading]]:
-            leaves = fixed.together(moving, still)
+            leaves = fixed.combine(moving, still)
             leaves, report = traced.call(leaves, traced.arrived(batch), np.int32(0))
-            return fixed.apart(traced.in_place(leaves))[0], report.readings
+            return fixed.partition(traced.in_place(leaves))[0], report.readings
 
         batch = traced.split.travelling(traced.batch_shapes)
-        return jax.jit(train, donate_argnums=0).lower(*fixed.apart(traced.leaves), batch)
+        return jax.jit(train, donate_argnums=0).lower(*fixed.partition(traced.leaves), batch)
 
 
 def flush_program(steps: Steps, settings: Settings, inputs: Inputs) -> Donating:
@@ -116,8 +116,8 @@ def flush_program(steps: Steps, settings: Settings, inputs: Inputs) -> Donating:
     structure, fixed = jax.tree.structure(inputs.state), inputs.fixed
 
     def flush(moving: Leaves, still: Leaves) -> tuple[Leaves, None]:
-        state = steps.flush(jax.tree.unflatten(structure, fixed.together(moving, still)))
-        return fixed.apart(jax.tree.leaves(state))[0], None
+        state = steps.flush(jax.tree.unflatten(structure, fixed.combine(moving, still)))
+        return fixed.partition(jax.tree.leaves(state))[0], None
 
     return Donating(flush, settings, inputs)
 
@@ -130,7 +130,7 @@ def _loop(
     skips: bool,
     watches: bool,
 ) -> Callable[..., tuple[Leaves, Carry]]:
-    """If it `watches`, calls that were already sent off when a step failed change nothing."""
+    """The function to compile. With `watches`, calls queued behind a failed step do nothing."""
 
     def train(
         moving: Leaves,
@@ -144,10 +144,10 @@ def _loop(
         def one(i: Array, loop: PyTree) -> tuple[tuple[Leaves, Carry], None]:
             moving, (totals, failed, _, recent) = loop
             batch = traced.batch(data, picks, i)
-            leaves, report = step(fixed.together(moving, still), batch, i, *known)
+            leaves, report = step(fixed.combine(moving, still), batch, i, *known)
             totals, *recent = (tally.add(own, report, report.finite) for own in (totals, *recent))
             failed = failed if skips else jnp.where(report.finite, failed, span.in_pass(i))
-            moving = fixed.apart(traced.in_place(leaves))[0]
+            moving = fixed.partition(traced.in_place(leaves))[0]
             return (moving, Carry(totals, failed, recent=tuple(recent))), None
 
         goes_on = (lambda loop: loop[1].failed < 0) if watches else None

@@ -68,23 +68,23 @@ class Objective:
         self._losses = Measures("loss", loss, as_loss)
         self._metrics = Measures("metric", metrics, as_metric)
         losses = self._losses.entries
-        self.output_keys = [entry.key for entry in (*losses, *self._metrics.entries) if entry.key]
+        self._entries = entries = [*losses, *self._metrics.entries]
+        self.output_keys = [entry.key for entry in entries if entry.key]
         self.loss_names = [entry.key or entry.scorer.name for entry in losses]
         self.wants_classes = any(isinstance(entry.scorer.label_kind, Classes) for entry in losses)
         self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
         of_losses = [entry.scorer for entry in losses]
-        scorers = [*of_losses, *(entry.scorer for entry in self._metrics.entries)]
+        scorers = [entry.scorer for entry in entries]
         self.reads_labels = any(scorer.injector.asks("y_true") for scorer in scorers)
         self.reads_predictions = any(map(_reads_predictions, scorers))
         self.reads_gradients = any(scorer.reads_gradients for scorer in scorers)
-        entries = [*losses, *self._metrics.entries]
         self.follows_outputs = any(entry.measure.on_probabilities for entry in entries)
         self.endings: dict[bool, list[str]] = {}
         borrows = any(scorer.borrows for scorer in of_losses or scorers)
         self.calls_module = borrows and not any(map(_reads_predictions, of_losses))
 
     def losses(self, offer: Offer, added: Added) -> Losses:
-        """The terms of the loss, for a call of the module that `added` these."""
+        """The terms of the loss, with those that the call of the module has `added`."""
         terms, decays, readers = Terms(), [], {}
         absorbed = {entry.measure.absorbs for entry in self._losses.entries}
         all_added = added._replace(losses=dict(added.losses), metrics=dict(added.metrics))
@@ -136,7 +136,7 @@ class Objective:
         return found
 
     def rehearse(self, offer: Offer) -> None:
-        """Call each loss, for what that does to the offer."""
+        """Call each loss only to see how it calls the `module` or `apply` of the offer."""
         for _, loss, share in self._shares(self._losses, offer):
             loss.scorer.rehearse(loss.scorer.prepare(share)[0])
 
@@ -162,13 +162,12 @@ class Objective:
         return measures.pair(offer["y_true"], offer["y_pred"], self._outputs(offer))
 
     def _outputs(self, offer: Offer) -> Outputs:
-        """Outputs go by their positions, until something calls one by its layer's name.
+        """What is known of the outputs, with their layers' names only if some key uses one.
 
-        A function under such a key does not: the key has always been free to name its term.
+        The key of a function that takes any pytree does not count, as it may just name the term.
         """
         known: Outputs = offer.get(OUTPUTS, Outputs())
-        entries = [*self._losses.entries, *self._metrics.entries]
-        keys = [entry.key for entry in entries if entry.scorer.wants_arrays]
+        keys = [entry.key for entry in self._entries if entry.scorer.wants_arrays]
         for part in (offer["y_true"], offer["sample_weight"]) if keys else ():
             keys += list(part) if isinstance(part, Mapping) else []
         by_name = self._inherited or not {*keys, *self._weights.keys}.isdisjoint(
@@ -199,9 +198,9 @@ def _reads_predictions(scorer: Scorer) -> bool:
     return scorer.injector.receives("y_pred")
 
 
-def _gather(total: Added, new: Added, borrowed: bool) -> None:
+def _gather(into: Added, new: Added, borrowed: bool) -> None:
     """What a module adds counts once, however many losses call it."""
-    for known, values in ((total.losses, new.losses), (total.metrics, new.metrics)):
+    for known, values in ((into.losses, new.losses), (into.metrics, new.metrics)):
         for name, value in values.items():
             if not (borrowed and name in known):
                 known[unused_name(name, known)] = value
@@ -232,7 +231,7 @@ def _check_share(scorer: Scorer, share: Offer, offer: Offer, output: str | None)
 
 
 def _require_weights_used(terms: Terms, scorers: Mapping[str, Scorer], offer: Offer) -> None:
-    """A penalty needs no weights, but a term that scores the data does."""
+    """Raise or warn if terms that score the data ignore the weights. A penalty needs none."""
     unused = bool(terms) and all(term.unweighted for term in terms.values())
     for name, scorer in scorers.items():
         if terms[name].unweighted and scorer.scores_inputs:

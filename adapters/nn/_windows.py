@@ -167,6 +167,8 @@ class MaxPool(_Pool):
 
     def call(self, x: Any) -> jax.Array:
         x = with_axes(self, x, 3, _LAYOUT)
+        if x.dtype == bool:
+            return self._reduce(x, False, jax.lax.max)
         lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
         return self._reduce(x, lowest, jax.lax.max)
 

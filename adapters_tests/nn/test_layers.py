@@ -30,6 +30,11 @@ def test_pools_against_numpy(dtype):
     np.testing.assert_allclose(predict(nn.AvgPool(2), x), blocks.mean((2, 4)))
 
 
+def test_max_pool_of_a_boolean_mask():
+    mask = np.array([False, False, True, False]).reshape(1, 4, 1)
+    assert predict(nn.MaxPool(2), mask).ravel().tolist() == [False, True]
+
+
 def test_batch_norm_is_exact_far_from_zero():
     x = np.array([[9999.0], [10001.0]], "float32")
     np.testing.assert_allclose(predict(nn.BatchNorm(), x, True), [[-1], [1]], atol=1e-4)

@@ -36,12 +36,12 @@ _NAMES = (*MODULE_NAMES, "params", "states")
 class _Plain(Backend):
     """A function, which has no layers."""
 
-    _f: Callable[..., Any]
     _holds_weights = False
+    _has_methods = False
 
     def input_signature(self) -> inspect.Signature:
         name = self._calling.method
-        if name is not None and inspect.isroutine(without_partial(self._f)):
+        if name is not None and not self._has_methods:
             raise TypeError(
                 f"method={name!r} was given, but {self._label} has no methods. Leave method out."
             )
@@ -53,7 +53,7 @@ class FunctionAdapter(_Plain):
 
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(f"function {name_of(f)!r}")
-        self._f = f
+        self._f, self._has_methods = f, not inspect.isroutine(without_partial(f))
         self._params: Params = None
         self._states: States = None
 

@@ -108,6 +108,15 @@ def test_an_object_that_holds_only_settings_does():
     assert_close(run(settings, X).preds, X)
 
 
+def test_a_pair_refuses_a_method_even_if_apply_is_an_object():
+    class Apply:
+        def __call__(self, params, x):
+            return params * x
+
+    with pytest.raises(TypeError, match="has no methods"):
+        adapters.Model((lambda rng, x: jnp.ones(()), Apply()), method="encode")
+
+
 @pytest.mark.parametrize("wrong", [(), (linear,), (linear, 3), (linear,) * 3])
 def test_a_tuple_must_be_two_functions(wrong):
     with pytest.raises(TypeError, match="other than a pair of functions"):

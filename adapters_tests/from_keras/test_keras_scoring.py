@@ -90,6 +90,18 @@ def test_what_is_passed_replaces_only_its_own_part():
     assert ours == pytest.approx(theirs | {"loss": theirs["mae"]})
 
 
+def test_a_subclass_takes_plain_and_weighted_metrics_for_each_output():
+    class Two(keras.Model):
+        def call(self, x):
+            return [x, 2 * x]
+
+    net, x = Two(), np.full((2, 1), 3, "float32")
+    net.compile("sgd", ["mse", "mse"], metrics=[["mae"], []], weighted_metrics=[["mse"], ["mae"]])
+    logs = adapters.Model(net).evaluate(x, (0 * x, 0 * x), verbose=0)
+    assert (logs["output_0_mae"], logs["output_0_mse"], logs["output_1_mae"]) == (3, 9, 6)
+    assert "output_1_mse" not in logs
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("outputs", "activation", "loss", "y"),

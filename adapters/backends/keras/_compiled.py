@@ -89,6 +89,8 @@ class Compiled:
         if isinstance(plain, Mapping) and isinstance(weighted, Mapping):
             outputs = {**plain, **weighted}
             return {name: _together(plain.get(name), weighted.get(name)) for name in outputs}
+        if _are_per_output(plain, weighted):  # A subclassed model has no names for its outputs.
+            return list(map(_together, plain, weighted))
         return _together(plain, weighted)
 
     def _warn_of_hooks(self, options: Options, inherited: Collection[str]) -> None:
@@ -146,6 +148,14 @@ def _each(change: Callable[[Any], Any], given: Any) -> Any:
 
 def _as_list(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _are_per_output(plain: Any, weighted: Any) -> bool:
+    """Whether both have an item for each output, which only a list among the items can show."""
+    if not (isinstance(plain, list | tuple) and isinstance(weighted, list | tuple)):
+        return False
+    has_lists = any(isinstance(item, list | tuple) for item in (*plain, *weighted))
+    return has_lists and len(plain) == len(weighted)
 
 
 def _together(plain: Any, weighted: Any) -> list[Any]:

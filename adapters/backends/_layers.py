@@ -12,6 +12,8 @@ from adapters._core.injection import Args, Kwargs
 from adapters._core.ties import Origin
 from adapters._core.trees import PyTree, cast_floats, is_array, is_float, shapes_of, widen
 
+Layers = list[tuple[str, Any]]
+"""The layers of a module, itself included, each with its path."""
 Around = Callable[..., Any]
 """`around(layer, call, *args, **kwargs)` runs in place of `call(layer, *args, **kwargs)`."""
 
@@ -82,7 +84,14 @@ def in_float32(call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any
     return cast_floats(out, jnp.result_type(x))
 
 
-def norm_in_float32(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
+def run_in_float32(layers: Layers, batch_norm: type) -> None:
+    """Route the calls of each `batch_norm`, which nobody else holds, through `in_float32`."""
+    for _, layer in layers:
+        if isinstance(layer, batch_norm):
+            intercept(layer, _in_float32)
+
+
+def _in_float32(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
     return in_float32(functools.partial(call, layer), *args, **kwargs)
 
 

@@ -16,7 +16,7 @@ from adapters._core.injection import Args, Kwargs
 from adapters._core.paths import join, names_of
 from adapters._core.registry import loaded_type
 from adapters._core.trees import PyTree
-from adapters.backends._told import arguments_of, told
+from adapters.backends._modes import flag_defaults, mode_arguments
 
 
 def mutable(statistics: bool) -> core.DenyList:
@@ -74,8 +74,8 @@ def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
             return method(*args, **kwargs)
         path, function = join(place, *layer.path), context.orig_method.func
         _set_fields(layer, modes, path)
-        if tell := told(modes, path, function):
-            args, kwargs = tell.arguments(context.orig_method, args, kwargs)
+        if mode_args := mode_arguments(modes, path, function):
+            args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
         kwargs = _undecided(layer, modes, path, function, len(args)) | kwargs
         if isinstance(layer, loaded_type("flax.nnx.bridge.ToLinen") or ()):
             from adapters.backends._nnx_modes import made_in_mode
@@ -108,7 +108,7 @@ def _set_fields(layer: nn.Module, modes: Modes, path: str) -> None:
 
 def _undecided(layer: nn.Module, modes: Modes, path: str, function: Any, count: int) -> Kwargs:
     """The mode for each flag that is None as a field and as an argument, which linen refuses."""
-    open_ = [name for name, default in arguments_of(function).items() if default is None]
+    open_ = [name for name, default in flag_defaults(function).items() if default is None]
     mode = modes.of(path) is not False
     flags = {n: modes.calling.flag(n, mode) for n in open_ if getattr(layer, n, False) is None}
     if not any(value is not None for value in flags.values()):

@@ -33,6 +33,11 @@ def nested(flat: Mapping[Path, Any]) -> dict[str, Any] | None:
     return tree or None
 
 
+def shallow_copy(tree: PyTree) -> PyTree:
+    """New containers around the same leaves, for a receiver who may write into them."""
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
 def matched(what: str, tree: PyTree, slots: Mapping[Path, Any]) -> dict[Path, Any]:
     """The leaf of `tree` for each slot, checked against the slot's shape."""
     given = by_path(tree)

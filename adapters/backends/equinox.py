@@ -11,7 +11,6 @@ import jax
 
 from adapters._core.calling import Calling, Modes
 from adapters._core.contract import LayerOutputs, OutputStates, Weights
-from adapters._core.flags import Flags
 from adapters._core.injection import Args, Kwargs, Request
 from adapters._core.keys import as_key
 from adapters._core.names import MODULE_NAMES
@@ -31,8 +30,9 @@ from adapters._core.trees import (
 )
 from adapters.backends._base import Backend
 from adapters.backends._equinox_rows import bind_axis_names, per_row
-from adapters.backends._layers import Recorder, intercept, is_mixed, norm_in_float32, origins_in
-from adapters.backends._told import tell_layers
+from adapters.backends._layers import Recorder, is_mixed, origins_in, run_in_float32
+from adapters.backends._modes import pass_modes, set_flags
+from adapters.backends._weights import shallow_copy
 
 __all__ = ["EquinoxAdapter"]
 
@@ -95,7 +95,7 @@ class EquinoxAdapter(Backend):
         return module
 
     def initial_weights(self) -> Weights:
-        return jax.tree.map(lambda leaf: leaf, self._weights)
+        return shallow_copy(self._weights)
 
     def input_signature(self) -> inspect.Signature:
         called = not (self._calling.method or self._calling.for_losses)
@@ -159,11 +159,7 @@ class EquinoxAdapter(Backend):
         """A new module that shares no layer with any other."""
         module = replace_by_path(self._rest, states or {})
         module = module if params is None else eqx.combine(params, module)
-        layers = list(_layers(module))
-        identities = {id(layer) for _, layer in layers}
-        for path, layer in layers:
-            if (mode := modes.of(path)) is not None:
-                Flags(self._calling, mode, identities).set(layer)
+        set_flags(list(_layers(module)), modes)
         return module
 
     def _run(self, params: Params, states: States, request: Request, record: bool = False) -> _Out:
@@ -184,10 +180,9 @@ class EquinoxAdapter(Backend):
         self, module: Any, states: States, modes: Modes, request: Request, mixed: bool, record: bool
     ) -> _Out:
         layers = list(_layers(module))
-        tell_layers(layers, modes)
-        for _, layer in layers if mixed else ():
-            if isinstance(layer, eqx.nn.BatchNorm):
-                intercept(layer, norm_in_float32)
+        pass_modes(layers, modes)
+        if mixed:
+            run_in_float32(layers, eqx.nn.BatchNorm)
 
         def call(key: jax.Array, args: Args, kwargs: Kwargs) -> Any:
             recorder, own = Recorder(), request._replace(args=args, kwargs=kwargs, rng=key)

@@ -28,6 +28,7 @@ from adapters._core.trees import (
     with_zeros,
 )
 from adapters.backends._base import Backend
+from adapters.backends._weights import shallow_copy
 from adapters.backends.pytree import PytreeAdapter
 
 _NAMES = (*MODULE_NAMES, "params", "states")
@@ -100,7 +101,7 @@ class FunctionAdapter(_Plain):
         return other
 
     def _call(self, params: Params, states: States, request: Request) -> Any:
-        weights = {"params": _copy(params), "states": _copy(states)}
+        weights = {"params": shallow_copy(params), "states": shallow_copy(states)}
         args, kwargs = request.bind(self._injector, rng=as_key(request.rng), **weights)
         try:
             return self._forward()(*args, **kwargs)
@@ -152,15 +153,10 @@ class PairAdapter(_Plain):
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         key = named_key(request.rng, "apply")
-        args, kwargs = request.bind(self._injector, rng=key, states=_copy(states))
+        args, kwargs = request.bind(self._injector, rng=key, states=shallow_copy(states))
         if self._injector.takes_kwargs and not self._injector.asks("rng") and self._is_stax:
             kwargs["rng"] = key  # Where stax looks for it.
-        return _outcome(self._label, self._f(_copy(params), *args, **kwargs), params, states)
-
-
-def _copy(tree: PyTree) -> Any:
-    """New containers, in case a function writes into its arguments."""
-    return jax.tree.map(lambda leaf: leaf, tree)
+        return _outcome(self._label, self._f(shallow_copy(params), *args, **kwargs), params, states)
 
 
 def _outcome(label: str, out: PyTree, params: Params, states: States) -> OutputStates:

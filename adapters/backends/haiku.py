@@ -19,7 +19,7 @@ from adapters._core.trees import Params, States, cast_like, or_none, strong
 from adapters.backends._base import Backend
 from adapters.backends._haiku_forms import MULTI, Form, form_of, template_of
 from adapters.backends._layers import Recorder, in_float32, is_mixed
-from adapters.backends._told import told
+from adapters.backends._modes import mode_arguments
 
 __all__ = ["HaikuAdapter"]
 
@@ -107,8 +107,8 @@ def _in_mode(modes: Modes, method: Any, args: Args, kwargs: Kwargs, context: Any
                 n: v for n, v in parts(layer).items() if modes.guides(path, n) or modes.forced(path)
             }
             Flags(modes.calling, mode).set(layer, own)
-        if tell := told(modes, path, getattr(context.orig_method, "func", None)):
-            args, kwargs = tell.arguments(context.orig_method, args, kwargs)
+        if mode_args := mode_arguments(modes, path, getattr(context.orig_method, "func", None)):
+            args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
     return method(*args, **kwargs)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, traverse_util
+from flax import nnx
 
 from adapters._core import compat
 from adapters._core.calling import Modes
@@ -35,10 +35,11 @@ from adapters._core.trees import (
 from adapters.backends import _flax_axes
 from adapters.backends import _nnx_strays as strays
 from adapters.backends._base import Backend
-from adapters.backends._layers import Recorder, grew, intercept, is_mixed, norm_in_float32
+from adapters.backends._layers import Recorder, grew, is_mixed, run_in_float32
+from adapters.backends._modes import pass_modes
 from adapters.backends._nnx_modes import layers_of, open_bridges, set_modes
 from adapters.backends._nnx_strays import Path
-from adapters.backends._told import tell_layers
+from adapters.backends._weights import nested
 
 _NAMES = (*MODULE_NAMES, "rngs")
 _KINDS: tuple[compat.VariableKind, ...] = ("hijax", "ref")
@@ -101,7 +102,7 @@ class NNXAdapter(Backend):
         return _flax_axes.of_nnx(self._axes, self._axis_rules)
 
     def _known_weights(self) -> Weights:
-        return _nested(self._params), _nested(self._states)
+        return nested(self._params), nested(self._states)
 
     def _once_unsaved(self) -> list[str]:
         return [join(*path) for paths in self._kinds.values() for path in paths]
@@ -114,7 +115,7 @@ class NNXAdapter(Backend):
         params = {path: values[path] for path in trained}
         states = {path: values[path] for path in self._states if path not in params}
         preds, _ = self._run(values, self._modes(False), request)
-        return OutputStates(preds, _nested(params), _nested(states))
+        return OutputStates(preds, nested(params), nested(states))
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         values, modes = self._flat(params, states), self._modes(request.training, params)
@@ -122,7 +123,7 @@ class NNXAdapter(Backend):
             self._doubt_bare_arrays(values, request)
         preds, after = self._run(values, modes, request, mixed=is_mixed(params, states))
         new = {path: value for path, value in after.items() if _at(states, path) is not None}
-        return OutputStates(preds, params, _nested(new))
+        return OutputStates(preds, params, nested(new))
 
     def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
         recorder, module = Recorder(), self._build(self._flat(params, states), request.rng)
@@ -170,10 +171,9 @@ class NNXAdapter(Backend):
         layers = layers_of(module)
         set_modes(layers, modes)
         open_bridges(layers, modes, rng)
-        tell_layers(layers, modes)
-        for _, layer in layers if mixed else ():
-            if isinstance(layer, nnx.BatchNorm):
-                intercept(layer, norm_in_float32)
+        pass_modes(layers, modes)
+        if mixed:
+            run_in_float32(layers, nnx.BatchNorm)
 
     def _run(
         self, values: dict[Path, Any], modes: Modes, request: Request, mixed: bool = False
@@ -285,7 +285,3 @@ def _at(tree: PyTree, path: Path) -> Any:
             return None
         tree = tree[key]
     return tree
-
-
-def _nested(values: dict[Path, Any]) -> Any:
-    return traverse_util.unflatten_dict(values) or None

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from adapters._core.calling import Modes
 from adapters._core.contract import OutputStates, Weights
-from adapters._core.flags import Flags
 from adapters._core.injection import Request, name_of
 from adapters._core.paths import by_path, join, map_by_path, names_of, replace_by_path
 from adapters._core.ties import Origin
 from adapters._core.trees import Params, States, is_abstract, is_array, or_none, strong, with_zeros
 from adapters.backends._base import Backend
-from adapters.backends._layers import origins_in
-from adapters.backends._told import tell_layers
+from adapters.backends._layers import Layers, origins_in
+from adapters.backends._modes import pass_modes, set_flags
+from adapters.backends._weights import shallow_copy
 
 
 class PytreeAdapter(Backend):
@@ -26,7 +26,7 @@ class PytreeAdapter(Backend):
 
     def __init__(self, module: Any) -> None:
         super().__init__(f"module {name_of(module)!r}")
-        self._module = jax.tree.map(lambda leaf: leaf, module)
+        self._module = shallow_copy(module)
         arrays = {
             path: leaf
             for path, leaf in by_path(module).items()
@@ -42,7 +42,7 @@ class PytreeAdapter(Backend):
         return self._build(params, states, Modes(self._calling, False))
 
     def initial_weights(self) -> Weights:
-        return jax.tree.map(lambda leaf: leaf, self._weights)
+        return shallow_copy(self._weights)
 
     def _forward(self) -> Callable[..., Any]:
         return self._method_of(self._module)
@@ -57,20 +57,19 @@ class PytreeAdapter(Backend):
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         modes = self._modes(request.training, params)
         module = self._build(params, states, modes)
-        tell_layers(
-            [(path, node) for path, node in _nodes(module) if hasattr(node, "__dict__")], modes
-        )
+        pass_modes(_layers(module), modes)
         args, kwargs = request.bind(self._injector)
         return OutputStates(self._method_of(module)(*args, **kwargs), params, states)
 
     def _build(self, params: Params, states: States, modes: Modes) -> Any:
         module = replace_by_path(self._module, by_path(params) | by_path(states))
-        nodes = [(path, node) for path, node in _nodes(module) if hasattr(node, "__dict__")]
-        identities = {id(node) for _, node in nodes}
-        for path, node in nodes:
-            if (mode := modes.of(path)) is not None:
-                Flags(self._calling, mode, identities).set(node)
+        set_flags(_layers(module), modes)
         return module
+
+
+def _layers(module: Any) -> Layers:
+    """The nodes that have attributes, as lists and dicts do not."""
+    return [(path, node) for path, node in _nodes(module) if hasattr(node, "__dict__")]
 
 
 def _nodes(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -21,7 +21,7 @@ from adapters._core.ties import Origin, copies
 from adapters._core.trees import Params, States, cast_like, is_array, strong
 from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder, origins_in
-from adapters.backends._told import tell_layers
+from adapters.backends._modes import pass_modes
 from adapters.backends._weights import Builds, Path, half_precision, matched, nested
 
 _KINDS = {tx.Rng: "rng", tx.LossLog: "losses", tx.MetricLog: "metrics"}
@@ -121,7 +121,7 @@ class TreexAdapter(Backend):
     def _prepared(self, params: Params, states: States, request: Request) -> tx.Module:
         template, modes = self._template(request), self._modes(request.training, params)
         module = _filled(self._in_mode(template, modes), params, states, request.rng)
-        tell_layers([(join(*path), part) for path, part in _modules(module)], modes)
+        pass_modes([(join(*path), part) for path, part in _modules(module)], modes)
         return module
 
     def _in_mode(self, template: tx.Module, modes: Modes) -> tx.Module:

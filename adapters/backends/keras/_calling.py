@@ -14,7 +14,7 @@ from adapters._core.flags import Flags, from_framework, parts
 from adapters._core.keys import named_key
 from adapters._core.paths import join
 from adapters._core.trees import PyTree
-from adapters.backends._told import Told, told
+from adapters.backends._modes import ModeArguments, mode_arguments
 from adapters.backends.keras._paths import layer_paths
 from adapters.backends.keras._private import accept_any_argument, layers_of
 
@@ -33,18 +33,21 @@ class Method(keras.Layer):
 
 
 def set_modes(model: keras.Layer, modes: Modes) -> None:
-    """Keras passes `training` on by itself. This reaches users' own flags, and resting layers."""
+    """Keras passes `training` on by itself. This sets users' flags and obeys `inference=`."""
     for names, layer in layer_paths(model).items():
         path, is_users = join(*names), not from_framework(type(layer))
         if is_users and (mode := modes.of(path)) is not None:
             public = {name: value for name, value in parts(layer).items() if name[0] != "_"}
             Flags(modes.calling, mode).set(layer, public)
-        if (modes.forced(path) or is_users) and (tell := told(modes, path, type(layer).call)):
-            layer.call = functools.partial(_call_told, tell, layer.call)
+        needs_mode = modes.forced(path) or is_users
+        if needs_mode and (mode_args := mode_arguments(modes, path, type(layer).call)):
+            layer.call = functools.partial(_call_in_mode, mode_args, layer.call)
 
 
-def _call_told(tell: Told, call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree) -> Any:
-    args, kwargs = tell.arguments(call, args, kwargs)
+def _call_in_mode(
+    mode_args: ModeArguments, call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree
+) -> Any:
+    args, kwargs = mode_args.fill(call, args, kwargs)
     return call(*args, **kwargs)
 
 

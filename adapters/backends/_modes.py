@@ -1,4 +1,4 @@
-"""The training mode as an argument of inner layers, whose callers do not pass it on."""
+"""Bringing the training mode to inner layers: to their attributes, and to their arguments."""
 
 import dataclasses
 import functools
@@ -7,21 +7,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from adapters._core.calling import Modes
+from adapters._core.flags import Flags
 from adapters._core.injection import Args, Kwargs
 from adapters._core.trees import PyTree
-from adapters.backends._layers import intercept
+from adapters.backends._layers import Layers, intercept
 
 
 @dataclasses.dataclass(frozen=True)
-class Told:
-    """Mode arguments for one method: those `forced` on any call, or else given where left out."""
+class ModeArguments:
+    """The mode flags among the arguments of one method, and the value that each is to have.
+
+    They fill in what a caller leaves out. If `forced`, they also replace what a caller passes.
+    """
 
     values: tuple[tuple[str, bool], ...]
     forced: bool
 
-    def arguments(
-        self, method: Callable[..., Any], args: Args, kwargs: Kwargs
-    ) -> tuple[Args, Kwargs]:
+    def fill(self, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         bound = inspect.signature(method).bind_partial(*args, **kwargs)
         for name, value in self.values:
             given = bound.arguments.get(name)
@@ -33,18 +35,18 @@ class Told:
     def __call__(
         self, layer: Any, call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree
     ) -> Any:
-        """What `intercept` takes."""
-        args, kwargs = self.arguments(layer.__call__, args, kwargs)
+        """Call a layer with these arguments, as the `around` of `intercept`."""
+        args, kwargs = self.fill(layer.__call__, args, kwargs)
         return call(layer, *args, **kwargs)
 
 
-def told(modes: Modes, path: str, function: Any) -> Told | None:
-    """What a method of a layer must be told, if anything.
+def mode_arguments(modes: Modes, path: str, function: Any) -> ModeArguments | None:
+    """The mode arguments that a method of the layer at `path` needs, or None.
 
     An argument whose default is None leaves the mode to the layer's own flags, and is not filled.
     """
     forced, mode, values = modes.forced(path), modes.of(path), []
-    for name, default in arguments_of(function).items():
+    for name, default in flag_defaults(function).items():
         if (value := modes.calling.flag(name, mode is not False)) is None:
             continue
         modes.trusted.add(path)
@@ -52,20 +54,32 @@ def told(modes: Modes, path: str, function: Any) -> Told | None:
         is_open = default is inspect.Parameter.empty or None not in (default, mode)
         if forced or (is_open and modes.guides(path, name)):
             values.append((name, value))
-    return Told(tuple(values), forced) if values else None
+    return ModeArguments(tuple(values), forced) if values else None
 
 
 @functools.lru_cache(maxsize=1024)
-def arguments_of(function: Any) -> Mapping[str, Any]:
+def flag_defaults(function: Any) -> Mapping[str, Any]:
     """The default of each argument of a class's method that could be a flag."""
     parameters = inspect.signature(function).parameters.values() if callable(function) else ()
     could_be = bool | None | type
     return {p.name: p.default for p in parameters if isinstance(p.default, could_be)}
 
 
-def tell_layers(layers: list[tuple[str, Any]], modes: Modes) -> None:
+def set_flags(layers: Layers, modes: Modes) -> None:
+    """Give the mode to the attributes of layers that nobody else holds."""
+    identities = {id(layer) for _, layer in layers}
+    for path, layer in layers:
+        if (mode := modes.of(path)) is not None:
+            Flags(modes.calling, mode, identities).set(layer)
+
+
+def pass_modes(layers: Layers, modes: Modes) -> None:
     """Give the mode to the calls of inner layers, which nobody else holds, as an argument."""
     for path, layer in layers:
         is_inner = path or modes.calling.borrower  # A loss is a caller like any other.
-        if is_inner and callable(layer) and (around := told(modes, path, type(layer).__call__)):
+        if (
+            is_inner
+            and callable(layer)
+            and (around := mode_arguments(modes, path, type(layer).__call__))
+        ):
             intercept(layer, around)

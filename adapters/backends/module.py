@@ -14,7 +14,7 @@ from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder
 from adapters.backends._weights import Path, nested
 from adapters.nn._module import Module, call_method, label_of, own_call
-from adapters.nn._run import Run
+from adapters.nn._run import Record, Run
 
 
 class ModuleAdapter(Backend):
@@ -50,13 +50,14 @@ class ModuleAdapter(Backend):
         return OutputStates(preds, params, nested(run.states))
 
     def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        run, recorder = self._run(params, states, request), Recorder()
-        run.record = recorder.record
-        self._call(run)
+        recorder = Recorder()
+        self._call(self._run(params, states, request, recorder.record))
         return recorder.outputs()
 
-    def _run(self, params: Params, states: States, request: Request) -> Run:
-        return Run(params, states, request, Modes(self._calling, request.training, params))
+    def _run(
+        self, params: Params, states: States, request: Request, record: Record | None = None
+    ) -> Run:
+        return Run(params, states, request, Modes(self._calling, request.training, params), record)
 
     def _call(self, run: Run) -> Any:
         args, kwargs = run.request.bind(self._injector, rng=named_key(run.request.rng, "/"))

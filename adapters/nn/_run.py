@@ -18,6 +18,8 @@ from adapters._core.paths import join, names_of
 from adapters._core.trees import Params, PyTree, States, cast_like, strong
 
 Path = tuple[str, ...]
+Record = Callable[[str, PyTree], None]
+"""Is given the path and the output of each call of a module."""
 
 # scan, remat and jit cache the trace of a submodule, and with it the weights of that run.
 # This is part of their cache key, and moves on whenever one of them has seen a run's values.
@@ -30,7 +32,14 @@ class Run:
 
     generation = 0
 
-    def __init__(self, params: Params, states: States, request: Request, modes: Modes) -> None:
+    def __init__(
+        self,
+        params: Params,
+        states: States,
+        request: Request,
+        modes: Modes,
+        record: Record | None = None,
+    ) -> None:
         self.params, self.states, self.request = _flat(params), _flat(states), request
         self.modes, self.initializing = modes, request.initializing
         # Each module's path, by id. The module is kept too, so that its id is not reused.
@@ -38,16 +47,16 @@ class Run:
         self.held: dict[Path, set[str]] = {}  # The submodules that each holds as attributes.
         self.calls: list[tuple[Path, set[str]]] = []  # Open calls, and the names taken in each.
         self.origins: dict[Path, str] = {}  # Where in the source each weight's owner was made.
-        self.record: Callable[[str, Any], None] = lambda path, output: None
+        self.record: Record = record or (lambda path, output: None)
         self._draws: collections.Counter[str] = collections.Counter()
-        self._making: str | None = None
+        self._making: str | None = None  # The key stream of the weight that is being made.
+        with take_current_trace() as trace:
+            self._trace = trace
+        self._trace_state = get_opaque_trace_state()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
         """Make this the run that modules see."""
-        with take_current_trace() as self._trace:
-            pass
-        self._trace_state = get_opaque_trace_state()
         token = current.set(self)
         try:
             with _generation(Run.generation):

@@ -12,6 +12,7 @@ from adapters._scoring.measure import Measurable
 from adapters.backends.keras import _metric, _optimizer
 from adapters.backends.keras._compute_loss import ComputeLoss
 from adapters.backends.keras._loss import KerasLoss
+from adapters.backends.keras._optimizer import KerasOptimizer
 from adapters.backends.keras._original import Original
 from adapters.backends.keras._private import compile_arguments
 
@@ -39,9 +40,9 @@ class Compiled:
         given = compile_arguments(copy)
         self.options = {name: given[name] for name in ("loss", "loss_weights")}
         self.options["metrics"] = self._joined(given["metrics"], given["weighted_metrics"])
-        self.options["optimizer"] = _optimizer.translate(model.optimizer, original.weights())
-        if model.optimizer is not None:
-            self.options["optimizer"].carry_on_from(copy)
+        self.options["optimizer"] = None
+        if (optimizer := model.optimizer) is not None:
+            self.options["optimizer"] = KerasOptimizer(optimizer, original.weights(), resumed=copy)
 
     def read(self, options: Options, inherited: Collection[str]) -> Options:
         """What is inherited, or replaces that in `compile`, means what it does in Keras."""

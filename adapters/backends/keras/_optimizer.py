@@ -55,10 +55,16 @@ class _Built(NamedTuple):
 class KerasOptimizer(ForeignOptimizer):
     """Each trace builds a copy of the user's object, and lets Keras assign to its variables.
 
-    `weights` are the variables of the user's Keras model by path, if it is one.
+    `weights` are the variables of the user's Keras model by path, if it is one. The state starts
+    from that of `resumed.optimizer`, if Keras has trained or loaded that model.
     """
 
-    def __init__(self, given: keras.Optimizer, weights: Mapping[str, keras.Variable]) -> None:
+    def __init__(
+        self,
+        given: keras.Optimizer,
+        weights: Mapping[str, keras.Variable],
+        resumed: keras.Model | None = None,
+    ) -> None:
         require_jax()
         inner = _without_loss_scale(given)
         self._optimizer, self.finishes = _slots.unbuilt(inner), inner.use_ema
@@ -76,7 +82,7 @@ class KerasOptimizer(ForeignOptimizer):
             path: _Weight(weight.path, id(weight) not in ids, weight.overwrite_with_gradient)
             for path, weight in weights.items()
         }
-        self._trained: _Trained | None = None
+        self._trained = None if resumed is None else _trained_state(resumed)
         self._source: weakref.ref[keras.Optimizer] | None = weakref.ref(inner)
         self._seen = _progress(inner)
 
@@ -85,14 +91,6 @@ class KerasOptimizer(ForeignOptimizer):
 
     def __repr__(self) -> str:
         return type(self._optimizer).__name__
-
-    def carry_on_from(self, model: keras.Model) -> None:
-        """Start from the state of a model's optimizer, if Keras has trained or loaded it."""
-        optimizer = _without_loss_scale(model.optimizer)
-        paths = _paths(model)
-        if optimizer.built and int(optimizer.variables[0]):
-            trained = [paths.get(id(weight), "") for weight in _private.built_for(optimizer)]
-            self._trained = _Trained(trained, [variable.value for variable in optimizer.variables])
 
     def init(self, params: Params) -> PyTree:
         if self._trained is None or sorted(self._trained.paths) != sorted(by_path(params)):
@@ -219,6 +217,15 @@ class ModelsOptimizer(KerasOptimizer):
 
 def _paths(model: keras.Model) -> dict[int, str]:
     return {id(weight): join(*path) for path, weight in weight_paths(model).items()}
+
+
+def _trained_state(model: keras.Model) -> _Trained | None:
+    """The state of a model's optimizer, or None if that has taken no step."""
+    optimizer, paths = _without_loss_scale(model.optimizer), _paths(model)
+    if not (optimizer.built and int(optimizer.variables[0])):
+        return None
+    trained = [paths.get(id(weight), "") for weight in _private.built_for(optimizer)]
+    return _Trained(trained, [variable.value for variable in optimizer.variables])
 
 
 def _depends_on_order(state: PyTree) -> bool:

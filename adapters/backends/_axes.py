@@ -13,7 +13,7 @@ from adapters._core.trees import PyTree
 T = TypeVar("T")
 
 
-def missing(error: NameError) -> str | None:
+def unbound_name(error: NameError) -> str | None:
     """The axis that an error complains of. JAX tells of an axis name in no other way."""
     found = re.search(r"unbound axis name: (\S+?)\.?(\s|$)", str(error))
     return found[1] if found else None

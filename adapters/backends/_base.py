@@ -49,15 +49,15 @@ class Backend(Adapter):
         return other
 
     def init(self, rng: jax.Array) -> Call:
-        return self._function(self._init, Request((), {}, False, rng, initializing=True))
+        return self._of_inputs(self._init, Request((), {}, False, rng, initializing=True))
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         request = Request((), {}, not self._calling.rests("") and training, rng)
-        return self._function(functools.partial(self._apply, params, states), request)
+        return self._of_inputs(functools.partial(self._apply, params, states), request)
 
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         request = Request((), {}, False, jax.random.key(0))
-        return self._function(functools.partial(self._layer_outputs, params, states), request)
+        return self._of_inputs(functools.partial(self._layer_outputs, params, states), request)
 
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs()
@@ -100,7 +100,7 @@ class Backend(Adapter):
         """The forward pass of a module, or of a copy of it."""
         name, borrower = self._calling.method, self._calling.borrower
         if borrower is not None:
-            return _lending(module, borrower)
+            return _borrower_as_forward(module, borrower)
         if callable(method := module if name is None else getattr(module, name, None)):
             return method
         own = [cls for cls in type(module).__mro__ if not from_framework(cls)]
@@ -120,18 +120,19 @@ class Backend(Adapter):
         return refuse if self._calling.for_losses else refuse()
 
     def _bound_method(self, module: Any) -> Callable[..., Any]:
-        """Like `_method_of`, for frameworks whose objects carry their constructor's signature."""
+        """The forward pass as a method. Some modules show their constructor's signature."""
         method: Any = self._method_of(module)
         return method if inspect.isroutine(method) else method.__call__
 
     def _modes(self, training: bool, params: Params = None) -> Modes:
+        """The modes of one call. A forward pass that takes the mode is left to pass it on."""
         modes, own = Modes(self._calling, training, params), self._injector
         if any(self._calling.flag(name, True) is not None for name in (*own.named, *own.bound)):
             modes.trusted.add("")
         return modes
 
-    def _function(self, run: Callable[[Request], T], request: Request) -> Callable[..., T]:
-        """`run` as a function of the inputs. An axis name that it misses is bound from then on."""
+    def _of_inputs(self, run: Callable[[Request], T], request: Request) -> Callable[..., T]:
+        """`run` as a function of the inputs. If it meets an unbound axis name, that is bound."""
 
         def call(*args: PyTree, **kwargs: PyTree) -> T:
             while True:
@@ -139,7 +140,7 @@ class Backend(Adapter):
                     with collect() as added:
                         result = self._over_axes(run, request._replace(args=args, kwargs=kwargs))
                 except NameError as error:
-                    if (name := _axes.missing(error)) is None or name in self._axis_names:
+                    if (name := _axes.unbound_name(error)) is None or name in self._axis_names:
                         raise
                     self._axis_names.add(name)
                 else:
@@ -152,8 +153,8 @@ class Backend(Adapter):
         return _axes.on_one_replica(self._axis_names, lambda: run(request))
 
 
-def _lending(module: Any, borrower: Callable[[dict[str, Any]], T]) -> Callable[..., T]:
-    """A forward pass that hands on the module, with what NNX or Equinox would inject into it."""
+def _borrower_as_forward(module: Any, borrower: Callable[[dict[str, Any]], T]) -> Callable[..., T]:
+    """A forward pass that gives a loss the module, and NNX's `rngs` or Equinox's `states`."""
 
     def lend(*, rngs: Any = None, states: Any = None) -> T:
         own = {"module": module, "rngs": rngs, "states": states}

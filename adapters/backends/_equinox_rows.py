@@ -65,7 +65,7 @@ def _axis_names(layer: Any) -> tuple[Hashable, ...]:
 
 
 def bind_axis_names(layers: list[Any], missed: Collection[str]) -> Hashable:
-    """The name for the axis of rows. A `vmap` has only one, so layers that disagree are told it."""
+    """The name for the axis of rows. If the layers use several, they are all given one."""
     names = {name for layer in layers for name in _axis_names(layer)} | set(missed)
     if len(names) == 1:
         return names.pop()

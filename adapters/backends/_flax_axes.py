@@ -17,7 +17,7 @@ Rules = tuple[tuple[str, Any], ...]
 
 
 class AxisRules:
-    """Flax's logical axis rules: those of the first call that had any, from then on."""
+    """Flax's logical axis rules. The first that are seen in force are kept for all later calls."""
 
     def __init__(self) -> None:
         self._rules: Rules = tuple(nn.get_logical_axis_rules())
@@ -33,7 +33,10 @@ class AxisRules:
         return next((names_in(axes) for name, axes in self.get() if name == "batch"), ())
 
     def resolved(self, names: Any, own: Rules | None, is_logical: bool) -> PartitionSpec:
-        """A logical name without a rule is not split, unless there are no rules at all."""
+        """The mesh axes for a weight's axis names, under its `own` rules or else the kept ones.
+
+        A logical name without a rule is not split, unless there are no rules at all.
+        """
         rules = tuple(own or self.get())
         known = {name for name, _ in rules}
         if rules and (is_logical or known.issuperset(filter(None, names))):
@@ -42,7 +45,7 @@ class AxisRules:
 
 
 def of_linen(rules: AxisRules) -> Declared:
-    """`nn.with_partitioning` and `nn.with_logical_partitioning` put each weight in a box."""
+    """The sharding that a linen module declares, in the boxes of `nn.with_partitioning`."""
 
     def is_box(node: PyTree) -> bool:
         return isinstance(node, nn.meta.AxisMetadata)
@@ -61,7 +64,7 @@ def of_linen(rules: AxisRules) -> Declared:
 
 
 def of_nnx(metadata: Mapping[str, Mapping[str, Any]], rules: AxisRules) -> Declared:
-    """From what `nnx_metadata` found."""
+    """The sharding that an NNX module declares, from what `nnx_metadata` found on it."""
 
     def annotations(weights: PyTree) -> dict[str, PartitionSpec]:
         def one(names: Any, own: Rules) -> PartitionSpec:

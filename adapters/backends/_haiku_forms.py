@@ -14,7 +14,7 @@ from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, States
 
 MULTI = (hk.MultiTransformed, hk.MultiTransformedWithState)
-_USUAL = ("", "forward", "apply", "__call__", "call")
+_FORWARD_NAMES = ("", "forward", "apply", "__call__", "call")
 
 
 class Form(NamedTuple):
@@ -25,10 +25,10 @@ class Form(NamedTuple):
 
 
 def form_of(f: Any, method: str | None) -> Form:
-    """The form that is applied."""
+    """The form of `f`, or of the function of a `multi_transform` that `method` names."""
     if isinstance(f, MULTI):
         chosen = _choose(list(by_path(f.apply)), method)
-        return _part(f, lambda template, functions: by_path(functions)[chosen])
+        return _form_in_multi(f, lambda template, functions: by_path(functions)[chosen])
     if method is not None:
         raise TypeError(
             f"method={method!r} was given, but a Haiku function has no methods. Pass the result "
@@ -36,17 +36,19 @@ def form_of(f: Any, method: str | None) -> Form:
         )
     if isinstance(f, hk.Transformed | hk.TransformedWithState):
         # Only the original shows what functools.partial has bound.
-        return Form(getattr(f.init, "_original_fn", functools.partial(f.init, None)), _fullest(f))
+        return Form(
+            getattr(f.init, "_original_fn", functools.partial(f.init, None)), _with_state_and_rng(f)
+        )
     return Form(f, hk.transform_with_state(lambda args, kwargs: f(*args, **kwargs)))
 
 
 def template_of(f: Any) -> Form:
     """The function of a `multi_transform` that makes all the weights."""
-    return _part(f, lambda template, functions: template)
+    return _form_in_multi(f, lambda template, functions: template)
 
 
 def _choose(names: list[str], method: str | None) -> str:
-    usual = names if len(names) == 1 else [name for name in names if name in _USUAL]
+    usual = names if len(names) == 1 else [name for name in names if name in _FORWARD_NAMES]
     if method is None and len(usual) != 1:
         raise TypeError(
             f"The hk.multi_transform has the functions {listing(names)}. "
@@ -60,8 +62,8 @@ def _choose(names: list[str], method: str | None) -> str:
     return usual[0] if method is None else method
 
 
-def _part(multi: Any, pick: Callable[[Any, Any], Callable[..., Any]]) -> Form:
-    """Haiku hides the signatures of these functions, so they are taken from the user's factory."""
+def _form_in_multi(multi: Any, pick: Callable[[Any, Any], Callable[..., Any]]) -> Form:
+    """The form of `pick(template, functions)`, from the user's factory: Haiku hides signatures."""
     init = multi.init
     while not hasattr(init, "_original_fn"):
         init = inspect.getclosurevars(init).nonlocals["f"].init
@@ -72,8 +74,8 @@ def _part(multi: Any, pick: Callable[[Any, Any], Callable[..., Any]]) -> Form:
     return Form(found[0], pure)
 
 
-def _fullest(f: Any) -> hk.TransformedWithState:
-    """Any of Haiku's four forms as the fullest one, taking its inputs as `(args, kwargs)`."""
+def _with_state_and_rng(f: Any) -> hk.TransformedWithState:
+    """Any transformed function as one with state and a key, whose inputs are `(args, kwargs)`."""
     has_state = isinstance(f, hk.TransformedWithState)
     has_rng = "rng" in inspect.signature(f.apply).parameters
     signature = inspect.signature(getattr(f.init, "_original_fn", f.init))

@@ -19,7 +19,7 @@ Around = Callable[..., Any]
 
 
 def origins_in(layers: Iterable[tuple[str, Any]], weights: Mapping[str, Any]) -> dict[str, Origin]:
-    """Each weight of a pytree, with the innermost of these layers that holds it."""
+    """The `Origin` of each weight by path: the innermost of these layers that holds it."""
     by_place = dict(layers)
     held: dict[str, dict[str, Any]] = {}
     for path, weight in weights.items():
@@ -27,12 +27,12 @@ def origins_in(layers: Iterable[tuple[str, Any]], weights: Mapping[str, Any]) ->
         while place not in by_place:
             place = place.rpartition("/")[0]
         held.setdefault(place, {})[path] = weight
-    return {
-        path: Origin(weight, by_place[place], path.removeprefix(place), together)
-        for place, own in held.items()
-        for together in [tuple(own.values())]
-        for path, weight in own.items()
-    }
+    origins = {}
+    for place, own in held.items():
+        siblings = tuple(own.values())
+        for path, weight in own.items():
+            origins[path] = Origin(weight, by_place[place], path.removeprefix(place), siblings)
+    return origins
 
 
 def intercept(layer: Any, around: Around) -> None:

@@ -20,7 +20,7 @@ from adapters.backends._modes import flag_defaults, mode_arguments
 
 
 def mutable(statistics: bool) -> core.DenyList:
-    """What a call may change. Some modules take their mode from whether that is "batch_stats"."""
+    """The collections that a call may change. Some modules train if "batch_stats" is one."""
     never = ("params", "intermediates", "perturbations")
     return core.DenyList(never if statistics else (*never, "batch_stats"))
 

@@ -18,7 +18,7 @@ from adapters._core.trees import PyTree
 from adapters.backends import _linen_modes
 from adapters.backends._layers import Layers, intercept
 
-_VIEW = ("deterministic", "use_running_average")
+_VIEW_FLAGS = ("deterministic", "use_running_average")
 
 
 def layers_of(module: nnx.Module, place: str = "") -> Layers:
@@ -30,6 +30,7 @@ def layers_of(module: nnx.Module, place: str = "") -> Layers:
 def set_modes(layers: Layers, modes: Modes) -> None:
     """Put the layers of a module that nobody else holds in their modes, in each of NNX's ways."""
     wanted = [(layer, modes.of(path)) for path, layer in layers]
+    # `train()` also reaches the frozen layers within, whose attributes are put back at the end.
     kept = [(layer, parts(layer)) for layer, mode in wanted if mode is None]
     identities = {id(layer) for _, layer in layers}
     for place, (layer, mode) in enumerate(wanted):
@@ -50,12 +51,12 @@ def set_modes(layers: Layers, modes: Modes) -> None:
 def _set_view(layer: nnx.Module, modes: Modes, training: bool) -> None:
     parameters = inspect.signature(layer.set_view).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    flags = {n: modes.calling.flag(n, training) for n in (*parameters, *_VIEW * takes_any)}
+    flags = {n: modes.calling.flag(n, training) for n in (*parameters, *_VIEW_FLAGS * takes_any)}
     layer.set_view(**{name: value for name, value in flags.items() if value is not None})
 
 
 def open_bridges(layers: Layers, modes: Modes, rng: jax.Array) -> None:
-    """Give each linen module inside an NNX one the mode, a key, and leave to change its state."""
+    """Give each linen module inside an NNX one the mode, a key and mutable collections."""
     for path, layer in layers:
         if isinstance(layer, nnx.bridge.ToNNX):
             inner, rngs = bridge_attributes(layer)
@@ -83,7 +84,7 @@ def _through_bridge(
 
 @contextlib.contextmanager
 def made_in_mode(bridge: Any, modes: Modes, path: str) -> Iterator[None]:
-    """A `ToLinen` makes its NNX module anew in each call."""
+    """Set the modes of the NNX module that a `ToLinen` makes anew in each call."""
     make = bridge.nnx_class
 
     def make_in_mode(*args: Any, **kwargs: Any) -> nnx.Module:

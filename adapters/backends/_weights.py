@@ -83,7 +83,7 @@ class Builds(Generic[T]):
         return self._made[key]
 
     def map(self, change: Callable[[T], T]) -> "Builds[T]":
-        """Other forms for the same inputs."""
+        """The same builds, with `change` applied to each form."""
         other = Builds[T](self._pickled)
         other._made = {key: change(form) for key, form in self._made.items()}
         other._inputs = list(self._inputs)
@@ -95,8 +95,11 @@ class Builds(Generic[T]):
             args, kwargs = with_zeros(self._pickled.pop(0))
             call(Request(args, kwargs, False, jax.random.key(0)))
 
+    def latest(self) -> T:
+        return self.fill(lambda form: form)
+
     def fill(self, fill: Callable[[T], Any]) -> Any:
-        """Give weights to the latest form that they fit."""
+        """`fill(form)`, for the latest form for which that raises no `ValueError`."""
         misfit = ValueError(
             "This module takes its shape from its inputs, and the adapter has seen none. "
             "Call model.init(x), or the adapter's init or apply, before to_module."

@@ -131,11 +131,11 @@ class EquinoxAdapter(Backend):
         return dict(self._run(params, states, request, record=True)[0])
 
     def _over_axes(self, run: Callable[[Request], T], request: Request) -> T:
-        """Row by row, a named axis can only mean the rows."""
-        return super()._over_axes(run, request) if self._is_whole else run(request)
+        """In a call for each row, `bind_axis_names` gives the name to the axis of rows instead."""
+        return super()._over_axes(run, request) if self._takes_whole_batch else run(request)
 
     @property
-    def _is_whole(self) -> bool:
+    def _takes_whole_batch(self) -> bool:
         """A loss that borrows the module brings its own `vmap`."""
         return self._batched or self._calling.borrower is not None
 
@@ -191,7 +191,7 @@ class EquinoxAdapter(Backend):
             out, changed = self._call(module, states, own)
             return OrderedDict(recorder.outputs()) if record else out, changed
 
-        if self._is_whole:
+        if self._takes_whole_batch:
             return call(as_key(request.rng), request.args, request.kwargs)
         axis = bind_axis_names([layer for _, layer in layers], self._axis_names)
         return per_row(self._label, call, axis, as_key(request.rng), (request.args, request.kwargs))
@@ -225,13 +225,13 @@ class _CastingState(eqx.nn.State):
         structure: Any = jax.tree.structure(old)
         if structure == jax.tree.structure(value):
             value = jax.tree.map(cast, value, old)
-        return _as(_CastingState, super().set(item, value))
+        return _converted(_CastingState, super().set(item, value))
 
     def update(self, substate: eqx.nn.State) -> eqx.nn.State:
-        return _as(_CastingState, super().update(_as(eqx.nn.State, substate)))
+        return _converted(_CastingState, super().update(_converted(eqx.nn.State, substate)))
 
 
-def _as(cls: Any, state: eqx.nn.State) -> eqx.nn.State:
+def _converted(cls: Any, state: eqx.nn.State) -> eqx.nn.State:
     values, markers = state.tree_flatten()
     return cls.tree_unflatten(markers, values)
 

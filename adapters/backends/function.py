@@ -160,6 +160,7 @@ class PairAdapter(_Plain):
 
 
 def _outcome(label: str, out: PyTree, params: Params, states: States) -> OutputStates:
+    """What a function returned, as `OutputStates` whose states keep their structure."""
     if not isinstance(out, OutputStates):
         return OutputStates(out, params, states)
     before: Any = jax.tree.structure(states)

@@ -70,7 +70,7 @@ class HaikuAdapter(Backend):
         with collect(), hk.intercept_methods(functools.partial(_in_mode, modes)):
             made = form.pure.init(as_key(request.rng), *request.bind(injector))
         params, states = jax.tree.map(strong, made)
-        params, states = or_none(params), or_none(_at_start(states))
+        params, states = or_none(params), or_none(_starting_states(states))
         preds = self._apply(params, states, request._replace(initializing=False)).preds
         return OutputStates(preds, params, states)
 
@@ -112,7 +112,7 @@ def _in_mode(modes: Modes, method: Any, args: Args, kwargs: Kwargs, context: Any
     return method(*args, **kwargs)
 
 
-def _at_start(states: dict[str, Any]) -> dict[str, Any]:
+def _starting_states(states: dict[str, Any]) -> dict[str, Any]:
     """Reset each moving average, in which Haiku's init leaves the first batch's statistics."""
     for layer, state in states.items():
         if state.keys() == {"average", "counter", "hidden"}:

@@ -71,7 +71,9 @@ class LinenAdapter(Backend):
         # In training mode, so that layers which only training uses get their weights.
         preds, variables = self._run(None, request := request._replace(training=True))
         params, states = _split(variables)
-        return OutputStates(preds, params, states and self._at_start(params, states, request))
+        return OutputStates(
+            preds, params, states and self._starting_states(params, states, request)
+        )
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         preds, changed = self._run(_merge(params, states), request)
@@ -87,8 +89,8 @@ class LinenAdapter(Backend):
             self._apply(params, states, request)
         return recorder.outputs()
 
-    def _at_start(self, params: Params, states: States, request: Request) -> States:
-        """The states of an init in training mode, less what that call did to them."""
+    def _starting_states(self, params: Params, states: States, request: Request) -> States:
+        """The starting states, without what an init in training mode sowed or updated."""
 
         def run(variables: PyTree, training: bool) -> dict[tuple[str, ...], Any]:
             with collect():  # The first call has reported its losses and metrics.
@@ -104,7 +106,7 @@ class LinenAdapter(Backend):
         return or_none(traverse_util.unflatten_dict(start))
 
     def _open_fields(self) -> list[str]:
-        """A flag that is left at None is linen's way to say that the call's argument decides."""
+        """The module's mode fields that are None, and that no argument of the call will decide."""
         if self._injector.asks("training") or self._injector.bound:
             return []
         empty = (name for name, value in fields_of(self._module).items() if value is None)

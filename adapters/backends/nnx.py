@@ -33,12 +33,18 @@ from adapters._core.trees import (
     with_zeros,
 )
 from adapters.backends import _flax_axes
-from adapters.backends import _nnx_strays as strays
 from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder, grew, is_mixed, run_in_float32
 from adapters.backends._modes import pass_modes
 from adapters.backends._nnx_modes import layers_of, open_bridges, set_modes
-from adapters.backends._nnx_strays import Path
+from adapters.backends._nnx_variables import (
+    NOT_CARRIED,
+    Path,
+    acting_as_weights,
+    check_new_variable,
+    is_loss,
+    report_loss,
+)
 from adapters.backends._weights import nested
 
 _NAMES = (*MODULE_NAMES, "rngs")
@@ -55,7 +61,7 @@ class NNXAdapter(Backend):
         super().__init__(f"module {type(module).__name__!r}")
         own = {path: v for path, v in nnx.iter_graph(module) if isinstance(v, nnx.Variable)}
         self._held = {join(*p): Origin(v) for p, v in own.items() if isinstance(v, nnx.Param)}
-        self._aliases = _other_names(module, self._held)
+        self._aliases = _aliases(module, self._held)
         # Hijax and reference variables are changed in place, so calls work on ordinary ones.
         self._kinds = {kind: {p for p in own if compat.is_of_kind(own[p], kind)} for kind in _KINDS}
         module = self._with_kinds(module, False)
@@ -67,13 +73,15 @@ class NNXAdapter(Backend):
         for path, variable in self._variables.items():
             leaves = jax.tree.leaves(variable)
             numeric = leaves and all(map(_numeric, leaves))
-            if isinstance(variable, strays.NOT_CARRIED) or not numeric:
+            if isinstance(variable, NOT_CARRIED) or not numeric:
                 continue
             inexact = all(is_inexact(strong(leaf)) for leaf in leaves)
             trains = inexact and isinstance(variable, nnx.Param)
-            (self._params if trains else self._states)[path] = jax.tree.map(strong, _get(variable))
+            (self._params if trains else self._states)[path] = jax.tree.map(
+                strong, _value(variable)
+            )
         self._bare = [p for p, v in self._variables.items() if is_array(v) and is_float(v)]
-        self._doubted: set[Path] = set()
+        self._checked_bare: set[Path] = set()
         self._axes, self._axis_rules = _flax_axes.nnx_metadata(own), _flax_axes.AxisRules()
 
     def to_module(self, params: Params, states: States) -> nnx.Module:
@@ -120,7 +128,7 @@ class NNXAdapter(Backend):
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         values, modes = self._flat(params, states), self._modes(request.training, params)
         if request.training and not self._trains_bare_arrays:
-            self._doubt_bare_arrays(values, request)
+            self._warn_of_bare_arrays(values, request)
         preds, after = self._run(values, modes, request, mixed=is_mixed(params, states))
         new = {path: value for path, value in after.items() if _at(states, path) is not None}
         return OutputStates(preds, params, nested(new))
@@ -156,11 +164,11 @@ class NNXAdapter(Backend):
             if path in values:
                 value = values[path]
             elif isinstance(variable, nnx.RngKey):
-                value = jax.random.split(named_key(rng, join(*path)), _get(variable).shape)
+                value = jax.random.split(named_key(rng, join(*path)), _value(variable).shape)
             elif isinstance(variable, nnx.RngCount):
-                value = jnp.zeros(_get(variable).shape, _get(variable).dtype)
+                value = jnp.zeros(_value(variable).shape, _value(variable).dtype)
             else:
-                value = _get(variable)
+                value = _value(variable)
             structure = jax.tree.structure(variable)
             variables[path] = jax.tree.unflatten(structure, jax.tree.leaves(value))
         return nnx.merge(self._graphdef, nnx.from_flat_state(variables), copy=True)
@@ -186,12 +194,12 @@ class NNXAdapter(Backend):
             after = dict(nnx.to_flat_state(nnx.state(module)))
         carried = {path: values[path] for path in self._states}
         for path, variable in after.items():
-            if strays.is_loss(variable):
-                strays.report_loss(path, values.get(path), _get(variable))
+            if is_loss(variable):
+                report_loss(path, values.get(path), _value(variable))
             elif path not in self._variables:
-                strays.check_made(self._label, path, variable)
-            elif path in carried and not grew(values[path], _get(variable)):
-                carried[path] = cast_like(_get(variable), values[path])
+                check_new_variable(self._label, path, variable)
+            elif path in carried and not grew(values[path], _value(variable)):
+                carried[path] = cast_like(_value(variable), values[path])
         return preds, carried
 
     def _as_weights(
@@ -199,14 +207,14 @@ class NNXAdapter(Backend):
     ) -> list[Path]:
         modes, request = self._modes(True), request._replace(training=True)
         arrays = {path: values[path] for path in bare}
-        return strays.acting_as_weights(arrays, lambda new: self._run(values | new, modes, request))
+        return acting_as_weights(arrays, lambda new: self._run(values | new, modes, request))
 
-    def _doubt_bare_arrays(self, values: dict[Path, Any], request: Request) -> None:
-        unsure = (path for path in self._bare if path not in self._doubted)
-        if not (bare := [path for path in unsure if not self._calling.is_frozen(join(*path))]):
+    def _warn_of_bare_arrays(self, values: dict[Path, Any], request: Request) -> None:
+        unchecked = (path for path in self._bare if path not in self._checked_bare)
+        if not (bare := [path for path in unchecked if not self._calling.is_frozen(join(*path))]):
             return
         paths = [join(self._calling.place, *p) for p in self._as_weights(bare, values, request)]
-        self._doubted.update(bare)
+        self._checked_bare.update(bare)
         if paths:
             warn(
                 f"{self._label} holds {listing(paths)} as bare arrays, which NNX does not train. "
@@ -215,8 +223,8 @@ class NNXAdapter(Backend):
             )
 
 
-def _other_names(module: nnx.Module, held: dict[str, Origin]) -> dict[str, Origin]:
-    """NNX lists a shared layer or variable at its first path alone. These are the others."""
+def _aliases(module: nnx.Module, held: dict[str, Origin]) -> dict[str, Origin]:
+    """The further paths of shared params, which NNX lists at their first path alone."""
     found: dict[str, Origin] = {}
     for first, *others in nnx.find_duplicates(module):
         start = join(*first) + "/"
@@ -227,7 +235,7 @@ def _other_names(module: nnx.Module, held: dict[str, Origin]) -> dict[str, Origi
 
 
 def _call(layer: Any, injector: Injector, request: Request) -> Preds:
-    """Call a layer with what it asks for. A `Sequential`'s signature hides what its own do."""
+    """Call a layer with what it asks for. A `Sequential` is opened, to see what its layers ask."""
 
     def injected(index: int, part: Any) -> Callable[..., Preds]:
         own = Injector(part, f"layer {name_of(part)!r}")
@@ -254,22 +262,17 @@ def _call(layer: Any, injector: Injector, request: Request) -> Preds:
 
 def _streams(injector: Injector, rng: jax.Array) -> nnx.Rngs | jax.Array:
     """An `nnx.Rngs`, unless the argument's annotation says that it takes only a key."""
-    key, annotation = (
-        named_key(rng, "/"),
-        str(getattr(injector.named.get("rngs"), "annotation", "")),
-    )
-    return (
-        key
-        if re.search("Array|Key|ndarray", annotation) and "Rngs" not in annotation
-        else nnx.Rngs(key)
-    )
+    key = named_key(rng, "/")
+    annotation = str(getattr(injector.named.get("rngs"), "annotation", ""))
+    takes_key = re.search("Array|Key|ndarray", annotation) and "Rngs" not in annotation
+    return key if takes_key else nnx.Rngs(key)
 
 
 def _is_sequential(layer: Any) -> bool:
     return isinstance(layer, nnx.Sequential) and type(layer).__call__ is nnx.Sequential.__call__
 
 
-def _get(variable: Any) -> Any:
+def _value(variable: Any) -> Any:
     """The value of a variable as it is stored, or an attribute that is a bare array."""
     return compat.raw_value(variable) if isinstance(variable, nnx.Variable) else variable
 

@@ -73,7 +73,7 @@ class TreexAdapter(Backend):
         return self._built or bool(self._builds)
 
     def _origins(self, params: Params) -> dict[str, Origin]:
-        """A module that is not initialized has no arrays yet, so its layers stand for them."""
+        """Ties are found by the layers' identity, as a module may have no arrays until init."""
         found = origins_in(self._layers.items(), by_path(params))
         return {path: Origin(origin.layer, name=origin.name) for path, origin in found.items()}
 
@@ -162,12 +162,12 @@ class TreexAdapter(Backend):
             return made[0]
 
         if self._built or self._calling.aside or self._calling.borrower:
-            return self._module if self._built else self._builds.fill(lambda latest: latest)
+            return self._module if self._built else self._builds.latest()
         return self._builds.get((args, kwargs), build)
 
 
 class _Calls(Recorder):
-    """Where Treex notes each call. It would use a dict, but a dataclass module has no hash."""
+    """Stands in for Treex's dict of calls by module, since a dataclass module has no hash."""
 
     def __init__(self, module: tx.Module) -> None:
         super().__init__()

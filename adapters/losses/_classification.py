@@ -168,7 +168,7 @@ class KLDivergence(Loss):
 
 
 def _log_probabilities(y_true: jax.Array, y_pred: jax.Array, from_logits: bool) -> jax.Array:
-    """Zero where the label is, so that a class ruled out by a logit of -inf gives no NaN."""
+    """Log-probabilities, with 0 where the label is 0, so that a logit of -inf gives no NaN."""
     return jnp.where(y_true == 0, 0, jax.nn.log_softmax(class_logits(y_pred, from_logits)))
 
 

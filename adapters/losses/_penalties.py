@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.paths import by_path, require_match
-from adapters._core.trees import Params, widen
+from adapters._core.trees import Params, is_inexact, widen
 from adapters.losses._base import Loss
 
 
@@ -33,7 +33,7 @@ class _Penalty(Loss):
         if self._patterns is not None:
             found = [require_match(self._label, glob, list(leaves)) for glob in self._patterns]
             leaves = {path: leaves[path] for paths in found for path in paths}
-        return widen([leaf for leaf in leaves.values() if jnp.issubdtype(leaf.dtype, jnp.inexact)])
+        return widen([leaf for leaf in leaves.values() if is_inexact(leaf)])
 
 
 class L1(_Penalty):

@@ -118,9 +118,9 @@ class R2Score(Counting):
 
 
 class _AroundOrigin(NamedTuple):
-    """Squares of labels with a large mean would drown their variance.
+    """The `Fold` of R2's sums. They are taken around one label, the origin, of the first batch.
 
-    So the sums are taken around one label, the origin, and each batch's are moved to the first's.
+    Plain squares of labels with a large mean would drown their variance.
     """
 
     result: Callable[[PyTree], PyTree]

@@ -23,10 +23,16 @@ from adapters.backends._layers import Recorder
 from adapters.backends._weights import Builds, half_precision, matched, nested
 from adapters.backends.keras import _added
 from adapters.backends.keras._building import build, is_built, starting_weights
-from adapters.backends.keras._calling import Method, compute_in, refresh, seed_state, set_modes
+from adapters.backends.keras._calling import (
+    MethodLayer,
+    compute_in,
+    refresh_normalization,
+    seed_state,
+    set_modes,
+)
 from adapters.backends.keras._compiled import Compiled
 from adapters.backends.keras._copy import Copy, require_jax, with_own_arrays
-from adapters.backends.keras._inputs import WHOLE, graph_inputs, graph_signature, input_shapes
+from adapters.backends.keras._inputs import ANY_INPUTS, graph_inputs, graph_signature, input_shapes
 from adapters.backends.keras._original import Original
 from adapters.backends.keras._paths import is_written_out, layer_paths, split
 from adapters.backends.keras._private import has_value, layers_of, made_trainable, outside_scope
@@ -49,14 +55,14 @@ class KerasAdapter(Backend):
         _added.reset_trackers(self._model)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A model that Keras reads back no longer shows which names the user chose."""
+        """Note the names that the user chose, which `is_written_out` cannot tell after a load."""
         names = [layer.name for layer in layers_of(self._model)]
         return super().__getstate__() | {"chosen": set(filter(is_written_out, names))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         chosen = state.pop("chosen")
         vars(self).update(state)
-        for layer in layers_of(self._model):
+        for layer in layers_of(self._model):  # Chosen names are interned again, and no others.
             layer.name = sys.intern(layer.name) if layer.name in chosen else f"_{layer.name}"[1:]
         self._builds.make_again(self._template)
 
@@ -69,7 +75,7 @@ class KerasAdapter(Backend):
                 for variable in own.parts:
                     if isinstance(variable, keras.Variable) and not has_value(variable):
                         variable.assign(variable.value)
-            refresh(own.root)
+            refresh_normalization(own.root)
             return with_own_arrays(own)
 
         return fill(self._model) if self._built else self._builds.fill(fill)
@@ -85,7 +91,7 @@ class KerasAdapter(Backend):
         if self._calling.method is None and isinstance(self._model, keras.Function):
             return graph_signature(self._model)
         if self._calling.method is None and isinstance(self._model, keras.Sequential):
-            return WHOLE
+            return ANY_INPUTS
         return own
 
     def _forward(self) -> Callable[..., Any]:
@@ -93,6 +99,11 @@ class KerasAdapter(Backend):
         return method.call if isinstance(method, keras.Layer) else method
 
     def _lends_itself(self) -> bool:
+        return self._has_variables
+
+    @property
+    def _has_variables(self) -> bool:
+        """Whether the model came built, or we have built it for some inputs."""
         return self._built or bool(self._builds)
 
     def _origins(self, params: Params) -> dict[str, Origin]:
@@ -100,12 +111,15 @@ class KerasAdapter(Backend):
 
     def _declared(self) -> Declared:
         compiled = self._compiled
-        if self._calling.method is not None:  # The rest is about `call`.
+        if self._calling.method is not None:  # What it was compiled with is meant for `call`.
             return Declared(
                 read=compiled.read, constraints=self._constraints, describes_outputs=True
             )
         return Declared(
-            *(compiled.options, compiled.read, input_shapes(self._model), self._constraints),
+            compiled=compiled.options,
+            read=compiled.read,
+            inputs=input_shapes(self._model),
+            constraints=self._constraints,
             output_names=compiled.output_names,
             describes_outputs=True,
             is_outdated=self._original.was_compiled_again(),
@@ -117,7 +131,7 @@ class KerasAdapter(Backend):
         other = copy.copy(self)
         other._model = self._original.frozen_alike(self._model)  # noqa: SLF001
         other._builds = self._builds.map(self._original.frozen_alike)  # noqa: SLF001
-        if not self._lends_itself():
+        if not self._has_variables:
             return other, params, states
         values = by_path(params) | by_path(states)
         params, states = (
@@ -127,12 +141,12 @@ class KerasAdapter(Backend):
         return other, params, states
 
     def _frozen(self, params: Params) -> set[str]:
-        """`trainable = False` makes states of a layer's params."""
-        if not self._lends_itself():
+        """The states that would be params but for `trainable = False`."""
+        if not self._has_variables:
             return set()
         model = self._latest()
-        once = {id(w) for layer in layers_of(model) for w in made_trainable(layer)}
-        return {join(*path) for path, weight in split(model)[1].items() if id(weight) in once}
+        trainable = {id(w) for layer in layers_of(model) for w in made_trainable(layer)}
+        return {join(*path) for path, weight in split(model)[1].items() if id(weight) in trainable}
 
     def _init(self, request: Request) -> OutputStates:
         params, states = starting_weights(self._template(request), request.rng)
@@ -167,17 +181,17 @@ class KerasAdapter(Backend):
         seeds = [variable for variable in model.variables if id(variable) not in weights]
         values += [(seed, seed_state(request.rng, f"seed {i}")) for i, seed in enumerate(seeds)]
         with keras.StatelessScope(values, collect_losses=True, initialize_variables=False) as scope:
-            refresh(model)
+            refresh_normalization(model)
             layer, args, kwargs = self._call_of(
                 model, request._replace(rng=seed_state(request.rng, ""))
             )
             preds = layer(*args, **kwargs)
-            _added.hand_on(model, preds, scope)
+            _added.report(model, preds, scope)
         new = {path: scope.get_current_value(weight) for path, weight in split(model)[1].items()}
         return OutputStates(preds, params, cast_like(nested(new), states))
 
     def _call_of(self, model: keras.Layer, request: Request) -> tuple[keras.Layer, Args, Kwargs]:
-        """What to call, and its arguments. Several inputs go in one, unless it names them."""
+        """The layer to call, and its arguments. One that takes one input gets several as a tuple."""
         signature, args, kwargs = self._injector.inputs(), request.args, request.kwargs
         names = [name for name in input_names(signature)[0] if name != "mask"]
         spreads = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
@@ -189,7 +203,7 @@ class KerasAdapter(Backend):
         args, kwargs = request._replace(args=args, kwargs=kwargs).bind(
             self._injector, rng=request.rng
         )
-        layer = layer if isinstance(layer, keras.Layer) else Method(layer)
+        layer = layer if isinstance(layer, keras.Layer) else MethodLayer(layer)
         # Keras hands `training` to each layer.
         return layer, args, {"training": request.training, **kwargs}
 
@@ -201,7 +215,7 @@ class KerasAdapter(Backend):
         return self._builds.get(inputs, lambda: self._build(*inputs))
 
     def _latest(self) -> keras.Layer:
-        return self._model if self._built else self._builds.fill(lambda latest: latest)
+        return self._model if self._built else self._builds.latest()
 
     def _build(self, args: Args, kwargs: Kwargs) -> keras.Layer:
         model = Copy(self._model).root

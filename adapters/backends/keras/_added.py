@@ -13,14 +13,14 @@ REGULARIZATION = "regularization"
 
 
 def reset_trackers(model: keras.Layer) -> None:
-    """After this, what a tracker holds at the end of a call is that call's alone."""
+    """Reset the model's own `Mean` metrics, so that after a call they hold that call's alone."""
     with outside_scope():
         for metric in filter(_is_mean, model.metrics):
             metric.reset_state()
 
 
-def hand_on(model: keras.Layer, preds: Preds, scope: keras.StatelessScope) -> None:
-    """Run this after the call, and still in its scope."""
+def report(model: keras.Layer, preds: Preds, scope: keras.StatelessScope) -> None:
+    """Add the losses, masks and tracked means of a call. Run this after it, still in its scope."""
     regularized = [weight for weight in model.trainable_weights if weight.regularizer]
     losses = scope.losses + [w.regularizer(scope.get_current_value(w)) for w in regularized]
     if losses:

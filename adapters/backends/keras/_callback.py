@@ -9,13 +9,13 @@ import keras
 from adapters.backends.keras._rate import exposed_rate
 from adapters.backends.keras._view import ModelView
 
-_OURS = {
+_REPLACEMENTS = {
     "TensorBoard": "adapters.callbacks.TensorBoard",
     "BackupAndRestore": "fit(..., checkpoint_dir=...)",
     "OrbaxCheckpoint": "fit(..., checkpoint_dir=...) or adapters.callbacks.ModelCheckpoint",
     "SwapEMAWeights": "Model(..., ema=0.99), which also validates with the average,",
 }
-"""For those that reach into Keras's own loop, what takes their place."""
+"""What to use in place of each callback that reaches into Keras's own loop."""
 
 _SETS_RATE = keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler
 _MONITORS = keras.callbacks.EarlyStopping, keras.callbacks.ModelCheckpoint, _SETS_RATE[0]
@@ -25,15 +25,15 @@ _PROGRESS = ("best", "best_epoch", "best_weights", "wait", "stopped_epoch", "coo
 def translate(given: Any) -> Any:
     if not isinstance(given, keras.callbacks.Callback):
         return given
-    for name, ours in _OURS.items():
+    for name, ours in _REPLACEMENTS.items():
         if isinstance(given, getattr(keras.callbacks, name, ())):
             raise TypeError(f"Keras's {name} works only in Keras's own fit. Use {ours} instead.")
     # A checkpoint keeps a callback's state under the name of its class.
-    return type(type(given).__name__, (Hosted,), {})(given)
+    return type(type(given).__name__, (KerasCallback,), {})(given)
 
 
-class Hosted:
-    """Has only the hooks that the callback needs, since one for each batch slows the loop."""
+class KerasCallback:
+    """Runs a Keras callback. It has only the hooks that do something: batch hooks slow the loop."""
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback = callback
@@ -90,7 +90,7 @@ class Hosted:
         return getattr(hook, "__func__", hook) is getattr(keras.callbacks.Callback, name, None)
 
     def _mode(self, monitor: str) -> str:
-        """Keras would look among the metrics of its own `compile`."""
+        """Resolve mode="auto", for which Keras would look only among its own compiled metrics."""
         is_loss = monitor.endswith("loss")
         higher = self._model._higher_is_better(monitor)  # noqa: SLF001
         if higher is None and not is_loss:

@@ -19,7 +19,7 @@ from adapters.backends.keras._paths import layer_paths
 from adapters.backends.keras._private import accept_any_argument, layers_of
 
 
-class Method(keras.Layer):
+class MethodLayer(keras.Layer):
     """A method as a layer: only within a layer's call does Keras hand `training` to the others."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
@@ -56,15 +56,15 @@ def seed_state(rng: jax.Array, name: str) -> jax.Array:
     return jax.random.bits(named_key(rng, name), (2,), jnp.uint32)
 
 
-def refresh(model: keras.Layer) -> None:
-    """Normalization computes with a copy of its weights, made when it last adapted."""
+def refresh_normalization(model: keras.Layer) -> None:
+    """Renew the copy of its weights with which each Normalization layer computes."""
     for layer in layers_of(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
 
 
 def compute_in(model: keras.Layer, dtype: str) -> None:
-    """A layer casts all that it is given to its own policy, which would undo a cast to 16 bits."""
+    """Give float32 layers a 16-bit policy, or they would cast their inputs back to float32."""
     for layer in layers_of(model):
         # A graph holds token ids as float32, which a container must not round.
         container = isinstance(layer, keras.Function | keras.Sequential)

@@ -39,13 +39,13 @@ class Compiled:
             return
         given = compile_arguments(copy)
         self.options = {name: given[name] for name in ("loss", "loss_weights")}
-        self.options["metrics"] = self._joined(given["metrics"], given["weighted_metrics"])
+        self.options["metrics"] = self._all_metrics(given["metrics"], given["weighted_metrics"])
         self.options["optimizer"] = None
         if (optimizer := model.optimizer) is not None:
             self.options["optimizer"] = KerasOptimizer(optimizer, original.weights(), resumed=copy)
 
     def read(self, options: Options, inherited: Collection[str]) -> Options:
-        """What is inherited, or replaces that in `compile`, means what it does in Keras."""
+        """Turn the options into ours. Those that are `inherited` are read as Keras reads them."""
         self._warn_of_hooks(options, inherited)
         loss, weights, metrics = (options[name] for name in ("loss", "loss_weights", "metrics"))
         if "loss" in inherited and "compute_loss" in self._overridden:
@@ -62,7 +62,7 @@ class Compiled:
         return options | changes | {"optimizer": optimizer}
 
     def _by_output(self, given: Any) -> Any:
-        """With several outputs, a dict in their order if there is one item for each."""
+        """A list or dict with an item for each output, as a dict by name or as the only item."""
         names = self._outputs
         if isinstance(given, list | tuple) and len(given) == len(names) > 1:
             given = dict(zip(names, given, strict=True))
@@ -82,17 +82,17 @@ class Compiled:
             for output in sorted(metrics)
         }
 
-    def _joined(self, plain: Any, weighted: Any) -> Any:
-        """All our metrics are weighted. One that is in both keeps the name that Keras gives it."""
+    def _all_metrics(self, plain: Any, weighted: Any) -> Any:
+        """Join `metrics` and `weighted_metrics`, since all of ours are weighted."""
         if not (plain and weighted):
             return plain or weighted or None
         plain, weighted = self._by_output(plain), self._by_output(weighted)
         if isinstance(plain, Mapping) and isinstance(weighted, Mapping):
             outputs = {**plain, **weighted}
-            return {name: _together(plain.get(name), weighted.get(name)) for name in outputs}
+            return {name: _concatenated(plain.get(name), weighted.get(name)) for name in outputs}
         if _are_per_output(plain, weighted):  # A subclassed model has no names for its outputs.
-            return list(map(_together, plain, weighted))
-        return _together(plain, weighted)
+            return list(map(_concatenated, plain, weighted))
+        return _concatenated(plain, weighted)
 
     def _warn_of_hooks(self, options: Options, inherited: Collection[str]) -> None:
         scores = options["loss"] is not None or options["metrics"] is not None
@@ -131,12 +131,9 @@ def _output_names(model: keras.Layer) -> tuple[dict[str, str], list[str]]:
         return {}, []
     if isinstance(output, Mapping):
         return {}, names if set(names) == set(output) else sorted(output)
-    is_clear = len(set(names)) == len(names)
-    return (
-        (dict(zip(map(str, range(len(names))), names, strict=True)), names)
-        if is_clear
-        else ({}, [])
-    )
+    if len(set(names)) < len(names):
+        return {}, []
+    return {str(place): name for place, name in enumerate(names)}, names
 
 
 def _each(change: Callable[[Any], Any], given: Any) -> Any:
@@ -159,7 +156,8 @@ def _are_per_output(plain: Any, weighted: Any) -> bool:
     return has_lists and len(plain) == len(weighted)
 
 
-def _together(plain: Any, weighted: Any) -> list[Any]:
+def _concatenated(plain: Any, weighted: Any) -> list[Any]:
+    """Both lists as one. As in Keras, a name that is in both gets the prefix "weighted_"."""
     taken = {getattr(_as_metric(one), "name", None) for one in _as_list(plain)}
 
     def renamed(one: Any) -> Any:
@@ -194,7 +192,7 @@ def _named(get: Callable[[str], Any], name: str) -> Any:
 
 
 def _is_for_keras(f: Any) -> bool:
-    """Keras passes the labels and the predictions by position, whatever they are called."""
+    """Whether a function takes labels and predictions by position, as Keras passes them."""
     if not callable(f) or isinstance(f, type | Measurable | keras.Loss | keras.Metric):
         return False
     arguments = inspect.signature(f).parameters.values()

@@ -19,7 +19,7 @@ from adapters.losses import Loss
 
 
 class ComputeLoss(Loss):
-    """It is the whole loss: the method decides what becomes of the regularizers and the weights.
+    """The whole loss: `compute_loss` decides what becomes of regularizers and sample weights.
 
     `loss` and `loss_weights` are those that `super().compute_loss` is to use.
     """

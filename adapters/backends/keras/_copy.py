@@ -70,7 +70,7 @@ class Copy:
         return new
 
     def _closure(self, old: Any) -> Any:
-        """Keras wraps each layer's `build` in a function that closes over the layer."""
+        """Copy a function with its cells: Keras wraps `build` in one that holds the layer."""
         cells = tuple(CellType() for _ in old.__closure__)
         new = FunctionType(old.__code__, old.__globals__, old.__name__, old.__defaults__, cells)
         new.__kwdefaults__ = old.__kwdefaults__
@@ -105,7 +105,7 @@ def _is_keras(value: Any) -> bool:
 
 
 def with_own_arrays(copy: Copy) -> Any:
-    """Keras's `fit` deletes the arrays of the model that it trains, so none may be shared."""
+    """The copied object, sharing no array: Keras's `fit` deletes those of the model it trains."""
     with jax.core.eval_context(), outside_scope():
         for part in copy.parts:
             if isinstance(part, keras.Variable) and has_value(part):

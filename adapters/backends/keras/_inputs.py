@@ -12,7 +12,7 @@ from adapters._core.errors import listing, suggestion
 from adapters._core.trees import Shapes
 
 _P = inspect.Parameter
-WHOLE = inspect.Signature([_P("inputs", _P.VAR_POSITIONAL)])
+ANY_INPUTS = inspect.Signature([_P("inputs", _P.VAR_POSITIONAL)])
 """A signature under which a dict of inputs is passed whole."""
 
 
@@ -26,7 +26,7 @@ def graph_signature(model: keras.Model) -> inspect.Signature:
     """Several inputs by name, which also tells a list of inputs from a list of batches."""
     names = _graph_names(model)
     if len(names) < 2 or any(not name.isidentifier() or keyword.iskeyword(name) for name in names):
-        return WHOLE
+        return ANY_INPUTS
     optional = any(
         isinstance(one, keras.layers.InputLayer) and one.optional for one in model.layers
     )

@@ -24,7 +24,7 @@ _WEIGHTED_BY_ROW = keras.metrics.Mean, keras.metrics.FBetaScore, keras.metrics.R
 
 
 def translate(given: Any, name: str | None = None) -> Any:
-    """For a metric, a loss, or a function that takes the labels and predictions by position."""
+    """Ours for a Keras metric or loss, or for a function of labels and predictions by position."""
     if isinstance(given, keras.Loss):
         return KerasLoss(given, name)
     if isinstance(given, type) or not callable(given):
@@ -46,7 +46,7 @@ class _Total(NamedTuple):
 
 
 class KerasMetric(Metric):
-    """Works on copies, so the user's object is never updated."""
+    """A `keras.Metric`, run on copies so that the user's object is never updated."""
 
     _per_output = True
 
@@ -55,7 +55,7 @@ class KerasMetric(Metric):
         Measurable.__init__(self, self._of_batch, name, metric)
         self._metric, self.higher_is_better = metric, _private.higher_is_better(metric)
 
-    def _for(self, batch: _Batch) -> keras.Metric:
+    def _metric_for(self, batch: _Batch) -> keras.Metric:
         return self._metric
 
     def _of_batch(
@@ -63,19 +63,20 @@ class KerasMetric(Metric):
     ) -> PyTree:
         """Traced only to see which form of the labels the metric was written for."""
         batch = _Batch(y_true, y_pred, None)
-        return _total(_updated(Copy(self._for(batch)).root, batch)).figure
+        return _total(_updated(Copy(self._metric_for(batch)).root, batch)).figure
 
     def _take(self, scorer: Scorer, offer: Offer) -> Reading:
         prepared, _ = scorer.prepare(offer)
         batch = _Batch(prepared["y_true"], prepared["y_pred"], prepared.get("sample_weight"))
-        metric = self._for(batch)
-        if batch.sample_weight is not None and _counts_elements(metric):
+        metric = self._metric_for(batch)
+        if batch.sample_weight is not None and _weighs_elements(metric):
             # Keras would match the weights with the last axes, and not the first.
             labels = (
                 batch.y_true if getattr(metric, "sparse_y_true", True) else batch.y_true[..., 0]
             )
-            batch = batch._replace(sample_weight=spread(scorer.label, batch[2], labels.shape))
-        return Reading(batch, _InTurn(metric), self.higher_is_better)
+            weights = spread(scorer.label, batch.sample_weight, labels.shape)
+            batch = batch._replace(sample_weight=weights)
+        return Reading(batch, _UpdateState(metric), self.higher_is_better)
 
 
 class KerasAccuracy(KerasMetric):
@@ -87,7 +88,7 @@ class KerasAccuracy(KerasMetric):
         self._by_row = keras.metrics.CategoricalAccuracy()
         self._label_kind = _CutAtHalf(from_logits=False)
 
-    def _for(self, batch: _Batch) -> keras.Metric:
+    def _metric_for(self, batch: _Batch) -> keras.Metric:
         if not has_classes(batch.y_pred):
             return self._metric
         is_row = batch.y_true.ndim == batch.y_pred.ndim and batch.y_true.shape[-1] > 1
@@ -95,6 +96,8 @@ class KerasAccuracy(KerasMetric):
 
 
 class _CutAtHalf(LabelKind):
+    """Takes any labels, and warns if a single output, which Keras cuts at 0.5, is a logit."""
+
     def conform(self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree) -> tuple[Any, Any]:
         return y_true, None
 
@@ -109,7 +112,7 @@ class _CutAtHalf(LabelKind):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _InTurn:
+class _UpdateState:
     """The `Fold` that updates a metric with each batch."""
 
     metric: keras.Metric
@@ -127,7 +130,7 @@ class _InTurn:
         return total.figure
 
     def _reset(self, batch: _Batch) -> keras.Metric:
-        """Some metrics make their variables only when they see a batch."""
+        """An empty copy. It is shown a batch first, as some metrics make their variables then."""
         metric = Copy(self.metric).root
         metric.reset_state()
         _updated(metric, batch).reset_state()
@@ -144,7 +147,7 @@ def _total(metric: keras.Metric) -> _Total:
     return jax.tree.map(strong, _Total([variable.value for variable in metric.variables], figure))
 
 
-def _counts_elements(metric: keras.Metric) -> bool:
-    """Whether it is, or extends, one of Keras's that count hits and misses."""
+def _weighs_elements(metric: keras.Metric) -> bool:
+    """Whether a metric is, or extends, one of Keras's that count hits and misses by element."""
     own = next(cls for cls in type(metric).__mro__ if cls.__module__.startswith("keras."))
     return own is not keras.Metric and not issubclass(own, _WEIGHTED_BY_ROW)

@@ -229,18 +229,18 @@ def _trained_state(model: keras.Model) -> _Trained | None:
 
 
 def _depends_on_order(state: PyTree) -> bool:
-    """Whether it has arrays that do not say which weight they are for."""
+    """Whether a state has arrays that do not say which weight they are for."""
     return any(variable.shape for variable in state["variables"])
 
 
 def _without_loss_scale(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """The step has a loss scale of its own."""
+    """The optimizer inside a `LossScaleOptimizer`, since our step has a loss scale of its own."""
     is_scaling = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return optimizer.inner_optimizer if is_scaling else optimizer
 
 
 def _progress(optimizer: keras.Optimizer) -> tuple[int, float | None]:
-    """Its count of steps, and its learning rate if that is a constant."""
+    """An optimizer's count of steps, and its learning rate if that is a constant."""
     rate = getattr(optimizer, "learning_rate", None)
     return int(optimizer.variables[0]), float(rate) if isinstance(rate, keras.Variable) else None
 

@@ -20,7 +20,7 @@ class Original:
     """Holds only weak references, so that it keeps none of the user's arrays alive.
 
     Attributes:
-        origins: By path. A variable has one weak reference, which tells it apart.
+        origins: Each weight's `Origin` by path. A variable's one weak reference stands for it.
     """
 
     def __init__(self, model: keras.Layer) -> None:
@@ -31,7 +31,7 @@ class Original:
         self._optimizer = _optimizer_of(model)
 
     def __getstate__(self) -> dict[str, str]:
-        """A pickle has no original, but which weights are one still holds."""
+        """A pickle leaves out the user's model, and keeps only which weights are tied."""
         return {path: str(id(origin.weight)) for path, origin in self.origins.items()}
 
     def __setstate__(self, state: dict[str, str]) -> None:
@@ -39,7 +39,7 @@ class Original:
         self.origins = {path: Origin(sys.intern(number)) for path, number in state.items()}
 
     def weights(self) -> dict[str, keras.Variable]:
-        """Those that are still alive, by path."""
+        """The user's variables that are still alive, by path."""
         return {path: w for path, ref in self._weights.items() if (w := ref()) is not None}
 
     def was_compiled_again(self) -> bool:

@@ -27,7 +27,7 @@ def accept_any_argument(layer: keras.Layer) -> None:
 
 
 def has_value(variable: keras.Variable) -> bool:
-    """One that was made in a stateless scope has only its initializer."""
+    """False for a variable that was made in a stateless scope, and has only its initializer."""
     return variable._value is not None
 
 
@@ -45,12 +45,12 @@ def set_mask(array: jax.Array, mask: jax.Array | None) -> None:
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """The objects themselves. `get_compile_config` would need a config of each."""
+    """The objects that `compile` was given. `get_compile_config` would need a config of each."""
     return model._compile_config.config
 
 
 def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
-    """Change only this of a compiled model, for its `save` as well."""
+    """Replace the optimizer of a compiled model, also in the config that its `save` writes."""
     model.optimizer = compile_arguments(model)["optimizer"] = optimizer
 
 
@@ -68,12 +68,12 @@ def built_for(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """Without those of any optimizers in it."""
+    """An optimizer's variables, without those of the optimizers that it wraps."""
     return list(optimizer._variables)
 
 
 def forget(optimizer: keras.Optimizer, slots: list[keras.Variable]) -> None:
-    """Drop these variables, and the weights that it was built for."""
+    """Make an optimizer drop these slots, and its index of the weights that it was built for."""
     optimizer._trainable_variables_indices.clear()
     for slot in slots:
         optimizer._untrack_variable(slot)

@@ -8,7 +8,7 @@ import keras
 
 
 class Rate(keras.Variable):
-    """The present value. Assigning to it tells `on_change`."""
+    """A variable with the present learning rate, which calls `on_change` when it is assigned."""
 
     def __init__(self, value: float, on_change: Callable[[float], None]) -> None:
         super().__init__(value, dtype="float32", trainable=False, name="learning_rate")

@@ -23,7 +23,7 @@ def weight_like(path: str, value: jax.Array) -> keras.Variable:
 
 
 def build(optimizer: keras.Optimizer, weights: Mapping[str, keras.Variable]) -> dict[str, PyTree]:
-    """Build it, and return its variables in the layout of the saved state.
+    """Build an optimizer, and return its variables in the layout of the saved state.
 
     "slots" has those that belong to a weight, by their name and then its path, so they are sharded
     as it is. A learning rate is under "hyperparams", as in Optax. "variables" lists the others.

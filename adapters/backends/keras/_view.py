@@ -16,9 +16,9 @@ from adapters.backends.keras._rate import OptimizerView
 
 
 class ModelView:
-    """Our `Model`, and for what that lacks, a Keras model with its present weights.
+    """Reads attributes from our `Model`, or else from a Keras model with the present weights.
 
-    That one is lent for the length of a hook. `settle` then takes over what was assigned to it.
+    The Keras model lasts for one hook. `settle` then copies back the weights assigned to it.
     """
 
     def __init__(self, model: Any) -> None:

@@ -31,8 +31,8 @@ def report_loss(path: Path, before: PyTree, after: PyTree) -> None:
             add_loss(str(path[-1]), value)
 
 
-def check_made(label: str, path: Path, variable: Any) -> None:
-    """Say what becomes of a variable that a call made, since the next call starts without it."""
+def check_new_variable(label: str, path: Path, variable: Any) -> None:
+    """Raise or warn for a variable that a call made, since the next call starts without it."""
     made = f"{label} made {join(*path)!r} during a call, so each step would start it afresh."
     if isinstance(variable, nnx.Param | nnx.BatchStat):
         raise ValueError(f"{made} Make it in __init__, or call the module once before wrapping it.")

@@ -191,7 +191,7 @@ class KerasAdapter(Backend):
         return OutputStates(preds, params, cast_like(nested(new), states))
 
     def _call_of(self, model: keras.Layer, request: Request) -> tuple[keras.Layer, Args, Kwargs]:
-        """The layer to call, and its arguments. One that takes one input gets several as a tuple."""
+        """The layer to call and its arguments. Several inputs go as a tuple if it takes one."""
         signature, args, kwargs = self._injector.inputs(), request.args, request.kwargs
         names = [name for name in input_names(signature)[0] if name != "mask"]
         spreads = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())

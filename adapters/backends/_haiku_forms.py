@@ -36,9 +36,8 @@ def form_of(f: Any, method: str | None) -> Form:
         )
     if isinstance(f, hk.Transformed | hk.TransformedWithState):
         # Only the original shows what functools.partial has bound.
-        return Form(
-            getattr(f.init, "_original_fn", functools.partial(f.init, None)), _with_state_and_rng(f)
-        )
+        original = getattr(f.init, "_original_fn", functools.partial(f.init, None))
+        return Form(original, _with_state_and_rng(f))
     return Form(f, hk.transform_with_state(lambda args, kwargs: f(*args, **kwargs)))
 
 

@@ -77,9 +77,7 @@ def pass_modes(layers: Layers, modes: Modes) -> None:
     """Give the mode to the calls of inner layers, which nobody else holds, as an argument."""
     for path, layer in layers:
         is_inner = path or modes.calling.borrower  # A loss is a caller like any other.
-        if (
-            is_inner
-            and callable(layer)
-            and (around := mode_arguments(modes, path, type(layer).__call__))
-        ):
+        if not (is_inner and callable(layer)):
+            continue
+        if around := mode_arguments(modes, path, type(layer).__call__):
             intercept(layer, around)

@@ -16,7 +16,9 @@ from adapters._core.keys import named_key
 from adapters._core.paths import join
 from adapters._core.trees import PyTree
 from adapters.backends import _linen_modes
-from adapters.backends._layers import Layers, intercept
+from adapters.backends._layers import intercept
+
+Layers = list[tuple[str, nnx.Module]]
 
 _VIEW_FLAGS = ("deterministic", "use_running_average")
 

@@ -71,9 +71,8 @@ class LinenAdapter(Backend):
         # In training mode, so that layers which only training uses get their weights.
         preds, variables = self._run(None, request := request._replace(training=True))
         params, states = _split(variables)
-        return OutputStates(
-            preds, params, states and self._starting_states(params, states, request)
-        )
+        states = states and self._starting_states(params, states, request)
+        return OutputStates(preds, params, states)
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         preds, changed = self._run(_merge(params, states), request)

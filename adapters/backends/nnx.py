@@ -77,9 +77,8 @@ class NNXAdapter(Backend):
                 continue
             inexact = all(is_inexact(strong(leaf)) for leaf in leaves)
             trains = inexact and isinstance(variable, nnx.Param)
-            (self._params if trains else self._states)[path] = jax.tree.map(
-                strong, _value(variable)
-            )
+            weights = self._params if trains else self._states
+            weights[path] = jax.tree.map(strong, _value(variable))
         self._bare = [p for p, v in self._variables.items() if is_array(v) and is_float(v)]
         self._checked_bare: set[Path] = set()
         self._axes, self._axis_rules = _flax_axes.nnx_metadata(own), _flax_axes.AxisRules()

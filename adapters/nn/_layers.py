@@ -31,7 +31,7 @@ def weight(module: Module, name: str, init: Initializer, shape: tuple[int, ...])
 
 
 def with_axes(module: Module, x: Any, least: int, layout: str) -> jax.Array:
-    """`x` as a JAX array, or an error unless it is one array with at `least` that many axes."""
+    """`x` as a JAX array. Raises unless it is one array with `least` axes or more."""
     if not is_array(x):
         raise TypeError(f"{label_of(module)} takes one array, got a {type(x).__name__}.")
     if x.ndim < least:

@@ -12,12 +12,14 @@ from adapters._core.injection import Args, Kwargs
 from adapters._core.ties import Origin
 from adapters._core.trees import PyTree, cast_floats, is_array, is_float, shapes_of, widen
 
+Layers = list[tuple[str, Any]]
+"""The layers of a module, itself included, each with its path."""
 Around = Callable[..., Any]
 """`around(layer, call, *args, **kwargs)` runs in place of `call(layer, *args, **kwargs)`."""
 
 
 def origins_in(layers: Iterable[tuple[str, Any]], weights: Mapping[str, Any]) -> dict[str, Origin]:
-    """Each weight of a pytree, with the innermost of these layers that holds it."""
+    """The `Origin` of each weight by path: the innermost of these layers that holds it."""
     by_place = dict(layers)
     held: dict[str, dict[str, Any]] = {}
     for path, weight in weights.items():
@@ -25,12 +27,12 @@ def origins_in(layers: Iterable[tuple[str, Any]], weights: Mapping[str, Any]) ->
         while place not in by_place:
             place = place.rpartition("/")[0]
         held.setdefault(place, {})[path] = weight
-    return {
-        path: Origin(weight, by_place[place], path.removeprefix(place), together)
-        for place, own in held.items()
-        for together in [tuple(own.values())]
-        for path, weight in own.items()
-    }
+    origins = {}
+    for place, own in held.items():
+        siblings = tuple(own.values())
+        for path, weight in own.items():
+            origins[path] = Origin(weight, by_place[place], path.removeprefix(place), siblings)
+    return origins
 
 
 def intercept(layer: Any, around: Around) -> None:
@@ -82,7 +84,14 @@ def in_float32(call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any
     return cast_floats(out, jnp.result_type(x))
 
 
-def norm_in_float32(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
+def run_in_float32(layers: Layers, batch_norm: type) -> None:
+    """Route the calls of each `batch_norm`, which nobody else holds, through `in_float32`."""
+    for _, layer in layers:
+        if isinstance(layer, batch_norm):
+            intercept(layer, _in_float32)
+
+
+def _in_float32(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
     return in_float32(functools.partial(call, layer), *args, **kwargs)
 
 

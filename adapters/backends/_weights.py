@@ -33,6 +33,11 @@ def nested(flat: Mapping[Path, Any]) -> dict[str, Any] | None:
     return tree or None
 
 
+def shallow_copy(tree: PyTree) -> PyTree:
+    """New containers around the same leaves, for a receiver who may write into them."""
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
 def matched(what: str, tree: PyTree, slots: Mapping[Path, Any]) -> dict[Path, Any]:
     """The leaf of `tree` for each slot, checked against the slot's shape."""
     given = by_path(tree)
@@ -78,7 +83,7 @@ class Builds(Generic[T]):
         return self._made[key]
 
     def map(self, change: Callable[[T], T]) -> "Builds[T]":
-        """Other forms for the same inputs."""
+        """The same builds, with `change` applied to each form."""
         other = Builds[T](self._pickled)
         other._made = {key: change(form) for key, form in self._made.items()}
         other._inputs = list(self._inputs)
@@ -90,8 +95,11 @@ class Builds(Generic[T]):
             args, kwargs = with_zeros(self._pickled.pop(0))
             call(Request(args, kwargs, False, jax.random.key(0)))
 
+    def latest(self) -> T:
+        return self.fill(lambda form: form)
+
     def fill(self, fill: Callable[[T], Any]) -> Any:
-        """Give weights to the latest form that they fit."""
+        """`fill(form)`, for the latest form for which that raises no `ValueError`."""
         misfit = ValueError(
             "This module takes its shape from its inputs, and the adapter has seen none. "
             "Call model.init(x), or the adapter's init or apply, before to_module."

@@ -28,6 +28,7 @@ from adapters._core.trees import (
     with_zeros,
 )
 from adapters.backends._base import Backend
+from adapters.backends._weights import shallow_copy
 from adapters.backends.pytree import PytreeAdapter
 
 _NAMES = (*MODULE_NAMES, "params", "states")
@@ -36,12 +37,12 @@ _NAMES = (*MODULE_NAMES, "params", "states")
 class _Plain(Backend):
     """A function, which has no layers."""
 
-    _f: Callable[..., Any]
     _holds_weights = False
+    _has_methods = False
 
     def input_signature(self) -> inspect.Signature:
         name = self._calling.method
-        if name is not None and inspect.isroutine(without_partial(self._f)):
+        if name is not None and not self._has_methods:
             raise TypeError(
                 f"method={name!r} was given, but {self._label} has no methods. Leave method out."
             )
@@ -53,7 +54,7 @@ class FunctionAdapter(_Plain):
 
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(f"function {name_of(f)!r}")
-        self._f = f
+        self._f, self._has_methods = f, not inspect.isroutine(without_partial(f))
         self._params: Params = None
         self._states: States = None
 
@@ -100,7 +101,7 @@ class FunctionAdapter(_Plain):
         return other
 
     def _call(self, params: Params, states: States, request: Request) -> Any:
-        weights = {"params": _copy(params), "states": _copy(states)}
+        weights = {"params": shallow_copy(params), "states": shallow_copy(states)}
         args, kwargs = request.bind(self._injector, rng=as_key(request.rng), **weights)
         try:
             return self._forward()(*args, **kwargs)
@@ -152,18 +153,14 @@ class PairAdapter(_Plain):
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         key = named_key(request.rng, "apply")
-        args, kwargs = request.bind(self._injector, rng=key, states=_copy(states))
+        args, kwargs = request.bind(self._injector, rng=key, states=shallow_copy(states))
         if self._injector.takes_kwargs and not self._injector.asks("rng") and self._is_stax:
             kwargs["rng"] = key  # Where stax looks for it.
-        return _outcome(self._label, self._f(_copy(params), *args, **kwargs), params, states)
-
-
-def _copy(tree: PyTree) -> Any:
-    """New containers, in case a function writes into its arguments."""
-    return jax.tree.map(lambda leaf: leaf, tree)
+        return _outcome(self._label, self._f(shallow_copy(params), *args, **kwargs), params, states)
 
 
 def _outcome(label: str, out: PyTree, params: Params, states: States) -> OutputStates:
+    """What a function returned, as `OutputStates` whose states keep their structure."""
     if not isinstance(out, OutputStates):
         return OutputStates(out, params, states)
     before: Any = jax.tree.structure(states)

@@ -19,7 +19,7 @@ from adapters._core.trees import Params, States, cast_like, or_none, strong
 from adapters.backends._base import Backend
 from adapters.backends._haiku_forms import MULTI, Form, form_of, template_of
 from adapters.backends._layers import Recorder, in_float32, is_mixed
-from adapters.backends._told import told
+from adapters.backends._modes import mode_arguments
 
 __all__ = ["HaikuAdapter"]
 
@@ -70,7 +70,7 @@ class HaikuAdapter(Backend):
         with collect(), hk.intercept_methods(functools.partial(_in_mode, modes)):
             made = form.pure.init(as_key(request.rng), *request.bind(injector))
         params, states = jax.tree.map(strong, made)
-        params, states = or_none(params), or_none(_at_start(states))
+        params, states = or_none(params), or_none(_starting_states(states))
         preds = self._apply(params, states, request._replace(initializing=False)).preds
         return OutputStates(preds, params, states)
 
@@ -107,12 +107,12 @@ def _in_mode(modes: Modes, method: Any, args: Args, kwargs: Kwargs, context: Any
                 n: v for n, v in parts(layer).items() if modes.guides(path, n) or modes.forced(path)
             }
             Flags(modes.calling, mode).set(layer, own)
-        if tell := told(modes, path, getattr(context.orig_method, "func", None)):
-            args, kwargs = tell.arguments(context.orig_method, args, kwargs)
+        if mode_args := mode_arguments(modes, path, getattr(context.orig_method, "func", None)):
+            args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
     return method(*args, **kwargs)
 
 
-def _at_start(states: dict[str, Any]) -> dict[str, Any]:
+def _starting_states(states: dict[str, Any]) -> dict[str, Any]:
     """Reset each moving average, in which Haiku's init leaves the first batch's statistics."""
     for layer, state in states.items():
         if state.keys() == {"average", "counter", "hidden"}:

@@ -21,7 +21,7 @@ from adapters._core.ties import Origin, copies
 from adapters._core.trees import Params, States, cast_like, is_array, strong
 from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder, origins_in
-from adapters.backends._told import tell_layers
+from adapters.backends._modes import pass_modes
 from adapters.backends._weights import Builds, Path, half_precision, matched, nested
 
 _KINDS = {tx.Rng: "rng", tx.LossLog: "losses", tx.MetricLog: "metrics"}
@@ -73,7 +73,7 @@ class TreexAdapter(Backend):
         return self._built or bool(self._builds)
 
     def _origins(self, params: Params) -> dict[str, Origin]:
-        """A module that is not initialized has no arrays yet, so its layers stand for them."""
+        """Ties are found by the layers' identity, as a module may have no arrays until init."""
         found = origins_in(self._layers.items(), by_path(params))
         return {path: Origin(origin.layer, name=origin.name) for path, origin in found.items()}
 
@@ -121,7 +121,7 @@ class TreexAdapter(Backend):
     def _prepared(self, params: Params, states: States, request: Request) -> tx.Module:
         template, modes = self._template(request), self._modes(request.training, params)
         module = _filled(self._in_mode(template, modes), params, states, request.rng)
-        tell_layers([(join(*path), part) for path, part in _modules(module)], modes)
+        pass_modes([(join(*path), part) for path, part in _modules(module)], modes)
         return module
 
     def _in_mode(self, template: tx.Module, modes: Modes) -> tx.Module:
@@ -162,12 +162,12 @@ class TreexAdapter(Backend):
             return made[0]
 
         if self._built or self._calling.aside or self._calling.borrower:
-            return self._module if self._built else self._builds.fill(lambda latest: latest)
+            return self._module if self._built else self._builds.latest()
         return self._builds.get((args, kwargs), build)
 
 
 class _Calls(Recorder):
-    """Where Treex notes each call. It would use a dict, but a dataclass module has no hash."""
+    """Stands in for Treex's dict of calls by module, since a dataclass module has no hash."""
 
     def __init__(self, module: tx.Module) -> None:
         super().__init__()

@@ -14,12 +14,12 @@ from adapters._core.flags import Flags, from_framework, parts
 from adapters._core.keys import named_key
 from adapters._core.paths import join
 from adapters._core.trees import PyTree
-from adapters.backends._told import Told, told
+from adapters.backends._modes import ModeArguments, mode_arguments
 from adapters.backends.keras._paths import layer_paths
 from adapters.backends.keras._private import accept_any_argument, layers_of
 
 
-class Method(keras.Layer):
+class MethodLayer(keras.Layer):
     """A method as a layer: only within a layer's call does Keras hand `training` to the others."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
@@ -33,18 +33,21 @@ class Method(keras.Layer):
 
 
 def set_modes(model: keras.Layer, modes: Modes) -> None:
-    """Keras passes `training` on by itself. This reaches users' own flags, and resting layers."""
+    """Keras passes `training` on by itself. This sets users' flags and obeys `inference=`."""
     for names, layer in layer_paths(model).items():
         path, is_users = join(*names), not from_framework(type(layer))
         if is_users and (mode := modes.of(path)) is not None:
             public = {name: value for name, value in parts(layer).items() if name[0] != "_"}
             Flags(modes.calling, mode).set(layer, public)
-        if (modes.forced(path) or is_users) and (tell := told(modes, path, type(layer).call)):
-            layer.call = functools.partial(_call_told, tell, layer.call)
+        needs_mode = modes.forced(path) or is_users
+        if needs_mode and (mode_args := mode_arguments(modes, path, type(layer).call)):
+            layer.call = functools.partial(_call_in_mode, mode_args, layer.call)
 
 
-def _call_told(tell: Told, call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree) -> Any:
-    args, kwargs = tell.arguments(call, args, kwargs)
+def _call_in_mode(
+    mode_args: ModeArguments, call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree
+) -> Any:
+    args, kwargs = mode_args.fill(call, args, kwargs)
     return call(*args, **kwargs)
 
 
@@ -53,15 +56,15 @@ def seed_state(rng: jax.Array, name: str) -> jax.Array:
     return jax.random.bits(named_key(rng, name), (2,), jnp.uint32)
 
 
-def refresh(model: keras.Layer) -> None:
-    """Normalization computes with a copy of its weights, made when it last adapted."""
+def refresh_normalization(model: keras.Layer) -> None:
+    """Renew the copy of its weights with which each Normalization layer computes."""
     for layer in layers_of(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
 
 
 def compute_in(model: keras.Layer, dtype: str) -> None:
-    """A layer casts all that it is given to its own policy, which would undo a cast to 16 bits."""
+    """Give float32 layers a 16-bit policy, or they would cast their inputs back to float32."""
     for layer in layers_of(model):
         # A graph holds token ids as float32, which a container must not round.
         container = isinstance(layer, keras.Function | keras.Sequential)

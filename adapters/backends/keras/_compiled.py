@@ -12,6 +12,7 @@ from adapters._scoring.measure import Measurable
 from adapters.backends.keras import _metric, _optimizer
 from adapters.backends.keras._compute_loss import ComputeLoss
 from adapters.backends.keras._loss import KerasLoss
+from adapters.backends.keras._optimizer import KerasOptimizer
 from adapters.backends.keras._original import Original
 from adapters.backends.keras._private import compile_arguments
 
@@ -38,13 +39,13 @@ class Compiled:
             return
         given = compile_arguments(copy)
         self.options = {name: given[name] for name in ("loss", "loss_weights")}
-        self.options["metrics"] = self._joined(given["metrics"], given["weighted_metrics"])
-        self.options["optimizer"] = _optimizer.translate(model.optimizer, original.weights())
-        if model.optimizer is not None:
-            self.options["optimizer"].carry_on_from(copy)
+        self.options["metrics"] = self._all_metrics(given["metrics"], given["weighted_metrics"])
+        self.options["optimizer"] = None
+        if (optimizer := model.optimizer) is not None:
+            self.options["optimizer"] = KerasOptimizer(optimizer, original.weights(), resumed=copy)
 
     def read(self, options: Options, inherited: Collection[str]) -> Options:
-        """What is inherited, or replaces that in `compile`, means what it does in Keras."""
+        """Turn the options into ours. Those that are `inherited` are read as Keras reads them."""
         self._warn_of_hooks(options, inherited)
         loss, weights, metrics = (options[name] for name in ("loss", "loss_weights", "metrics"))
         if "loss" in inherited and "compute_loss" in self._overridden:
@@ -61,7 +62,7 @@ class Compiled:
         return options | changes | {"optimizer": optimizer}
 
     def _by_output(self, given: Any) -> Any:
-        """With several outputs, a dict in their order if there is one item for each."""
+        """A list or dict with an item for each output, as a dict by name or as the only item."""
         names = self._outputs
         if isinstance(given, list | tuple) and len(given) == len(names) > 1:
             given = dict(zip(names, given, strict=True))
@@ -81,15 +82,17 @@ class Compiled:
             for output in sorted(metrics)
         }
 
-    def _joined(self, plain: Any, weighted: Any) -> Any:
-        """All our metrics are weighted. One that is in both keeps the name that Keras gives it."""
+    def _all_metrics(self, plain: Any, weighted: Any) -> Any:
+        """Join `metrics` and `weighted_metrics`, since all of ours are weighted."""
         if not (plain and weighted):
             return plain or weighted or None
         plain, weighted = self._by_output(plain), self._by_output(weighted)
         if isinstance(plain, Mapping) and isinstance(weighted, Mapping):
             outputs = {**plain, **weighted}
-            return {name: _together(plain.get(name), weighted.get(name)) for name in outputs}
-        return _together(plain, weighted)
+            return {name: _concatenated(plain.get(name), weighted.get(name)) for name in outputs}
+        if _are_per_output(plain, weighted):  # A subclassed model has no names for its outputs.
+            return list(map(_concatenated, plain, weighted))
+        return _concatenated(plain, weighted)
 
     def _warn_of_hooks(self, options: Options, inherited: Collection[str]) -> None:
         scores = options["loss"] is not None or options["metrics"] is not None
@@ -128,12 +131,9 @@ def _output_names(model: keras.Layer) -> tuple[dict[str, str], list[str]]:
         return {}, []
     if isinstance(output, Mapping):
         return {}, names if set(names) == set(output) else sorted(output)
-    is_clear = len(set(names)) == len(names)
-    return (
-        (dict(zip(map(str, range(len(names))), names, strict=True)), names)
-        if is_clear
-        else ({}, [])
-    )
+    if len(set(names)) < len(names):
+        return {}, []
+    return {str(place): name for place, name in enumerate(names)}, names
 
 
 def _each(change: Callable[[Any], Any], given: Any) -> Any:
@@ -148,7 +148,16 @@ def _as_list(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _together(plain: Any, weighted: Any) -> list[Any]:
+def _are_per_output(plain: Any, weighted: Any) -> bool:
+    """Whether both have an item for each output, which only a list among the items can show."""
+    if not (isinstance(plain, list | tuple) and isinstance(weighted, list | tuple)):
+        return False
+    has_lists = any(isinstance(item, list | tuple) for item in (*plain, *weighted))
+    return has_lists and len(plain) == len(weighted)
+
+
+def _concatenated(plain: Any, weighted: Any) -> list[Any]:
+    """Both lists as one. As in Keras, a name that is in both gets the prefix "weighted_"."""
     taken = {getattr(_as_metric(one), "name", None) for one in _as_list(plain)}
 
     def renamed(one: Any) -> Any:
@@ -183,7 +192,7 @@ def _named(get: Callable[[str], Any], name: str) -> Any:
 
 
 def _is_for_keras(f: Any) -> bool:
-    """Keras passes the labels and the predictions by position, whatever they are called."""
+    """Whether a function takes labels and predictions by position, as Keras passes them."""
     if not callable(f) or isinstance(f, type | Measurable | keras.Loss | keras.Metric):
         return False
     arguments = inspect.signature(f).parameters.values()

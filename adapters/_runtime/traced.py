@@ -98,15 +98,25 @@ class Traced(Generic[T]):
             self.call, self.plan, self.calls_python = flat_step, fusing.EAGER, False
             self.shapes = shapes_of(inputs.rehearse(settings.uncompiled(flat_step)))
         else:
-            self.call = jitted = jax.jit(flat_step)
+            results: list[Any] = []
+
+            # JAX's caches keep the structure of a jitted function's result for good, and that of
+            # a `Report` holds the user's losses and metrics, with all that they refer to.
+            def result_leaves(leaves: Leaves, batch: Batch, number: Array) -> Leaves:
+                flat, result = jax.tree.flatten(flat_step(leaves, batch, number))
+                results[:] = [result]
+                return flat
+
+            call = jitted = jax.jit(result_leaves)
             others = inputs.batch, jax.ShapeDtypeStruct((), jnp.int32)
             on_mesh = jax.tree.map(lambda s: s.update(sharding=placement.replicated), others)
             traced = jitted.trace(self.leaves, *on_mesh)
-            self.jaxpr, self.shapes = traced.jaxpr, traced.out_info
+            self.jaxpr, self.shapes = traced.jaxpr, results[0].unflatten(traced.out_info)
             requested, large = settings.steps_per_execution, trains and inputs.is_large
             if on_cpu() and any(has_other_layout(e) for e, _ in equations(traced.jaxpr)):
-                self.call = jax.jit(lambda *given: with_channels_last(lambda: jitted(*given)))
-                traced = self.call.trace(self.leaves, *on_mesh)
+                call = jax.jit(lambda *given: with_channels_last(lambda: jitted(*given)))
+                traced = call.trace(self.leaves, *on_mesh)
+            self.call = lambda *given: results[0].unflatten(call(*given))
             self.plan = fusing.choose(traced.jaxpr, platform(), requested, large)
             self.calls_python = calls_python(traced.jaxpr)
 

@@ -1,23 +1,20 @@
-"""The progress bar, and the line that each epoch or log leaves behind."""
+"""When the progress bar is drawn, and the line that each epoch or log leaves behind."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from adapters._core.errors import check_choice
 from adapters._core.peers import is_first_process
-from adapters._core.text import printable, width
 from adapters.callbacks import _console as console
-from adapters.callbacks._base import Logs, scalars
+from adapters.callbacks._bar import bar, duration, figures, rate
+from adapters.callbacks._base import Logs
 
 _REDRAW_SECONDS = 0.1
 _QUIET_PREDICT_SECONDS = 1.0
 # A first epoch that is shorter may be mostly compilation, and says little about the rest.
 _TELLING_FIRST_EPOCH_SECONDS = 30.0
-_BAR_CELLS = 12
 _TITLES = {"train": "Train", "test": "Evaluate", "predict": "Predict", "validate": "Validate"}
 
 
@@ -38,7 +35,7 @@ class Progress:
         self._finished = 0
         self._ended: float | None = None
         self._epoch_seconds: float | None = None
-        self._logged: Logs | None = None  # Once there are logs by step, the bar shows the latest.
+        self._logged: Logs = {}  # Once there are logs by step, the bar shows the latest.
 
     def start(self, epoch: int | None, steps: int | None, done: int = 0) -> None:
         """Begin a pass of `steps` batches, of which a resumed run has already `done` some."""
@@ -49,7 +46,7 @@ class Progress:
             return
         self._next_draw = self._started + (_QUIET_PREDICT_SECONDS if self._shy else _REDRAW_SECONDS)
         if not (self._shy or self._finished) and self._is_live():
-            self._draw(done, [])  # Something to see while the step compiles.
+            self._draw(done)  # Something to see while the step compiles.
 
     def due(self) -> bool:
         return perf_counter() >= self._next_draw and self._is_live()
@@ -57,19 +54,15 @@ class Progress:
     def update(self, done: int, logs: Logs | None) -> None:
         if not self._is_live():
             return
-        now, pace = perf_counter(), []
+        now = perf_counter()
         self._next_draw = now + _REDRAW_SECONDS
         # The pace is taken from the first update on, which leaves compilation out.
         since, before = self._first_update = self._first_update or (now, done)
         if self._finished:
             since, before = self._started, self._skipped
-        if done > before and now > since:
-            step_seconds = (now - since) / (done - before)
-            pace.append(_rate(step_seconds))
-            if self._steps:
-                later = self._epochs_left() * (self._epoch_seconds or self._steps * step_seconds)
-                pace.append(f"{_duration(max(self._steps - done, 0) * step_seconds + later)} left")
-        self._draw(done, pace + self._figures(self._logged or logs))
+        step_seconds = (now - since) / (done - before) if done > before else None
+        latest = {key: self._logged.get(key, value) for key, value in (logs or {}).items()}
+        self._draw(done, step_seconds, latest)
 
     def finish(self, done: int, logs: Logs | None) -> None:
         """End the pass, with a line that stays."""
@@ -78,25 +71,25 @@ class Progress:
             return
         now = perf_counter()
         seconds = now - self._started
-        parts = [self._title(), f"{done} step{'s' * (done != 1)}", _duration(seconds)]
+        parts = [self._title(), f"{done} step{'s' * (done != 1)}", duration(seconds)]
         if done > self._skipped:
-            parts.append(_rate(seconds / (done - self._skipped)))
+            parts.append(rate(seconds / (done - self._skipped)))
         if self._ended is not None:  # From end to end, so callbacks and checkpoints count.
             last = now - self._ended
             self._epoch_seconds = 0.7 * (self._epoch_seconds or last) + 0.3 * last
         elif seconds >= _TELLING_FIRST_EPOCH_SECONDS and not self._skipped:
             self._epoch_seconds = seconds
         self._ended, self._finished = now, self._finished + 1
-        parts += self._figures(logs)
+        parts += figures(logs, self._by_member)
         if (left := self._epochs_left() * (self._epoch_seconds or 0)) >= 1:
-            parts.append(f"({_duration(left)} left)")
+            parts.append(f"({duration(left)} left)")
         self._say(parts)
 
     def log(self, step: int, logs: Logs) -> None:
         """Leave a line for a log by step."""
         if self._speaks:
-            self._logged = (self._logged or {}) | logs
-            self._say([*self._before_log(step), *self._figures(logs)])
+            self._logged |= logs
+            self._say([*self._before_log(step), *figures(logs, self._by_member)])
 
     def for_validation(self) -> "Progress":
         return _ValidationProgress(self._verbose, "validate", by_member=self._by_member)
@@ -114,14 +107,6 @@ class Progress:
 
     def _before_log(self, step: int) -> list[str]:
         return [f"Step {step}"]
-
-    def _figures(self, logs: Logs | None) -> list[str]:
-        texts = {key: _number(key, value) for key, value in scalars(logs).items()}
-        if self._by_member:
-            texts |= {
-                key: _range(key, own) for key, own in (logs or {}).items() if np.ndim(own) == 1
-            }
-        return [f"{printable(str(key))}: {text}" for key, text in texts.items()]
 
     def _say(self, parts: list[str]) -> None:
         for line in console.fold(parts) if self._is_live() else ["  ".join(parts)]:
@@ -144,19 +129,12 @@ class Progress:
             return f"Epoch {self._epoch + 1}"
         return "Epoch " + f"{self._epoch + 1}/{self._epochs}".ljust(2 * len(str(self._epochs)) + 1)
 
-    def _draw(self, done: int, details: list[str]) -> None:
-        line, room = f"{self._title()}  ", console.columns()
-        if self._steps:
-            full, empty = "━─" if console.encodable("━─") == "━─" else "=."
-            cells = min(_BAR_CELLS * done // self._steps, _BAR_CELLS)
-            if room >= 70:
-                line += (full * cells).ljust(_BAR_CELLS, empty) + " "
-            line += f"{done:>{len(str(self._steps))}}/{self._steps}"
-        else:
-            line += f"step {done}"
-        for detail in details:  # A figure that is cut short would read as another number.
-            if width(longer := f"{line}  {detail}") <= room:
-                line = longer
+    def _draw(self, done: int, step_seconds: float | None = None, logs: Logs | None = None) -> None:
+        left = None
+        if step_seconds and self._steps:
+            later = self._epochs_left() * (self._epoch_seconds or self._steps * step_seconds)
+            left = max(self._steps - done, 0) * step_seconds + later
+        line = bar(self._title(), done, self._steps, step_seconds, left, logs, self._by_member)
         console.draw(line)
         self._drew = True
 
@@ -181,14 +159,14 @@ class StepProgress(Progress):
 
     def finish(self, done: int, logs: Logs | None) -> None:
         if self._speaks and not self._has_logs:
-            self._say([*self._before_log(self._step()), *self._figures(logs)])
+            self._say([*self._before_log(self._step()), *figures(logs, self._by_member)])
 
     def _before_log(self, step: int) -> list[str]:
         now, (since, before) = perf_counter(), self._last_line or (self._started, step)
         self._last_line = now, step
         title = "Step " + f"{step}/{self._max_steps}".ljust(2 * len(str(self._max_steps)) + 1)
-        pace = [_rate((now - since) / (step - before))] if step > before else []
-        return [title, _duration(now - self._started), *pace]
+        pace = [rate((now - since) / (step - before))] if step > before else []
+        return [title, duration(now - self._started), *pace]
 
 
 class _ValidationProgress(Progress):
@@ -198,33 +176,3 @@ class _ValidationProgress(Progress):
         self._finished, self._drew, drew = self._finished + 1, False, self._drew
         if drew:
             console.erase()
-
-
-def _range(key: str, values: Sequence[float]) -> str:
-    """The lowest and the highest figure of the members that have one."""
-    known = [value for value in values if not math.isnan(value)] or [math.nan]
-    return " to ".join(dict.fromkeys(_number(key, end(known)) for end in (min, max)))
-
-
-def _number(key: str, value: float) -> str:
-    if key == "skipped_steps":
-        return f"{value:.0f}"
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
-
-
-def _rate(step_seconds: float) -> str:
-    if step_seconds >= 1:
-        return f"{step_seconds:.1f} s/step"
-    rate = 1 / max(step_seconds, 1e-9)
-    return f"{rate:.0f} steps/s" if rate >= 10 else f"{rate:.1f} steps/s"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 0.00995:
-        return f"{seconds * 1000:.1f}ms"
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f}ms"
-    if seconds < 59.95:
-        return f"{seconds:.1f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"

@@ -69,13 +69,38 @@ def test_a_log_has_one_plain_line_an_epoch(run, terminal, verbose):
 
 def test_a_terminal_shows_a_bar_and_keeps_the_same_lines(run):
     output = run(Output(True), epochs=3)
-    assert "\rEpoch 1/3  ━━━━━━────── 2/4  2.0 steps/s  5.0s left  loss: 123.0000" in output.text()
+    frame = "\rEpoch 1/3  ━━━━━━────── 2/4   2.0 steps/s    5.0s left  loss: 123.000"
+    assert frame in output.text()
     assert output.screen() == "\n".join(LINES).replace("  (", "\n    (").split("\n")
 
 
 def test_short_epochs_fetch_nothing_and_an_unknown_length_is_counted(run):
     assert run(Output(True), epochs=100, step=0.001).updates == 0
-    assert "\rEpoch 1/2  step 3  2.0 steps/s  loss" in run(Output(True), steps=None).text()
+    assert "\rEpoch 1/2  step 3        2.0 steps/s  loss" in run(Output(True), steps=None).text()
+
+
+@pytest.mark.parametrize("by_member", [False, True])
+@pytest.mark.parametrize("steps", [20000, None])
+@pytest.mark.parametrize("columns", [60, 80, 120])
+def test_the_figures_of_a_bar_hold_still(run, monkeypatch, columns, steps, by_member):
+    output, now = run(Output(True), 0), [0.0]
+    monkeypatch.setattr(_progress, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(_console, "columns", lambda: columns - 1)
+    progress = Progress(1, "train", 2, by_member)
+    progress.start(0, steps)
+    moments = [(1, 1.0), (9000, 1.1), (9001, 3.0), (9002, 500.0), (9003, 9e4), (9004, 9e6)]
+    values = [12345.678, 0.5, -1.234e-12, np.nan, -3.0, 4.321e-5]
+    for (done, now[0]), value in zip(moments, values, strict=True):
+        own = np.array([value, 2 * value]) if by_member else value
+        logs = {"loss": own, "accuracy": own, "f1": own}
+        progress.log(done, logs | ({"val_loss": own} if done > 1 else {}))
+        progress.update(done, logs)
+    frames = [part for part in output.text().split("\r") if part.startswith("Epoch")][1:]
+    places = {tuple(map(frame.find, [*logs, "val_loss"])) for frame in frames}
+    assert len(frames) == 6 and len(places) == 1
+    assert len({frame.find("left") for frame in frames[1:]}) == 1
+    assert max(map(len, frames)) < columns
+    assert "loss: 12345.7" in frames[0] and "loss: 4.32e-5" in frames[-1]
 
 
 def test_what_stays_silent(run, monkeypatch):

@@ -19,8 +19,10 @@ _drawn = 0
 
 def is_live() -> bool:
     """Whether a line can be redrawn: in a terminal or a notebook, but not in a log file."""
+    if _in_notebook(sys.stdout):
+        return _is_watched()
     in_terminal = hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
-    return _in_notebook(sys.stdout) or (in_terminal and os.environ.get("TERM") != "dumb")
+    return in_terminal and os.environ.get("TERM") != "dumb"
 
 
 def encodable(text: str) -> str:
@@ -95,6 +97,16 @@ def _eraser() -> str:
 def _in_notebook(stream: object) -> bool:
     kernel = sys.modules.get("ipykernel.iostream")
     return kernel is not None and isinstance(stream, kernel.OutStream)
+
+
+def _is_watched() -> bool:
+    """Whether a person runs this cell. nbconvert and papermill would store every frame of a bar.
+
+    They differ from a notebook's front end in telling the kernel that nobody can type.
+    """
+    shell = sys.modules["IPython"].get_ipython()
+    request = shell.get_parent() if hasattr(shell, "get_parent") else {}
+    return bool(request.get("content", {}).get("allow_stdin", True))
 
 
 def _write(text: str) -> None:

@@ -1,5 +1,6 @@
 import io
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,6 +73,17 @@ def test_a_terminal_shows_a_bar_and_keeps_the_same_lines(run):
     frame = "\rEpoch 1/3  ━━━━━━────── 2/4   2.0 steps/s    5.0s left  loss: 123.000"
     assert frame in output.text()
     assert output.screen() == "\n".join(LINES).replace("  (", "\n    (").split("\n")
+
+
+@pytest.mark.parametrize("can_type", [False, True])
+def test_a_notebook_has_a_bar_only_if_a_person_runs_it(run, monkeypatch, can_type):
+    shell = SimpleNamespace(get_parent=lambda: {"content": {"allow_stdin": can_type}})
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setitem(sys.modules, "ipykernel.iostream", SimpleNamespace(OutStream=Output))
+    output = run(Output(False), epochs=3)
+    output.flush()
+    assert output.screen() == LINES
+    assert ("\r" in output.text()) == can_type
 
 
 def test_short_epochs_fetch_nothing_and_an_unknown_length_is_counted(run):

@@ -15,7 +15,10 @@ from adapters.callbacks._base import scalar
 Series = dict[str, list[Any]]
 
 _LINES = ("-", "--", ":", "-.")
+_MARKERS = ("o", "x", "^", "s")
 _MOST_NAMED = 12
+_MOST_MARKED = 50
+_LOG_SCALE_RATIO = 20
 
 
 def plot(
@@ -39,22 +42,21 @@ def plot(
     colors = pyplot.get_cmap("turbo")(np.linspace(0.05, 0.95, len(members)))
     for index, (title, keys) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
-        for color, key in enumerate(keys, title not in keys):
-            values, at = figures[key], places.get(key, [])
+        for kind, key in enumerate(keys, start=int(title not in keys)):
+            first, *others = _draw_curves(axes, places.get(key, []), figures[key], kind)
             name = key.removeprefix("val_").removesuffix(title).removesuffix("_") or "validation"
-            lines = axes.plot(
-                at if len(at) == len(values) else range(1, len(values) + 1),  # It may be edited.
-                values,
-                color=f"C{color}",
-                linestyle=_LINES[color % len(_LINES)] if members else "-",
-                marker="." if len(values) <= 50 else None,
-            )
-            lines[0].set_label("training" if key == title else _literal(name))
-            for line, own in zip(lines, colors, strict=False):
-                line.set(color=own, linewidth=1, markersize=3)
+            first.set_label("training" if key == title else _literal(name))
+            for line, color in zip([first, *others], colors, strict=False):
+                line.set(color=color, linewidth=1, linestyle=_LINES[kind % len(_LINES)])
+                if line.get_marker() == ".":  # A lone point has no line to tell its kind by.
+                    line.set(marker=_MARKERS[kind % len(_MARKERS)], markersize=4)
         axes.set_title(printable(title), parse_math=False)
         axes.set_xlabel(unit)
-        axes.xaxis.set_major_locator(pyplot.MaxNLocator("auto", integer=True, min_n_ticks=1))
+        ticks = pyplot.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        axes.xaxis.set_major_locator(ticks)
+        axes.ticklabel_format(useOffset=False)  # With an offset, 0.9991 would read as 0.0001.
+        if _needs_log_scale(np.concatenate([line.get_ydata() for line in axes.lines])):
+            axes.set_yscale("log")
         axes.grid(alpha=0.3)
         if keys != [title] and not members:
             axes.legend()
@@ -69,6 +71,22 @@ def plot(
     return figure
 
 
+def _draw_curves(axes: Any, places: list[int], values: list[Any], kind: int) -> list[Any]:
+    """Draw a line, or one for each member. The `kind` is 0 for training, then each validation."""
+    is_edited = len(places) != len(values)  # A user may have changed `history.history`.
+    at = range(1, len(values) + 1) if is_edited else places
+    marker = "." if len(values) <= _MOST_MARKED else None
+    return axes.plot(at, np.array(values, float), color=f"C{kind}", marker=marker)
+
+
+def _needs_log_scale(values: np.ndarray) -> bool:
+    """Whether a linear axis would press half of the values flat against zero."""
+    finite = values[np.isfinite(values)]
+    if not finite.size or finite.min() <= 0:
+        return False
+    return bool(finite.max() > _LOG_SCALE_RATIO * np.median(finite))
+
+
 def _literal(text: str) -> str:
     return printable(text).replace("$", r"\$")
 
@@ -79,7 +97,8 @@ def _name_members(figure: Any, pyplot: Any, members: Sequence[str], colors: np.n
     lines = [pyplot.Line2D([], [], color=colors[number]) for number in shown]
     labels = [_literal(f"{number}: {shortened(members[number], 48)}") for number in shown]
     for line, label in zip(*figure.axes[0].get_legend_handles_labels(), strict=True):
-        lines.append(pyplot.Line2D([], [], color="black", linestyle=line.get_linestyle()))
+        style = {"linestyle": line.get_linestyle(), "marker": line.get_marker(), "markersize": 4}
+        lines.append(pyplot.Line2D([], [], color="black", linewidth=1, **style))
         labels.append(label)
     figure.set_figwidth(figure.get_figwidth() + 0.8 + 0.07 * max(map(len, labels)))
     figure.legend(lines, labels, loc="outside right center", fontsize="small")

@@ -33,6 +33,25 @@ def test_a_name_is_not_read_as_mathematics(tmp_path):
     assert history.plot(tmp_path / "curves.svg").axes[0].get_title() == r"$\oops$"
 
 
+def test_only_a_curve_that_would_lie_flat_gets_a_log_scale(tmp_path):
+    history = History()
+    curves = {
+        "loss": [900, 9, 0.9, 0.09, np.nan],
+        "rate": [1, 0.9, 0.5, 0.1, 1e-9],
+        "errors": [900, 9, 1, 0, 0],
+    }
+    play(history, [{key: own[epoch] for key, own in curves.items()} for epoch in range(5)])
+    figure = history.plot(tmp_path / "curves.svg")
+    assert [axes.get_yscale() for axes in figure.axes] == ["log", "linear", "linear"]
+
+
+def test_one_epoch_of_an_ensemble_tells_validation_from_training(tmp_path):
+    history = History()
+    play(history, [{"loss": np.ones(2), "val_loss": np.zeros(2)}], members=["a", "b"])
+    (axes,) = history.plot(tmp_path / "curves.svg").axes
+    assert [line.get_marker() for line in axes.lines] == ["o", "o", "x", "x"]
+
+
 def test_holds_plain_numbers_and_pickles_without_the_model():
     history = History()
     play(history, [{"a": np.float32(1), "b": jnp.asarray(2.0)}])

@@ -32,13 +32,14 @@ def _is_span(value: Any) -> bool:
     return type(value) is list and len(value) == 3 and all(map(COUNT.holds, value))
 
 
+# What stands in for the keys of `run` that an older checkpoint lacks.
 _LATER_KEYS: dict[str, Any] = {
     "begun": False,
     "fingerprint": None,
     "validated": 0,
     "validations": 0,
+    **dict.fromkeys(("history_pages", "step_pages", "windows"), ()),
 }
-_LATER_KEYS |= dict.fromkeys(("history_pages", "step_pages", "windows"), ())
 
 _PLACE: dict[str, Form] = {"offset": COUNT, "passes?": COUNT, "pass_step?": COUNT}
 _POSITION: Form = {"dict": _PLACE | {"sets?": {"dict": {"*": {"dict": _PLACE}}}}}
@@ -156,7 +157,7 @@ class Checkpoints:
         for key, ours in self._identity().items():
             if (other := theirs.get(key)) != ours:
                 raise self._refusal(f"its {key} is {quoted(other)}, and this one's is {ours!r}.")
-        # A callback's copy of the weights lies like the weights.
+        # A callback's copy of a weight is sharded like the weight of its shape.
         placement = self._engine.placement
         with self._engine.state.borrowed() as state:
             leaves = jax.tree.leaves(shapes_in_place(state, placement))
@@ -230,6 +231,8 @@ class Checkpoints:
     def _with_histories(
         self, callbacks: dict[str, Any], change: Callable[[Pages, Part], Part]
     ) -> dict[str, Any]:
+        """The callbacks' states, with `change` applied to each history's epochs and logs."""
+
         def changed(kind: str, which: int, part: Part) -> Part:
             pages = Pages(self.folder.directory, kind, which)
             return change(self._pages.setdefault((kind, which), pages), part)

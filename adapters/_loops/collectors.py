@@ -49,14 +49,14 @@ class Totals:
         windows: Sequence[Window] = (),
         head_start: HeadStart | None = None,
     ) -> None:
-        self._head_start = head_start
-        self._engine, self.kind, self.done, self._windows = engine, kind, 0, windows
+        self._engine, self._windows, self._head_start = engine, windows, head_start
+        self.kind, self.done = kind, 0
         self.program_type: type[Any] = TrainProgram if kind == "train" else TestProgram
         self._first: TrainProgram | TestProgram | None = None
         self._carry = Carry(None)
         self.failed_at: Position | None = None
         self.resumable = True
-        self._flying: collections.deque[tuple[Carry, Block, int]] = collections.deque()
+        self._in_flight: collections.deque[tuple[Carry, Block, int]] = collections.deque()
 
     def run(self, program: Any, block: Block, part: range) -> None:
         """Start the calls for a part of a block."""
@@ -74,7 +74,7 @@ class Totals:
             self._carry = early or program.run(state, carry, block, part, self.done)
             for window, sums in zip(self._windows, self._carry.recent, strict=True):
                 window.tally, window.sums = program.tally, sums
-            self._flying.append((self._carry, block, self.done - part.start))
+            self._in_flight.append((self._carry, block, self.done - part.start))
             self.done += len(part)
         except BaseException:
             self.resumable = state.updates == updates
@@ -82,12 +82,12 @@ class Totals:
 
     def settle(self, keep: int = 0) -> None:
         """Wait for all calls but the latest `keep`, and raise if a loss was not finite."""
-        while len(self._flying) > keep:
-            (totals, failed, *_), block, block_start = self._flying.popleft()
+        while len(self._in_flight) > keep:
+            (totals, failed, *_), block, block_start = self._in_flight.popleft()
             if failed is None:
                 totals[0].block_until_ready()
             elif (number := int(np.asarray(failed))) >= 0:
-                self._flying.clear()
+                self._in_flight.clear()
                 self.done, self.failed_at = number, block.position_after(number - block_start)
                 causes = data_checks.nonfinite_values(block, number - block_start)
                 # With sound data, it is the weights that went astray. And members that met the
@@ -107,7 +107,10 @@ class Totals:
         return SavedTotals(self.done, self._first.tally.keys if self._first else [], sums)
 
     def resume(self, program: TrainProgram, saved: SavedTotals, is_first_release: bool) -> None:
-        """The first release logged neither a Keras model's compiled metrics nor its trackers."""
+        """Go on from a checkpoint's totals.
+
+        Those of the first release lack a Keras model's compiled metrics and its trackers.
+        """
         structure, tally = jax.tree.structure(program.start.totals), program.tally
         if is_first_release and (sums := tally.extended(saved.keys, saved.sums)):
             warn(
@@ -152,7 +155,7 @@ class Outputs:
     def __init__(self, engine: Engine, seed: int | None = None) -> None:
         self._engine, self._seed, self.done = engine, seed, 0
         self._changed: Changes = {}
-        self._flying: collections.deque[tuple[list[Stacked], Block]] = collections.deque()
+        self._in_flight: collections.deque[tuple[list[Stacked], Block]] = collections.deque()
         self._parts: list[_Part] = []
 
     def run(self, program: Any, block: Block, part: range) -> None:
@@ -162,12 +165,12 @@ class Outputs:
             rng = self._engine.placement.replicate(jax.random.key_data(key))
             self._changed = {state.paths["rng"]: rng}
         self._changed, outputs = program.run(state, self._changed, block, part, self.done)
-        self._flying.append((outputs, block))
+        self._in_flight.append((outputs, block))
         self.done += len(part)
 
     def settle(self, keep: int = 0) -> None:
-        while len(self._flying) > keep:
-            outputs, block = self._flying.popleft()
+        while len(self._in_flight) > keep:
+            outputs, block = self._in_flight.popleft()
             own = block.own_rows or slice(None)
             self._parts += [_Part(stacked.on_host(), block.rows, own) for stacked in outputs]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -71,14 +70,21 @@ class Fit:
         self._callbacks = CallbackList([*as_list(callbacks), self.history], model, self._params)
         self._progress = Progress(verbose, "train", schedule.epochs, bool(engine.roster))
         if schedule.max_steps is not None:
-            step = functools.partial(getattr, model, "step")
             self._progress = StepProgress(
-                verbose, schedule.max_steps, step, bool(schedule.log_every), bool(engine.roster)
+                verbose,
+                schedule.max_steps,
+                step=lambda: model.step,
+                has_logs=bool(schedule.log_every),
+                by_member=bool(engine.roster),
             )
         self._signals = Interrupts(lambda: engine.state.donating)
         self._interrupted = self._late = False
         self._reporting = Reporting(
-            *(engine, schedule, self._validation, self._callbacks, self._progress),
+            engine,
+            schedule,
+            self._validation,
+            self._callbacks,
+            self._progress,
             interrupted=lambda: self._should_stop() and self._interrupted,
         )
         self._at, self._head_start = Bookmark(schedule.initial_epoch), HeadStart()
@@ -127,9 +133,9 @@ class Fit:
                 break
             logs = self._run_epoch() or logs
             if self._has_run_dry() and not self._should_stop():
-                self._saving.catch_up()
+                self._saving.write_pending()
                 raise self._limits.ran_dry(self._train.position()["offset"])
-        self._saving.catch_up()
+        self._saving.write_pending()
         if "passes" in (position := self._train.position()):
             self._engine.passes = self._first_pass + position["passes"] + bool(position["offset"])
         return logs
@@ -147,10 +153,11 @@ class Fit:
         if not self._late:
             self._engine.flush()
         stopped = bool(self._model.stop_training)
+        # Whether max_time or max_steps ends the run here.
         cut = not stopped and (self._late or not self._limits.batches_left())
         last = cut or stopped or at.epoch + 1 == schedule.epochs or self._has_run_dry()
         validate = schedule.validates(at.epoch) or (cut and not schedule.validate_every)
-        with saving.as_before(position, at_once=cut or self._has_hooks) as trained:
+        with saving.snapshot(position, at_once=cut or self._has_hooks) as trained:
             if cut:  # Saved as if nothing ended here, so that a longer run goes on unbroken.
                 saving.write(trained())
             logs |= self._engine.learning_rates()
@@ -188,14 +195,18 @@ class Fit:
         limit = min(limit, left := self._limits.batches_left())
         goes_on = at.epoch + 1 < self._schedule.epochs and left >= 2 * (self._train.steps or 0)
         self._pass = training = Pass(
-            *(self._engine, self._train, totals, self._callbacks, self._progress),
+            self._engine,
+            self._train,
+            totals,
+            self._callbacks,
+            self._progress,
             limit=None if limit == NO_LIMIT else limit,
             first_step=at.first_step + totals.done,
             head_start=self._head_start if goes_on and not self._reporting.windows else None,
         )
         with training:
             while self._train_to_next_report(training):
-                with self._saving.as_before(training.position(), at_once=self._has_hooks):
+                with self._saving.snapshot(training.position(), at_once=self._has_hooks):
                     self._reporting.report(at)
                 if self._should_stop():
                     break
@@ -204,24 +215,27 @@ class Fit:
         return training.position()
 
     def _train_to_next_report(self, training: Pass) -> bool:
-        """Return False at a stop or the epoch's end, which takes in what falls due there."""
+        """Train until a log or a validation is due, and return True.
+
+        Return False at a stop or at the epoch's end, where `_run_epoch` reports what is due.
+        """
         at, totals, reporting, saving = self._at, self._totals, self._reporting, self._saving
         earlier = at.batches - totals.done
 
-        def so_far() -> Draft | None:
+        def draft_after_error() -> Draft | None:
             with contextlib.suppress(NonFiniteError):  # A call in flight may have failed too.
                 totals.settle()
             at.batches = earlier + totals.done
-            reporting.catch_up(at)
+            reporting.deliver_deferred(at)
             sound = totals.resumable and self._engine.state.params_are_finite()
             return saving.draft(totals.failed_at or training.position()) if sound else None
 
-        with saving.on_error(so_far):
-            reports = False
+        with saving.on_error(draft_after_error):
+            must_report = False
             while most := self._limits.until(at):
                 is_due = reporting.is_due(at)
                 if is_due and training.has_batch:
-                    if reports := saving.is_due(at) or not reporting.put_off(at):
+                    if must_report := saving.is_due(at) or not reporting.defer(at):
                         break
                     is_due = False
                 # Before a report, only read ahead: the epoch may be over.
@@ -229,13 +243,13 @@ class Fit:
                 if not training.advance(most):
                     break
                 moved, at.batches = at.batches < earlier + totals.done, earlier + totals.done
-                reporting.catch_up(at)
+                reporting.deliver_deferred(at)
                 if self._should_stop():
                     break
                 if moved and not reporting.is_due(at):
                     saving.after_batch(at, training.position)
             totals.settle()
-        return reports
+        return must_report
 
     def _end_epoch(self, logs: Logs) -> None:
         at, done = self._at, self._totals.done
@@ -279,12 +293,12 @@ class Fit:
         return checkpoints.draft(at, self._totals.saved())
 
     def _may_rescue(self) -> bool:
-        """Saving takes all processes, so several can save only after an error that all have."""
-        unread = any(one and one.data_failed for one in (self._pass, self._validation))
-        return (self._engine.peers.count == 1 or unread) and not self._signals.insisted
+        """Whether to save after an error. Saving takes all processes, so all must have met it."""
+        data_failed = any(one and one.data_failed for one in (self._pass, self._validation))
+        return (self._engine.peers.count == 1 or data_failed) and not self._signals.insisted
 
     def _resume(self, checkpoints: Checkpoints) -> bool:
-        """Pick up the newest checkpoint, if any. The state changes last, unless interrupted."""
+        """Restore the newest checkpoint, if any. Return False if a signal comes first."""
         if (saved := checkpoints.folder.latest()) is None:
             return True
         at, totals = checkpoints.read(saved)

@@ -24,15 +24,15 @@ class _Call(NamedTuple):
 
 
 class HeadStart:
-    """For one `fit`. After one call that went unused, it makes no more."""
+    """Makes the early calls of one `fit`, until one of them goes unused."""
 
     def __init__(self) -> None:
         self._call: _Call | None = None
-        self._pays = True
+        self._is_worthwhile = True
 
     def begin(self, engine: Engine, block: Block | None) -> None:
         """Start on the block that the next epoch is expected to begin with."""
-        if block is None or not self._pays:
+        if block is None or not self._is_worthwhile:
             return
         program, state = engine.program(TrainProgram, block), engine.state
         if program.can_try and block.steps < program.pace.steps:
@@ -45,13 +45,13 @@ class HeadStart:
         call, self._call = self._call, None
         if call is None:
             return None
-        self._pays = (
+        self._is_worthwhile = (
             call[:3] == (program, state, state.version)
             and carry is program.start
             and part == range(call.block.steps)
             and np.array_equal(np.asarray(block.picks), np.asarray(call.block.picks))
         )
-        return state.run(lambda *_: call.result) if self._pays else None
+        return state.run(lambda *_: call.result) if self._is_worthwhile else None
 
     def close(self) -> None:
         self._call = None

@@ -36,7 +36,7 @@ class Pages:
         self._values: dict[str, int] = {}
 
     def rest_of(self, history: Part) -> Part:
-        """What the pages do not hold, after writing a new one if that was too much."""
+        """The part of the history that no page holds. If that is large, write it as a new page."""
         if self.first < self.stop and not everyone().on_first(self._path(self.stop - 1).exists):
             self._start_again()
         rest = self._unwritten(history)
@@ -54,7 +54,7 @@ class Pages:
         return self._unwritten(history)
 
     def completed(self, rest: Part) -> Part:
-        """The pages, followed by what a checkpoint holds. A run is worth more than a lost page."""
+        """The whole history: the pages, then a checkpoint's `rest`. A lost page only warns."""
         parts: list[Part] = []
         for number in reversed(range(self.first, self.stop)):
             try:
@@ -72,7 +72,7 @@ class Pages:
         return _joined([*parts, rest])
 
     def _start_again(self) -> None:
-        """Under new numbers, since an older checkpoint may still name the old ones."""
+        """Forget the pages. New ones get new numbers, as an older checkpoint may name these."""
         self.first, self._epochs, self._values = self.stop, 0, {}
 
     def _count(self, page: Part) -> None:

@@ -31,7 +31,7 @@ class Scores(dict[str, Any]):
 
 
 def as_list(logs: Logs) -> list[Any] | Any:
-    """As Keras returns the figures: the only one by itself."""
+    """The figures as Keras returns them: a list, or a lone figure by itself."""
     figures = list(logs.values())
     return figures[0] if len(figures) == 1 else figures
 

@@ -10,16 +10,16 @@ from adapters._runtime.engine import Engine
 
 
 class Limits:
-    """Time counts from when this is made."""
+    """Says how far a `fit` may still go. Its time counts from when this is made."""
 
     def __init__(self, engine: Engine, max_steps: int | None, max_time: float | None) -> None:
         self._engine, self._max_steps = engine, max_steps
         self._deadline = math.inf if max_time is None else time.monotonic() + max_time
-        self._first: tuple[int, int] | None = None  # The batches and the step that were done then.
-        self._next_look = 0
+        self._first: tuple[int, int] | None = None  # The batches and the step at the first check.
+        self._next_check = 0
 
     def batches_left(self) -> int:
-        """How many more it takes at most. An epoch's end may add an update of its own."""
+        """The most batches that `max_steps` still needs; an epoch's end may add an update."""
         if self._max_steps is None:
             return NO_LIMIT
         engine = self._engine
@@ -27,22 +27,21 @@ class Limits:
         return max(updates * engine.recipe.accumulate_steps - engine.waiting(), 0)
 
     def until(self, at: Bookmark) -> int:
-        """How many batches may pass now: 0 at `max_steps`. Each look waits for the device."""
-        if at.batches >= self._next_look:
+        """How many batches may pass now: 0 at `max_steps`. Each check waits for the device."""
+        if at.batches >= self._next_check:
             step, left = self._engine.state.number("step"), self.batches_left()
             batches, first_step = self._first = self._first or (at.batches, step)
             if left < NO_LIMIT and at.batches == batches:
-                left = min(left, 1)  # A custom step may count several updates, and one shows that.
+                left = min(left, 1)  # One batch shows how many updates a custom step counts.
             elif left < NO_LIMIT:
                 left = math.ceil(left / max((step - first_step) // (at.batches - batches), 1))
-            self._next_look = at.batches + left
-        return self._next_look - at.batches
+            self._next_check = at.batches + left
+        return self._next_check - at.batches
 
     def is_late(self, at: Bookmark) -> bool:
-        """A job that is too short for more than compiling must still get somewhere."""
-        return time.monotonic() >= self._deadline and bool(
-            self._first and at.batches > self._first[0]
-        )
+        """Whether time is up. Never before the first batch, since compiling may take it all."""
+        has_trained = self._first is not None and at.batches > self._first[0]
+        return has_trained and time.monotonic() >= self._deadline
 
     def warn_if_past(self) -> None:
         step = self._engine.state.number("step")

@@ -54,14 +54,14 @@ class Members(Callback):
     ) -> None:
         self._engine, self._models, self._own, self._others = engine, models, own, others
         self._figures: list[Logs] = []
-        self._lost: set[int] = set()
+        self._diverged: set[int] = set()
         self._finished: set[int] = set()
 
     @property
     def figures(self) -> list[Logs]:
         """For each member, the latest figures of its present weights. Empty until `fit` begins."""
-        gone = {number for number in self._lost if not self._kept(number)}
-        return [{} if number in gone else own for number, own in enumerate(self._figures)]
+        spoiled = {number for number in self._diverged if not self._best_figures(number)}
+        return [{} if number in spoiled else own for number, own in enumerate(self._figures)]
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
@@ -81,19 +81,19 @@ class Members(Callback):
         self._hold()
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        self._tell("on_epoch_begin", epoch, logs={})
+        self._call_training("on_epoch_begin", epoch, logs={})
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        self._tell("on_train_batch_begin", batch, logs={})
+        self._call_training("on_train_batch_begin", batch, logs={})
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        self._tell("on_train_batch_end", batch, logs=logs or {})
+        self._call_training("on_train_batch_end", batch, logs=logs or {})
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
-        self._tell("on_log", step, logs=logs or {})
+        self._call_training("on_log", step, logs=logs or {})
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        self._tell("on_epoch_end", epoch, logs=logs or {})
+        self._call_training("on_epoch_end", epoch, logs=logs or {})
         if (most := self.params.get("max_steps")) is not None:
             steps = self._engine.state.number("rest/step")
             self._finished = {number for number, step in enumerate(steps) if step >= most}
@@ -102,7 +102,7 @@ class Members(Callback):
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._note_diverged()
         for number in self._engine.state.spoiled_members():
-            self._lose(number, "its weights are not finite")
+            self._mark_diverged(number, "its weights are not finite")
         for number, figures in enumerate(self.figures):
             self._call(number, "on_train_end", dict(figures))
 
@@ -125,12 +125,13 @@ class Members(Callback):
             for own in self._lists:
                 stack.callback(own.close)
 
-    def _tell(self, hook: str, *when: int, logs: Logs) -> None:
+    def _call_training(self, hook: str, *when: int, logs: Logs) -> None:
+        """Call a hook of each member that still trains, and note the figures of its weights."""
         self._note_diverged()
         for number in self._training():
-            own, best = of_member(logs, number, len(self._models)), self._kept(number)
+            own, best = of_member(logs, number, len(self._models)), self._best_figures(number)
             self._call(number, hook, *when, own)
-            if not best or best != self._kept(number):
+            if not best or best != self._best_figures(number):
                 self._figures[number] |= scalars(own)
         self._hold()
 
@@ -139,7 +140,7 @@ class Members(Callback):
             with speaking_for(f"Member {number}"):
                 self._engine.roster.noted(number, self._lists[number].call)(hook, *arguments)
 
-    def _kept(self, number: int) -> list[Any]:
+    def _best_figures(self, number: int) -> list[Any]:
         """The best figure so far of each callback that will bring back the weights that had it."""
         return [
             one.best for one in self._own[number] if getattr(one, "restore_best_weights", False)
@@ -147,15 +148,15 @@ class Members(Callback):
 
     def _training(self) -> list[int]:
         stopped = {number for number, model in enumerate(self._models) if model.stop_training}
-        return sorted({*range(len(self._models))} - stopped - self._lost - self._finished)
+        return sorted({*range(len(self._models))} - stopped - self._diverged - self._finished)
 
     def _note_diverged(self) -> None:
         for number in np.flatnonzero(self._engine.state.number("diverged")).tolist():
-            self._lose(number, "its loss is not finite")
+            self._mark_diverged(number, "its loss is not finite")
 
-    def _lose(self, number: int, reason: str) -> None:
-        if number not in self._lost:
-            self._lost.add(number)
+    def _mark_diverged(self, number: int, reason: str) -> None:
+        if number not in self._diverged:
+            self._diverged.add(number)
             step = self._engine.state.number("rest/step")[number]
             warn(
                 f"The ensemble's {self._engine.roster.name(number)} has diverged: {reason} at "

@@ -55,7 +55,7 @@ class Pass:
         self._step_offset, self._start = first_step - collector.done, source.position()
         self._block: Block | None = None
         self._block_start, self._hurried = collector.done, threading.Event()
-        self.data_failed = False  # Several processes all hear of that, and of no other error.
+        self.data_failed = False  # The only kind of error that reaches every process.
         self._program: Program | None = None
         self._version = engine.version
 
@@ -116,7 +116,7 @@ class Pass:
     def is_stopped(self) -> bool:
         """Whether a batch hook, in any process, has ended this evaluation or prediction."""
         kind, peers = self._collector.kind, self._engine.peers
-        if stopped := self._hooked and any(peers.gather(self._callbacks.want_to_stop(kind))):
+        if stopped := self._hooked and any(peers.gather(self._callbacks.wants_to_stop(kind))):
             self._collector.settle()
         return stopped
 
@@ -172,7 +172,7 @@ class Pass:
 
 
 def _sent(blocks: Blocks, rows: Rows, device: Any) -> Blocks:
-    """For the thread that reads ahead, so that a block travels while the device works."""
+    """Send each block to the device, from the thread that reads ahead while the device works."""
     with contextlib.closing(blocks):
         for block in blocks:
             with jax.default_device(device):

@@ -49,7 +49,10 @@ def replay(
 def _earlier_epochs(
     at: Bookmark, schedule: Schedule, train: Source, validations: Iterator[Iterator[None]]
 ) -> Iterator[None]:
-    """In the run's own order: reading moves a loader's random state on, which two may share."""
+    """Read the finished epochs and their validations again, in the run's own order.
+
+    Reading moves a loader's random state on, and two loaders may share that state.
+    """
     every, batches = schedule.validate_every, itertools.count(1)
     for epoch in range(schedule.initial_epoch, at.epoch):
         is_due = False

@@ -17,7 +17,13 @@ from adapters.callbacks._progress import Progress
 
 
 class _Log(NamedTuple):
-    """Each window that closed at this batch with what it held, and the step and learning rates."""
+    """A log whose figures may still be on the device.
+
+    Attributes:
+        batches: How many batches of the run were done.
+        windows: Each window that closed then, with a copy of it from before it closed.
+        numbers: The step, and then the learning rates.
+    """
 
     batches: int
     windows: list[tuple[Window, Window]]
@@ -25,7 +31,9 @@ class _Log(NamedTuple):
 
 
 class Reporting:
-    """Something stays due until it is done, so a run that resumes at that batch still does it.
+    """Makes the logs and validations of a `fit`.
+
+    Each stays due until it is done, so a run that resumes at that batch still makes it.
 
     Attributes:
         windows: One for `log_every`, and one for each other period that a callback wants.
@@ -47,8 +55,8 @@ class Reporting:
         self.windows = [Window(every) for every in sorted(periods)]
         self._periods = [*periods, *filter(None, [schedule.validate_every])]
         self._latest: tuple[int, Logs] = -1, {}
-        self._may_put_off = engine.peers.count == 1 and callbacks.only_record_logs()
-        self._waiting: _Log | None = None
+        self._may_defer = engine.peers.count == 1 and callbacks.only_record_logs()
+        self._deferred: _Log | None = None
 
     def until(self, at: Bookmark) -> int:
         """How many batches may pass before something is next due."""
@@ -67,21 +75,21 @@ class Reporting:
         if self._interrupted():
             return {}
         if self.windows:
-            self._tell(self._take(at, last, self._engine.state.numbers), validated)
+            self._deliver(self._close_windows(at, last, self._engine.state.numbers), validated)
         return self._latest[1] if self._latest[0] == at.batches else {}
 
-    def put_off(self, at: Bookmark) -> bool:
-        """Take a log that nobody acts on, to be read while the next steps run. Say if it could."""
-        if not self._may_put_off or self._validates(at):
+    def defer(self, at: Bookmark) -> bool:
+        """Leave the due log to be read while the next steps run. False if it is needed now."""
+        if not self._may_defer or self._validates(at):
             return False
-        self._waiting = self._take(at, False, self._engine.state.copies)
+        self._deferred = self._close_windows(at, False, self._engine.state.copies)
         return True
 
-    def catch_up(self, at: Bookmark) -> None:
-        """Tell of a log that was put off. If training failed before it, reopen its windows."""
-        log, self._waiting = self._waiting, None
+    def deliver_deferred(self, at: Bookmark) -> None:
+        """Deliver a deferred log. If training failed before it, reopen its windows."""
+        log, self._deferred = self._deferred, None
         if log is not None and at.batches > log.batches:
-            self._tell(log, {})
+            self._deliver(log, {})
         elif log is not None:
             for window, closed in log.windows:
                 vars(window).update(vars(closed))
@@ -89,7 +97,9 @@ class Reporting:
     def close(self) -> None:
         self._bar.close()
 
-    def _take(self, at: Bookmark, last: bool, read: Callable[[list[str]], list[Any]]) -> _Log:
+    def _close_windows(
+        self, at: Bookmark, last: bool, read: Callable[[list[str]], list[Any]]
+    ) -> _Log:
         def closes(window: Window) -> bool:
             is_rest = (
                 last and window.every == self._schedule.log_every and at.batches > window.since
@@ -99,7 +109,7 @@ class Reporting:
         closed = [(window, window.close(at.batches)) for window in self.windows if closes(window)]
         return _Log(at.batches, closed, read(["step", *self._engine.rate_paths.values()]))
 
-    def _tell(self, log: _Log, validated: Logs) -> None:
+    def _deliver(self, log: _Log, validated: Logs) -> None:
         step, *rates = (np.asarray(number).tolist() for number in log.numbers)
         figures: Logs = {}
         for _, window in log.windows:

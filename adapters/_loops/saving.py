@@ -13,10 +13,10 @@ Drafter: TypeAlias = Callable[[], Draft | None]
 
 
 class Saving:
-    """Without `checkpoints`, every draft is None and nothing is written.
+    """Writes the checkpoints that are due. With `checkpoints` None, every draft is None.
 
     Args:
-        draft: The run as it stands, with its data at a position.
+        draft: Makes a draft of the run as it stands, with its data at a given position.
         may_rescue: Whether a save is possible after the error at hand.
     """
 
@@ -52,25 +52,26 @@ class Saving:
             self.write(self.draft(position()))
 
     def after_epoch(self, at: Bookmark, position: Position) -> None:
-        """Save now, or leave that to `catch_up`."""
+        """Save now, or leave that to `write_pending`."""
         every, saved = self._every or 1, self._checkpoints.batches if self._checkpoints else 0
         self._unsaved = position
         if self._every_epoch or at.batches // every > saved // every:
-            self.catch_up()
+            self.write_pending()
 
-    def catch_up(self) -> None:
+    def write_pending(self) -> None:
         """Between epochs, save the last one if that was put off."""
         self.write(self._unsaved_draft())
 
     @contextlib.contextmanager
     def before_epoch(self) -> Iterator[None]:
-        """Past this block, the end of the last epoch can no longer be saved."""
+        """Wraps an epoch's beginning, the last moment at which the one before can be saved."""
         with self.on_error(self._unsaved_draft):
             yield
         self._unsaved = None
 
     @contextlib.contextmanager
     def on_error(self, draft: Drafter) -> Iterator[None]:
+        """After an error in this block, save what `draft` returns."""
         try:
             yield
         except BaseException as error:
@@ -79,11 +80,11 @@ class Saving:
             raise
 
     @contextlib.contextmanager
-    def as_before(self, position: Position, at_once: bool) -> Iterator[Drafter]:
-        """Gives the run as it is before this block, and saves that after an error in it.
+    def snapshot(self, position: Position, at_once: bool) -> Iterator[Drafter]:
+        """Yield a drafter of the run as it was before this block, and save that after an error.
 
-        The user's hooks may stop halfway, having changed themselves or the model. With any such,
-        the draft must be taken `at_once`.
+        The user's hooks may stop halfway, having changed themselves or the model. If there are
+        any, the draft must be taken `at_once`.
         """
         before = self.draft(position) if at_once else None
 

@@ -39,7 +39,7 @@ def describe(
     train: Source,
     validation: Validation | None,
 ) -> Setup:
-    """`arguments` are those of `fit` that bear on the result."""
+    """The setup of a run. The `arguments` are those of `fit` that bear on the result."""
     options = {name: engine.options[name] for name in _OPTIONS} | dict(arguments)
     options |= {f"the ensemble's {name}": own for name, own in engine.roster.columns.items()}
     options["precision"] = options["precision"] or "float32"
@@ -64,7 +64,7 @@ def injected(engine: Engine) -> dict[str, str]:
 
 
 def differences(old: Setup, new: Setup) -> list[str]:
-    """A clause for each thing that both know, and that is not the same."""
+    """A clause of a warning for each entry that both setups have, with different values."""
     options = [f"{key} was {a}, and is now {b}" for key, a, b in _changed(old, new, "options")]
     found = [*options, *_of_data(old, new)]
     for path, before, now in _changed(old, new, "injected"):
@@ -79,7 +79,7 @@ def differences(old: Setup, new: Setup) -> list[str]:
         is_optimizer = name.startswith("optimizer")
         what = f"the {name}" + ", or its learning rate," * is_optimizer
         what += ", or its weight," * name.startswith("loss")
-        gone, come = _only(before, now), _only(now, before)
+        gone, come = _numbers_only_in(before, now), _numbers_only_in(now, before)
         if (gone or come) and (alike or (is_optimizer and gone and come)):
             numbers = f"{gone or 'none'} then, {come or 'none'} now"
             found.append(f"{what} has other numbers in it ({numbers})")
@@ -102,6 +102,6 @@ def _changed(old: Setup, new: Setup, group: str) -> list[tuple[str, Any, Any]]:
     return [(key, before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]]
 
 
-def _only(part: dict[str, Any], other: dict[str, Any]) -> str:
+def _numbers_only_in(part: dict[str, Any], other: dict[str, Any]) -> str:
     """A few of the numbers that one part has and the other lacks."""
     return ", ".join(sorted({*part["numbers"]} - {*other["numbers"]})[:4])

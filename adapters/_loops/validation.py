@@ -59,14 +59,14 @@ class Validation:
         return each.get("") or ({"offset": 0, "sets": each} if each else None)
 
     def discard(self, until: Position | None) -> Iterator[None]:
-        """Read what one validation would."""
+        """Read and drop the batches of one validation, as a resumed run must."""
         for name, source in self.sets.items():
             source.rewind()
-            yield from source.discard(self._limit, _of(name, until))
+            yield from source.discard(self._limit, _position_of(name, until))
 
     def seek(self, position: Position | None) -> Iterator[None]:
         for name, source in self.sets.items():
-            if own := _of(name, position):
+            if own := _position_of(name, position):
                 yield from source.seek(own)
 
     def identity(self) -> dict[str, int]:
@@ -77,5 +77,5 @@ class Validation:
         }
 
 
-def _of(name: str, position: Position | None) -> Position | None:
+def _position_of(name: str, position: Position | None) -> Position | None:
     return position if position is None or not name else position.get("sets", {}).get(name)

@@ -14,7 +14,7 @@ from adapters.callbacks._base import Logs
 
 @dataclasses.dataclass
 class Window:
-    """Closes after `every` so many batches of the run, and opened after `since` of them."""
+    """The sums of the run's batches after number `since`. It closes at multiples of `every`."""
 
     every: int
     since: int = 0

@@ -16,6 +16,7 @@ from adapters._core.trees import Params
 def describe(
     kind: str, adapter: Adapter, options: Mapping[str, Any], params: Params, step: int
 ) -> str:
+    """The `repr` of a model whose class is called `kind`."""
     parts = [repr(adapter)]
     for name in ("loss", "metrics", "optimizer"):
         if options[name] is not None:

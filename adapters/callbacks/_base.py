@@ -30,7 +30,7 @@ class Callback:
     _idle: tuple[Callable[..., None], ...] = ()
     """Per-batch hooks of the class that have nothing to do, given this instance's arguments."""
     _recording: tuple[Callable[..., None], ...] = ()
-    """The class's `on_log`, if without a validation that neither reads nor changes the model."""
+    """The class's `on_log`, if it leaves the model alone at a log that has no validation."""
     _period = 0
     """Every so many batches, their figures go to `_on_period`, whatever `log_every` is."""
 
@@ -136,7 +136,7 @@ def is_validation(logs: Logs) -> bool:
 
 
 def is_validation_alone(logs: Logs) -> bool:
-    """The training figures come first, where there are any."""
+    """Whether a log has no training figures, which would come first."""
     return str(next(iter(logs), "")).startswith("val_")
 
 
@@ -155,7 +155,7 @@ def of_member(logs: Logs, number: int, count: int) -> Logs:
     return {key: own(value) for key, value in logs.items()}
 
 
-def flat(logs: Logs | None, params: dict[str, Any]) -> Logs:
+def with_member_keys(logs: Logs | None, params: dict[str, Any]) -> Logs:
     """For a file, an ensemble's figures with a key for each member: "loss/0" and so on."""
     if not (count := len(params.get("members", ()))):
         return logs or {}

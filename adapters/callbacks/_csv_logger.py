@@ -11,7 +11,7 @@ from adapters._core.errors import listing
 from adapters._core.paths import unused_name
 from adapters._core.peers import is_first_process
 from adapters._core.text import printable
-from adapters.callbacks._base import Callback, Logs, flat
+from adapters.callbacks._base import Callback, Logs, with_member_keys
 
 _ABSENT = "NA"
 
@@ -39,7 +39,7 @@ class CSVLogger(Callback):
             )
         self.filename, self.separator, self.append = os.fspath(filename), separator, append
         self._file: IO[str] | None = None
-        self._rows, self._index = 0, "epoch"
+        self._rows, self._index = 0, "epoch"  # The file's row count, and its first column.
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._close()
@@ -65,10 +65,10 @@ class CSVLogger(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if self._index == "epoch":
-            self._add_row(epoch, flat(logs, self.params))
+            self._add_row(epoch, with_member_keys(logs, self.params))
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
-        self._add_row(step, flat(logs, self.params))
+        self._add_row(step, with_member_keys(logs, self.params))
 
     _recording = (on_log,)
 

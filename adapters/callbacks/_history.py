@@ -36,7 +36,8 @@ class History(Callback):
         self._logged: list[int] = []
 
     def __repr__(self) -> str:
-        return f"<History of {len(self.epoch)} epochs: {list(self.history)}>"
+        count = len(self.epoch)
+        return f"<History of {count} epoch{'s' * (count != 1)}: {list(self.history)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled or copied history is wanted for its figures, and a model does not pickle.
@@ -67,7 +68,7 @@ class History(Callback):
         return self._state(list)
 
     def _state(self, take: Take = lambda own: own) -> dict[str, Any]:
-        """By default with its own lists: copying them at each epoch would slow a long run."""
+        """The state, with `take` applied to each list. Copies at every epoch would slow a run."""
         state = _part(self.epoch, self.history, self._epochs_of, take)
         by_step = _part(self._logged, self.steps, self._steps_of, take)
         return state | {"steps": by_step} if self.steps else state
@@ -97,7 +98,10 @@ class History(Callback):
 
 
 class Finished:
-    """A model's hold on its history, which refers back to it. A cycle would keep its arrays."""
+    """What a model keeps of its history after `fit`.
+
+    A history refers to its model, and such a cycle would keep a deleted model's arrays alive.
+    """
 
     def __init__(self, history: History) -> None:
         self._figures, self._returned = copy.copy(history), weakref.ref(history)
@@ -106,7 +110,7 @@ class Finished:
         return Finished, (self._returned() or self._figures,)
 
     def of(self, model: Any) -> History:
-        """The one that `fit` returned, or its like if nobody kept that."""
+        """The history that `fit` returned, or a copy of it if nobody kept that one."""
         if (history := self._returned()) is None:
             history = copy.copy(self._figures)
             history.set_model(model)

@@ -39,7 +39,7 @@ class CallbackList:
             setattr(self._model, _STOPS[kind], False)
         self.call(f"on_{kind}_begin", {})
 
-    def want_to_stop(self, kind: str) -> bool:
+    def wants_to_stop(self, kind: str) -> bool:
         """Whether a callback has asked to end such a pass."""
         return bool(getattr(self._model, _STOPS[kind], False))
 
@@ -102,6 +102,7 @@ def wants_batches(callbacks: Iterable[Any], kind: str) -> bool:
 
 
 def as_list(callbacks: Any) -> list[Any]:
+    """What was passed as `callbacks=`, checked, and with Keras's translated into ours."""
     return [translated("callback", callback) for callback in listed(callbacks)]
 
 
@@ -126,6 +127,7 @@ def listed(callbacks: Any) -> list[Any]:
 
 
 def _overrides(callback: Any, hook: str, harmless: str = "_idle") -> bool:
+    """Whether a callback has its own `hook`, other than those in its attribute `harmless`."""
     method = getattr(callback, hook, None)
     function = getattr(method, "__func__", method)
     return function not in (None, getattr(Callback, hook), *getattr(callback, harmless, ()))

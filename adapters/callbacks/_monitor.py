@@ -38,9 +38,10 @@ class Monitoring(Callback):
         self.min_delta = abs(check_figure("min_delta", min_delta))
         self.best: float | None = None
         self._higher: bool | None = None
-        self._seen = self._waited = self._warned = self._by_steps = False
+        self._seen = self._waited = False  # Whether some turn's logs had the key, or lacked it.
+        self._warned = self._by_steps = False
         self._turns = 0
-        self._trained: Logs = {}
+        self._trained: Logs = {}  # The latest training figures, for a validation that comes alone.
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)

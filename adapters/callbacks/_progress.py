@@ -26,8 +26,8 @@ class Progress:
     ) -> None:
         check_choice("verbose", verbose, ("auto", 0, 1, 2))
         self._verbose, self._kind, self._epochs = verbose, kind, epochs
-        self._speaks, self._by_member = verbose != 0, by_member
-        self._shy = verbose == "auto" and kind == "predict"
+        self._prints, self._by_member = verbose != 0, by_member
+        self._only_if_slow = verbose == "auto" and kind == "predict"
         # None until it matters: asking the terminal would show in a prediction of one row.
         self._live: bool | None = None if verbose in ("auto", 1) else False
         self._drew = False
@@ -44,8 +44,10 @@ class Progress:
         self._first_update: tuple[float, int] | None = None
         if self._live is False:
             return
-        self._next_draw = self._started + (_QUIET_PREDICT_SECONDS if self._shy else _REDRAW_SECONDS)
-        if not (self._shy or self._finished) and self._is_live():
+        self._next_draw = self._started + (
+            _QUIET_PREDICT_SECONDS if self._only_if_slow else _REDRAW_SECONDS
+        )
+        if not (self._only_if_slow or self._finished) and self._is_live():
             self._draw(done)  # Something to see while the step compiles.
 
     def due(self) -> bool:
@@ -67,7 +69,7 @@ class Progress:
     def finish(self, done: int, logs: Logs | None) -> None:
         """End the pass, with a line that stays."""
         self._next_draw = math.inf
-        if not self._speaks or (self._shy and not self._drew):
+        if not self._prints or (self._only_if_slow and not self._drew):
             return
         now = perf_counter()
         seconds = now - self._started
@@ -87,7 +89,7 @@ class Progress:
 
     def log(self, step: int, logs: Logs) -> None:
         """Leave a line for a log by step."""
-        if self._speaks:
+        if self._prints:
             self._logged |= logs
             self._say([*self._before_log(step), *figures(logs, self._by_member)])
 
@@ -96,7 +98,7 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Print a line between the epochs' lines."""
-        if self._speaks:
+        if self._prints:
             console.say(text)
 
     def close(self) -> None:
@@ -106,6 +108,7 @@ class Progress:
             console.erase()
 
     def _before_log(self, step: int) -> list[str]:
+        """The parts of a log's line that come before its figures."""
         return [f"Step {step}"]
 
     def _say(self, parts: list[str]) -> None:
@@ -158,7 +161,7 @@ class StepProgress(Progress):
         super().update(self._step(), logs)
 
     def finish(self, done: int, logs: Logs | None) -> None:
-        if self._speaks and not self._has_logs:
+        if self._prints and not self._has_logs:
             self._say([*self._before_log(self._step()), *figures(logs, self._by_member)])
 
     def _before_log(self, step: int) -> list[str]:

@@ -11,7 +11,7 @@ from adapters._core.errors import check_count, import_extra
 from adapters._core.paths import by_path
 from adapters._core.peers import is_first_process
 from adapters._core.trees import is_float
-from adapters.callbacks._base import Callback, Logs, flat, scalars
+from adapters.callbacks._base import Callback, Logs, scalars, with_member_keys
 
 _FLUSH_SECONDS = 1.0
 
@@ -59,7 +59,7 @@ class TensorBoard(Callback):
             self._began = int(self.model.step), time.perf_counter()
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
-        wanted = "val_" if self._period else ""  # It has its own training figures then.
+        wanted = "val_" if self._period else ""  # Training figures then come by update_freq.
         self._on_period(step, {k: v for k, v in (logs or {}).items() if k.startswith(wanted)})
 
     _recording = (on_log,)
@@ -67,7 +67,7 @@ class TensorBoard(Callback):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         train: Logs = {}
         validation: Logs = {}
-        for key, value in flat(logs, self.params).items():
+        for key, value in with_member_keys(logs, self.params).items():
             run = validation if key.startswith("val_") else train
             run[f"epoch_{key.removeprefix('val_')}"] = value
         if self.write_steps_per_second:
@@ -92,7 +92,9 @@ class TensorBoard(Callback):
         return {}
 
     def _on_period(self, step: int, logs: Logs) -> None:
-        figures = {f"batch_{key}": value for key, value in flat(logs, self.params).items()}
+        figures = {
+            f"batch_{key}": value for key, value in with_member_keys(logs, self.params).items()
+        }
         self._write("batches", step, _scalars(figures))
 
     def _close(self) -> None:

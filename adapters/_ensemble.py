@@ -121,9 +121,10 @@ class Ensemble(BaseModel, Sequence[Model]):
         keys = list({key: None for figures in self._figures for key in figures})
         if monitor not in keys:
             fix = f"The keys are: {listing(keys)}." if keys else "Call fit first."
-            raise ValueError(
-                f"No member has a figure {monitor!r}.{suggestion(monitor, keys)} {fix}"
-            )
+            hint = suggestion(monitor, keys)
+            if monitor.startswith("val_") and monitor.removeprefix("val_") in keys:
+                hint = " For that, give fit validation_data or validation_split."
+            raise ValueError(f"No member has a figure {monitor!r}.{hint} {fix}")
         higher = self[0]._higher_is_better(monitor) if mode == "auto" else mode == "max"  # noqa: SLF001
         if higher is None:
             raise ValueError(

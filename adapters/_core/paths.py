@@ -114,12 +114,19 @@ def first_matches(argument: str, patterns: Sequence[str], paths: Sequence[str]) 
     return owners
 
 
+def glob_suggestion(pattern: str, paths: Sequence[str]) -> str:
+    """Suggest a glob that would match: one for a layer at any depth, or a path spelled alike."""
+    if any(matches(deeper := f"*/{pattern}", path) for path in paths):
+        return f" Did you mean {listing([deeper])}?"
+    return suggestion(pattern, paths)
+
+
 def require_match(argument: str, pattern: str, paths: Sequence[str]) -> list[str]:
     """The paths that a glob selects, of which there must be at least one."""
     found = [path for path in paths if matches(pattern, path)]
     if not found:
         raise ValueError(
-            f"{argument} pattern {pattern!r} matches nothing.{suggestion(pattern, paths)} "
+            f"{argument} pattern {pattern!r} matches nothing.{glob_suggestion(pattern, paths)} "
             f"The paths are: {listing(paths)}."
         )
     return found

@@ -13,6 +13,8 @@ from adapters._data.frames import is_frame, read_frame, read_series
 from adapters._data.layout import Layout
 from adapters._data.narrowing import warn_of_lost_digits
 
+_MOST_SHOWN = 8
+
 
 def convert(batch: Batch, layout: Layout, whole: bool = False) -> Batch:
     """Make every leaf an array of numbers. Copies no array.
@@ -38,14 +40,29 @@ def convert(batch: Batch, layout: Layout, whole: bool = False) -> Batch:
                 "x[None] for one row, or bind a constant to the module with functools.partial."
             )
     if len({leaf.shape[0] for leaf in leaves.values()}) > 1:
-        sizes = ", ".join(f"{path} has {leaf.shape[0]}" for path, leaf in leaves.items())
-        raise ValueError(
-            f"The data has parts of different lengths: {sizes}. "
-            "Each needs the same number of rows on its first axis. If this is one whole batch, "
-            "such as a graph, pass a list of batches: [(x, y)]. Bind an array that all rows share "
-            "to the module with functools.partial."
-        )
+        raise _different_lengths({path: leaf.shape[0] for path, leaf in leaves.items()}, batch.x)
     return converted
+
+
+def _different_lengths(lengths: Mapping[str, int], x: Any) -> ValueError:
+    paths = list(lengths)
+    shown = paths if len(paths) <= _MOST_SHOWN else [*paths[: _MOST_SHOWN - 1], paths[-1]]
+    sizes = ", ".join(f"{path} has {lengths[path]}" for path in shown)
+    more = f" (of {len(paths)} arrays)" * (shown is not paths)
+    fix = (
+        "If this is one whole batch, such as a graph, pass a list of batches: [(x, y)] or "
+        "[(x, y, sample_weight)]. Bind an array that all rows share to the module with "
+        "functools.partial."
+    )
+    if isinstance(x, list | tuple) and not hasattr(x, "_fields") and len(x) > _MOST_SHOWN:
+        fix = (
+            "If each item is one example, such as a graph, join and pad them into batches, and "
+            "pass a list of (x, y, sample_weight)."
+        )
+    return ValueError(
+        f"The data has parts of different lengths: {sizes}{more}. "
+        f"Each needs the same number of rows on its first axis. {fix}"
+    )
 
 
 def _is_plain(part: Any, x: Any) -> bool:

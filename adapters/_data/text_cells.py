@@ -11,6 +11,10 @@ from adapters._data.cells import Origin
 
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d[\d.]{0,30},\d+\s*")
 _GENERAL = "Encode it, fill its missing values, or leave it out."
+_FOR_LABELS = (
+    "Drop the rows that have no label, and number the classes: "
+    "classes, y = np.unique(y, return_inverse=True)."
+)
 
 
 def not_numbers(path: str, array: np.ndarray, origin: Origin) -> TypeError:
@@ -22,6 +26,8 @@ def not_numbers(path: str, array: np.ndarray, origin: Origin) -> TypeError:
         cell = array[index]
         found = f", such as {quoted(str(cell) if isinstance(cell, str) else cell)}"
         found += f" in {origin.row(array, index)}" if index else ""
+    if advice == _GENERAL and path.partition("/")[0] == "y":
+        advice = _FOR_LABELS
     return TypeError(
         f"{origin.subject(path)} holds text or objects (dtype {array.dtype}){found}, but a model "
         f"needs numbers. {advice}"

@@ -75,7 +75,8 @@ class BaseModel:
             validation_data: `(x, y)`, `(x, y, sample_weight)` or data like `x`, or a dict of
                 such sets by name.
             validation_split: The fraction of rows, from the end, to validate on instead.
-            validation_steps: The most batches of one validation.
+            validation_steps: The most batches of one validation. An iterator reads on from there
+                the next time; other data starts again.
             validation_batch_size: Rows per validation step; by default `batch_size`.
             validation_freq: Validate every so many epochs, or after these ones, counted from 1.
             steps_per_epoch: Batches per epoch. The next epoch reads on from there.

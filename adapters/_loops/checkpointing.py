@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from adapters._core.errors import DamagedFileError, warn
+from adapters._core.errors import DamagedFileError, listing, warn
 from adapters._core.paths import by_path
 from adapters._core.peers import is_first_process
 from adapters._core.text import quoted
@@ -21,7 +21,7 @@ from adapters._loops.setup import Setup
 from adapters._runtime.engine import Engine
 from adapters._runtime.live_state import Loan
 from adapters._runtime.placement import shapes_in_place
-from adapters._saves import whole_state
+from adapters._saves import migration, whole_state
 from adapters._storage.checkpoints import CheckpointFolder
 from adapters._storage.forms import COUNT, Form, OrNull, Rule, damaged
 from adapters._storage.packing import pack, unpack
@@ -31,15 +31,6 @@ from adapters._storage.reading import Saved
 def _is_span(value: Any) -> bool:
     return type(value) is list and len(value) == 3 and all(map(COUNT.holds, value))
 
-
-# What stands in for the keys of `run` that an older checkpoint lacks.
-_LATER_KEYS: dict[str, Any] = {
-    "begun": False,
-    "fingerprint": None,
-    "validated": 0,
-    "validations": 0,
-    **dict.fromkeys(("history_pages", "step_pages", "windows"), ()),
-}
 
 _PLACE: dict[str, Form] = {"offset": COUNT, "passes?": COUNT, "pass_step?": COUNT}
 _POSITION: Form = {"dict": _PLACE | {"sets?": {"dict": {"*": {"dict": _PLACE}}}}}
@@ -168,7 +159,7 @@ class Checkpoints:
             for name, array in saved.shapes.items()
             if name.startswith("run/") and name not in known
         }
-        run = _LATER_KEYS | unpack(saved.meta["run"], known | saved.read(wanted))
+        run = migration.RUN_DEFAULTS | unpack(saved.meta["run"], known | saved.read(wanted))
         processes = len(run["position"])
         if not 0 < processes == len(run["validation_position"]):
             raise damaged(saved.path, "its run has no position for each process")
@@ -204,7 +195,7 @@ class Checkpoints:
     def restore(self, saved: Saved, theirs: Bookmark, ours: Bookmark, finished: bool) -> Setup:
         """Take a checkpoint's state, and warn of what differs. Return the setup to go on with."""
         engine, old, new = self._engine, theirs.setup, dict(ours.setup or {})
-        step = engine.state.number("step")
+        step, other_base = engine.state.number("step"), _other_frozen_weights(engine, saved)
         try:
             whole_state.restore(engine, saved)
         except DamagedFileError:
@@ -219,6 +210,10 @@ class Checkpoints:
             found = setup.differences(old | {"injected": present}, new)
         else:
             found = setup.differences(old, new)
+        if other_base:
+            found.append(
+                f"its frozen weights differ at {listing(other_base, 3)}, and replace this model's"
+            )
         if found and is_first_process():
             outcome = "had ended, so nothing is trained" if finished else "goes on from there"
             warn(
@@ -259,6 +254,14 @@ class Checkpoints:
             f"'{self.folder.directory}' holds the checkpoints of another model, so nothing was "
             f"changed. Pass a new checkpoint_dir, or build the model as it was: {reason}"
         )
+
+
+def _other_frozen_weights(engine: Engine, saved: Saved) -> list[str]:
+    """The paths of the frozen weights for which a checkpoint has other values than the model."""
+    with engine.state.borrowed() as state:
+        same = saved.omitted_among(by_path(state))
+    other = {entry.path for name, entry in saved.omitted.items() if name not in same}
+    return sorted(path.partition("/")[2] for path in other)
 
 
 def _is_split(engine: Engine) -> bool:

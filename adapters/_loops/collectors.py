@@ -106,13 +106,13 @@ class Totals:
         sums = [np.array(leaf) for leaf in jax.tree.leaves(self._carry.totals)]
         return SavedTotals(self.done, self._first.tally.keys if self._first else [], sums)
 
-    def resume(self, program: TrainProgram, saved: SavedTotals, is_first_release: bool) -> None:
+    def resume(self, program: TrainProgram, saved: SavedTotals, is_version_1: bool) -> None:
         """Go on from a checkpoint's totals.
 
-        Those of the first release lack a Keras model's compiled metrics and its trackers.
+        Those of format version 1 lack a Keras model's compiled metrics and its trackers.
         """
         structure, tally = jax.tree.structure(program.start.totals), program.tally
-        if is_first_release and (sums := tally.extended(saved.keys, saved.sums)):
+        if is_version_1 and (sums := tally.extended(saved.keys, saved.sums)):
             warn(
                 f"The checkpoint has no figures for {listing(tally.keys[len(saved.keys) :])}, so "
                 "in this epoch those cover only the batches from here on."
@@ -140,10 +140,13 @@ def _require_same_logs(first: Tally | None, other: Tally) -> None:
 
 
 class _Part(NamedTuple):
-    """The outputs of some batches of one shape, stacked, and which of their rows are our own."""
+    """The outputs of some batches of one shape, stacked, and which of their rows are our own.
+
+    `lengths` are a batch's rows, and then each input's first axis, such as a graph's nodes.
+    """
 
     outputs: Preds
-    rows: int
+    lengths: tuple[int | None, ...]
     own: slice
 
 
@@ -171,8 +174,8 @@ class Outputs:
     def settle(self, keep: int = 0) -> None:
         while len(self._in_flight) > keep:
             outputs, block = self._in_flight.popleft()
-            own = block.own_rows or slice(None)
-            self._parts += [_Part(stacked.on_host(), block.rows, own) for stacked in outputs]
+            own, lengths = block.own_rows or slice(None), _lengths(block)
+            self._parts += [_Part(stacked.on_host(), lengths, own) for stacked in outputs]
 
     def logs(self) -> Logs:
         return {}
@@ -186,15 +189,23 @@ class Outputs:
         return _joined(self._parts, bool(self._engine.roster))
 
 
+def _lengths(block: Block) -> tuple[int | None, ...]:
+    inputs = jax.tree.leaves(block.data.x) if block.picks is None else ()
+    return block.rows, *(leaf.shape[1] if leaf.ndim > 1 else None for leaf in inputs)
+
+
 def _joined(parts: list[_Part], by_member: bool) -> Preds:
     """Each output row after row, or, if it has no rows, with one entry for each batch.
 
     Outputs `by_member` arrive with the members on their last axis, and leave with them first.
     """
 
+    with_rows = set(zip(*(part.lengths for part in parts), strict=False))
+
     def one(keys: jax.tree_util.KeyPath, *arrays: np.ndarray) -> np.ndarray:
         pairs = list(zip(arrays, parts, strict=True))
-        if all(a.ndim > 1 + by_member and a.shape[1] == part.rows for a, part in pairs):
+        own = tuple(array.shape[1] if array.ndim > 1 + by_member else -1 for array in arrays)
+        if own in with_rows:
             arrays = tuple(array[:, part.own] for array, part in pairs)
         elif len({array.shape[1:] for array in arrays}) == 1:
             return np.concatenate(arrays)

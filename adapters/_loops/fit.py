@@ -310,7 +310,7 @@ class Fit:
         if self._should_stop() and self._interrupted:
             return False
         if totals.done:
-            self._totals.resume(self._program, totals, is_first_release=at.setup is None)
+            self._totals.resume(self._program, totals, is_version_1=saved.version == 1)
         for window in self._reporting.windows:
             window.resume(at.windows, at.batches, self._program.tally, self._engine.placement)
         ours = dataclasses.replace(self._at, fingerprint=self._train.fingerprint)

@@ -13,6 +13,7 @@ from adapters._loops.validation import Validation
 from adapters.callbacks._base import Logs
 
 _BY_STEPS = ("max_steps", "validate_every", "log_every")
+_IN_PARTS = "validation_steps, with which each validation reads other batches"
 
 
 @dataclasses.dataclass
@@ -83,9 +84,9 @@ class Schedule:
             return
         one_epoch = self.steps_per_epoch is None and (train.one_shot or not has_data)
         if self.validate_every or not (by_epochs or one_epoch):
-            raise _one_shot("validation_data", "several validations", "validation_steps")
+            raise _one_shot("validation_data", "several validations", _IN_PARTS)
         if by_epochs and (count := sum(map(self.validates, epochs))) > 1:
-            raise _one_shot("validation_data", f"{count} epochs", "validation_steps")
+            raise _one_shot("validation_data", f"{count} epochs", _IN_PARTS)
 
 
 def _one_shot(name: str, readers: str, argument: str) -> ValueError:

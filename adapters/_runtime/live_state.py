@@ -80,7 +80,7 @@ class LiveState:
         paths: The place of each leaf, by path.
         frozen: The paths of the frozen params, and of the states of their layers.
         fixed: The places of the frozen arrays, and of the averages that equal them.
-        born_infinite: Weights that were not finite from the start, such as an attention mask.
+        born_infinite: Weights that were not finite as they were given, such as an attention mask.
         donating: Whether a step has taken the arrays and not yet given new ones.
         updates: How many calls of `run` have replaced the arrays.
         version: How often the arrays were replaced, in any way that may change their values.
@@ -253,6 +253,12 @@ class LiveState:
     def spoiled(self, field: str) -> list[str]:
         """The "params" or "states" that training has put a NaN or an infinity in."""
         return sorted(self._nonfinite(field) - self.born_infinite)
+
+    def accept_infinities(self, before: TrainState) -> None:
+        """Count as `born_infinite` the weights that a user's assignment has made infinite."""
+        for path in self.spoiled("params") + self.spoiled("states"):
+            if all_finite(by_path(before)[path]) and not jnp.isnan(self.copies([path])[0]).any():
+                self.born_infinite |= {path}
 
     @functools.cached_property
     def _leaves(self) -> Leaves:

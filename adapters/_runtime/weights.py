@@ -28,8 +28,9 @@ def read_all(engine: Engine) -> dict[str, PyTree]:
 def assign(engine: Engine, **fields: PyTree) -> None:
     if not engine.built:
         return engine.configure(engine.start.assigned(**fields))
-    with engine.state.borrowed():
+    with engine.state.borrowed() as before:
         engine.adopt(engine.state.assigned(**fields))
+        engine.state.accept_infinities(before)
         if "params" in fields and not engine.state.number("step"):
             _anchor(engine)
 

@@ -69,6 +69,23 @@ def stored_as(
     return {name: one(name) for name in wanted}
 
 
+def require_same_lora(saved: Saved, params: Params) -> None:
+    """Raise unless the save and the model both have LoRA's factors, at one scale, or neither."""
+    theirs, own = saved.meta.get("lora", {}), scales(params)
+    if own and not theirs:
+        raise ValueError(
+            f"'{saved.path}' was saved without LoRA, and this model has it. To use the file as "
+            "the base, call model.load_weights(path)."
+        )
+    if theirs and not own:
+        scale = next(iter(theirs.values()))
+        raise ValueError(
+            f"'{saved.path}' holds LoRA's factors, and this model has none. Wrap its module as "
+            f"before: adapters.lora(module, paths, rank={scale['rank']}, alpha={scale['alpha']})."
+        )
+    require_same_scales(saved, params)
+
+
 def require_same_scales(saved: Saved, params: Params) -> None:
     """With another alpha, LoRA's factors would load, and predict something else."""
     for place, own in scales(params).items():

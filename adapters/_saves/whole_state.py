@@ -85,7 +85,7 @@ def restore(engine: Engine, saved: Saved) -> None:
     has_average = any(name.partition("/")[0] == "ema_params" for name in held)
 
     template, sample = _template(engine, saved)
-    saved_format.require_same_scales(saved, template.params)
+    saved_format.require_same_lora(saved, template.params)
     if not resumes:
         template = _without_training(template)
         if not (trains and has_average and template.ema_params is None):
@@ -184,9 +184,12 @@ def _without_training(state: TrainState) -> TrainState:
 
 
 def _require_same_frozen(saved: Saved, frozen: set[str]) -> None:
-    if frozen != set(saved.meta["frozen"]):
+    theirs = set(saved.meta["frozen"])
+    if frozen != theirs:
+        setting = "Give adapters.lora the same train=, and set" if "lora" in saved.meta else "Set"
         raise ValueError(
-            f"'{saved.path}' was saved with these paths frozen: {listing(saved.meta['frozen'])}. "
-            f"This model freezes: {listing(sorted(frozen))}. Set model.freeze alike before "
-            "loading, or take the weights alone with model.load_weights(path)."
+            f"'{saved.path}' was saved with other paths frozen. Only there are these frozen: "
+            f"{listing(sorted(theirs - frozen))}. Only in this model: "
+            f"{listing(sorted(frozen - theirs))}. {setting} model.freeze alike before loading, "
+            "or take the weights alone with model.load_weights(path)."
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adapters._core.calling import Modes
 from adapters._core.compat import get_opaque_trace_state, set_current_trace, take_current_trace
@@ -98,10 +99,10 @@ class Run:
                 "that init gave, and make every parameter while the model initializes."
             )
         needed = jax.eval_shape(lambda: self._make(path, initializer)).shape
-        if jnp.shape(store[path]) != needed:
+        if np.shape(store[path]) != needed:
             raise ValueError(
                 f"{label} needs {join(*path)!r} with shape {needed}, but it has shape "
-                f"{jnp.shape(store[path])}. Pass inputs of the size that the model was built "
+                f"{np.shape(store[path])}. Pass inputs of the size that the model was built "
                 f"with and {what} that fit it, or use a separate module for each input size."
             )
         return jnp.asarray(store[path])

@@ -70,8 +70,13 @@ def build(module: Any, tuned: Mapping[str, Any], seed: int, **sizes: int) -> Any
     bound = module.keywords if isinstance(module, functools.partial) else {}
     arguments = {key: offer[key] for key in offer if key in parameters and key not in bound}
     arguments |= {key.removeprefix(PREFIX): value for key, value in tuned.items()}
-    with _python_seeded(seed):
-        made = module(**arguments)
+    try:
+        with _python_seeded(seed):
+            made = module(**arguments)
+    except AttributeError as error:
+        if error.obj is rng:
+            error.add_note(f"{name} was given a JAX key. For NNX, write rngs=nnx.Rngs(rng).")
+        raise
     if made is None:
         raise TypeError(f"{name} returned None. End it with: return the_module")
     return made

@@ -102,6 +102,27 @@ def test_lengths_that_cannot_be_meant_are_named():
         model.fit(graphs, labels)
     with pytest.raises(ValueError, match=r"y has 1\. No input and no output .* has 1 rows"):
         model.fit([(graphs, labels[:1])])
+    with pytest.raises(ValueError, match=r"y has 30 \(of 151 arrays\).*join and pad") as caught:
+        model.fit([graphs] * 30, np.zeros(30, int))
+    assert len(str(caught.value)) < 500
+
+
+def test_predictions_for_graphs_are_joined_alike_with_labels_and_without():
+    def outputs(params, graphs):
+        return {
+            "graphs": network(params, graphs),
+            "nodes": graphs.nodes,
+            "whole": params["in"][0, :2],
+        }
+
+    model, unlabelled = adapters.Model(outputs, params=PARAMS), [one[0] for one in STREAM]
+    each = [outputs(PARAMS, graphs) for graphs in unlabelled]
+    joins = {"graphs": np.concatenate, "nodes": np.concatenate, "whole": np.stack}
+    expected = {key: join([one[key] for one in each]) for key, join in joins.items()}
+    for stream in (STREAM, unlabelled):
+        found = model.predict(stream)
+        assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, expected)
+        assert_close(found, expected)
 
 
 def test_a_graph_model_exports_at_its_own_shapes(tmp_path):

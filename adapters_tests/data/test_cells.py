@@ -63,6 +63,11 @@ def test_the_advice_fits_the_file(text, options, message):
         identity().predict(pd.read_csv(io.StringIO(text), **options))
 
 
+def test_text_labels_are_told_how_to_become_numbers():
+    with pytest.raises(TypeError, match=r"'cat' in row 0 .*np\.unique\(y, return_inverse"):
+        identity("crossentropy").evaluate(np.eye(2), pd.Series(["cat", "dog"]))
+
+
 @frames
 def test_a_gap_is_shown_unless_there_is_text(make):
     with pytest.raises(TypeError, match=r"'sold' .*None in row 1 "):

@@ -66,7 +66,7 @@ def test_best_needs_a_figure():
     with pytest.raises(ValueError, match="Call fit first"):
         many.best()
     many.fit(*line(), verbose=0)
-    with pytest.raises(ValueError, match=r"'val_loss'.*The keys are: 'loss'"):
+    with pytest.raises(ValueError, match=r"'val_loss'.*validation_split.*The keys are: 'loss'"):
         many.best()
 
 

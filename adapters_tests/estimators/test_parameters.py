@@ -45,6 +45,11 @@ def test_a_builders_arguments_are_parameters():
     assert Classifier(functools.partial(mlp, width=4)).get_params()["module__width"] == 4
 
 
+def test_a_builder_that_takes_its_key_for_nnxs_rngs_is_told_what_to_write():
+    with pytest.raises(AttributeError, match=r"rngs=nnx\.Rngs\(rng\)"):
+        Classifier(lambda n_outputs, rng: rng.params()).fit(*animals())
+
+
 def test_verbose_takes_what_fit_takes(capsys):
     Classifier(Linear, epochs=1, verbose="auto").fit(*animals())
     assert "Epoch 1/1" in capsys.readouterr().out

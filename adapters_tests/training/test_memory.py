@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import pytest
 
 import adapters
 from adapters.callbacks import EarlyStopping, LambdaCallback
-from adapters_tests.tools import Crash, assert_close, points, same_bits, weights
+from adapters_tests.tools import Crash, assert_close, linear, points, same_bits, weights
 
 X, Y = points(24)
 T = X @ np.array([1, -2, 0.5, 3], "f4")
@@ -147,6 +148,17 @@ def test_a_deleted_model_frees_its_arrays_at_once(family, tmp_path):
     assert len(arrays()) >= 4
     del model, best
     assert not arrays()
+
+
+def test_a_deleted_model_lets_go_of_its_losses_and_metrics():
+    def error(y_true, y_pred):
+        return y_pred - y_true
+
+    linear(error, [error]).train_on_batch(X, T)
+    alive = weakref.ref(error)
+    del error
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_history_and_its_model_still_find_each_other():

@@ -231,6 +231,18 @@ def test_an_infinite_mask_among_the_params_is_no_fault(tmp_path):
     assert len(list(tmp_path.glob("checkpoint-*"))) == 1
 
 
+def test_an_infinite_mask_that_is_loaded_later_is_no_fault(tmp_path):
+    def masked(params, x):
+        return x @ params["w"] + params["mask"]
+
+    params = {"w": np.eye(4, dtype="f4"), "mask": np.zeros(4, "f4")}
+    model = adapters.Model(masked, "crossentropy", optimizer=optax.sgd(0.1), params=params)
+    model.init(X)
+    model.load_weights(params | {"mask": np.array([0, 0, 0, -np.inf], "f4")})
+    model.fit(X, Y, checkpoint_dir=tmp_path, verbose=0)
+    assert model.params["mask"][3] == -np.inf and len(list(tmp_path.glob("checkpoint-*"))) == 1
+
+
 def test_new_params_drop_the_gradients_gathered_for_the_old():
     model = linear(accumulate_steps=2)
     model.train_on_batch(X, 1000 * T)

@@ -91,6 +91,13 @@ def test_weights_load_by_their_paths_from_other_tools(family, tmp_path):
     assert same_bits(target.params, target.ema_params)
 
 
+def test_a_checkpoint_folder_gives_its_newest_weights(tmp_path):
+    trained, other = linear(), linear()
+    trained.fit(X, X[:, 0], epochs=3, checkpoint_dir=tmp_path, verbose=0)
+    other.load_weights(tmp_path)
+    assert same_bits(other.params, trained.params)
+
+
 def test_a_failed_load_changes_nothing(tmp_path):
     model, other = linear(optimizer=optax.adam(0.1)), classifier(function)
     for one, y in ((model, X[:, 0]), (other, Y)):

@@ -151,5 +151,6 @@ def test_the_first_release_kept_a_float32_average_of_frozen_weights():
 
 def test_a_run_that_keeps_its_frozen_weights_apart_goes_on_resuming(tmp_path):
     shutil.copytree(FIXTURES / "v1-frozen-run", tmp_path / "run")
-    resumed = fit(make(0 * BIG[:, :4]), 2, checkpoint_dir=tmp_path / "run")
+    with pytest.warns(UserWarning, match="frozen weights differ at 'big', and replace"):
+        resumed = fit(make(0 * BIG[:, :4]), 2, checkpoint_dir=tmp_path / "run")
     assert_close(weights(resumed), weights(fit(make(BIG[:, :4]), 2)))

@@ -124,6 +124,8 @@ def test_a_stage_of_a_chain_may_have_factors_or_the_whole_chain():
     [
         ({"paths": "hiden/kernel"}, "selects no matrix. Did you mean 'hidden/kernel'"),
         ({"paths": ["out", "norm"]}, "'norm' selects no matrix, only 'norm/bias'"),
+        ({"paths": "kernel"}, r"selects no matrix. Did you mean '\*/kernel'"),
+        ({"train": "bias"}, r"matches nothing. Did you mean '\*/bias'"),
         ({"paths": []}, "paths is empty"),
         ({"rank": 0}, "rank must be an integer of at least 1"),
         ({"alpha": float("nan")}, "alpha must be"),
@@ -133,3 +135,16 @@ def test_a_stage_of_a_chain_may_have_factors_or_the_whole_chain():
 def test_a_wrong_argument_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         adapters.Model(adapters.lora(function.classifier(), **{"paths": "*"} | arguments)).init(X)
+
+
+def test_a_save_that_was_tuned_otherwise_is_refused_with_the_line_to_type(tmp_path):
+    plain, model = adapters.Model(function.classifier()), tuned(function.classifier(), train="out")
+    for one, name in ((plain, "base"), (model, "tuned")):
+        one.init(X)
+        one.save(tmp_path / name)
+    with pytest.raises(ValueError, match=r"without LoRA.*model\.load_weights\(path\)"):
+        model.load(tmp_path / "base")
+    with pytest.raises(ValueError, match=r"adapters\.lora\(module, paths, rank=2, alpha=2"):
+        plain.load(tmp_path / "tuned")
+    with pytest.raises(ValueError, match=r"this model: 'out/bias', 'out/kernel'\..*same train="):
+        tuned(function.classifier()).load(tmp_path / "tuned")

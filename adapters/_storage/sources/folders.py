@@ -9,7 +9,7 @@ from adapters._storage import files
 from adapters._storage.other_tools import INDEX_SUFFIX
 from adapters._storage.sources.orbax_folder import is_orbax_tree
 
-_STEP = re.compile(r"(?:(?:checkpoint|ckpt|step)_)?(\d+)")
+_STEP = re.compile(r"(?:(?:checkpoint|ckpt|step)_)?(\d+)|checkpoint-(\d+)(?:\.safetensors)?")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 # The files to take, from the first of these groups that has any.
 _PREFERENCES = [
@@ -26,7 +26,7 @@ def weights_in(folder: Path) -> Path:
     entries = sorted(p for p in folder.iterdir() if not p.name.startswith("."))
     subfolders = [p for p in entries if p.is_dir() and _holds_a_checkpoint(p)]
     found = [*_weights_files(entries), *subfolders]
-    steps = {p: int(step[1]) for p in found if (step := _STEP.fullmatch(p.name))}
+    steps = {p: int(step[1] or step[2]) for p in found if (step := _STEP.fullmatch(p.name))}
     if steps and len(steps) == len(found):
         return max(steps, key=steps.__getitem__)
     # Opening a file of a kind that cannot be read says what it is.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from adapters._core.contract import Adapter, frozen_by, origins_of
-from adapters._core.errors import listing, suggestion
-from adapters._core.paths import by_path, matches, require_match
+from adapters._core.errors import listing
+from adapters._core.paths import by_path, glob_suggestion, matches, require_match
 from adapters._core.ties import copies
 from adapters._core.trees import Params, is_float
 
@@ -48,8 +48,8 @@ class Selection:
         others = [name for name in self._firsts if matches(pattern, name)]
         raise ValueError(
             f"lora's pattern {pattern!r} selects no matrix"
-            f"{f', only {listing(others, 3)}' if others else ''}.{suggestion(pattern, matrices)} "
-            f"The matrices are: {listing(matrices)}."
+            f"{f', only {listing(others, 3)}' if others else ''}."
+            f"{glob_suggestion(pattern, matrices)} The matrices are: {listing(matrices)}."
         )
 
 

@@ -1,7 +1,9 @@
 """Opens a model's data, checks it, and keeps a compiled program for each batch shape."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -48,6 +50,7 @@ class Engine(BaseEngine):
         self.passes = 0
         self.directions: dict[str, bool | None] = {}
         self._shelf, self._modes_unchecked = Shelf(), False
+        self._preparing = threading.RLock()  # Several threads may make a model's first call.
         super().__init__(make, start, settings, seed, **options)
 
     def another(self, start: StartingWeights | None = None, **changes: Any) -> "Engine":
@@ -135,8 +138,8 @@ class Engine(BaseEngine):
 
         `samples` says that the caller wants random predictions, so dropout gets no warning.
         """
-        batch, fresh, start = source.sample, not self.built, self.start
-        try:
+        batch = source.sample
+        with self._preparing, self._unbuilt_after_error():
             self.get_ready(kind, batch)
             rows = count_rows(batch) * self.peers.count if self.peers.count > 1 else None
             program = self._program(kind, batch, 0, rows, lambda: batch)
@@ -144,11 +147,6 @@ class Engine(BaseEngine):
             self._modes_unchecked = samples
             if not samples:
                 self.checks.modes(program, self.steps, self.state)
-        except Exception:
-            if fresh:  # Bad data must not decide the shapes of the weights.
-                self._state = self.sample = None
-                self.configure(start)
-            raise
         if isinstance(program, TrainProgram | TestProgram):
             for key, index, _ in program.report.keys:
                 self.directions[key] = program.report.readings[index].higher_is_better
@@ -194,6 +192,18 @@ class Engine(BaseEngine):
         super()._forget()
         self._shelf.clear()
         self._by_method: dict[str, Engine] = {}
+
+    @contextlib.contextmanager
+    def _unbuilt_after_error(self) -> Iterator[None]:
+        """Bad data must not decide the shapes of the weights."""
+        was_built, start = self.built, self.start
+        try:
+            yield
+        except Exception:
+            if not was_built:
+                self._state = self.sample = None
+                self.configure(start)
+            raise
 
     def _program(
         self,

@@ -35,12 +35,12 @@ class Shelf:
         first, rest = ((), stacked) if rows is None else ((rows,), stacked + 1)
         shapes = [(first + leaf.shape[rest:], leaf.dtype) for leaf in leaves]
         key = (kind, structure, *shapes)
-        if key not in self._programs:
+        if (program := self._programs.get(key)) is None:
             batch = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*s) for s in shapes])
             self._programs[key] = program = make(batch)
             if program.traced.jaxpr is not None:
                 self._warn_of_many(kind, batch)
-        return self._programs[key]
+        return program
 
     def predicting(self, x: Array) -> PredictProgram | None:
         """The program that predicts for one array like this, if there is one."""
@@ -48,10 +48,11 @@ class Shelf:
 
     def working_bytes(self) -> int:
         """Roughly the most memory that any program needs beside its arguments."""
-        return max(program.traced.working_bytes for program in self._programs.values())
+        programs = list(self._programs.values())  # Another thread may add one meanwhile.
+        return max(program.traced.working_bytes for program in programs)
 
     def _warn_of_many(self, kind: type[P], batch: Batch) -> None:
-        count = sum(key[0] is kind for key in self._programs)
+        count = sum(key[0] is kind for key in list(self._programs))
         if count > _MANY_SHAPES and not self._warned:
             self._warned = True
             warn(

@@ -204,6 +204,13 @@ def wild(session: nox.Session) -> None:
     pytest(session, "adapters_tests/wild", quick=True)
 
 
+@nox.session
+def onnx(session: nox.Session) -> None:
+    """A module from each backend, through jax2onnx into ONNX Runtime."""
+    install(session, ".[examples,export]", *PYTEST, "jax2onnx", "onnxruntime", treex=True)
+    session.run("pytest", "-q", *EVERY_BACKEND, "adapters_tests/onnx", env=ENV)
+
+
 @nox.session(reuse_venv=False)
 def floors(session: nox.Session) -> None:
     """The tests, with the lowest versions that pyproject.toml allows."""

@@ -22,7 +22,7 @@ gc.set_threshold(100_000)  # Tracing makes so many objects that collecting took 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 
 # These need a process or packages of their own, so they run only when named.
-collect_ignore = ["distributed", "docs", "loaders", "pretrained", "wild"]
+collect_ignore = ["distributed", "docs", "loaders", "onnx", "pretrained", "wild"]
 
 # Objects that change themselves ask the most of the contract.
 COSTLY_FAMILY = "nnx"

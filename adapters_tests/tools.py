@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,12 @@ import adapters
 from adapters._runtime import sharing
 
 ROOT = Path(__file__).parent.parent
+
+
+def code_of(page, languages="python"):
+    """A page's blocks of code. Those marked `py` need packages that the default sessions lack."""
+    blocks = re.findall(rf"^```(?:{languages})\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+    return "\n".join(blocks)
 
 
 def points(rows=40, seed=0):

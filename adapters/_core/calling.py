@@ -16,7 +16,7 @@ intercepting = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)
-class Met:
+class Seen:
     """What the module's calls have come across, since many modules make their layers as they run.
 
     Attributes:
@@ -36,8 +36,8 @@ class Calling:
 
     Attributes:
         method: The forward pass, if that is not the module's usual one.
-        aside: Whether `method` is called beside the forward pass, by `predict` or by a loss. It
-            then gets only those `keywords` that it names, and no `args`.
+        is_side_call: Whether `method` is called beside the forward pass, by `predict` or by a loss.
+            It then gets only those `keywords` that it names, and no `args`.
         args: Constants that `functools.partial` bound by position; `keywords`, by name.
         inject: For an argument or flag of the module, the name on offer that fills it.
         inference: Globs of the layers that never train.
@@ -46,11 +46,11 @@ class Calling:
         for_losses: Whether the losses call the module themselves, so it may lack a forward pass.
         borrower: A function that is handed the module, and runs in place of the forward pass.
         place: The module's path in the whole model: its stage in a chain, or else "".
-        met: Filled as the module is called, for checks and warnings to read.
+        seen: Filled as the module is called, for checks and warnings to read.
     """
 
     method: str | None = None
-    aside: bool = False
+    is_side_call: bool = False
     args: tuple[Any, ...] = ()
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     inject: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -60,20 +60,20 @@ class Calling:
     for_losses: bool = False
     borrower: Callable[[dict[str, Any]], Any] | None = None
     place: str = ""
-    met: Met = dataclasses.field(default_factory=Met)
+    seen: Seen = dataclasses.field(default_factory=Seen)
 
     def flag(self, name: str, training: bool) -> bool | None:
         """What an argument or attribute holds in this mode, or None if it is no mode flag."""
         value = mode_value(self.inject.get(name, name.lstrip("_")), training)
         if value is not None and name in self.inject:
-            self.met.names.add(name)
+            self.seen.names.add(name)
         return value
 
-    def rests(self, layer: str) -> bool:
+    def in_inference(self, layer: str) -> bool:
         """Whether `inference=` selects a layer of this module."""
         if not self.inference:
             return False
-        self.met.layers.add(path := join(self.place, layer))
+        self.seen.layers.add(path := join(self.place, layer))
         return any(selects_layer(pattern, path) for pattern in self.inference)
 
     def is_frozen(self, path: str) -> bool:
@@ -95,7 +95,7 @@ class Modes:
 
     def of(self, layer: str) -> bool | None:
         """True to train and False not to. None leaves a frozen part in the mode that it has."""
-        if self.calling.rests(layer) or not self.training:
+        if self.calling.in_inference(layer) or not self.training:
             return False
         is_part = layer or self.calling.place
         frozen = self.calling.is_frozen(layer) or self._among_frozen(layer)
@@ -103,9 +103,9 @@ class Modes:
 
     def forced(self, layer: str) -> bool:
         """Whether a layer must not train though its caller tells it to."""
-        return self.calling.rests(layer) and self.training
+        return self.calling.in_inference(layer) and self.training
 
-    def guides(self, layer: str, flag: str) -> bool:
+    def sets_open_flag(self, layer: str, flag: str) -> bool:
         """Whether to set a flag that the layer's caller left open: not below a trusted layer."""
         return flag in self.calling.inject or self.trusted.isdisjoint(above(layer))
 

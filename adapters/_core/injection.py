@@ -55,7 +55,7 @@ def _constants(f: Callable[..., Any], label: str, calling: Calling) -> tuple[Arg
     if not (args or keywords):
         return args, keywords
     signature = inspect.signature(f)
-    if calling.aside:
+    if calling.is_side_call:
         return (), {name: value for name, value in keywords.items() if name in signature.parameters}
     try:
         signature.bind_partial(*args, **keywords)
@@ -97,7 +97,7 @@ class Injector:
         self._parameters = [p for p in parameters if p.name not in self.bound]
         self.named = {p.name: p for p in self._parameters if p.kind not in _VARIADIC}
         self._spelled = {own: name for own, name in calling.inject.items() if own in self.named}
-        calling.met.names.update(self._spelled)
+        calling.seen.names.update(self._spelled)
         kinds = {p.kind for p in parameters}
         self._takes_args = _P.VAR_POSITIONAL in kinds
         self.takes_kwargs = _P.VAR_KEYWORD in kinds

@@ -74,7 +74,8 @@ class _Callable:
         if name.startswith("_"):
             raise AttributeError(name)
         try:
-            return _Callable(with_calling(self._adapter, method=name, aside=True), self._calls)
+            adapter = with_calling(self._adapter, method=name, is_side_call=True)
+            return _Callable(adapter, self._calls)
         except (TypeError, ValueError) as error:
             raise AttributeError(str(error)) from None
 

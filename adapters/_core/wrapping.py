@@ -47,8 +47,8 @@ def with_calling(adapter: Adapter, **changes: Any) -> Adapter:
     calling = Calling(**changes)
     if calling.method is not None:
         adapter = adapter.with_method(calling.method)
-    passes = calling.args or calling.keywords or calling.inject
-    return ByKeyword(adapter, calling) if passes else adapter
+    has_options = calling.args or calling.keywords or calling.inject or calling.inference
+    return ByKeyword(adapter, calling) if has_options else adapter
 
 
 def has_forward(adapter: Adapter) -> bool:
@@ -138,7 +138,10 @@ class Wrapper(Adapter):
 
 
 class ByKeyword(Wrapper):
-    """Passes bound constants and injected values to a user's own adapter, as further inputs."""
+    """Passes bound constants and injected values to a user's own adapter, as further inputs.
+
+    To `inference=`, its module is a single layer.
+    """
 
     def __init__(self, inner: Adapter, calling: Calling) -> None:
         super().__init__(inner)
@@ -157,6 +160,7 @@ class ByKeyword(Wrapper):
         return self._given(self.inner.init(rng), Request((), {}, False, rng, True))
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        training = not self._calling.in_inference("") and training
         call = self.inner.apply(params, states, training, rng)
         return self._given(call, Request((), {}, training, rng))
 

@@ -18,7 +18,7 @@ from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
 from adapters._runtime.live_state import Changes
 from adapters._runtime.looping import Carry
-from adapters._runtime.programs import PredictProgram, Stacked, TestProgram
+from adapters._runtime.programs import PredictProgram, StackedOutputs, TestProgram
 from adapters._runtime.training import TrainProgram
 from adapters._step.totals import Tally
 from adapters.callbacks._base import Logs
@@ -158,7 +158,7 @@ class Outputs:
     def __init__(self, engine: Engine, seed: int | None = None) -> None:
         self._engine, self._seed, self.done = engine, seed, 0
         self._changed: Changes = {}
-        self._in_flight: collections.deque[tuple[list[Stacked], Block]] = collections.deque()
+        self._in_flight: collections.deque[tuple[list[StackedOutputs], Block]] = collections.deque()
         self._parts: list[_Part] = []
 
     def run(self, program: Any, block: Block, part: range) -> None:

@@ -66,7 +66,7 @@ class Engine(BaseEngine):
                 "Call model.init(x), fit or load first."
             )
         if name not in self._by_method:
-            adapter = with_calling(self.start.adapter, method=name, aside=True)
+            adapter = with_calling(self.start.adapter, method=name, is_side_call=True)
             # `preprocess` is for the inputs of the forward pass.
             start = self.start._replace(adapter=adapter)
             self._by_method[name] = self.another(start, preprocess=None)

@@ -59,7 +59,7 @@ def _advice(adapter: Adapter) -> str:
     """How to name the flag that sets the mode, with those that it could be."""
     signature = adapter.input_signature() or inspect.Signature()
     arguments = [p.name for p in signature.parameters.values() if isinstance(p.default, bool)]
-    flags = [*arguments, *sorted(calling_of(adapter).met.flags - set(arguments))]
+    flags = [*arguments, *sorted(calling_of(adapter).seen.flags - set(arguments))]
     return (
         f"Name the flag that sets the mode{f' (of {listing(flags, 8)})' if flags else ''}, as in "
         f"Model(..., inject={{{[*flags, 'my_flag'][0]!r}: 'training'}}), or with 'deterministic' "
@@ -100,7 +100,7 @@ def _statistics(steps: Steps, state: TrainState) -> list[str]:
         # Without params beside it or such a collection, a mean is a constant that scales inputs.
         bare = "batch_stats/" in path and layer not in with_params
         trains = layer in learning or (bare and not calling.is_frozen(layer))
-        if trains and not calling.rests(layer):
+        if trains and not calling.in_inference(layer):
             found.append(path)
     return found
 

@@ -24,7 +24,7 @@ from adapters._step.tallies import tally_of
 _OUTPUT_BYTES = 2**24
 
 
-class Stacked(NamedTuple):
+class StackedOutputs(NamedTuple):
     """Room for the outputs of several batches, how many are `filled` in, and the shapes of one."""
 
     outputs: Preds
@@ -121,13 +121,13 @@ class PredictProgram:
 
     def run(
         self, state: LiveState, changed: Changes, block: Block, part: range, done: int
-    ) -> tuple[Changes, list[Stacked]]:
+    ) -> tuple[Changes, list[StackedOutputs]]:
         """The outputs for a part of the block, whose first batch is number `done` of the pass."""
         outputs = []
         for span in spans(self.traced.plan, part, done):
             new, stacked = state.call(self._loop, block.operands[0], span, changed=changed)
             changed = changed | new
-            outputs.append(Stacked(stacked, len(span), self._shapes))
+            outputs.append(StackedOutputs(stacked, len(span), self._shapes))
         return changed, outputs
 
 

@@ -35,10 +35,10 @@ def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch:
     except Called as first:
         inputs, named = with_zeros((first.inputs, first.named))
         # Only the forward pass is sure to make every weight.
-        if calling_of(first.adapter).aside and batch.x is not None and has_forward(adapter):
+        if calling_of(first.adapter).is_side_call and batch.x is not None and has_forward(adapter):
             return _from_inputs(adapter, key, batch)
         with collect():
-            return with_calling(first.adapter, aside=False).init(key)(*inputs, **named)[1:]
+            return with_calling(first.adapter, is_side_call=False).init(key)(*inputs, **named)[1:]
     except _NO_BATCH_FOR_LOSS:
         if weights is not None and (batch.x is None or not has_forward(adapter)):
             raise

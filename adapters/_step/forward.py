@@ -151,7 +151,9 @@ def by_method(adapter: Adapter, named: dict[str, Any]) -> Adapter:
     if "method" not in named or "method" in input_names(adapter.input_signature())[0]:
         return adapter
     method = named.pop("method")
-    return with_calling(adapter, method=method_name(method), aside=True) if method else adapter
+    if not method:
+        return adapter
+    return with_calling(adapter, method=method_name(method), is_side_call=True)
 
 
 def call(adapter: Adapter, f: Call, x: PyTree, y: PyTree = None) -> tuple[OutputStates, Added]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from adapters._core.added import collect
-from adapters._core.calling import Met, selects_layer
+from adapters._core.calling import Seen, selects_layer
 from adapters._core.contract import Adapter, Call, OutputStates, calling_of
 from adapters._core.errors import check_choice, listing, suggestion
 from adapters._core.names import SYNONYMS
@@ -28,7 +28,7 @@ def adapt_with_options(
         more["inject"] = _injections(inject)
     if inference is not None:
         more["inference"] = globs("inference", inference)
-    adapter = adapt_with(module, place="", frozen=None, met=Met(), **more)
+    adapter = adapt_with(module, place="", frozen=None, seen=Seen(), **more)
     return adapter if inject is None and inference is None else Checked(adapter)
 
 
@@ -77,13 +77,13 @@ class Checked(Wrapper):
 
     def _check(self) -> None:
         calling = calling_of(self)
-        for own in calling.inject.keys() - calling.met.names:
+        for own in calling.inject.keys() - calling.seen.names:
             raise ValueError(
                 f"inject names {own!r}, which is neither an argument of the module nor a flag "
                 "(True or False) of its layers or their config objects. Check its spelling."
             )
         for pattern in self._unmet():
-            layers = sorted(calling.met.layers - {""})
+            layers = sorted(calling.seen.layers - {""})
             raise ValueError(
                 f"inference pattern {pattern!r} matches no layer.{suggestion(pattern, layers)} "
                 f"The layers are: {listing(layers)}."
@@ -91,6 +91,6 @@ class Checked(Wrapper):
 
     def _unmet(self) -> list[str]:
         calling = calling_of(self)
-        layers = calling.met.layers
+        layers = calling.seen.layers
         unmatched = [p for p in calling.inference if not any(selects_layer(p, a) for a in layers)]
-        return [*unmatched, *(calling.inject.keys() - calling.met.names)]
+        return [*unmatched, *(calling.inject.keys() - calling.seen.names)]

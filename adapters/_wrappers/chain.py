@@ -35,7 +35,7 @@ from adapters._core.trees import Params, PyTree, States, select, shapes_of
 from adapters._core.wrapping import with_calling
 
 _P = inspect.Parameter
-_FOR_ALL_STAGES = ("inject", "inference", "frozen", "met")
+_FOR_ALL_STAGES = ("inject", "inference", "frozen", "seen")
 
 
 def chain(**stages: Any) -> "Chain":
@@ -92,7 +92,8 @@ class Chain(Adapter):
 
             def applied(name: str, stage: Adapter) -> Call:
                 def run(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-                    mode, key = not self._calling.rests(name) and training, named_key(rng, name)
+                    mode = not self._calling.in_inference(name) and training
+                    key = named_key(rng, name)
                     out = stage.apply(*_of(name, params, latest), mode, key)(*args, **kwargs)
                     latest.update(self._shared_states(name, out.states, latest))
                     return out

@@ -52,7 +52,7 @@ class Backend(Adapter):
         return self._of_inputs(self._init, Request((), {}, False, rng, initializing=True))
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        request = Request((), {}, not self._calling.rests("") and training, rng)
+        request = Request((), {}, not self._calling.in_inference("") and training, rng)
         return self._of_inputs(functools.partial(self._apply, params, states), request)
 
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:

@@ -102,7 +102,7 @@ def _set_fields(layer: nn.Module, modes: Modes, path: str) -> None:
     for field in dataclasses.fields(layer) if flags and mode is not None else ():
         name = field.name
         is_open = name in modes.calling.inject or fields.get(name) is field.default
-        if name in flags and (modes.forced(path) or (is_open and modes.guides(path, name))):
+        if name in flags and (modes.forced(path) or (is_open and modes.sets_open_flag(path, name))):
             object.__setattr__(layer, name, flags[name])
 
 

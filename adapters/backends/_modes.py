@@ -52,7 +52,7 @@ def mode_arguments(modes: Modes, path: str, function: Any) -> ModeArguments | No
         modes.trusted.add(path)
         # A frozen layer keeps its default, but a flag that has none must get something.
         is_open = default is inspect.Parameter.empty or None not in (default, mode)
-        if forced or (is_open and modes.guides(path, name)):
+        if forced or (is_open and modes.sets_open_flag(path, name)):
             values.append((name, value))
     return ModeArguments(tuple(values), forced) if values else None
 

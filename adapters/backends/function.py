@@ -127,8 +127,8 @@ class PairAdapter(_Plain):
 
     @property
     def _init_injector(self) -> Injector:
-        aside = dataclasses.replace(self._calling, aside=True)
-        return Injector(functools.partial(self._make, None), "the init function", aside)
+        side = dataclasses.replace(self._calling, is_side_call=True)
+        return Injector(functools.partial(self._make, None), "the init function", side)
 
     @property
     def _is_stax(self) -> bool:

@@ -64,8 +64,8 @@ class HaikuAdapter(Backend):
         request, form, injector = request._replace(training=True), self._form, self._injector
         modes = self._modes(True).without_exceptions()
         if self._template is not None:
-            aside = dataclasses.replace(self._calling, aside=True)
-            form, injector = self._template, Injector(self._template.original, self._label, aside)
+            side = dataclasses.replace(self._calling, is_side_call=True)
+            form, injector = self._template, Injector(self._template.original, self._label, side)
         # The call below reports the same losses and metrics.
         with collect(), hk.intercept_methods(functools.partial(_in_mode, modes)):
             made = form.pure.init(as_key(request.rng), *request.bind(injector))
@@ -104,7 +104,9 @@ def _in_mode(modes: Modes, method: Any, args: Args, kwargs: Kwargs, context: Any
         path = layer.module_name
         if (mode := modes.of(path)) is not None:
             own = {
-                n: v for n, v in parts(layer).items() if modes.guides(path, n) or modes.forced(path)
+                n: v
+                for n, v in parts(layer).items()
+                if modes.sets_open_flag(path, n) or modes.forced(path)
             }
             Flags(modes.calling, mode).set(layer, own)
         if mode_args := mode_arguments(modes, path, getattr(context.orig_method, "func", None)):

@@ -43,7 +43,7 @@ class ModuleAdapter(Backend):
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         preds = self._call(run := self._run(params, states, request))
-        if self._calling.aside:
+        if self._calling.is_side_call:
             _check_same_owners(
                 self._makers, run.origins, "in training", f"in {self._calling.method}"
             )

@@ -161,7 +161,7 @@ class TreexAdapter(Backend):
             jax.eval_shape(lambda: made.append(_emptied(self._initialized(key, args, kwargs))))
             return made[0]
 
-        if self._built or self._calling.aside or self._calling.borrower:
+        if self._built or self._calling.is_side_call or self._calling.borrower:
             return self._module if self._built else self._builds.latest()
         return self._builds.get((args, kwargs), build)
 

@@ -149,6 +149,20 @@ def test_a_dict_whose_items_are_attributes_too_is_set_in_both():
     assert config == {"train": False}
 
 
+def test_to_inference_a_users_own_adapter_is_one_layer():
+    class Own(adapters.Adapter):
+        def init(self, rng):
+            return self.apply(jnp.ones(4), None, False, rng)
+
+        def apply(self, params, states, training, rng):
+            return lambda x: adapters.OutputStates(0 * x * params + training, params, states)
+
+    assert (in_both_modes(Own()), in_both_modes(Own(), inference="*")) == ((1, 0), (0, 0))
+    assert in_both_modes(adapters.chain(a=Own(), b=Own()), inference="a") == (1, 0)
+    with pytest.raises(ValueError, match="'teacher' matches no layer"):
+        in_both_modes(Own(), inference="teacher")
+
+
 def test_a_config_may_have_keys_that_cannot_be_sorted():
     def call(self, x, rng):
         return x * jax.random.bernoulli(rng, 0.5, x.shape)

@@ -9,20 +9,21 @@ import runpy
 import pytest
 
 import adapters
-from adapters_tests.tools import ROOT
+from adapters_tests.tools import ROOT, code_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "page",  # MLflow is not installed here: loaders/test_trackers.py runs that page.
-    [page for page in PAGES if BLOCK.search(page.read_text()) and page.name != "trackers.md"],
+    [page for page in PAGES if code_of(page) and page.name != "trackers.md"],
     ids=lambda page: page.name,
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text())))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "page.py").write_text(code_of(page))
     assert runpy.run_path("page.py", run_name="__main__")["adapters"] is adapters
 
 

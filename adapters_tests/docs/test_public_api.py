@@ -1,11 +1,13 @@
 """Public names are promises."""
 
 import inspect
+import re
 from pathlib import Path
 
 import adapters
 from adapters._reports.inspection import Inspection, Intermediate
 from adapters._storage.importing import LoadReport
+from adapters_tests.tools import linear
 from docs import make_api
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -33,6 +35,17 @@ def test_what_calls_return_keeps_its_fields():
     assert {"arrays", "memory", "flops", "plan", "jaxpr"} <= Inspection.__annotations__.keys()
     assert adapters.HaikuAdapter is adapters.backends.haiku.HaikuAdapter
     assert adapters.EquinoxAdapter is adapters.backends.equinox.EquinoxAdapter
+
+
+def test_attributes_and_inherited_methods_stay():
+    many = adapters.Ensemble(lambda seed: linear(seed=seed), seed=[0])
+    flags = {"stop_training", "stop_evaluating", "stop_predicting"}
+    assert {name for name in dir(many) if name[0] != "_"} == flags | {
+        *("fit", "evaluate", "predict", "best", "history", "step", "index", "count")
+    }
+    pinned = re.findall(r"^adapters\.Model\.(\w+)", PINNED.read_text(), re.MULTILINE)
+    assert {name for name in dir(many[0]) if name[0] != "_"} == flags | set(pinned)
+    assert {"epoch", "history", "steps"} <= set(dir(adapters.History()))
 
 
 def test_every_name_documents_its_arguments():

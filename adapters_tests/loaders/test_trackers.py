@@ -1,10 +1,9 @@
 """The callback of docs/trackers.md, on MLflow's local store."""
 
 import os
-import re
 import runpy
 
-from adapters_tests.tools import ROOT
+from adapters_tests.tools import ROOT, code_of
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -13,8 +12,7 @@ def test_the_pages_callback_logs_every_figure_to_one_run(tmp_path, monkeypatch):
     import mlflow
 
     monkeypatch.chdir(tmp_path)
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/trackers.md").read_text(), re.DOTALL)
-    (tmp_path / "page.py").write_text(code)
+    (tmp_path / "page.py").write_text(code_of(ROOT / "docs" / "trackers.md"))
     steps = runpy.run_path("page.py")["history"].steps
     client = mlflow.MlflowClient()
     [run] = client.search_runs(["0"])

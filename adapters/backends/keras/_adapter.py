@@ -209,7 +209,7 @@ class KerasAdapter(Backend):
 
     def _template(self, request: Request) -> keras.Layer:
         """The model, built for these inputs. Weights that the build adds have no value yet."""
-        if self._built or self._calling.aside or self._calling.borrower:
+        if self._built or self._calling.is_side_call or self._calling.borrower:
             return self._latest()
         inputs = request.args, request.kwargs
         return self._builds.get(inputs, lambda: self._build(*inputs))

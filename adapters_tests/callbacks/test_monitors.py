@@ -28,6 +28,7 @@ def saver():
         ((1, 3, 2, 9), {"mode": "max"}, 3, 1),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*got nan, which cannot improve")
 def test_early_stopping_stops_and_restores(losses, arguments, epochs, best_epoch):
     model, stopper = holder(), EarlyStopping(restore_best_weights=True, **arguments)
     for _ in range(2):  # A second fit starts afresh.
@@ -113,6 +114,7 @@ def test_the_plateau_count_is_resumed():
     assert model.learning_rate == 0.1
 
 
+@pytest.mark.filterwarnings("ignore:.*got nan, which cannot improve")
 def test_only_the_best_is_saved_across_a_resume(tmp_path):
     def make():
         path = tmp_path / "new" / "{epoch:02d}-{val_loss:.1f}"

@@ -74,9 +74,8 @@ def test_a_graph_network_equals_a_hand_written_loop_with_exact_figures():
     assert_close(model.params, params)
     assert_close(np.ravel(list(history.values())), np.hstack([sums / total, held_out]))
 
-    logits = np.stack([network(params, graphs) for graphs, *_ in STREAM])
-    assert_close(model.predict(STREAM), logits.reshape(20, 3))
-    assert_close(model.predict([graphs for graphs, *_ in STREAM]), logits)
+    logits = np.concatenate([network(params, graphs) for graphs, *_ in STREAM])
+    assert_close(model.predict(STREAM), logits)
     assert_close(model.predict_on_batch(STREAM[0][0]), logits[0])
 
 

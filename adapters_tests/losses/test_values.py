@@ -127,6 +127,7 @@ def test_rows_count_alike_at_any_batch_size(batch_size):
 
 
 @pytest.mark.parametrize(("weights", "expected"), [([1, 3], 2.5), ([0, 0], 0)])
+@pytest.mark.filterwarnings("ignore:Every sample_weight is 0")
 def test_loss_and_metric_share_one_weighting_rule(weights, expected):
     def own(y_true, y_pred, sample_weight):
         return (sample_weight * abs(y_true - y_pred)).sum() / sample_weight.sum()

@@ -214,7 +214,7 @@ def test_what_could_not_be_read_back_is_not_saved(path):
 @pytest.mark.parametrize(
     "harm",
     [
-        lambda path: path.write_bytes(path.read_bytes().replace(b'version\\":1', b'version\\":3')),
+        lambda path: path.write_bytes(path.read_bytes().replace(b'version\\":2', b'version\\":3')),
         lambda path: edit_meta(path, lambda meta: meta.pop("run")),
         lambda path: edit_meta(path, lambda meta: meta["run"]["dict"].update(totals={"jax": "?"})),
     ],

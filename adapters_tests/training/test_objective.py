@@ -90,8 +90,8 @@ def test_a_function_gets_all_the_outputs():
         ({"a": "mse", "b": "mse"}, {"a": ZERO}, None, "needs labels for the output 'b'"),
         (["mse", "mae"], as_dict(ZERO, ZERO), None, "Pass a dict with those keys"),
         ("mse", ZERO, None, "has the outputs 'a', 'b'"),
-        ("mse", as_dict(ZERO, ZERO), {"c": ZERO}, "sample_weight has the key 'c'"),
-        ("mse", as_dict(ZERO, ZERO), (ZERO, ZERO), "sample_weight has the key '0'"),
+        ("mse", as_dict(ZERO, ZERO), {"c": ZERO + 1}, "sample_weight has the key 'c'"),
+        ("mse", as_dict(ZERO, ZERO), (ZERO + 1, ZERO + 1), "sample_weight has the key '0'"),
     ],
 )
 def test_outputs_that_do_not_pair_are_named(loss, y, weights, message):
@@ -101,7 +101,7 @@ def test_outputs_that_do_not_pair_are_named(loss, y, weights, message):
 
 def test_weights_by_key_need_outputs_by_key():
     with pytest.raises(ValueError, match="sample_weight"):
-        identity("mse").evaluate(A, ZERO, sample_weight={"a": ZERO}, verbose=0)
+        identity("mse").evaluate(A, ZERO, sample_weight={"a": ZERO + 1}, verbose=0)
 
 
 def test_two_losses_with_one_name_both_count():

@@ -75,7 +75,8 @@ def test_a_checkpoint_brings_its_frozen_weights_or_takes_the_models_own(tmp_path
     with pytest.raises(adapters.DamagedFileError, match="checksum"):
         fit(make(0 * BIG), 2, checkpoint_dir=run)
     assert same_bits(weights(fit(make(), 2, checkpoint_dir=run)), expected)
-    assert same_bits(weights(fit(make(0 * BIG), 2, checkpoint_dir=run)), expected)  # Mended.
+    with pytest.warns(UserWarning, match="frozen weights differ"):
+        assert same_bits(weights(fit(make(0 * BIG), 2, checkpoint_dir=run)), expected)  # Mended.
 
     shutil.rmtree(frozen.parent)
     with pytest.raises(ValueError, match=r"adapters\.frozen.*which is missing.*'big'"):

@@ -76,7 +76,7 @@ def test_a_graph_network_equals_a_hand_written_loop_with_exact_figures():
 
     logits = np.concatenate([network(params, graphs) for graphs, *_ in STREAM])
     assert_close(model.predict(STREAM), logits)
-    assert_close(model.predict_on_batch(STREAM[0][0]), logits[0])
+    assert_close(model.predict_on_batch(STREAM[0][0]), logits[:4])
 
 
 def test_scalars_and_shared_arrays_travel_with_class_weights():

@@ -42,6 +42,8 @@ def case(kind):
     return made, LABELS if name.startswith("Sparse") else ROWS, ODDS
 
 
+# Keras's IoU counts in int64, and says so in its own `evaluate` too.
+@pytest.mark.filterwarnings("ignore:You are passing weight", "ignore:Explicitly requested dtype")
 @pytest.mark.parametrize("kind", [*built_in(losses), *built_in(metrics)])
 def test_a_weight_counts_as_so_many_rows_do_in_keras(kind):
     given, y, preds = case(kind)

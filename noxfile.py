@@ -180,10 +180,9 @@ def examples(session: nox.Session) -> None:
 
 @nox.session
 def loaders(session: nox.Session) -> None:
-    """Grain, PyTorch and Hugging Face data, Arrow tables, and MLflow."""
-    install(
-        session, ".", *PYTEST, "grain", "datasets", "mlflow-skinny", "sqlalchemy", "alembic", "pip"
-    )
+    """Grain, PyTorch, Hugging Face and Arrow data; PyTorch, GGUF and ONNX weights; and MLflow."""
+    mlflow = "mlflow-skinny", "sqlalchemy", "alembic"
+    install(session, ".", *PYTEST, "grain", "datasets", "gguf", "onnx", *mlflow, "pip")
     session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0")
     session.run("pytest", "-q", "--backend=core", "adapters_tests/loaders")
 

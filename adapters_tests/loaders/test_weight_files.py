@@ -1,0 +1,77 @@
+"""Weights as PyTorch, GGUF and ONNX write them, read by the line that our error gives."""
+
+import re
+
+import gguf
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import adapters
+from adapters_tests.tools import assert_close, points
+
+X, _ = points(5)
+
+
+def blank():
+    return adapters.Model(
+        lambda params, x: x @ params["weight"].T + params["bias"],
+        params={"weight": np.zeros((3, 4), "float32"), "bias": np.zeros(3, "float32")},
+    )
+
+
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    return torch.nn.Linear(4, 3).requires_grad_(False)
+
+
+def write_pytorch(layer, path):
+    torch.save(layer.state_dict(), path)
+
+
+def write_old_pytorch(layer, path):
+    torch.save(layer.state_dict(), path, _use_new_zipfile_serialization=False)
+
+
+def write_torchscript(layer, path):
+    torch.jit.trace(layer, torch.tensor(X)).save(path)
+
+
+def write_gguf(layer, path):
+    writer = gguf.GGUFWriter(path, "linear")
+    for name, tensor in layer.state_dict().items():
+        writer.add_tensor(name, tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_onnx(layer, path):
+    arrays = [onnx.numpy_helper.from_array(t.numpy(), n) for n, t in layer.state_dict().items()]
+    node = onnx.helper.make_node("Gemm", ["x", "weight", "bias"], ["y"], transB=1)
+    graph = onnx.helper.make_graph([node], "linear", [], [], arrays)
+    onnx.save(onnx.helper.make_model(graph), path)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    "write", [write_pytorch, write_old_pytorch, write_torchscript, write_gguf, write_onnx]
+)
+def test_the_line_in_the_error_reads_the_file(tmp_path, layer, write):
+    write(layer, path := str(tmp_path / "weights"))
+    model, scope = blank(), {"torch": torch, "gguf": gguf, "onnx": onnx}
+    with pytest.raises(ValueError, match="Read it with") as caught:
+        model.load_weights(path)
+    exec(re.search("`(weights = .*)`", str(caught.value))[1], scope)
+    model.load_weights(scope["weights"])
+    assert_close(model.predict(X), layer(torch.tensor(X)).numpy())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_state_dict_loads(layer, dtype):
+    model = blank()
+    model.load_weights(layer.to(dtype).state_dict())
+    assert_close(model.predict(X), layer.float()(torch.tensor(X)).numpy())

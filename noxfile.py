@@ -240,10 +240,10 @@ def package(session: nox.Session) -> None:
 @nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks. Name sections after `--`; add `-P 3.13` for the newest JAX."""
-    install(session, ".[examples,orbax]", "mlxtend", "safetensors", treex=True)
+    install(session, ".[examples,export,orbax]", "mlxtend", "safetensors", treex=True)
     session.run("python", "benchmarks/run.py", *session.posargs, env=ENV)
     if not session.posargs:
-        for script in ("save_memory", "fit_memory", "tuning", "remat", "accelerator"):
+        for script in ("save_memory", "fit_memory", "tuning", "remat", "precision", "accelerator"):
             session.run("python", f"benchmarks/{script}.py")
 
 

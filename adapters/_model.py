@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from adapters._core.batch import Batch
+from adapters._core.refusals import Allow
 from adapters._core.trees import Params, Preds, States
 from adapters._front import reports
 from adapters._front.assembly import assemble
@@ -58,6 +59,7 @@ class Model(BaseModel, Attributes, Copying):
         inference: Globs of layers that stay in inference mode while the rest trains.
         preprocess: A function that turns each `batch` into the `Batch` that the module gets, on
             the device. It may also ask for `rng`, `training` and `step`.
+        allow: The name of a refusal to lift, or several. Its message gives the name.
 
     Attributes:
         stop_training: A callback sets this to end `fit`.
@@ -90,6 +92,7 @@ class Model(BaseModel, Attributes, Copying):
         inject: Mapping[str, str] | None = None,
         inference: str | Iterable[str] | None = None,
         preprocess: Callable[..., Batch] | None = None,
+        allow: Allow = (),
     ) -> None:
         given = dict(locals())
         if isinstance(module, Model):

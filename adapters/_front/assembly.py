@@ -6,6 +6,7 @@ from typing import Any
 
 from adapters._core.contract import Adapter, declared_by
 from adapters._core.errors import check_choice, check_count
+from adapters._core.refusals import allowed
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import OnMesh, by_default
 from adapters._runtime.starting_weights import StartingWeights
@@ -55,6 +56,7 @@ def _step_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: given[name] for name in _PASSED_ON} | {
         "freeze": lasting(given["freeze"]),
         "preprocess": None if preprocess is None else Preprocess(preprocess),
+        "allow": allowed(given["allow"]),
         "use_ema": True,
         "loss_weights": None,
     }

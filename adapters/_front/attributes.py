@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from adapters._core.batch import Batch
 from adapters._core.contract import declared_by
 from adapters._core.errors import warn
+from adapters._core.refusals import Allow, allowed
 from adapters._core.trees import Params, PyTree, States
 from adapters._front.assembly import lasting
 from adapters._front.entry import entry_point
@@ -143,6 +144,15 @@ class Attributes:
     @freeze.setter
     def freeze(self, value: FreezeSpec) -> None:
         self._engine.recompile(freeze=lasting(value))
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        """The names of the refusals that are lifted. Assignable."""
+        return self._engine.recipe.allow
+
+    @allow.setter
+    def allow(self, value: Allow) -> None:
+        self._engine.configure(allow=allowed(value))
 
     @property
     def step(self) -> int:

@@ -35,6 +35,8 @@ def make_steps(
     weights = options.pop("loss_weights")
     if weights is not None or ("loss" in inherited and options["loss"] is not None):
         options["loss"] = WeightedLosses(options["loss"], weights, "loss" in inherited)
+    if not options.get("allow"):  # A subclass may spell out its options, and not know this one.
+        options.pop("allow", None)
     trainer = trainer_class(adapter, **options)
     steps: Steps = standard_steps(trainer) if type(trainer) is Trainer else CustomSteps(trainer)
     return steps if preprocess is None else Preprocessed(steps, preprocess)

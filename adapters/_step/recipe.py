@@ -21,6 +21,7 @@ class Recipe:
     accumulate_steps: int
     scales_loss: bool
     skips: bool
+    allow: tuple[str, ...]
     constants: Constants = dataclasses.field(default_factory=Constants)
 
     @property

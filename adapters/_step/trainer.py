@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from adapters._core.batch import as_batch
 from adapters._core.contract import Adapter
 from adapters._core.errors import check_choice, check_count
+from adapters._core.refusals import Allow, allowed
 from adapters._core.registry import adapt, adapt_with
 from adapters._core.trees import Params, Preds, widen
 from adapters._core.wrapping import with_calling
@@ -53,6 +54,7 @@ class Trainer:
         remat: True or a `jax.checkpoint_policies` policy, to recompute activations.
         on_nonfinite: "raise" or "skip". Either way, a step with a non-finite loss changes no
             weight. "skip" also checks the gradients, and moves on to the next step.
+        allow: The name of a refusal to lift, or several. Its message gives the name.
 
     Attributes:
         adapter: The module's adapter, under `precision` and `remat`. A chain's has `stages`.
@@ -72,16 +74,20 @@ class Trainer:
         precision: str | None = None,
         remat: Any = False,
         on_nonfinite: str = "raise",
+        allow: Allow = (),
     ) -> None:
         check_choice("precision", precision, CHOICES)
         check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
         averaging.check(ema)
+        allow = allowed(allow)
         objective = Objective(loss, metrics)
         lent = objective.calls_module and not isinstance(adapter, Adapter)
         self.adapter: Any = adapt_with(adapter, for_losses=True) if lent else adapt(adapter)
         frozen = Freeze(freeze, self.adapter)
         if freeze is not None:
             self.adapter = with_calling(self.adapter, frozen=frozen.selects)
+        if allow:
+            self.adapter = with_calling(self.adapter, allow=allow)
         if precision not in (None, "float32"):
             self.adapter = HalfPrecision(self.adapter, str(precision))
         if remat is not False and remat is not None:
@@ -97,6 +103,7 @@ class Trainer:
             accumulate_steps=check_count("accumulate_steps", accumulate_steps),
             scales_loss=precision == "float16" or any(one.scales_loss for one in foreign),
             skips=on_nonfinite == "skip",
+            allow=allow,
         )
 
     def init(self, rng: jax.Array, batch: Any) -> TrainState:

@@ -1,7 +1,8 @@
 """How a module is to be called: by which method, with which constants, and in which mode."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -15,19 +16,38 @@ from adapters._core.trees import Params
 intercepting = jax.make_user_context(None)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Seen:
     """What the module's calls have come across, since many modules make their layers as they run.
 
     Attributes:
         names: The keys of `inject=` that matched an argument or a flag.
-        layers: The paths of the layers, gathered only if `inference=` is given.
-        flags: The boolean attributes of the user's own classes that are not known to be modes.
+        layers: The paths of the layers, which `inference=` can select.
+        flags: The booleans of the user's own classes that are not known to be modes.
+        code: The file and first line of each layer's forward pass.
+        has_dropout: Whether there is a dropout layer whose rate is not 0.
+        takes_key: Whether a forward pass asks for a random key; `takes_mode`, for the mode.
+        lost: Each state that a loss's call changed inside a JAX transform, with that call's mode.
+        unlogged: The metrics that the module updates, and that cannot be logged.
     """
 
     names: set[str] = dataclasses.field(default_factory=set)
     layers: set[str] = dataclasses.field(default_factory=set)
-    flags: set[str] = dataclasses.field(default_factory=set)
+    flags: dict[str, bool] = dataclasses.field(default_factory=dict)
+    code: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    has_dropout: bool = False
+    takes_key: bool = False
+    takes_mode: bool = False
+    lost: set[tuple[str, bool]] = dataclasses.field(default_factory=set)
+    unlogged: set[str] = dataclasses.field(default_factory=set)
+
+    def note(self, layer: Any, method: Any) -> None:
+        """Record a layer, and the method of its class that calls it."""
+        if code := getattr(inspect.unwrap(method), "__code__", None):
+            self.code.add((code.co_filename, code.co_firstlineno))
+        if "Dropout" in type(layer).__name__:
+            rate = getattr(layer, "rate", getattr(layer, "p", 0))
+            self.has_dropout |= isinstance(rate, float) and rate > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +62,7 @@ class Calling:
         inject: For an argument or flag of the module, the name on offer that fills it.
         inference: Globs of the layers that never train.
         frozen: Whether `freeze` selects a path.
+        held: Whether it selects a state, by the state's own path.
         optimized: Whether there is an optimizer, and this module is all that it trains.
         for_losses: Whether the losses call the module themselves, so it may lack a forward pass.
         borrower: A function that is handed the module, and runs in place of the forward pass.
@@ -57,6 +78,7 @@ class Calling:
     inject: Mapping[str, str] = dataclasses.field(default_factory=dict)
     inference: tuple[str, ...] = ()
     frozen: Callable[[str], bool] | None = None
+    held: Callable[[str], bool] | None = None
     optimized: bool = False
     for_losses: bool = False
     borrower: Callable[[dict[str, Any]], Any] | None = None
@@ -73,8 +95,6 @@ class Calling:
 
     def in_inference(self, layer: str) -> bool:
         """Whether `inference=` selects a layer of this module."""
-        if not self.inference:
-            return False
         self.seen.layers.add(path := join(self.place, layer))
         return any(selects_layer(pattern, path) for pattern in self.inference)
 
@@ -86,26 +106,31 @@ class Modes:
     """The mode of each layer during one call of a module, whose `params` show what is frozen.
 
     Attributes:
+        held: The layers whose statistics are frozen, and which so have to run on them.
         trusted: The layers that take the mode as an argument, and so pass it on themselves.
     """
 
-    def __init__(self, calling: Calling, training: bool, params: Params = None) -> None:
-        self.calling, self.training = calling, training
+    def __init__(
+        self, calling: Calling, training: bool, params: Params = None, held: Collection[str] = ()
+    ) -> None:
+        self.calling, self.training, self.held = calling, training, frozenset(held)
         self.trusted: set[str] = set()
         paths = by_path(params) if training and calling.frozen else ()
         self._among_frozen = all_nearby({path: calling.is_frozen(path) for path in paths})
 
     def of(self, layer: str) -> bool | None:
         """True to train and False not to. None leaves a frozen part in the mode that it has."""
-        if self.calling.in_inference(layer) or not self.training:
+        if self.forced(layer) or not self.training:
             return False
         is_part = layer or self.calling.place
-        frozen = self.calling.is_frozen(layer) or self._among_frozen(layer)
-        return None if is_part and frozen else True
+        return None if is_part and self.is_frozen(layer) else True
+
+    def is_frozen(self, layer: str) -> bool:
+        return self.calling.is_frozen(layer) or self._among_frozen(layer)
 
     def forced(self, layer: str) -> bool:
         """Whether a layer must not train though its caller tells it to."""
-        return self.calling.in_inference(layer) and self.training
+        return self.calling.in_inference(layer) or layer in self.held
 
     def sets_open_flag(self, layer: str, flag: str) -> bool:
         """Whether to set a flag that the layer's caller left open: not below a trusted layer."""

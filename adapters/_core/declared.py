@@ -32,6 +32,8 @@ class Declared:
         read: Translates options into ours, reading the `inherited` ones as its framework would.
         inputs: The shapes of one row of its inputs, if it knows them without data.
         constraints: For some paths, a function that the weight goes through after each update.
+        is_overwritten: Whether a param or a state, such as an fp8 scale, is replaced by its
+            gradient.
         output_names: For outputs that have only a position, the name of the layer behind each.
         describes_outputs: Whether its outputs come with masks, and may be probabilities.
         is_outdated: Whether the user has compiled the module again since it was wrapped.
@@ -45,6 +47,7 @@ class Declared:
     constraints: Mapping[str, Callable[[jax.Array], jax.Array]] = dataclasses.field(
         default_factory=dict
     )
+    is_overwritten: Callable[[str], bool] = frozenset[str]().__contains__
     output_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     describes_outputs: bool = False
     is_outdated: bool = False

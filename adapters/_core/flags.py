@@ -36,7 +36,7 @@ class Flags(NamedTuple):
                 if (flag := self.calling.flag(str(name), self.training)) is not None:
                     changed[name] = flag
                 elif not from_framework(type(holder)) and str(name)[:1].isalpha():
-                    self.calling.seen.flags.add(str(name))
+                    self.calling.seen.flags.setdefault(str(name), value)
             elif depth and not (isinstance(value, _PLAIN) or callable(value)):
                 inner = {} if id(value) in self.layers else self.changes(value, None, depth - 1)
                 changed |= {name: _replaced(value, inner)} if inner else {}

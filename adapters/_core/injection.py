@@ -3,16 +3,16 @@
 import difflib
 import functools
 import inspect
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from adapters._core.calling import Calling
-from adapters._core.errors import listing, suggestion, warn
+from adapters._core.errors import listing, suggestion
 from adapters._core.keys import is_key, named_key
 from adapters._core.names import (
+    LIKE_A_MODE,
     MODULE_NAMES,
     NEGATED,
     SYNONYMS,
@@ -25,7 +25,6 @@ from adapters._core.trees import is_array
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_LIKE_A_MODE = re.compile(r"(^|_)(train|training|eval|inference)(_mode)?$")
 # These also name ordinary inputs, so they are the first to give way to a positional argument.
 _ALSO_DATA = ("key", "state")
 
@@ -102,7 +101,7 @@ class Injector:
         self._takes_args = _P.VAR_POSITIONAL in kinds
         self.takes_kwargs = _P.VAR_KEYWORD in kinds
         self._fill_kwargs = fill_kwargs and self.takes_kwargs
-        self._spelling_checked = False
+        calling.seen.takes_key |= self.asks("rng") or any(map(may_take_key, self.named.values()))
 
     def __reduce__(self) -> tuple[Callable[..., "Injector"], Args]:
         # A function pickles by its name, though its defaults and annotations may not.
@@ -213,20 +212,27 @@ class Injector:
                 f"{suggestion(p.name, spellings)} On offer: {listing(offer)}. Rename it, give it a "
                 f"default or bind it with functools.partial.{advice * ('initializing' in offer)}"
             )
-        if not self._spelling_checked:
-            self._spelling_checked = True
-            for p in unfilled:
-                close = difflib.get_close_matches(p.name, spellings, n=1, cutoff=0.9)
-                close = close if len(p.name) > 5 and close != [p.name] else []
-                is_flag = isinstance(p.default, bool) and _LIKE_A_MODE.search(p.name)
-                if is_flag and "training" in offer:
-                    close = ["training" if "train" in p.name else "inference"]
-                if close:
-                    advice = f" Then pass Model(..., inject={{{p.name!r}: {close[0]!r}}})."
-                    warn(
-                        f"{self.label} takes {p.name!r}, which is not on offer and so keeps its "
-                        f"default. Did you mean {close[0]!r}?{advice * ('initializing' in offer)}"
-                    )
+        for p in unfilled:
+            if (meant := self._misspelt(p, offer, spellings)) is not None:
+                fix = f"pass Model(..., inject={{{p.name!r}: {meant!r}}})"
+                raise TypeError(
+                    f"{self.label} takes {p.name!r}, which is not on offer and so would keep its "
+                    f"default. Did you mean {meant!r}? Then "
+                    f"{fix if 'initializing' in offer else 'rename it'}. If not, bind it: "
+                    f"functools.partial(..., {p.name}={p.default!r})."
+                )
+
+    def _misspelt(
+        self, p: inspect.Parameter, offer: Mapping[str, Any], spellings: list[str]
+    ) -> str | None:
+        """The name that an argument nearly has, if its value would otherwise go to no argument."""
+        close = difflib.get_close_matches(p.name, spellings, n=1, cutoff=0.9)
+        close = close if len(p.name) > 5 and close != [p.name] else []
+        if isinstance(p.default, bool) and LIKE_A_MODE.search(p.name):
+            close = ["training" if "train" in p.name else "inference"]
+        name = meaning(close[0]) if close else ""
+        is_taken = self.asks(name) or name in map(meaning, self.bound)
+        return None if is_taken or offer.get(name) is None else close[0]
 
 
 def _key_for(name: str, rng: Any) -> Any:
@@ -237,13 +243,14 @@ def _key_for(name: str, rng: Any) -> Any:
 
 
 class Request(NamedTuple):
-    """One call of a module: its inputs, its mode and its key."""
+    """One call of a module: its inputs, mode and key, and the layers with `held` statistics."""
 
     args: Args
     kwargs: Kwargs
     training: bool
     rng: jax.Array
     initializing: bool = False
+    held: frozenset[str] = frozenset()
 
     def bind(self, injector: Injector, **offer: Any) -> tuple[Args, Kwargs]:
         """The module's arguments. `offer` adds to the `MODULE_NAMES`, or replaces their values."""

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import jax
 
 from adapters._core.compat import get_opaque_trace_state
-from adapters._core.contract import Adapter, lends_itself
+from adapters._core.contract import Adapter, OutputStates, calling_of, lends_itself
+from adapters._core.state_use import state_use
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array
 from adapters._core.wrapping import with_calling
 
@@ -55,9 +56,16 @@ class _Calls:
         lender, self._count = self._lender, self._count + 1
         rng = lender.rng if self._count == 1 else jax.random.fold_in(lender.rng, self._count)
         mode = kwargs.pop("training", lender.training), kwargs.pop("rng", rng)
-        out = adapter.apply(lender.params, self.states, *mode)(*args, **kwargs)
-        if get_opaque_trace_state() == self._trace:  # From within a transform, they would leak.
+
+        def call(states: States) -> OutputStates:
+            return adapter.apply(lender.params, states, *mode)(*args, **kwargs)
+
+        out = call(self.states)
+        if get_opaque_trace_state() == self._trace:
             self.states = out.states
+        elif lender.keeps and self.states is not None:  # From within a transform, they would leak.
+            _, written = state_use(call, self.states)
+            calling_of(adapter).seen.lost.update((path, lender.training) for path in written)
         return out.preds
 
 

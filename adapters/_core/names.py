@@ -3,10 +3,11 @@
 import inspect
 import re
 
+NEGATED = ("deterministic", "inference", "use_running_average", "eval_mode", "inference_mode")
 SYNONYMS = {
     "training": (
-        *("train", "is_training", "is_train", "enable_dropout", "update_stats"),
-        *("deterministic", "inference", "use_running_average"),
+        *("train", "is_training", "is_train", "train_mode", "training_mode"),
+        *("enable_dropout", "update_stats", *NEGATED),
     ),
     "rng": ("key",),
     "states": ("state",),
@@ -14,7 +15,6 @@ SYNONYMS = {
     "y_pred": ("preds", "predictions", "logits", "predictor_outputs"),
     "x": ("inputs",),
 }
-NEGATED = ("deterministic", "inference", "use_running_average")
 SCORER_NAMES = {
     **{"module": "module", "model": "module", "batch": "batch", "grads": "grads"},
     **{"y": "y_true", "ys": "y_true", "xs": "x"},
@@ -24,6 +24,7 @@ MODULE_NAMES = ("training", "rng", "initializing")
 """What every module may ask for."""
 
 _MEANING = {synonym: name for name, synonyms in SYNONYMS.items() for synonym in synonyms}
+LIKE_A_MODE = re.compile(r"(^|_)(train|training|eval|inference)(_mode)?$")
 _LIKE_A_KEY = re.compile(r"(^|_)p?rngs?(_|$)|_key$")
 
 
@@ -41,6 +42,11 @@ def mode_value(name: str, training: bool) -> bool | None:
     if meaning(name) != "training":
         return None
     return not training if name in NEGATED else training
+
+
+def is_loss_name(name: str) -> bool:
+    """Whether a collection, a class or a sown value is called "aux_loss", `KLLoss` or the like."""
+    return name.lower().endswith(("loss", "losses"))
 
 
 def may_take_key(parameter: inspect.Parameter) -> bool:

@@ -12,7 +12,6 @@ from adapters._runtime.programs import Program, TestProgram
 from adapters._runtime.traced import Settings
 from adapters._runtime.training import TrainProgram
 from adapters._step.preprocess import Preprocess
-from adapters._step.steps import Steps
 
 
 class Checks:
@@ -24,11 +23,12 @@ class Checks:
         self._precision, self._preprocess = PrecisionChecks(precision, processes), preprocess
         self._labels = weakref.WeakKeyDictionary[Program, LabelChecks]()
         self._alone = processes == 1
+        self.modes = ModeChecks(preprocess)
         self.start_again()
 
     def start_again(self) -> None:
-        """Check predictions and modes again, as new losses or metrics require."""
-        self._modes, self._predictions_seen = ModeChecks(), False
+        """Check predictions again, as new losses or metrics require."""
+        self._predictions_seen = False
 
     def labels(self, program: TrainProgram | TestProgram, settings: Settings) -> LabelChecks:
         if program not in self._labels:
@@ -43,8 +43,3 @@ class Checks:
                 check_predictions(program, settings, state, source.sample)
                 self._predictions_seen = True
         self._precision.check(program, state, source.sample)
-
-    def modes(self, program: Program, steps: Steps, state: LiveState) -> None:
-        """Warn unless the module is in the mode that the step asked for."""
-        with state.borrowed() as present:
-            self._modes.check(program, steps, present)

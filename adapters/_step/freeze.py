@@ -66,10 +66,8 @@ class Freeze:
         among_frozen = all_nearby({p: p in own or self.selects(p) for p in by_path(params)})
 
         def is_held(state_path: str) -> bool:
-            layer = self._adapter.layer_path(state_path)
-            if self.selects(layer) or any(matches(p, state_path) for p in self._patterns):
-                return True
-            return state_path in own or among_frozen(layer.rpartition("/")[0])
+            layer = self._adapter.layer_path(state_path).rpartition("/")[0]
+            return self.selects_state(state_path) or state_path in own or among_frozen(layer)
 
         return set(filter(is_held, by_path(states)))
 
@@ -77,6 +75,10 @@ class Freeze:
         """`new`, except for the states of frozen layers."""
         held = self.held(params, old)
         return merge(new, only(old, held)) if held else new
+
+    def selects_state(self, path: str) -> bool:
+        by_layer = self.selects(self._adapter.layer_path(path))
+        return by_layer or any(matches(pattern, path) for pattern in self._patterns)
 
     def selects(self, path: str) -> bool:
         if self._predicate is not None:

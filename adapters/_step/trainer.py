@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.batch import as_batch
-from adapters._core.contract import Adapter
+from adapters._core.contract import Adapter, calling_of
 from adapters._core.errors import check_choice, check_count
 from adapters._core.refusals import Allow, allowed
 from adapters._core.registry import adapt, adapt_with
@@ -85,7 +85,10 @@ class Trainer:
         self.adapter: Any = adapt_with(adapter, for_losses=True) if lent else adapt(adapter)
         frozen = Freeze(freeze, self.adapter)
         if freeze is not None:
-            self.adapter = with_calling(self.adapter, frozen=frozen.selects)
+            self.adapter = with_calling(
+                self.adapter, frozen=frozen.selects, held=frozen.selects_state
+            )
+        calling_of(self.adapter).seen.lost.clear()  # Other losses may have left these.
         if allow:
             self.adapter = with_calling(self.adapter, allow=allow)
         if precision not in (None, "float32"):

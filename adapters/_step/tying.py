@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, origins_of
-from adapters._core.errors import listing, warn
+from adapters._core.errors import listing
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.ties import Origin, copies
+from adapters._core.ties import copies
 from adapters._core.trees import Params
 
 
@@ -26,7 +26,14 @@ class Ties:
 
     @classmethod
     def among(cls, paths: Collection[str], adapter: Adapter, params: Params) -> Self:
-        groups = copies(_origins(paths, adapter, params))[0]
+        origins = origins_of(adapter, params)
+        groups, doubtful = copies({p: origin for p, origin in origins.items() if p in paths})
+        if doubtful:
+            raise ValueError(
+                f"{listing(doubtful[0])} hold the same array in different layers, which may be "
+                "meant as one weight or as two. To tie them, hold it once, as eqx.nn.Shared does. "
+                "To train each on its own, give one a copy: jnp.copy(array)."
+            )
         values = by_path(params) if groups else {}
         pairs = ((first, path) for first, *others in groups for path in others)
         return cls(
@@ -49,17 +56,3 @@ class Ties:
         for path, (first, equal) in self._follows.items():
             new[path] = jnp.where(equal, new[first], new[path])
         return replace_by_path(params, new)
-
-
-def warn_of_untied(paths: Collection[str], adapter: Adapter, params: Params) -> None:
-    """Warn of one array in different layers, which the user may mean as a tie but is none."""
-    for group in copies(_origins(paths, adapter, params))[1][:1]:
-        warn(
-            f"{listing(group)} hold the same array in different layers, so they start equal but "
-            "are not tied: each trains on its own. To tie them, hold the weight once, as "
-            "eqx.nn.Shared does. To keep them apart, give each a copy."
-        )
-
-
-def _origins(paths: Collection[str], adapter: Adapter, params: Params) -> dict[str, Origin]:
-    return {path: origin for path, origin in origins_of(adapter, params).items() if path in paths}

@@ -1,13 +1,17 @@
 """The pieces of a training step: gradients, the optimizers and the count."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, declared_by
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, replace_by_path
+from adapters._core.refusals import refuse
 from adapters._core.trees import (
     Params,
+    PyTree,
     States,
     all_finite,
     cast_like,
@@ -33,9 +37,16 @@ def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outc
     recipe.require_optimizers()
     state = forward.state
     trainable = recipe.freeze.trainable(state.params)
+    in_params = _overwritten(forward.adapter, state.params) & trainable
+    scales = (
+        only(state.params, in_params),
+        only(state.states, _overwritten(forward.adapter, state.states)),
+    )
 
-    def means(part: Params) -> tuple[dict[str, jax.Array], Outcome]:
-        outcome = forward(merge(state.params, part))
+    def means(part: Params, scales: PyTree) -> tuple[dict[str, jax.Array], Outcome]:
+        scaled = state.replace(states=merge(state.states, scales[1]))
+        params = merge(merge(state.params, part), scales[0])
+        outcome = dataclasses.replace(forward, state=scaled)(params)
         if not outcome.terms:
             raise ValueError(
                 "Training needs a loss. Pass Model(..., loss='mse'), another name or a function, "
@@ -46,7 +57,9 @@ def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outc
         groups = accumulate.group(outcome.terms)
         return {name: group.mean() for name, group in groups.items()} | probe(outcome), outcome
 
-    values, vjp, outcome = jax.vjp(means, only(state.params, trainable), has_aux=True)
+    values, vjp, outcome = jax.vjp(
+        means, only(state.params, trainable - in_params), scales, has_aux=True
+    )
     if not trainable:
         raise ValueError(
             "There is nothing to train: the module has no params, or all are frozen. "
@@ -61,7 +74,27 @@ def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outc
     constants = recipe.constants.find(forward, pull_back, seed(PROBE))
     grads = {name: zeroed(pull_back(seed(name)), constants) for name in values if name != PROBE}
     grads = conjugate(grads)
-    return grads if state.loss_scale is None else jax.tree.map(lambda g: g / scale, grads), outcome
+    grads = grads if state.loss_scale is None else jax.tree.map(lambda g: g / scale, grads)
+    if not jax.tree.leaves(scales):
+        return grads, outcome
+    whole = {k: jnp.asarray(scale * (k != PROBE), v.dtype) for k, v in values.items()}
+    new = jax.tree.map(lambda g, old: jnp.where(g.any(), g, old), vjp(whole)[1], scales)
+    if in_params and state.pending is not None:
+        refuse(
+            "lost_state",
+            recipe.allow,
+            f"The fp8 scales {listing(sorted(in_params), 2)} need the largest value of all the "
+            "batches of an update, but accumulate_steps takes the mean. Use a larger batch_size.",
+        )
+    like = only(state.params, trainable)
+    shares = jax.tree.map(lambda value: value / len(grads), new[0])  # The groups are summed.
+    grads = {name: merge(merge(like, own), shares) for name, own in grads.items()}
+    return grads, dataclasses.replace(outcome, states=merge(outcome.states, new[1]))
+
+
+def _overwritten(adapter: Adapter, weights: PyTree) -> set[str]:
+    """The paths whose "gradient" is their next value, as that of an fp8 scale is."""
+    return set(filter(declared_by(adapter).is_overwritten, by_path(weights)))
 
 
 def whole_gradient(
@@ -72,7 +105,7 @@ def whole_gradient(
         return None
     whole = jax.tree.map(lambda *parts: sum(parts), *grads.values())
     moving = recipe.freeze.trainable(params) - recipe.constants.stopped
-    return Ties.among(moving, adapter, params).summed(whole)
+    return Ties.among(moving, adapter, params).summed(zeroed(whole, _overwritten(adapter, whole)))
 
 
 def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
@@ -90,8 +123,10 @@ def optimize(
     grads = ties.summed(grads)
     if value_fn is not None:
         loss = loss._replace(value_fn=lambda params: value_fn(ties.followed(params)))
-    new = recipe.require_optimizers().update(state, trainable, grads, loss)
+    scales = _overwritten(adapter, grads) & moving
+    new = recipe.require_optimizers().update(state, trainable, zeroed(grads, scales), loss)
     params = recipe.constants.held(_constrained(adapter, new.params, moving), state.params, grads)
+    params = merge(params, only(grads, scales)) if scales else params
     new = new.replace(params=ties.followed(params))
     return average(adapter, recipe, new, state.step) if recipe.ema is None else new
 

@@ -28,7 +28,7 @@ def adapt_with_options(
         more["inject"] = _injections(inject)
     if inference is not None:
         more["inference"] = globs("inference", inference)
-    adapter = adapt_with(module, place="", frozen=None, seen=Seen(), **more)
+    adapter = adapt_with(module, place="", frozen=None, held=None, seen=Seen(), **more)
     return adapter if inject is None and inference is None else Checked(adapter)
 
 

@@ -35,7 +35,7 @@ from adapters._core.trees import Params, PyTree, States, select, shapes_of
 from adapters._core.wrapping import with_calling
 
 _P = inspect.Parameter
-_FOR_ALL_STAGES = ("inject", "inference", "frozen", "seen")
+_FOR_ALL_STAGES = ("inject", "inference", "frozen", "held", "allow", "seen")
 
 
 def chain(**stages: Any) -> "Chain":
@@ -219,9 +219,14 @@ class Chain(Adapter):
             own = {name: d.annotations(_of(name, weights, None)[0]) for name, d in each.items()}
             return {join(n, path): spec for n, specs in own.items() for path, spec in specs.items()}
 
+        def is_overwritten(path: str) -> bool:
+            name, _, rest = path.partition("/")
+            return name in each and each[name].is_overwritten(rest)
+
         return Declared(
             inputs=first.inputs,
             constraints={join(n, p): f for n, d in each.items() for p, f in d.constraints.items()},
+            is_overwritten=is_overwritten,
             output_names=last.output_names,
             describes_outputs=last.describes_outputs,
             annotations=annotations,

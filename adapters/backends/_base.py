@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn, Self, TypeVar
 
 import jax
@@ -16,8 +16,11 @@ from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
 from adapters._core.errors import listing, suggestion
 from adapters._core.flags import from_framework
 from adapters._core.injection import Injector, Request
+from adapters._core.paths import join
+from adapters._core.statistics import outer_layers, statistics_by_layer
 from adapters._core.trees import Params, PyTree, States
 from adapters.backends import _axes
+from adapters.backends._caches import with_any_rows
 
 T = TypeVar("T")
 
@@ -52,8 +55,17 @@ class Backend(Adapter):
         return self._of_inputs(self._init, Request((), {}, False, rng, initializing=True))
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        request = Request((), {}, not self._calling.in_inference("") and training, rng)
-        return self._of_inputs(functools.partial(self._apply, params, states), request)
+        self._calling.seen.takes_mode |= (
+            "" in self._modes(False).trusted and not self._calling.place
+        )
+        held = self._held_layers(params, states) if training else frozenset()
+        training = not self._calling.in_inference("") and training and "" not in held
+
+        def run(states: States, request: Request) -> OutputStates:
+            return self._apply(params, states, request)
+
+        resized = functools.partial(with_any_rows, run, self._init, self._calling.allow, states)
+        return self._of_inputs(resized, Request((), {}, training, rng, held=held))
 
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
         request = Request((), {}, False, jax.random.key(0))
@@ -91,7 +103,7 @@ class Backend(Adapter):
     def _with_calling(self, **changes: Any) -> Self:
         other = copy.copy(self)
         other._calling = dataclasses.replace(self._calling, **changes)
-        if changes.keys() - {"frozen"}:
+        if changes.keys() - {"frozen", "held"}:
             vars(other).pop("_injector", None)
         other.input_signature()  # A method that does not exist is reported now.
         return other
@@ -124,9 +136,21 @@ class Backend(Adapter):
         method: Any = self._method_of(module)
         return method if inspect.isroutine(method) else method.__call__
 
-    def _modes(self, training: bool, params: Params = None) -> Modes:
+    def _held_layers(self, params: Params, states: States) -> frozenset[str]:
+        """The layers whose statistics are frozen. One that holds others may also have dropout."""
+        calling = self._calling
+        if calling.frozen is None or not (found := statistics_by_layer(states, self.layer_path)):
+            return frozenset()
+        modes, is_held = Modes(calling, True, params), calling.held or (lambda path: False)
+        return frozenset(
+            layer
+            for layer in found.keys() - outer_layers(params, states, self.layer_path)
+            if modes.is_frozen(layer) or any(is_held(join(calling.place, p)) for p in found[layer])
+        )
+
+    def _modes(self, training: bool, params: Params = None, held: Collection[str] = ()) -> Modes:
         """The modes of one call. A forward pass that takes the mode is left to pass it on."""
-        modes, own = Modes(self._calling, training, params), self._injector
+        modes, own = Modes(self._calling, training, params, held), self._injector
         if any(self._calling.flag(name, True) is not None for name in (*own.named, *own.bound)):
             modes.trusted.add("")
         return modes

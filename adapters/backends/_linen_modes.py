@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,10 +11,12 @@ import jax
 from flax import core
 from flax import linen as nn
 
-from adapters._core.calling import Modes, intercepting
+from adapters._core.calling import Calling, Modes, intercepting
 from adapters._core.flags import Flags
 from adapters._core.injection import Args, Kwargs
+from adapters._core.names import is_loss_name
 from adapters._core.paths import join, names_of
+from adapters._core.refusals import refuse
 from adapters._core.registry import loaded_type
 from adapters._core.trees import PyTree
 from adapters.backends._modes import flag_defaults, mode_arguments
@@ -69,12 +72,14 @@ def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
     def interceptor(method: Callable[..., PyTree], args: Args, kwargs: Kwargs, context: Any) -> Any:
         layer = context.module
         outermost.setdefault("layer", layer)
+        if modes.training and layer.scope is not None and not layer.is_initializing():
+            object.__setattr__(layer, "sow", functools.partial(_sow, layer, modes.calling))
         # Linen also runs copies of layers outside their model, where they have no path.
         if layer.scope is None or not (layer.path or layer is outermost["layer"]):
             return method(*args, **kwargs)
         path, function = join(place, *layer.path), context.orig_method.func
         _set_fields(layer, modes, path)
-        if mode_args := mode_arguments(modes, path, function):
+        if mode_args := mode_arguments(modes, path, layer, function):
             args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
         kwargs = _undecided(layer, modes, path, function, len(args)) | kwargs
         if isinstance(layer, loaded_type("flax.nnx.bridge.ToLinen") or ()):
@@ -85,10 +90,24 @@ def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
         return method(*args, **kwargs)
 
     calling = modes.calling
-    wishes = calling.inference, calling.frozen, *calling.inject.items()
+    wishes = calling.inference, calling.frozen, modes.held, calling.allow, *calling.inject.items()
     key = modes.training, frozenset(modes.trusted), *wishes
     with nn.intercept_methods(interceptor), intercepting(key):
         yield
+
+
+def _sow(layer: nn.Module, calling: Calling, col: str, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Linen's `sow`, for all but a loss that would not be trained on."""
+    is_kept = layer.is_mutable_collection(col) and (is_loss_name(col) or calling.borrower)
+    if not is_kept and (is_loss_name(col) or is_loss_name(name)):
+        refuse(
+            "lost_state",
+            calling.allow,
+            f"{type(layer).__name__} sows {name!r} into {col!r}, from where it is not added to "
+            "the loss. Sow it into 'losses', and list that in the variable_axes of any nn.scan or "
+            "nn.vmap around it. To log it only, call adapters.add_metric.",
+        )
+    return type(layer).sow(layer, col, name, *args, **kwargs)
 
 
 def _set_fields(layer: nn.Module, modes: Modes, path: str) -> None:

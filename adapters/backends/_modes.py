@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from adapters._core.calling import Modes
-from adapters._core.flags import Flags
+from adapters._core.flags import Flags, from_framework
 from adapters._core.injection import Args, Kwargs
 from adapters._core.trees import PyTree
 from adapters.backends._layers import Layers, intercept
@@ -40,14 +40,17 @@ class ModeArguments:
         return call(layer, *args, **kwargs)
 
 
-def mode_arguments(modes: Modes, path: str, function: Any) -> ModeArguments | None:
+def mode_arguments(modes: Modes, path: str, layer: Any, function: Any) -> ModeArguments | None:
     """The mode arguments that a method of the layer at `path` needs, or None.
 
     An argument whose default is None leaves the mode to the layer's own flags, and is not filled.
     """
     forced, mode, values = modes.forced(path), modes.of(path), []
+    modes.calling.seen.note(layer, function)
     for name, default in flag_defaults(function).items():
         if (value := modes.calling.flag(name, mode is not False)) is None:
+            if isinstance(default, bool) and not from_framework(type(layer)):
+                modes.calling.seen.flags.setdefault(name, default)
             continue
         modes.trusted.add(path)
         # A frozen layer keeps its default, but a flag that has none must get something.
@@ -79,5 +82,5 @@ def pass_modes(layers: Layers, modes: Modes) -> None:
         is_inner = path or modes.calling.borrower  # A loss is a caller like any other.
         if not (is_inner and callable(layer)):
             continue
-        if around := mode_arguments(modes, path, type(layer).__call__):
+        if around := mode_arguments(modes, path, layer, type(layer).__call__):
             intercept(layer, around)

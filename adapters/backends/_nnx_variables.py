@@ -7,10 +7,13 @@ import jax
 from flax import nnx
 from jax.extend.core import JaxprEqn
 
+from adapters._core import compat
 from adapters._core.added import add_loss, collect
-from adapters._core.errors import warn
+from adapters._core.calling import Calling
 from adapters._core.jaxprs import flow, union
+from adapters._core.names import is_loss_name
 from adapters._core.paths import join
+from adapters._core.refusals import refuse
 from adapters._core.trees import PyTree, is_float
 
 Path = tuple[Any, ...]
@@ -19,7 +22,7 @@ NOT_CARRIED = (nnx.RngState, nnx.Intermediate, nnx.Perturbation)
 
 def is_loss(variable: Any) -> bool:
     """Whether a variable's class is called `Loss`, `KLLoss` or the like, as NNX has none."""
-    return type(variable).__name__.lower().endswith(("loss", "losses"))
+    return is_loss_name(type(variable).__name__)
 
 
 def report_loss(path: Path, before: PyTree, after: PyTree) -> None:
@@ -31,16 +34,56 @@ def report_loss(path: Path, before: PyTree, after: PyTree) -> None:
             add_loss(str(path[-1]), value)
 
 
-def check_new_variable(label: str, path: Path, variable: Any) -> None:
-    """Raise or warn for a variable that a call made, since the next call starts without it."""
-    made = f"{label} made {join(*path)!r} during a call, so each step would start it afresh."
-    if isinstance(variable, nnx.Param | nnx.BatchStat):
-        raise ValueError(f"{made} Make it in __init__, or call the module once before wrapping it.")
-    if isinstance(variable, nnx.Variable) and not isinstance(variable, NOT_CARRIED):
-        warn(
-            f"{made} To keep it, make it in __init__. To add it to the loss, use "
-            "adapters.add_loss or a variable class called Loss. If it is only there to be looked "
-            "at, make it an nnx.Intermediate."
+def check_new_variables(
+    label: str,
+    calling: Calling,
+    module: nnx.Module,
+    made: Mapping[Path, Any],
+    call: Callable[[nnx.Module], PyTree],
+) -> None:
+    """Refuse the variables that a call made, if a second `call` of the module would read them."""
+    for path, variable in made.items():
+        if isinstance(variable, NOT_CARRIED):
+            continue
+        afresh = f"{label} made {join(*path)!r} during a call, so each step would start it afresh."
+        fix = "Make it in __init__, or call the module once before wrapping it."
+        if isinstance(variable, nnx.Param | nnx.BatchStat):
+            raise ValueError(f"{afresh} {fix}")
+        if "lost_state" not in calling.allow and _is_read(module, path, call):
+            refuse("lost_state", calling.allow, f"{afresh} {fix}")
+
+
+def _is_read(module: nnx.Module, path: Path, call: Callable[[nnx.Module], PyTree]) -> bool:
+    graphdef, state = nnx.split(module)
+    variables = dict(nnx.to_flat_state(state))
+
+    def again(variable: Any) -> PyTree:
+        other = nnx.merge(graphdef, nnx.from_flat_state(variables | {path: variable}), copy=True)
+        with collect() as added:
+            preds = call(other)
+        after = nnx.to_flat_state(nnx.state(other))
+        # A counter reads itself, while `sow` only keeps what it had.
+        own = [v for p, v in after if p == path and not isinstance(value_of(v), tuple)]
+        return preds, added, own, [v for _, v in after if is_loss(v)]
+
+    jaxpr = jax.make_jaxpr(again)(variables[path])
+    return any(flow(jaxpr, [1] * len(jaxpr.in_avals)))
+
+
+def value_of(variable: Any) -> Any:
+    """The value of a variable as it is stored, or an attribute that is a bare array."""
+    return compat.raw_value(variable) if isinstance(variable, nnx.Variable) else variable
+
+
+def refuse_untrained_loss(label: str, calling: Calling, path: Path) -> None:
+    """Refuse a value that is called a loss, and that was sown where no loss can read it."""
+    if is_loss_name(str(path[-1])) and calling.borrower is None:
+        refuse(
+            "lost_state",
+            calling.allow,
+            f"{label} keeps {join(*path)!r} in a variable that is not added to the loss. Give that "
+            "a class called Loss, or call adapters.add_loss. To log it only, call "
+            "adapters.add_metric.",
         )
 
 

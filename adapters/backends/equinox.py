@@ -164,7 +164,7 @@ class EquinoxAdapter(Backend):
 
     def _run(self, params: Params, states: States, request: Request, record: bool = False) -> _Out:
         """The output, or with `record` each layer's, and the new value of each `StateIndex`."""
-        modes = self._modes(request.training, params)
+        modes = self._modes(request.training, params, request.held)
         module = self._build(params, states, modes)
         rest = states, modes, request, is_mixed(params, states), record
         try:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,9 @@ from adapters.backends._weights import shallow_copy
 from adapters.backends.pytree import PytreeAdapter
 
 _NAMES = (*MODULE_NAMES, "params", "states")
+_LIKE_PARAMS = re.compile(
+    r"(^|_)(p|ws?|theta|weights?|params?|parameters|variables|net|model)$", re.I
+)
 
 
 class _Plain(Backend):
@@ -39,6 +43,9 @@ class _Plain(Backend):
 
     _holds_weights = False
     _has_methods = False
+
+    def _held_layers(self, params: Params, states: States) -> frozenset[str]:
+        return frozenset()
 
     def input_signature(self) -> inspect.Signature:
         name = self._calling.method
@@ -89,13 +96,19 @@ class FunctionAdapter(_Plain):
         return _outcome(self._label, self._call(params, states, request), params, states)
 
     def _starting_from(self, params: Params, states: States) -> Adapter:
-        for name, given in (("params", params), ("states", states)):
-            if given is not None and not self._injector.asks(name):
-                raise TypeError(
-                    f"{name} were given, but {self._label} has no argument called "
-                    f"{name!r} to receive them. Write it as f({name}, x)."
-                )
         other = copy.copy(self)
+        _, required = input_names(self.input_signature())
+        if params is not None and not self._injector.asks("params"):
+            likely = list(filter(_LIKE_PARAMS.search, required))
+            if len(likely) == 1 and (len(required) > 1 or len(likely[0]) > 2):
+                other = self._with_calling(inject={**self._calling.inject, likely[0]: "params"})
+        for name, given in (("params", params), ("states", states)):
+            if given is not None and not other._injector.asks(name):
+                raise TypeError(
+                    f"{name} were given, but {self._label} has no argument called {name!r} to "
+                    f"receive them. Write it as f({name}, x), or name the argument that does, as "
+                    f"in Model(..., inject={{{[*required, 'w'][0]!r}: {name!r}}})."
+                )
         other._params = self._params if params is None else jax.tree.map(strong, params)
         other._states = self._states if states is None else jax.tree.map(strong, states)
         return other

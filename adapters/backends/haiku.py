@@ -82,7 +82,7 @@ class HaikuAdapter(Backend):
             return method(*args, **kwargs)
 
         arguments, rng = request.bind(self._injector), as_key(request.rng)
-        in_mode = functools.partial(_in_mode, self._modes(request.training, params))
+        in_mode = functools.partial(_in_mode, self._modes(request.training, params, request.held))
         with hk.intercept_methods(keep_precision), hk.intercept_methods(in_mode):
             preds, new = self._form.pure.apply(params or {}, states or {}, rng, *arguments)
         if states is None:
@@ -109,7 +109,8 @@ def _in_mode(modes: Modes, method: Any, args: Args, kwargs: Kwargs, context: Any
                 if modes.sets_open_flag(path, n) or modes.forced(path)
             }
             Flags(modes.calling, mode).set(layer, own)
-        if mode_args := mode_arguments(modes, path, getattr(context.orig_method, "func", None)):
+        function = getattr(context.orig_method, "func", None)
+        if mode_args := mode_arguments(modes, path, layer, function):
             args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
     return method(*args, **kwargs)
 

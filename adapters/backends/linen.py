@@ -1,5 +1,6 @@
 """Flax linen."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,9 +13,9 @@ from adapters._core.added import add_loss, collect, pass_on
 from adapters._core.calling import Modes
 from adapters._core.contract import LayerOutputs, OutputStates, Weights
 from adapters._core.declared import Declared
-from adapters._core.errors import warn
 from adapters._core.injection import Request
 from adapters._core.keys import as_key, named_key
+from adapters._core.names import is_loss_name
 from adapters._core.paths import join
 from adapters._core.trees import (
     Params,
@@ -32,6 +33,7 @@ from adapters.backends._layers import Recorder, grew
 from adapters.backends._linen_modes import fields_of, in_mode, intercepted, mutable
 
 _NOT_STATE = ("params", "losses", "intermediates", "perturbations")
+_SCALES = nn.fp8_ops.OVERWRITE_WITH_GRADIENT
 
 
 class LinenAdapter(Backend):
@@ -61,7 +63,8 @@ class LinenAdapter(Backend):
         return self._bound_method(self._module)
 
     def _declared(self) -> Declared:
-        return _flax_axes.of_linen(self._axis_rules)
+        declared = _flax_axes.of_linen(self._axis_rules)
+        return dataclasses.replace(declared, is_overwritten=lambda p: p.startswith(f"{_SCALES}/"))
 
     def _init(self, request: Request) -> OutputStates:
         request = request._replace(initializing=False)
@@ -79,7 +82,8 @@ class LinenAdapter(Backend):
         if states is None:
             return OutputStates(preds, params, None)
         old, new = _flat(states), _flat(changed)
-        new = old | {p: new[p] for p in old if p in new and not grew(old[p], new[p])}
+        carried = (p for p in old if p in new and not is_loss_name(p[0]))
+        new = old | {p: new[p] for p in carried if not grew(old[p], new[p])}
         return OutputStates(preds, params, traverse_util.unflatten_dict(cast_like(new, old)))
 
     def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
@@ -98,7 +102,7 @@ class LinenAdapter(Backend):
         start = _flat(states)
         if any(isinstance(value, tuple) for value in start.values()):
             again = jax.eval_shape(lambda: run(_merge(params, states), True))
-            start = {path: old for path, old in start.items() if not grew(old, again[path])}
+            start = {path: old for path, old in start.items() if not grew(old, again.get(path))}
         if start:  # A layer that never asks is_initializing() has already updated its statistics.
             untouched = run(None, False)
             start = cast_like({path: untouched.get(path, start[path]) for path in start}, start)
@@ -118,7 +122,9 @@ class LinenAdapter(Backend):
     def _run(self, variables: PyTree, request: Request) -> tuple[Preds, dict[str, PyTree]]:
         """The output and the variables after one call, which makes them if given None."""
         rng, initializing = request.rng, variables is None
-        modes = self._modes(request.training, None if initializing else variables.get("params"))
+        # A loss that is sown with a `reduce_fn` must not add to that of the last call.
+        variables = {name: v for name, v in (variables or {}).items() if not is_loss_name(name)}
+        modes = self._modes(request.training, variables.get("params"), request.held)
         modes = modes.without_exceptions() if initializing else modes
         module = self._in_mode(modes)
         args, bound = request.bind(self._injector, initializing=initializing)
@@ -156,20 +162,15 @@ class LinenAdapter(Backend):
                 self._streams = self._streams | streams
             else:
                 pass_on(added)
-                self._report(result[1])
+                _add_losses(result[1])
                 return result[0], core.unfreeze(result[1])
 
-    def _report(self, variables: Mapping[str, PyTree]) -> None:
-        """Add what was sown into "losses", and warn of a loss that was sown elsewhere."""
-        for (collection, *path), sown in _flat(variables).items():
-            if collection == "losses":
-                for value in jax.tree.leaves(sown):
-                    add_loss(path[-1], value)
-            elif collection.endswith(("loss", "losses")) and isinstance(sown, tuple):
-                warn(
-                    f"{self._label} sows {path[-1]!r} into {collection!r}, which is not added to "
-                    "the loss. Sow it into 'losses', or call adapters.add_loss."
-                )
+
+def _add_losses(variables: Mapping[str, PyTree]) -> None:
+    """Add what was sown into "losses", "aux_loss" or the like."""
+    for (collection, *path), sown in _flat(variables).items():
+        for value in jax.tree.leaves(sown) if is_loss_name(collection) else ():
+            add_loss(path[-1], value)
 
 
 def _flat(tree: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
@@ -178,6 +179,7 @@ def _flat(tree: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
 
 def _split(variables: Mapping[str, Any]) -> tuple[Any, Any]:
     states = {path: value for path, value in _flat(variables).items() if path[0] not in _NOT_STATE}
+    states = {p: v for p, v in states.items() if not (is_loss_name(p[0]) and type(v) is tuple)}
     weights = or_none(variables.get("params")), or_none(traverse_util.unflatten_dict(states))
     return jax.tree.map(strong, weights)
 

@@ -57,7 +57,8 @@ class ModuleAdapter(Backend):
     def _run(
         self, params: Params, states: States, request: Request, record: Record | None = None
     ) -> Run:
-        return Run(params, states, request, Modes(self._calling, request.training, params), record)
+        modes = Modes(self._calling, request.training, params, request.held)
+        return Run(params, states, request, modes, record)
 
     def _call(self, run: Run) -> Any:
         args, kwargs = run.request.bind(self._injector, rng=named_key(run.request.rng, "/"))

@@ -1,5 +1,6 @@
 """Flax NNX."""
 
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable
@@ -8,12 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.linen import fp8_ops
 
 from adapters._core import compat
 from adapters._core.calling import Modes
 from adapters._core.contract import LayerOutputs, OutputStates, Weights
 from adapters._core.declared import Declared
-from adapters._core.errors import listing, warn
+from adapters._core.errors import listing
 from adapters._core.injection import Injector, Request, name_of
 from adapters._core.keys import named_key
 from adapters._core.names import MODULE_NAMES, may_take_key
@@ -41,9 +43,11 @@ from adapters.backends._nnx_variables import (
     NOT_CARRIED,
     Path,
     acting_as_weights,
-    check_new_variable,
+    check_new_variables,
     is_loss,
+    refuse_untrained_loss,
     report_loss,
+    value_of,
 )
 from adapters.backends._weights import nested
 
@@ -78,9 +82,10 @@ class NNXAdapter(Backend):
             inexact = all(is_inexact(strong(leaf)) for leaf in leaves)
             trains = inexact and isinstance(variable, nnx.Param)
             weights = self._params if trains else self._states
-            weights[path] = jax.tree.map(strong, _value(variable))
+            weights[path] = jax.tree.map(strong, value_of(variable))
         self._bare = [p for p, v in self._variables.items() if is_array(v) and is_float(v)]
-        self._checked_bare: set[Path] = set()
+        scales = (p for p, v in own.items() if type(v).__name__ == fp8_ops.OVERWRITE_WITH_GRADIENT)
+        self._overwritten = {join(*path) for path in scales}
         self._axes, self._axis_rules = _flax_axes.nnx_metadata(own), _flax_axes.AxisRules()
 
     def to_module(self, params: Params, states: States) -> nnx.Module:
@@ -106,7 +111,8 @@ class NNXAdapter(Backend):
         return self._held | self._aliases
 
     def _declared(self) -> Declared:
-        return _flax_axes.of_nnx(self._axes, self._axis_rules)
+        declared = _flax_axes.of_nnx(self._axes, self._axis_rules)
+        return dataclasses.replace(declared, is_overwritten=self._overwritten.__contains__)
 
     def _known_weights(self) -> Weights:
         return nested(self._params), nested(self._states)
@@ -118,16 +124,19 @@ class NNXAdapter(Backend):
         values = {p: with_zeros(v) for p, v in (self._params | self._states).items()}
         trained = list(self._params)
         if self._trains_bare_arrays:
-            trained = self._as_weights(self._bare, values, request)
+            modes, training = self._modes(True), request._replace(training=True)
+            bare = {path: values[path] for path in self._bare}
+            trained = acting_as_weights(bare, lambda new: self._run(values | new, modes, training))
         params = {path: values[path] for path in trained}
         states = {path: values[path] for path in self._states if path not in params}
         preds, _ = self._run(values, self._modes(False), request)
         return OutputStates(preds, nested(params), nested(states))
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
-        values, modes = self._flat(params, states), self._modes(request.training, params)
-        if request.training and not self._trains_bare_arrays:
-            self._warn_of_bare_arrays(values, request)
+        values, modes = (
+            self._flat(params, states),
+            self._modes(request.training, params, request.held),
+        )
         preds, after = self._run(values, modes, request, mixed=is_mixed(params, states))
         new = {path: value for path, value in after.items() if _at(states, path) is not None}
         return OutputStates(preds, params, nested(new))
@@ -163,11 +172,11 @@ class NNXAdapter(Backend):
             if path in values:
                 value = values[path]
             elif isinstance(variable, nnx.RngKey):
-                value = jax.random.split(named_key(rng, join(*path)), _value(variable).shape)
+                value = jax.random.split(named_key(rng, join(*path)), value_of(variable).shape)
             elif isinstance(variable, nnx.RngCount):
-                value = jnp.zeros(_value(variable).shape, _value(variable).dtype)
+                value = jnp.zeros(value_of(variable).shape, value_of(variable).dtype)
             else:
-                value = _value(variable)
+                value = value_of(variable)
             structure = jax.tree.structure(variable)
             variables[path] = jax.tree.unflatten(structure, jax.tree.leaves(value))
         return nnx.merge(self._graphdef, nnx.from_flat_state(variables), copy=True)
@@ -186,40 +195,26 @@ class NNXAdapter(Backend):
         self, values: dict[Path, Any], modes: Modes, request: Request, mixed: bool = False
     ) -> tuple[Preds, dict[Path, Any]]:
         """The output of one call, and the states after it, without whatever it sowed."""
+
+        def call(module: nnx.Module) -> Preds:
+            return _call(self._method_of(module), self._injector, request)
+
         with compat.ordinary_variables(nnx), self._axis_rules.entered():
             module = self._build(values, request.rng)
             self._prepare(module, modes, request.rng, mixed)
-            preds = _call(self._method_of(module), self._injector, request)
+            preds = call(module)
             after = dict(nnx.to_flat_state(nnx.state(module)))
+            made = {p: v for p, v in after.items() if p not in self._variables and not is_loss(v)}
+            check_new_variables(self._label, self._calling, module, made, call)
         carried = {path: values[path] for path in self._states}
         for path, variable in after.items():
             if is_loss(variable):
-                report_loss(path, values.get(path), _value(variable))
-            elif path not in self._variables:
-                check_new_variable(self._label, path, variable)
-            elif path in carried and not grew(values[path], _value(variable)):
-                carried[path] = cast_like(_value(variable), values[path])
+                report_loss(path, values.get(path), value_of(variable))
+            elif path in carried and not grew(values[path], value_of(variable)):
+                carried[path] = cast_like(value_of(variable), values[path])
+            elif modes.training and path not in self._params:
+                refuse_untrained_loss(self._label, self._calling, path)
         return preds, carried
-
-    def _as_weights(
-        self, bare: list[Path], values: dict[Path, Any], request: Request
-    ) -> list[Path]:
-        modes, request = self._modes(True), request._replace(training=True)
-        arrays = {path: values[path] for path in bare}
-        return acting_as_weights(arrays, lambda new: self._run(values | new, modes, request))
-
-    def _warn_of_bare_arrays(self, values: dict[Path, Any], request: Request) -> None:
-        unchecked = (path for path in self._bare if path not in self._checked_bare)
-        if not (bare := [path for path in unchecked if not self._calling.is_frozen(join(*path))]):
-            return
-        paths = [join(self._calling.place, *p) for p in self._as_weights(bare, values, request)]
-        self._checked_bare.update(bare)
-        if paths:
-            warn(
-                f"{self._label} holds {listing(paths)} as bare arrays, which NNX does not train. "
-                "Wrap a weight in nnx.Param. For a constant, pass "
-                f"Model(..., freeze={paths[0]!r}) or wrap it in nnx.Variable."
-            )
 
 
 def _aliases(module: nnx.Module, held: dict[str, Origin]) -> dict[str, Origin]:
@@ -269,11 +264,6 @@ def _streams(injector: Injector, rng: jax.Array) -> nnx.Rngs | jax.Array:
 
 def _is_sequential(layer: Any) -> bool:
     return isinstance(layer, nnx.Sequential) and type(layer).__call__ is nnx.Sequential.__call__
-
-
-def _value(variable: Any) -> Any:
-    """The value of a variable as it is stored, or an attribute that is a bare array."""
-    return compat.raw_value(variable) if isinstance(variable, nnx.Variable) else variable
 
 
 def _numeric(leaf: Any) -> bool:

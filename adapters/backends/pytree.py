@@ -55,7 +55,7 @@ class PytreeAdapter(Backend):
         return self._apply(params, states, request)
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
-        modes = self._modes(request.training, params)
+        modes = self._modes(request.training, params, request.held)
         module = self._build(params, states, modes)
         pass_modes(_layers(module), modes)
         args, kwargs = request.bind(self._injector)

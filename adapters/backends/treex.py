@@ -119,7 +119,10 @@ class TreexAdapter(Backend):
         return calls.outputs()
 
     def _prepared(self, params: Params, states: States, request: Request) -> tx.Module:
-        template, modes = self._template(request), self._modes(request.training, params)
+        template, modes = (
+            self._template(request),
+            self._modes(request.training, params, request.held),
+        )
         module = _filled(self._in_mode(template, modes), params, states, request.rng)
         pass_modes([(join(*path), part) for path, part in _modules(module)], modes)
         return module

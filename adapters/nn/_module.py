@@ -153,6 +153,7 @@ def call_method(module: Module, method: Callable[..., Any], args: Args, kwargs: 
     """Run a method as the module's forward pass, with what it asks for."""
     run, path = module._locate()  # noqa: SLF001
     calling = run.modes.calling
+    calling.seen.note(module, method)
     injector = Injector(method, label_of(module), Calling(inject=calling.inject, seen=calling.seen))
     training = run.is_training(path)
     offer: dict[str, Any] = {"training": training, "initializing": run.initializing}

@@ -42,10 +42,11 @@ def test_layers_that_only_start_from_one_array_stay_apart():
     assert not same_bits(first, second)
 
 
-def test_one_drawn_array_in_different_layers_is_told():
+def test_one_drawn_array_in_different_layers_is_refused():
     linear = eqx.nn.Linear(4, 4, key=KEY)
-    with pytest.warns(UserWarning, match=r"'layers/0/bias', 'layers/1/weight'.*eqx\.nn\.Shared"):
+    with pytest.raises(ValueError, match=r"'layers/0/bias', 'layers/1/weight'.*eqx\.nn\.Shared"):
         trained([linear, Scale(linear.bias)])
+    trained([linear, Scale(jnp.copy(linear.bias))])
     trained([linear, Scale(linear.bias)], freeze="layers/1")
 
 

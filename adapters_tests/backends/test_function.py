@@ -36,7 +36,7 @@ def test_missing_params_are_asked_for(f):
 
 def test_params_that_no_argument_takes_are_refused():
     with pytest.raises(TypeError, match="no argument called 'params'"):
-        adapters.Model(lambda w, x: x @ w, params=X[:4])
+        adapters.Model(lambda a, x: x @ a, params=X[:4])
 
 
 def test_states_that_the_function_makes_are_not_known_before_init():

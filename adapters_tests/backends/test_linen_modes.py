@@ -80,8 +80,10 @@ def test_a_flag_that_the_modules_code_or_a_partial_chooses_stays():
 
     assert run(Teacher(), ONES).preds.min() == 1
     assert run(functools.partial(nn.Dropout(0.5), deterministic=True), ONES).preds.min() == 1
-    with pytest.warns(UserWarning, match="still runs dropout"):
-        adapters.Model(Inline(lambda: nn.Dropout(0.5, deterministic=False))).predict(ONES)
+    always = Inline(lambda: nn.Dropout(0.5, deterministic=False))
+    with pytest.raises(ValueError, match="still runs dropout"):
+        adapters.Model(always).predict(ONES)
+    assert adapters.Model(always, inference="Dropout_0").predict(ONES).min() == 1
 
 
 def test_a_module_that_is_held_twice_stays_one_when_its_flags_are_set():
@@ -101,9 +103,11 @@ def test_a_module_may_take_its_mode_from_what_is_mutable():
     assert in_both_modes(Net()) == (1, 0)
 
 
-def test_statistics_that_are_always_updated_still_predict_and_are_told():
-    with pytest.warns(UserWarning, match="Prediction updates"):
-        got = adapters.Model(Inline(lambda: nn.BatchNorm(False))).predict(X)
+def test_statistics_that_are_always_updated_predict_only_if_allowed():
+    module = Inline(lambda: nn.BatchNorm(False))
+    with pytest.raises(ValueError, match=r"Prediction updates.*inference='BatchNorm_0'"):
+        adapters.Model(module).predict(X)
+    got = adapters.Model(module, allow="batch_statistics").predict(X)
     assert_close(got, (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-5))
 
 
@@ -120,12 +124,48 @@ def test_apply_with_its_variables_is_still_a_plain_function():
     assert model.params is None
 
 
-def test_a_loss_that_is_sown_elsewhere_is_told():
+class Sowing(nn.Module):
+    where: tuple[str, str]
+    sums: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        summed = {"reduce_fn": lambda a, b: a + b, "init_fn": lambda: 0.0} if self.sums else {}
+        self.sow(*self.where, 100 + 0 * x.sum(), **summed)
+        return 0 * nn.Dense(1)(x)
+
+
+@pytest.mark.parametrize("sums", [False, True])
+def test_a_loss_that_is_sown_into_another_collection_of_losses_is_added(sums):
+    model = model_of(Sowing(("aux_losses", "balance"), sums))
+    assert [model.train_on_batch(X)["loss"] for _ in range(2)] == [100, 100]
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        Sowing(("intermediates", "balance_loss")),
+        nn.vmap(Sowing, variable_axes={"params": None}, split_rngs={"params": False})(
+            ("losses", "balance")
+        ),
+    ],
+)
+def test_a_sown_loss_that_would_be_dropped_is_refused(module):
+    with pytest.raises(ValueError, match=r"sows 'balance.*not added to the loss"):
+        model_of(module).train_on_batch(X)
+    assert model_of(module, allow="lost_state").train_on_batch(X)["loss"] == 0
+
+
+def test_a_field_that_keeps_dropout_off_in_training_is_refused_unless_it_is_a_setting():
     class Net(nn.Module):
+        noisy: bool = False
+        use_dropout: bool = True
+
         @nn.compact
         def __call__(self, x):
-            self.sow("aux_loss", "balance", x.sum())
-            return nn.Dense(1)(x)
+            drops = self.noisy and self.use_dropout
+            return nn.Dropout(0.5, deterministic=not drops)(nn.Dense(4)(x))
 
-    with pytest.warns(UserWarning, match="sows 'balance' into 'aux_loss'"):
-        model_of(Net()).init(X)
+    with pytest.raises(ValueError, match=r"inject=\{'noisy': 'training'\}"):
+        model_of(Net()).train_on_batch(X)
+    model_of(Net(noisy=True, use_dropout=False)).train_on_batch(X)

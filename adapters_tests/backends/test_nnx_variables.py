@@ -129,24 +129,41 @@ def test_a_loss_variable_joins_the_loss(called_before, sown):
     assert_close(model.params["dense"]["bias"], np.full(4, 0.2))
 
 
-def test_another_variable_that_a_call_makes_is_told():
-    def call(self, x):
-        self.penalty = nnx.Variable(x.sum())
+def test_a_variable_that_a_call_makes_is_refused_if_the_next_call_would_read_it():
+    def keeps(self, x):
+        self.last = nnx.Variable(x.sum())
         return x
 
-    with pytest.warns(UserWarning, match=r"made 'penalty' during a call.*add_loss"):
-        run(zoo.custom(call), X)
+    def counts(self, x):
+        if not hasattr(self, "calls"):
+            self.calls = nnx.Variable(jnp.zeros(()))
+        self.calls[...] += 1
+        return x * self.calls[...]
+
+    assert_close(run(zoo.custom(keeps), X).preds, X)
+    with pytest.raises(ValueError, match=r"made 'calls' during a call.*__init__"):
+        run(zoo.custom(counts), X)
+    assert_close(adapters.Model(zoo.custom(counts), allow="lost_state").predict(X), X)
 
 
-def test_a_bare_array_beside_params_is_told_unless_it_is_plainly_no_weight():
+def test_a_loss_that_is_kept_as_an_intermediate_is_refused():
+    def call(self, x):
+        self.balance_loss = nnx.Intermediate(x.sum())
+        return self.dense(x)
+
+    with pytest.raises(ValueError, match=r"'balance_loss'.*not added to the loss"):
+        model_of(zoo.custom(call)).train_on_batch(X)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_bare_array_beside_params_is_a_constant():
     def call(self, x):
         self.seen = self.seen + x.mean()
         return self.dense(x) * self.gain * jax.lax.stop_gradient(self.table) * (self.mask > 0)
 
     module = zoo.custom(call, **{name: jnp.ones(4) for name in ("seen", "gain", "table", "mask")})
-    with pytest.warns(UserWarning, match=r"holds 'gain' as bare arrays.*freeze='gain'"):
-        model_of(module).train_on_batch(X)
-    model_of(module, freeze="gain").train_on_batch(X)
+    (model := model_of(module)).train_on_batch(X)
+    assert same_bits(model.states["gain"], jnp.ones(4))
 
 
 class Bare(nnx.Module):

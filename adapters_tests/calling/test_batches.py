@@ -207,11 +207,11 @@ def test_state_is_carried_through_a_pass_and_no_further(options):
     assert model.states == {"total": 10}
 
 
-def test_state_that_changes_shape_is_told():
+def test_state_that_is_carried_and_changes_shape_is_refused():
     def f(states, x):
         return adapters.OutputStates(states + x, None, states + x)
 
-    with pytest.warns(UserWarning, match="changes the shape of 'states'"):
+    with pytest.raises(ValueError, match=r"changes the shape \(1, 4\) to \(6, 4\)"):
         adapters.Model(f, states=np.zeros((1, 4))).predict(X)
 
 

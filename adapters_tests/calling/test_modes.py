@@ -1,4 +1,4 @@
-"""The training mode reaches a module's flags, wherever they are, or the user is told."""
+"""The training mode reaches a module's flags, wherever they are, or the call is refused."""
 
 import dataclasses
 import enum
@@ -168,7 +168,7 @@ def test_a_config_may_have_keys_that_cannot_be_sorted():
         return x * jax.random.bernoulli(rng, 0.5, x.shape)
 
     config = dict.fromkeys(enum.Enum("Use", "BIAS NOISE"), True)
-    with pytest.warns(UserWarning, match=r"\(of 'Use.BIAS', 'Use.NOISE'\)"):
+    with pytest.raises(ValueError, match=r"\(of 'Use.BIAS', 'Use.NOISE'\)"):
         adapters.Model(function.custom(call, config=config)).predict(X)
 
 
@@ -184,12 +184,17 @@ def test_a_config_may_have_keys_that_cannot_be_sorted():
     ],
 )
 @pytest.mark.parametrize("use", ["predict", "test_on_batch"])
-def test_dropout_that_stays_on_is_told_once_with_its_line(mask, use):
+def test_dropout_that_stays_on_is_refused_with_its_line(mask, use):
     model = adapters.Model(lambda x, rng: x * mask(rng, x), lambda y_pred: y_pred)
     assert not same_bits(model.predict(X, seed=1), model.predict(X, seed=2))
-    with pytest.warns(UserWarning, match=r"still runs dropout \(at .*test_modes.py:\d+.*inject="):
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"runs dropout \(at .*test_modes.py:\d+.*inject="):
+            getattr(model, use)(X)
+    model.allow = "dropout"
+    getattr(model, use)(X)
+    model.allow = ()
+    with pytest.raises(ValueError, match="runs dropout"):
         getattr(model, use)(X)
-    model.predict(X[:2])
 
 
 @pytest.mark.parametrize(
@@ -198,6 +203,7 @@ def test_dropout_that_stays_on_is_told_once_with_its_line(mask, use):
         lambda x, rng: x + jax.random.normal(rng, x.shape),
         lambda x, rng: jax.random.bernoulli(rng, jax.nn.sigmoid(x)),
         lambda x, rng: jax.random.uniform(rng, x.shape) < x,
+        lambda x, rng: x * (jax.random.bernoulli(rng, 0.5, x.shape) @ jnp.ones((4, 4))),
         lambda x, rng: x * jax.random.rademacher(rng, x.shape) * jax.random.gamma(rng, 2.0),
         lambda x, rng: x * jax.random.bernoulli(rng, 1.0, x.shape),
         lambda x, rng: (jax.random.bernoulli(rng, 0.5, x.shape), x)[1],
@@ -209,13 +215,13 @@ def test_sampling_is_not_taken_for_dropout(f):
     assert adapters.Model(f).predict(X).shape == X.shape
 
 
-def test_the_warning_names_the_flags_that_could_be_the_mode(family):
+def test_the_error_names_the_flags_that_could_be_the_mode(family):
     def call(self, x, rng, loud=False):
         keep = jax.random.bernoulli(rng, 0.5, x.shape) if self.noisy else 1
         return self.dense(x) * keep
 
     module = family.custom(call, noisy=True)
-    with pytest.warns(UserWarning, match=r"\(of 'loud', .*'noisy'"):
+    with pytest.raises(ValueError, match=r"\(of 'loud', .*'noisy'"):
         adapters.Model(module).predict(X)
     assert adapters.Model(module, inject={"noisy": "training"}).predict(X).all()
 
@@ -230,13 +236,15 @@ def normalizer(updates):
     return f, {"params": {"norm": {"scale": np.ones(4)}}, "states": {"norm": {"mean": np.ones(4)}}}
 
 
-@pytest.mark.parametrize("options", [{}, {"remat": True, "precision": "bfloat16"}])
-def test_statistics_that_ignore_the_mode_are_told(options):
+@pytest.mark.parametrize(
+    "options", [{}, {"remat": True, "precision": "bfloat16"}, {"run_eagerly": True}]
+)
+def test_statistics_that_ignore_the_mode_are_refused(options):
     f, weights = normalizer(lambda training: False)
-    with pytest.warns(UserWarning, match="leaves the batch statistics 'norm/mean' untouched"):
+    with pytest.raises(ValueError, match="leaves the batch statistics 'norm/mean' untouched"):
         model_of(f, **weights, **options).train_on_batch(X)
     f, weights = normalizer(lambda training: True)
-    with pytest.warns(UserWarning, match="Prediction updates the batch statistics 'norm/mean'"):
+    with pytest.raises(ValueError, match="Prediction updates the batch statistics 'norm/mean'"):
         model_of(f, **weights, **options).predict(X)
 
 
@@ -254,8 +262,10 @@ def test_the_checks_know_each_frameworks_statistics_and_dropout(family):
             return self.inner.apply(params, states, self.training, rng)
 
     x, y = points(8)
-    with pytest.warns(UserWarning, match="untouched"):
+    with pytest.raises(ValueError, match="untouched"):
         model_of(Stuck(False), "crossentropy").train_on_batch(x, y)
-    with pytest.warns(UserWarning, match="runs dropout"), pytest.warns(match="Prediction updates"):
-        model_of(Stuck(True)).predict(x)
+    with pytest.raises(ValueError, match="Prediction updates"):
+        adapters.Model(Stuck(True)).predict(x, seed=0)
+    with pytest.raises(ValueError, match="runs dropout"):
+        model_of(Stuck(True), allow="batch_statistics").predict(x)
     classifier(family, 0.5).fit(x, y, validation_data=(x, y), verbose=0)

@@ -1,6 +1,7 @@
 """The adapter of Keras's layers and models."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import sys
@@ -51,7 +52,7 @@ class KerasAdapter(Backend):
         self._compiled = Compiled(self._model, model, self._original)
         self._builds: Builds[keras.Layer] = Builds()
         self._built = is_built(self._model)
-        self._constraints = _constraints(self._model)
+        self._constraints, self._overwritten = _constraints(self._model), _overwritten(self._model)
         _added.reset_trackers(self._model)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,17 +112,19 @@ class KerasAdapter(Backend):
 
     def _declared(self) -> Declared:
         compiled = self._compiled
-        if self._calling.method is not None:  # What it was compiled with is meant for `call`.
-            return Declared(
-                read=compiled.read, constraints=self._constraints, describes_outputs=True
-            )
-        return Declared(
-            compiled=compiled.options,
+        always = Declared(
             read=compiled.read,
-            inputs=input_shapes(self._model),
             constraints=self._constraints,
-            output_names=compiled.output_names,
+            is_overwritten=self._overwritten.__contains__,
             describes_outputs=True,
+        )
+        if self._calling.method is not None:  # What it was compiled with is meant for `call`.
+            return always
+        return dataclasses.replace(
+            always,
+            compiled=compiled.options,
+            inputs=input_shapes(self._model),
+            output_names=compiled.output_names,
             is_outdated=self._original.was_compiled_again(),
         )
 
@@ -175,7 +178,7 @@ class KerasAdapter(Backend):
     def _run(self, model: Any, params: Params, states: States, request: Request) -> OutputStates:
         if dtype := half_precision(params, split(model)[0], (request.args, request.kwargs)):
             compute_in(model, dtype)
-        set_modes(model, self._modes(request.training, params))
+        set_modes(model, self._modes(request.training, params, request.held))
         values = _assignments(model, params, states)
         weights = {id(weight) for weight in model.weights}
         seeds = [variable for variable in model.variables if id(variable) not in weights]
@@ -186,7 +189,7 @@ class KerasAdapter(Backend):
                 model, request._replace(rng=seed_state(request.rng, ""))
             )
             preds = layer(*args, **kwargs)
-            _added.report(model, preds, scope)
+            _added.report(model, preds, scope, self._calling.seen)
         new = {path: scope.get_current_value(weight) for path, weight in split(model)[1].items()}
         return OutputStates(preds, params, cast_like(nested(new), states))
 
@@ -221,6 +224,7 @@ class KerasAdapter(Backend):
         model = Copy(self._model).root
         build(model, (args, kwargs), functools.partial(self._call_of, model))
         self._constraints.update(_constraints(model))
+        self._overwritten.update(_overwritten(model))
         return model
 
 
@@ -228,6 +232,10 @@ def _assignments(model: keras.Layer, params: Params, states: States) -> list[tup
     trained, others = split(model)
     values = matched("params", params, trained) | matched("states", states, others)
     return [(weight, values[path]) for path, weight in (trained | others).items()]
+
+
+def _overwritten(model: keras.Layer) -> set[str]:
+    return {join(*p) for p, weight in split(model)[0].items() if weight.overwrite_with_gradient}
 
 
 def _constraints(model: keras.Layer) -> dict[str, keras.constraints.Constraint]:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import keras
 
 from adapters._core import added
-from adapters._core.errors import warn
+from adapters._core.calling import Seen
 from adapters._core.paths import by_path
 from adapters._core.trees import Preds
 from adapters.backends.keras._private import mask_of, outside_scope
@@ -19,7 +19,7 @@ def reset_trackers(model: keras.Layer) -> None:
             metric.reset_state()
 
 
-def report(model: keras.Layer, preds: Preds, scope: keras.StatelessScope) -> None:
+def report(model: keras.Layer, preds: Preds, scope: keras.StatelessScope, seen: Seen) -> None:
     """Add the losses, masks and tracked means of a call. Run this after it, still in its scope."""
     regularized = [weight for weight in model.trainable_weights if weight.regularizer]
     losses = scope.losses + [w.regularizer(scope.get_current_value(w)) for w in regularized]
@@ -32,10 +32,7 @@ def report(model: keras.Layer, preds: Preds, scope: keras.StatelessScope) -> Non
         if _is_mean(metric):
             added.add_metric(metric.name, metric.result())
         else:
-            warn(
-                f"The Keras model updates its own metric {metric.name!r}, which is not logged: "
-                "only a keras.metrics.Mean is. Pass it in metrics= instead."
-            )
+            seen.unlogged.add(metric.name)
 
 
 def _is_mean(metric: keras.Metric) -> bool:

@@ -39,8 +39,9 @@ def set_modes(model: keras.Layer, modes: Modes) -> None:
         if is_users and (mode := modes.of(path)) is not None:
             public = {name: value for name, value in parts(layer).items() if name[0] != "_"}
             Flags(modes.calling, mode).set(layer, public)
+        modes.calling.seen.note(layer, type(layer).call)
         needs_mode = modes.forced(path) or is_users
-        if needs_mode and (mode_args := mode_arguments(modes, path, type(layer).call)):
+        if needs_mode and (mode_args := mode_arguments(modes, path, layer, type(layer).call)):
             layer.call = functools.partial(_call_in_mode, mode_args, layer.call)
 
 

@@ -1,6 +1,7 @@
 """Data that is held whole: in memory, on a device or in a memory map."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 
@@ -13,7 +14,7 @@ from adapters._core.trees import PyTree, nbytes
 from adapters._data.cells import Origin, nonfinite_columns
 from adapters._data.class_weights import with_class_weight
 from adapters._data.narrowing import narrow
-from adapters._data.sample_weights import check_weights, warn_if_weightless
+from adapters._data.sample_weights import check_weights
 from adapters._data.shuffle import Orders, Shuffle
 from adapters._data.source import Block, Check, Options, Position, Source, capacity, pad
 
@@ -51,7 +52,6 @@ class ArraySource(Source):
                 f"batch_size is {batch_size}. Lower batch_size, or keep the remainder."
             )
         check_weights(data.sample_weight, origin)
-        warn_if_weightless(data.sample_weight)
         self._batch_size = min(batch_size, self.rows)
         self._full_steps, remainder = divmod(self.rows, self._batch_size)
         self.steps = self._full_steps + bool(remainder and not options.drop_remainder)
@@ -110,12 +110,14 @@ class ArraySource(Source):
         return None if self._resident is None else self._block(0, order, self.steps)
 
     def check_with(self, check: Check) -> None:
+        for start, labels in zip(itertools.count(0, _SLICE_ROWS), self.all_labels()):
+            check(labels, self._origin.part(slice(start, start + _SLICE_ROWS)))
+
+    def all_labels(self) -> Iterator[Batch]:
         labels = jax.tree.map(np.asarray, self._data._replace(x=None))  # `first` saw the inputs.
         for start in range(0, self.rows, _SLICE_ROWS):
-            rows = slice(start, start + _SLICE_ROWS)
-            check(
-                with_class_weight(take(labels, rows), self._class_weight), self._origin.part(rows)
-            )
+            part = take(labels, slice(start, start + _SLICE_ROWS))
+            yield with_class_weight(part, self._class_weight)
 
     def at_hand(self) -> Iterator[Block]:
         offset = 0

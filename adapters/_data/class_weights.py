@@ -1,7 +1,6 @@
 """`class_weight`, which becomes a part of the sample weights."""
 
 import collections
-import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.errors import check_number, listing, warn
+from adapters._core.errors import check_number
 from adapters._core.peers import Peers
 from adapters._core.trees import PyTree, is_array
-from adapters._data.sample_weights import warn_if_extreme
+from adapters._data.sample_weights import require_summable
 
 Shape = tuple[int, ...]
 
@@ -33,12 +32,17 @@ class ClassWeights:
 
     Values alone cannot tell one-hot rows from sequences of 0 and 1. So `output_shape` gives the
     shape of the module's output, and `wants_classes` says that a loss reads classes from it.
+    `check` is given that shape, the first batch, and the classes that have a weight.
     """
 
     def __init__(
-        self, by_class: Any, output_shape: Callable[[Batch], Shape | None], wants_classes: bool
+        self,
+        by_class: Any,
+        output_shape: Callable[[Batch], Shape | None],
+        wants_classes: bool,
+        check: Callable[[Shape | None, Batch, list[int]], None],
     ) -> None:
-        self._output_shape, self._wants_classes = output_shape, wants_classes
+        self._output_shape, self._wants_classes, self._check = output_shape, wants_classes, check
         self._one_hot: bool | None = None
         self._by_class: Mapping[Any, float] = {}  # Counting the classes already reads this.
         is_counted = isinstance(by_class, Balanced)
@@ -83,7 +87,7 @@ class ClassWeights:
         if self._one_hot is None:  # Decided once, so that all batches are read alike.
             shape = self._output_shape(batch)
             self._one_hot = self._is_one_hot(labels, batch.sample_weight, shape)
-            self._warn_of_unknown_classes(labels, shape)
+            self._check(shape, batch, [key for key, weight in self._by_class.items() if weight])
         if self._one_hot:
             labels = np.where(labels.any(-1), labels.argmax(-1), -1)
         elif labels.ndim > 1 and labels.shape[-1] == 1:
@@ -105,22 +109,6 @@ class ClassWeights:
         looks_it = labels.min(initial=0) >= 0 and np.allclose(labels.sum(-1), 1, atol=1e-3)
         return bool(self._wants_classes or looks_it)
 
-    def _warn_of_unknown_classes(self, labels: np.ndarray, shape: Shape | None) -> None:
-        if shape and (self._one_hot or math.prod(labels.shape[1:]) < math.prod(shape[1:])):
-            classes = shape[-1]
-        elif np.isin(labels, (0, 1)).all():
-            classes = 2
-        else:
-            return
-        outside = (
-            key for key, weight in self._by_class.items() if weight and not 0 <= key < classes
-        )
-        if unknown := [key for key in outside if key not in labels]:
-            warn(
-                f"class_weight names {listing(unknown)}, but the classes are numbered from 0 to "
-                f"{classes - 1}, so no label gets that weight. Key it by the numbers in y."
-            )
-
 
 def _checked(by_class: Any) -> dict[int, float]:
     if is_balanced(by_class):
@@ -137,7 +125,7 @@ def _checked(by_class: Any) -> dict[int, float]:
         if not isinstance(label, numbers.Real | np.bool_) or float(label) % 1:
             raise ValueError(f"The keys of class_weight must be class numbers, got {label!r}.")
         check_number(f"class_weight[{label}]", weight)
-    warn_if_extreme("class_weight", max(by_class.values(), default=0))
+    require_summable("class_weight", max(by_class.values(), default=0))
     return {int(label): float(weight) for label, weight in by_class.items()}
 
 

@@ -87,6 +87,7 @@ class Source(ABC):
     steps: int | None  # The batches in one pass, if known.
     prefetched: bool  # Whether making blocks is enough work for a thread of its own.
     has_data = True
+    is_from_user = True  # Or else it holds the one batch of a call such as `train_on_batch`.
     lanes = 1  # As in `Options`.
     one_shot = False  # Whether the data can be read only once.
     fingerprint: int | None = None  # A checksum of a few rows. Older checkpoints lack `identity`.
@@ -123,6 +124,10 @@ class Source(ABC):
     @abstractmethod
     def check_with(self, check: Check) -> None:
         """Run a check over the labels that are at hand. Blocks bring any others as `unchecked`."""
+
+    def all_labels(self) -> Iterator[Batch] | None:
+        """The labels and weights in parts, if all can be read without moving on."""
+        return None
 
     def at_hand(self) -> Iterator[Block]:
         """The batches that can be looked at without moving on, inputs and all."""

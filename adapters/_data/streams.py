@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from adapters._data.source import Block, Check, Options, Position, Source, capac
 from adapters._data.stacking import Kind, Stack, restacked, rows_of_all
 
 _END = object()
+_MANY_BATCHES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,7 @@ class StreamSource(Source):
     prefetched = True
 
     def __init__(self, data: Any, layout: Layout, options: Options) -> None:
-        self._is_from_user = isinstance(data, Stream)
+        self.is_from_user = isinstance(data, Stream)
         stream = data if isinstance(data, Stream) else Stream(data, Naming())
         data, self._naming = stream.data, stream.naming
         layout = dataclasses.replace(layout, origin=layout.origin._replace(batches=1))
@@ -74,9 +76,10 @@ class StreamSource(Source):
             self._ahead = [item]
             batch = self._convert(item)
             if count_rows(batch):
-                if self._is_from_user:
+                if self.is_from_user:
                     training = None if self._epochs is None else self._layout
                     loaders.require_batches(self._data, batch, training)
+                check_weights(batch.sample_weight, self._layout.origin)
                 return self._prepare(jax.tree.map(np.array, batch), self._layout.origin)
             self._skip()
 
@@ -122,6 +125,17 @@ class StreamSource(Source):
 
     def check_with(self, check: Check) -> None:
         check(self.sample, self._layout.origin)
+
+    def all_labels(self) -> Iterator[Batch] | None:
+        return self._labels_of_list() if type(self._data) is list else None
+
+    def _labels_of_list(self) -> Iterator[Batch]:
+        flat = (self._flatten(item) for item in self._data)
+        for kind, alike in itertools.groupby(flat, key=lambda pair: pair[1]):
+            while kind is not None and (some := list(itertools.islice(alike, _MANY_BATCHES))):
+                each = (jax.tree.unflatten(kind[0], leaves or ())[1:] for leaves, _ in some)
+                labels = jax.tree.map(lambda *parts: rows_of_all(np.array(parts)), *each)
+                yield with_class_weight(Batch(None, *labels), self._options.class_weight)
 
     def position(self) -> Position:
         own = self._start_state if self._offset == 0 else self._own_state()
@@ -295,7 +309,7 @@ class StreamSource(Source):
         return converted, kind
 
     def _prepare(self, batch: Batch, origin: Origin) -> Batch:
-        check_weights(batch.sample_weight, origin)
+        check_weights(batch.sample_weight, origin, are_typical=False)
         return narrow(with_class_weight(batch, self._options.class_weight), origin)
 
     def _nonfinite_columns(self) -> list[str]:

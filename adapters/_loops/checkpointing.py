@@ -196,8 +196,10 @@ class Checkpoints:
         """Take a checkpoint's state, and warn of what differs. Return the setup to go on with."""
         engine, old, new = self._engine, theirs.setup, dict(ours.setup or {})
         step, other_base = engine.state.number("step"), _other_frozen_weights(engine, saved)
+        paths = engine.state.paths
         try:
             whole_state.restore(engine, saved)
+            migration.regroup(engine, saved, paths)
         except DamagedFileError:
             raise
         except ValueError as error:

@@ -91,7 +91,7 @@ class Fit:
         self._totals = self._new_totals()
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
-            self._validation.prepare(layout)
+            self._validation.prepare(layout, self._program.tally.keys)
         held_out = self._validation.sets.values() if self._validation else ()
         engine.keep_on_device(self._train, *held_out)
         if directory is not None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from adapters._core.batch import Batch, count_rows
+from adapters._core.errors import listing
 from adapters._core.text import quoted
 from adapters._data import opening
 from adapters._data.cells import Origin
@@ -82,6 +83,10 @@ class FitData(NamedTuple):
         if not _names_sets(given, train, layout):
             return {"": opened(given, "validation_data")}
         sets = {}
+        if len(set(map(str, given))) < len(given):
+            raise ValueError(
+                f"Two of the validation sets {listing(given)} have one name in the logs."
+            )
         for name, data in given.items():
             try:
                 sets[str(name)] = opened(data, f"validation_data[{quoted(name)}]")

@@ -1,6 +1,6 @@
 """The validation sets of a `fit`: one, or several by name."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from adapters._data.layout import Layout
 from adapters._data.source import Position, Source
@@ -25,9 +25,20 @@ class Validation:
     def data_failed(self) -> bool:
         return self._pass is not None and self._pass.data_failed
 
-    def prepare(self, layout: Layout) -> None:
-        for source in self.sets.values():
-            self._engine.prepare(TestProgram, source, layout)
+    def prepare(self, layout: Layout, taken: Iterable[str]) -> None:
+        """Check each set, and that its logs overwrite neither another's nor those `taken`."""
+        owners = dict.fromkeys(taken, "a loss term or metric in training")
+        for name, source in self.sets.items():
+            for key in self._engine.prepare(TestProgram, source, layout).tally.keys:
+                owner = (
+                    f"{key!r} of the validation set {name!r}" if name else f"validation's {key!r}"
+                )
+                if (logged := _prefix(name) + key) in owners:
+                    raise ValueError(
+                        f"The logs would have {logged!r} twice: for {owners[logged]}, and for "
+                        f"{owner}. Give one of them another name."
+                    )
+                owners[logged] = owner
 
     def run(self, callbacks: CallbackList, bar: Progress, interrupted: Callable[[], bool]) -> Logs:
         """The figures of all sets, or none if it is interrupted."""
@@ -47,7 +58,7 @@ class Validation:
             source.explain(logs := totals.logs())
             bar.finish(totals.done, logs)
             callbacks.call("on_test_end", logs)
-            prefix = f"val_{name}_" if name else "val_"
+            prefix = _prefix(name)
             figures |= {prefix + key: value for key, value in logs.items()}
             if name:
                 engine.directions |= {prefix + key: engine.directions.get(key) for key in logs}
@@ -75,6 +86,10 @@ class Validation:
             for name, source in self.sets.items()
             for part, number in source.identity().items()
         }
+
+
+def _prefix(name: str) -> str:
+    return f"val_{name}_" if name else "val_"
 
 
 def _position_of(name: str, position: Position | None) -> Position | None:

@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
 from adapters._core.batch import Batch
 from adapters._core.errors import NonFiniteError, listing, warn
-from adapters._core.jaxprs import last_operation
 from adapters._core.paths import by_path
 from adapters._core.trees import Preds
 from adapters._data.cells import Index, Origin, first_of, nonfinite_cells
@@ -24,12 +22,10 @@ from adapters._scoring.scorer import Scorer
 from adapters._step.pairing import pick
 from adapters._step.report import Scored
 
-_LINEAR = ("add", "dot_general", "conv_general_dilated")
-
 
 def check_labels(scored: Iterable[Scored], batch: Batch, origin: Origin | None = None) -> None:
     """Let each loss and metric judge its labels. A label with weight 0 may be anything."""
-    for scorer, output, y_pred in scored:
+    for scorer, output, y_pred, _ in scored:
         given, weights = pick(batch.y, output), pick(batch.sample_weight, output)
         if not hasattr(given, "shape"):
             continue
@@ -65,7 +61,7 @@ def _first_fault(fault: Callable[[np.ndarray], ValueError | None], labels: np.nd
 def check_predictions(
     program: TrainProgram | TestProgram, settings: Settings, state: LiveState, batch: Batch
 ) -> None:
-    """Warn if the module gives probabilities where logits are wanted, or the reverse."""
+    """Raise if the predictions are not the probabilities or rates that a loss or metric needs."""
     if program.report.preds is None:
         return
 
@@ -82,30 +78,13 @@ def check_predictions(
             jax.device_get(state.call(compiled, split.sent(batch))), program.report.preds
         )
 
-    linear = _linear_outputs(program)
-    for scorer, output, _ in program.report.scored:
+    for scorer, output, _, is_probability in program.report.scored:
 
         def y_pred(output: str | None = output) -> np.ndarray:
             return np.asarray(pick(preds(), output), np.float32)
 
-        kind = scorer.label_kind
-        if kind and (doubt := kind.doubt(scorer.label, y_pred, (output or "") in linear)):
-            return warn(doubt)
-
-
-def _linear_outputs(program: TrainProgram | TestProgram) -> list[str]:
-    """The outputs that come straight from a linear layer: logits, with no need to compile."""
-    if program.traced.jaxpr is None:
-        return []
-    jaxpr, structure = program.traced.jaxpr.jaxpr, jax.tree.structure(program.traced.shapes)
-    variables = by_path(jax.tree.unflatten(structure, jaxpr.outvars)[1].preds)
-    return [
-        path
-        for path, variable in variables.items()
-        if (last := last_operation(jaxpr, variable)) and last.primitive.name in _LINEAR
-        # Adding a constant is how softmax outputs are kept away from 0.
-        if not any(isinstance(operand, Literal) for operand in last.invars)
-    ]
+        if scorer.label_kind and not is_probability:
+            scorer.label_kind.check_predictions(scorer.label, y_pred)
 
 
 def not_finite(state: LiveState, causes: list[str], number: int) -> NonFiniteError:

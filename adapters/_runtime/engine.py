@@ -3,13 +3,17 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from adapters._core.batch import Batch, count_rows, is_regular
+from adapters._core.contract import calling_of
+from adapters._core.paths import by_path
 from adapters._core.platforms import free_bytes
+from adapters._core.refusals import refuse
 from adapters._core.roster import Roster
 from adapters._core.trees import Array, PyTree, shapes_of
 from adapters._core.wrapping import with_calling
@@ -19,6 +23,7 @@ from adapters._data.class_weights import ClassWeights
 from adapters._data.layout import Columns, Layout
 from adapters._data.narrowing import narrow
 from adapters._data.source import Block, Options, Source
+from adapters._runtime import weighting
 from adapters._runtime.base_engine import BaseEngine, MakeSteps
 from adapters._runtime.fixed import fixed_in_new_state
 from adapters._runtime.placement import OneDevice
@@ -27,8 +32,10 @@ from adapters._runtime.shelf import P, Shelf
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
 from adapters._runtime.training import TrainProgram
-from adapters._step import accumulate
+from adapters._step import accumulate, mean_weights
+from adapters._step.preprocess import Preprocess
 from adapters._step.state import TrainState
+from adapters._step.steps import Steps
 
 
 class Engine(BaseEngine):
@@ -42,6 +49,7 @@ class Engine(BaseEngine):
     """
 
     roster = Roster({})
+    _skipped: tuple[Steps, Preprocess] | None = None  # The forward pass, beside another method.
 
     def __init__(
         self, make: MakeSteps, start: StartingWeights, settings: Settings, seed: int, **options: Any
@@ -70,6 +78,8 @@ class Engine(BaseEngine):
             # `preprocess` is for the inputs of the forward pass.
             start = self.start._replace(adapter=adapter)
             self._by_method[name] = self.another(start, preprocess=None)
+            if preprocess := self.options["preprocess"]:
+                self._by_method[name]._skipped = self.steps, preprocess  # noqa: SLF001
         other = self._by_method[name]
         other.columns = self.columns
         if self.built:  # Its inputs are not those of the sample, and cannot test the weights.
@@ -126,7 +136,7 @@ class Engine(BaseEngine):
 
     def open(self, data: Any, layout: Layout, class_weight: Any = None, **given: Any) -> Source:
         """A source that suits the devices. `given` are fields of its `Options`."""
-        known = self._output_shape, self.recipe.objective.wants_classes
+        known = self._output_shape, self.recipe.objective.wants_classes, self._check_classes
         by_class = None if class_weight is None else ClassWeights(class_weight, *known)
         options = Options(processes=self.peers.count, class_weight=by_class)._replace(**given)
         if not isinstance(self.placement, OneDevice):
@@ -140,9 +150,14 @@ class Engine(BaseEngine):
         """
         batch = source.sample
         with self._preparing, self._unbuilt_after_error():
+            self._require_other_input(batch)
             self.get_ready(kind, batch)
+            if kind is not PredictProgram:
+                self._weigh(source, training=kind is TrainProgram)
             rows = count_rows(batch) * self.peers.count if self.peers.count > 1 else None
             program = self._program(kind, batch, 0, rows, lambda: batch)
+            if isinstance(program, TrainProgram):
+                weighting.require_weights_read(program, self.recipe.allow)
             self.checks.data(program, self.settings, self.state, source)
             self._modes_unchecked = samples
             if not samples:
@@ -184,6 +199,20 @@ class Engine(BaseEngine):
         inputs = Inputs(state, batch, fixed=fixed_in_new_state(self.recipe.freeze, state))
         return TrainProgram(self.steps, self.settings._replace(eager=False), inputs)
 
+    def mean_weights(self) -> dict[str, np.ndarray]:
+        if not any(path.startswith("mean_weights/") for path in self.state.paths):
+            return {}  # To borrow the state would cut it from an ensemble's stack.
+        with self.state.borrowed() as state:
+            return jax.tree.map(np.array, state.mean_weights)
+
+    def set_mean_weights(self, entries: Mapping[str, np.ndarray]) -> None:
+        if not entries:
+            return
+        old = self.mean_weights()
+        if any(not np.array_equal(old.get(key, ()), entry) for key, entry in entries.items()):
+            with self.state.borrowed() as state:
+                self.adopt(state.replace(mean_weights={**old, **entries}))
+
     def has_lost_members(self) -> bool:
         """Whether any member of an ensemble has diverged while the others went on."""
         return False
@@ -218,13 +247,62 @@ class Engine(BaseEngine):
         def rehearse(step: Callable[..., PyTree]) -> PyTree:
             return self.state.call(step, jax.device_put(example()), 0)
 
-        def make(batch: Batch) -> P:
-            if kind is TrainProgram:
-                self._make_room(batch)
+        def trace(batch: Batch) -> P:
             inputs = Inputs(self.abstract_state(batch), batch, rehearse, self.state.fixed)
             return kind(self.steps, self.settings, inputs)
 
+        def make(batch: Batch) -> P:
+            if kind is TrainProgram:
+                self._make_room(batch)
+            program = trace(batch)
+            # Only a trace shows the weights that a loss or `preprocess` makes.
+            sources = program.report.weight_sources if isinstance(program, TrainProgram) else ()
+            if sources and (unseen := set(sources) - self.mean_weights().keys()):
+                self.set_mean_weights(dict.fromkeys(unseen, mean_weights.start()))
+                return trace(batch)
+            return program
+
         return self._shelf.get(kind, data, stacked, rows, make)
+
+    def _weigh(self, source: Source, training: bool) -> None:
+        """Check that some of the data counts, and tell training what is known of its weights."""
+        batch, preprocess = source.sample, self.options["preprocess"]
+        ignored = self.recipe.objective.ignore_label
+        is_plain = preprocess is None or (batch.sample_weight is None and ignored is None)
+        kept = Batch._fields if is_plain else preprocess.keeps(batch, training)
+        means = weighting.mean_weights(source, ignored if "y" in kept else None, self.peers)
+        if not training:
+            return
+        entries = self.mean_weights()
+        # A loop over `train_on_batch` is one stream, whose mean goes on from call to call.
+        goes_on = {k for k, entry in entries.items() if not mean_weights.is_known(entry)}
+        keys = entries.keys() | by_path(batch.sample_weight, "sample_weight").keys()
+        keys -= set() if source.is_from_user else goes_on
+        means = means if "sample_weight" in kept else {}
+        self.set_mean_weights({key: mean_weights.start(means.get(key)) for key in keys})
+
+    def _check_classes(self, shape: tuple[int, ...] | None, batch: Batch, keys: list[int]) -> None:
+        preprocess = self.options["preprocess"]
+        if keys and (preprocess is None or "y" in preprocess.keeps(_first_rows(batch), True)):
+            weighting.require_classes(self.recipe.objective, shape, np.asarray(batch.y), keys)
+
+    def _require_other_input(self, batch: Batch) -> None:
+        """Refuse to skip `preprocess` for inputs that the forward pass would send through it."""
+        if self._skipped is None or "other_preprocess" in self.recipe.allow:
+            return
+        forward, preprocess = self._skipped
+        try:
+            jax.eval_shape(forward.predict, self.abstract_state(batch), Batch(batch.x))
+        except Exception:  # In whatever way it fails, these are inputs of another kind.
+            return
+        if preprocess.fingerprint(Batch(batch.x)) is not None:
+            name = calling_of(self.start.adapter).method
+            refuse(
+                "other_preprocess",
+                self.recipe.allow,
+                f"predict(method={name!r}) skips preprocess, but x could be an input of the model, "
+                "which needs it. If it is, apply preprocess to x yourself, and then allow this.",
+            )
 
     def _make_room(self, batch: Batch) -> None:
         """Fit the accumulators to this batch's loss terms, unless they hold gradients already."""
@@ -237,7 +315,12 @@ class Engine(BaseEngine):
                 self.adopt(self.compute(fitted, state.replace(pending=accumulate.empty())))
 
     def _output_shape(self, batch: Batch) -> tuple[int, ...] | None:
-        few = take(batch, slice(2)) if is_regular(batch) else batch
-        inputs = shapes_of(narrow(Batch(few.x, few.y)))
+        inputs = _first_rows(batch)
         preds, _ = jax.eval_shape(self.steps.predict, self.abstract_state(inputs), inputs)
         return getattr(preds, "shape", None)
+
+
+def _first_rows(batch: Batch) -> Batch:
+    """The shapes of a few inputs and labels, as a step would get them."""
+    few = take(batch, slice(2)) if is_regular(batch) else batch
+    return shapes_of(narrow(Batch(few.x, few.y)))

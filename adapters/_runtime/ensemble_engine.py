@@ -90,6 +90,8 @@ class EnsembleEngine(Engine):
         self._first.prepare(kind, source, layout, samples)
         for number, member in enumerate(self._members[1:], 1):
             self.roster.noted(number, member.get_ready)(kind, source.sample)
+        if kind is TrainProgram:
+            self._share_mean_weights(self._first)
         batch = source.sample
         if source.lanes > 1:
             batch = Lanes(*jax.tree.map(lambda leaf: np.concatenate([leaf] * source.lanes), batch))
@@ -98,6 +100,10 @@ class EnsembleEngine(Engine):
         if isinstance(program, TrainProgram | TestProgram) and isinstance(program.report, Reports):
             for number in program.report.kinds[1:]:
                 self.roster.noted(number, self._members[number].prepare)(kind, source, layout)
+                if kind is TrainProgram:  # Its loss may bring weights that the first's does not.
+                    self._share_mean_weights(self._members[number])
+            self._follow_members()
+            program = self._program(kind, batch, 0, None, lambda: batch)
         self.keep_columns(layout.columns)
         self.directions |= self._first.directions
         for member in self._members:  # The names of validation sets are learned later.
@@ -122,6 +128,11 @@ class EnsembleEngine(Engine):
     def hold(self, until: Sequence[int]) -> None:
         """Let each member train up to its step, and hold its weights from there on."""
         self._assign(until=np.minimum(until, FOR_EVER).astype(np.int32))
+
+    def _share_mean_weights(self, prepared: Engine) -> None:
+        entries = prepared.mean_weights()
+        for member in self._members:
+            member.set_mean_weights(entries)
 
     def _require_options(self) -> None:
         for number, member in enumerate(self._members):

@@ -49,7 +49,7 @@ def _rows(scored: Scored, batch: Batch) -> np.ndarray:
     rows = np.asarray(labels).reshape(len(labels), -1)
     if is_array(weights) and not (counts := np.reshape(weights, (len(rows), -1)).any(1)).all():
         rows = rows[counts]
-    ignored = getattr(scored.scorer.label_kind, "ignore_label", None)
+    ignored = scored.scorer.ignore_label
     return rows if ignored is None else rows[(rows != ignored).any(1)]
 
 

@@ -7,7 +7,6 @@ import jax
 
 from adapters._core.batch import Batch
 from adapters._core.contract import known_weights, origins_of
-from adapters._core.errors import warn
 from adapters._core.keys import seed_key
 from adapters._core.paths import replace_by_path
 from adapters._core.ties import copies
@@ -15,7 +14,7 @@ from adapters._core.trees import Array, PyTree, is_array
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
 from adapters._runtime.weights import assign, read_all
-from adapters._saves import first_states, saved_format, saved_inputs
+from adapters._saves import first_states, saved_format, saved_inputs, whole_state
 from adapters._step.first_weights import require_values, unfilled
 from adapters._step.state import TrainState
 from adapters._storage.importing import LoadReport, Rename, Weights, import_weights, open_weights
@@ -35,6 +34,9 @@ class _Build(NamedTuple):
 def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) -> LoadReport:
     file = open_weights(source)
     own = file if isinstance(file, Saved) else None
+    # To take only some weights, or to bring a preprocess of one's own, is to start a new model.
+    if own and strict and rename is None and engine.options["preprocess"] is None:
+        whole_state.require_same_preprocess(engine, own)
     weights, build = _weights_to_fill(engine, own)
     wanted = saved_format.named(shapes_in_place(_as_state(weights), engine.placement))
     sources = saved_format.stored_as(wanted, own, engine.start.adapter)
@@ -50,12 +52,11 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
         rename=rename,
         tied=_tied(engine, weights["params"], own.omitted if own else ()),
         optional=optional,
+        averaged=bool(own and own.meta.get("use_ema")) and weights["ema_params"] is None,
     )
     _fill(engine, weights, build, {names[source]: array for source, array in found.items()})
     if own and not report.missing:
         engine.keep_columns(own.meta.get("columns", engine.columns))
-    if own and rename is None and weights["ema_params"] is None:
-        _tell_of_average(own)
     return report
 
 
@@ -120,15 +121,6 @@ def _fill(
         engine.adopt(state, build.sample)
         weights = read_all(engine)
     assign(engine, **{name: replace_by_path(tree, found, name) for name, tree in weights.items()})
-
-
-def _tell_of_average(own: Saved) -> None:
-    if own.meta.get("use_ema") and any(name.startswith("ema_params") for name in own.shapes):
-        warn(
-            f"'{own.path}' holds an average of its weights, which the saved model predicted with. "
-            "This model keeps none, so it got the weights of the last step. To predict with the "
-            "average, call model.load(path), or make the Model with ema=."
-        )
 
 
 def _as_state(weights: dict[str, PyTree]) -> TrainState:

@@ -1,5 +1,6 @@
-"""What a save of format version 1 lacks, and what stands in for it."""
+"""What a save of an older format version lacks, and what stands in for it."""
 
+from collections.abc import Collection
 from typing import Any
 
 from adapters._core.contract import Adapter, once_unsaved
@@ -61,3 +62,13 @@ def upgraded(engine: Engine, state: TrainState, needed: TrainState) -> TrainStat
         return update.average(engine.steps.adapter, engine.recipe, state, state.step)
 
     return engine.compute(new, state)
+
+
+def regroup(engine: Engine, saved: Saved, needed: Collection[str]) -> None:
+    """Learn from a checkpoint's accumulated batches at once, unless their groups are the `needed`.
+
+    Before version 3, terms that had different weights for each row were gathered as one.
+    """
+    groups = {path for path in engine.state.paths if "pending/groups/" in path}
+    if saved.version < 3 and not groups <= set(needed):
+        engine.flush()

@@ -11,6 +11,7 @@ from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, map_by_path, replace_by_path
+from adapters._core.refusals import refuse
 from adapters._core.trees import PyTree, Shapes, shapes_of, wide_dtype
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
@@ -29,7 +30,7 @@ def save(
 ) -> None:
     """Write the state. The flags leave out the optimizer's state, and the frozen weights."""
     with engine.state.borrowed() as state:
-        arrays, meta = snapshot(engine, state, weights_only)
+        arrays, meta = snapshot(engine, state.replace(mean_weights=None), weights_only)
         frozen = engine.state.frozen if trainable_only else ()
         arrays, more = omitted.left_out(arrays, {n: omitted.describe(n, arrays[n]) for n in frozen})
         writing.save(path, arrays, meta | more)
@@ -44,6 +45,7 @@ def load(engine: Engine, path: PathLike) -> None:
             f"'{saved.path}' is the checkpoint of a whole Ensemble. Resume that with "
             "fit(..., checkpoint_dir=...), and then save a member: ensemble[0].save(path)."
         )
+    require_same_preprocess(engine, saved)
     restore(engine, saved)
     if saved.meta["use_ema"] != engine.options["use_ema"]:
         engine.configure(use_ema=bool(saved.meta["use_ema"]))
@@ -53,13 +55,14 @@ def snapshot(
     engine: Engine, state: TrainState, weights_only: bool = False
 ) -> tuple[dict[str, jax.Array], dict[str, Any]]:
     """The arrays of a state by name, and `meta`, whose keys are the saved format."""
-    recipe = engine.recipe
+    recipe, preprocess = engine.recipe, engine.options["preprocess"]
     trains = recipe.optimizers is not None and not weights_only
     state = state if trains else _without_training(state)
     sample = None if engine.sample is None or engine.is_lent(engine.sample) else engine.sample
     meta = {
         **saved_inputs.meta(sample, shapes_of((state.params, state.states))),
         "columns": engine.columns,
+        "preprocess": preprocess and preprocess.fingerprint(engine.sample),
         "use_ema": recipe.use_ema,
         "has_optimizer": trains,
         "frozen": sorted(recipe.freeze.frozen(state.params)),
@@ -68,6 +71,35 @@ def snapshot(
     if lora := scales(state.params):
         meta["lora"] = lora
     return saved_format.named(state), meta
+
+
+def require_same_preprocess(engine: Engine, saved: Saved) -> None:
+    """Refuse weights that were trained on other inputs than this model would give them."""
+    if "preprocess" not in saved.meta:  # Older versions of the format do not say.
+        return
+    theirs, preprocess, sample = saved.meta["preprocess"], engine.options["preprocess"], None
+    with contextlib.suppress(saved_inputs.UnknownInputs):
+        sample = preprocess and first_states.saved_sample(saved)
+    ours = preprocess and preprocess.fingerprint(sample)
+    if theirs is not None and preprocess is None:
+        found = "with preprocess=, and this model has none"
+    elif theirs is None and ours:
+        found = "on inputs as they came, and this model's preprocess changes them"
+    elif theirs and ours != [] and not _are_close(theirs, ours or []):
+        found = "with a preprocess that gave the module other inputs than this model's does"
+    else:
+        return
+    refuse(
+        "other_preprocess",
+        engine.recipe.allow,
+        f"'{saved.path}' was trained {found}, so its predictions would be wrong. Give this Model "
+        "the same preprocess as the saved one.",
+    )
+
+
+def _are_close(a: list[float], b: list[float]) -> bool:
+    """Another device may round differently."""
+    return len(a) == len(b) and np.allclose(a, b, rtol=1e-2, atol=1e-4 * np.abs(a).max())
 
 
 def zeros(shapes: Shapes) -> PyTree:
@@ -98,9 +130,12 @@ def restore(engine: Engine, saved: Saved) -> None:
     if resumes and by_path(template.params, "params").keys() <= held:
         _require_same_frozen(saved, recipe.freeze.frozen(template.params))
     wanted = saved_format.named(shapes_in_place(template, engine.placement))
+    # Only a checkpoint has the means of the data's weights. Without them, the model's own stay.
+    means = {name for name in wanted if name.removeprefix("rest/").startswith("mean_weights/")}
+    present = {name: engine.state.copies([name])[0] for name in means - saved.shapes.keys()}
     sources = saved_format.stored_as(wanted, saved, engine.start.adapter)
-    stored = {source: wanted[name] for name, source in sources.items() if source is not None}
-    if stored.keys() <= held and (surplus := sorted(held - stored.keys())):
+    stored = {at: wanted[n] for n, at in sources.items() if at is not None and n not in present}
+    if stored.keys() - means <= held and (surplus := sorted(held - stored.keys())):
         raise ValueError(
             f"'{saved.path}' holds {listing(surplus)}, for which this model has no place. Build "
             "the model as it was when it was saved (module, optimizer, ema, accumulate_steps and "
@@ -111,7 +146,11 @@ def restore(engine: Engine, saved: Saved) -> None:
     fresh = _fresh(engine, saved, sample, wanted) if needs_own else {}
     known = saved.omitted_among(_present(engine) or fresh) if saved.omitted else {}
     with engine.state.without_zeros() if engine.built else contextlib.nullcontext():
-        arrays = known | saved.read({n: shape for n, shape in stored.items() if n not in known})
+        arrays = (
+            present
+            | known
+            | saved.read({n: shape for n, shape in stored.items() if n not in known})
+        )
         leaves = [fresh[name] if at is None else arrays[at] for name, at in sources.items()]
         state = jax.tree.unflatten(jax.tree.structure(template), leaves)
         if template is not needed:

@@ -15,6 +15,8 @@ from adapters._scoring.weighting import spread, weights_fit
 
 _SLACK = 0.02
 """How far from 1 a row of probabilities may sum: enough for bfloat16."""
+_LEAST = 1e-30
+"""The least probability that counts. Its reciprocal, in the gradient, must not overflow."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,42 +57,32 @@ class LabelKind:
     def check(self, who: str, y_true: np.ndarray, y_pred: PyTree) -> None:
         """Raise for a label that cannot be right. Shapes are left to `prepare`."""
 
-    def doubt(self, who: str, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
-        """A warning if the predictions do not look like what `from_logits` says.
-
-        Calling `y_pred` compiles a forward pass. `affine` says that a linear layer gives the
-        predictions, which are then logits for certain.
-        """
-        if self.from_logits is None or (self.from_logits and affine):
-            return None
-        given = y_pred()
-        if not is_array(given) or not given.size or not self._needs_scale(given):
-            return None
-        values = np.asarray(given, np.float64)
-        low, high = values.min(), values.max()
-        if not self.from_logits:
+    def check_predictions(self, who: str, y_pred: Callable[[], np.ndarray]) -> None:
+        """Raise for predictions that cannot be right. Calling `y_pred` compiles a forward pass."""
+        if self.from_logits is None or self.from_logits:
+            return
+        if (values := y_pred()).size and self._needs_scale(values):
+            low, high = values.min(), values.max()
             if low < -_SLACK or high > 1 + _SLACK:
-                return (
+                raise ValueError(
                     f"{who} has from_logits=False, but the predictions run from {low:.3g} to "
                     f"{high:.3g}, so they are not probabilities. Give it from_logits=True."
                 )
-            return None
-        if not (low >= 0 and high <= 1):
-            return None
-        if has_classes(values) and np.abs(values.sum(-1) - 1).max() < _SLACK:
-            source = "softmax"
-        elif low > 0 and values.size >= 4:  # Fewer logits than that often lie in 0..1 by chance.
-            source = "sigmoid"
-        else:
-            return None
-        return (
-            f"{who} expects logits, but the predictions look like the output of a {source}. "
-            f"Remove the last {source} from the module, or use a loss and metrics from "
-            "adapters.losses and adapters.metrics with from_logits=False."
-        )
+
+    def of_probabilities(self, y_pred: jax.Array) -> jax.Array:
+        """Predictions on the scale that this kind expects, from those of a softmax or a sigmoid."""
+        if not (self.from_logits and self._needs_scale(y_pred)):
+            return y_pred
+        log_p = jnp.log(jnp.maximum(y_pred := as_float(y_pred), _LEAST))
+        if self._reads_classes(y_pred):
+            return log_p
+        return log_p - jnp.log(jnp.maximum(1 - y_pred, jnp.finfo(y_pred.dtype).epsneg / 2))
 
     def _needs_scale(self, y_pred: PyTree) -> bool:
         return True
+
+    def _reads_classes(self, y_pred: PyTree) -> bool:
+        return False
 
     def conform(self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree) -> tuple[Any, Any]:
         if y_pred.shape not in (y_true.shape, (*y_true.shape, 1)) and (
@@ -132,14 +124,13 @@ class Amounts(LabelKind):
 class Rates(Amounts):
     """Counts, against predictions that are not negative either."""
 
-    def doubt(self, who: str, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
-        if not (negative := (given := y_pred())[given < 0]).size:
-            return None
-        return (
-            f"{who} expects rates, but got the prediction {negative.min():.3g}, which makes it "
-            "NaN. End the module with exp or softplus or, if it predicts the logarithms of rates, "
-            "use adapters.losses.Poisson(log_input=True)."
-        )
+    def check_predictions(self, who: str, y_pred: Callable[[], np.ndarray]) -> None:
+        if (negative := (given := y_pred())[given < 0]).size:
+            raise ValueError(
+                f"{who} expects rates, but got the prediction {negative.min():.3g}, which makes it "
+                "NaN. End the module with exp or softplus or, if it predicts the logarithms of "
+                "rates, use adapters.losses.Poisson(log_input=True)."
+            )
 
 
 class Signs(LabelKind):
@@ -194,6 +185,9 @@ class Classes(LabelKind):
                     "sample_weight of 0, or set ignore_label on a built-in loss or metric."
                 )
 
+    def _reads_classes(self, y_pred: PyTree) -> bool:
+        return True
+
     def _check_rows(self, who: str, y_true: np.ndarray) -> None:
         if not (least := y_true.min()) >= 0:
             found = f"the label {least!s}"
@@ -247,6 +241,9 @@ class Decisions(LabelKind):
 
     def _needs_scale(self, y_pred: PyTree) -> bool:
         return not (self.by_rank and has_classes(y_pred))
+
+    def _reads_classes(self, y_pred: PyTree) -> bool:
+        return has_classes(y_pred)
 
     def conform(self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree) -> tuple[Any, Any]:
         return self._for(y_pred).conform(who, y_true, y_pred, weights)

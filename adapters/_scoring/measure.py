@@ -1,7 +1,6 @@
 """From a name, a function, a `Loss` or a `Metric` to the `Measure` that a step uses."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -23,7 +22,6 @@ class Measure(NamedTuple, Generic[T]):
 
     Attributes:
         decays: Whether it is a penalty on the weights that amounts to weight decay.
-        on_probabilities: If it was given as a string, its variant with `from_logits=False`.
         absorbs: The name of a loss that the module adds. This one is handed it as `ADDED`, and
             it is not counted separately.
     """
@@ -31,7 +29,6 @@ class Measure(NamedTuple, Generic[T]):
     scorer: Scorer
     take: Callable[..., T]
     decays: bool = False
-    on_probabilities: "Measure[T] | None" = None
     absorbs: str | None = None
 
 
@@ -88,10 +85,7 @@ def from_name(
             f"There is no {kind} called {name!r}.{suggestion(key, choices)} "
             f"Pass a function, or choose from: {listing(sorted(choices), limit=len(choices))}."
         )
-    make = functools.partial(choices[key], name=name)
-    if "from_logits" not in inspect.signature(make).parameters:
-        return resolve(make())
-    return resolve(make())._replace(on_probabilities=resolve(make(from_logits=False)))
+    return resolve(choices[key](name=name))
 
 
 def check_function(kind: str, f: Any) -> None:

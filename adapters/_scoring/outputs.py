@@ -11,7 +11,7 @@ from adapters._core.trees import PyTree, is_array
 from adapters._scoring.weighting import spread, weights_fit
 
 # Entries of an offer that no function can ask for.
-OUTPUTS, MASK, ADDED = "<outputs>", "<mask>", "<added>"
+OUTPUTS, MASK, IGNORED, ADDED, ALLOW = "<outputs>", "<mask>", "<ignored>", "<added>", "<allow>"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Outputs:
     Attributes:
         names: For an output that has only a position, the name of the layer that gives it.
         masks: Which positions of an output count.
-        probabilities: The outputs that come from a softmax or a sigmoid.
+        probabilities: The outputs that lie between 0 and 1, as after a softmax or a sigmoid.
     """
 
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from adapters._core.trees import PyTree, Shapes, shapes_of, static
 from adapters._scoring import sums
+from adapters._scoring.weighting import sum_of_means
 
 
 class Fold(Protocol):
@@ -40,7 +41,7 @@ class Summed:
         return self.result(sums.read(total, like))
 
 
-SUM_OF_MEANS = Summed(lambda terms: sum(term.mean() for term in terms))
+SUM_OF_MEANS = Summed(sum_of_means)
 """The fold for a list of `Weighted` terms."""
 
 

@@ -14,16 +14,18 @@ from adapters._core.added import suspended
 from adapters._core.batch import Batch, count_rows
 from adapters._core.calling import Calling
 from adapters._core.contract import OutputStates
-from adapters._core.errors import warn
 from adapters._core.injection import Injector
 from adapters._core.lending import FirstCall, Lender
 from adapters._core.names import SCORER_NAMES
+from adapters._core.refusals import refuse
 from adapters._core.trees import PyTree, is_array
 from adapters._scoring import weighting
 from adapters._scoring.label_axis import aligned_labels, unbroadcast
 from adapters._scoring.label_kinds import LabelKind
 from adapters._scoring.optax_losses import recognise
-from adapters._scoring.outputs import ADDED, MASK, OUTPUTS, masked_weights
+from adapters._scoring.outputs import ADDED, ALLOW, IGNORED, MASK, OUTPUTS, masked_weights
+from adapters._scoring.returned import DATA, NORMALIZED, WEIGHT_MASK, WEIGHTS, Returned
+from adapters._scoring.sums import ratio
 
 Offer = Mapping[str, Any]
 """What a loss or metric may ask for, by name."""
@@ -53,6 +55,8 @@ class Scorer:
         label: How errors refer to it, such as "loss 'huber'".
         wants_arrays: Whether it scores one output at a time, as ours, Optax's and Keras's do.
         borrows: Whether it asks for the module itself.
+        sees_weights: Whether it is given `sample_weight`, on its own or in `batch`.
+        sees_data: Likewise for the inputs or the labels.
         reads_gradients: Whether it asks for `grads`, which only a training step has.
     """
 
@@ -74,16 +78,18 @@ class Scorer:
         self.borrows, self.reads_gradients = (n in spelled.values() for n in ("module", "grads"))
         unasked = {"module", "batch", "grads"}.difference(spelled.values())
         self._withheld = unasked if self.injector.takes_kwargs else unasked & arguments.keys()
-        self._withheld |= {OUTPUTS, MASK, ADDED}
+        self._withheld |= {OUTPUTS, MASK, IGNORED, ADDED, ALLOW}
         self._checks_labels = True
+        has_batch = "batch" in spelled.values()
+        self.sees_weights = has_batch or self.injector.receives("sample_weight")
+        self.sees_data = has_batch or any(map(self.injector.receives, ("x", "y_true")))
         home = str(getattr(getattr(self._f, "func", self._f), "__module__", ""))
         familiar = per_output or self.label_kind is not None or home.startswith("optax")
         self.wants_arrays = familiar and self.injector.asks("y_pred")
 
     @property
-    def scores_inputs(self) -> bool:
-        """Whether it may be taking its labels from `x`, as for an autoencoder or the next token."""
-        return self.injector.asks("x") and not self.injector.asks("sample_weight")
+    def ignore_label(self) -> int | None:
+        return self.label_kind.ignore_label if self.label_kind else None
 
     @functools.cached_property
     def for_masked(self) -> "Scorer":
@@ -91,16 +97,6 @@ class Scorer:
         other = copy.copy(self)
         other._checks_labels = False  # noqa: SLF001
         return other
-
-    def on_lost_weights(self, offer: Offer) -> str:
-        """The message for values that the sample weights could not be applied to."""
-        shapes = jax.tree.map(jnp.shape, offer["sample_weight"])
-        return (
-            f"The values of {self.label} do not fit the weights, of shape {shapes}, so those would "
-            "be ignored. Return one value for each weight: leave out the mean, or slice the "
-            "weights as the values are sliced. Or take a sample_weight argument, and return the "
-            "weighted mean."
-        )
 
     def check_labels(self, y_true: np.ndarray, y_pred: jax.ShapeDtypeStruct) -> None:
         """Raise if these labels cannot be right. Runs on the host, outside the compiled step.
@@ -136,14 +132,13 @@ class Scorer:
                 offer["y_true"] = unbroadcast(self.rehearse, offer, rows_of(offer))
         return offer, mask
 
-    def values(self, offer: Offer) -> PyTree:
+    def call(self, offer: Offer) -> Returned:
         """The function's values, which are yet to be weighted."""
         prepared, mask = self.prepare(offer)
         values = self.invoke(prepared)
-        weighted = offer.get("sample_weight") is not None and self.injector.asks("sample_weight")
-        if weighted and is_array(values) and values.shape[:1] == (rows_of(offer),):
-            self._doubt_weighting(prepared)
-        return values if mask is None else weighting.Masked(values, mask)
+        if mask is not None:
+            values = weighting.Masked(values, mask)
+        return Returned(values, self.rehearse, prepared, offer)
 
     def has_nan(self, offer: Offer) -> jax.Array:
         """For a function with a `label_kind`: whether a prediction that counts is NaN."""
@@ -177,39 +172,61 @@ class Scorer:
             # A metric with its own state may return its starting values and not read the labels.
             return self.invoke({**offer, "states": output.states, "initializing": False})
 
-    def _doubt_weighting(self, offer: Offer) -> None:
-        try:
-            trace = jax.make_jaxpr(lambda w: self.rehearse({**offer, "sample_weight": w}))
-            jaxpr = trace(offer["sample_weight"]).jaxpr
-        except jax.errors.JAXTypeError:  # It works only when run eagerly.
-            return
-        if any(var is jaxpr.invars[0] for equation in jaxpr.eqns for var in equation.invars):
-            warn(
-                f"{self.label} uses sample_weight and returns a value for each row, which is "
-                "then weighted again. Leave sample_weight out, or return the weighted mean."
-            )
+    def use_of_weights(self, returned: Returned, values: PyTree, offer: Offer) -> int:
+        """How the function has itself applied the weights to these of its values, as bits."""
+        if not self.sees_weights or all_weights(offer) is None:
+            return 0
+        if returned.is_traceable:
+            return returned.sources(values) & (WEIGHTS | WEIGHT_MASK | NORMALIZED)
+        is_mean = self.injector.asks("sample_weight") and not jnp.ndim(values)
+        return WEIGHTS | NORMALIZED if is_mean else 0
 
-    def weigh(self, values: PyTree, offer: Offer, *, differentiated: bool) -> weighting.Weighted:
-        """Apply the weighting rule to what the function returned."""
+    def weigh(
+        self, returned: Returned, values: PyTree, offer: Offer, *, differentiated: bool
+    ) -> weighting.Weighted:
+        """Apply the weighting rule, once, to one array of what the function `returned`."""
         shape = jnp.shape(values.values if isinstance(values, weighting.Masked) else values)
         weights, rows = masked_weights(offer, shape), rows_of(offer)
-        if not shape and self.injector.asks("sample_weight"):
-            weights = masked_weights(offer, getattr(offer.get("y_pred"), "shape", ()))
-            return weighting.weigh_mean(values, rows, weights, differentiated=differentiated)
-        if offer.get("y_true") is None or not self.injector.receives("y_true"):
-            return weighting.weigh_unlabelled(
-                self.label, values, rows, weights, differentiated=differentiated
-            )
-        if shape[:1] == (rows,):
-            return weighting.weigh(self.label, values, weights, differentiated=differentiated)
-        if shape not in ((), (1,)):
+        has_labels = offer.get("y_true") is not None and self.injector.receives("y_true")
+        if has_labels and shape[:1] != (rows,) and shape not in ((), (1,)):
             raise ValueError(
                 f"{self.label} returned shape {shape} for a batch of {rows} rows. "
                 "Return one value per row, one per element with rows first, or a scalar."
             )
-        if weights is not None:
-            raise ValueError(
-                f"{self.label} returns a scalar, so the given weights cannot be applied to it. "
-                "Return one value per row (leave out the mean), or take a sample_weight argument."
+        fits = weighting.takes_weights(weights, shape, rows)
+        use = self.use_of_weights(returned, values, offer)
+        if use & NORMALIZED and (fits or not shape) and is_array(given := all_weights(offer)):
+            given = given if use & WEIGHTS else given != 0
+            return weighting.weigh_mean(values, rows, given, differentiated=differentiated)
+        if use and not fits:  # It has dealt with the weights in a way of its own.
+            return weighting.weigh_mean(values, rows)
+        if use & WEIGHTS:
+            values = ratio(values, weighting.spread(self.label, weights, shape))
+        if has_labels and shape[:1] == (rows,):
+            return weighting.weigh(self.label, values, weights, differentiated=differentiated)
+        if weights is not None and not fits:
+            self.require_penalty(returned, values, offer)
+        elif has_labels and weights is None:
+            return weighting.weigh_mean(values, rows)
+        return weighting.weigh_unlabelled(
+            self.label, values, rows, weights, differentiated=differentiated
+        )
+
+    def require_penalty(self, returned: Returned, values: PyTree, offer: Offer) -> None:
+        """Refuse values that the weights cannot be applied to, if they score the data."""
+        if self.sees_data and (not returned.is_traceable or returned.sources(values) & DATA):
+            shape = f"values of shape {jnp.shape(values)}" if jnp.ndim(values) else "a scalar"
+            refuse(
+                "unweighted",
+                offer.get(ALLOW, ()),
+                f"{self.label} returns {shape}, to which weights of shape "
+                f"{jax.tree.map(jnp.shape, all_weights(offer))} cannot be applied, so they would "
+                "be ignored. Return one value for each weight: leave out the mean, or slice the "
+                "weights as the values are sliced. Or take a sample_weight argument, and return "
+                "the weighted mean.",
             )
-        return weighting.weigh_mean(values, rows)
+
+
+def all_weights(offer: Offer) -> PyTree:
+    """The weights that a function gets as `sample_weight`, with 0 where its output is masked."""
+    return masked_weights(offer, getattr(offer.get("y_pred"), "shape", ()))

@@ -9,31 +9,51 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.added import add_metric
-from adapters._core.jaxprs import flow
-from adapters._core.trees import PyTree, as_float, is_array
+from adapters._core.errors import listing
+from adapters._core.trees import as_float, is_array
 from adapters._scoring import weighting
 from adapters._scoring.outputs import masked_weights
-from adapters._scoring.scorer import Offer, Scorer, rows_of
-from adapters._scoring.weighting import Masked, Weighted
+from adapters._scoring.returned import (
+    COUNTED,
+    DATA,
+    MODEL,
+    NORMALIZED,
+    WEIGHT_MASK,
+    WEIGHTS,
+    Returned,
+)
+from adapters._scoring.scorer import Offer, Scorer, all_weights, rows_of
+from adapters._scoring.sums import ratio
+from adapters._scoring.weighting import OWN, Masked, Weighted
 
 Named = dict[str, Weighted]
 """The terms of one loss. The only term of a loss that names none is called ""."""
 
+_TOTALS = ("loss", "total_loss", "total")
+"""The keys of a dict that hold the whole loss. The others are then its parts, or mere logs."""
+
 
 def terms_of(scorer: Scorer, offer: Offer, differentiated: bool) -> Named:
     """Call a loss, and weigh what it returns."""
-    result = scorer.values(offer)
-    if _is_pair(result) and not _are_weights(scorer, offer, *result):
+    returned = scorer.call(offer)
+    result = returned.values
+    if _is_pair(result) and not _are_weights(scorer, returned, *result):
         result, extra = result
         _log(scorer, offer, extra)
     if not isinstance(result, Mapping):
-        return {"": _term(scorer, offer, result, differentiated)}
-    if "loss" in result:  # That is the total already, and the others are its parts or mere logs.
-        _log(scorer, offer, {name: value for name, value in result.items() if name != "loss"})
-        return {"": _term(scorer, offer, result["loss"], differentiated)}
-    if not result:
+        result = {"": result}
+    elif total := next((key for key in _TOTALS if key in result), None):
+        if total == "loss" and "total_loss" in result:
+            _require_no_total(scorer, returned, {key: result[key] for key in _TOTALS[:2]})
+        _log(scorer, offer, {name: value for name, value in result.items() if name != total})
+        result = {"": result[total]}
+    elif not result:
         raise ValueError(f"{scorer.label} returned an empty dict. Return at least one term.")
-    return {str(name): _term(scorer, offer, part, differentiated) for name, part in result.items()}
+    _require_no_total(scorer, returned, result)
+    return {
+        str(name): _term(scorer, returned, offer, part, differentiated)
+        for name, part in result.items()
+    }
 
 
 def _is_pair(result: Any) -> bool:
@@ -44,60 +64,99 @@ def _is_values(result: Any) -> bool:
     return isinstance(result, Masked | numbers.Real) or hasattr(result, "shape")
 
 
-def _term(scorer: Scorer, offer: Offer, result: Any, differentiated: bool) -> Weighted:
+def _require_no_total(scorer: Scorer, returned: Returned, terms: Mapping[Any, Any]) -> None:
+    """Raise if a term is the sum of others, to which it would be added once more."""
+    values = {name: term[0] if _is_pair(term) else term for name, term in terms.items()}
+    arrays = {name: array for name, array in values.items() if is_array(array)}
+    for name, whole in arrays.items() if len(arrays) > 1 and returned.is_traceable else ():
+        parts = [other for other, part in arrays.items() if returned.includes(whole, part)]
+        if parts and name != "loss":
+            raise ValueError(
+                f"{scorer.label} returned a dict in which {name!r} already includes "
+                f"{listing(parts)}. If {name!r} is the whole loss, give it the key 'loss', and the "
+                "other entries are only logged. If it is one term of several, take the others out "
+                "of it."
+            )
+
+
+def _term(
+    scorer: Scorer, returned: Returned, offer: Offer, result: Any, differentiated: bool
+) -> Weighted:
     if _is_pair(result) and all(map(_is_values, result)):
-        return _by_own_weights(
-            scorer, offer, as_float(result[0]), as_float(result[1]), differentiated
-        )
+        return _by_own_weights(scorer, returned, offer, result, differentiated)
     if not _is_values(result):
         raise TypeError(
             f"{scorer.label} returned {type(result).__name__}, but a loss must return an array, "
             "a pair (values, weights), or a dict of those."
         )
-    return scorer.weigh(result, offer, differentiated=differentiated)
+    return scorer.weigh(returned, result, offer, differentiated=differentiated)
 
 
-def _are_weights(scorer: Scorer, offer: Offer, first: Any, second: Any) -> bool:
-    """Whether a pair is `(values, weights)`.
-
-    After a scalar, a value that depends on the model is no weight: `(loss, logits)` is common.
-    """
+def _are_weights(scorer: Scorer, returned: Returned, first: Any, second: Any) -> bool:
+    """Whether a pair is `(values, weights)` or `(mean, count)`, and not `(loss, aux)`."""
     if not (_is_values(first) and _is_values(second)):
         return False
-    if jnp.ndim(first):
+    has_values = bool(jnp.ndim(first))
+    if has_values and not jnp.ndim(second):
+        return False
+    if not returned.is_traceable:
+        return has_values or not jnp.issubdtype(jnp.result_type(second), jnp.floating)
+    sources = returned.sources(second)
+    if has_values:
+        if not sources & MODEL:
+            return True
+        if not weighting.weights_fit(second, first.shape):
+            return False
+        doubt = "values and an array that depends on the model"
+    elif sources & MODEL:
+        return False
+    elif returned.is_divisor(second):
         return True
-
-    def second_of(learned: dict[str, PyTree]) -> PyTree:
-        lender = {"module": offer["module"].on_trial(params=learned["params"])} if borrows else {}
-        return scorer.rehearse({**prepared, **learned, **lender})[1]
-
-    borrows, prepared = scorer.borrows, scorer.prepare(offer)[0]
-    try:
-        jaxpr = jax.make_jaxpr(second_of)({key: offer.get(key) for key in ("params", "y_pred")})
-    except jax.errors.JAXTypeError:  # It works only when run eagerly.
-        return not jnp.issubdtype(jnp.result_type(second), jnp.floating)
-    return not any(flow(jaxpr, [1] * len(jaxpr.in_avals)))
+    elif sources & (DATA | WEIGHTS) and returned.sources(first) & COUNTED:
+        doubt = "a mean and a value from the data that the mean was not divided by"
+    else:
+        return False
+    raise ValueError(
+        f"{scorer.label} returned {doubt}, which could be (loss, weights) or (loss, aux). For "
+        "weights, return {'loss': (loss, weights)}. For a value to log, return "
+        "(loss, {'name': aux})."
+    )
 
 
 def _by_own_weights(
-    scorer: Scorer, offer: Offer, values: jax.Array, weights: jax.Array, differentiated: bool
+    scorer: Scorer, returned: Returned, offer: Offer, pair: tuple[Any, Any], differentiated: bool
 ) -> Weighted:
-    given, weights = masked_weights(offer, values.shape), weights if values.ndim else weights.sum()
+    values, weights = map(as_float, pair)
+    weights = weights if values.ndim else weights.sum()
     if not weighting.weights_fit(weights, values.shape):
         raise ValueError(
             f"{scorer.label} returned values of shape {values.shape} with weights of shape "
             f"{weights.shape}. In (values, weights), give one weight per row or one per value."
         )
     weights = weighting.spread(scorer.label, weights, values.shape)
-    unapplied = given is not None and not scorer.injector.asks("sample_weight")
-    has_rows = values.shape[:1] == (rows_of(offer),)
-    if unapplied and has_rows and is_array(given) and weighting.weights_fit(given, values.shape):
-        weights = weights * weighting.spread(scorer.label, given, values.shape)
-        unapplied = False
+    given = masked_weights(offer, values.shape)
+    in_values, in_weights = (scorer.use_of_weights(returned, part, offer) for part in pair)
+    if weighting.takes_weights(given, values.shape, rows_of(offer)) and not in_weights & WEIGHTS:
+        weights = weights * (factors := weighting.spread(scorer.label, given, values.shape))
+    else:
+        factors = weights
+        if given is not None and not in_values | in_weights:
+            scorer.require_penalty(returned, pair[0], offer)
+    if values.ndim and in_values & WEIGHTS and not in_values & NORMALIZED:
+        values = ratio(values, factors)  # It has applied them itself, and once is enough.
     sums = weighting.weigh(
         scorer.label, values.ravel(), weights.ravel(), differentiated=differentiated
     )
-    return dataclasses.replace(sums, basis=None, unweighted=unapplied)
+    if values.ndim:
+        adds_nothing = pair[1] is given or (in_weights and returned.sources(pair[1]) == WEIGHT_MASK)
+        is_mask = given is None and jnp.result_type(pair[1]) == jnp.bool_
+        return dataclasses.replace(
+            sums, basis=None, source=None if adds_nothing or is_mask else OWN
+        )
+    if in_weights & WEIGHTS and is_array(given := all_weights(offer)):
+        count = weighting.count_scored(given)
+        return dataclasses.replace(sums, basis=None, count=count, source=OWN)
+    return dataclasses.replace(sums, basis=None, count=None)  # A count is as good as a mask.
 
 
 def _log(scorer: Scorer, offer: Offer, extra: Any) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from adapters._core.trees import PyTree, as_float, is_array, is_float, static
 from adapters._scoring.sums import ratio
 
 ROWS, ROW_WEIGHTS = "rows", "row_weights"
+OWN = "own"
+"""The `source` of weights that a loss returned, until its term has a name."""
 _BUCKET = 256
 
 
@@ -28,21 +31,37 @@ class Weighted:
 
     `basis` is `ROWS` or `ROW_WEIGHTS` when `weight` is known to be the batch's row count or the
     sum of its row weights. Terms with one basis can share one accumulated gradient.
-    `unweighted` says that there were sample weights, and that they could not be applied.
+    A term that `is_penalty` has no labels and no value for each weight, so weights do not apply.
+    If they do, `count` says how many are not 0, and `source` where they come from.
     """
 
     total: PyTree
     weight: Any
     basis: str | None = static(default=None)
-    unweighted: bool = static(default=False)
+    is_penalty: bool = static(default=False)
+    count: Any = None
+    source: str | None = static(default=None)
 
     def mean(self) -> Any:
-        """The weighted mean, or 0 where there is no weight."""
-        return ratio(self.total, self.weight)
+        """The weighted mean. With no weight it is 0 inside a step, and NaN in the logs."""
+        return math.nan if self.is_empty else ratio(self.total, self.weight)
 
-    def without_basis(self) -> "Weighted":
-        """The same sums, in a pytree structure that is the same for every batch."""
-        return Weighted(self.total, self.weight)
+    @property
+    def is_empty(self) -> bool:
+        """Whether these are totals on the host, in which nothing was scored."""
+        return isinstance(self.weight, float) and not self.weight
+
+    def for_logs(self) -> "Weighted":
+        """The two sums alone, in a pytree structure that is the same for every batch."""
+        return Weighted(self.total, self.weight, is_penalty=self.is_penalty)
+
+
+def sum_of_means(terms: Sequence[Weighted]) -> Any:
+    """A term with no weight adds nothing. Penalties alone would pass for a perfect loss."""
+    scored = [term.is_empty for term in terms if not term.is_penalty]
+    if scored and all(scored):
+        return math.nan
+    return sum(term.mean() for term in terms if not term.is_empty)
 
 
 def count_dtype(size: int) -> Any:
@@ -110,7 +129,8 @@ def weigh(label: str, values: PyTree, sample_weight: PyTree, *, differentiated: 
         weights, values = weights * mask, jnp.where(mask, values, 0)
     if not differentiated:
         values = jnp.where(weights != 0, values, 0)
-    return Weighted((weights * values).sum(), weights.sum(), ROW_WEIGHTS if per_row else None)
+    basis = ROW_WEIGHTS if per_row else None
+    return Weighted((weights * values).sum(), weights.sum(), basis, count=count_scored(weights))
 
 
 def weigh_mean(
@@ -124,7 +144,16 @@ def weigh_mean(
     if not differentiated:  # The mean of a batch with no weight is 0 / 0.
         value = jnp.where(weight != 0, value, 0)
     basis = ROW_WEIGHTS if jnp.size(sample_weight) == rows else None
-    return Weighted(value * weight, weight, basis)
+    return Weighted(value * weight, weight, basis, count=count_scored(sample_weight))
+
+
+def count_scored(weights: jax.Array) -> jax.Array:
+    return (weights != 0).sum(dtype=float)
+
+
+def takes_weights(sample_weight: PyTree, shape: tuple[int, ...], rows: int) -> bool:
+    """Whether values of this shape have one or more for each of these weights."""
+    return shape[:1] == (rows,) and is_array(sample_weight) and weights_fit(sample_weight, shape)
 
 
 def weigh_unlabelled(
@@ -133,12 +162,11 @@ def weigh_unlabelled(
     """Sums for a value that ignores the labels, such as a penalty; weights apply if they fit."""
     shape = jnp.shape(value)
     if shape[:1] != (rows,):
-        sums = weigh_mean(value, rows)
-    elif hasattr(sample_weight, "shape") and weights_fit(sample_weight, shape):
+        return dataclasses.replace(weigh_mean(value, rows), is_penalty=True)
+    if sample_weight is None or takes_weights(sample_weight, shape, rows):
         return weigh(label, value, sample_weight, differentiated=differentiated)
-    else:
-        sums = weigh(label, value, None, differentiated=differentiated)
-    return dataclasses.replace(sums, unweighted=sample_weight is not None)
+    sums = weigh(label, value, None, differentiated=differentiated)
+    return dataclasses.replace(sums, is_penalty=True)
 
 
 def without_idle_nans(y_true: PyTree, sample_weight: PyTree) -> PyTree:

@@ -40,7 +40,7 @@ def group(terms: Mapping[str, Weighted]) -> dict[str, Weighted]:
     """Merge the terms that share a weight."""
     members: dict[Any, list[str]] = {}
     for name, term in terms.items():
-        members.setdefault(term.basis or (name,), []).append(name)
+        members.setdefault((term.basis, term.source) if term.basis else name, []).append(name)
     return {
         "+".join(names): Weighted(sum(terms[name].total for name in names), terms[names[0]].weight)
         for names in members.values()

@@ -84,7 +84,9 @@ class CustomSteps:
             new = select(finite, new, self._standard.close_batch(state, finite, finite))
         applied = finite & (skipped == 0) if self.recipe.checks_gradients else None
         report = _report(logs, batch, record)
-        return new, dataclasses.replace(report, finite=finite, applied=applied)
+        return new, dataclasses.replace(
+            report, finite=finite, applied=applied, weight_sources=record.weight_sources
+        )
 
     def test(self, state: TrainState, batch: Batch) -> Report:
         with recording() as record:

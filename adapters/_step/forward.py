@@ -17,6 +17,7 @@ from adapters._core.scopes import part
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, widen
 from adapters._core.wrapping import with_calling
 from adapters._scoring.outputs import OUTPUTS, Outputs
+from adapters._step.mean_weights import for_gradient
 from adapters._step.objective import Losses, Objective, Terms, total
 from adapters._step.report import Report, figures_of
 from adapters._step.state import TrainState
@@ -26,15 +27,12 @@ from adapters._wrappers.call_options import method_name
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """What a forward pass gives."""
+    """What a forward pass gives. `terms` are those of `losses`, as the gradient divides them."""
 
     preds: Preds
     states: States
     losses: Losses
-
-    @property
-    def terms(self) -> Terms:
-        return self.losses.terms
+    terms: Terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +52,8 @@ class Forward:
             (preds, _, states), added = self._run(params)
         lender = Lender(self.adapter, params, states, self.training, state.key())
         losses = objective.losses(self._offer(params, preds, added, lender), added)
-        return Outcome(preds, cast_like(lender.states, state.states), losses)
+        terms = Terms((k, for_gradient(t, state.mean_weights)) for k, t in losses.terms.items())
+        return Outcome(preds, cast_like(lender.states, state.states), losses, terms)
 
     def loss(self, params: Params) -> jax.Array:
         """The whole loss, for an optimizer that tries other params."""
@@ -97,11 +96,12 @@ class Forward:
 
     def _outputs(self, preds: Preds, added: Added) -> Outputs:
         declared, known = declared_by(self.adapter), self.objective.endings
-        if preds is None or not declared.describes_outputs:
+        if preds is None:
             return Outputs()
         if self.objective.follows_outputs and self.training not in known:
             known[self.training] = self._probabilities()
-        return Outputs(declared.output_names, added.masks, known.get(self.training, ()))
+        masks = added.masks if declared.describes_outputs else {}
+        return Outputs(declared.output_names, masks, known.get(self.training, ()))
 
     def _probabilities(self) -> list[str]:
         """The outputs that end in a softmax or a sigmoid, in this mode."""

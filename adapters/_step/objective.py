@@ -10,15 +10,16 @@ import jax.numpy as jnp
 
 from adapters._core import scopes
 from adapters._core.added import Added, collect
-from adapters._core.errors import listing, warn
+from adapters._core.errors import listing
 from adapters._core.paths import by_path, unused_name
-from adapters._core.trees import is_array, shapes_of, static
-from adapters._scoring.label_kinds import Classes
+from adapters._core.refusals import refuse
+from adapters._core.trees import PyTree, is_array, shapes_of, static
+from adapters._scoring.label_kinds import Binary, Classes
 from adapters._scoring.measure import Measure
-from adapters._scoring.outputs import ADDED, MASK, OUTPUTS, Outputs
+from adapters._scoring.outputs import ADDED, ALLOW, IGNORED, MASK, OUTPUTS, Outputs, masked_weights
 from adapters._scoring.readings import SUM_OF_MEANS, Reading, Summed
 from adapters._scoring.scorer import Offer, Scorer, rows_of
-from adapters._scoring.weighting import Weighted, weigh_unlabelled
+from adapters._scoring.weighting import OWN, Weighted, weigh_unlabelled
 from adapters._step.loss_weights import LossWeights, WeightedLosses
 from adapters._step.pairing import Measures, Paired, check_weights, pick
 from adapters._step.report import SKIPPED, Scored
@@ -56,12 +57,13 @@ class Objective:
     Attributes:
         calls_module: Whether the losses borrow the module, and none asks for its predictions.
         reads_predictions: Whether any loss or metric does ask for them.
-        follows_outputs: Whether any is a name that means one thing for logits, and another for
-            probabilities.
+        ignore_label: The label that all the losses ignore, or without a loss all the metrics.
+        follows_outputs: Whether it matters to any that an output holds probabilities.
         endings: For each mode that has been traced, the outputs that are probabilities.
     """
 
-    def __init__(self, loss: Any, metrics: Any) -> None:
+    def __init__(self, loss: Any, metrics: Any, allow: tuple[str, ...] = ()) -> None:
+        self._allow = allow
         given = loss if isinstance(loss, WeightedLosses) else WeightedLosses(loss)
         loss, weights, self._inherited = given
         self._weights = LossWeights(weights)
@@ -72,36 +74,51 @@ class Objective:
         self.output_keys = [entry.key for entry in entries if entry.key]
         self.loss_names = [entry.key or entry.scorer.name for entry in losses]
         self.wants_classes = any(isinstance(entry.scorer.label_kind, Classes) for entry in losses)
+        self.wants_binary = any(isinstance(entry.scorer.label_kind, Binary) for entry in losses)
         self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
         of_losses = [entry.scorer for entry in losses]
         scorers = [entry.scorer for entry in entries]
         self.reads_labels = any(scorer.injector.asks("y_true") for scorer in scorers)
         self.reads_predictions = any(map(_reads_predictions, scorers))
         self.reads_gradients = any(scorer.reads_gradients for scorer in scorers)
-        self.follows_outputs = any(entry.measure.on_probabilities for entry in entries)
+        kinds = [scorer.label_kind for scorer in scorers if scorer.label_kind]
+        self.follows_outputs = any(kind.from_logits is not None for kind in kinds)
+        ignored = {scorer.ignore_label for scorer in of_losses or scorers if scorer.sees_data}
+        self.ignore_label = ignored.pop() if len(ignored) == 1 else None
         self.endings: dict[bool, list[str]] = {}
         borrows = any(scorer.borrows for scorer in of_losses or scorers)
         self.calls_module = borrows and not any(map(_reads_predictions, of_losses))
 
     def losses(self, offer: Offer, added: Added) -> Losses:
         """The terms of the loss, with those that the call of the module has `added`."""
-        terms, decays, readers = Terms(), [], {}
+        terms, decays = Terms(), []
         absorbed = {entry.measure.absorbs for entry in self._losses.entries}
         all_added = added._replace(losses=dict(added.losses), metrics=dict(added.metrics))
         for key, loss, share in self._shares(self._losses, offer):
             with collect() as own:
                 named = _take(loss, {**share, ADDED: added.losses.get(loss.absorbs or "")})
             _gather(all_added, own, loss.scorer.borrows)
+            # The data's own mean weight would include what such a mask leaves out.
+            ignored = self.ignore_label if is_array(offer["y_true"]) else None
+            masks = share.get(MASK) is not None or loss.scorer.ignore_label != ignored
             for part, term in named.items():
-                terms[name := unused_name(part or key, [*_RESERVED, *terms])] = term
+                name = unused_name(part or key, [*_RESERVED, *terms])
+                terms[name] = _with_source(name, term, share["sample_weight"], offer, masks)
                 decays += [name] * loss.decays
-                readers[name] = loss.scorer
-        plain = terms.copy()
+        plain, weights = terms.copy(), offer["sample_weight"]
         terms.update(self._weights.applied(terms))
         for name, value in all_added.losses.items():
             if name not in absorbed:
-                terms[unused_name(name, [*_RESERVED, *terms])] = _weigh_added(name, value, offer)
-        _require_weights_used(terms, readers, offer)
+                term = _with_source(name, _weigh_added(name, value, offer), weights, offer)
+                terms[unused_name(name, [*_RESERVED, *terms])] = term
+        if weights is not None and terms and all(term.is_penalty for term in terms.values()):
+            refuse(
+                "unweighted",
+                self._allow,
+                f"No term of the loss ({listing(terms)}) gives one value for each weight, so it "
+                "would ignore sample_weight and class_weight. Leave out the mean, and return the "
+                "values.",
+            )
         if self._inherited:
             logged = plain if len(plain) > 1 else Terms()
         else:
@@ -112,11 +129,10 @@ class Objective:
         self, losses: Losses, offer: Offer, overflowed: jax.Array | None = None
     ) -> dict[str, Reading]:
         """All that goes in the logs. Gradients that `overflowed` and were skipped do not."""
-        terms, added = losses.terms, losses.added
-        found = {"loss": Reading(list(terms.values()), SUM_OF_MEANS, False)} if terms else {}
-        found |= {
-            name: Reading([term], SUM_OF_MEANS, False) for name, term in losses.logged.items()
-        }
+        terms, added = [term.for_logs() for term in losses.terms.values()], losses.added
+        found = {"loss": Reading(terms, SUM_OF_MEANS, False)} if terms else {}
+        for name, term in losses.logged.items():
+            found[name] = Reading([term.for_logs()], SUM_OF_MEANS, False)
         by_metrics = Added.nothing()
         for name, metric, share in self._shares(self._metrics, offer):
             if metric.scorer.reads_gradients and "grads" not in offer:
@@ -128,10 +144,13 @@ class Objective:
             found[unused_name(name, [*_RESERVED, *found])] = reading
             if not metric.scorer.borrows:  # What the module adds is logged from the loss's call.
                 _gather(by_metrics, own, False)
-        if by_metrics.losses:
-            warn(f"A metric called add_loss({listing(by_metrics.losses)}), which trains nothing.")
+        if lost := [name for name in by_metrics.losses if name not in added.losses]:
+            raise ValueError(
+                f"A metric called add_loss({listing(lost)}), which would train nothing. "
+                "Call it from the module or from a loss, or call add_metric to log the value."
+            )
         for name, value in [*added.metrics.items(), *by_metrics.metrics.items()]:
-            reading = Reading([_weigh_added(name, value, offer)], SUM_OF_MEANS)
+            reading = Reading([_weigh_added(name, value, offer).for_logs()], SUM_OF_MEANS)
             found[unused_name(name, [*_RESERVED, *found])] = reading
         return found
 
@@ -142,14 +161,25 @@ class Objective:
 
     def scored(self, offer: Offer) -> tuple[Scored, ...]:
         """Each loss and metric that reads one array of predictions."""
-        masks = offer.get(OUTPUTS, Outputs()).masks
+        known, ignoring = offer.get(OUTPUTS, Outputs()), self._ignoring(offer)
         found = []
         for measures in (self._losses, self._metrics):
             for _, (scorer, *_), output in self._pair(measures, offer):
                 if is_array(y_pred := pick(offer["y_pred"], output)):
-                    scorer = scorer if masks.get(output or "") is None else scorer.for_masked
-                    found.append(Scored(scorer, output, shapes_of(y_pred)))
+                    path = output or ""
+                    follows_loss = measures is self._metrics and path in ignoring
+                    if follows_loss or known.masks.get(path) is not None:
+                        scorer = scorer.for_masked
+                    is_probability = path in known.probabilities
+                    found.append(Scored(scorer, output, shapes_of(y_pred), is_probability))
         return tuple(found)
+
+    def _ignoring(self, offer: Offer) -> dict[str, Scorer]:
+        """By output, the loss whose `ignore_label` holds for the metrics too. Keras's count it."""
+        if self._inherited or offer["y_true"] is None or offer["y_pred"] is None:
+            return {}
+        pairs = self._pair(self._losses, offer)
+        return {o or "": m.scorer for _, m, o in pairs if m.scorer.ignore_label is not None}
 
     def _names_terms(self, terms: Terms, offer: Offer) -> bool:
         """Whether the terms say more than the whole loss does."""
@@ -181,11 +211,17 @@ class Objective:
         """Each measure with its log key and its share of the offer."""
         known = self._outputs(offer)
         check_weights(offer["sample_weight"], offer["y_pred"], known.names.values())
+        ignoring = self._ignoring(offer) if measures is self._metrics else {}
         for index, (name, measure, output) in enumerate(self._pair(measures, offer)):
             part = {key: pick(offer[key], output) for key in ("y_true", "y_pred", "sample_weight")}
             share = {**offer, **part, "rng": jax.random.fold_in(offer["rng"], index)}
+            share[ALLOW], path, kind = self._allow, output or "", measure.scorer.label_kind
+            if kind and path in known.probabilities:
+                share["y_pred"] = kind.of_probabilities(share["y_pred"])
             if _reads_predictions(measure.scorer):
-                share[MASK] = known.masks.get(output or "")
+                share[MASK] = known.masks.get(path)
+                if path in ignoring:
+                    share |= _without_ignored(ignoring[path], share)
             _check_share(measure.scorer, share, offer, output)
             yield name, measure, share
 
@@ -230,19 +266,23 @@ def _check_share(scorer: Scorer, share: Offer, offer: Offer, output: str | None)
         raise ValueError(f"{scorer.label} asks for 'ema_params'. Pass Model(..., ema=0.999).")
 
 
-def _require_weights_used(terms: Terms, scorers: Mapping[str, Scorer], offer: Offer) -> None:
-    """Raise or warn if terms that score the data ignore the weights. A penalty needs none."""
-    unused = bool(terms) and all(term.unweighted for term in terms.values())
-    for name, scorer in scorers.items():
-        if terms[name].unweighted and scorer.scores_inputs:
-            if unused:
-                raise ValueError(scorer.on_lost_weights(offer))
-            warn(scorer.on_lost_weights(offer))
-    if unused:
-        warn(
-            f"No term of the loss ({listing(terms)}) gives one value for each weight, so the loss "
-            "ignores sample_weight and class_weight. Leave out the mean, and return the values."
-        )
+def _without_ignored(loss: Scorer, share: Offer) -> Offer:
+    """The entries of a metric's offer that leave out the labels which its loss ignores."""
+    scored: Any = loss.prepare(share)[1]
+    mask = masked_weights({"sample_weight": scored, MASK: share[MASK]}, jnp.shape(scored))
+    return {MASK: mask, IGNORED: loss.ignore_label}
+
+
+def _with_source(
+    name: str, term: Weighted, given: PyTree, offer: Offer, is_masked: bool = False
+) -> Weighted:
+    """The term, with the key of its weights in `mean_weights`. A mask alone needs none."""
+    if term.source != OWN and (term.count is None or not is_array(given)):
+        return dataclasses.replace(term, count=None)
+    if term.source == OWN or is_masked:
+        return dataclasses.replace(term, source=f"loss/{name}")
+    paths = {id(a): path for path, a in by_path(offer["sample_weight"], "sample_weight").items()}
+    return dataclasses.replace(term, source=paths[id(given)])
 
 
 def _take(measure: Measure[T], offer: Offer) -> T:

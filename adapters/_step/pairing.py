@@ -50,12 +50,12 @@ class Measures:
             else:
                 name = scorer.name if key is None else key if alone else f"{key}_{scorer.name}"
                 only = NamedOutput("", known.names[""]) if "" in known.names else None
-                yield name, _suited(measure, "", known), only if scorer.wants_arrays else None
+                yield name, measure, only if scorer.wants_arrays else None
                 continue
             for output in outputs:
                 suffix = "loss" if self._kind == "loss" and alone else scorer.name
                 name = known.names.get(output, "output_" * output.isdigit() + output)
-                yield f"{name}_{suffix}", _suited(measure, output, known), NamedOutput(output, name)
+                yield f"{name}_{suffix}", measure, NamedOutput(output, name)
 
     def _placed(self, y_true: PyTree, y_pred: PyTree) -> list[Entry]:
         """The entries; keyed by output, if the list has one item for each, as in Keras."""
@@ -96,11 +96,6 @@ def check_weights(sample_weight: PyTree, y_pred: PyTree, names: Iterable[str]) -
     if not is_array(sample_weight) and not is_array(y_pred):
         known = list(dict.fromkeys([*names, *_output_names(y_pred), *by_path(y_pred)]))
         _require_outputs("sample_weight", by_path(sample_weight), known)
-
-
-def _suited(measure: Measure[Any], output: str, known: Outputs) -> Measure[Any]:
-    """The measure, or for a mere name its form for probabilities if the output holds those."""
-    return (output in known.probabilities and measure.on_probabilities) or measure
 
 
 def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[Entry]:

@@ -1,23 +1,40 @@
 """`preprocess=`: a function that each batch goes through, on the device, before any step."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.errors import warn
 from adapters._core.injection import Injector, name_of
 from adapters._core.keys import named_key
-from adapters._core.paths import map_by_path
+from adapters._core.likeness import on_host
+from adapters._core.paths import by_path, map_by_path
+from adapters._core.refusals import refuse
 from adapters._core.scopes import part
-from adapters._core.trees import Params, Preds, States, is_array
+from adapters._core.trees import (
+    Params,
+    Preds,
+    PyTree,
+    Shapes,
+    States,
+    is_array,
+    is_inexact,
+    nbytes,
+    shapes_of,
+    with_zeros,
+)
 from adapters._step.report import Report
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
 SCOPE = "preprocess"
+_MISFIT = TypeError, AttributeError, ValueError, LookupError
+_LARGEST_PROBE = 2**26  # In bytes. Nothing in a file vouches for the shapes that it names.
 
 
 class Preprocess:
@@ -31,24 +48,73 @@ class Preprocess:
 
     def __call__(self, batch: Batch, key: jax.Array, training: bool, step: jax.Array) -> Batch:
         given = jax.tree.map(jnp.asarray, batch)  # New containers, in case it writes into them.
+        labels, weights = jax.tree.leaves(given.y), given.sample_weight
         offer = {"batch": given, "rng": named_key(key, SCOPE), "training": training, "step": step}
         args, kwargs = self._injector.bind((), {}, offer)
         try:
             with part(SCOPE):
                 result = self._f(*args, **kwargs)
-        except (TypeError, AttributeError, ValueError, LookupError) as error:
+        except _MISFIT as error:
             error.add_note(
                 f"The {self._label} was given {jax.tree.map(jnp.shape, batch)}, as shapes. "
                 "It also runs in predict, where batch.y is None."
             )
             raise
-        return self._checked(batch, result)
+        result = self._checked(result)
+        if result.sample_weight is None and labels and _are_same(labels, result.y):
+            return result._replace(sample_weight=weights)  # Each row is still where it was.
+        return result
 
     def sample(self, batch: Batch, training: bool = False) -> Batch:
         """One possible result, for what needs shapes or typical values."""
         return self(batch, jax.random.key(0), training, jnp.int32(0))
 
-    def _checked(self, batch: Batch, result: object) -> Batch:
+    def keeps(self, batch: Batch, training: bool) -> set[str]:
+        """The fields of such a batch that it passes on as they are."""
+
+        def kept(batch: Batch) -> dict[str, None]:
+            parts = zip(Batch._fields, batch, self.sample(batch, training), strict=True)
+            return {field: None for field, before, after in parts if _are_same(before, after)}
+
+        return set(jax.eval_shape(kept, shapes_of(batch)))
+
+    def fingerprint(self, batch: Batch | None) -> list[float] | None:
+        """Some numbers that it makes, in inference, of fixed inputs in this batch's shapes.
+
+        They tell apart two functions that give the module different inputs. None says that it
+        changes no input, as when it only augments in training, and [] that nothing is known.
+        """
+        if batch is None or nbytes(batch) > _LARGEST_PROBE:
+            return []
+        if (key := str(batch := shapes_of(batch))) not in self._fingerprints:
+            self._fingerprints[key] = None if batch.x is None else self._probe(batch)
+        return self._fingerprints[key]
+
+    @functools.cached_property
+    def _fingerprints(self) -> dict[str, list[float] | None]:
+        return {}  # Each checkpoint asks again.
+
+    def _probe(self, batch: Batch) -> list[float] | None:
+        def made_up(leaf: Shapes) -> np.ndarray:
+            values = 1 + np.arange(math.prod(leaf.shape)).reshape(leaf.shape) % 7
+            return (values * 2.75 - 6 if is_inexact(leaf) else values).astype(leaf.dtype)
+
+        x = jax.tree.map(made_up, batch.x)
+        try:
+            given = jax.jit(lambda x: self.sample(Batch(x, *with_zeros(batch[1:]))).x)(x)
+        except _MISFIT:  # It may need labels, and this model was built without any.
+            return []
+        before, after = by_path(x), by_path(jax.tree.map(on_host, given))
+        if before.keys() == after.keys() and all(
+            map(np.array_equal, before.values(), after.values())
+        ):
+            return None
+        arrays = [
+            np.nan_to_num(a.real.astype(np.float32)).ravel() for a in after.values() if a.size
+        ]
+        return [float(n) for a in arrays for n in (a[0], a[-1], a.mean(dtype=float))]
+
+    def _checked(self, result: object) -> Batch:
         def checked(path: str, leaf: Any) -> jax.Array:
             if not (is_array(leaf) or isinstance(leaf, int | float)):
                 raise TypeError(
@@ -64,12 +130,11 @@ class Preprocess:
             )
         if not jax.tree.leaves(result.x):
             raise ValueError(f"The {self._label} returned a Batch whose x holds no array.")
-        if batch.sample_weight is not None and result.sample_weight is None:
-            warn(
-                f"The {self._label} returned a Batch without the sample_weight that it was given, "
-                "so the weights are ignored. Pass them on, as batch._replace(x=...) does."
-            )
         return map_by_path(checked, result)
+
+
+def _are_same(before: PyTree, after: PyTree) -> bool:
+    return [*map(id, jax.tree.leaves(before))] == [*map(id, jax.tree.leaves(after))]
 
 
 class Preprocessed:
@@ -99,10 +164,21 @@ class Preprocessed:
         return self._inner.test(state, self._of(state, batch, False))
 
     def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
-        return self._inner.predict(state, self._of(state, batch, False))
+        return self._inner.predict(
+            state, self._of(state, batch._replace(sample_weight=None), False)
+        )
 
     def flush(self, state: TrainState) -> TrainState:
         return self._inner.flush(state)
 
     def _of(self, state: TrainState, batch: Batch, training: bool) -> Batch:
-        return self._preprocess(batch, state.key(), training, state.step)
+        result = self._preprocess(batch, state.key(), training, state.step)
+        if batch.sample_weight is not None and result.sample_weight is None:
+            refuse(
+                "unweighted",
+                self.recipe.allow,
+                "preprocess returned a Batch without the sample_weight that it was given, so the "
+                "weights would be ignored. Pass them on, in the order of the rows that it returns: "
+                "batch._replace(x=..., y=...).",
+            )
+        return result

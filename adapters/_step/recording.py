@@ -23,6 +23,7 @@ class Record:
     reports: list[Report] = dataclasses.field(default_factory=list)
     states: list[States] = dataclasses.field(default_factory=list)
     scored: tuple[Scored, ...] = ()
+    weight_sources: tuple[str, ...] = ()
     trained: bool = False
     trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
@@ -44,6 +45,7 @@ def note(report: Report) -> None:
     if (record := _open.get()) is None:
         return
     record.scored = tuple(dict.fromkeys(record.scored + report.scored))
+    record.weight_sources += report.weight_sources
     record.trained |= report.finite is not None
     if record.trace == get_opaque_trace_state():
         record.reports.append(report)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from adapters._core.paths import by_path
+from adapters._core.paths import by_path, unused_name
 from adapters._core.trees import Preds, States, static
 from adapters._scoring.readings import Reading
 from adapters._scoring.scorer import Scorer
@@ -32,6 +32,7 @@ class Scored(NamedTuple):
     scorer: Scorer
     output: str | None
     y_pred: jax.ShapeDtypeStruct
+    is_probability: bool
 
 
 @jax.tree_util.register_dataclass
@@ -44,6 +45,7 @@ class Report:
         keys: For each of `values`: its log key, which of `readings` it comes from, and its place.
         finite: In training, whether the loss was finite.
         applied: Whether the batch was learned from, if skipped steps are counted.
+        weight_sources: In training, the keys that the step needs in the state's `mean_weights`.
     """
 
     values: list[jax.Array]
@@ -54,6 +56,7 @@ class Report:
     scored: tuple[Scored, ...] = static()
     finite: jax.Array | None = None
     applied: jax.Array | None = None
+    weight_sources: tuple[str, ...] = static(default=())
 
     @classmethod
     def of(
@@ -94,8 +97,9 @@ class Reports(Report):
 
 def figures_of(readings: Mapping[str, Reading]) -> dict[str, Figure]:
     """A figure for each reading, or for each leaf of one whose result is a pytree."""
-    return {
-        key: Figure(jnp.array(value), reading, place)  # A copy, even if two give the same array.
-        for name, reading in readings.items()
-        for place, (key, value) in enumerate(by_path(reading.value(), name).items())
-    }
+    figures: dict[str, Figure] = {}
+    for name, reading in readings.items():
+        for place, (key, value) in enumerate(by_path(reading.value(), name).items()):
+            # A copy, even if two give the same array.
+            figures[unused_name(key, figures)] = Figure(jnp.array(value), reading, place)
+    return figures

@@ -25,6 +25,7 @@ class TrainState:
         pending: Gradients that wait for their update, under `accumulate_steps=`.
         loss_scale: The loss scale, under `precision="float16"`.
         remainders: By path, what params that are held in 16 bits could not take of their updates.
+        mean_weights: For weighted losses, the mean weight of the data, which scales the gradient.
     """
 
     params: Params
@@ -36,6 +37,7 @@ class TrainState:
     pending: Any = None
     loss_scale: Any = None
     remainders: Any = dataclasses.field(default=None, kw_only=True)
+    mean_weights: Any = dataclasses.field(default=None, kw_only=True)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed.

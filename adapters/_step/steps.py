@@ -13,12 +13,13 @@ from adapters._core.branching import selected, when
 from adapters._core.contract import Adapter
 from adapters._core.keys import named_key
 from adapters._core.trees import Params, Preds, States, select, strong, widen
-from adapters._step import accumulate, ema, remainders, update
+from adapters._step import accumulate, ema, mean_weights, remainders, update
 from adapters._step import optax_contracts as contracts
 from adapters._step.first_weights import first_weights
 from adapters._step.forward import Forward, call
 from adapters._step.freeze import merge, only
 from adapters._step.loss_scale import LossScale
+from adapters._step.objective import total
 from adapters._step.optax_contracts import LossAt
 from adapters._step.recipe import Recipe
 from adapters._step.report import Report
@@ -74,21 +75,24 @@ class StandardSteps:
         unsound = ~update.is_sound(grads, states, state) if recipe.checks_gradients else None
         whole = update.whole_gradient(self.adapter, recipe, state.params, grads)
         report = forward.report(state.params, outcome, whole, unsound)
-        loss = report.figures()["loss"].value
-        finite = jnp.isfinite(loss)
+        finite = jnp.isfinite(report.figures()["loss"].value)
         applied = finite if unsound is None else finite & ~unsound
 
         def learn(state: TrainState) -> TrainState:
-            state = state.replace(states=states)
+            means = mean_weights.observed(state.mean_weights, outcome.losses.terms)
+            state = state.replace(states=states, mean_weights=means)
             if state.pending is None:
-                return self._update(state, grads["loss"], LossAt(loss, forward.loss))
+                return self._update(
+                    state, grads["loss"], LossAt(total(outcome.terms), forward.loss)
+                )
             return state.replace(pending=accumulate.add(state.pending, outcome.terms, grads))
 
         state = selected(applied, learn, state)
         state = self.close_batch(state, finite, applied, grads)
         if recipe.checks_gradients:
             report = dataclasses.replace(report, applied=applied)
-        return state, dataclasses.replace(report, finite=finite)
+        sources = tuple(term.source for term in outcome.terms.values() if term.source)
+        return state, dataclasses.replace(report, finite=finite, weight_sources=sources)
 
     def close_batch(
         self, state: TrainState, finite: jax.Array, applied: jax.Array, grads: Params = None
@@ -161,6 +165,7 @@ class StandardSteps:
             new = update.optimize(self.adapter, self.recipe, state, grads, loss)
         else:
             new = self._optimize(state, grads, loss)
+        new = new.replace(mean_weights=mean_weights.after_update(new.mean_weights))
         return update.average(self.adapter, self.recipe, new, state.step)
 
     def _update_from_pending(self, state: TrainState) -> TrainState:

@@ -80,7 +80,7 @@ class Trainer:
         check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
         averaging.check(ema)
         allow = allowed(allow)
-        objective = Objective(loss, metrics)
+        objective = Objective(loss, metrics, allow)
         lent = objective.calls_module and not isinstance(adapter, Adapter)
         self.adapter: Any = adapt_with(adapter, for_losses=True) if lent else adapt(adapter)
         frozen = Freeze(freeze, self.adapter)

@@ -29,6 +29,7 @@ def import_weights(
     *,
     tied: Collection[Sequence[str]] = (),
     optional: Collection[str] = (),
+    averaged: bool = False,
 ) -> tuple[dict[str, Array], LoadReport]:
     """Return the source's arrays with the names, dtypes and shardings of `targets`, and a report.
 
@@ -42,9 +43,10 @@ def import_weights(
         tied: Groups of paths, without a prefix, that are one weight. Any one name of a group
             fills all its targets, and a name that is no target's is an alias.
         optional: Targets that do not count as missing.
+        averaged: Whether a save's average of its params, if it has one, takes their place.
     """
     opened = open_weights(source)
-    reader = OwnSave(opened) if isinstance(opened, Saved) else opened
+    reader = OwnSave(opened, averaged) if isinstance(opened, Saved) else opened
     matcher = Matcher(reader.label, targets, tied, exact=isinstance(opened, Saved))
     renaming, loader = Renaming(rename, reader.shapes), _Loader(reader, targets)
 

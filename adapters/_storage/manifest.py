@@ -19,7 +19,7 @@ from adapters._storage import forms
 from adapters._storage.forms import DTYPE, SHAPE, Form, Malformed, Rule
 from adapters._storage.safetensors_file import METADATA, SafetensorsFile, stored_as
 
-VERSION = 2
+VERSION = 3
 _MANIFEST, _CHECKSUM = "adapters.manifest", "adapters.checksum"
 _OPENING = f'{{"{METADATA}":{{"{_MANIFEST}"'.encode()
 _VERSION = Rule("a version", lambda value: forms.COUNT.holds(value) and value > 0)

@@ -84,6 +84,7 @@ _MODEL: Form = {
     "has_optimizer": bool,
     "frozen": [str],
     "accumulating": OrNull([str]),
+    "preprocess?": OrNull([float]),
     "lora?": {"*": {"rank": int, "alpha": float}},
 }
 _CHECKPOINT: Form = {"identity": {"seed": int, "loss": list}, "run": {"dict": dict}}

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, Call, OutputStates
-from adapters._core.errors import warn
+from adapters._core.refusals import refuse
 from adapters._core.trees import Params, PyTree, States, shapes_of
 from adapters._scoring.measure import Measurable
-from adapters._scoring.outputs import MASK
+from adapters._scoring.outputs import ALLOW, MASK
 from adapters._scoring.readings import Fold, Reading, Summed, voided
+from adapters._scoring.returned import LABEL_MASK, LABELS, WEIGHT_MASK, WEIGHTS, Returned
 from adapters._scoring.scorer import Offer, Scorer, with_arrays
 from adapters._scoring.weighting import Masked, Weighted
 
@@ -76,10 +77,9 @@ class Metric(Measurable, Adapter):
         return Summed(self.result)
 
     def _batch_sums(self, scorer: Scorer, offer: Offer) -> PyTree:
-        require_weighting(scorer, offer)
-        sums = scorer.invoke(scorer.prepare(offer)[0])
-        if sums is None:
+        if (sums := (returned := scorer.call(offer)).values) is None:
             raise TypeError(f"The sums method of {self._label} returned None, not a batch's sums.")
+        require_weighting(scorer, returned, offer)
         return jax.tree.map(jnp.asarray, sums)
 
 
@@ -108,7 +108,7 @@ class Mean(Metric):
         return means(sums)
 
     def _batch_sums(self, scorer: Scorer, offer: Offer) -> PyTree:
-        return weighted_sums(scorer, scorer.values(offer), offer)
+        return weighted_sums(scorer, scorer.call(offer), offer)
 
 
 class BuiltInMean(Mean):
@@ -120,9 +120,9 @@ class BuiltInMean(Mean):
         Measurable.__init__(self, self._values, name, self)
 
 
-def weighted_sums(scorer: Scorer, values: PyTree, offer: Offer) -> PyTree:
+def weighted_sums(scorer: Scorer, returned: Returned, offer: Offer) -> PyTree:
     """The `Weighted` sums of each array that a metric's function returned."""
-    if values is None:
+    if (values := returned.values) is None:
         raise TypeError(f"{scorer.label} returned None, but a metric must return its values.")
     if isinstance(values, OutputStates):
         raise TypeError(
@@ -131,10 +131,12 @@ def weighted_sums(scorer: Scorer, values: PyTree, offer: Offer) -> PyTree:
         )
 
     def one(leaf: PyTree) -> Weighted:
-        sums = scorer.weigh(leaf, offer, differentiated=False)
-        if sums.unweighted and scorer.scores_inputs:
-            warn(scorer.on_lost_weights(offer))
-        return sums.without_basis()
+        mask, shape = offer.get(MASK), jnp.shape(leaf[0] if isinstance(leaf, Masked) else leaf)
+        misses_mask = mask is not None and shape[: mask.ndim] != mask.shape
+        can_tell = misses_mask and not scorer.label_kind and returned.is_traceable
+        if can_tell and returned.sources(leaf) & LABELS:
+            _require_masking(scorer, returned, leaf, offer)
+        return scorer.weigh(returned, leaf, offer, differentiated=False).for_logs()
 
     return jax.tree.map(one, values, is_leaf=lambda node: isinstance(node, Masked))
 
@@ -144,19 +146,31 @@ def means(sums: PyTree) -> PyTree:
     return jax.tree.map(Weighted.mean, sums, is_leaf=lambda node: isinstance(node, Weighted))
 
 
-def require_weighting(scorer: Scorer, offer: Offer) -> None:
-    """Raise if a function that does its own summing cannot know of the weights."""
-    asks = scorer.injector.asks
-    if asks("sample_weight"):
+def require_weighting(scorer: Scorer, returned: Returned, offer: Offer) -> None:
+    """Refuse a function that does its own summing, if it leaves out the weights or the mask."""
+    if scorer.injector.asks("sample_weight"):
         return
     if offer.get(MASK) is not None:
-        warn(f"{scorer.label} also counts masked positions. Add a sample_weight argument to it.")
-    if offer.get("sample_weight") is None:
+        _require_masking(scorer, returned, returned.values, offer)
+    if offer.get("sample_weight") is None or not scorer.sees_data:
         return
-    if scorer.scores_inputs and not asks("y_true"):
-        warn(f"{scorer.label} ignores the given weights. Add a sample_weight argument to it.")
-    if asks("y_true"):
-        raise ValueError(
-            f"{scorer.label} reads the labels but would ignore the given weights. "
-            "Add a sample_weight argument to it."
+    if not scorer.use_of_weights(returned, returned.values, offer):
+        refuse(
+            "unweighted",
+            offer.get(ALLOW, ()),
+            f"{scorer.label} reads the data but would ignore the given weights. "
+            "Add a sample_weight argument to it.",
+        )
+
+
+def _require_masking(scorer: Scorer, returned: Returned, values: PyTree, offer: Offer) -> None:
+    if not (
+        returned.is_traceable and returned.sources(values) & (WEIGHTS | WEIGHT_MASK | LABEL_MASK)
+    ):
+        refuse(
+            "unweighted",
+            offer.get(ALLOW, ()),
+            f"{scorer.label} would count the positions that are masked, or whose label the loss "
+            "ignores. Add a sample_weight argument to it, which is 0 there, or make it a function "
+            "that returns one value for each position.",
         )

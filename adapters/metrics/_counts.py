@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from adapters._core.errors import check_choice
 from adapters._core.trees import PyTree
 from adapters._scoring.label_kinds import Binary, Decisions, has_classes
-from adapters._scoring.outputs import masked_weights
+from adapters._scoring.outputs import IGNORED, masked_weights
 from adapters._scoring.scorer import Offer, Scorer
 from adapters._scoring.sums import ratio, require_room
 from adapters._scoring.weighting import by_cell, tallies
@@ -94,6 +94,16 @@ class _ByClass(_Deciding):
             by_cell(weights, predicted, count),
             by_cell(weights, true, count),
         )
+
+    def _batch_sums(self, scorer: Scorer, offer: Offer) -> _Counts:
+        """An ignored class is no class: to predict it is a miss, and it has no score to average."""
+        counts = super()._batch_sums(scorer, offer)
+        if self._multi_label or not has_classes(offer["y_pred"]):
+            return counts
+        for label in (scorer.ignore_label, offer.get(IGNORED)):
+            if label is not None and 0 <= label < len(counts.predicted):
+                counts = counts._replace(predicted=counts.predicted.at[label].set(0))
+        return counts
 
     def result(self, sums: _Counts) -> Any:
         average = self._average

@@ -11,7 +11,8 @@ from adapters._core.contract import OutputStates
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, Shapes, States, cast_like, static, strong
 from adapters._scoring.readings import Reading, Summed
-from adapters._scoring.scorer import Offer, Scorer
+from adapters._scoring.returned import Returned
+from adapters._scoring.scorer import Offer, Scorer, all_weights
 from adapters.metrics._base import means, require_weighting, weighted_sums
 
 _ARRAYS = (
@@ -27,7 +28,7 @@ def read_function(scorer: Scorer, offer: Offer) -> Reading:
     if any(map(injector.asks, _FIRST_CALL)):
         # `states` may mean its own, which start as None, or the model's. Only a call can tell.
         try:
-            first = jax.eval_shape(lambda: scorer.values({**offer, **_FIRST_CALL}))
+            first = jax.eval_shape(lambda: scorer.call({**offer, **_FIRST_CALL}).values)
         except Exception as error:
             if injector.asks("initializing"):
                 raise
@@ -35,7 +36,7 @@ def read_function(scorer: Scorer, offer: Offer) -> Reading:
         if isinstance(first, OutputStates):
             return _with_own_state(scorer, offer)
     try:
-        values = scorer.values({**offer, "initializing": False})
+        returned = scorer.call({**offer, "initializing": False})
     except Exception as error:
         if refusal is not None:
             error.add_note(
@@ -43,16 +44,18 @@ def read_function(scorer: Scorer, offer: Offer) -> Reading:
                 f"the first batch, where it raised {refusal!r}."
             )
         raise
-    if not isinstance(values, OutputStates):
-        return Reading(weighted_sums(scorer, values, offer), Summed(means))
+    if not isinstance(returned.values, OutputStates):
+        return Reading(weighted_sums(scorer, returned, offer), Summed(means))
     if refusal is not None:
         raise refusal
     return _with_own_state(scorer, offer)
 
 
 def _with_own_state(scorer: Scorer, offer: Offer) -> Reading:
-    require_weighting(scorer, offer)
-    offer = scorer.prepare({**offer, **_FIRST_CALL})[0]
+    raw, offer = offer, scorer.prepare({**offer, **_FIRST_CALL})[0]
+    if all_weights(raw) is not None:
+        shapes = jax.eval_shape(lambda: scorer.rehearse(offer))
+        require_weighting(scorer, Returned(shapes, scorer.rehearse, offer, raw), raw)
     arrays = {n: offer[n] for n in _ARRAYS if n in offer and scorer.injector.receives(n)}
     return Reading(_Arguments(arrays, offer.get("training", False)), _OwnState(scorer))
 

@@ -55,6 +55,6 @@ def as_metric(given: Any) -> Measure[Reading]:
 def _logged_only(loss: Measure[Named], higher_is_better: bool) -> Measure[Reading]:
     def read(offer: Offer) -> Reading:
         terms = loss.take(offer, differentiated=False).values()
-        return Reading([term.without_basis() for term in terms], SUM_OF_MEANS, higher_is_better)
+        return Reading([term.for_logs() for term in terms], SUM_OF_MEANS, higher_is_better)
 
     return Measure(loss.scorer, read)

@@ -57,10 +57,11 @@ def test_a_graph_network_equals_a_hand_written_loop_with_exact_figures():
 
     optimizer, params, sums = optax.adam(0.05), PARAMS, 0
     state, total = optimizer.init(params), sum(weights.sum() for *_, weights in STREAM)
+    mean = total / sum(np.count_nonzero(weights) for *_, weights in STREAM)
 
     @jax.jit
     def step(params, state, graphs, labels, w):
-        grads = jax.grad(lambda p: scores(p, graphs, labels)[0] @ w / w.sum())(params)
+        grads = jax.grad(lambda p: scores(p, graphs, labels)[0] @ w / (w > 0).sum() / mean)(params)
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(params, updates), state, scores(params, graphs, labels) @ w
 

@@ -135,35 +135,19 @@ def test_weights_are_neither_dropped_nor_applied_twice_in_silence():
     with pytest.raises(ValueError, match="returns a scalar"):
         losses.Loss(plain)([0.0, 0.0], [1.0, 3.0], [1, 3])
     twice = losses.Loss(lambda y_true, y_pred, sample_weight: sample_weight * (y_pred - y_true))
-    with pytest.warns(UserWarning, match="weighted again"):
-        twice([0.0, 0.0], [1.0, 3.0], [1, 3])
+    assert twice([0.0, 0.0], [1.0, 3.0], [1, 3]) == 2.5
     with warnings.catch_warnings(action="error"):
         unused = losses.Loss(lambda y_true, y_pred, sample_weight: y_pred - y_true)
         assert unused([0.0, 0.0], [1.0, 3.0], [1, 3]) == 2.5
 
 
-@pytest.mark.parametrize(
-    ("scorer", "y_pred", "word"),
-    [
-        ("crossentropy", d.PROBABILITIES, "softmax"),
-        (INTEGER, d.PROBABILITIES, "softmax"),
-        ("auc", d.PROBABILITIES, "softmax"),
-        ("bce", d.sigmoid(d.TAG_LOGITS), "sigmoid"),
-        ("accuracy", d.sigmoid(d.SCORE), "sigmoid"),
-        (losses.Crossentropy(from_logits=False), d.LOGITS, "not probabilities"),
-        ("accuracy", d.PROBABILITIES, None),
-        ("crossentropy", d.LOGITS, None),
-        ("crossentropy", np.zeros((8, 3)), None),
-        ("mse", d.PROBABILITIES, None),
-        (losses.Crossentropy(from_logits=False), d.PROBABILITIES, None),
-    ],
-)
-def test_predictions_on_the_wrong_scale(scorer, y_pred, word):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        labels = np.zeros(y_pred.shape if scorer in ("bce", "mse") else len(y_pred))
-        d.evaluate(labels, y_pred, batch_size=60, metrics=[scorer])
-    said = [word in str(w.message) and "from_logits" in str(w.message) for w in caught]
-    assert said == ([] if word is None else [True])
+def test_logits_where_probabilities_are_expected_are_refused_each_time():
+    model = identity(losses.Crossentropy(from_logits=False))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"not probabilities.*from_logits=True"):
+            model.evaluate(d.LOGITS, d.IDS, verbose=0)
+    expected = INTEGER(np.log(d.PROBABILITIES), d.IDS).mean()
+    assert model.evaluate(d.PROBABILITIES, d.IDS, verbose=0)["loss"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
@@ -172,14 +156,6 @@ def test_a_linear_last_layer_gives_logits_whatever_they_look_like(wrap):
     with warnings.catch_warnings(action="error"), compiled_programs() as names:
         model.test_on_batch(d.PROBABILITIES, d.IDS)
     assert "jit(test)" in names and "jit(forward)" not in names
-
-
-def test_a_model_with_a_softmax_warns_once():
-    model = adapters.Model(lambda x: jax.nn.softmax(x), loss="crossentropy", metrics=["perplexity"])
-    with pytest.warns(UserWarning, match="from_logits") as caught:
-        for _ in range(2):
-            model.evaluate(d.LOGITS, d.IDS, batch_size=30, verbose=0)
-    assert len(caught) == 1
 
 
 @pytest.mark.costly

@@ -126,8 +126,7 @@ def test_rows_count_alike_at_any_batch_size(batch_size):
     assert logs == pytest.approx({"loss": 2.0, "scalar": 2.0})
 
 
-@pytest.mark.parametrize(("weights", "expected"), [([1, 3], 2.5), ([0, 0], 0)])
-@pytest.mark.filterwarnings("ignore:Every sample_weight is 0")
+@pytest.mark.parametrize(("weights", "expected"), [([1, 3], 2.5), ([0, 2], 3)])
 def test_loss_and_metric_share_one_weighting_rule(weights, expected):
     def own(y_true, y_pred, sample_weight):
         return (sample_weight * abs(y_true - y_pred)).sum() / sample_weight.sum()
@@ -161,9 +160,8 @@ def test_a_class_ruled_out_by_minus_infinity_gives_no_nan(name):
 @pytest.mark.parametrize("argument", ["loss", "metrics"])
 def test_poisson_is_loud_about_a_negative_rate_or_count(argument):
     counts, rates = np.float32([1, 0]), np.float32([2, -0.5])
-    with pytest.warns(UserWarning, match=r"-0\.5.*log_input=True"):
-        logs = d.evaluate(counts, rates, **{argument: "poisson"})
-    assert np.isnan(list(logs.values())).all()
+    with pytest.raises(ValueError, match=r"-0\.5.*log_input=True"):
+        d.evaluate(counts, rates, **{argument: "poisson"})
     with pytest.raises(ValueError, match="label -1"):
         d.evaluate(-counts, abs(rates), **{argument: "poisson"})
 

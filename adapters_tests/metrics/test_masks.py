@@ -60,7 +60,7 @@ def test_every_built_in_loss_and_metric(weights):
     assert_as_without_the_masked(d.ONE_HOT, d.LOGITS, weights, every)
 
 
-def test_a_metric_that_sums_without_weights_is_told_of_the_mask():
+def test_a_metric_that_sums_without_weights_is_refused_under_a_mask():
     class Total(metrics.Metric):
         def sums(self, y_pred):
             return y_pred.sum()
@@ -68,5 +68,5 @@ def test_a_metric_that_sums_without_weights_is_told_of_the_mask():
         def result(self, sums):
             return sums
 
-    with pytest.warns(UserWarning, match="masked positions.*sample_weight"):
+    with pytest.raises(ValueError, match=r"positions that are masked.*sample_weight"):
         evaluate_padded(d.IDS, d.LOGITS, None, Total())

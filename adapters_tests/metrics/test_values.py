@@ -160,10 +160,9 @@ def test_logits_are_cut_at_zero():
     assert one_batch(metrics.Accuracy(), [1, 0], [0.2, -0.2]) == 1
 
 
-@pytest.mark.filterwarnings("ignore:Every sample_weight is 0")
-def test_no_weight_gives_no_nan():
+def test_a_batch_with_no_weight_gives_no_nan():
     names = ["accuracy", "f1", "auc", "r2", "rmse", "perplexity", "confusion_matrix"]
-    logs = d.evaluate(d.ONE_HOT, d.LOGITS, np.zeros(d.ROWS), 60, metrics=names)
+    logs = d.evaluate(d.ONE_HOT, d.LOGITS, np.arange(d.ROWS) >= 20, 20, metrics=names)
     assert all(np.isfinite(logs[name]).all() for name in names)
 
 

@@ -40,6 +40,14 @@ def narrow():
     return adapters.Model(two_layers, "mse", None, optax.adam(0.01), params=params)
 
 
+def preprocessed(**options):
+    def halve(batch):
+        return batch._replace(x=batch.x / 2)
+
+    options |= {"params": PARAMS, "preprocess": halve}
+    return adapters.Model(two_layers, "mse", None, optax.sgd(0.02), **options)
+
+
 def steps_run(*hooks, **options):
     """Long enough for the history's first epochs and logs to lie in files of their own."""
     model = lora(ema=0.5, accumulate_steps=2)
@@ -89,14 +97,40 @@ def sharded_run(*hooks, **options):
     return [model], history
 
 
+def weighted_run(*hooks, **options):
+    """A stream, whose mean weight is known only from the batches so far."""
+    model, weights = preprocessed(accumulate_steps=2), np.arange(1, 13, dtype=np.float32)
+    batches = [(X[i : i + 4], Y[i : i + 4], weights[i : i + 4]) for i in (0, 4, 8)]
+    model.fit(lambda: iter(batches), epochs=2, callbacks=list(hooks), verbose=0, **options)
+    return [model], model.history
+
+
+def two_outputs_run(*hooks, **options):
+    """Each output has weights of its own, and version 2 accumulated both terms as one."""
+
+    def heads(params, x):
+        return {"a": two_layers(params, x), "b": -two_layers(params, x)}
+
+    model = adapters.Model(heads, "mse", None, optax.sgd(0.02), params=PARAMS, accumulate_steps=3)
+    options |= {"sample_weight": {"a": X[:, 0] ** 2, "b": X[:, 1] ** 2}, "callbacks": list(hooks)}
+    model.fit(X, {"a": Y, "b": Y}, epochs=2, **PLAIN, **options)
+    return [model], model.history
+
+
 RUNS = {
+    "two-outputs-run": (two_outputs_run, (0, 2)),
+    "weighted-run": (weighted_run, (0, 1)),
     "steps-run": (steps_run, (34, 1)),
     "ensemble-run": (ensemble_run, (2, 2)),
     "keras-run": (keras_run, (1, 2)),
     "sharded-run": (sharded_run, (1, 2)),
 }
 """Each with the epoch and the batch before which its checkpoint stands."""
-SAVES = {"lora": (lora, {"trainable_only": True}), "narrow": (narrow, {})}
+SAVES = {
+    "lora": (lora, {"trainable_only": True}),
+    "narrow": (narrow, {}),
+    "preprocessed": (preprocessed, {}),
+}
 
 
 class FirstBatch(callbacks.Callback):

@@ -1,6 +1,8 @@
 """What format version 2 added keeps opening."""
 
 import json
+import shutil
+import warnings
 
 import pytest
 import safetensors.numpy
@@ -15,12 +17,21 @@ def test_a_checkpoint_from_midway_through_an_epoch_resumes(name, tmp_path):
     programs.assert_resumes(2, name, tmp_path)
 
 
+def test_batches_that_were_accumulated_in_one_group_are_learned_from(tmp_path):
+    shutil.copytree(FIXTURES / "v2-two-outputs-run", tmp_path, dirs_exist_ok=True)
+    first = programs.FirstBatch(0)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        [model], _ = programs.two_outputs_run(first, checkpoint_dir=tmp_path)
+    assert first.at == (0, 2)
+    assert model.step == 3  # The saved batches, the rest of their epoch, and the second epoch.
+
+
 @pytest.mark.backend("keras")
 def test_a_run_with_a_keras_optimizer_and_metric_resumes(tmp_path):
     programs.assert_resumes(2, "keras-run", tmp_path)
 
 
-@pytest.mark.parametrize("name", SAVES)
+@pytest.mark.parametrize("name", ["lora", "narrow"])
 def test_a_save_opens_whole(name, tmp_path):
     (make, options), path = SAVES[name], FIXTURES / f"v2-{name}.safetensors"
     loaded, trained = make(), make()

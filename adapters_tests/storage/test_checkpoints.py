@@ -82,9 +82,9 @@ def test_no_whole_checkpoint_is_an_error(tmp_path):
 def test_a_newer_version_is_not_passed_over(tmp_path):
     write(tmp_path, 1, 2)
     header, body = split_file(file(tmp_path, 2))
-    header["__metadata__"]["adapters.manifest"] = '{"version": 3}'
+    header["__metadata__"]["adapters.manifest"] = '{"version": 4}'
     join_file(file(tmp_path, 2), header, body)
-    with pytest.raises(ValueError, match="version 3"):
+    with pytest.raises(ValueError, match="version 4"):
         latest_step(tmp_path)
 
 

@@ -214,7 +214,7 @@ def test_what_could_not_be_read_back_is_not_saved(path):
 @pytest.mark.parametrize(
     "harm",
     [
-        lambda path: path.write_bytes(path.read_bytes().replace(b'version\\":2', b'version\\":3')),
+        lambda path: path.write_bytes(path.read_bytes().replace(b'version\\":3', b'version\\":4')),
         lambda path: edit_meta(path, lambda meta: meta.pop("run")),
         lambda path: edit_meta(path, lambda meta: meta["run"]["dict"].update(totals={"jax": "?"})),
     ],
@@ -245,10 +245,10 @@ def test_a_checkpoint_without_the_form_that_its_reader_needs_is_passed_over(tmp_
 @pytest.mark.parametrize("checksum", [None, "sha256:00"])
 def test_a_sound_file_of_a_newer_version_is_not_damage(path, checksum):
     with editing(path) as manifest:
-        manifest["version"] = 3
+        manifest["version"] = 4
     header, body = split_file(path)
     header["__metadata__"] |= {"adapters.checksum": checksum} if checksum else {}
     join_file(path, header, body)
-    with pytest.raises(ValueError, match=r"version 3.*upgrade") as caught:
+    with pytest.raises(ValueError, match=r"version 4.*upgrade") as caught:
         layer().load(path)
     assert caught.type is ValueError

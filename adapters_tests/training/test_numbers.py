@@ -67,12 +67,12 @@ def test_a_loss_of_the_inputs_is_weighted_or_refused():
         return (y_pred[:, :-1] - x[:, 1:]) ** 2
 
     for model, weights in ((linear(mean), W), (identity(shifted), np.ones((24, 4)))):
-        with pytest.raises(ValueError, match="do not fit the weights"):
+        with pytest.raises(ValueError, match="cannot be applied"):
             model.evaluate(X, sample_weight=weights, **QUIET)
     for model in (linear(["mse", mean]), linear("mse", [mean])):
-        with pytest.warns(UserWarning, match="'mean' do not fit the weights"):
+        with pytest.raises(ValueError, match=r"'mean' returns a scalar.*allow='unweighted'"):
             model.evaluate(X, T, sample_weight=W, **QUIET)
-    with pytest.warns(UserWarning, match="the loss ignores sample_weight"):
+    with pytest.raises(ValueError, match="would ignore sample_weight"):
         linear(lambda y_pred: y_pred.mean()).evaluate(X, sample_weight=W, **QUIET)
 
 
@@ -92,7 +92,7 @@ def test_equal_weights_change_no_count_of_a_large_batch(name):
 
 @pytest.mark.parametrize("weight", [np.exp(-100), 1e30, 0])
 def test_weights_that_float32_cannot_sum_are_named(weight):
-    with pytest.warns(UserWarning, match="sample_weight is"):
+    with pytest.raises(ValueError, match=r"in sample_weight reach|has a weight of 0"):
         linear().evaluate(X, T, sample_weight=np.full(24, weight), **QUIET)
 
 
@@ -101,7 +101,7 @@ def test_a_class_weight_for_no_class_is_named(outputs, labels):
     loss = "crossentropy" if outputs > 1 else "binary_crossentropy"
     model = adapters.Model(nn.Linear(outputs), loss, optimizer=optax.sgd(0.1))
     model.train_on_batch(X, labels, class_weight={1: 2, -100: 0})
-    with pytest.warns(UserWarning, match="class_weight names 3, but the classes are numbered"):
+    with pytest.raises(ValueError, match="class_weight names 3, but the classes are numbered"):
         model.train_on_batch(X, labels, class_weight={1: 2, 3: 5})
 
 

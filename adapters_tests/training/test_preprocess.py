@@ -105,9 +105,19 @@ def test_hiding_inputs_at_random_is_not_taken_for_dropout():
     assert linear(preprocess=hide).evaluate(X, T, verbose=0)["loss"] > 0
 
 
-def test_dropping_the_weights_is_told():
-    with pytest.warns(UserWarning, match="without the sample_weight"):
-        linear(preprocess=lambda batch: Batch(batch.x, batch.y)).evaluate(X, T, sample_weight=T**2)
+def test_the_weights_stay_with_labels_that_are_passed_on():
+    model = linear(preprocess=lambda batch: Batch(batch.x / 2, batch.y))
+    expected = np.average((X.sum(1) / 2 - T) ** 2, weights=T**2)
+    assert model.evaluate(X, T, sample_weight=T**2)["loss"] == pytest.approx(expected)
+
+
+def test_dropping_the_weights_of_rows_that_may_have_moved_is_refused():
+    model = linear(preprocess=lambda batch: Batch(batch.x[::-1], batch.y[::-1]))
+    with pytest.raises(ValueError, match=r"without the sample_weight.*allow='unweighted'"):
+        model.evaluate(X, T, sample_weight=T**2)
+    model.allow = "unweighted"
+    logs = model.evaluate(X, T, sample_weight=T**2)
+    assert logs["loss"] == pytest.approx(np.mean((X.sum(1) - T) ** 2))
 
 
 @pytest.mark.parametrize(

@@ -100,4 +100,4 @@ def test_the_page_lists_every_name_of_a_checkpoint(tmp_path):
 
     patterns = {re.sub("<.*?>", ".+", name) for name in listed("Name")}
     matched = [next(p for p in patterns if re.fullmatch(p, name)) for name in names]
-    assert patterns - set(matched) == {"states/.+", "remainders/.+"}  # This module has none.
+    assert patterns - set(matched) == {"states/.+", "remainders/.+", "mean_weights/.+"}  # Not here.

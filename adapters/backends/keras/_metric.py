@@ -8,6 +8,7 @@ import jax
 import keras
 import numpy as np
 
+from adapters._core.errors import warn
 from adapters._core.injection import name_of
 from adapters._core.trees import PyTree, Shapes, cast_like, strong, with_zeros
 from adapters._scoring.label_kinds import LabelKind, has_classes
@@ -86,7 +87,7 @@ class KerasAccuracy(KerasMetric):
         super().__init__(keras.metrics.BinaryAccuracy(), name)
         self._by_number = keras.metrics.SparseCategoricalAccuracy()
         self._by_row = keras.metrics.CategoricalAccuracy()
-        self._label_kind = _CutAtHalf(from_logits=False)
+        self._label_kind = _CutAtHalf()
 
     def _metric_for(self, batch: _Batch) -> keras.Metric:
         if not has_classes(batch.y_pred):
@@ -101,14 +102,13 @@ class _CutAtHalf(LabelKind):
     def conform(self, who: str, y_true: PyTree, y_pred: PyTree, weights: PyTree) -> tuple[Any, Any]:
         return y_true, None
 
-    def _needs_scale(self, y_pred: PyTree) -> bool:
-        return not has_classes(y_pred)
-
-    def doubt(self, who: str, y_pred: Callable[[], np.ndarray], affine: bool) -> str | None:
-        return super().doubt(who, y_pred, affine) and (
-            f"As in Keras, {who} says yes above 0.5, but the predictions are not probabilities. "
-            "For logits, compile with keras.metrics.BinaryAccuracy(threshold=0.0)."
-        )
+    def check_predictions(self, who: str, y_pred: Callable[[], np.ndarray]) -> None:
+        if not has_classes(given := y_pred()) and ((given < 0) | (given > 1)).any():
+            warn(
+                f"As in Keras, {who} says yes above 0.5, but the predictions are not "
+                "probabilities. For logits, compile with "
+                "keras.metrics.BinaryAccuracy(threshold=0.0)."
+            )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,0 +1,22 @@
+"""What format version 3 added keeps opening."""
+
+import pytest
+
+import adapters
+from adapters_tests.released import programs
+from adapters_tests.released.programs import FIXTURES, PARAMS, PLAIN, X, Y
+from adapters_tests.tools import assert_close
+
+
+def test_a_weighted_stream_resumes_from_midway_through_an_update(tmp_path):
+    programs.assert_resumes(3, "weighted-run", tmp_path)
+
+
+def test_a_save_knows_its_preprocess():
+    path = FIXTURES / "v3-preprocessed.safetensors"
+    loaded, trained = programs.preprocessed(), programs.preprocessed()
+    loaded.load(path)
+    trained.fit(X, Y, **PLAIN)
+    assert_close(loaded.predict(X), trained.predict(X))
+    with pytest.raises(ValueError, match="trained with preprocess="):
+        adapters.Model(programs.two_layers, params=PARAMS).load(path)

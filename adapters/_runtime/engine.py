@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +32,7 @@ from adapters._runtime.shelf import P, Shelf
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
 from adapters._runtime.training import TrainProgram
+from adapters._runtime.under_mesh import under
 from adapters._step import accumulate, mean_weights
 from adapters._step.preprocess import Preprocess
 from adapters._step.state import TrainState
@@ -266,10 +267,9 @@ class Engine(BaseEngine):
 
     def _weigh(self, source: Source, training: bool) -> None:
         """Check that some of the data counts, and tell training what is known of its weights."""
-        batch, preprocess = source.sample, self.options["preprocess"]
-        ignored = self.recipe.objective.ignore_label
-        is_plain = preprocess is None or (batch.sample_weight is None and ignored is None)
-        kept = Batch._fields if is_plain else preprocess.keeps(batch, training)
+        batch, ignored = source.sample, self.recipe.objective.ignore_label
+        is_plain = batch.sample_weight is None and ignored is None
+        kept = Batch._fields if is_plain else self._kept(batch, training)
         means = weighting.mean_weights(source, ignored if "y" in kept else None, self.peers)
         if not training:
             return
@@ -281,9 +281,14 @@ class Engine(BaseEngine):
         means = means if "sample_weight" in kept else {}
         self.set_mean_weights({key: mean_weights.start(means.get(key)) for key in keys})
 
+    def _kept(self, batch: Batch, training: bool) -> Collection[str]:
+        """The fields of such a batch that reach the step as they are."""
+        if (preprocess := self.options["preprocess"]) is None:
+            return Batch._fields
+        return under(self.placement, preprocess.keeps, batch, training)
+
     def _check_classes(self, shape: tuple[int, ...] | None, batch: Batch, keys: list[int]) -> None:
-        preprocess = self.options["preprocess"]
-        if keys and (preprocess is None or "y" in preprocess.keeps(_first_rows(batch), True)):
+        if keys and "y" in self._kept(_first_rows(batch), True):
             weighting.require_classes(self.recipe.objective, shape, np.asarray(batch.y), keys)
 
     def _require_other_input(self, batch: Batch) -> None:

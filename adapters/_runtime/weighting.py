@@ -16,6 +16,7 @@ from adapters._core.trees import is_array
 from adapters._data.sample_weights import require_summable
 from adapters._data.source import Source
 from adapters._runtime.training import TrainProgram
+from adapters._scoring.label_kinds import Binary, Signs
 from adapters._step.objective import Objective
 
 
@@ -58,13 +59,14 @@ def require_classes(
 ) -> None:
     """Raise if `class_weight` names a class that outputs of this shape cannot have."""
     has_scores = shape and shape[-1] > 1 and math.prod(labels.shape[1:]) < math.prod(shape[1:])
-    if objective.wants_binary:
+    if any(isinstance(kind, Binary | Signs) for kind in objective.loss_kinds):
         count = 2
     elif shape and (objective.wants_classes or (has_scores and labels.dtype.kind in "iu")):
         count = shape[-1]
     else:
         return
     exempt = {objective.ignore_label, *np.unique(labels).tolist()}
+    exempt |= {-1 for kind in objective.loss_kinds if isinstance(kind, Signs)}
     if unknown := [key for key in classes if not 0 <= key < count and key not in exempt]:
         raise ValueError(
             f"class_weight names {listing(unknown)}, but the classes are numbered from 0 to "

@@ -68,7 +68,10 @@ def _require_no_total(scorer: Scorer, returned: Returned, terms: Mapping[Any, An
     """Raise if a term is the sum of others, to which it would be added once more."""
     values = {name: term[0] if _is_pair(term) else term for name, term in terms.items()}
     arrays = {name: array for name, array in values.items() if is_array(array)}
-    for name, whole in arrays.items() if len(arrays) > 1 and returned.is_traceable else ():
+    # An eager run is for debugging, where to call the loss twice at each step would mislead.
+    if len(arrays) < 2 or jax.config.jax_disable_jit or not returned.is_traceable:  # type: ignore[attr-defined]
+        return
+    for name, whole in arrays.items():
         parts = [other for other, part in arrays.items() if returned.includes(whole, part)]
         if parts and name != "loss":
             raise ValueError(

@@ -14,7 +14,7 @@ from adapters._core.errors import listing
 from adapters._core.paths import by_path, unused_name
 from adapters._core.refusals import refuse
 from adapters._core.trees import PyTree, is_array, shapes_of, static
-from adapters._scoring.label_kinds import Binary, Classes
+from adapters._scoring.label_kinds import Classes
 from adapters._scoring.measure import Measure
 from adapters._scoring.outputs import ADDED, ALLOW, IGNORED, MASK, OUTPUTS, Outputs, masked_weights
 from adapters._scoring.readings import SUM_OF_MEANS, Reading, Summed
@@ -74,7 +74,7 @@ class Objective:
         self.output_keys = [entry.key for entry in entries if entry.key]
         self.loss_names = [entry.key or entry.scorer.name for entry in losses]
         self.wants_classes = any(isinstance(entry.scorer.label_kind, Classes) for entry in losses)
-        self.wants_binary = any(isinstance(entry.scorer.label_kind, Binary) for entry in losses)
+        self.loss_kinds = [entry.scorer.label_kind for entry in losses]
         self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
         of_losses = [entry.scorer for entry in losses]
         scorers = [entry.scorer for entry in entries]

@@ -33,7 +33,6 @@ from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
 SCOPE = "preprocess"
-_MISFIT = TypeError, AttributeError, ValueError, LookupError
 _LARGEST_PROBE = 2**26  # In bytes. Nothing in a file vouches for the shapes that it names.
 
 
@@ -54,7 +53,7 @@ class Preprocess:
         try:
             with part(SCOPE):
                 result = self._f(*args, **kwargs)
-        except _MISFIT as error:
+        except (TypeError, AttributeError, ValueError, LookupError) as error:
             error.add_note(
                 f"The {self._label} was given {jax.tree.map(jnp.shape, batch)}, as shapes. "
                 "It also runs in predict, where batch.y is None."
@@ -76,7 +75,10 @@ class Preprocess:
             parts = zip(Batch._fields, batch, self.sample(batch, training), strict=True)
             return {field: None for field, before, after in parts if _are_same(before, after)}
 
-        return set(jax.eval_shape(kept, shapes_of(batch)))
+        try:
+            return set(jax.eval_shape(kept, shapes_of(batch)))
+        except jax.errors.JAXTypeError:  # It works only when run eagerly.
+            return set()
 
     def fingerprint(self, batch: Batch | None) -> list[float] | None:
         """Some numbers that it makes, in inference, of fixed inputs in this batch's shapes.
@@ -102,7 +104,7 @@ class Preprocess:
         x = jax.tree.map(made_up, batch.x)
         try:
             given = jax.jit(lambda x: self.sample(Batch(x, *with_zeros(batch[1:]))).x)(x)
-        except _MISFIT:  # It may need labels, and this model was built without any.
+        except Exception:  # It may need labels, a mesh or an eager run. A save must not fail.
             return []
         before, after = by_path(x), by_path(jax.tree.map(on_host, given))
         if before.keys() == after.keys() and all(

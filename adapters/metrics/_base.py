@@ -152,7 +152,8 @@ def require_weighting(scorer: Scorer, returned: Returned, offer: Offer) -> None:
         return
     if offer.get(MASK) is not None:
         _require_masking(scorer, returned, returned.values, offer)
-    if offer.get("sample_weight") is None or not scorer.sees_data:
+    reads_rows = scorer.sees_data or scorer.injector.asks("y_pred")
+    if offer.get("sample_weight") is None or not reads_rows:
         return
     if not scorer.use_of_weights(returned, returned.values, offer):
         refuse(

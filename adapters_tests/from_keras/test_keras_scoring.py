@@ -70,7 +70,7 @@ def test_options_of_a_loss_hold():
 def test_what_keras_would_score_wrongly_is_reported():
     with pytest.raises(ValueError, match="label 3, but the predictions have 3 classes"):
         identity(losses.SparseCategoricalCrossentropy()).evaluate(ODDS, LABELS + 1)
-    with pytest.warns(UserWarning, match="not probabilities"):
+    with pytest.raises(ValueError, match="not probabilities"):
         adapters.Model(dense(loss="binary_crossentropy")).evaluate(X, YES, verbose=0)
     net = dense(loss=losses.BinaryCrossentropy(from_logits=True), metrics=["accuracy"])
     with pytest.warns(UserWarning, match=r"above 0\.5.*threshold=0\.0"):

@@ -111,12 +111,16 @@ class _Trace(NamedTuple):
 
         marks = list(map(mark, by_path(state)))
         marks += [INPUTS] * (len(self.jaxpr.in_avals) - len(marks) - 1) + [NOISE]
-        return jax.tree.structure(self.shapes).unflatten(flow(self.jaxpr, marks, evidence.rule))
+        return _like(self.shapes, flow(self.jaxpr, marks, evidence.rule))
 
     def of_module(self, masks: list[JaxprEqn]) -> list[JaxprEqn]:
         """The masks that `preprocess` did not draw. Hiding tokens looks just like dropout."""
         exempt = scopes.within(self.jaxpr, preprocess.SCOPE) if masks else set()
         return [mask for mask in masks if id(mask) not in exempt]
+
+
+def _like(tree: PyTree, leaves: Iterable[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def _traced(step: Any, state: TrainState, batch: Batch) -> _Trace | None:
@@ -155,8 +159,8 @@ def _check_inference(trace: _Trace, steps: Steps, state: TrainState, samples: bo
     new = {paths[place]: mark for place, mark in changed.items()}
     named = {path for own in _learning(steps, state).values() for path in own}
     named = {path for path in named if is_named_statistic(adapter.layer_path(path))}
-    moving = {path for path in named if new.get(path, 0) & INPUTS}
-    if moving := sorted(moving | _by_batch(evidence, states, new, outputs)):
+    updated = {path for path in named if new.get(path, 0) & INPUTS}
+    if moving := sorted(updated | _by_batch(evidence, states, new, outputs)):
         refuse(
             "batch_statistics",
             allow,
@@ -185,7 +189,7 @@ def _check_statistics(trace: _Trace, steps: Steps, state: TrainState) -> None:
     followed = {path for own in statistics.values() for path in own}
     leaves, report = trace.marks(state, evidence := Evidence(bool(states)), followed)
     outputs = union(jax.tree.leaves(report.values))
-    kept = by_path(jax.tree.structure(state).unflatten(leaves).states)
+    kept = by_path(_like(state, leaves).states)
     left = kept if report.states is None else by_path(report.states)
     moved = {p for p in kept if left[p] & DATA or any(evidence.sums(DIRECT, kept[p]))}
     held = steps.recipe.freeze.held(state.params, state.states)
@@ -242,7 +246,7 @@ def _is_kept_on_purpose(adapter: Adapter, statistics: Iterable[jax.Array]) -> bo
 def _changed(trace: _Trace, state: TrainState) -> set[str]:
     """The states that the module does not give back as they came, such as a counter."""
     jaxpr, given = trace.jaxpr.jaxpr, {id(variable) for variable in trace.jaxpr.jaxpr.invars}
-    report = jax.tree.structure(trace.shapes).unflatten(jaxpr.outvars)[1]
+    report = _like(trace.shapes, jaxpr.outvars)[1]
     return {path for path, variable in by_path(report.states).items() if id(variable) not in given}
 
 
@@ -296,7 +300,8 @@ def _refuse_lost(steps: Steps, training: bool, kept: set[str]) -> None:
 
 def _is_in_module(adapter: Adapter, mask: JaxprEqn) -> bool:
     """Whether the module that a loss calls drew a mask, and not the loss itself."""
-    code, traceback = calling_of(adapter).seen.code, mask.source_info.traceback
+    code = calling_of(adapter).seen.code
+    traceback: Any = mask.source_info.traceback
     return any(
         (frame.file_name, frame.function_start_line) in code
         or (frame.file_name == lending.__file__ and frame.function_name.endswith("make"))

@@ -134,5 +134,5 @@ def test_cross_replica_batch_norm_sees_the_whole_batch():
 
 def test_a_mode_that_the_function_hard_codes_is_refused():
     net = hk.transform_with_state(lambda x: hk.BatchNorm(True, True, 0.9)(x, is_training=True))
-    with pytest.raises(ValueError, match="Prediction updates .*'batch_norm/~/mean_ema/average'"):
+    with pytest.raises(ValueError, match=r"Prediction updates .*'batch_norm/~/mean_ema/average'"):
         adapters.Model(net).predict(X)

@@ -12,6 +12,7 @@ import adapters
 from adapters.callbacks import EarlyStopping
 from adapters_tests.storage.helpers import flip
 from adapters_tests.tools import ROOT, assert_close, classifier, points, same_bits, weights
+from adapters_tests.zoo import frozen_body
 
 X, Y = points(16)
 FIXTURES = ROOT / "adapters_tests" / "fixtures"
@@ -97,13 +98,13 @@ def test_frozen_weights_that_no_checkpoint_needs_are_deleted(tmp_path):
 
 @pytest.mark.costly
 def test_a_save_of_what_trains_restores_all(family, tmp_path):
-    model = classifier(family, freeze=family.BODY, ema=0.9)
+    model = classifier(family, ema=0.9, **frozen_body(family))
     model.train_on_batch(X, Y)
     model.save(tmp_path / "small", trainable_only=True)
     sizes = {a.size for a in safetensors.numpy.load_file(tmp_path / "small").values()}
     assert sizes == {8 * 3, 3, 2, 1}  # The last layer, the key, and counts.
     for load in ("load", "load_weights"):
-        other = classifier(family, freeze=family.BODY, ema=0.9)
+        other = classifier(family, ema=0.9, **frozen_body(family))
         getattr(other, load)(tmp_path / "small")
         assert same_bits(weights(other)[:3], weights(model)[:3])
 

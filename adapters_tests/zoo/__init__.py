@@ -37,6 +37,12 @@ def methods_and_attributes(members):
     return methods, {name: member for name, member in members.items() if name not in methods}
 
 
+def frozen_body(family):
+    """The options that freeze `BODY`. A function has no layer to run on its frozen statistics."""
+    is_function = family.__name__.endswith("function")
+    return {"freeze": family.BODY, "inference": "*" if is_function else None}
+
+
 def families(backends):
     return [
         name

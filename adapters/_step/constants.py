@@ -1,13 +1,14 @@
 """Weights that the loss gives no gradient, which an optimizer's weight decay must not shrink."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import calling_of
-from adapters._core.jaxprs import flow
+from adapters._core.jaxprs import flow, may_be_nonzero
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params
 from adapters._step.forward import Forward, Outcome
@@ -35,9 +36,12 @@ class Constants:
     def find(
         self, forward: Forward, pull_back: Callable[[Seeds], Params], seeds: Seeds
     ) -> set[str]:
-        """Note and return the paths whose gradient, in this trace, depends on no cotangent."""
+        """Note and return the paths whose gradient, in this trace, is 0 whatever the cotangent."""
         jaxpr, grads = jax.make_jaxpr(pull_back, return_shape=True)(seeds)
-        reached = flow(jaxpr, [name == PROBE or PROBE not in seeds for name in sorted(seeds)])
+        sources = [name == PROBE or PROBE not in seeds for name in sorted(seeds)]
+        reached = flow(jaxpr, sources)
+        if not all(reached):  # A custom rule may give a gradient without reading its cotangent.
+            reached = list(map(operator.or_, reached, may_be_nonzero(jaxpr, sources)))
         idle = {path for path, mark in zip(by_path(grads), reached, strict=True) if not mark}
         if not (idle and any(reached)):  # With no gradient at all, the optimizer has its own ways.
             return set()

@@ -156,7 +156,8 @@ class BaseModel:
     ) -> Preds:
         """Return the module's outputs as NumPy arrays, in inference mode.
 
-        An output that has no rows, such as a scalar, has one entry for each batch.
+        Each output is joined along the axis that follows the batch. One without such an axis has
+        an entry for each batch, or comes once if it does not depend on the inputs.
 
         Args:
             x: Inputs or a stream, as for `fit`. A stream's labels are ignored.

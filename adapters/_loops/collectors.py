@@ -1,7 +1,7 @@
 """What a pass keeps of the calls that it makes: totals, or outputs."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +9,17 @@ import numpy as np
 
 from adapters._core.errors import listing, warn
 from adapters._core.keys import named_key
-from adapters._core.paths import join, names_of
 from adapters._core.trees import Preds
 from adapters._data.source import Block, Position
+from adapters._loops import joining
 from adapters._loops.head_start import HeadStart
+from adapters._loops.joining import Part
 from adapters._loops.windows import Window
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
 from adapters._runtime.live_state import Changes
 from adapters._runtime.looping import Carry
+from adapters._runtime.output_axes import Axes
 from adapters._runtime.programs import PredictProgram, StackedOutputs, TestProgram
 from adapters._runtime.training import TrainProgram
 from adapters._step.totals import Tally
@@ -139,17 +141,6 @@ def _require_same_logs(first: Tally | None, other: Tally) -> None:
         )
 
 
-class _Part(NamedTuple):
-    """The outputs of some batches of one shape, stacked, and which of their rows are our own.
-
-    `lengths` are a batch's rows, and then each input's first axis, such as a graph's nodes.
-    """
-
-    outputs: Preds
-    lengths: tuple[int | None, ...]
-    own: slice
-
-
 class Outputs:
     """The predictions of a pass, with the methods of `Totals`. A `seed` gives it other noise."""
 
@@ -158,8 +149,9 @@ class Outputs:
     def __init__(self, engine: Engine, seed: int | None = None) -> None:
         self._engine, self._seed, self.done = engine, seed, 0
         self._changed: Changes = {}
-        self._in_flight: collections.deque[tuple[list[StackedOutputs], Block]] = collections.deque()
-        self._parts: list[_Part] = []
+        self._in_flight: collections.deque[tuple[list[StackedOutputs], Part]] = collections.deque()
+        self._parts: list[Part] = []
+        self._axes: dict[Hashable, list[Axes]] = {}
 
     def run(self, program: Any, block: Block, part: range) -> None:
         state = self._engine.state
@@ -167,55 +159,34 @@ class Outputs:
             key = named_key(np.array(state.number("rng"), np.uint32), f"seed {self._seed}")
             rng = self._engine.placement.replicate(jax.random.key_data(key))
             self._changed = {state.paths["rng"]: rng}
+        if program.row_shapes not in self._axes:
+            self._axes[program.row_shapes] = program.axes(state, lambda: block.batch(0))
+        axes = self._axes[program.row_shapes]
+        if self.done + len(part) > 1 or block.own_rows:
+            joining.require_one_axis(program.traced.shapes[1], axes)
         self._changed, outputs = program.run(state, self._changed, block, part, self.done)
-        self._in_flight.append((outputs, block))
+        self._in_flight.append((outputs, Part(None, axes, block.rows, block.own_rows)))
         self.done += len(part)
 
     def settle(self, keep: int = 0) -> None:
         while len(self._in_flight) > keep:
-            outputs, block = self._in_flight.popleft()
-            own, lengths = block.own_rows or slice(None), _lengths(block)
-            self._parts += [_Part(stacked.on_host(), lengths, own) for stacked in outputs]
+            outputs, part = self._in_flight.popleft()
+            self._parts += [part._replace(outputs=stacked.on_host()) for stacked in outputs]
 
     def logs(self) -> Logs:
         return {}
 
     def batch_logs(self) -> Logs:
         self.settle()
-        return {"outputs": _joined(self._parts[-1:], bool(self._engine.roster))}
+        return {"outputs": self._joined(self._parts[-1:])}
 
     def joined(self) -> Preds:
         """All the predictions, in order."""
-        return _joined(self._parts, bool(self._engine.roster))
+        return self._joined(self._parts)
 
-
-def _lengths(block: Block) -> tuple[int | None, ...]:
-    inputs = jax.tree.leaves(block.data.x) if block.picks is None else ()
-    return block.rows, *(leaf.shape[1] if leaf.ndim > 1 else None for leaf in inputs)
-
-
-def _joined(parts: list[_Part], by_member: bool) -> Preds:
-    """Each output row after row, or, if it has no rows, with one entry for each batch.
-
-    Outputs `by_member` arrive with the members on their last axis, and leave with them first.
-    """
-
-    with_rows = set(zip(*(part.lengths for part in parts), strict=False))
-
-    def one(keys: jax.tree_util.KeyPath, *arrays: np.ndarray) -> np.ndarray:
-        pairs = list(zip(arrays, parts, strict=True))
-        own = tuple(array.shape[1] if array.ndim > 1 + by_member else -1 for array in arrays)
-        if own in with_rows:
-            arrays = tuple(array[:, part.own] for array, part in pairs)
-        elif len({array.shape[1:] for array in arrays}) == 1:
-            return np.concatenate(arrays)
-        if len(shapes := sorted({array.shape[2:] for array in arrays})) > 1:
-            raise ValueError(
-                f"The module's {join('output', *names_of(keys))} has rows of shape {shapes[0]} in "
-                f"one batch and {shapes[-1]} in another, so they cannot be joined. "
-                "Pad the batches to one shape, or call predict_on_batch on each."
-            )
-        return np.concatenate([a.reshape(len(a) * a.shape[1], *a.shape[2:]) for a in arrays])
-
-    joined = jax.tree.map_with_path(one, *(part.outputs for part in parts))
-    return jax.tree.map(lambda a: np.moveaxis(a, -1, 0).copy(), joined) if by_member else joined
+    def _joined(self, parts: list[Part]) -> Preds:
+        """An ensemble's outputs arrive with the members last, and leave with them first."""
+        joined = joining.joined(parts)
+        if not self._engine.roster:
+            return joined
+        return jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0).copy(), joined)

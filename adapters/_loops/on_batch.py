@@ -13,6 +13,7 @@ from adapters._data.narrowing import narrow_array
 from adapters._data.source import DEFAULT_BATCH_SIZE
 from adapters._loops.collectors import Totals
 from adapters._loops.inference import Inference
+from adapters._loops.joining import Part, joined
 from adapters._loops.one_pass import Pass
 from adapters._loops.signals import Interrupts
 from adapters._runtime.engine import Engine
@@ -46,11 +47,15 @@ def predict(engine: Engine, x: Any, *, need_rows: bool = False) -> Preds:
         if isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
             x = narrow_array("x", x)
         program = engine.known_program(x)
-    if program is None:
+    if program is None or not program.is_checked:
         program, x = _prepare(engine, x)
-    if need_rows and not program.has_rows:
-        return Inference(engine, batch_size=len(x)).predict(x)
-    return program.direct(engine.state, x)
+    outputs = program.direct(engine.state, x)
+    if not need_rows:
+        return outputs
+    axes = program.axes(engine.state, lambda: Batch(x))
+    if all(own.is_as_given for own in axes):
+        return outputs
+    return joined([Part(jax.tree.map(lambda leaf: leaf[None], outputs), axes, len(x))])
 
 
 def is_one_batch(engine: Engine, x: Any, batch_size: int | None) -> bool:
@@ -71,6 +76,7 @@ def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:
         batch if is_regular(batch) else [batch], layout, batch_size=rows, may_reside=False
     )
     program = engine.prepare(PredictProgram, source, layout)
+    program.is_checked = True
     return program, program.traced.split.sent(Batch(source.sample.x)).x
 
 

@@ -1,6 +1,8 @@
 """The compiled loops that test and predict on a block of batches of one shape."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -11,9 +13,11 @@ from adapters._core.batch import Batch
 from adapters._core.keys import fold
 from adapters._core.trees import Array, Preds, PyTree, Shapes, nbytes
 from adapters._data.source import Block, capacity
+from adapters._runtime import output_axes
 from adapters._runtime.live_state import Changes, Leaves, LiveState, changes, overlaid
 from adapters._runtime.looping import Carry, Span, spans, through
-from adapters._runtime.rows import unpadded
+from adapters._runtime.output_axes import Axes
+from adapters._runtime.rows import Rows
 from adapters._runtime.traced import Inputs, Settings, Traced
 from adapters._runtime.training import TrainProgram
 from adapters._step.report import Report
@@ -30,6 +34,7 @@ class StackedOutputs(NamedTuple):
     outputs: Preds
     filled: int
     shapes: Shapes
+    split: Rows
 
     def on_host(self) -> Preds:
         def one(leaf: jax.Array) -> np.ndarray:
@@ -37,7 +42,7 @@ class StackedOutputs(NamedTuple):
             # A view of a mostly empty buffer would keep all of it alive.
             return part.copy() if 2 * self.filled < len(leaf) else part
 
-        return unpadded(jax.tree.map(one, self.outputs), self.shapes, 1)
+        return self.split.returned(jax.tree.map(one, self.outputs), self.shapes, 1)
 
 
 class TestProgram:
@@ -76,7 +81,12 @@ class TestProgram:
 
 
 class PredictProgram:
-    """Gives the module's outputs."""
+    """Gives the module's outputs.
+
+    Attributes:
+        is_checked: Whether a batch has passed the engine's checks on its way to `direct`.
+        row_shapes: Equal for programs that differ only in their rows, and so share `axes`.
+    """
 
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Preds]:
@@ -88,7 +98,11 @@ class PredictProgram:
         shapes, split, rows, inputs_shapes = self._shapes, traced.split, traced.rows, inputs.batch.x
         most = capacity(nbytes(shapes), _OUTPUT_BYTES, traced.plan.steps)
         self.pace = settings.pace(most)
-        self.has_rows = all(a.shape[:1] == (rows,) for a in jax.tree.leaves(shapes))
+        self.is_checked = False
+        self._settings = settings
+        self._axes: list[Axes] | None = None
+        ranks = (leaf.ndim for leaf in jax.tree.leaves(shapes))
+        self.row_shapes = *(leaf.shape[1:] for leaf in jax.tree.leaves(inputs_shapes)), *ranks
 
         def direct(leaves: Leaves, x: PyTree) -> Preds:
             batch = split.arrived(Batch(jax.tree.map(jnp.asarray, x)), Batch(inputs_shapes))
@@ -112,12 +126,22 @@ class PredictProgram:
         self._direct = settings.compile(direct, split.of_outputs(shapes, rows))
         self._loop = settings.compile(predict, (of_changes, split.of_outputs(shapes, rows, 1)))
 
+    def axes(self, state: LiveState, example: Callable[[], Batch]) -> list[Axes]:
+        """How each output follows the batch. An eager step shows that by running on `example()`."""
+        if self._axes is None and self.traced.jaxpr is not None:
+            self._axes = output_axes.from_traces(self.traced)
+        elif self._axes is None:
+            step = self._settings.uncompiled(self.traced.flat_step)
+            run = functools.partial(state.call, step)
+            self._axes = output_axes.from_runs(self.traced, run, jax.device_put(example()))
+        return self._axes
+
     def direct(self, state: LiveState, x: PyTree) -> Preds:
         """The outputs of one batch, with no loop."""
         outputs = state.call(self._direct, x)
         if isinstance(outputs, jax.Array) and outputs.shape == self._shapes.shape:
             return np.array(outputs)
-        return unpadded(jax.tree.map(np.array, outputs), self._shapes)
+        return self.traced.split.returned(jax.tree.map(np.array, outputs), self._shapes)
 
     def run(
         self, state: LiveState, changed: Changes, block: Block, part: range, done: int
@@ -127,7 +151,7 @@ class PredictProgram:
         for span in spans(self.traced.plan, part, done):
             new, stacked = state.call(self._loop, block.operands[0], span, changed=changed)
             changed = changed | new
-            outputs.append(StackedOutputs(stacked, len(span), self._shapes))
+            outputs.append(StackedOutputs(stacked, len(span), self._shapes, self.traced.split))
         return changed, outputs
 
 

@@ -28,6 +28,9 @@ class Unsplit:
     def leaving(self, preds: Preds, rows: int) -> Preds:
         return preds
 
+    def returned(self, preds: Preds, like: Shapes, axis: int = 0) -> Preds:
+        return preds
+
     def of_outputs(self, shapes: Shapes, rows: int, axis: int = 0) -> PyTree:
         return None
 
@@ -76,13 +79,17 @@ class Split:
         return jax.lax.with_sharding_constraint(unpadded(batch, like), shardings)
 
     def leaving(self, preds: Preds, rows: int) -> Preds:
-        """Inside a program, outputs that can stay split until the host has them `unpadded`."""
+        """Inside a program, outputs that can stay split until they have `returned`."""
 
         def one(leaf: jax.Array) -> jax.Array:
             is_uneven = _has(leaf, rows) and rows % self.parts
             return jnp.pad(leaf, self._padding(leaf, 0)) if is_uneven else leaf
 
         return jax.tree.map(one, preds)
+
+    def returned(self, preds: Preds, like: Shapes, axis: int = 0) -> Preds:
+        """On the host, outputs without the padding that they got on `leaving`."""
+        return unpadded(preds, like, axis)
 
     def of_outputs(self, shapes: Shapes, rows: int, axis: int = 0) -> PyTree:
         """The outputs' shardings, after `axis` leading axes. Each process gets all rows."""

@@ -70,7 +70,8 @@ class Traced(Generic[T]):
     """`step(state, batch, number)`, where `number` counts the batches of a pass.
 
     Attributes:
-        call: The step, as a function of the state's leaves.
+        flat_step: The step, as a function of the state's leaves.
+        call: The same, for use in a program: it does not trace the step again.
         leaves: The shapes and shardings of the state's leaves.
         batch_shapes: The shapes of the batch, whose `rows` lie as `split` says.
         shapes: The shapes of what the step returns.
@@ -91,6 +92,7 @@ class Traced(Generic[T]):
         def flat_step(leaves: Leaves, batch: Batch, number: Array) -> T:
             return step(jax.tree.unflatten(structure, leaves), batch, number)
 
+        self.flat_step = flat_step
         self.call: Callable[..., PyTree]
         self.shapes: T
         self.jaxpr: ClosedJaxpr | None = None
@@ -108,14 +110,13 @@ class Traced(Generic[T]):
                 return flat
 
             call = jitted = jax.jit(result_leaves)
-            others = inputs.batch, jax.ShapeDtypeStruct((), jnp.int32)
-            on_mesh = jax.tree.map(lambda s: s.update(sharding=placement.replicated), others)
-            traced = jitted.trace(self.leaves, *on_mesh)
+            arguments = self.arguments(inputs.batch)
+            traced = jitted.trace(*arguments)
             self.jaxpr, self.shapes = traced.jaxpr, results[0].unflatten(traced.out_info)
             requested, large = settings.steps_per_execution, trains and inputs.is_large
             if on_cpu() and any(has_other_layout(e) for e, _ in equations(traced.jaxpr)):
                 call = jax.jit(lambda *given: with_channels_last(lambda: jitted(*given)))
-                traced = call.trace(self.leaves, *on_mesh)
+                traced = call.trace(*arguments)
             self.call = lambda *given: results[0].unflatten(call(*given))
             self.plan = fusing.choose(traced.jaxpr, platform(), requested, large)
             self.calls_python = calls_python(traced.jaxpr)
@@ -130,6 +131,11 @@ class Traced(Generic[T]):
     def working_bytes(self) -> int:
         """Roughly the most memory that a step needs beside its arguments."""
         return 0 if self.jaxpr is None else peak_bytes(self.jaxpr.jaxpr)
+
+    def arguments(self, batch: Batch) -> tuple[Leaves, Batch, PyTree]:
+        """What to trace the step with, for a batch of these shapes."""
+        others, whole = (batch, jax.ShapeDtypeStruct((), jnp.int32)), self._placement.replicated
+        return self.leaves, *jax.tree.map(lambda s: s.update(sharding=whole), others)
 
     def batch(self, data: Batch, picks: Array | None, i: Array) -> Batch:
         """Inside a program, batch `i` of a block that was sent."""

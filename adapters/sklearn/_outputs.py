@@ -26,7 +26,7 @@ def row_shape(model: Model, x: np.ndarray) -> tuple[int, ...]:
             f"The module returns a {type(outputs).__name__}, but an estimator needs one array. "
             "Return only the predictions, and report other terms with adapters.add_loss."
         )
-    if outputs.ndim > 2 or len(outputs) != len(x):
+    if outputs.ndim > 2 or outputs.shape[:1] != (len(x),):
         raise ValueError(
             f"The module returns shape {outputs.shape} for {len(x)} rows, but an estimator needs "
             f"({len(x)}, n_outputs). Flatten or pool the other axes before the last layer."

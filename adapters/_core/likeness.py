@@ -1,9 +1,10 @@
 """When two traced programs are the same, or the same but for their constants."""
 
+import copy
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from adapters._core.jaxprs import opened
 from adapters._core.keys import is_key
+
+T = TypeVar("T")
 
 # These say how to differentiate, which nobody does to a finished step. Each trace makes them anew.
 _FOR_DERIVATIVES = {
@@ -58,6 +61,42 @@ def on_host(constant: Any) -> np.ndarray:
     """A constant as a NumPy array. A random key gives its raw data."""
     is_typed = isinstance(constant, jax.Array) and is_key(constant)
     return np.asarray(jax.random.key_data(constant) if is_typed else constant)
+
+
+def snapshot(value: T) -> T:
+    """A program or a constant with arrays of its own, which no change to the originals reaches.
+
+    A trace only refers to a NumPy array, and on a CPU a JAX array may share the memory of one.
+    """
+    copies: dict[int, Any] = {}
+
+    def of(old: Any) -> Any:
+        if id(old) not in copies:
+            copies[id(old)] = old, _copied(old, of)  # Kept, or another object could take its id.
+        return copies[id(old)][1]
+
+    return of(value)
+
+
+def _copied(old: Any, of: Callable[[Any], Any]) -> Any:
+    if isinstance(old, Var | jax.core.Tracer):
+        return old
+    if isinstance(old, jax.Array):
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(old, may_alias=False)
+    if isinstance(old, Literal):
+        return Literal(of(old.val), old.aval)
+    if type(old) in (tuple, list):
+        return type(old)(map(of, old))
+    if isinstance(old, Jaxpr | ClosedJaxpr):
+        jaxpr = opened(old)
+        equations = [
+            one.replace(invars=of(one.invars), params={k: of(v) for k, v in one.params.items()})
+            for one in jaxpr.eqns
+        ]
+        new = jaxpr.replace(eqns=equations, outvars=of(jaxpr.outvars))
+        return ClosedJaxpr(new, of(old.consts)) if isinstance(old, ClosedJaxpr) else new
+    return copy.deepcopy(old) if hasattr(old, "__array__") else old
 
 
 def _likeness(

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from adapters._core.jaxprs import calls_python, equations, has_effects, opened
 from adapters._core.keys import is_key
-from adapters._core.likeness import likenesses, on_host
+from adapters._core.likeness import likenesses, on_host, snapshot
 from adapters._core.platforms import on_cpu
 from adapters._core.rewriting import CUSTOM, Values, bind, entered, is_control_flow
 from adapters._core.trees import PyTree, Shapes, shapes_of
@@ -118,11 +118,11 @@ def _run_as(programs: Programs, member: jax.Array, *arguments: Any) -> Values:
 def _one(each: Sequence[JaxprEqn], member: jax.Array, operands: Values) -> Values:
     """Run one operation for a member. `each` holds that operation from every program."""
     first = each[0]
-    if not _may_vary(first):
-        return bind(first, operands)
     inner = list(zip(*(_programs_in(equation) for equation in each), strict=True))
     if all(program is programs[0] for programs in inner for program in programs):
         return bind(first, operands)
+    if not _may_vary(first):  # Their constants are equal now, but the first's may yet be changed.
+        return bind(first, operands, **{key: snapshot(v) for key, v in first.params.items()})
 
     def run(program: Jaxpr | ClosedJaxpr, *given: Any) -> Values:
         return _run_as(next(all_ for all_ in inner if all_[0] is program), member, *given)
@@ -144,7 +144,7 @@ def _looked_up(constants: Sequence[Any], member: jax.Array, like: Shapes) -> Any
         return first
     arrays = list(map(on_host, constants))
     if len({array.tobytes() for array in arrays}) == 1:
-        return first
+        return snapshot(first)
     if is_key(like):
         return jnp.stack(constants)[member]
     return jnp.asarray(np.stack(arrays), like.dtype)[member]

@@ -15,7 +15,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from adapters._core.jaxprs import calls_python
-from adapters._core.likeness import digest, likenesses
+from adapters._core.likeness import digest, likenesses, snapshot
 from adapters._core.trees import PyTree
 
 _MOST_PROGRAMS = 64
@@ -89,7 +89,7 @@ class Shared:
         return _compiled(_Program(key, results, jaxpr, self._name, self._options))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(unsafe_hash=True)
 class _Program:
     key: Hashable
     results: Any
@@ -100,6 +100,9 @@ class _Program:
 
 @functools.lru_cache(_MOST_PROGRAMS)
 def _compiled(program: _Program) -> jax.stages.Wrapped:
+    # JAX reads the constants again for each device or call, and their owner may have changed them.
+    program.jaxpr = snapshot(program.jaxpr)
+
     def run(*arguments: PyTree) -> PyTree:
         if not _is_found.get():
             raise _OtherCall

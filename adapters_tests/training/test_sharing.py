@@ -69,6 +69,26 @@ def test_programs_that_are_nearly_equal(make, values):
         np.testing.assert_allclose(adapters.Model(module).predict(X), module(jnp.array(X)), 1e-6)
 
 
+@pytest.mark.parametrize("shape", [(), (4,), (1024, 1)])
+@pytest.mark.parametrize("enclosed", [lambda f: f, jax.jit], ids=["outermost", "in a call"])
+def test_an_array_that_an_earlier_model_read_may_change(shape, enclosed):
+    def make(offsets):
+        return adapters.Model(enclosed(lambda x: x + (x[:1] * offsets).max()))
+
+    make(reused := np.ones(shape, np.float32)).predict(X)
+    reused[...] = 7
+    second, placed = make(np.ones(shape, np.float32)), jax.device_put(X, jax.devices()[0])
+    assert [second.predict(x).tolist() for x in (X, X, placed)] == [[[5, 6, 7, 8]]] * 3
+
+
+def test_a_member_does_not_read_the_equal_array_of_another():
+    arrays = [np.ones(4, np.float32), np.ones(4, np.float32)]
+    ensemble = adapters.Ensemble(lambda i: adapters.Model(lambda x: x * arrays[i]), i=[0, 1])
+    ensemble.predict(X)
+    arrays[0][:] = 7
+    assert ensemble.predict([(X,), (X,)])[1].tolist() == [[1, 2, 3, 4]] * 2
+
+
 def test_another_derivative_of_an_equal_function():
     def trained(slope):
         f = jax.custom_jvp(lambda w: w)

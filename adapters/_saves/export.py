@@ -1,6 +1,6 @@
 """A prediction function as bytes that JAX alone can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ from jax.tree_util import DictKey, GetAttrKey
 from adapters._core.batch import Batch, count_rows, is_regular
 from adapters._core.errors import import_extra
 from adapters._core.peers import is_first_process
+from adapters._core.row_axes import growing_axes
 from adapters._core.trees import Preds, PyTree, Shapes
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import OnMesh
@@ -52,31 +53,30 @@ def _write(path: files.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) 
         given = dict(zip(jax.tree.leaves(positions), jax.tree.leaves(args), strict=True))
         return _plain(predict(jax.tree.unflatten(structure, [given[i] for i in sorted(given)])))
 
-    def shapes(batch: Any) -> Shapes:
+    def shapes(size: Any, growing: Collection[tuple[int, int]]) -> Shapes:
         def one(index: int) -> jax.ShapeDtypeStruct:
-            shape = leaves[index].shape
-            shape = (batch, *shape[1:]) if shape and batch is not None else shape
+            sizes = enumerate(leaves[index].shape)
+            shape = [size if (index, axis) in growing else own for axis, own in sizes]
             return jax.ShapeDtypeStruct(shape, leaves[index].dtype)
 
         return jax.tree.map(one, positions)
 
-    size, other = (
-        (jax.export.symbolic_shape("batch")[0], count_rows(Batch(x)) + 1)
-        if is_regular(x)
-        else (None, None)
-    )
-    function, symbolic = jax.jit(exported), shapes(size)
-    try:
-        jax.eval_shape(function, *symbolic)
-        # A reshape to a fixed size passes that trace, and would fail only on the server.
-        jax.eval_shape(function, *shapes(other))
-    except Exception as error:
-        jax.eval_shape(function, *shapes(None))  # A fault at any batch size speaks for itself.
+    function, [size], errors = jax.jit(exported), jax.export.symbolic_shape("batch"), []
+    for growing in growing_axes([leaf.shape for leaf in leaves]) if is_regular(x) else [set()]:
+        try:
+            jax.eval_shape(function, *(symbolic := shapes(size, growing)))
+            # A reshape to a fixed size passes that trace, and would fail only on the server.
+            jax.eval_shape(function, *shapes(count_rows(Batch(x)) + 1, growing))
+            break
+        except Exception as error:
+            errors.append(error)
+    else:
+        jax.eval_shape(function, *shapes(None, ()))  # A fault at any batch size speaks for itself.
         raise ValueError(
             "Cannot export: the module does not work with a symbolic batch size. Write it "
             "without Python loops, branches or fixed sizes on axis 0, as in "
-            f"x.reshape(x.shape[0], -1). It raised {type(error).__name__}: {error}"
-        ) from error
+            f"x.reshape(x.shape[0], -1). It raised {type(errors[0]).__name__}: {errors[0]}"
+        ) from errors[0]
     data = _lower(function, symbolic).serialize()
     with files.explained(target), files.staged(target) as new:
         new.write_bytes(data)

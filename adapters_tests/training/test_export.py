@@ -57,6 +57,16 @@ def test_a_tuple_is_positional_and_other_inputs_are_whole(tmp_path):
     np.testing.assert_array_equal(load(tmp_path / "f").call({"first": 3 * X, "second": X}), 2 * X)
 
 
+@pytest.mark.parametrize("nodes", [3, 5])  # With 3, the features are as many as the nodes.
+def test_other_axes_follow_the_rows_where_the_module_needs_that(tmp_path, nodes):
+    def convolution(features, adjacency):
+        return adjacency @ features @ W
+
+    export(tmp_path / "f", convolution, (X[:nodes], np.eye(nodes, dtype="f4")))
+    graph = X[:4], np.ones((4, 4), "f4")
+    np.testing.assert_allclose(load(tmp_path / "f").call(*graph), convolution(*graph))
+
+
 def test_an_operation_that_some_platform_lacks_narrows_the_platforms(tmp_path):
     def predict(x):
         return x * jax.scipy.linalg.schur(jnp.diag(W[1]))[0].trace()

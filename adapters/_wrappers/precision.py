@@ -18,7 +18,7 @@ from adapters._wrappers.retracing import Forward, Results, call_under
 CHOICES = (None, "float32", "bfloat16", "float16")
 
 # Results that are small, or dear to compute again. "lt" makes a dropout mask from random bits.
-_KEPT = (*PRODUCTS, "reduce_sum", "reduce_max", "lt", "sort", "top_k", "fft", "pure_callback")
+_KEPT = (*PRODUCTS, "reduce_sum", "reduce_max", "lt", "sort", "top_k", "pure_callback")
 
 
 class HalfPrecision(Wrapper):
@@ -79,4 +79,6 @@ def _recomputed(stretch: Stretch) -> Values:
 
 
 def _is_kept(primitive: Primitive, *operands: Any, **params: Any) -> bool:
-    return primitive.name in _KEPT
+    """JAX rounds what it keeps with `reduce_precision`, which takes no complex numbers."""
+    values = (*operands, *params.get("result_avals", ()))
+    return primitive.name in _KEPT and not any(map(jnp.iscomplexobj, values))

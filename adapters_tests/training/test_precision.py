@@ -1,4 +1,4 @@
-"""What `precision=` rounds, what it leaves alone, and what it warns of."""
+"""What `precision=` rounds, what it leaves alone, and what it refuses."""
 
 import jax
 import jax.numpy as jnp
@@ -207,16 +207,20 @@ def test_added_losses_and_metrics_arrive(family):
         (np.float32([[70000.5, 1]]), "float16", "x holds 70000.5.*inf.*precision='bfloat16'"),
     ],
 )
-def test_inputs_that_a_product_would_spoil_are_named_once(x, precision, words):
+def test_inputs_that_a_product_would_spoil_are_refused(x, precision, words):
     model = half(lambda params, x: x @ params, precision=precision)
-    with pytest.warns(UserWarning, match=words):
-        model.predict(x)
-    model.predict(x)
+    model.init(x)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=words):
+            model.predict(x)
 
 
-def test_training_names_such_inputs_too():
-    with pytest.warns(UserWarning, match="x holds 2007"):
-        linear(precision="bfloat16").train_on_batch(YEARS.repeat(2, 1), np.zeros(8))
+def test_training_refuses_such_inputs_too_even_beside_larger_ones():
+    model, x = linear(precision="bfloat16"), np.hstack([YEARS, 9001 * YEARS[:, [1, 1]]])
+    model.predict(x[:1])
+    with pytest.raises(ValueError, match="x holds 2007"):
+        model.train_on_batch(x, np.zeros(8))
+    assert model.step == 0
 
 
 @pytest.mark.parametrize(
@@ -224,24 +228,41 @@ def test_training_names_such_inputs_too():
     [
         (np.arange(256.0).reshape(-1, 2), lambda x: x, "bfloat16"),
         (1000 * X[:, :2], lambda x: x, "bfloat16"),
+        (YEARS[:, [1, 1]] * 501, lambda x: x, "bfloat16"),
+        (YEARS.astype(jnp.bfloat16).astype(float), lambda x: x, "bfloat16"),
         (YEARS, lambda x: x, "float16"),
         (YEARS, lambda x: x - x.min(0), "bfloat16"),
         (1e6 * X[:, :2], lambda x: x / 1e6, "float16"),
     ],
-    ids=["pixels", "measurements", "years that fit", "shifted", "scaled"],
+    ids=["pixels", "measurements", "counts", "rounded", "years that fit", "shifted", "scaled"],
 )
-def test_sound_inputs_give_no_warning(x, first, precision):
+def test_sound_inputs_pass(x, first, precision):
     model = half(lambda params, x: first(x) @ params, precision=precision)
     np.testing.assert_allclose(model.predict(x), first(x), rtol=1e-2)
 
 
-@pytest.mark.backend("linen")
-def test_fp8_scales_that_training_leaves_alone_are_named():
-    from flax import linen
+def rotated(h):
+    like = jax.ShapeDtypeStruct(h.shape, np.complex64)
+    turn = jax.pure_callback(lambda h: np.exp(1j * h), like, jax.lax.stop_gradient(h))
+    return (h * turn).real
 
-    net = linen.Dense(1, dot_general_cls=linen.Fp8DirectDotGeneralOp)
-    with pytest.warns(UserWarning, match="_overwrite_with_gradient"):
-        adapters.Model(net, "mse", optimizer=optax.sgd(0.1)).train_on_batch(X, X[:, :1])
+
+WITHOUT_16_BITS = {
+    "fft": lambda h: jnp.fft.irfft(jnp.fft.rfft(h) ** 2),
+    "complex": lambda h: abs(jnp.exp(1j * h).sum(0) * (jnp.exp(1j * h) @ h) + 1),
+    "callback": rotated,
+    "solve": lambda h: jnp.linalg.solve(h + 3 * jnp.eye(2), h),
+    "decompositions": lambda h: jnp.linalg.cholesky(h + 3 * jnp.eye(2)) * jnp.linalg.eigvalsh(h),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_16_BITS)
+def test_operations_that_have_no_16_bit_form_train(name):
+    def net(params, x):
+        return WITHOUT_16_BITS[name](x @ params) @ params
+
+    expected = jax.jit(jax.grad(lambda w: net(w, ONES.repeat(2, 0)).mean()))(W)
+    np.testing.assert_allclose(gradient(net), expected, rtol=0.03, atol=0.01)
 
 
 def test_a_constant_output_is_still_a_jax_array():

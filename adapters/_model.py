@@ -193,9 +193,14 @@ class Model(BaseModel, Attributes, Copying):
         return reports.print_inspection(self._engine, x, y)
 
     @entry_point
-    def to_module(self) -> Any:
-        """Return the framework's own object, with the weights that `predict` uses."""
-        return to_module(self._engine)
+    def to_module(self, *, dtype: Any = None) -> Any:
+        """Return the framework's own object, with the weights that `predict` uses.
+
+        Args:
+            dtype: The dtype of the matrices that LoRA's factors are merged into. By default each
+                keeps its own, and it is an error if that rounds away over a tenth of the change.
+        """
+        return to_module(self._engine, dtype)
 
     @entry_point
     def save(self, path: Path, *, trainable_only: bool = False) -> None:

@@ -10,6 +10,7 @@ from adapters._core.trees import Params, PyTree, States, cast_like, is_inexact
 from adapters._runtime.engine import Engine
 from adapters._step.first_weights import require_values
 from adapters._step.learning_rates import rate_changes
+from adapters._wrappers.lora.factors import merged_as
 
 
 def read(engine: Engine, field: str) -> PyTree:
@@ -49,23 +50,24 @@ def set_learning_rate(engine: Engine, value: float | dict[str, float]) -> None:
         engine.adopt(replace_by_path(state, new))
 
 
-def to_module(engine: Engine) -> Any:
+def to_module(engine: Engine, dtype: Any = None) -> Any:
     """The framework's own object, with the weights that predictions use."""
     if not engine.built:
         start = read_all(engine)
         require_values(engine.start.adapter)
-        return _module_with(engine, start["params"], start["states"])
+        return _module_with(engine, start["params"], start["states"], dtype)
     live, recipe = engine.state, engine.recipe
     with live.borrowed() as state:
         averaged = recipe.use_ema and state.ema_params is not None
         params = cast_like(live.lend("ema_params" if averaged else "params"), state.params)
-        module = _module_with(engine, params, live.lend("states"))
+        module = _module_with(engine, params, live.lend("states"), dtype)
         if recipe.optimizers and recipe.optimizers.sole_foreign:
             recipe.optimizers.sole_foreign.hand_to(module, state.opt_state)
         return module
 
 
-def _module_with(engine: Engine, params: Params, states: States) -> Any:
+def _module_with(engine: Engine, params: Params, states: States, dtype: Any) -> Any:
+    params = params if dtype is None else merged_as(params, dtype)
     weights = engine.placement.for_user((params, states))
     with meshes.restored():
         return engine.start.adapter.to_module(*weights)

@@ -114,6 +114,7 @@ class Lora(Wrapper):
         return call
 
     def to_module(self, params: Tuned, states: States) -> Any:
+        params.require_lossless_merge()
         return self.inner.to_module(params.merged(), states)
 
     def initial_weights(self) -> Weights | None:

@@ -6,13 +6,15 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adapters._core.paths import by_path, join, names_of, replace_by_path
-from adapters._core.trees import Params, PyTree
+from adapters._core.trees import Params, PyTree, is_narrow, widen
 from adapters._wrappers.lora.low_rank import LowRankSum
 from adapters._wrappers.lora.weight_axes import Use
 
 NAMES = ("lora_a", "lora_b")
+_MOST_LOST = 0.1
 
 Factors = dict[str, jax.Array]
 Shape = tuple[int, ...]
@@ -34,9 +36,27 @@ class Tuned(Mapping[str, PyTree]):
                 found[path] = _sum(weight, a, b * (self.alpha / self.rank))
         return found
 
-    def merged(self) -> Params:
-        """The module's own params, with the factors added in."""
-        return replace_by_path(self.own, {path: one.array() for path, one in self.sums().items()})
+    def merged(self, dtype: np.dtype | None = None) -> Params:
+        """The module's own params, with the factors added in. Those matrices get any `dtype`."""
+        sums = self.sums().items()
+        return replace_by_path(self.own, {path: one.array(dtype) for path, one in sums})
+
+    def require_lossless_merge(self) -> None:
+        """Raise if the matrices' own dtypes would round away much of what the factors add."""
+        narrow = [one for one in self.sums().values() if is_narrow(one.base)]
+        if not narrow or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(narrow)):
+            return
+        lost, learnt = np.sqrt(
+            sum(np.asarray(_squares(one), float) for one in self.sums().values())
+        )
+        if lost > _MOST_LOST * learnt:
+            dtype = narrow[0].base.dtype.name
+            raise ValueError(
+                f"Merging LoRA's factors into {dtype} matrices would round away "
+                f"{lost / learnt:.0%} of what was learnt. Call model.to_module(dtype='float32') to "
+                f"keep it, or model.to_module(dtype='{dtype}') to accept the loss. save and export "
+                "keep the factors apart, and lose nothing."
+            )
 
     def __getitem__(self, name: str) -> PyTree:
         return self._parts()[name]
@@ -65,6 +85,32 @@ class Tuned(Mapping[str, PyTree]):
 
     def _parts(self) -> dict[str, PyTree]:
         return {names_of((key,))[0]: part for key, part in self.tree_flatten_with_keys()[0]}
+
+
+@jax.jit
+def _squares(weight: LowRankSum) -> jax.Array:
+    """The sums of squares of a merge's rounding error, and of the change that it is to make."""
+    base, limits = widen(weight.base), jnp.finfo(weight.base.dtype)
+    exact = weight.array(base.dtype)
+    # The compiler may skip a cast there and back, but not this.
+    rounded = jax.lax.reduce_precision(exact, limits.nexp, limits.nmant)
+    return jnp.array([jnp.sum(jnp.abs(exact - other) ** 2) for other in (rounded, base)])
+
+
+def merged_as(params: Params, dtype: Any) -> Params:
+    """A model's params, with the factors of every `Tuned` in them merged into this dtype."""
+    if not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
+        raise ValueError(f"dtype must be a floating-point type such as 'float32', got {dtype}.")
+    if not scales(params):
+        raise ValueError(
+            "dtype is that of the merged LoRA matrices, and this model has none. Leave it out."
+        )
+
+    def one(part: PyTree) -> PyTree:
+        is_tuned = isinstance(part, Tuned)
+        return Tuned(part.merged(dtype), {}, part.rank, part.alpha) if is_tuned else part
+
+    return jax.tree.map(one, params, is_leaf=lambda node: isinstance(node, Tuned))
 
 
 def taken_apart(params: Params) -> tuple[Params, Factors]:

@@ -27,11 +27,11 @@ class LowRankSum(StandIn):
     a: jax.Array
     b: jax.Array
 
-    def array(self) -> jax.Array:
+    def array(self, dtype: jnp.dtype | None = None) -> jax.Array:
         axes = _AXES[: self.base.ndim]
         (a, of_a), (b, of_b) = self.labelled(axes)
         change = jnp.einsum(f"{of_a},{of_b}->{axes}", a, b, precision="highest")
-        return (widen(self.base) + change).astype(self.base.dtype)
+        return (widen(self.base) + change).astype(self.base.dtype if dtype is None else dtype)
 
     def through(self, equation: JaxprEqn, operands: Values) -> Values | None:
         rule = _RULES.get(equation.primitive.name)

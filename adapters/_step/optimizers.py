@@ -18,6 +18,7 @@ from adapters._step import optax_contracts as contracts
 from adapters._step import remainders
 from adapters._step.freeze import Freeze, merge, only
 from adapters._step.named_optimizers import named_optimizer
+from adapters._step.optax_closures import repaired
 from adapters._step.optax_contracts import LossAt
 from adapters._step.state import TrainState
 
@@ -39,7 +40,7 @@ class Optimizers:
         self.foreign = {key: one for key, one in given.items() if isinstance(one, ForeignOptimizer)}
         self.sole_foreign = None if self._several else self.foreign.get("*")
         self.patterns = list(given) if self._several else []
-        self._by_pattern = {key: optax.with_extra_args_support(one) for key, one in given.items()}
+        self._by_pattern = {key: repaired(one) for key, one in given.items()}
 
     def init(self, params: Params, trainable: Paths) -> Any:
         """The first state, which is float32 even for params of 16 bits."""

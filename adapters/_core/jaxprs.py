@@ -16,6 +16,7 @@ from adapters._core.compat import jaxprs_in_params
 from adapters._core.trees import is_inexact
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+REFS = ("new_ref", "get", "swap", "addupdate", "freeze")
 VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
 """The operations that change only the shape or the dtype of their operand."""
 
@@ -26,7 +27,7 @@ _LINEAR = (
     *("concatenate", "stack", "split", "unstack", "pad", "rev", "real", "imag", "complex", "conj"),
     *("gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice", "fft"),
     *("copy", "reduce_precision", "optimization_barrier", "sharding_constraint", "reshard"),
-    *("psum", "psum_invariant", "pvary", "new_ref", "get", "swap", "addupdate", "freeze"),
+    *("psum", "psum_invariant", "pvary", *REFS),
 )
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))

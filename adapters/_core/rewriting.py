@@ -20,7 +20,7 @@ from adapters._core.compat import (
     set_current_trace,
     take_current_trace,
 )
-from adapters._core.jaxprs import equations, opened, scan_counts
+from adapters._core.jaxprs import REFS, equations, opened, scan_counts
 from adapters._core.trees import is_float, is_inexact
 
 T = TypeVar("T")
@@ -337,6 +337,8 @@ def _one_by_one(f: Callable[[], T], rule: Rule) -> T:
     class OneByOne(jax.core.Trace):
         def process_primitive(self, primitive: Primitive, operands: Values, params: Any) -> Any:
             with set_current_trace(outer), jax.disable_jit(False):
+                if primitive.name in REFS:  # A Ref cannot leave a trace.
+                    return primitive.bind(*operands, **params)
                 return rewritten(lambda: primitive.bind(*operands, **params), plain)
 
     plain, trace = Rule(rule.selects, rule.replace), OneByOne()

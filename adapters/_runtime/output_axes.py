@@ -85,7 +85,7 @@ def from_runs(traced: Traced[Any], run: Callable[..., PyTree], batch: Batch) -> 
 
 
 def _trace(traced: Traced[Any], batch: Batch) -> _Seen:
-    again = jax.jit(lambda *given: traced.flat_step(*given)).trace(*traced.arguments(batch))
+    again = traced.again(batch)
     return _read(again.jaxpr, batch, again.out_info)
 
 
@@ -132,7 +132,7 @@ def _doubled(seen: _Seen, again: Callable[[Batch], _Seen]) -> _Seen | None:
             for i, leaf in enumerate(leaves)
         ]
         with contextlib.suppress(Exception):
-            other = again(structure.unflatten(larger))
+            other = again(jax.tree.unflatten(structure, larger))
             return other if len(other.shapes) == len(seen.shapes) else None
     return None
 

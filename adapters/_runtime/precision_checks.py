@@ -1,5 +1,6 @@
 """Refuses inputs that 16 bits would spoil, as read from a traced step and its first batch."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -11,7 +12,6 @@ from adapters._core.batch import Batch, count_rows
 from adapters._core.jaxprs import PRODUCTS, flow
 from adapters._core.paths import by_path
 from adapters._core.rewriting import Rule, Values, bind, evaluate
-from adapters._core.trees import Array
 from adapters._runtime.live_state import Leaves, LiveState
 from adapters._runtime.programs import Program
 from adapters._runtime.traced import Traced
@@ -27,21 +27,38 @@ class PrecisionChecks:
         self._dtype = jnp.dtype(precision) if is_half and processes == 1 else None
 
     def check(self, program: Program, state: LiveState, batch: Batch) -> None:
-        if self._dtype is not None and program.traced.jaxpr is not None:
+        if self._dtype is not None:
             _check_inputs(program.traced, state, batch, self._dtype)
             self._dtype = None if count_rows(batch) >= _ENOUGH_ROWS else self._dtype
 
 
 def _check_inputs(traced: Traced[Any], state: LiveState, batch: Batch, dtype: np.dtype) -> None:
     """Only values show which columns meet a product, so the step is run as far as the first."""
-    jaxpr, inputs = traced.jaxpr, by_path(Batch(batch.x))
-    assert jaxpr is not None
+    inputs, jaxpr = by_path(Batch(batch.x)), traced.jaxpr
     at_risk = {path: _at_risk(np.asarray(leaf), dtype) for path, leaf in inputs.items()}
-    marks = [int(len(at_risk.get(path, ())) > 0) for path in by_path(batch)]
-    casts = _first_casts(jaxpr, [0] * len(state.paths) + marks + [0], dtype) if any(marks) else ()
-    if not casts:
+    if not any(marks := [int(len(at_risk.get(path, ())) > 0) for path in by_path(batch)]):
         return
-    value = _largest_at(casts, np.concatenate(list(at_risk.values())), traced, state, batch)
+    if jaxpr is None:
+        with contextlib.suppress(Exception):  # An eager module may read its values in Python.
+            jaxpr = traced.again(traced.batch_shapes).jaxpr
+    casts = _first_casts(jaxpr, [0] * len(state.paths) + marks + [0], dtype) if jaxpr else ()
+    if jaxpr is None or not casts:
+        return
+    sizes, seen = np.unique(np.concatenate(list(at_risk.values()))), [np.float32(0)]
+
+    def watched(equation: JaxprEqn, operands: Values) -> Values:
+        size = jnp.abs(jnp.asarray(operands[0], jnp.float32))
+        is_at_risk = jnp.isin(size, sizes, method="binary_search")
+        jax.debug.callback(seen.append, size.max(where=is_at_risk, initial=0))
+        return bind(equation, operands)
+
+    def run(leaves: Leaves, batch: Batch) -> None:
+        rule = Rule(lambda equation: id(equation) in casts, watched)
+        evaluate(jaxpr, rule, *leaves, *jax.tree.leaves(traced.arrived(batch)), jnp.int32(0))
+
+    state.call(jax.jit(run), traced.split.sent(batch))
+    jax.effects_barrier()
+    value = max(map(float, seen))
     for path in (path for path, values in at_risk.items() if value in values):
         rounded = float(jnp.asarray(value).astype(dtype))
         other = f"If that does no harm, round them yourself: x.astype(jnp.{dtype}).astype(float)."
@@ -86,25 +103,3 @@ def _first_casts(jaxpr: ClosedJaxpr, marks: list[int], dtype: np.dtype) -> set[i
 
     flow(jaxpr, marks, rule)
     return found
-
-
-def _largest_at(
-    casts: set[int], sizes: np.ndarray, traced: Traced[Any], state: LiveState, batch: Batch
-) -> float:
-    """The largest of these sizes that a value has on arriving at one of the casts, or 0."""
-    seen: list[Array] = []
-
-    def watched(equation: JaxprEqn, operands: Values) -> Values:
-        size = jnp.abs(jnp.asarray(operands[0], jnp.float32))
-        is_among = jnp.isin(size, np.unique(sizes), method="binary_search")
-        jax.debug.callback(seen.append, size.max(where=is_among, initial=0))
-        return bind(equation, operands)
-
-    def run(leaves: Leaves, batch: Batch) -> None:
-        rule = Rule(lambda equation: id(equation) in casts, watched)
-        assert traced.jaxpr is not None
-        evaluate(traced.jaxpr, rule, *leaves, *jax.tree.leaves(traced.arrived(batch)), jnp.int32(0))
-
-    state.call(jax.jit(run), traced.split.sent(batch))
-    jax.effects_barrier()
-    return max(map(float, seen), default=0)

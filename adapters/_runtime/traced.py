@@ -110,7 +110,7 @@ class Traced(Generic[T]):
                 return flat
 
             call = jitted = jax.jit(result_leaves)
-            arguments = self.arguments(inputs.batch)
+            arguments = self._arguments(inputs.batch)
             traced = jitted.trace(*arguments)
             self.jaxpr, self.shapes = traced.jaxpr, results[0].unflatten(traced.out_info)
             requested, large = settings.steps_per_execution, trains and inputs.is_large
@@ -132,7 +132,11 @@ class Traced(Generic[T]):
         """Roughly the most memory that a step needs beside its arguments."""
         return 0 if self.jaxpr is None else peak_bytes(self.jaxpr.jaxpr)
 
-    def arguments(self, batch: Batch) -> tuple[Leaves, Batch, PyTree]:
+    def again(self, batch: Batch) -> jax.stages.Traced:
+        """A new trace, for a batch of these shapes. An eager step may not allow one."""
+        return jax.jit(lambda *given: self.flat_step(*given)).trace(*self._arguments(batch))
+
+    def _arguments(self, batch: Batch) -> tuple[PyTree, ...]:
         """What to trace the step with, for a batch of these shapes."""
         others, whole = (batch, jax.ShapeDtypeStruct((), jnp.int32)), self._placement.replicated
         return self.leaves, *jax.tree.map(lambda s: s.update(sharding=whole), others)

@@ -144,6 +144,11 @@ def test_an_eager_module_sees_values_and_rounds_alike():
     assert (half(net, run_eagerly=True).predict_on_batch(ONES) == 1).all() and seen[-1]
 
 
+def test_an_eager_module_may_use_a_ref():
+    got = gradient(lambda params, x: jax.new_ref(x @ params)[...], run_eagerly=True)
+    assert_close(got, np.full((2, 2), 0.5))
+
+
 def test_what_is_no_array_passes_through():
     adapter = adapters.Trainer(lambda x, kind: (x @ W, kind), precision="bfloat16").adapter
     preds = adapter.apply(None, None, False, jax.random.key(0))(jnp.ones(2), "name").preds
@@ -215,8 +220,10 @@ def test_inputs_that_a_product_would_spoil_are_refused(x, precision, words):
             model.predict(x)
 
 
-def test_training_refuses_such_inputs_too_even_beside_larger_ones():
-    model, x = linear(precision="bfloat16"), np.hstack([YEARS, 9001 * YEARS[:, [1, 1]]])
+@pytest.mark.parametrize("eager", [False, True])
+def test_training_refuses_such_inputs_too_even_beside_larger_ones(eager):
+    model = linear(precision="bfloat16", run_eagerly=eager)
+    x = np.hstack([YEARS, 9001 * YEARS[:, [1, 1]]])
     model.predict(x[:1])
     with pytest.raises(ValueError, match="x holds 2007"):
         model.train_on_batch(x, np.zeros(8))

@@ -47,35 +47,31 @@ def _output(
     number: int, name: str, arrays: tuple[np.ndarray, ...], parts: list[Part]
 ) -> np.ndarray:
     each = [part.axes[number] for part in parts]
-    first, shapes = (
-        each[0],
-        [a.unsqueezed or x.shape[1:] for a, x in zip(each, arrays, strict=True)],
-    )
+    shapes = [axes.unsqueezed or x.shape[1:] for axes, x in zip(each, arrays, strict=True)]
+    first, axis = each[0], each[0].along[0] if each[0].along else 0
     if not any(axes.along for axes in each) and len(set(shapes)) == 1:
         is_shared = first.is_shared and all(_all_equal(x, arrays[0][0]) for x in arrays)
         return np.array(arrays[0][0]) if is_shared else np.concatenate(arrays)
-    axis = first.along[0] if first.along else 0
-    forms = [
-        (a.along, a.copies, len(s), s[:axis], s[axis + 1 :])
-        for a, s in zip(each, shapes, strict=True)
-    ]
-    if len(set(forms)) > 1 or not (first.along or first.may_join):
-        keys = forms if len(set(forms)) > 1 else shapes
-        other = next(s for s, key in zip(shapes, keys, strict=True) if key != keys[0])
+    has_rows = (first.along or first.may_join) and len({axes.along for axes in each}) == 1
+    forms = sorted({s[:axis] + s[axis + 1 :] if has_rows else s for s in shapes})
+    if len(forms) > 1 or not has_rows:
         raise ValueError(
-            f"The module's {name} has shape {shapes[0]} in one batch and {other} in another, so "
-            "they cannot be joined. Pad the batches to one shape, or call predict_on_batch on each."
+            f"The module's {name} has {'rows of ' * bool(has_rows)}shape {forms[0]} in one batch "
+            f"and {forms[-1]} in another, so they cannot be joined. "
+            "Pad the batches to one shape, or call predict_on_batch on each."
         )
+    copies = first.copies if len({axes.copies for axes in each}) == 1 else 1
     before, after, pieces = shapes[0][:axis], shapes[0][axis + 1 :], []
-    for array, shape, part in zip(arrays, shapes, parts, strict=True):
-        length = shape[axis] // first.copies
-        piece = array.reshape(len(array), *before, first.copies, length, *after)
-        piece = piece.transpose(*range(1, axis + 2), 0, *range(axis + 2, piece.ndim))
+    for array, shape, axes, part in zip(arrays, shapes, each, parts, strict=True):
+        length = shape[axis] // axes.copies
+        piece = array.reshape(len(array), *before, axes.copies, length, *after)
         piece = piece[(*[slice(None)] * (axis + 2), _own(name, part, length))]
-        rows = piece.shape[axis + 1] * piece.shape[axis + 2]
-        pieces.append(piece.reshape(*before, first.copies, rows, *after))
+        rows = len(piece) * axes.copies * piece.shape[axis + 2] // copies
+        place = axis + (copies > 1)  # Within each copy of the rows, batch follows batch.
+        piece = np.moveaxis(piece, 0, place) if place else piece
+        pieces.append(piece.reshape(*before, copies, rows, *after))
     whole = np.concatenate(pieces, axis + 1)
-    return whole.reshape(*before, first.copies * whole.shape[axis + 1], *after)
+    return whole.reshape(*before, copies * whole.shape[axis + 1], *after)
 
 
 def _own(name: str, part: Part, length: int) -> slice:

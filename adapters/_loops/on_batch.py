@@ -50,11 +50,9 @@ def predict(engine: Engine, x: Any, *, need_rows: bool = False) -> Preds:
     if program is None or not program.is_checked:
         program, x = _prepare(engine, x)
     outputs = program.direct(engine.state, x)
-    if not need_rows:
+    if not need_rows or program.is_as_given:
         return outputs
     axes = program.axes(engine.state, lambda: Batch(x))
-    if all(own.is_as_given for own in axes):
-        return outputs
     return joined([Part(jax.tree.map(lambda leaf: leaf[None], outputs), axes, len(x))])
 
 

@@ -85,6 +85,7 @@ class PredictProgram:
 
     Attributes:
         is_checked: Whether a batch has passed the engine's checks on its way to `direct`.
+        is_as_given: Whether `axes` has shown that joining a lone batch changes no output.
         row_shapes: Equal for programs that differ only in their rows, and so share `axes`.
     """
 
@@ -98,7 +99,7 @@ class PredictProgram:
         shapes, split, rows, inputs_shapes = self._shapes, traced.split, traced.rows, inputs.batch.x
         most = capacity(nbytes(shapes), _OUTPUT_BYTES, traced.plan.steps)
         self.pace = settings.pace(most)
-        self.is_checked = False
+        self.is_checked = self.is_as_given = False
         self._settings = settings
         self._axes: list[Axes] | None = None
         ranks = (leaf.ndim for leaf in jax.tree.leaves(shapes))
@@ -134,6 +135,7 @@ class PredictProgram:
             step = self._settings.uncompiled(self.traced.flat_step)
             run = functools.partial(state.call, step)
             self._axes = output_axes.from_runs(self.traced, run, jax.device_put(example()))
+        self.is_as_given = all(own.is_as_given for own in self._axes)
         return self._axes
 
     def direct(self, state: LiveState, x: PyTree) -> Preds:

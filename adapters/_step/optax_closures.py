@@ -86,7 +86,7 @@ def _for(mask: Any, params: Params) -> PyTree:
     if callable(mask) and (jax.tree_util.all_leaves([mask]) or not _is_module_of(mask, params)):
         mask = mask(params)
     with contextlib.suppress(ValueError, TypeError):
-        jax.tree.structure(mask).flatten_up_to(params)
+        jax.tree.map(lambda *_: None, mask, params)
         return mask
     paths, entries = list(by_path(params)), _entries(mask, params)
     if missing := [path for path in paths if path not in entries]:

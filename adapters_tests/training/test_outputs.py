@@ -64,6 +64,11 @@ def test_so_it_is_when_eager_and_in_a_stream_that_starts_with_one_row(name):
     assert_same(adapters.Model(f).predict(stream), f(jnp.array(X)))
 
 
+def test_flattened_batches_of_different_widths_follow_each_other():
+    got = adapters.Model(lambda x: x.T.ravel()).predict([(X[:4],), (X[4:8],), (X[8:, :2],)])
+    assert_same(got, np.concatenate([X[:4].T.ravel(), X[4:8].T.ravel(), X[8, :2]]))
+
+
 def test_a_lone_row_keeps_its_axis():
     model = adapters.Model(WHOLE["squeezed"])
     assert_same(model.predict(X[:1]), (X[:1, 0], X[:1, :3], X[:1].T))

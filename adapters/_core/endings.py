@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from adapters._core.compat import jaxprs_in_params
-from adapters._core.jaxprs import VIEWS, opened, shape_of
+from adapters._core.jaxprs import VIEWS, is_call, opened, shape_of
 
 _SLACK = 1e-3  # A probability is often kept away from 0 by adding a little.
 _KEEPING = (
@@ -59,9 +59,7 @@ def _intervals(program: Jaxpr | ClosedJaxpr, given: Sequence[_Interval]) -> list
             results = list(map(_hull, zip(*branches, strict=True)))
         elif name == "scan":
             results = _intervals(inner[0], ())
-        elif len(inner) == 1 and (
-            name in ("jit", "shard_map") or "remat" in name or "call" in name
-        ):
+        elif is_call(equation):
             results = _intervals(inner[0], operands)
         else:
             results = [_result(equation, operands)] * len(equation.outvars)

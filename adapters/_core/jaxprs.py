@@ -75,21 +75,6 @@ def calls_python(jaxpr: ClosedJaxpr) -> bool:
     return any(is_callback(equation) for equation, _ in equations(jaxpr))
 
 
-def last_operation(jaxpr: Jaxpr, variable: Var | Literal) -> JaxprEqn | None:
-    """The operation that computes a value, looking through calls and changes of shape or dtype."""
-    for equation in reversed(jaxpr.eqns):
-        place = next((i for i, out in enumerate(equation.outvars) if out is variable), None)
-        if place is None:
-            continue
-        inner = list(jaxprs_in_params(equation.params))
-        if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
-            return last_operation(inner[0], inner[0].outvars[place])
-        if equation.primitive.name not in VIEWS:
-            return equation
-        variable = equation.invars[0]
-    return None
-
-
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     """The program without the outermost operations that neither give a result nor have effects."""
     needed, kept = set(map(id, jaxpr.outvars)), []

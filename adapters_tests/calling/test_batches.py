@@ -117,7 +117,7 @@ def test_predictions_for_graphs_are_joined_alike_with_labels_and_without():
 
     model, unlabelled = adapters.Model(outputs, params=PARAMS), [one[0] for one in STREAM]
     each = [outputs(PARAMS, graphs) for graphs in unlabelled]
-    joins = {"graphs": np.concatenate, "nodes": np.concatenate, "whole": np.stack}
+    joins = {"graphs": np.concatenate, "nodes": np.concatenate, "whole": lambda each: each[0]}
     expected = {key: join([one[key] for one in each]) for key, join in joins.items()}
     for stream in (STREAM, unlabelled):
         found = model.predict(stream)

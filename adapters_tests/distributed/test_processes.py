@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from adapters_tests.distributed.worker import PARTS, X, Y, as_one_process, make
+from adapters_tests.distributed.worker import PARTS, X, Y, as_one_process, make, outputs
 from adapters_tests.tools import assert_close, leaves, start_child, weights
 
 
@@ -39,6 +39,7 @@ def assert_they_ended_like_one(folder):
         assert_close(result["history"], history, 1e-4)
         assert result["evaluate"] == pytest.approx(one.evaluate(X, Y, verbose=0), abs=1e-4)
         assert_close(result["predict"], one.predict(X[part]).tolist(), 1e-4)
+        assert_close(result["joined"], [a.tolist() for a in outputs(X[part])])
 
     for sharding in ("fsdp", None):  # Saved on 2 x 4 devices, loaded on 4 and on 1.
         loaded = make(sharding=sharding, freeze="half")

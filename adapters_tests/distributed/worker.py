@@ -56,6 +56,11 @@ def failing(x, y, index):
         yield batch
 
 
+def outputs(x):
+    """With the rows on the last axis, with them twice end to end, and without them."""
+    return x.T, jax.numpy.concatenate([x, -x]), jax.numpy.ones(16)
+
+
 def main(address, index, folder, job):
     faulthandler.dump_traceback_later(240, exit=True)  # A hang fails with every thread's stack.
     tempfile.tempdir = tempfile.mkdtemp(dir=folder)  # As on hosts of their own.
@@ -104,6 +109,9 @@ def main(address, index, folder, job):
         "history": history.history,
         "evaluate": model.evaluate(x, y, batch_size=16, verbose=0),
         "predict": model.predict(x, batch_size=16).tolist(),
+        "joined": [
+            a.tolist() for a in adapters.Model(outputs, sharding="data").predict(x, batch_size=16)
+        ],
         "bits": [leaf.tobytes().hex() for leaf in leaves(whole(weights(model)[:2]))],
     }
     (folder / f"result-{index}.json").write_text(json.dumps(result))

@@ -17,7 +17,7 @@ from adapters._core.declared import Declared
 from adapters._core.injection import Args, Kwargs, Request
 from adapters._core.paths import by_path, join
 from adapters._core.ties import Origin
-from adapters._core.trees import Params, PyTree, States, cast_like, strong
+from adapters._core.trees import Params, PyTree, States, cast_like, is_narrow, strong
 from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder
 from adapters.backends._weights import Builds, half_precision, matched, nested
@@ -35,7 +35,13 @@ from adapters.backends.keras._copy import Copy, require_jax, with_own_arrays
 from adapters.backends.keras._inputs import ANY_INPUTS, graph_inputs, graph_signature, input_shapes
 from adapters.backends.keras._original import Original
 from adapters.backends.keras._paths import is_written_out, layer_paths, split
-from adapters.backends.keras._private import has_value, layers_of, made_trainable, outside_scope
+from adapters.backends.keras._private import (
+    has_value,
+    layers_of,
+    made_trainable,
+    outside_scope,
+    set_dtype,
+)
 
 
 class KerasAdapter(Backend):
@@ -71,6 +77,8 @@ class KerasAdapter(Backend):
             own = Copy(template)
             with outside_scope():
                 for variable, value in _assignments(own.root, params, states):
+                    if is_narrow(variable.value) and value.dtype == jnp.float32:
+                        _widen(own.root, variable)
                     variable.assign(jnp.asarray(value, variable.dtype))
                 for variable in own.parts:
                     if isinstance(variable, keras.Variable) and not has_value(variable):
@@ -228,6 +236,13 @@ def _assignments(model: keras.Layer, params: Params, states: States) -> list[tup
     trained, others = split(model)
     values = matched("params", params, trained) | matched("states", states, others)
     return [(weight, values[path]) for path, weight in (trained | others).items()]
+
+
+def _widen(model: keras.Layer, variable: keras.Variable) -> None:
+    """Let a weight hold float32, as a merged LoRA matrix may. Its layer would cast it back."""
+    set_dtype(variable, "float32")
+    holders = (layer for layer in layers_of(model) if any(w is variable for w in layer.weights))
+    [*holders][-1].dtype_policy = "float32"
 
 
 def _constraints(model: keras.Layer) -> dict[str, keras.constraints.Constraint]:

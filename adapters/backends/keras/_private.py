@@ -31,6 +31,10 @@ def has_value(variable: keras.Variable) -> bool:
     return variable._value is not None
 
 
+def set_dtype(variable: keras.Variable, dtype: str) -> None:
+    variable._dtype = dtype
+
+
 def is_unseeded(initializer: keras.Initializer) -> bool:
     """Whether it drew its seed from Python's global state when it was made."""
     return getattr(initializer, "_init_seed", 0) is None

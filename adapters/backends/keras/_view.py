@@ -33,7 +33,7 @@ class ModelView:
         setattr(self._model, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.keras_model or self._model.to_module())(*args, **kwargs)
+        return (self.keras_model or self._module())(*args, **kwargs)
 
     def state_sync(self) -> None:
         """Keras calls this whenever a callback reads `self.model`."""
@@ -45,7 +45,7 @@ class ModelView:
 
     @functools.cached_property
     def keras_model(self) -> keras.Layer | None:
-        if not isinstance(module := self._model.to_module(), keras.Layer):
+        if not isinstance(module := self._module(), keras.Layer):
             return None
         vars(self)["_as_lent"] = _values(module)
         return module
@@ -79,12 +79,20 @@ class ModelView:
     @functools.cached_property
     def _order(self) -> list[str]:
         """Keras's order of the weights, where the model has exactly those."""
-        ours, module = list(self._weights()), self._model.to_module()
+        ours, module = list(self._weights()), self._module()
         if not isinstance(module, keras.Layer):
             return ours
         paths = {id(w): self._field_path(join(*path)) for path, w in weight_paths(module).items()}
         theirs = [paths[id(weight)] for weight in module.weights]
         return theirs if sorted(theirs) == sorted(ours) else ours
+
+    def _module(self) -> Any:
+        try:
+            return self._model.to_module()
+        except ValueError as error:
+            if "to_module(dtype=" not in str(error):
+                raise
+            return self._model.to_module(dtype="float32")  # A callback cannot ask for that itself.
 
     def _weights(self) -> dict[str, jax.Array]:
         return by_path(self._model.params, "params") | by_path(self._model.states, "states")

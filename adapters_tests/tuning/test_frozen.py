@@ -134,13 +134,12 @@ def test_factors_load_with_their_own_alpha_alone(load, tmp_path):
         getattr(tuned(None), load)(tmp_path / "small")
 
 
-def test_a_model_without_an_average_says_that_it_took_the_last_weights(tmp_path):
+def test_a_model_without_an_average_takes_the_one_that_was_saved(tmp_path):
     model = make()
     model.train_on_batch(X, X[:, 0])
     model.save(tmp_path / "f")
-    with pytest.warns(UserWarning, match="average.*weights of the last step"):
-        (other := make(ema=None)).load_weights(tmp_path / "f")
-    assert same_bits(other.params, model.params)
+    (other := make(ema=None)).load_weights(tmp_path / "f")
+    assert same_bits(other.params, model.ema_params)
 
 
 def test_the_first_release_kept_a_float32_average_of_frozen_weights():

@@ -58,7 +58,7 @@ class Engine(BaseEngine):
         self.columns: Columns = {}
         self.passes = 0
         self.directions: dict[str, bool | None] = {}
-        self._shelf, self._modes_unchecked = Shelf(), False
+        self._shelf = Shelf()
         self._preparing = threading.RLock()  # Several threads may make a model's first call.
         super().__init__(make, start, settings, seed, **options)
 
@@ -147,7 +147,7 @@ class Engine(BaseEngine):
     def prepare(self, kind: type[P], source: Source, layout: Layout, samples: bool = False) -> P:
         """Build if need be, trace the step, and check the data, all before anything changes.
 
-        `samples` says that the caller wants random predictions, so dropout gets no warning.
+        `samples` says that the caller wants random predictions, so dropout is not refused.
         """
         batch = source.sample
         with self._preparing, self._unbuilt_after_error():
@@ -160,9 +160,7 @@ class Engine(BaseEngine):
             if isinstance(program, TrainProgram):
                 weighting.require_weights_read(program, self.recipe.allow)
             self.checks.data(program, self.settings, self.state, source)
-            self._modes_unchecked = samples
-            if not samples:
-                self.checks.modes(program, self.steps, self.state)
+            self.checks.modes.check(program, self.steps, self.state, samples)
         if isinstance(program, TrainProgram | TestProgram):
             for key, index, _ in program.report.keys:
                 self.directions[key] = program.report.readings[index].higher_is_better
@@ -190,7 +188,7 @@ class Engine(BaseEngine):
 
     def known_program(self, x: Array) -> PredictProgram | None:
         """The program that predicts for one array like this, if it has been traced and checked."""
-        return None if self._modes_unchecked else self._shelf.predicting(x)
+        return self._shelf.predicting(x) if self.checks.modes.may_predict(self.steps) else None
 
     def abstract_program(self, batch: Batch) -> TrainProgram:
         """The training program for a batch of these shapes, with nothing built or changed."""

@@ -12,6 +12,7 @@ from adapters._core.peers import is_first_process
 from adapters._core.row_axes import growing_axes
 from adapters._core.trees import Preds, PyTree, Shapes
 from adapters._runtime.engine import Engine
+from adapters._runtime.mode_checks import check_prediction
 from adapters._runtime.placement import OnMesh
 from adapters._saves import suffixes
 from adapters._storage import files
@@ -32,6 +33,7 @@ def export(engine: Engine, path: files.PathLike) -> None:
         )
     if engine.sample.x is None:
         raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
+    check_prediction(steps, state, Batch(engine.sample.x))
     if is_first_process():
         _write(path, lambda x: steps.predict(state, Batch(x))[0], engine.sample.x)
         suffixes.check_export(engine, path)

@@ -24,7 +24,6 @@ from adapters._step.optax_contracts import LossAt
 from adapters._step.recipe import Recipe
 from adapters._step.report import Report
 from adapters._step.state import TrainState
-from adapters._step.tying import warn_of_untied
 
 Optimize = Callable[[TrainState, Params, LossAt], TrainState]
 
@@ -135,7 +134,6 @@ class StandardSteps:
         if recipe.optimizers is None:
             return state.replace(opt_state=None, pending=None, loss_scale=None, remainders=None)
         trainable = recipe.freeze.trainable(state.params)
-        warn_of_untied(trainable, self.adapter, state.params)
         opt_state = recipe.optimizers.init(state.params, trainable)
         if recipe.ema is not None and contracts.looks_ahead(opt_state, state.params):
             raise ValueError(

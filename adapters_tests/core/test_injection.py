@@ -75,11 +75,11 @@ def test_a_mistyped_name_is_never_filled_by_position():
         inject(lambda y_ture, y_pred: 0)(y_true=1, y_pred=2)
 
 
-def test_a_mistyped_name_with_a_default_warns_once():
+def test_a_mistyped_name_with_a_default_is_refused_if_it_misses_a_value():
     injected = inject(lambda sample_weights=None: sample_weights)
-    with pytest.warns(UserWarning, match="Did you mean 'sample_weight'") as caught:
-        assert [injected(sample_weight=1), injected(sample_weight=1)] == [None, None]
-    assert len(caught) == 1
+    assert injected(sample_weight=None) is None
+    with pytest.raises(TypeError, match="Did you mean 'sample_weight'"):
+        injected(sample_weight=1)
 
 
 def test_an_input_given_twice_is_refused():

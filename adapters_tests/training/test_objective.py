@@ -74,8 +74,9 @@ def test_an_optimizer_in_the_place_of_the_metrics_is_named():
 
 def test_a_mode_flag_under_another_name_is_not_silently_left_alone():
     assert adapters.Model(lambda x, is_train=True: x + is_train).predict(ZERO).max() == 0
-    with pytest.warns(UserWarning, match="'train_mode'.*Did you mean 'training'"):
-        adapters.Model(lambda x, train_mode=True: x).predict(ZERO)
+    assert adapters.Model(lambda x, train_mode=True: x + train_mode).predict(ZERO).max() == 0
+    with pytest.raises(TypeError, match=r"'in_training'.*Did you mean 'training'"):
+        adapters.Model(lambda x, in_training=True: x).predict(ZERO)
 
 
 def test_a_function_gets_all_the_outputs():

@@ -10,6 +10,7 @@ import adapters
 from adapters import nn
 from adapters_tests import zoo
 from adapters_tests.tools import assert_close, batches, classifier, identity, linear, points
+from adapters_tests.zoo import frozen_body
 
 X, Y = points(32)
 T = X[:, 0] * 2
@@ -43,7 +44,7 @@ def test_a_loss_that_calls_the_module_equals_the_hand_written_loop(family):
 
 @pytest.mark.costly
 def test_the_module_is_lent_under_every_option(family):
-    options = {"accumulate_steps": 2, "remat": True, "ema": 0.5, "freeze": family.BODY}
+    options = {"accumulate_steps": 2, "remat": True, "ema": 0.5, **frozen_body(family)}
     options |= {"optimizer": optax.sgd(0.1), "precision": "bfloat16"}
     lent = adapters.Model(family.classifier(), own_loss(family), **options)
     usual = classifier(family, **options)

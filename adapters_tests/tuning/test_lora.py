@@ -10,7 +10,7 @@ import adapters
 from adapters._core.paths import by_path
 from adapters_tests.tools import Crash, CrashAt, assert_close, points, same_bits, weights
 from adapters_tests.tuning.merged_form import KEY, factors_of, merged, with_random_b
-from adapters_tests.zoo import function
+from adapters_tests.zoo import frozen_body, function
 
 X, Y = points(16)
 
@@ -26,14 +26,17 @@ def test_a_step_follows_the_merged_form_and_moves_only_the_factors(family):
     expected = plain.predict(X)
     own, states = plain.params, plain.states
     adapter = adapters.lora(family.classifier(), "*", rank=2, alpha=6)
-    model = adapters.Model(adapter, "crossentropy", optimizer=optax.sgd(1.0))
+    inference = frozen_body(family)["inference"]
+    model = adapters.Model(adapter, "crossentropy", optimizer=optax.sgd(1.0), inference=inference)
     assert_close(model.predict(X), expected)
     model.params = with_random_b(model.params)
     before = factors_of(model.params)
     assert len(before) >= 4
 
     def loss(factors):
-        call = adapters.adapt(family.classifier()).apply(merged(own, factors, 3), states, True, KEY)
+        # Haiku's scales have two axes, so they get factors and their layer is not frozen.
+        mode = any("scale" in path for path in factors)
+        call = adapters.adapt(family.classifier()).apply(merged(own, factors, 3), states, mode, KEY)
         return optax.softmax_cross_entropy_with_integer_labels(call(X).preds, Y).mean()
 
     model.train_on_batch(X, Y)
@@ -45,7 +48,7 @@ def test_a_step_follows_the_merged_form_and_moves_only_the_factors(family):
 
 
 def test_what_train_selects_trains_and_frozen_layers_keep_their_statistics():
-    model = tuned(function.classifier(), "hidden", train="out/bias")
+    model = tuned(function.classifier(), "hidden", train="out/bias", inference="*")
     model.init(X)
     before, states = by_path(model.params), model.states
     model.fit(X, Y, epochs=2, verbose=0)
@@ -109,7 +112,7 @@ def test_a_loss_that_borrows_the_module_trains_the_factors(family):
 
 def test_a_stage_of_a_chain_may_have_factors_or_the_whole_chain():
     def trained(module):
-        model = adapters.Model(module, "crossentropy", optimizer=optax.sgd(0.1))
+        model = adapters.Model(module, "crossentropy", optimizer=optax.sgd(0.1), inference="a")
         model.train_on_batch(X, Y)
         return sorted(by_path(model.params)), model.params["a"]["out"]["kernel"]
 

@@ -41,6 +41,10 @@ class Seen:
     lost: set[tuple[str, bool]] = dataclasses.field(default_factory=set)
     unlogged: set[str] = dataclasses.field(default_factory=set)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Calls show the rest again, so a pickle of any release will do."""
+        vars(self).update(vars(Seen(state["names"], state["layers"])))
+
     def note(self, layer: Any, method: Any) -> None:
         """Record a layer, and the method of its class that calls it."""
         if code := getattr(inspect.unwrap(method), "__code__", None):

@@ -132,7 +132,10 @@ def restore(engine: Engine, saved: Saved) -> None:
     wanted = saved_format.named(shapes_in_place(template, engine.placement))
     # Only a checkpoint has the means of the data's weights. Without them, the model's own stay.
     means = {name for name in wanted if name.removeprefix("rest/").startswith("mean_weights/")}
-    present = {name: engine.state.copies([name])[0] for name in means - saved.shapes.keys()}
+    present = {
+        name: engine.state.copies([name])[0] if engine.built else zeros(wanted[name])
+        for name in means - saved.shapes.keys()
+    }
     sources = saved_format.stored_as(wanted, saved, engine.start.adapter)
     stored = {at: wanted[n] for n, at in sources.items() if at is not None and n not in present}
     if stored.keys() - means <= held and (surplus := sorted(held - stored.keys())):

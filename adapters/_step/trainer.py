@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from adapters._core.batch import as_batch
 from adapters._core.contract import Adapter, calling_of
 from adapters._core.errors import check_choice, check_count
+from adapters._core.paths import by_path
 from adapters._core.refusals import Allow, allowed
 from adapters._core.registry import adapt, adapt_with
 from adapters._core.trees import Params, Preds, widen
 from adapters._core.wrapping import with_calling
 from adapters._step import ema as averaging
-from adapters._step import recording, update
+from adapters._step import mean_weights, recording, update
 from adapters._step.first_weights import require_values
 from adapters._step.freeze import Freeze, FreezeSpec, merge
 from adapters._step.objective import Objective
@@ -121,6 +122,8 @@ class Trainer:
         state = steps.init(rng, batch)
         # This state may go on to a trainer that freezes less.
         state = state.replace(ema_params=widen(state.ema_params))
+        sources = by_path(batch.sample_weight, "sample_weight")
+        state = state.replace(mean_weights={path: mean_weights.start() for path in sources} or None)
         # A batch that is only fit for predicting cannot show the loss terms to accumulate.
         if state.pending is None or (batch.y is None and self._recipe.objective.needs_labels):
             return state

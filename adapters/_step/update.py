@@ -169,6 +169,8 @@ def accept(recipe: Recipe, method: str, old: TrainState, new: object) -> TrainSt
     """The state that a subclass's method gave, checked, and with frozen weights as they were."""
     if not isinstance(new, TrainState):
         raise TypeError(f"{method} must return a TrainState, got {type(new).__name__}.")
+    if new.mean_weights is None:  # It has made a TrainState of its own, from the fields it knows.
+        new = new.replace(mean_weights=old.mean_weights)
     before, after = ({p: jnp.shape(leaf) for p, leaf in by_path(s).items()} for s in (old, new))
     if changed := [path for path in before | after if before.get(path) != after.get(path)]:
         raise ValueError(

@@ -84,8 +84,6 @@ class NNXAdapter(Backend):
             weights = self._params if trains else self._states
             weights[path] = jax.tree.map(strong, value_of(variable))
         self._bare = [p for p, v in self._variables.items() if is_array(v) and is_float(v)]
-        scales = (p for p, v in own.items() if type(v).__name__ == fp8_ops.OVERWRITE_WITH_GRADIENT)
-        self._overwritten = {join(*path) for path in scales}
         self._axes, self._axis_rules = _flax_axes.nnx_metadata(own), _flax_axes.AxisRules()
 
     def to_module(self, params: Params, states: States) -> nnx.Module:
@@ -112,7 +110,9 @@ class NNXAdapter(Backend):
 
     def _declared(self) -> Declared:
         declared = _flax_axes.of_nnx(self._axes, self._axis_rules)
-        return dataclasses.replace(declared, is_overwritten=self._overwritten.__contains__)
+        kinds = {path: type(self._variables[path]).__name__ for path in self._states}
+        scales = {join(*p) for p, kind in kinds.items() if kind == fp8_ops.OVERWRITE_WITH_GRADIENT}
+        return dataclasses.replace(declared, is_overwritten=scales.__contains__)
 
     def _known_weights(self) -> Weights:
         return nested(self._params), nested(self._states)

@@ -41,7 +41,7 @@ def anchors(page):
 
 
 def test_links_lead_somewhere():
-    for page in [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "examples" / "README.md"]:
+    for page in [*PAGES, *ROOT.glob("C*.md"), ROOT / "examples" / "README.md"]:
         prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
@@ -52,3 +52,11 @@ def test_links_lead_somewhere():
 def test_ci_runs_the_readmes_test_command():
     command = (ROOT / ".ci" / "run").read_text().splitlines()[-1]
     assert f"\n{command}\n" in (ROOT / "README.md").read_text()
+
+
+def test_the_table_of_refusals_lists_every_name():
+    page = (ROOT / "docs" / "refusals.md").read_text()
+    with pytest.raises(ValueError, match="Choose from") as refusal:
+        adapters.Model(abs, allow="?")
+    names = re.findall(r"'(\w+)'", str(refusal.value))
+    assert names == re.findall(r'^\| `"(\w+)"`', page, re.MULTILINE)

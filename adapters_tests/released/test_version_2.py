@@ -4,6 +4,8 @@ import json
 import shutil
 import warnings
 
+import jax
+import joblib
 import pytest
 import safetensors.numpy
 
@@ -51,3 +53,12 @@ def test_each_fixture_has_the_version_in_its_name():
         assert path.relative_to(FIXTURES).parts[0].startswith(f"v{version}-")
         versions.add(version)
     assert versions == set(range(1, programs.VERSION + 1))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_an_estimator_that_joblib_wrote_predicts_and_trains_on():
+    estimator = joblib.load(FIXTURES / "v2-estimator.joblib")
+    [bias, kernel] = jax.tree.leaves(estimator.model_.params)
+    assert_close(estimator.predict(X), (X @ kernel + bias)[:, 0])
+    estimator.model_.fit(X, Y, sample_weight=Y**2, **PLAIN)
+    assert estimator.model_.step == 5

@@ -265,3 +265,28 @@ def test_data_in_which_nothing_counts_has_no_perfect_loss():
 def test_an_unknown_refusal_cannot_be_allowed():
     with pytest.raises(ValueError, match="Did you mean 'unweighted'"):
         linear(allow="unweigted")
+
+
+def test_a_loop_of_ones_own_over_a_trainer_aims_at_the_weighted_mean():
+    module = adapters.adapt(constant().to_module())
+    trainer = adapters.Trainer(module, "mse", optimizer=optax.sgd(0.03))
+    labels, weights = np.float32([[0], [1]] * 50), np.float32([[100], [300]] * 50)
+    state = trainer.init(jax.random.key(0), (NOTHING[:1], labels[0], weights[0]))
+    state, _ = jax.lax.scan(trainer.train_step, state, (NOTHING[:100, None], labels, weights))
+    assert state.params == pytest.approx(0.75, abs=0.03)
+
+
+def test_a_subclass_with_its_own_init_and_state_trains_and_loads_with_weights(tmp_path):
+    class Own(adapters.Trainer):
+        def init(self, rng, batch):
+            return super().init(rng, batch)
+
+        def train_step(self, state, batch):
+            new, logs = super().train_step(state, batch)
+            return adapters.TrainState(new.params, None, new.opt_state, new.step, new.rng), logs
+
+    model, loaded = linear(trainer=Own), linear(trainer=Own)
+    model.fit(X, T, sample_weight=W, batch_size=10, epochs=2, **IN_ORDER)
+    model.save(tmp_path / "model")
+    loaded.load(tmp_path / "model")
+    assert_close(loaded.params["w"], by_hand(W, 10), atol=1e-4)

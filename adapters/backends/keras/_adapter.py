@@ -69,6 +69,7 @@ class KerasAdapter(Backend):
     def __setstate__(self, state: dict[str, Any]) -> None:
         chosen = state.pop("chosen")
         vars(self).update(state)
+        self._overwritten = _overwritten(self._model)
         for layer in layers_of(self._model):  # Chosen names are interned again, and no others.
             layer.name = sys.intern(layer.name) if layer.name in chosen else f"_{layer.name}"[1:]
         self._builds.make_again(self._template)

@@ -35,7 +35,7 @@ class Declared:
         is_overwritten: Whether a param or a state, such as an fp8 scale, is replaced by its
             gradient.
         output_names: For outputs that have only a position, the name of the layer behind each.
-        describes_outputs: Whether its outputs come with masks, and may be probabilities.
+        describes_outputs: Whether its outputs come with masks.
         is_outdated: Whether the user has compiled the module again since it was wrapped.
         annotations: Gives the axes of a mesh over which its weights are to be split.
         batch_axes: Gives the axes of a mesh over which a batch is to be split, if it knows.

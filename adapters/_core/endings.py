@@ -5,8 +5,9 @@ so a result that cannot leave 0..1 is a probability, however the module spells t
 """
 
 import math
+import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
@@ -14,7 +15,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from adapters._core.compat import jaxprs_in_params
 from adapters._core.jaxprs import VIEWS, is_call, opened, shape_of
 
+Chain = tuple[JaxprEqn, ...]
+"""An operation, and those that enclose it."""
+
 _SLACK = 1e-3  # A probability is often kept away from 0 by adding a little.
+_SQUASHING = re.compile("reduce_max|logsumexp|log_softmax|log_sigmoid")
 _KEEPING = (
     *VIEWS,
     *("dynamic_slice", "gather", "rev", "split", "copy", "stop_gradient", "sharding_constraint"),
@@ -33,16 +38,41 @@ class _Interval(NamedTuple):
     def is_in_unit(self) -> bool:
         return self.low >= -_SLACK and self.high <= 1 + _SLACK
 
+    @property
+    def is_probability(self) -> bool:
+        return self.is_in_unit and self.low < self.high
+
 
 _ANY = _Interval()
 
 
 def are_probabilities(jaxpr: ClosedJaxpr) -> list[bool]:
     """Whether each result varies, but only from 0 to 1."""
-    return [one.is_in_unit and one.low < one.high for one in _intervals(jaxpr, ())]
+    return [one.is_probability for one in _intervals(jaxpr, (), [])]
 
 
-def _intervals(program: Jaxpr | ClosedJaxpr, given: Sequence[_Interval]) -> list[_Interval]:
+def taken_for_logits(jaxpr: ClosedJaxpr) -> Chain | None:
+    """Where one of Optax's cross-entropies starts on probabilities, if anywhere."""
+    found: list[Chain] = []
+    _intervals(jaxpr, (), found)
+    return next(filter(_is_in_cross_entropy, found), None)
+
+
+def _is_in_cross_entropy(chain: Chain) -> bool:
+    sources: list[Any] = [equation.source_info for equation in chain]
+    if any("transpose" in str(source.name_stack) for source in sources):
+        return False  # A backward pass keeps the names, but has other operands.
+    frames = (frame for source in sources if source.traceback for frame in source.traceback.frames)
+    return any("optax" in f.file_name and "cross_entropy" in f.function_name for f in frames)
+
+
+def _intervals(
+    program: Jaxpr | ClosedJaxpr,
+    given: Sequence[_Interval],
+    squashed: list[Chain],
+    outer: Chain = (),
+) -> list[_Interval]:
+    """Those of the results. Each start of a softmax or sigmoid of probabilities is `squashed`."""
     jaxpr = opened(program)
     known = dict(zip(map(id, jaxpr.invars), given, strict=False))
 
@@ -53,14 +83,16 @@ def _intervals(program: Jaxpr | ClosedJaxpr, given: Sequence[_Interval]) -> list
 
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, list(map(of, equation.invars))
-        inner = list(jaxprs_in_params(equation.params))
+        inner, chain = list(jaxprs_in_params(equation.params)), (equation, *outer)
+        if _SQUASHING.search(str(equation.params.get("name", name))) and operands[0].is_probability:
+            squashed.append(chain)
         if name == "cond":
-            branches = (_intervals(branch, operands[1:]) for branch in inner)
+            branches = (_intervals(branch, operands[1:], squashed, chain) for branch in inner)
             results = list(map(_hull, zip(*branches, strict=True)))
         elif name == "scan":
-            results = _intervals(inner[0], ())
+            results = _intervals(inner[0], (), squashed, chain)
         elif is_call(equation):
-            results = _intervals(inner[0], operands)
+            results = _intervals(inner[0], operands, squashed, chain)
         else:
             results = [_result(equation, operands)] * len(equation.outvars)
         known.update(zip(map(id, equation.outvars), results, strict=False))

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch
+from adapters._core.endings import taken_for_logits
 from adapters._core.errors import NonFiniteError, listing, warn
+from adapters._core.jaxprs import source_of
 from adapters._core.paths import by_path
 from adapters._core.trees import Preds
 from adapters._data.cells import Index, Origin, first_of, nonfinite_cells
@@ -61,7 +63,13 @@ def _first_fault(fault: Callable[[np.ndarray], ValueError | None], labels: np.nd
 def check_predictions(
     program: TrainProgram | TestProgram, settings: Settings, state: LiveState, batch: Batch
 ) -> None:
-    """Raise if the predictions are not the probabilities or rates that a loss or metric needs."""
+    """Raise if the predictions are not the logits, probabilities or rates that a loss needs."""
+    if program.traced.jaxpr and (found := taken_for_logits(program.traced.jaxpr)):
+        raise ValueError(
+            f"Optax's cross-entropy (at {source_of(found)}) takes logits, but gets the "
+            "probabilities of a softmax or sigmoid. Leave that out of the module, or pass "
+            "loss='crossentropy' or 'binary_crossentropy', which take either."
+        )
     if program.report.preds is None:
         return
 

@@ -22,6 +22,11 @@ from adapters._step.state import TrainState
 
 T = TypeVar("T")
 
+_ESCAPED = (
+    "A value escaped from a JAX transform (jit, vmap, scan, checkpoint or grad) in the module or "
+    "the loss, as when a layer changes its state inside one. Use your framework's own form of that "
+    "transform, or call the layer outside it. For jax.checkpoint, pass Model(..., remat=True)."
+)
 _TRUSTED_INDEX: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -112,6 +117,8 @@ class Traced(Generic[T]):
             call = jitted = jax.jit(result_leaves)
             arguments = self._arguments(inputs.batch)
             traced = jitted.trace(*arguments)
+            if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(arguments)):
+                raise ValueError(_ESCAPED)
             self.jaxpr, self.shapes = traced.jaxpr, results[0].unflatten(traced.out_info)
             requested, large = settings.steps_per_execution, trains and inputs.is_large
             if on_cpu() and any(has_other_layout(e) for e, _ in equations(traced.jaxpr)):

@@ -123,3 +123,11 @@ def test_init_and_apply_work_as_a_pair():
 def test_a_tuple_of_modules_is_pointed_to_chain():
     with pytest.raises(TypeError, match=r"adapters\.chain"):
         adapters.adapt((nn.Dense(3), nn.Dense(3)))
+
+
+def test_a_state_that_escapes_from_a_transform_in_a_loss_is_named():
+    def loss(model, x):
+        return jax.checkpoint(lambda x: model(x))(x) ** 2
+
+    with pytest.raises(ValueError, match=r"escaped from a JAX transform.*remat=True"):
+        adapters.Model(nn.BatchNorm(), loss, optimizer="sgd").fit(jnp.eye(4), verbose=0)

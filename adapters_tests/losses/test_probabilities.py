@@ -91,3 +91,27 @@ def test_each_output_and_each_mode_has_its_own_ending():
     history = model.fit(X, labels, validation_data=(X, labels), verbose=0).history
     expected = INTEGER(X, Y).mean() + optax.sigmoid_binary_cross_entropy(X, YES).mean()
     assert history["loss"] + history["val_loss"] == pytest.approx([float(expected)] * 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ending", "entropy", "labels"),
+    [
+        (softmax, INTEGER, Y),
+        (softmax, optax.softmax_cross_entropy, np.eye(4)[Y]),
+        (sigmoid, optax.sigmoid_binary_cross_entropy, YES),
+    ],
+)
+def test_a_loss_of_ones_own_cannot_give_optax_probabilities_for_logits(ending, entropy, labels):
+    def model(last):
+        def loss_fn(model, x, y):
+            return entropy(model(x), y).mean()
+
+        return adapters.Model(
+            lambda params, x: last(x @ params), loss_fn, None, "sgd", params=X[:4]
+        )
+
+    for call in (model(ending).fit, model(ending).evaluate):
+        with pytest.raises(ValueError, match=r"test_probabilities.py:\d+\) takes logits"):
+            call(X, labels, verbose=0)
+    logs = model(lambda logits: logits).evaluate(X, labels, verbose=0)
+    assert logs["loss"] == pytest.approx(float(entropy(X @ X[:4], labels).mean()))

@@ -22,7 +22,7 @@ from adapters_tests.tools import (
     same_bits,
     weights,
 )
-from adapters_tests.zoo import frozen_body
+from adapters_tests.zoo import by_batch
 
 X, Y = points(40)
 
@@ -86,7 +86,8 @@ def test_added_losses_and_metrics_count_by_row_weight(family):
 
 @pytest.mark.costly
 def test_frozen_layers_keep_their_bits_under_weight_decay(family, tmp_path):
-    model = classifier(family, optimizer=optax.adamw(0.1, weight_decay=0.5), **frozen_body(family))
+    options = {"optimizer": optax.adamw(0.1, weight_decay=0.5), "freeze": family.BODY}
+    model = classifier(family, **options, allow=by_batch(family))
     model.init(X)
     params, states = by_path(model.params), model.states
     model.fit(X, Y, batch_size=20, verbose=0)

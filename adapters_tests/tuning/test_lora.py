@@ -10,7 +10,7 @@ import adapters
 from adapters._core.paths import by_path
 from adapters_tests.tools import Crash, CrashAt, assert_close, points, same_bits, weights
 from adapters_tests.tuning.merged_form import KEY, factors_of, merged, with_random_b
-from adapters_tests.zoo import frozen_body, function
+from adapters_tests.zoo import by_batch, frozen_body, function
 
 X, Y = points(16)
 
@@ -85,7 +85,7 @@ def test_a_base_in_bfloat16_has_factors_and_averages_of_them_in_float32():
 def test_it_resumes_to_the_same_bits_with_every_option(family, tmp_path):
     def fit(**more):
         options = {"ema": 0.9, "accumulate_steps": 3, "precision": "bfloat16", "remat": True}
-        model = tuned(family.classifier(0.2), **options)
+        model = tuned(family.classifier(0.2), **options, allow=by_batch(family))
         model.fit(X, Y, batch_size=4, epochs=2, verbose=0, **more)
         return model
 

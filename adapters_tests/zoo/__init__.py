@@ -43,6 +43,11 @@ def frozen_body(family):
     return {"freeze": family.BODY, "inference": "*" if is_function else None}
 
 
+def by_batch(family):
+    """What lets a function stay in training mode while its statistics are frozen."""
+    return "batch_statistics" if family.__name__.endswith("function") else ()
+
+
 def families(backends):
     return [
         name

@@ -120,7 +120,7 @@ def may_be_nonzero(jaxpr: ClosedJaxpr, given: Sequence[bool]) -> list[bool]:
 
     def rule(equation: JaxprEqn, marks: list[int]) -> int | None:
         name = equation.primitive.name
-        if name in ("cond", "scan") or is_call(equation):
+        if name in ("cond", "scan", "while") or is_call(equation):
             return None
         if equation.outvars and not any(map(_is_inexact, equation.outvars)):
             return 0

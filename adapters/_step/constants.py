@@ -1,7 +1,7 @@
 """Weights that the loss gives no gradient, which an optimizer's weight decay must not shrink."""
 
 import dataclasses
-import operator
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -28,10 +28,12 @@ class Constants:
     Attributes:
         stopped: Paths that the loss reads, but only behind `stop_gradient` or the like.
         unused: Under `method=`, paths that it does not read at all.
+        doubtful: Paths that it reads, for which only the gradient's value can tell.
     """
 
     stopped: set[str] = dataclasses.field(default_factory=set)
     unused: set[str] = dataclasses.field(default_factory=set)
+    doubtful: set[str] = dataclasses.field(default_factory=set)
 
     def find(
         self, forward: Forward, pull_back: Callable[[Seeds], Params], seeds: Seeds
@@ -39,21 +41,23 @@ class Constants:
         """Note and return the paths whose gradient, in this trace, is 0 whatever the cotangent."""
         jaxpr, grads = jax.make_jaxpr(pull_back, return_shape=True)(seeds)
         sources = [name == PROBE or PROBE not in seeds for name in sorted(seeds)]
-        reached = flow(jaxpr, sources)
-        if not all(reached):  # A custom rule may give a gradient without reading its cotangent.
-            reached = list(map(operator.or_, reached, may_be_nonzero(jaxpr, sources)))
-        idle = {path for path, mark in zip(by_path(grads), reached, strict=True) if not mark}
-        if not (idle and any(reached)):  # With no gradient at all, the optimizer has its own ways.
+        paths, reached = list(by_path(grads)), flow(jaxpr, sources)
+        idle = {path for path, mark in zip(paths, reached, strict=True) if not mark}
+        # A custom rule may give a gradient without reading its cotangent.
+        nonzero = set(itertools.compress(paths, may_be_nonzero(jaxpr, sources))) if idle else set()
+        if not (idle and (any(reached) or nonzero)):  # With none, the optimizer has its own ways.
             return set()
-        stopped = _read_by_loss(forward, idle)
-        unused = idle - stopped if calling_of(forward.adapter).method else set()
+        read = _read_by_loss(forward, idle)
+        stopped = read - nonzero
+        unused = idle - read - nonzero if calling_of(forward.adapter).method else set()
+        self.doubtful |= read & nonzero
         self.stopped |= stopped
         self.unused |= unused
         return stopped | unused
 
     def held(self, new: Params, old: Params, grads: Params) -> Params:
         """`new`, with each constant as it was, unless another batch or loss gave it a gradient."""
-        if not (paths := self.stopped | self.unused):
+        if not (paths := self.stopped | self.unused | self.doubtful):
             return new
         after, before, given = by_path(new), by_path(old), by_path(grads)
         kept = {p: jnp.where(given[p].any(), after[p], before[p]) for p in paths & given.keys()}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from adapters._core.added import collect, pass_on
 from adapters._core.batch import Batch, count_rows
@@ -49,7 +49,7 @@ def with_any_rows(
             "lost_state",
             allow,
             f"The module carries {listing(lost, 4)} from batch to batch, but this batch changes "
-            f"the shape {jnp.shape(old[lost[0]])} to {jnp.shape(by_path(out.states)[lost[0]])}, "
+            f"the shape {np.shape(old[lost[0]])} to {np.shape(by_path(out.states)[lost[0]])}, "
             "so it would start afresh. Give all batches one size, and create the state for it.",
         )
     return out._replace(states=replace_by_path(out.states, {path: old[path] for path in unfit}))
@@ -60,8 +60,8 @@ def _rows(array: object) -> int:
 
 
 def _reshaped(new: States, old: States) -> dict[str, jax.Array]:
-    shapes = {path: jnp.shape(leaf) for path, leaf in by_path(old).items()}
-    return {p: a for p, a in by_path(new).items() if jnp.shape(a) != shapes.get(p, jnp.shape(a))}
+    shapes = {path: np.shape(leaf) for path, leaf in by_path(old).items()}
+    return {p: a for p, a in by_path(new).items() if np.shape(a) != shapes.get(p, np.shape(a))}
 
 
 def _resized(init: Init, states: States, request: Request, rows: int) -> dict[str, jax.Array]:

@@ -10,7 +10,7 @@ from adapters import OutputStates, nn
 from adapters_tests.calling.probes import X, Y, model_of
 from adapters_tests.tools import assert_close
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Layer .* unbuilt state")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.* unbuilt state")
 
 
 def of_function(step):
@@ -100,7 +100,6 @@ def test_a_function_of_a_single_example_is_pointed_to_vmap(f, rows):
 
 
 @pytest.mark.costly
-@pytest.mark.filterwarnings("ignore:`build\\(\\)` was called")  # Keras's own, on any failed call.
 def test_a_module_of_a_single_example_is_pointed_to_vmap(family):
     module = family.custom(lambda self, x: self.dense(x.reshape(1, 4))[0])
     if not family.__name__.endswith("equinox"):

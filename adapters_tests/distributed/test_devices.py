@@ -213,7 +213,8 @@ def test_graphs_train_and_predict_as_on_one_device():
 def test_lora_follows_the_rules_for_its_matrices_and_its_save_fits_any_devices(tmp_path):
     def tuned(**options):
         module = adapters.lora(function.classifier(), "*/kernel", rank=3)
-        return adapters.Model(module, "crossentropy", None, optax.adam(0.01), ema=0.9, **options)
+        options |= {"ema": 0.9, "inference": "*"}
+        return adapters.Model(module, "crossentropy", None, optax.adam(0.01), **options)
 
     model, loaded = tuned(sharding=(MESH, RULES)), tuned()
     assert_close(outcome(model), outcome(tuned()), 1e-4)

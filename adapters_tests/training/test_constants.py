@@ -66,3 +66,24 @@ def test_the_step_follows_jax_grad(through):
 @pytest.mark.parametrize("loss", ["mse", ["mse", adapters.losses.L2(weight=0.1)]])
 def test_a_rule_that_gives_zeros_makes_a_constant(loss):
     assert_close(trained(with_gradient(jnp.zeros_like), loss)[0]["a"], PARAMS["a"], 0)
+
+
+def test_a_constant_whose_zero_gradient_comes_from_an_opaque_rule_is_not_decayed():
+    @jax.custom_vjp
+    def damped(x, damping):
+        return x * damping
+
+    def backward(damping, cotangent):
+        return cotangent * damping, jnp.expm1(0 * damping)
+
+    damped.defvjp(lambda x, damping: (x * damping, damping), backward)
+    params = {"w": np.ones(4, np.float32), "damping": np.float32(0.5)}
+    optimizer, x = optax.adamw(0.1, weight_decay=0.5), np.eye(4, dtype=np.float32)
+
+    def net(params, x):
+        return damped(x @ params["w"], params["damping"])
+
+    model = adapters.Model(net, "mse", None, optimizer, params=params)
+    model.train_on_batch(x, x[0])
+    assert model.params["damping"] == 0.5
+    assert (model.params["w"] != 1).all()

@@ -39,7 +39,7 @@ def test_keras():
     def make():
         keras.utils.set_random_seed(0)
         net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
-        net.quantize("float8")
+        net.layers[0].quantize("float8")
         net.compile(keras.optimizers.SGD(0.1, weight_decay=0.1, global_clipnorm=1.0), "mse")
         return net
 

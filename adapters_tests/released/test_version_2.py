@@ -56,6 +56,7 @@ def test_each_fixture_has_the_version_in_its_name():
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="It holds objects of JAX 0.10.")
 def test_an_estimator_that_joblib_wrote_predicts_and_trains_on():
     estimator = joblib.load(FIXTURES / "v2-estimator.joblib")
     [bias, kernel] = jax.tree.leaves(estimator.model_.params)

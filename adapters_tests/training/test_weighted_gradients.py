@@ -159,7 +159,8 @@ def test_a_weighted_stream_resumes_to_the_same_bits(tmp_path):
 
     with pytest.raises(Crash):
         run(CrashAt(1, 2), checkpoint_dir=tmp_path)
-    assert same_bits(run(checkpoint_dir=tmp_path), run())
+    never = CrashAt(9, 0)  # JAX 0.7 rounds a step under a batch hook differently.
+    assert same_bits(run(never, checkpoint_dir=tmp_path), run(never))
 
 
 def test_the_members_of_an_ensemble_are_weighted_as_if_alone():

@@ -210,7 +210,7 @@ class Engine(BaseEngine):
         old = self.mean_weights()
         if any(not np.array_equal(old.get(key, ()), entry) for key, entry in entries.items()):
             with self.state.borrowed() as state:
-                self.adopt(state.replace(mean_weights={**old, **entries}))
+                self.adopt(state.replace(mean_weights=self.placement.replicate({**old, **entries})))
 
     def has_lost_members(self) -> bool:
         """Whether any member of an ensemble has diverged while the others went on."""

@@ -67,4 +67,4 @@ def observed(means: MeanWeights | None, terms: Mapping[str, Weighted]) -> MeanWe
 
 def after_update(means: MeanWeights | None) -> MeanWeights | None:
     """Batches that are accumulated share one mean, and so equal one large batch."""
-    return jax.tree.map(lambda entry: jnp.asarray(entry).at[0].set(entry[1]), means)
+    return jax.tree.map(lambda entry: jnp.concatenate([entry[1:2], entry[1:]]), means)

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from adapters_tests.distributed.worker import PARTS, X, Y, as_one_process, make, outputs
+from adapters_tests.distributed.worker import BY_CLASS, PARTS, X, Y, as_one_process, make, outputs
 from adapters_tests.tools import assert_close, leaves, start_child, weights
 
 
@@ -33,7 +33,7 @@ def assert_they_ended_like_one(folder):
     assert len((folder / "log.csv").read_text().splitlines()) == 1 + 3
 
     one = make(freeze="half")
-    history = one.fit(as_one_process(), epochs=3, verbose=0).history
+    history = one.fit(as_one_process(), class_weight=BY_CLASS, epochs=3, verbose=0).history
     results = [json.loads((folder / f"result-{i}.json").read_text()) for i in range(2)]
     for result, part in zip(results, PARTS, strict=True):
         assert_close(result["history"], history, 1e-4)

@@ -22,6 +22,7 @@ from adapters_tests.tools import batches, classifier, leaves, points, weights
 X, Y = points(59)
 # The second process runs out first, and with a short batch.
 PARTS = slice(0, 40), slice(40, 59)
+BY_CLASS = {0: 0.5, 2: 6}
 
 
 class Family:
@@ -99,6 +100,7 @@ def main(address, index, folder, job):
         batch_size=16,
         epochs=3,
         shuffle=False,
+        class_weight=BY_CLASS,
         callbacks=hooks,
         checkpoint_dir=folder / "run",
         checkpoint_every=2,

@@ -187,8 +187,8 @@ class Engine(BaseEngine):
         return self._program(kind, block.data, stacked, rows, lambda: block.batch(0))
 
     def known_program(self, x: Array) -> PredictProgram | None:
-        """The program that predicts for one array like this, if it has been traced and checked."""
-        return self._shelf.predicting(x) if self.checks.modes.may_predict(self.steps) else None
+        """The program that predicts for one array like this, if it has been traced."""
+        return self._shelf.predicting(x)
 
     def abstract_program(self, batch: Batch) -> TrainProgram:
         """The training program for a batch of these shapes, with nothing built or changed."""

@@ -51,9 +51,6 @@ class ModeChecks:
         self._preprocess = before
         self._passed = weakref.WeakKeyDictionary[Steps, set[tuple[type, bool]]]()
 
-    def may_predict(self, steps: Steps) -> bool:
-        return (PredictProgram, False) in self._passed.get(steps, ())
-
     def check(self, program: Program, steps: Steps, live: LiveState, samples: bool) -> None:
         """`samples` says that the caller wants random predictions."""
         kind, traced, passed = type(program), program.traced, self._passed.setdefault(steps, set())

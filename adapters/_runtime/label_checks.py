@@ -16,7 +16,7 @@ from adapters._runtime.split_checks import warn_of_one_class
 from adapters._runtime.traced import Settings
 from adapters._runtime.training import TrainProgram
 from adapters._runtime.under_mesh import under
-from adapters._step.preprocess import Preprocess
+from adapters._step.preprocess import Preprocess, are_same
 
 
 class LabelChecks:
@@ -42,8 +42,7 @@ class LabelChecks:
 
         def look(batch: Batch) -> None:
             result = labels(batch)
-            before, after = jax.tree.leaves(batch[1:]), jax.tree.leaves(result)
-            self._are_raw = list(map(id, before)) == list(map(id, after))
+            self._are_raw = are_same(batch[1:], result)
             kinds = (leaf.dtype for leaf in jax.tree.leaves(result.y))
             self._are_classes = any(jnp.issubdtype(kind, jnp.integer) for kind in kinds)
 

@@ -73,8 +73,8 @@ class Objective:
         self._entries = entries = [*losses, *self._metrics.entries]
         self.output_keys = [entry.key for entry in entries if entry.key]
         self.loss_names = [entry.key or entry.scorer.name for entry in losses]
-        self.wants_classes = any(isinstance(entry.scorer.label_kind, Classes) for entry in losses)
         self.loss_kinds = [entry.scorer.label_kind for entry in losses]
+        self.wants_classes = any(isinstance(kind, Classes) for kind in self.loss_kinds)
         self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
         of_losses = [entry.scorer for entry in losses]
         scorers = [entry.scorer for entry in entries]

@@ -60,7 +60,7 @@ class Preprocess:
             )
             raise
         result = self._checked(result)
-        if result.sample_weight is None and labels and _are_same(labels, result.y):
+        if result.sample_weight is None and labels and are_same(labels, result.y):
             return result._replace(sample_weight=weights)  # Each row is still where it was.
         return result
 
@@ -68,17 +68,23 @@ class Preprocess:
         """One possible result, for what needs shapes or typical values."""
         return self(batch, jax.random.key(0), training, jnp.int32(0))
 
-    def keeps(self, batch: Batch, training: bool) -> set[str]:
+    def keeps(self, batch: Batch, training: bool) -> frozenset[str]:
         """The fields of such a batch that it passes on as they are."""
 
         def kept(batch: Batch) -> dict[str, None]:
             parts = zip(Batch._fields, batch, self.sample(batch, training), strict=True)
-            return {field: None for field, before, after in parts if _are_same(before, after)}
+            return {field: None for field, before, after in parts if are_same(before, after)}
 
-        try:
-            return set(jax.eval_shape(kept, shapes_of(batch)))
-        except jax.errors.JAXTypeError:  # It works only when run eagerly.
-            return set()
+        if (key := (str(batch := shapes_of(batch)), training)) not in self._kept:
+            try:
+                self._kept[key] = frozenset(jax.eval_shape(kept, batch))
+            except jax.errors.JAXTypeError:  # It works only when run eagerly.
+                self._kept[key] = frozenset()
+        return self._kept[key]
+
+    @functools.cached_property
+    def _kept(self) -> dict[tuple[str, bool], frozenset[str]]:
+        return {}  # Each weighted train_on_batch asks again.
 
     def fingerprint(self, batch: Batch | None) -> list[float] | None:
         """Some numbers that it makes, in inference, of fixed inputs in this batch's shapes.
@@ -135,7 +141,8 @@ class Preprocess:
         return map_by_path(checked, result)
 
 
-def _are_same(before: PyTree, after: PyTree) -> bool:
+def are_same(before: PyTree, after: PyTree) -> bool:
+    """Whether a function gave back the very arrays that it was given."""
     return [*map(id, jax.tree.leaves(before))] == [*map(id, jax.tree.leaves(after))]
 
 

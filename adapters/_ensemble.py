@@ -1,5 +1,6 @@
 """`Ensemble`: many models that train in one program. It holds arguments and documentation."""
 
+import contextvars
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
@@ -13,6 +14,7 @@ from adapters._front.tracebacks import short_traceback
 from adapters._loops.member_callbacks import Members, copy_for, is_for_each
 from adapters._model import Model
 from adapters._runtime.ensemble_engine import EnsembleEngine
+from adapters._runtime.link import may_link
 from adapters.callbacks._base import Logs
 from adapters.callbacks._history import History
 from adapters.callbacks._list import listed
@@ -46,9 +48,11 @@ class Ensemble(BaseModel, Sequence[Model]):
             raise ValueError("An Ensemble runs in one process. Give each process one of its own.")
         named = values_by_name(values)
         self._roster = roster = Roster(named)
+        apart = contextvars.copy_context()
+        apart.run(may_link.set, False)
         self._models = [
-            roster.noted(number, build)(**{name: own[number] for name, own in named.items()})
-            for number in range(len(roster))
+            apart.run(roster.noted(i, build), **{name: own[i] for name, own in named.items()})
+            for i in range(len(roster))
         ]
         self._require_own_models()
         self._engine = self._new_engine()
@@ -160,3 +164,4 @@ class Ensemble(BaseModel, Sequence[Model]):
                     "Make a new Model in each call."
                 )
             seen.add(id(model._engine))  # noqa: SLF001
+            model._engine.link = None  # noqa: SLF001 - in case it was made before `build` ran

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from adapters._core.batch import Batch
+from adapters._core.errors import listing
 from adapters._core.refusals import Allow
 from adapters._core.trees import Params, Preds, States
 from adapters._front import reports
@@ -12,10 +13,11 @@ from adapters._front.attributes import FIXED, Attributes
 from adapters._front.base_model import BaseModel
 from adapters._front.copying import Copying
 from adapters._front.entry import entry_point
+from adapters._front.scores import as_asked
 from adapters._loops import on_batch
 from adapters._reports.inspection import Inspection
 from adapters._runtime.weights import to_module
-from adapters._saves import whole_state
+from adapters._saves import keras_files, whole_state
 from adapters._saves.export import export
 from adapters._saves.load_weights import load_weights
 from adapters._saves.without_data import built_aside
@@ -29,7 +31,8 @@ from adapters._storage.importing import LoadReport, Rename, Weights
 class Model(BaseModel, Attributes, Copying):
     """Keras-like training for a module from any JAX framework. The module itself never changes.
 
-    A compiled Keras model brings its loss, metrics and optimizer, for those that you leave out.
+    A compiled Keras model is the exception: it trains in place, as in Keras, and what the `Model`
+    lacks is read from it. It brings its loss, metrics and optimizer, for those that you leave out.
 
     Args:
         module: A Flax, Haiku, Equinox, Treex or Keras model, an `adapters.Module`, a callable
@@ -39,7 +42,8 @@ class Model(BaseModel, Attributes, Copying):
         metrics: A name, a function or a `Metric`, or a list or dict of them.
         optimizer: An Optax or Keras optimizer, a name such as "adam", or a dict of them by path
             pattern; the first match wins.
-        seed: Decides the starting weights, the shuffle and all other randomness.
+        seed: Decides the starting weights, the shuffle and all other randomness. By default 0, or
+            for a compiled Keras model that of `keras.utils.set_random_seed`.
         params: Weights to start from; those of a function `f(params, x)`.
         states: States to start from.
         freeze: Globs, or a predicate on paths, for weights that do not train.
@@ -75,7 +79,7 @@ class Model(BaseModel, Attributes, Copying):
         metrics: Any = None,
         optimizer: Any = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         params: Params = None,
         states: States = None,
         freeze: FreezeSpec = None,
@@ -109,20 +113,25 @@ class Model(BaseModel, Attributes, Copying):
         loss: Any = ...,
         metrics: Any = ...,
         loss_weights: Any = ...,
+        **others: Any,
     ) -> None:
         """Change how the model trains. What is left out stays, and so do the weights and `step`.
-
-        Keras layers whose `trainable` has changed follow it from now on.
 
         Args:
             optimizer: As for `Model`. It starts afresh, with its schedule.
             loss: As for `Model`.
             metrics: As for `Model`.
             loss_weights: Factors for the terms of the loss: a dict by name or output, or a list.
+            **others: For a compiled Keras model, the other arguments of its `compile`.
         """
         given = {"optimizer": optimizer, "loss": loss, "metrics": metrics}
         given |= {"loss_weights": loss_weights}
-        self._engine.recompile(**{name: new for name, new in given.items() if new is not ...})
+        given = {name: new for name, new in given.items() if new is not ...}
+        if self._engine.link:
+            return self._engine.link.compile(self._engine, given, others)
+        if others:
+            raise TypeError(f"compile takes {listing(others)} only for a compiled Keras model.")
+        self._engine.recompile(**given)
 
     @entry_point
     def init(self, x: Any, y: Any = None) -> None:
@@ -141,7 +150,9 @@ class Model(BaseModel, Attributes, Copying):
         y: Any = None,
         sample_weight: Any = None,
         class_weight: Mapping[int, float] | None = None,
-    ) -> dict[str, Any]:
+        *,
+        return_dict: bool | None = None,
+    ) -> Any:
         """Take one training step, and return the logs of these rows.
 
         Args:
@@ -149,19 +160,25 @@ class Model(BaseModel, Attributes, Copying):
             y: Labels.
             sample_weight: Weights per row or per element.
             class_weight: Weights by class number.
+            return_dict: As for `evaluate`.
         """
-        return on_batch.score(self._engine, "train", Batch(x, y, sample_weight), class_weight)
+        logs = on_batch.score(self._engine, "train", Batch(x, y, sample_weight), class_weight)
+        return as_asked(self._engine, logs, return_dict)
 
     @entry_point
-    def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, *, return_dict: bool | None = None
+    ) -> Any:
         """Return the loss and metrics of these rows, from one step.
 
         Args:
             x: Inputs.
             y: Labels.
             sample_weight: Weights per row or per element.
+            return_dict: As for `evaluate`.
         """
-        return on_batch.score(self._engine, "test", Batch(x, y, sample_weight))
+        logs = on_batch.score(self._engine, "test", Batch(x, y, sample_weight))
+        return as_asked(self._engine, logs, return_dict)
 
     @entry_point
     def predict_on_batch(self, x: Any) -> Preds:
@@ -208,9 +225,12 @@ class Model(BaseModel, Attributes, Copying):
 
         Args:
             path: The safetensors file to write; a folder if the state is split across devices.
+                A name that ends in .keras or .h5 gives Keras's own file, for a Keras model.
             trainable_only: Whether to keep only checksums of the frozen weights. The file then
                 loads into a model that already has them, and into no other.
         """
+        if keras_files.suffix_of(path):
+            return keras_files.save(self._engine, path, trainable_only)
         whole_state.save(built_aside(self._engine), path, trainable_only=trainable_only)
 
     @entry_point
@@ -221,7 +241,10 @@ class Model(BaseModel, Attributes, Copying):
             path: A save of a model that was built the same way. For inference, the optimizer may
                 be left out.
         """
-        whole_state.load(self._engine, path)
+        if keras_files.is_readable(self._engine, path):
+            self.load_weights(path)
+        else:
+            whole_state.load(self._engine, path)
 
     @entry_point
     def load_weights(
@@ -231,12 +254,14 @@ class Model(BaseModel, Attributes, Copying):
 
         Args:
             path: A safetensors file, index or folder; an .npz, Flax msgpack or Orbax checkpoint;
-                anything that `save` wrote; or a dict of arrays.
+                anything that `save` wrote; a dict of arrays; or, for a Keras model, Keras's files.
             strict: Whether a missing or unused name is an error.
             rename: A dict from the file's names to paths, or a function of `name` that returns a
                 path. A function of `(name, array)` may also return `(path, array)`, or a dict of
                 several arrays by path. None drops the entry.
         """
+        if keras_files.is_readable(self._engine, path):
+            return keras_files.load(self._engine, path, strict, rename)
         return load_weights(self._engine, path, strict, rename)
 
     @entry_point
@@ -258,4 +283,9 @@ class Model(BaseModel, Attributes, Copying):
 
     @entry_point
     def _save_weights(self, path: Path) -> None:
+        if keras_files.suffix_of(path):
+            return keras_files.save(self._engine, path, trainable_only=False)
         whole_state.save(self._engine, path, weights_only=True)
+
+    def _require_writable(self, path: Path) -> None:
+        keras_files.require_writable(self._engine, path)

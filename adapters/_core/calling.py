@@ -70,6 +70,7 @@ class Calling:
         optimized: Whether there is an optimizer, and this module is all that it trains.
         for_losses: Whether the losses call the module themselves, so it may lack a forward pass.
         borrower: A function that is handed the module, and runs in place of the forward pass.
+        own_seeds: Whether its initializers keep the seeds that its framework gave them.
         allow: The refusals that the user has lifted.
         place: The module's path in the whole model: its stage in a chain, or else "".
         seen: Filled as the module is called, for checks and warnings to read.
@@ -86,6 +87,7 @@ class Calling:
     optimized: bool = False
     for_losses: bool = False
     borrower: Callable[[dict[str, Any]], Any] | None = None
+    own_seeds: bool = False
     allow: tuple[str, ...] = ()
     place: str = ""
     seen: Seen = dataclasses.field(default_factory=Seen)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.sharding import PartitionSpec
 
+from adapters._core.foreign import ForeignFiles, LinkedModule
 from adapters._core.trees import PyTree, Shapes
 
 Options: TypeAlias = dict[str, Any]
@@ -36,7 +37,12 @@ class Declared:
             gradient.
         output_names: For outputs that have only a position, the name of the layer behind each.
         describes_outputs: Whether its outputs come with masks.
-        is_outdated: Whether the user has compiled the module again since it was wrapped.
+        skipped: For a step of "train", "test" or "predict", the module's own methods that its
+            framework would call, and that we cannot.
+        link: Takes what the user wrapped, and gives it as a `LinkedModule` if it is to train in
+            place.
+        build: Gives that module the weights that we have made for it.
+        files: The framework's own files, if they can hold the module.
         annotations: Gives the axes of a mesh over which its weights are to be split.
         batch_axes: Gives the axes of a mesh over which a batch is to be split, if it knows.
     """
@@ -50,7 +56,10 @@ class Declared:
     is_overwritten: Callable[[str], bool] = frozenset[str]().__contains__
     output_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     describes_outputs: bool = False
-    is_outdated: bool = False
+    skipped: Callable[[str], list[str]] = lambda kind: []
+    link: Callable[[Any], LinkedModule | None] = lambda module: None
+    build: Callable[[Any], None] = lambda module: None
+    files: ForeignFiles | None = None
     annotations: Annotations = _none
     batch_axes: Callable[[], tuple[str, ...]] = tuple
 

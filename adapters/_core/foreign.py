@@ -1,11 +1,16 @@
-"""Losses, metrics, optimizers and callbacks of other libraries, and their translators."""
+"""Objects of other libraries: their translators, and what the core may ask of them."""
 
 import pkgutil
 from abc import ABC, abstractmethod
-from typing import Any, Literal, TypeAlias, get_args
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import jax
 
 from adapters._core.injection import without_partial
-from adapters._core.trees import Params, PyTree
+from adapters._core.trees import Params, PyTree, States
 
 Kind: TypeAlias = Literal["loss", "metric", "optimizer", "callback"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -69,3 +74,78 @@ class ForeignOptimizer(ABC):
     @abstractmethod
     def of_model(self, model: Any) -> Any:
         """What `model.optimizer` gives: an object whose learning rate is the model's."""
+
+
+class ForeignFiles(ABC):
+    """The files in which a framework keeps a module from `to_module`."""
+
+    @abstractmethod
+    def write(self, module: Any, path: Path) -> None: ...
+
+    @abstractmethod
+    def read(self, module: Any, path: Path) -> tuple[Params, States]:
+        """Load the file into the module, and return its weights."""
+
+
+class Changed(NamedTuple):
+    """The user has changed a module, beyond the values of its weights.
+
+    Attributes:
+        compiled: The options that were compiled anew.
+        is_tuned: Whether its optimizer has other settings.
+    """
+
+    compiled: list[str]
+    is_tuned: bool
+
+
+class LinkedModule(ABC):
+    """The user's own `module`, which they expect to train in place. Paths are a `TrainState`'s."""
+
+    module: Any
+
+    @property
+    @abstractmethod
+    def seed(self) -> int | None:
+        """The framework's global seed, if one was set."""
+
+    @property
+    @abstractmethod
+    def is_eager(self) -> bool: ...
+
+    @abstractmethod
+    def watch(
+        self, paths: Collection[str], optimizer: ForeignOptimizer | None = None, build: bool = False
+    ) -> list[str]:
+        """Pair its variables with a state's paths, and return those that can be written.
+
+        Its optimizer is built for good, so that waits for `build`.
+        """
+
+    @abstractmethod
+    def write(self, values: Mapping[str, jax.Array]) -> None: ...
+
+    @abstractmethod
+    def assigned(self) -> dict[str, jax.Array]:
+        """The arrays that the user has put in its variables since we last looked or wrote."""
+
+    @abstractmethod
+    def changed(self, with_trainable: bool) -> Changed | None:
+        """What has changed since `note`."""
+
+    @abstractmethod
+    def note(self) -> None:
+        """Take the module as it now is for known."""
+
+    @abstractmethod
+    def owns(self, optimizer: Any) -> bool:
+        """Whether one of ours stands for the module's own optimizer."""
+
+    @abstractmethod
+    def compiled(
+        self, given: dict[str, Any], others: dict[str, Any]
+    ) -> AbstractContextManager[list[str]]:
+        """Compile it with its `others` and what it can take of `given`, whose names this gives.
+
+        An error in the block undoes that.
+        """

@@ -10,6 +10,7 @@ Name: TypeAlias = Literal[
     "dropout",
     "lost_state",
     "other_preprocess",
+    "skipped_override",
     "unweighted",
 ]
 Allow: TypeAlias = str | Iterable[str] | None

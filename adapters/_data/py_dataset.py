@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
 from adapters._core.batch import Batch
 from adapters._core.registry import loaded_type
 from adapters._data.layout import Layout
@@ -27,6 +29,8 @@ class PyDatasetSource(StreamSource):
     def __init__(self, stream: Stream, layout: Layout, options: Options) -> None:
         super().__init__(stream, layout, options)
         self._trains, self._within_epoch = options.first_epoch is not None, False
+        self._key: list[int] | None = None  # Known once the model is built.
+        self._unshuffled_pass: int | None = None
 
     def first(self) -> Batch:
         if self._layout.predicting:
@@ -48,6 +52,9 @@ class PyDatasetSource(StreamSource):
     def anticipate(self, step: int) -> None:
         self._end_epoch()
 
+    def position(self) -> Position:
+        return super().position() | {"shuffled": self._is_shuffled}
+
     def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
         if self._is_before(until):
             self._begin_epoch()
@@ -57,11 +64,19 @@ class PyDatasetSource(StreamSource):
                 self._end_epoch()
 
     def seek(self, position: Position) -> Iterator[None]:
+        if position["offset"] and not position.get("shuffled"):  # As format versions 1 and 2 are.
+            self._unshuffled_pass = position.get("passes")
         if self._is_before(position):
             self._begin_epoch()
         yield from super().seek(position)
 
+    @property
+    def _is_shuffled(self) -> bool:
+        return self._options.shuffle is not None and self._passes != self._unshuffled_pass
+
     def _begin_epoch(self) -> None:
+        if self._options.shuffle is not None:
+            self._key = [*self._options.shuffle()[0].key]
         if not (self._trains or self._layout.predicting):
             self._data.on_epoch_end()
         elif self._within_epoch:
@@ -84,7 +99,10 @@ class PyDatasetSource(StreamSource):
 
     def _iterate(self, data: Any) -> Generator[Any, None, None]:
         length, start = self._length(), self._offset
-        indices = itertools.count(start) if length is None else range(start, length)
+        indices: Iterable[int] = itertools.count(start) if length is None else range(start, length)
+        if length is not None and self._key is not None and self._is_shuffled:
+            seed = [*self._key, (self._options.first_epoch or 0) + self._passes]
+            indices = np.random.default_rng(seed).permutation(length)[start:].tolist()
         # A data set that was written for processes need not be safe on threads.
         if data.workers > 1 and not data.use_multiprocessing:
             yield from _on_threads(data.__getitem__, indices, data.workers, data.max_queue_size)

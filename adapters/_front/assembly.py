@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import jax
+
 from adapters._core.contract import Adapter, declared_by
 from adapters._core.errors import check_choice, check_count
 from adapters._core.refusals import allowed
+from adapters._core.wrapping import with_calling
 from adapters._runtime.engine import Engine
+from adapters._runtime.link import Link, may_link
 from adapters._runtime.placement import OnMesh, by_default
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Settings
@@ -27,15 +31,25 @@ _PASSED_ON = (
 def assemble(given: Mapping[str, Any]) -> Engine:
     """Check the arguments of `Model`, which are given by name, and make its engine."""
     steps_per_execution = _checked_steps_per_execution(given["steps_per_execution"])
-    trainer, seed = _checked_trainer(given["trainer"]), _checked_seed(given["seed"])
-    options = _step_options(given)
-    adapter = _adapter(given)
+    trainer, options = _checked_trainer(given["trainer"]), _step_options(given)
+    adapt = _adapting(given)
+    adapter, seed = adapt(), given["seed"]
+    linked = declared_by(adapter).link(given["module"]) if may_link.get() else None
+    if linked and seed is None:
+        # Each process draws other seeds, unless the script has set one.
+        own_seeds = jax.process_count() == 1 or linked.seed is not None
+        adapt = partial(adapt, own_seeds=own_seeds)
+        adapter, seed = with_calling(adapter, own_seeds=own_seeds), linked.seed
     start = StartingWeights(adapter).given(given["params"], given["states"])
     sharding = given["sharding"]
     placement = by_default(start.adapter) if sharding is None else OnMesh(sharding)
-    settings = Settings(placement, steps_per_execution, bool(given["run_eagerly"]))
-    options = declared_by(adapter).filled(options)
-    return Engine(partial(make_steps, trainer), start, settings, seed, **options)
+    eager = bool(given["run_eagerly"] or (linked and linked.is_eager))
+    settings = Settings(placement, steps_per_execution, eager)
+    options, seed = declared_by(adapter).filled(options), _checked_seed(0 if seed is None else seed)
+    engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
+    if linked:
+        engine.link = Link(linked, adapt, follows_seed=given["seed"] is None)
+    return engine
 
 
 def lasting(freeze: FreezeSpec) -> FreezeSpec:
@@ -43,8 +57,9 @@ def lasting(freeze: FreezeSpec) -> FreezeSpec:
     return list(freeze) if isinstance(freeze, Iterator) else freeze
 
 
-def _adapter(given: Mapping[str, Any]) -> Adapter:
-    return adapt_with_options(
+def _adapting(given: Mapping[str, Any]) -> Callable[..., Adapter]:
+    return partial(
+        adapt_with_options,
         *(given[name] for name in ("module", "method", "inject", "inference")),
         optimized=given["optimizer"] is not None,
         for_losses=Objective(given["loss"], given["metrics"]).calls_module,

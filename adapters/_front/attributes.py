@@ -1,14 +1,15 @@
 """What can be read from a `Model`, and what can be assigned to it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from adapters._core.batch import Batch
 from adapters._core.contract import declared_by
-from adapters._core.errors import warn
 from adapters._core.refusals import Allow, allowed
 from adapters._core.trees import Params, PyTree, States
 from adapters._front.assembly import lasting
-from adapters._front.entry import entry_point
+from adapters._front.entry import entry_point, up_to_date
 from adapters._front.keras_habits import INSTEAD
 from adapters._reports.description import describe
 from adapters._runtime import weights
@@ -39,17 +40,51 @@ class Attributes:
                 f"{name} is fixed when a Model is made, so assigning it would change nothing. Make "
                 f"another with the new {name}, and give it this one's params= and states=."
             )
+        if name[0] != "_" and "_fixed" in vars(self) and self._is_of_module(name):
+            return setattr(self._module(), name, value)
         if name == "trainable" and "_fixed" in vars(self) and self._wraps_keras():
-            warn(f"Assigning `trainable` on a Model changes nothing. {INSTEAD[name]}")
+            raise AttributeError(f"Assigning `trainable` would change nothing. {INSTEAD[name]}")
         super().__setattr__(name, value)
 
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
         def __getattr__(self, name: str) -> Any:
-            if name in INSTEAD and "_engine" in vars(self) and self._wraps_keras():
-                raise AttributeError(f"An adapters.Model has no {name}. {INSTEAD[name]}")
+            if name[0] != "_" and "_engine" in vars(self):
+                if self._is_of_module(name):
+                    return getattr(self._module(), name)
+                if name in INSTEAD and self._wraps_keras():
+                    raise AttributeError(f"This adapters.Model has no {name}. {INSTEAD[name]}")
             return self.__getattribute__(name)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the compiled Keras model that this one wraps."""
+        if self._engine.link is None:
+            raise TypeError(
+                "This Model cannot be called. Use model.predict(x), or model.to_module()."
+            )
+        return self._module()(*args, **kwargs)
+
+    def _is_of_module(self, name: str) -> bool:
+        """Whether an attribute is that of a module that trains in place, and none of ours."""
+        link, is_ours = self._engine.link, name in vars(self) or hasattr(type(self), name)
+        return link is not None and not is_ours and hasattr(link.linked.module, name)
+
+    @up_to_date
+    def _module(self) -> Any:
+        assert self._engine.link is not None
+        return self._engine.link.module(self._engine)
+
+    @contextlib.contextmanager
+    def _in_hook(self, is_of_batch: bool) -> Iterator[None]:
+        """Callbacks may read and assign such a module's weights. Keras's batch hooks must ask."""
+        engine, link = self._engine, self._engine.link
+        if link and not is_of_batch:
+            link.write(engine)
+        yield
+        if link:
+            link.read(engine)
+
+    @up_to_date
     def __repr__(self) -> str:
         engine = self._engine
         params = engine.abstract_state(Batch(None)).params if engine.built else self.params
@@ -61,6 +96,7 @@ class Attributes:
         return declared_by(self._engine.start.adapter).describes_outputs
 
     @property
+    @up_to_date
     def optimizer(self) -> Any:
         """The optimizer. Assigning starts the new one afresh, on the present weights.
 
@@ -76,6 +112,7 @@ class Attributes:
         self._engine.recompile(optimizer=value)
 
     @property
+    @up_to_date
     def loss(self) -> Any:
         """The loss, as it was given. Assignable."""
         return self._engine.options["loss"]
@@ -85,6 +122,7 @@ class Attributes:
         self._engine.configure(loss=value)
 
     @property
+    @up_to_date
     def metrics(self) -> Any:
         """The metrics, as they were given. Assignable."""
         return self._engine.options["metrics"]
@@ -94,11 +132,13 @@ class Attributes:
         self._engine.configure(metrics=value)
 
     @property
+    @up_to_date
     def opt_state(self) -> PyTree:
         """The optimizer's state, a dict of several by pattern, or None before there is one."""
         return weights.read(self._engine, "opt_state")
 
     @property
+    @up_to_date
     def params(self) -> Params:
         """The weights that train, or None before there are any. Assigning restarts the average."""
         return weights.read(self._engine, "params")
@@ -108,6 +148,7 @@ class Attributes:
         weights.assign(self._engine, params=value)
 
     @property
+    @up_to_date
     def states(self) -> States:
         """The module's other state, such as BatchNorm statistics. Assignable."""
         return weights.read(self._engine, "states")
@@ -117,6 +158,7 @@ class Attributes:
         weights.assign(self._engine, states=value)
 
     @property
+    @up_to_date
     def ema_params(self) -> Params:
         """The moving average of the params, or None without `ema=`. Assignable."""
         return weights.read(self._engine, "ema_params")
@@ -160,6 +202,7 @@ class Attributes:
         return self._engine.state.number("step") if self._engine.built else 0
 
     @property
+    @up_to_date
     def learning_rate(self) -> Any:
         """The rate if the optimizer exposes it, a dict of several, or None. Assignable."""
         rates = self._engine.learning_rates() if self._engine.built else {}

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from adapters._core.trees import Preds
 from adapters._front.entry import entry_point
+from adapters._front.scores import as_asked
 from adapters._loops import on_batch
 from adapters._loops.fit import Fit
 from adapters._loops.fit_data import FitData
-from adapters._loops.inference import Inference, Scores, as_list
+from adapters._loops.inference import Inference
 from adapters._loops.schedule import Schedule
 from adapters._runtime.engine import Engine
 from adapters._storage.files import PathLike as Path
@@ -122,7 +123,7 @@ class BaseModel:
         steps: int | None = None,
         callbacks: Any = None,
         verbose: str | int = "auto",
-        return_dict: bool = True,
+        return_dict: bool | None = None,
     ) -> Any:
         """Return the loss and metrics of all the rows, in inference mode.
 
@@ -135,12 +136,10 @@ class BaseModel:
             callbacks: A list of `Callback` objects.
             verbose: As for `fit`.
             return_dict: False for a list of the figures in place of a dict, or for the only one.
+                By default, those of a compiled Keras model can be read both ways.
         """
         call = Inference(self._engine, self, batch_size, steps, callbacks, verbose)
-        logs = call.evaluate(x, y, sample_weight)
-        if not return_dict:
-            return as_list(logs)
-        return Scores(logs) if "loss" in self._engine.options["inherited"] else logs
+        return as_asked(self._engine, call.evaluate(x, y, sample_weight), return_dict)
 
     @entry_point
     def predict(

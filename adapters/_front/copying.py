@@ -20,6 +20,7 @@ from adapters._core.paths import by_path, map_by_path
 from adapters._core.text import shortened
 from adapters._core.trees import Array
 from adapters._core.wrapping import ByKeyword
+from adapters._front.entry import up_to_date
 from adapters._runtime.base_engine import MakeSteps
 from adapters._runtime.engine import Engine
 from adapters._runtime.starting_weights import StartingWeights
@@ -47,6 +48,7 @@ class Copying:
             )
         vars(self).update(vars(other))
 
+    @up_to_date
     def __getstate__(self) -> dict[str, Any]:
         # `_fixed` only serves `__setattr__`, so it keeps no value that is not an attribute too.
         return vars(self) | {"_fixed": {name: vars(self).get(name, ...) for name in self._fixed}}

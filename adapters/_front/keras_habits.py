@@ -1,4 +1,4 @@
-"""What to tell someone who treats a `Model` as the Keras model in it."""
+"""What to tell someone who treats a `Model` as the Keras model in it, if that was not compiled."""
 
 _ON_MODULE = (
     *("layers", "get_layer", "weights", "trainable_weights", "non_trainable_weights", "variables"),
@@ -6,8 +6,7 @@ _ON_MODULE = (
     *("input_shape", "output_shape", "get_config", "to_json", "save_weights"),
 )
 _HOW_TO_FREEZE = (
-    "To freeze or unfreeze, set `trainable` on the Keras model or layer that you wrapped, and call "
-    "model.compile()."
+    "To freeze or unfreeze, set `trainable` on the Keras model or layer that you wrapped."
 )
 
 INSTEAD = {
@@ -18,6 +17,6 @@ INSTEAD["layers"] += f" {_HOW_TO_FREEZE}"
 INSTEAD["get_layer"] += f" {_HOW_TO_FREEZE}"
 INSTEAD |= {
     "trainable": _HOW_TO_FREEZE,
-    "set_weights": "Assign model.params, or call set_weights before the Keras model is wrapped.",
+    "set_weights": "Assign model.params, or compile the Keras model before it is wrapped.",
     "metrics_names": "They are the keys of what model.evaluate returns.",
 }

@@ -103,6 +103,10 @@ class Totals:
 
     batch_logs = logs
 
+    @property
+    def changed(self) -> Changes:
+        return self._carry.changed or {}
+
     def saved(self) -> SavedTotals:
         self.settle()
         sums = [np.array(leaf) for leaf in jax.tree.leaves(self._carry.totals)]
@@ -148,7 +152,7 @@ class Outputs:
 
     def __init__(self, engine: Engine, seed: int | None = None) -> None:
         self._engine, self._seed, self.done = engine, seed, 0
-        self._changed: Changes = {}
+        self.changed: Changes = {}
         self._in_flight: collections.deque[tuple[list[StackedOutputs], Part]] = collections.deque()
         self._parts: list[Part] = []
         self._axes: dict[Hashable, list[Axes]] = {}
@@ -158,13 +162,13 @@ class Outputs:
         if self._seed is not None and not self.done:
             key = named_key(np.array(state.number("rng"), np.uint32), f"seed {self._seed}")
             rng = self._engine.placement.replicate(jax.random.key_data(key))
-            self._changed = {state.paths["rng"]: rng}
+            self.changed = {state.paths["rng"]: rng}
         if program.row_shapes not in self._axes:
             self._axes[program.row_shapes] = program.axes(state, lambda: block.batch(0))
         axes = self._axes[program.row_shapes]
         if self.done + len(part) > 1 or block.own_rows:
             joining.require_one_axis(program.traced.shapes[1], axes)
-        self._changed, outputs = program.run(state, self._changed, block, part, self.done)
+        self.changed, outputs = program.run(state, self.changed, block, part, self.done)
         self._in_flight.append((outputs, Part(None, axes, block.rows, block.own_rows)))
         self.done += len(part)
 

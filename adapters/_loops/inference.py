@@ -21,21 +21,6 @@ from adapters.callbacks._progress import Progress
 C = TypeVar("C", Totals, Outputs)
 
 
-class Scores(dict[str, Any]):
-    """The figures of a compiled Keras model, which a script may also read by position."""
-
-    def __missing__(self, key: str | int) -> Any:
-        if not isinstance(key, int):
-            raise KeyError(key)
-        return list(self.values())[key]
-
-
-def as_list(logs: Logs) -> list[Any] | Any:
-    """The figures as Keras returns them: a list, or a lone figure by itself."""
-    figures = list(logs.values())
-    return figures[0] if len(figures) == 1 else figures
-
-
 class Inference(NamedTuple):
     """One call of `evaluate` or `predict`, with the arguments that they share."""
 
@@ -78,6 +63,8 @@ class Inference(NamedTuple):
                 while one_pass.advance() and not one_pass.is_stopped():
                     pass
             logs = collector.logs()
+            if self.engine.link:
+                self.engine.link.keep(self.engine, collector.changed)
             progress.finish(collector.done, logs)
             hooks.call(f"on_{collector.kind}_end", logs)
         return collector

@@ -11,6 +11,7 @@ from adapters._data import opening
 from adapters._data.layout import Layout
 from adapters._data.narrowing import narrow_array
 from adapters._data.source import DEFAULT_BATCH_SIZE
+from adapters._loops import keras_objects
 from adapters._loops.collectors import Totals
 from adapters._loops.inference import Inference
 from adapters._loops.joining import Part, joined
@@ -26,15 +27,21 @@ from adapters.callbacks._progress import Progress
 
 def score(engine: Engine, kind: str, given: Batch, class_weight: Any = None) -> Logs:
     """Take one step of the `kind` "train" or "test", and return the logs of these rows."""
+    if kind == "train":
+        keras_objects.follow_trainable(engine)
     batch, layout = read(engine, given)
     data = batch if batch.x is None else iter([batch])
     source, totals = engine.open(data, layout, class_weight), Totals(engine, kind)
     engine.prepare(totals.program_type, source, layout)
+    if kind == "train":
+        keras_objects.follow_learning_rates(engine)
     unwatched = CallbackList(None, None, {}), Progress(0, kind)
     step = Pass(engine, source, totals, *unwatched, limit=1, read_ahead=False)
     with Interrupts(lambda: engine.state.donating), step:
         while step.advance():
             pass
+    if engine.link:
+        engine.link.keep(engine, totals.changed)
     return totals.logs()
 
 
@@ -49,7 +56,9 @@ def predict(engine: Engine, x: Any, *, need_rows: bool = False) -> Preds:
         program = engine.known_program(x)
     if program is None or not program.is_checked:
         program, x = _prepare(engine, x)
-    outputs = program.direct(engine.state, x)
+    changed, outputs = program.direct(engine.state, x)
+    if engine.link:
+        engine.link.keep(engine, changed)
     if not need_rows or program.is_as_given:
         return outputs
     axes = program.axes(engine.state, lambda: Batch(x))

@@ -56,6 +56,8 @@ class Validation:
                         testing.close(hurry=True)
                         return {}
             source.explain(logs := totals.logs())
+            if engine.link:
+                engine.link.keep(engine, totals.changed)
             bar.finish(totals.done, logs)
             callbacks.call("on_test_end", logs)
             prefix = _prefix(name)

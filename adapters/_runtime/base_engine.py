@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from adapters._core.batch import Batch, input_names, label_input
-from adapters._core.contract import Adapter, calling_of
+from adapters._core.contract import calling_of, refrozen
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, require_fit, shapes_of
@@ -17,7 +17,7 @@ from adapters._runtime.checks import Checks
 from adapters._runtime.initialize import Computed, compute_in_place
 from adapters._runtime.live_state import LiveState
 from adapters._runtime.placement import OneDevice, Placement, by_default
-from adapters._runtime.restarting import Restart
+from adapters._runtime.restarting import Regroup, Restart
 from adapters._runtime.rows import Rows
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
@@ -55,19 +55,19 @@ class BaseEngine:
     def configure(
         self,
         start: StartingWeights | None = None,
-        old_adapter: Adapter | None = None,
+        regroup: Regroup | None = None,
         **changes: Any,
     ) -> None:
         """Make the steps anew, with some options changed. An error changes nothing.
 
-        Pass the `old_adapter` if layers of the user's own module have been frozen or unfrozen.
+        Pass `regroup` if layers of the user's own module have been frozen or unfrozen.
         """
         start, options = (start or self.start).with_automatic_axes(), self.options | changes
         if calling_of(start.adapter).optimized != (optimized := options["optimizer"] is not None):
             start = start._replace(adapter=with_calling(start.adapter, optimized=optimized))
         steps = self._steps_for(self.placement, start, options)
         if self.built:
-            restart = Restart(steps, changes.keys(), old_adapter, self.rate_paths.values())
+            restart = Restart(steps, changes.keys(), regroup, self.rate_paths.values())
             if restart.is_needed or changes.keys() & {"loss", "loss_weights"}:
                 self._carry_over(restart)
             self.state.freeze = steps.recipe.freeze  # The old one holds the old adapter's weights.
@@ -90,8 +90,12 @@ class BaseEngine:
 
     def recompile(self, **changes: Any) -> None:
         """Like `configure`, and follow what the user has frozen or unfrozen on their module."""
-        start = self.start.refrozen()
-        self.configure(start, None if start is self.start else self.start.adapter, **changes)
+        old, start = self.start, self.start.refrozen()
+        regroup = None if start is old else lambda *weights: refrozen(old.adapter, *weights)[1:]
+        self.configure(start, regroup, **changes)
+
+    def unbuild(self) -> None:
+        self._state = self.sample = None
 
     def run_eagerly(self, eager: bool) -> None:
         self.settings = self.settings._replace(eager=eager)

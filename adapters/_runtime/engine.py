@@ -4,13 +4,14 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows, is_regular
-from adapters._core.contract import calling_of
+from adapters._core.contract import calling_of, declared_by
+from adapters._core.errors import listing
 from adapters._core.paths import by_path
 from adapters._core.platforms import free_bytes
 from adapters._core.refusals import refuse
@@ -38,6 +39,11 @@ from adapters._step.preprocess import Preprocess
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
+if TYPE_CHECKING:
+    from adapters._runtime.link import Link
+
+_KINDS = {TrainProgram: "train", TestProgram: "test", PredictProgram: "predict"}
+
 
 class Engine(BaseEngine):
     """What a `Model` delegates to.
@@ -45,11 +51,13 @@ class Engine(BaseEngine):
     Attributes:
         columns: The order in which the columns of data frames are read.
         directions: For each log key seen so far, whether higher is better.
+        link: What keeps the user's own module up to date, if that trains in place.
         passes: How many passes over a stream earlier fits have begun.
         roster: The members of an ensemble. A lone model has none.
     """
 
     roster = Roster({})
+    link: "Link | None" = None
     _skipped: tuple[Steps, Preprocess] | None = None  # The forward pass, beside another method.
 
     def __init__(
@@ -163,7 +171,7 @@ class Engine(BaseEngine):
             self.checks.modes.check(program, self.steps, self.state, samples)
         if isinstance(program, TrainProgram | TestProgram):
             for key, index, _ in program.report.keys:
-                self.directions[key] = program.report.readings[index].higher_is_better
+                self.directions[key] = program.report.readings[index].direction(key)
         self.keep_columns(layout.columns)
         return program
 
@@ -229,7 +237,7 @@ class Engine(BaseEngine):
             yield
         except Exception:
             if not was_built:
-                self._state = self.sample = None
+                self.unbuild()
                 self.configure(start)
             raise
 
@@ -251,6 +259,7 @@ class Engine(BaseEngine):
             return kind(self.steps, self.settings, inputs)
 
         def make(batch: Batch) -> P:
+            self._require_nothing_skipped(_KINDS[kind])
             if kind is TrainProgram:
                 self._make_room(batch)
             program = trace(batch)
@@ -262,6 +271,16 @@ class Engine(BaseEngine):
             return program
 
         return self._shelf.get(kind, data, stacked, rows, make)
+
+    def _require_nothing_skipped(self, kind: str) -> None:
+        if skipped := declared_by(self.start.adapter).skipped(kind):
+            refuse(
+                "skipped_override",
+                self.recipe.allow,
+                f"Only Keras's own loop calls {listing(skipped)}, so the standard one would run "
+                "in its place. Move a loss into compute_loss, a metric into compute_metrics, and "
+                "anything else into a subclass of adapters.Trainer.",
+            )
 
     def _weigh(self, source: Source, training: bool) -> None:
         """Check that some of the data counts, and tell training what is known of its weights."""

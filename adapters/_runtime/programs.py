@@ -105,9 +105,10 @@ class PredictProgram:
         ranks = (leaf.ndim for leaf in jax.tree.leaves(shapes))
         self.row_shapes = *(leaf.shape[1:] for leaf in jax.tree.leaves(inputs_shapes)), *ranks
 
-        def direct(leaves: Leaves, x: PyTree) -> Preds:
+        def direct(leaves: Leaves, x: PyTree) -> tuple[Changes, Preds]:
             batch = split.arrived(Batch(jax.tree.map(jnp.asarray, x)), Batch(inputs_shapes))
-            return split.leaving(traced.call(leaves, batch, np.int32(0))[1], rows)
+            changed, preds = traced.call(leaves, batch, np.int32(0))
+            return changed, split.leaving(preds, rows)
 
         def predict(leaves: Leaves, data: Batch, span: Span) -> tuple[Changes, Preds]:
             def one(i: Array, changed: Changes) -> tuple[Changes, Preds]:
@@ -124,7 +125,7 @@ class PredictProgram:
             return through(span, one, first, room=room)
 
         of_changes = {place: traced.leaves[place].sharding for place in places}
-        self._direct = settings.compile(direct, split.of_outputs(shapes, rows))
+        self._direct = settings.compile(direct, (of_changes, split.of_outputs(shapes, rows)))
         self._loop = settings.compile(predict, (of_changes, split.of_outputs(shapes, rows, 1)))
 
     def axes(self, state: LiveState, example: Callable[[], Batch]) -> list[Axes]:
@@ -138,12 +139,12 @@ class PredictProgram:
         self.is_as_given = all(own.is_as_given for own in self._axes)
         return self._axes
 
-    def direct(self, state: LiveState, x: PyTree) -> Preds:
+    def direct(self, state: LiveState, x: PyTree) -> tuple[Changes, Preds]:
         """The outputs of one batch, with no loop."""
-        outputs = state.call(self._direct, x)
+        changed, outputs = state.call(self._direct, x)
         if isinstance(outputs, jax.Array) and outputs.shape == self._shapes.shape:
-            return np.array(outputs)
-        return self.traced.split.returned(jax.tree.map(np.array, outputs), self._shapes)
+            return changed, np.array(outputs)
+        return changed, self.traced.split.returned(jax.tree.map(np.array, outputs), self._shapes)
 
     def run(
         self, state: LiveState, changed: Changes, block: Block, part: range, done: int

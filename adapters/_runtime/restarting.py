@@ -1,12 +1,15 @@
 """The state with which training goes on, once the optimizer or what is frozen has changed."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeAlias
 
-from adapters._core.contract import Adapter, refrozen
+from adapters._core.contract import Weights
 from adapters._core.paths import by_path, replace_by_path
+from adapters._core.trees import Params, States
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
+
+Regroup: TypeAlias = Callable[[Params, States], Weights]
 
 
 class Restart(NamedTuple):
@@ -15,26 +18,24 @@ class Restart(NamedTuple):
     Attributes:
         steps: The new steps.
         changes: The names of the options that were assigned.
-        old_adapter: The old adapter, if its module's own layers have been frozen or unfrozen.
+        regroup: Sorts the weights anew, if the module's own layers have been frozen or unfrozen.
         rates: Where the old state holds its learning rates.
     """
 
     steps: Steps
     changes: Collection[str]
-    old_adapter: Adapter | None
+    regroup: Regroup | None
     rates: Collection[str]
 
     @property
     def is_needed(self) -> bool:
-        return self._was_asked_for or self.old_adapter is not None
+        return self._was_asked_for or self.regroup is not None
 
     def state_after(self, state: TrainState) -> TrainState:
         # Without `ema=`, those weights were the old optimizer's own.
         if "optimizer" in self.changes and self.steps.recipe.ema is None:
             state = state.replace(ema_params=None)
-        new = self.steps.restart(
-            state if self.old_adapter is None else _regrouped(self.old_adapter, state)
-        )
+        new = self.steps.restart(state if self.regroup is None else _regrouped(self.regroup, state))
         if self._was_asked_for:
             return new
         old = by_path(state)
@@ -45,8 +46,8 @@ class Restart(NamedTuple):
         return "optimizer" in self.changes or "freeze" in self.changes
 
 
-def _regrouped(adapter: Adapter, state: TrainState) -> TrainState:
-    _, params, states = refrozen(adapter, state.params, state.states)
+def _regrouped(regroup: Regroup, state: TrainState) -> TrainState:
+    params, states = regroup(state.params, state.states)
     if (average := state.ema_params) is not None:
-        average = refrozen(adapter, average, state.states)[1]
+        average = regroup(average, state.states)[0]
     return state.replace(params=params, states=states, ema_params=average)

@@ -10,8 +10,7 @@ from adapters._storage.files import PathLike
 
 # Suffixes, and how to really write their format. The first that matches counts.
 _FOREIGN = {
-    (".weights.h5",): "If the module is Keras's, call model.to_module().save_weights(path).",
-    (".keras", ".h5", ".hdf5"): "If the module is Keras's, call model.to_module().save(path).",
+    (".keras", ".h5", ".hdf5"): "If the module is Keras's, call model.save(path).",
     (
         ".eqx",
     ): "If the module is Equinox's, call eqx.tree_serialise_leaves(path, model.to_module()).",

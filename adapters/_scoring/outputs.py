@@ -12,6 +12,7 @@ from adapters._scoring.weighting import spread, weights_fit
 
 # Entries of an offer that no function can ask for.
 OUTPUTS, MASK, IGNORED, ADDED, ALLOW = "<outputs>", "<mask>", "<ignored>", "<added>", "<allow>"
+LOSSES = "<losses>"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,12 +48,20 @@ SUM_OF_MEANS = Summed(sum_of_means)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reading:
-    """What one batch contributes to one loss or metric. If it is `void`, the figure is NaN."""
+    """What one batch contributes to one loss or metric. If it is `void`, the figure is NaN.
+
+    If it has `keys`, its result is a dict of logs in their own right. Beside each key stands
+    whether higher is better.
+    """
 
     measured: PyTree
     fold: Fold = static()
     higher_is_better: bool | None = static(default=None)
     void: jax.Array | None = None
+    keys: tuple[tuple[str, bool | None], ...] | None = static(default=None)
+
+    def direction(self, key: str) -> bool | None:
+        return dict(self.keys or ()).get(key, self.higher_is_better)
 
     def value(self) -> PyTree:
         """The figure for this batch alone."""

@@ -23,7 +23,7 @@ from adapters._scoring import weighting
 from adapters._scoring.label_axis import aligned_labels, unbroadcast
 from adapters._scoring.label_kinds import LabelKind
 from adapters._scoring.optax_losses import recognise
-from adapters._scoring.outputs import ADDED, ALLOW, IGNORED, MASK, OUTPUTS, masked_weights
+from adapters._scoring.outputs import ADDED, ALLOW, IGNORED, LOSSES, MASK, OUTPUTS, masked_weights
 from adapters._scoring.returned import DATA, NORMALIZED, WEIGHT_MASK, WEIGHTS, Returned
 from adapters._scoring.sums import ratio
 
@@ -78,7 +78,7 @@ class Scorer:
         self.borrows, self.reads_gradients = (n in spelled.values() for n in ("module", "grads"))
         unasked = {"module", "batch", "grads"}.difference(spelled.values())
         self._withheld = unasked if self.injector.takes_kwargs else unasked & arguments.keys()
-        self._withheld |= {OUTPUTS, MASK, IGNORED, ADDED, ALLOW}
+        self._withheld |= {OUTPUTS, MASK, IGNORED, ADDED, ALLOW, LOSSES}
         self._checks_labels = True
         has_batch = "batch" in spelled.values()
         self.sees_weights = has_batch or self.injector.receives("sample_weight")

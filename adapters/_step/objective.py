@@ -16,7 +16,16 @@ from adapters._core.refusals import refuse
 from adapters._core.trees import PyTree, is_array, shapes_of, static
 from adapters._scoring.label_kinds import Classes
 from adapters._scoring.measure import Measure
-from adapters._scoring.outputs import ADDED, ALLOW, IGNORED, MASK, OUTPUTS, Outputs, masked_weights
+from adapters._scoring.outputs import (
+    ADDED,
+    ALLOW,
+    IGNORED,
+    LOSSES,
+    MASK,
+    OUTPUTS,
+    Outputs,
+    masked_weights,
+)
 from adapters._scoring.readings import SUM_OF_MEANS, Reading, Summed
 from adapters._scoring.scorer import Offer, Scorer, rows_of
 from adapters._scoring.weighting import OWN, Weighted, weigh_unlabelled
@@ -138,7 +147,7 @@ class Objective:
             if metric.scorer.reads_gradients and "grads" not in offer:
                 continue
             with collect() as own:
-                reading = _take(metric, share)
+                reading = _take(metric, {**share, LOSSES: losses})
             if metric.scorer.reads_gradients and overflowed is not None:
                 reading = _unless(overflowed, reading)
             found[unused_name(name, [*_RESERVED, *found])] = reading

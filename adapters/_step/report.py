@@ -99,7 +99,8 @@ def figures_of(readings: Mapping[str, Reading]) -> dict[str, Figure]:
     """A figure for each reading, or for each leaf of one whose result is a pytree."""
     figures: dict[str, Figure] = {}
     for name, reading in readings.items():
-        for place, (key, value) in enumerate(by_path(reading.value(), name).items()):
+        values = by_path(reading.value(), name if reading.keys is None else "")
+        for place, (key, value) in enumerate(values.items()):
             # A copy, even if two give the same array.
             figures[unused_name(key, figures)] = Figure(jnp.array(value), reading, place)
     return figures

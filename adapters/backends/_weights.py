@@ -64,11 +64,11 @@ class Builds(Generic[T]):
 
     def __init__(self, pickled: Iterable[Shapes] = ()) -> None:
         self._made: dict[Hashable, T] = {}
-        self._inputs: list[Shapes] = []
+        self.inputs: list[Shapes] = []
         self._pickled = list(pickled)
 
     def __reduce__(self) -> tuple[type, tuple[list[Shapes]]]:
-        return Builds, (self._pickled + self._inputs,)
+        return Builds, (self._pickled + self.inputs,)
 
     def __len__(self) -> int:
         return len(self._made)
@@ -79,14 +79,14 @@ class Builds(Generic[T]):
         key = structure, tuple(str(jnp.shape(leaf)[1:]) for leaf in leaves)
         if key not in self._made:
             self._made[key] = build()
-            self._inputs.append(jax.tree.map(lambda x: shapes_of(x) if is_array(x) else x, inputs))
+            self.inputs.append(jax.tree.map(lambda x: shapes_of(x) if is_array(x) else x, inputs))
         return self._made[key]
 
     def map(self, change: Callable[[T], T]) -> "Builds[T]":
         """The same builds, with `change` applied to each form."""
         other = Builds[T](self._pickled)
         other._made = {key: change(form) for key, form in self._made.items()}
-        other._inputs = list(self._inputs)
+        other.inputs = list(self.inputs)
         return other
 
     def make_again(self, call: Callable[[Request], object]) -> None:

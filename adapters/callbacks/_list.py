@@ -25,6 +25,13 @@ class CallbackList:
         self.call("set_params", params)
 
     def call(self, hook: str, *args: Any) -> None:
+        around = getattr(self._model, "_in_hook", None)
+        if around is None or all(type(callback) is History for callback in self.callbacks):
+            return self._call(hook, *args)
+        with around("_batch_" in hook):
+            self._call(hook, *args)
+
+    def _call(self, hook: str, *args: Any) -> None:
         for callback in self.callbacks:
             method = getattr(callback, hook, None)
             if method is None and hook in _ALIASES:

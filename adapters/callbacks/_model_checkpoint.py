@@ -66,6 +66,10 @@ class ModelCheckpoint(Monitoring):
             self.best = check_figure("initial_value_threshold", initial_value_threshold)
         self._epoch = self._batches = 0
 
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin(logs)
+        self.model._require_writable(self.filepath)  # noqa: SLF001
+
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
 

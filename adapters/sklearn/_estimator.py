@@ -158,13 +158,16 @@ class Estimator(BaseEstimator):
         sizes = {"n_outputs": n_outputs, "n_features": x.shape[1]}
         module = _builders.build(self.module, self._module_params, seed, **sizes)
         optimizer, rate = self.optimizer, self.learning_rate
-        if optimizer is None and getattr(module, "compiled", False) is not True:
+        is_compiled = getattr(module, "compiled", False) is True
+        if optimizer is None and not is_compiled:
             optimizer = "adam"  # For a compiled Keras model, None stands for its own.
         if rate is None and (isinstance(optimizer, str) or callable(optimizer)):
             rate = DEFAULT_RATE
         if callable(optimizer):
             optimizer, rate = optimizer(rate), None
         model = Model(module, self.loss, optimizer=optimizer, seed=seed, **self.model_options or {})
+        if is_compiled:  # It would train in place, and so leak from fold to fold. A copy does not.
+            model = copy.deepcopy(model)
         with _tables.noting_integers(x):
             model.init(x[: self.batch_size])
         if rate is not None:

@@ -38,3 +38,19 @@ def test_a_save_of_the_first_format_which_has_no_such_state_opens(load):
         atol=0,
     )
     assert not model.states["lstm"]["rnn_state"].any()
+
+
+@pytest.mark.parametrize("built", [True, False])
+def test_a_compiled_model_keeps_its_state_from_call_to_call_until_it_is_reset(built):
+    (net := network(built)).compile("sgd", "mse")
+    model = adapters.Model(net)
+    model.init(X[:2])
+    native = model.to_module()
+    for call in (model.predict, model.predict_on_batch, lambda x: model.predict(x, steps=1)):
+        assert_close(call(X[:2]), native(X[:2]))
+    model.evaluate(X[:2], X[:2, 0, :2], verbose=0)
+    native(X[:2])
+    assert_close(model.predict(X[:2]), native(X[:2]))
+    for one in (net, native):
+        one.layers[0].reset_state()
+    assert_close(model.predict(X[:2]), native(X[:2]))

@@ -53,7 +53,7 @@ class Shuffled(keras.utils.PyDataset):
 def run(model, *, count=4, workers=1, **options):
     events, random = [], np.random.default_rng(0)
     train, held_out = (Shuffled(name, events, random, count, workers=workers) for name in "tv")
-    options |= {"validation_data": held_out, "shuffle": False, "verbose": 0}
+    options = {"validation_data": held_out, "shuffle": False, "verbose": 0} | options
     return model.fit(train, **options).history, events
 
 
@@ -162,6 +162,7 @@ def test_max_steps_cuts_the_same_epochs_short():
     ("options", "crash"),
     [
         ({}, (2, 3)),
+        ({"shuffle": True}, (2, 2)),
         *costly(
             ({}, (2, 0)),
             ({"workers": 2}, (1, 1)),
@@ -169,6 +170,7 @@ def test_max_steps_cuts_the_same_epochs_short():
             (BY_STEPS, (2, 1)),
             (BY_STEPS | {"count": None}, (3, 0)),
             ({"steps_per_epoch": 3}, (2, 2)),
+            ({"steps_per_epoch": 3, "shuffle": True, "workers": 2}, (2, 2)),
         ),
     ],
     ids=str,
@@ -184,3 +186,20 @@ def test_a_resumed_run_replays_the_hooks(options, crash, seconds, tmp_path, monk
     history, events = run(linear(), **options)
     assert history == expected and hooks(events) == hooks(expected_events)
     assert seconds > 0 or len(events) < len(expected_events)
+
+
+def test_each_epoch_reads_every_batch_once_in_an_order_of_its_own():
+    def orders(model, *epochs):
+        found = []
+        for count in epochs:
+            data = Shuffled("t", [], np.random.default_rng(0), count=12)
+            model.fit(data, epochs=count, verbose=0)
+            read = [what for _, what in data.events[1:] if isinstance(what, int)]
+            found += np.reshape(read, (count, 12)).tolist()
+        return found
+
+    first, second = orders(linear(), 2)
+    assert sorted(first) == sorted(second) == list(range(12))
+    assert sorted(first) != first != second
+    assert orders(linear(), 1, 1) == [first, second]
+    assert orders(linear(seed=1), 1) != [first]

@@ -83,3 +83,11 @@ def test_given_settings_replace_the_compiled_ones(optimizer):
     ours = Regressor(compiled_net(1, "mae"), epochs=1, **settings).fit(x, x[:, 0])
     ones = np.c_[x, np.ones(96)]
     assert_allclose(ours.predict(x), ones @ (0.2 * 2 * ones.T @ x[:, 0] / 96), atol=1e-5)
+
+
+def test_a_compiled_model_that_was_passed_is_not_trained_so_no_fold_leaks():
+    (x, _), net = overlapping(3), compiled_net(1, "mae")
+    first, second = (Regressor(net, epochs=2, random_state=0).fit(x, x[:, 0]) for _ in range(2))
+    assert_array_equal(first.predict(x), second.predict(x))
+    assert first.predict(x).any()
+    assert not np.any(net(x))

@@ -55,7 +55,7 @@ def rare_events(wrap, folder):
     model.compile(keras.optimizers.Adam(1e-2, clipnorm=1.0), "binary_crossentropy", metrics=metrics)
     model = wrap(model)
     history = model.fit(X, YES, epochs=4, validation_data=(X[:32], YES[:32]), **PLAIN)
-    return model, history.history | {"list": model.evaluate(X, YES, verbose=0, return_dict=False)}
+    return model, history.history | {"list": model.evaluate(X, YES, verbose=0)}
 
 
 def several_outputs(wrap, folder):
@@ -76,7 +76,7 @@ def several_outputs(wrap, folder):
     model = wrap(model)
     x, y = {"title": X[:, :4], "tags": X[:, 4:]}, {"priority": AMOUNTS, "department": CLASSES}
     history = model.fit(x, y, epochs=3, **PLAIN)
-    scores = model.evaluate([X[:, :4], X[:, 4:]], [AMOUNTS, CLASSES], verbose=0, return_dict=False)
+    scores = model.evaluate([X[:, :4], X[:, 4:]], [AMOUNTS, CLASSES], verbose=0)
     return model, history.history | {"list": scores}
 
 
@@ -109,8 +109,8 @@ def transfer_learning(wrap, folder):
         optimizer=keras.optimizers.SGD(0.05, momentum=0.9),
         loss=keras.losses.BinaryCrossentropy(from_logits=True),
         metrics=[keras.metrics.BinaryAccuracy(threshold=0.0)],
+        jit_compile=True,
     )
-    model = wrap(model)
     second = model.fit(X, YES, epochs=4, initial_epoch=2, **PLAIN).history
     return model, {name: first[name] + second[name] for name in first}
 
@@ -243,7 +243,144 @@ def data_set(wrap, folder):
     return model, model.fit(Rotating(), epochs=4, **PLAIN).history
 
 
+def autoencoder(wrap, folder):
+    inputs, codes = keras.Input((6,)), keras.Input((2,))
+    encoder = keras.Model(inputs, layers.BatchNormalization()(layers.Dense(2)(inputs)))
+    decoder = keras.Model(codes, layers.Dense(6)(codes))
+    model = keras.Model(inputs, decoder(encoder(inputs)))
+    model.compile(keras.optimizers.Adam(0.05), "mse")
+    model = wrap(model)
+    seen = []
+    look = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda *_: decoder.set_weights([0.9 * w for w in decoder.get_weights()]),
+        on_epoch_end=lambda *_: seen.append(encoder.predict(X[:2], verbose=0)),
+    )
+    model.fit(X, X, epochs=3, callbacks=[look], **PLAIN)
+    figures = {"during": seen, "codes": encoder.predict(X, verbose=0), "called": model(X)}
+    model.fit(X, X, **PLAIN)
+    loss = model.evaluate(X, X, verbose=0)
+    inner = keras.Model(model.input, model.layers[1](model.input))
+    return model, figures | {"loss": float(f"{loss:.6f}"), "inner": inner(X)}
+
+
+def adversarial(wrap, folder):
+    generator = keras.Sequential([keras.Input((2,)), layers.Dense(6)])
+    critic = keras.Sequential([keras.Input((6,)), layers.Dense(1, "sigmoid")])
+    critic.compile(keras.optimizers.Adam(0.05), "binary_crossentropy", metrics=["accuracy"])
+    critic.trainable = False
+    model = keras.Sequential([generator, critic])
+    model.compile(keras.optimizers.Adam(0.05), "binary_crossentropy")
+    critic, model = wrap(critic), wrap(model)
+    losses, labels = [], np.repeat([1.0, 0.0], 16)[:, None]
+    for real in np.split(X, 6):
+        both = np.concatenate([real, generator.predict(real[:, :2], verbose=0)])
+        critic.trainable = True
+        loss, accuracy = critic.train_on_batch(both, labels)
+        critic.trainable = False
+        losses.append([loss, accuracy, model.train_on_batch(real[:, :2], labels[:16])])
+    return model, {"losses": losses, "last": critic.test_on_batch(both, labels)}
+
+
+def folds(wrap, folder):
+    model = keras.Sequential([layers.Normalization(), layers.Dense(4, "tanh"), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model = wrap(model)
+    model.build((None, 6))
+    start, scores = model.get_weights(), []
+    for held_out in np.split(np.arange(96), 2):
+        kept = np.setdiff1d(np.arange(96), held_out)
+        model.set_weights(start)
+        model.layers[0].adapt(3 * X[kept])
+        model.compile(keras.optimizers.Adam(0.05), "mse", metrics=["mae"])
+        model.fit(3 * X[kept], AMOUNTS[kept], epochs=2, **PLAIN)
+        scores.append(model.evaluate(3 * X[held_out], AMOUNTS[held_out], verbose=0))
+    return model, {"mean": np.mean(scores, axis=0), "errors": [score[1:] for score in scores]}
+
+
+def class_weights(wrap, folder):
+    model = keras.Sequential([layers.Dense(4, "tanh"), layers.Dense(1, "sigmoid")])
+    model.compile(
+        keras.optimizers.SGD(0.1),
+        "binary_crossentropy",
+        metrics=["accuracy", keras.metrics.TruePositives(name="tp")],
+        weighted_metrics=["accuracy"],
+    )
+    model = wrap(model)
+    history = model.fit(X, YES, epochs=3, class_weight={0: 1, 1: 5}, **PLAIN).history
+    model.compile("sgd", "mse", weighted_metrics=["mae"])
+    scores = model.evaluate(X, YES, sample_weight=CLASSES, verbose=0)
+    return model, history | {"scores": scores}
+
+
+def saving(wrap, folder):
+    def make():
+        model = keras.Sequential([keras.Input((6,)), layers.Dense(4, "tanh"), layers.Dense(1)])
+        model.compile(keras.optimizers.Adafactor(0.1), "mse")
+        return model
+
+    model = wrap(make())
+    model.fit(X, AMOUNTS, **PLAIN)
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    model.fit(X, AMOUNTS, **PLAIN)
+    model.load_weights(folder / "model.weights.h5")
+    again = wrap(keras.saving.load_model(folder / "model.keras"))
+    losses = [one.fit(X, AMOUNTS, **PLAIN).history["loss"] for one in (model, again)]
+    return again, {"losses": losses, "count": model.count_params()}
+
+
+def own_metrics(wrap, folder):
+    class Largest(keras.metrics.Metric):
+        def __init__(self):
+            super().__init__(name="largest")
+            self.most = self.add_variable(shape=(), initializer="zeros")
+
+        def update_state(self, values):
+            self.most.assign(ops.maximum(self.most, ops.max(values)))
+
+        def result(self):
+            return self.most.value
+
+    class Student(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.largest = layers.Dense(1, kernel_regularizer="l2"), Largest()
+
+        def call(self, x):
+            return self.dense(x)
+
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            self.largest.update_state(x[:, :1] - y_pred)
+            logs = super().compute_metrics(x, y, y_pred, sample_weight)
+            return logs | {"root": ops.sqrt(logs["loss"])}
+
+    model = Student()
+    model.compile(keras.optimizers.SGD(0.05), "mse", metrics=["mae"])
+    model = wrap(model)
+    stop = keras.callbacks.EarlyStopping("val_mae")
+    options = {"validation_data": (X[:40], AMOUNTS[:40]), "callbacks": [stop]}
+    history = model.fit(X, AMOUNTS, epochs=2, **options, **PLAIN)
+    return model, history.history | {"scores": model.evaluate(X, AMOUNTS, verbose=0)}
+
+
+def growing(wrap, folder):
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(4, "tanh"), layers.Dense(6)])
+    model.compile("adam", "mse")
+    model = wrap(model)
+    model.optimizer.learning_rate = 0.05
+    first = model.fit(X, X, **PLAIN).history["loss"]
+    model.pop()
+    model.layers[0].trainable = False
+    model.add(layers.Dense(1, kernel_initializer="ones"))
+    model.compile("sgd", "mae")
+    second = model.fit(X, AMOUNTS, **PLAIN).history["loss"]
+    model.layers[0].activation = keras.activations.relu
+    model.compile(optimizer=model.optimizer, loss="mse")
+    return model, {"losses": first + second + model.fit(X, AMOUNTS, **PLAIN).history["loss"]}
+
+
 SCRIPTS = [
     *(convnet, rare_events, several_outputs, padded_sequences, transfer_learning),
     *(built_in_callbacks, own_callbacks, own_loss_and_metric, distillation, data_set),
+    *(autoencoder, adversarial, folds, class_weights, saving, own_metrics, growing),
 ]

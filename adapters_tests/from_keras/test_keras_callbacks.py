@@ -74,10 +74,10 @@ def test_weights_come_in_the_order_of_keras(tmp_path):
 
     saving = callbacks.ModelCheckpoint(tmp_path / "m.weights.h5", save_weights_only=True)
     model = adapters.Model(net)
-    before = model.params
+    before, twin = model.params, dense()
     model.fit(X, AMOUNTS, callbacks=[Look(), saving], **PLAIN)
-    assert_close(seen, [net.get_weights(), net(X), before])
-    net.optimizer.build(net.trainable_weights)
-    net.load_weights(tmp_path / "m.weights.h5")
-    np.testing.assert_allclose(net(X), model.predict(X), atol=1e-6)
-    assert isinstance(model.to_module(), keras.Model) and net.optimizer.iterations == 3
+    assert_close(seen, [twin.get_weights(), twin(X), before])
+    twin.optimizer.build(twin.trainable_weights)
+    twin.load_weights(tmp_path / "m.weights.h5")
+    np.testing.assert_allclose(twin(X), model.predict(X), atol=1e-6)
+    assert isinstance(model.to_module(), keras.Model) and twin.optimizer.iterations == 3

@@ -26,5 +26,6 @@ def test_a_script_needs_only_to_wrap_its_model(script, tmp_path):
     assert figures.keys() - {"learning_rate"} == expected.keys() - {"learning_rate"}
     for name, figure in expected.items():
         np.testing.assert_allclose(figures[name], figure, atol=1e-4, err_msg=name)
-    for weight, same in zip(theirs.weights, ours.to_module().weights, strict=True):
-        np.testing.assert_allclose(same, weight, atol=1e-4, err_msg=weight.path)
+    for module in (ours, ours.to_module()):
+        for weight, same in zip(theirs.weights, module.weights, strict=True):
+            np.testing.assert_allclose(same, weight, atol=1e-4, err_msg=weight.path)

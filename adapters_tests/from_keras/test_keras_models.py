@@ -68,33 +68,33 @@ def test_a_second_phase_trains_what_was_unfrozen(options):
     assert model.learning_rate == 0.03125
 
 
-def test_freezing_waits_for_compile():
-    net = dense()
-    model = adapters.Model(net)
-    net.get_layer("body").trainable = False
-    with pytest.warns(UserWarning, match=r"call model\.compile"):
-        assert moved(model) == [True, True]
-    model.compile()
-    assert moved(model) == [False, True]
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("chained", [False, True])
+def test_what_is_frozen_after_wrapping_does_not_train(chained):
+    base, model = frozen_base(chained=chained)
+    base.trainable = True
+    assert moved(model) == [True, True, True]
+    base.layers[1].trainable = False
+    before = kernels(model)
+    model.train_on_batch(X, AMOUNTS)
+    assert [same_bits(*pair) for pair in zip(before, kernels(model), strict=True)] == [0, 1, 0]
 
 
-def test_compiling_the_keras_model_for_a_second_phase_is_warned_of():
-    net = dense()
-    net.get_layer("body").trainable = False
-    model = adapters.Model(net)
-    assert moved(model) == [False, True]
-    net.trainable = True
-    net.compile("adam", "mse")
-    with pytest.warns(UserWarning, match=r"compile on the adapters\.Model"):
-        assert moved(model) == [True, True]
-
-
-def test_what_only_a_keras_model_has_says_where_to_find_it():
-    model = adapters.Model(dense(metrics=["mae"]))
+def test_a_model_that_was_not_compiled_stays_as_it_is_and_says_where_its_layers_are():
+    net = keras.Sequential([keras.Input((6,)), layers.Dense(1)])
+    model, before = adapters.Model(net, "mse", optimizer="sgd"), net.get_weights()
+    model.fit(X, AMOUNTS, **PLAIN)
+    assert same_bits(net.get_weights(), before)
     with pytest.raises(AttributeError, match=r"model\.to_module\(\)\.layers"):
         model.layers  # noqa: B018
-    with pytest.warns(UserWarning, match="changes nothing"):
+    with pytest.raises(AttributeError, match="would change nothing"):
         model.trainable = False
+    with pytest.raises(TypeError, match="only for a compiled Keras model"):
+        model.compile(jit_compile=True)
+
+
+def test_repr_shows_what_was_compiled():
+    model = adapters.Model(dense(metrics=["mae"]))
     assert "loss='mse', metrics=['mae'], optimizer=SGD, 33 params" in repr(model)
 
 

@@ -83,14 +83,17 @@ def test_names_and_objects_mix_by_path():
     assert not mixed["w"].any() and mixed["b"].all()
 
 
-def test_training_carries_on_from_keras_and_back():
-    net = dense(optimizers.Adam(0.05))
+@pytest.mark.parametrize("kind", [optimizers.Adam, *costly(optimizers.Adafactor, optimizers.Nadam)])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_training_carries_on_from_keras_and_back(kind):
+    net, twin = dense(kind(0.05)), dense(kind(0.05))
     net.fit(X, AMOUNTS, **PLAIN)
     model = adapters.Model(net)
-    net.fit(X, AMOUNTS, **PLAIN)
-    model.fit(X, AMOUNTS, **PLAIN)
-    assert_same_weights(model, net)
-    assert model.optimizer.iterations == net.optimizer.iterations == 6
+    for one in (model, net, model):
+        one.fit(X, AMOUNTS, **PLAIN)
+    twin.fit(X, AMOUNTS, epochs=4, **PLAIN)
+    assert_same_weights(model, twin)
+    assert model.optimizer.iterations == net.optimizer.iterations == 12
     back = model.to_module()
     for one in (back, model):
         one.fit(X, AMOUNTS, **PLAIN)
@@ -98,12 +101,13 @@ def test_training_carries_on_from_keras_and_back():
 
 
 def test_variables_can_be_excluded_from_weight_decay():
-    net = dense(optimizers.AdamW(0.05, weight_decay=2.0))
-    net.optimizer.exclude_from_weight_decay([net.layers[0].kernel])
+    net, twin = (dense(optimizers.AdamW(0.05, weight_decay=2.0)) for _ in range(2))
+    for one in (net, twin):
+        one.optimizer.exclude_from_weight_decay([one.layers[0].kernel])
     model = adapters.Model(net)
-    for one in (model, net):
+    for one in (model, twin):
         one.fit(X, AMOUNTS, **PLAIN)
-    assert_same_weights(model, net)
+    assert_same_weights(model, twin)
 
 
 def test_the_rate_is_one_wherever_it_is_assigned():
@@ -112,7 +116,7 @@ def test_the_rate_is_one_wherever_it_is_assigned():
     model.optimizer.learning_rate = 0.125
     assert model.fit(X, AMOUNTS, **PLAIN).history["learning_rate"] == [0.125]
     model.optimizer.learning_rate.assign(0.0625)
-    assert model.learning_rate == 0.0625 and optimizer.learning_rate == 0.5
+    assert model.learning_rate == 0.0625 == optimizer.learning_rate
     model.learning_rate = 0.25
     assert model.optimizer.learning_rate == 0.25
     model.compile(optimizer="sgd")

@@ -10,7 +10,7 @@ from keras import layers, losses, metrics
 import adapters
 from adapters_tests.from_keras.guides import AMOUNTS, CLASSES, TOKENS, YES, X
 from adapters_tests.from_keras.nets import dense
-from adapters_tests.tools import identity
+from adapters_tests.tools import assert_close, identity
 
 rng = np.random.default_rng(0)
 ODDS = rng.dirichlet(np.ones(3), 9).astype("float32")
@@ -170,24 +170,75 @@ class Tenfold(keras.Sequential):
         return 10 * super().compute_loss(x, y, y_pred, sample_weight)
 
 
-def test_compute_loss_is_honoured_with_masks_or_else_warned_of():
+def test_compute_loss_is_honoured_with_masks_or_else_refused():
     net, y = Tenfold([keras.Input((5,), dtype="int32"), *tagger().layers]), TOKENS[..., None] + 1.0
     net.compile(loss="mse")
     model = adapters.Model(net)
     assert model.evaluate(TOKENS, y, verbose=0)[0] == pytest.approx(net.evaluate(TOKENS, y))
-    for one in (net, model):
-        one.compile(loss="mae")
+    model.compile(loss="mae")
     assert model.evaluate(TOKENS, y, verbose=0)[0] == pytest.approx(net.evaluate(TOKENS, y))
-    with pytest.warns(UserWarning, match="Tenfold.compute_loss is not called"):
+    assert net.loss == "mae"
+    with pytest.raises(ValueError, match=r"Tenfold\.compute_loss would not be called"):
         adapters.Model(net, "mse")
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_an_overridden_step_is_warned_of_where_it_matters():
-    class Own(keras.Sequential):
-        def train_step(self, state, data):
-            raise NotImplementedError
+CALLS = {
+    "train": lambda model: model.fit(X, AMOUNTS, verbose=0),
+    "test": lambda model: model.evaluate(X, AMOUNTS, verbose=0),
+    "predict": lambda model: model.predict(X[:4]),
+}
 
-    adapters.Model(Own([layers.Dense(1)]), "mse")
-    with pytest.warns(UserWarning, match="Own overrides 'train_step'.*Trainer"):
-        adapters.Model(Own([layers.Dense(1)]), "mse", optimizer="sgd")
+
+@pytest.mark.parametrize(
+    ("method", "kind"),
+    [
+        *[("train_step", "train"), ("test_step", "test"), ("predict_step", "predict")],
+        *[("fit", "train"), ("evaluate", "test"), ("predict", "predict")],
+    ],
+)
+def test_an_override_is_refused_where_keras_would_call_it(method, kind):
+    own = type("Own", (keras.Sequential,), {method: lambda self, *args: 1 / 0})
+    net = own([keras.Input((6,)), layers.Dense(1)])
+    net.compile("sgd", "mse")
+    model = adapters.Model(net)
+    if kind == "test":
+        with pytest.raises(ValueError, match=f"Own.{method}"):
+            model.fit(X, AMOUNTS, validation_split=0.5)
+    with pytest.raises(ValueError, match=f"Own.{method}.*skipped_override"):
+        CALLS[kind](model)
+    assert model.step == 0
+    for other in CALLS.keys() - {kind}:
+        CALLS[other](model)
+    model.allow = "skipped_override"
+    CALLS[kind](model)
+    assert model.step == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"remat": True, "metrics": "rmse"}])
+def test_compute_metrics_runs_with_masks_and_beside_other_metrics(options):
+    class Doubling(keras.Sequential):
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            return super().compute_metrics(x, 2 * y, y_pred, sample_weight) | {"one": 1.0}
+
+    net, y = Doubling([keras.Input((5,), dtype="int32"), *tagger().layers]), TOKENS[..., None] + 1.0
+    net.compile("sgd", "mse", metrics=["mae"])
+    logs = adapters.Model(net, **options).evaluate(TOKENS, y, verbose=0, return_dict=True)
+    preds, y = np.asarray(net(TOKENS))[TOKENS > 0], y[TOKENS > 0]
+    loss, error = np.mean((preds - y) ** 2), np.mean(abs(preds - 2 * y))
+    other = {"rmse": loss**0.5} if options else {"mae": error}
+    assert logs == pytest.approx({"loss": loss, "one": 1} | other, rel=1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum", "mean_with_sample_weight"])
+def test_a_compiled_loss_is_weighted_as_in_keras(reduction):
+    net, twin = (
+        keras.Sequential([keras.Input((5,), dtype="int32"), *tagger().layers]) for _ in range(2)
+    )
+    twin.set_weights(net.get_weights())
+    for one in (net, twin):
+        one.compile("sgd", losses.MeanSquaredError(reduction=reduction), metrics=["mae"])
+    data = {"x": TOKENS, "y": TOKENS[..., None] / 9, "sample_weight": TOKENS % 3 * 2.0}
+    expected = twin.test_on_batch(**data)  # In training, Keras's metrics can lose the mask.
+    twin.train_on_batch(**data)
+    assert list(adapters.Model(net).train_on_batch(**data)) == pytest.approx(expected, rel=1e-5)
+    assert_close(net.get_weights(), twin.get_weights())

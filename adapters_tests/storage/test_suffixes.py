@@ -22,9 +22,6 @@ def model():
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("m.keras", r"to_module\(\)\.save\(path"),
-        ("M.H5", r"to_module\(\)\.save\(path"),
-        ("m.weights.h5", r"to_module\(\)\.save_weights\(path"),
         ("m.pkl", "cloudpickle"),
         ("m.pt", "does not write"),
         ("m.msgpack", "does not write"),
@@ -57,8 +54,19 @@ def test_other_names_are_quiet(model, tmp_path, name):
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_a_checkpoint_for_each_epoch_warns_once(model, tmp_path, weights_only):
     saver = adapters.callbacks.ModelCheckpoint(
-        tmp_path / "{epoch}.keras", save_weights_only=weights_only
+        tmp_path / "{epoch}.pt", save_weights_only=weights_only
     )
-    with pytest.warns(UserWarning, match="not a .keras file") as caught:
+    with pytest.warns(UserWarning, match="not a .pt file") as caught:
         model.fit(X, X[:, 0], epochs=3, callbacks=[saver], verbose=0)
-    assert (len(caught), len(list(tmp_path.glob("*.keras")))) == (1, 3)
+    assert (len(caught), len(list(tmp_path.glob("*.pt")))) == (1, 3)
+
+
+@pytest.mark.parametrize("name", ["m.keras", "M.H5", "m.weights.h5"])
+def test_a_name_that_keras_could_not_open_is_refused(model, tmp_path, name):
+    (tmp_path / name).write_text("Keras's own")
+    with pytest.raises(ValueError, match=r"holds a keras\.Model.*\.safetensors"):
+        model.save(tmp_path / name)
+    with pytest.raises(ValueError, match=r"holds a keras\.Model"):
+        model.fit(X, X[:, 0], callbacks=[adapters.callbacks.ModelCheckpoint(tmp_path / name)])
+    assert model.step == 0
+    assert (tmp_path / name).read_text() == "Keras's own"

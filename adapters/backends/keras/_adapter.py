@@ -31,11 +31,13 @@ from adapters.backends.keras._calling import (
     seed_state,
     set_modes,
 )
-from adapters.backends.keras._compiled import Compiled
+from adapters.backends.keras._compiled import Compiled, is_compiled
 from adapters.backends.keras._copy import Copy, require_jax, with_own_arrays
+from adapters.backends.keras._files import KerasFiles
 from adapters.backends.keras._inputs import ANY_INPUTS, graph_inputs, graph_signature, input_shapes
+from adapters.backends.keras._linked import LinkedModel
 from adapters.backends.keras._original import Original
-from adapters.backends.keras._paths import is_written_out, layer_paths, split
+from adapters.backends.keras._paths import is_written_out, layer_paths, split, weight_paths
 from adapters.backends.keras._private import (
     has_value,
     layers_of,
@@ -126,6 +128,9 @@ class KerasAdapter(Backend):
             constraints=self._constraints,
             is_overwritten=self._overwritten.__contains__,
             describes_outputs=True,
+            link=self._link,
+            build=self._build_alike,
+            files=KerasFiles() if isinstance(self._model, keras.Model) else None,
         )
         if self._calling.method is not None:  # What it was compiled with is meant for `call`.
             return always
@@ -134,8 +139,18 @@ class KerasAdapter(Backend):
             compiled=compiled.options,
             inputs=input_shapes(self._model),
             output_names=compiled.output_names,
-            is_outdated=self._original.was_compiled_again(),
+            skipped=compiled.skipped,
         )
+
+    def _link(self, module: Any) -> LinkedModel | None:
+        return LinkedModel(module) if is_compiled(module) else None
+
+    def _build_alike(self, model: keras.Model) -> None:
+        if self._builds and len(weight_paths(model)) < len(weight_paths(self._latest())):
+            build(model, self._builds.inputs[-1], functools.partial(self._call_of, model))
+            for variable in (*model.variables, *model.metrics_variables):
+                if not has_value(variable):
+                    variable.assign(variable.value)
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
         if not self._original.differs_from(self._model):
@@ -161,7 +176,8 @@ class KerasAdapter(Backend):
         return {join(*path) for path, weight in split(model)[1].items() if id(weight) in trainable}
 
     def _init(self, request: Request) -> OutputStates:
-        params, states = starting_weights(self._template(request), request.rng)
+        template = self._template(request)
+        params, states = starting_weights(template, request.rng, self._calling.own_seeds)
         out = self._apply(params, states, request._replace(initializing=False))
         return out._replace(states=states)
 

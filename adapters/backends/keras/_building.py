@@ -45,13 +45,16 @@ def build(
                 weight.assign(assigned)
 
 
-def starting_weights(template: keras.Layer, rng: jax.Array) -> Weights:
-    """The weights that a built model has, and for the others, values that follow from `rng`."""
+def starting_weights(template: keras.Layer, rng: jax.Array, own_seeds: bool) -> Weights:
+    """The weights that a model has, and for the others, values that follow from `rng`.
+
+    With `own_seeds`, the others are those that Keras would draw.
+    """
     copy = Copy(template)
     with jax.core.eval_context():
         generator = keras.random.SeedGenerator(0, name="init")
     for part in copy.parts:
-        if isinstance(part, keras.Initializer) and _private.is_unseeded(part):
+        if isinstance(part, keras.Initializer) and _private.is_unseeded(part) and not own_seeds:
             part.seed = generator
 
     def value(path: Path, weight: keras.Variable) -> jax.Array:

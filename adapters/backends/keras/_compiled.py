@@ -1,16 +1,18 @@
 """What a Keras model was compiled with, and what that means in our terms."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import keras
 
 from adapters._core.declared import Options
-from adapters._core.errors import listing, warn
+from adapters._core.refusals import refuse
 from adapters._scoring.measure import Measurable
 from adapters.backends.keras import _metric, _optimizer
 from adapters.backends.keras._compute_loss import ComputeLoss
+from adapters.backends.keras._compute_metrics import ComputeMetrics
 from adapters.backends.keras._loss import KerasLoss
 from adapters.backends.keras._optimizer import KerasOptimizer
 from adapters.backends.keras._original import Original
@@ -19,7 +21,14 @@ from adapters.backends.keras._private import compile_arguments
 _ONLY_OURS = {"params", "states", "module", "model", "apply", "batch", "grads"}
 """A function that asks for one of these was written for us, not for Keras."""
 
-_HOOKS = ("compute_loss", "train_step", "test_step", "compute_metrics", "predict_step")
+_STEPS = {"train": "train_step", "test": "test_step", "predict": "predict_step"}
+_LOOPS = {
+    "train": ("fit", "train_on_batch", "make_train_function", "compute_loss_and_updates"),
+    "test": ("evaluate", "test_on_batch", "make_test_function", "compute_loss_and_updates"),
+    "predict": ("predict", "predict_on_batch", "make_predict_function"),
+}
+"""By the kind of step, the other methods that Keras would go through for a compiled model."""
+_HOOKS = ("compute_loss", "compute_metrics", "get_metrics_result", *_STEPS.values())
 
 
 class Compiled:
@@ -32,34 +41,57 @@ class Compiled:
 
     def __init__(self, copy: keras.Layer, model: keras.Layer, original: Original) -> None:
         self._original, self._class = original, type(model).__name__
-        self._overridden = [name for name in _HOOKS if _overrides(model, name)]
+        hooks = {*_HOOKS, *itertools.chain(*_LOOPS.values() if is_compiled(model) else ())}
+        self._overridden = [name for name in hooks if _overrides(model, name)]
         self.output_names, self._outputs = _output_names(model)
         self.options: Options = {"loss": None} if "compute_loss" in self._overridden else {}
-        if not (isinstance(model, keras.Model) and model.compiled):
+        if not is_compiled(model):
             return
-        given = compile_arguments(copy)
-        self.options = {name: given[name] for name in ("loss", "loss_weights")}
-        self.options["metrics"] = self._all_metrics(given["metrics"], given["weighted_metrics"])
-        self.options["optimizer"] = None
+        self.options = compile_arguments(copy) | {"optimizer": None}
+        if weighted := self.options.pop("weighted_metrics"):
+            both = {"metrics": self.options["metrics"], "weighted_metrics": weighted}
+            self.options["metrics"] = both
         if (optimizer := model.optimizer) is not None:
             self.options["optimizer"] = KerasOptimizer(optimizer, original.weights(), resumed=copy)
 
+    def skipped(self, kind: str) -> list[str]:
+        """The model's own methods that Keras would call for a step of this kind, and we cannot."""
+        names = (name for name in (_STEPS[kind], *_LOOPS[kind]) if name in self._overridden)
+        return [f"{self._class}.{name}" for name in names]
+
     def read(self, options: Options, inherited: Collection[str]) -> Options:
         """Turn the options into ours. Those that are `inherited` are read as Keras reads them."""
-        self._warn_of_hooks(options, inherited)
         loss, weights, metrics = (options[name] for name in ("loss", "loss_weights", "metrics"))
         if "loss" in inherited and "compute_loss" in self._overridden:
             loss, weights = ComputeLoss(loss, weights), None
         elif "loss" in inherited:
             loss, weights = _each(_as_loss, self._by_output(loss)), self._by_output(weights)
-        if "metrics" in inherited:
-            metrics = self._in_order(_each(_as_metric, self._by_output(metrics)))
+        elif "compute_loss" in self._overridden:
+            refuse(
+                "skipped_override",
+                options.get("allow", ()),
+                f"{self._class}.compute_loss would not be called, because Model was given a loss. "
+                "Leave that out, and give any loss that it needs to Keras's compile.",
+            )
+        metrics = self._metrics(metrics, "metrics" in inherited)
         optimizer, own = options["optimizer"], self._original.weights()
         if "optimizer" in inherited and isinstance(optimizer, str):
             optimizer = keras.optimizers.get(optimizer)
         optimizer = _each(lambda one: _optimizer.translate(one, own), optimizer)
         changes = {"loss": loss, "loss_weights": weights, "metrics": metrics}
         return options | changes | {"optimizer": optimizer}
+
+    def _metrics(self, given: Any, is_compiled: bool) -> Any:
+        has_both = isinstance(given, Mapping) and "weighted_metrics" in given
+        plain, weighted = (given["metrics"], given["weighted_metrics"]) if has_both else (given, ())
+        if not {"compute_metrics", "get_metrics_result"}.isdisjoint(self._overridden):
+            if is_compiled and is_keras_own("metrics", given):
+                return ComputeMetrics(plain, weighted)
+            return [*_as_list(given), ComputeMetrics(None, None)]
+        if not is_compiled:
+            return given
+        plain = _each(_unweighted, self._by_output(plain))
+        return self._in_order(_each(_as_metric, _joined(plain, self._by_output(weighted))))
 
     def _by_output(self, given: Any) -> Any:
         """A list or dict with an item for each output, as a dict by name or as the only item."""
@@ -82,38 +114,25 @@ class Compiled:
             for output in sorted(metrics)
         }
 
-    def _all_metrics(self, plain: Any, weighted: Any) -> Any:
-        """Join `metrics` and `weighted_metrics`, since all of ours are weighted."""
-        if not (plain and weighted):
-            return plain or weighted or None
-        plain, weighted = self._by_output(plain), self._by_output(weighted)
-        if isinstance(plain, Mapping) and isinstance(weighted, Mapping):
-            outputs = {**plain, **weighted}
-            return {name: _concatenated(plain.get(name), weighted.get(name)) for name in outputs}
-        if _are_per_output(plain, weighted):  # A subclassed model has no names for its outputs.
-            return list(map(_concatenated, plain, weighted))
-        return _concatenated(plain, weighted)
 
-    def _warn_of_hooks(self, options: Options, inherited: Collection[str]) -> None:
-        scores = options["loss"] is not None or options["metrics"] is not None
-        if "compute_loss" in self._overridden and "loss" not in inherited:
-            warn(
-                f"{self._class}.compute_loss is not called, because Model was given a loss. To use "
-                "it, leave that out, and give any loss that it needs to Keras's compile."
-            )
-        matter = {"train_step": options["optimizer"] is not None, "predict_step": True}
-        matter |= {"test_step": scores, "compute_metrics": scores}
-        if unused := [name for name in self._overridden if matter.get(name)]:
-            warn(
-                f"{self._class} overrides {listing(unused)}, which only Keras's own loop calls, so "
-                "the standard step runs instead. Move a loss into compute_loss, and anything else "
-                "into a subclass of adapters.Trainer."
-            )
+def is_compiled(module: Any) -> bool:
+    return isinstance(module, keras.Model) and module.compiled
+
+
+def is_keras_own(option: str, given: Any) -> bool:
+    """Whether Keras's `compile` could take this as that option."""
+    if option == "optimizer":
+        return isinstance(given, str | keras.Optimizer)
+    read = {"loss": _as_loss, "metrics": _as_metric}.get(option)
+    parts = (part for part in keras.tree.flatten(given) if part is not None)
+    return read is None or all(read(part) is not part for part in parts)
 
 
 def _overrides(model: keras.Layer, method: str) -> bool:
-    own = getattr(type(model), method, None)
-    return isinstance(model, keras.Model) and own is not getattr(keras.Model, method)
+    if not isinstance(model, keras.Model):
+        return False
+    own = getattr(model, method)
+    return getattr(own, "__func__", own) is not getattr(keras.Model, method)
 
 
 def _output_names(model: keras.Layer) -> tuple[dict[str, str], list[str]]:
@@ -148,6 +167,18 @@ def _as_list(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
+def _joined(plain: Any, weighted: Any) -> Any:
+    """The `metrics` and the `weighted_metrics`, output by output."""
+    if not (plain and weighted):
+        return plain or weighted or None
+    if isinstance(plain, Mapping) and isinstance(weighted, Mapping):
+        outputs = {**plain, **weighted}
+        return {name: _concatenated(plain.get(name), weighted.get(name)) for name in outputs}
+    if _are_per_output(plain, weighted):  # A subclassed model has no names for its outputs.
+        return list(map(_concatenated, plain, weighted))
+    return _concatenated(plain, weighted)
+
+
 def _are_per_output(plain: Any, weighted: Any) -> bool:
     """Whether both have an item for each output, which only a list among the items can show."""
     if not (isinstance(plain, list | tuple) and isinstance(weighted, list | tuple)):
@@ -158,7 +189,7 @@ def _are_per_output(plain: Any, weighted: Any) -> bool:
 
 def _concatenated(plain: Any, weighted: Any) -> list[Any]:
     """Both lists as one. As in Keras, a name that is in both gets the prefix "weighted_"."""
-    taken = {getattr(_as_metric(one), "name", None) for one in _as_list(plain)}
+    taken = {getattr(one, "name", None) for one in _as_list(plain)}
 
     def renamed(one: Any) -> Any:
         name = getattr(_as_metric(one), "name", "")
@@ -169,8 +200,14 @@ def _concatenated(plain: Any, weighted: Any) -> list[Any]:
 
 def _as_loss(given: Any) -> Any:
     if isinstance(given, str):
-        return given if (own := _named(keras.losses.get, given)) is None else KerasLoss(own, given)
-    return KerasLoss(given) if _is_for_keras(given) else given
+        own = _named(keras.losses.get, given)
+        return given if own is None else KerasLoss(own, given, compiled=True)
+    is_theirs = isinstance(given, keras.Loss) or _is_for_keras(given)
+    return KerasLoss(given, compiled=True) if is_theirs else given
+
+
+def _unweighted(given: Any) -> _metric.Unweighted:
+    return _metric.Unweighted(_as_metric(given))
 
 
 def _as_metric(given: Any, name: str | None = None) -> Any:

@@ -1,5 +1,6 @@
-"""Keras's losses: its formulas, under our weighting rule."""
+"""Keras's losses: its formulas, under our weighting rule, or its own if they were compiled."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -11,8 +12,10 @@ from jax.typing import DTypeLike
 from adapters._core.injection import name_of, without_partial
 from adapters._core.paths import snake_case
 from adapters._scoring.label_kinds import Binary, Classes, LabelKind
+from adapters._scoring.scorer import Offer, Scorer
 from adapters._scoring.sums import ratio
-from adapters._scoring.weighting import Masked
+from adapters._scoring.terms import Named
+from adapters._scoring.weighting import ROWS, Masked, Weighted
 from adapters.backends.keras._copy import require_jax
 from adapters.backends.keras._private import mask_of
 from adapters.losses import Loss
@@ -33,12 +36,16 @@ def translate(given: Any) -> Any:
 
 
 class KerasLoss(Loss):
-    """A `keras.Loss`, or a function that takes the labels and the predictions by position."""
+    """A `keras.Loss`, or a function that takes the labels and the predictions by position.
 
-    _per_output = True
+    One that is `compiled` divides as in Keras: by the count of its values, not by their weights.
+    """
 
-    def __init__(self, given: Any, name: str | None = None) -> None:
+    _per_output, _by_count = True, False
+
+    def __init__(self, given: Any, name: str | None = None, compiled: bool = False) -> None:
         require_jax()
+        self._by_count = compiled and getattr(given, "reduction", "") != "mean_with_sample_weight"
         self._given, is_object = given, isinstance(given, keras.Loss)
         self._call = given.call if is_object else given
         self._dtype: DTypeLike = given.dtype if is_object else float
@@ -47,6 +54,16 @@ class KerasLoss(Loss):
         super().__init__(self._reduced if reduces else self._values, name=name)
         if self._is_built_in and not reduces:
             self._label_kind = _label_kind(given)
+
+    def _take(self, scorer: Scorer, offer: Offer, *, differentiated: bool = True) -> Named:
+        take = functools.partial(super()._take, scorer, differentiated=differentiated)
+        terms = take(offer)
+        if not self._by_count or offer.get("sample_weight") is None or self._f == self._reduced:
+            return terms
+        return {
+            name: Weighted(terms[name].total, plain.weight, ROWS if plain.basis == ROWS else None)
+            for name, plain in take({**offer, "sample_weight": None}).items()
+        }
 
     def _values(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array | Masked:
         if self._is_built_in and y_pred.ndim == 1:  # It would average the rows, as its last axis.
@@ -61,7 +78,8 @@ class KerasLoss(Loss):
     def _reduced(
         self, y_true: jax.Array, y_pred: jax.Array, sample_weight: jax.Array | None = None
     ) -> jax.Array:
-        if sample_weight is not None and self._given.reduction in ("sum_over_batch_size", "mean"):
+        is_mean = self._given.reduction in ("sum_over_batch_size", "mean")
+        if sample_weight is not None and is_mean and not self._by_count:
             sample_weight = ratio(sample_weight, sample_weight.mean())  # It divides by the count.
         return self._given(y_true, y_pred, sample_weight)
 

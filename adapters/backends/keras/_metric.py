@@ -12,7 +12,7 @@ from adapters._core.errors import warn
 from adapters._core.injection import name_of
 from adapters._core.trees import PyTree, Shapes, cast_like, strong, with_zeros
 from adapters._scoring.label_kinds import LabelKind, has_classes
-from adapters._scoring.measure import Measurable
+from adapters._scoring.measure import Measurable, Measure
 from adapters._scoring.readings import Reading
 from adapters._scoring.scorer import Offer, Scorer
 from adapters._scoring.weighting import spread
@@ -20,6 +20,7 @@ from adapters.backends.keras import _private
 from adapters.backends.keras._copy import Copy, require_jax
 from adapters.backends.keras._loss import KerasLoss
 from adapters.metrics import Metric
+from adapters.metrics._resolve import as_metric
 
 _WEIGHTED_BY_ROW = keras.metrics.Mean, keras.metrics.FBetaScore, keras.metrics.R2Score
 
@@ -94,6 +95,18 @@ class KerasAccuracy(KerasMetric):
             return self._metric
         is_row = batch.y_true.ndim == batch.y_pred.ndim and batch.y_true.shape[-1] > 1
         return self._by_row if is_row else self._by_number
+
+
+class Unweighted(Metric):
+    """Any metric, with no sample weights: in Keras, only `weighted_metrics` get those."""
+
+    def __init__(self, given: Any) -> None:
+        self._inner = as_metric(given)
+        self.name = self._inner.scorer.name
+
+    def _measure(self) -> Measure[Reading]:
+        inner = self._inner
+        return inner._replace(take=lambda offer: inner.take({**offer, "sample_weight": None}))
 
 
 class _CutAtHalf(LabelKind):

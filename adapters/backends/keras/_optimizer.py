@@ -51,6 +51,9 @@ class _Built(NamedTuple):
         jax.tree.map(lambda variable, value: variable.assign(value), self.layout, own)
         return self
 
+    def others(self) -> dict[tuple[str | None, int], keras.Variable]:
+        return _slots.by_owner(self.layout["variables"], self.weights)
+
 
 class KerasOptimizer(ForeignOptimizer):
     """Each trace builds a copy of the user's object, and lets Keras assign to its variables.
@@ -66,7 +69,7 @@ class KerasOptimizer(ForeignOptimizer):
         resumed: keras.Model | None = None,
     ) -> None:
         require_jax()
-        inner = _without_loss_scale(given)
+        inner = without_loss_scale(given)
         self._optimizer, self.finishes = _slots.unbuilt(inner), inner.use_ema
         self.scales_loss = inner is not given or inner.loss_scale_factor is not None
         self._optimizer.loss_scale_factor = None
@@ -93,27 +96,51 @@ class KerasOptimizer(ForeignOptimizer):
         return type(self._optimizer).__name__
 
     def init(self, params: Params) -> PyTree:
-        if self._trained is None or sorted(self._trained.paths) != sorted(by_path(params)):
-            return self._state(self._built(self._variables(params)))
-        built = self._built(self._variables(params, self._trained.paths))
-        if _depends_on_order(built.layout):
+        values, trained = by_path(params), self._trained
+        state = self._state(self._built(self._variables(values)))
+        if trained is None or sorted(trained.paths) != sorted(values):
+            return state
+        if (places := self.places({path: values[path] for path in trained.paths})) is None:
             warn(f"The state of {self!r} cannot be carried over from Keras, so it starts afresh.")
-            return self._state(self._built(self._variables(params)))
-        rate = built.layout.get("hyperparams", {}).get("learning_rate")
-        for variable, value in zip(built.optimizer.variables, self._trained.values, strict=True):
-            if variable is not rate:
-                variable.assign(value)
-        return self._state(built)
+            return state
+        resumed = dict(zip(places, map(jnp.asarray, trained.values), strict=True))
+        resumed.pop("hyperparams/learning_rate", None)
+        return replace_by_path(state, resumed)
+
+    def places(self, weights: Mapping[str, Any]) -> list[str] | None:
+        """For the variables of an optimizer that is built for these weights, our state's paths.
+
+        Keras builds in the model's order, and we in that of the paths. The result is None if some
+        array does not show which weight it is for.
+        """
+        found: list[str] = []
+
+        def compare(values: dict[str, jax.Array]) -> None:
+            ours, theirs = (self._built(self._variables(values, o)) for o in (None, list(weights)))
+            alike = ours.others()
+            if not any(one.shape for (owner, _), one in alike.items() if owner is None):
+                layout = theirs.layout | {"variables": list(map(theirs.others().get, alike))}
+                paths = {id(variable): path for path, variable in by_path(layout).items()}
+                found.extend(paths[id(variable)] for variable in theirs.optimizer.variables)
+
+        shapes = {path: jax.ShapeDtypeStruct(w.shape, w.dtype) for path, w in weights.items()}
+        jax.eval_shape(compare, shapes)
+        return found or None
+
+    def is_from(self, optimizer: keras.Optimizer | None) -> bool:
+        """Whether this stands for that object of the user's."""
+        source = self._source and self._source()
+        return source is not None and source is without_loss_scale(optimizer)
 
     def update(self, grads: Params, state: PyTree, params: Params) -> tuple[Params, PyTree]:
-        built, given = self._built(self._variables(params)).holding(state), by_path(grads)
+        built, given = self._built(self._variables(by_path(params))).holding(state), by_path(grads)
         scheduled = _scheduled_rate(built)
         built.optimizer.apply([given[path] for path in built.weights], [*built.weights.values()])
         changes = jax.tree.map(jnp.subtract, _values(built, params), params)
         return changes, self._state(built) | scheduled
 
     def finished(self, state: PyTree, params: Params) -> Params:
-        built = self._built(self._variables(params)).holding(state)
+        built = self._built(self._variables(by_path(params))).holding(state)
         built.optimizer.finalize_variable_values(list(built.weights.values()))
         has_stepped = built.optimizer.iterations > 0  # Before that, the average is all zeros.
         return jax.tree.map(
@@ -133,12 +160,14 @@ class KerasOptimizer(ForeignOptimizer):
     def hand_to(self, module: Any, state: PyTree) -> None:
         if not (isinstance(module, keras.Model) and module.compiled) or self.scales_loss:
             return
-        paths = _paths(module)
-        built = self._built({paths[id(weight)]: weight for weight in module.trainable_weights})
+        paths, values = _paths(module), by_path(state)
+        weights = {paths[id(weight)]: weight for weight in module.trainable_weights}
+        built, places = self._built(weights), self.places(weights)
         # Under `freeze` or `lora`, the state is for other weights.
-        fits = by_path(self._state(built)).keys() == by_path(state).keys()
-        if fits and not _depends_on_order(state):
-            _private.set_optimizer(module, built.holding(jax.tree.map(jnp.array, state)).optimizer)
+        if places and by_path(self._state(built)).keys() == values.keys():
+            for variable, place in zip(built.optimizer.variables, places, strict=True):
+                variable.assign(jnp.array(values[place]))
+            _private.set_optimizer(module, built.optimizer)
 
     def with_rate(self, rate: Any) -> Self:
         other = copy.copy(self)
@@ -150,8 +179,8 @@ class KerasOptimizer(ForeignOptimizer):
     def settings(self) -> keras.Optimizer:
         return self._optimizer
 
-    def _variables(self, params: Params, order: list[str] | None = None) -> Variables:
-        values, weights = by_path(params), {}
+    def _variables(self, values: Mapping[str, Any], order: list[str] | None = None) -> Variables:
+        weights = {}
         for path in order or sorted(values):
             known = self._weights.get(path, _Weight(path))
             weights[path] = _slots.weight_like(known.path, values[path])
@@ -221,19 +250,14 @@ def _paths(model: keras.Model) -> dict[int, str]:
 
 def _trained_state(model: keras.Model) -> _Trained | None:
     """The state of a model's optimizer, or None if that has taken no step."""
-    optimizer, paths = _without_loss_scale(model.optimizer), _paths(model)
+    optimizer, paths = without_loss_scale(model.optimizer), _paths(model)
     if not (optimizer.built and int(optimizer.variables[0])):
         return None
     trained = [paths.get(id(weight), "") for weight in _private.built_for(optimizer)]
     return _Trained(trained, [variable.value for variable in optimizer.variables])
 
 
-def _depends_on_order(state: PyTree) -> bool:
-    """Whether a state has arrays that do not say which weight they are for."""
-    return any(variable.shape for variable in state["variables"])
-
-
-def _without_loss_scale(optimizer: keras.Optimizer) -> keras.Optimizer:
+def without_loss_scale(optimizer: keras.Optimizer) -> keras.Optimizer:
     """The optimizer inside a `LossScaleOptimizer`, since our step has a loss scale of its own."""
     is_scaling = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return optimizer.inner_optimizer if is_scaling else optimizer

@@ -3,7 +3,7 @@
 import collections
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -27,23 +27,18 @@ class Original:
         self._weights = {join(*path): weakref.ref(w) for path, w in weight_paths(model).items()}
         self._parts = {key: weakref.ref(part) for key, part in _parts(model).items()}
         self.origins = {path: Origin(ref) for path, ref in self._weights.items()}
-        self._model: Callable[[], Any] = weakref.ref(model)
-        self._optimizer = _optimizer_of(model)
 
     def __getstate__(self) -> dict[str, str]:
         """A pickle leaves out the user's model, and keeps only which weights are tied."""
         return {path: str(id(origin.weight)) for path, origin in self.origins.items()}
 
     def __setstate__(self, state: dict[str, str]) -> None:
-        self._weights, self._parts, self._model = {}, {}, lambda: None
+        self._weights, self._parts = {}, {}
         self.origins = {path: Origin(sys.intern(number)) for path, number in state.items()}
 
     def weights(self) -> dict[str, keras.Variable]:
         """The user's variables that are still alive, by path."""
         return {path: w for path, ref in self._weights.items() if (w := ref()) is not None}
-
-    def was_compiled_again(self) -> bool:
-        return (model := self._model()) is not None and _optimizer_of(model) is not self._optimizer
 
     def differs_from(self, model: keras.Layer) -> bool:
         return any(ours.trainable != theirs.trainable for ours, theirs in self._pairs(model))
@@ -60,11 +55,6 @@ class Original:
         for key, ours in _parts(model).items():
             if key in self._parts and (theirs := self._parts[key]()) is not None:
                 yield ours, theirs
-
-
-def _optimizer_of(model: keras.Layer) -> weakref.ref[keras.Optimizer] | None:
-    optimizer = getattr(model, "optimizer", None)
-    return weakref.ref(optimizer) if isinstance(optimizer, keras.Optimizer) else None
 
 
 def _parts(model: keras.Layer) -> dict[tuple[str, int], Any]:

@@ -17,6 +17,10 @@ def layers_of(layer: keras.Layer, *, recursive: bool = True) -> list[keras.Layer
     return layer._flatten_layers(recursive=recursive)
 
 
+def children_of(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._layers
+
+
 def made_trainable(layer: keras.Layer) -> list[keras.Variable]:
     """The layer's own weights that are trained, or would be if it were not frozen."""
     return layer._trainable_variables
@@ -29,6 +33,21 @@ def accept_any_argument(layer: keras.Layer) -> None:
 def has_value(variable: keras.Variable) -> bool:
     """False for a variable that was made in a stateless scope, and has only its initializer."""
     return variable._value is not None
+
+
+def value_of(variable: keras.Variable) -> jax.Array | None:
+    """The array that a variable holds, whatever scope is open."""
+    return variable._value
+
+
+def set_value(variable: keras.Variable, value: jax.Array) -> None:
+    """Like `assign`, without its checks, which would cost a small step most of its time."""
+    variable._direct_assign(value)
+
+
+def global_seed() -> int | None:
+    """What this thread last gave `keras.utils.set_random_seed`."""
+    return global_state.get_global_attribute("global_random_seed")
 
 
 def set_dtype(variable: keras.Variable, dtype: str) -> None:
@@ -49,13 +68,29 @@ def set_mask(array: jax.Array, mask: jax.Array | None) -> None:
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """The objects that `compile` was given. `get_compile_config` would need a config of each."""
-    return model._compile_config.config
+    """The objects that `compile` was given, or that it has kept from an earlier call."""
+    loss, metrics = compiled_parts(model)
+    return {
+        "optimizer": model.optimizer,
+        "loss": loss and loss._user_loss,
+        "loss_weights": loss and loss._user_loss_weights,
+        "metrics": metrics and metrics._user_metrics,
+        "weighted_metrics": metrics and metrics._user_weighted_metrics,
+    }
+
+
+def compiled_parts(model: keras.Model) -> tuple[Any, Any]:
+    """The loss and the metrics as Keras holds them. Each `compile` that names one replaces it."""
+    return model._compile_loss, model._compile_metrics
+
+
+def forget_compiled(model: keras.Model) -> None:
+    model._compile_loss = model._compile_metrics = None
 
 
 def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
     """Replace the optimizer of a compiled model, also in the config that its `save` writes."""
-    model.optimizer = compile_arguments(model)["optimizer"] = optimizer
+    model.optimizer = model._compile_config.config["optimizer"] = optimizer
 
 
 def set_losses(model: keras.Model, losses: list[jax.Array]) -> None:
@@ -65,6 +100,11 @@ def set_losses(model: keras.Model, losses: list[jax.Array]) -> None:
 
 def higher_is_better(metric: keras.Metric) -> bool | None:
     return {"up": True, "down": False}.get(getattr(metric, "_direction", ""))
+
+
+def rate_of(optimizer: keras.Optimizer | None) -> object:
+    """The variable or the schedule behind the learning rate."""
+    return getattr(optimizer, "_learning_rate", None)
 
 
 def built_for(optimizer: keras.Optimizer) -> list[keras.Variable]:

@@ -1,5 +1,6 @@
 """A Keras optimizer's variables, as a pytree whose keys do not depend on the process."""
 
+import collections
 import contextlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +14,17 @@ from adapters.backends.keras import _private
 from adapters.backends.keras._copy import Copy
 
 
+class _Name(str):
+    """Each is an object of its own, so a variable that is named after a weight shows which."""
+
+
 def weight_like(path: str, value: jax.Array) -> keras.Variable:
     """A variable with this path in Keras, by which some optimizers choose what to do with it."""
     *scopes, name = filter(None, (path or "weight").split("/"))
     with contextlib.ExitStack() as stack:
         for scope in scopes:
             stack.enter_context(keras.name_scope(scope))
-        return keras.Variable(value, name=name)
+        return keras.Variable(value, name=_Name(name))
 
 
 def build(optimizer: keras.Optimizer, weights: Mapping[str, keras.Variable]) -> dict[str, PyTree]:
@@ -47,6 +52,19 @@ def build(optimizer: keras.Optimizer, weights: Mapping[str, keras.Variable]) -> 
         layout["hyperparams"] = {"learning_rate": rate}
     placed = set(map(id, jax.tree.leaves(layout)))
     return layout | {"variables": [v for v in optimizer.variables if id(v) not in placed]}
+
+
+def by_owner(
+    variables: list[keras.Variable], weights: Mapping[str, keras.Variable]
+) -> dict[tuple[str | None, int], keras.Variable]:
+    """Variables that are no slots, by the path of the weight that each is named after, if any."""
+    owners = {id(weight.name): path for path, weight in weights.items()}
+    counts: collections.Counter[str | None] = collections.Counter()
+    found = {}
+    for variable in variables:
+        counts[owner := owners.get(id(variable.name))] += 1
+        found[owner, counts[owner]] = variable
+    return found
 
 
 def unbuilt(optimizer: keras.Optimizer) -> keras.Optimizer:

@@ -11,6 +11,7 @@ from adapters._storage import fitting
 from adapters._storage.matching import LoadReport, Match, Matcher
 from adapters._storage.reading import Saved
 from adapters._storage.renaming import Rename, Renaming
+from adapters._storage.sources.aliases import Aliased
 from adapters._storage.sources.opening import Weights, open_weights
 from adapters._storage.sources.own_save import OwnSave
 from adapters._storage.sources.reader import Reader
@@ -55,7 +56,9 @@ def import_weights(
     else:
         renamed = ((old, renaming.name(old)) for old in reader.shapes)
         matches = [matcher.match(old, new) for old, new in renamed if new is not None]
-    report = matcher.report(matches, optional)
+    report = matcher.report(
+        matches, optional, reader.aliases if isinstance(reader, Aliased) else {}
+    )
     if strict:
         matcher.require_fit(report)
     if not renaming.takes_arrays:

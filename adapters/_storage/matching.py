@@ -76,11 +76,21 @@ class Matcher:
         target = name if name in self._targets else self._ties.get(name, [None])[0]
         return Match(old, name, target)
 
-    def report(self, matches: Sequence[Match], optional: Collection[str]) -> LoadReport:
-        """What these matches fill and leave. Only tied weights may be given twice."""
+    def report(
+        self, matches: Sequence[Match], optional: Collection[str], aliases: Mapping[str, str]
+    ) -> LoadReport:
+        """What these matches fill and leave. Only tied weights may be given twice.
+
+        `aliases` gives the stored name for each other name that the file has for an entry.
+        """
+        matches = [m for m in matches if m.target or m.origin not in aliases]
+        used = {aliases[m.origin] for m in matches if m.origin in aliases}
+        matches = [m for m in matches if m.target or m.origin not in used]
         origins: dict[str, str] = {}
         for old, name, _ in matches:
-            if name in origins and name not in self._ties:
+            stored = {aliases.get(origin, origin) for origin in (old, origins.get(name, old))}
+            is_shared = name in self._ties or (len(stored) == 1 and stored <= used)
+            if name in origins and not is_shared:
                 raise ValueError(
                     f"Both {quoted(origins[name])} and {quoted(old)} in {self._label} land on "
                     f"{quoted(name)}. Use rename to give one another name, or None to drop it."

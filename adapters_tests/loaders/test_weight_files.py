@@ -3,9 +3,11 @@
 import re
 
 import gguf
+import huggingface_hub
 import numpy as np
 import onnx
 import pytest
+import safetensors.torch
 import torch
 
 import adapters
@@ -75,3 +77,20 @@ def test_a_state_dict_loads(layer, dtype):
     model = blank()
     model.load_weights(layer.to(dtype).state_dict())
     assert_close(model.predict(X), layer.float()(torch.tensor(X)).numpy())
+
+
+def in_one_file(net, folder):
+    safetensors.torch.save_model(net, str(folder / "model.safetensors"))
+
+
+def in_shards(net, folder):
+    huggingface_hub.save_torch_model(net, folder, max_shard_size=50)
+
+
+@pytest.mark.parametrize("save", [in_one_file, in_shards])
+@pytest.mark.parametrize("used", ["first", "second"])
+def test_a_shared_layer_loads_by_either_name(tmp_path, layer, save, used):
+    save(torch.nn.ModuleDict({"first": layer, "second": layer}), tmp_path)
+    model = blank()
+    model.load_weights(tmp_path, rename={f"{used}.{name}": name for name in ("weight", "bias")})
+    assert_close(model.predict(X), layer(torch.tensor(X)).numpy())

@@ -1,7 +1,10 @@
 """Finding the weights in a folder that another tool wrote."""
 
+import contextlib
+import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from adapters._core.errors import listing
@@ -10,7 +13,8 @@ from adapters._storage.other_tools import INDEX_SUFFIX
 from adapters._storage.sources.orbax_folder import is_orbax_tree
 
 _STEP = re.compile(r"(?:(?:checkpoint|ckpt|step)_)?(\d+)|checkpoint-(\d+)(?:\.safetensors)?")
-_UNFINISHED = ".orbax-checkpoint-tmp"
+_TEMPORARY, _COMMIT_FILE = ".orbax-checkpoint-tmp", "commit_success.txt"
+_STEP_METADATA = "_CHECKPOINT_METADATA"
 # The files to take, from the first of these groups that has any.
 _PREFERENCES = [
     ("model.safetensors", f"model.safetensors{INDEX_SUFFIX}"),
@@ -26,22 +30,65 @@ def weights_in(folder: Path) -> Path:
     entries = sorted(p for p in folder.iterdir() if not p.name.startswith("."))
     subfolders = [p for p in entries if p.is_dir() and _holds_a_checkpoint(p)]
     found = [*_weights_files(entries), *subfolders]
-    steps = {p: int(step[1] or step[2]) for p in found if (step := _STEP.fullmatch(p.name))}
+    steps = _steps(found)
     if steps and len(steps) == len(found):
         return max(steps, key=steps.__getitem__)
     # Opening a file of a kind that cannot be read says what it is.
     found = found or [p for p in entries if p.suffix in _UNREADABLE and p.is_file()]
+    if len(found) != 1:
+        require_committed(folder.resolve())
     if len(found) > 1:
         raise ValueError(
             f"'{folder}' holds several sets of weights: {listing(p.name for p in found)}. "
             "Pass the path of one."
         )
     if not found:
+        require_committed(*filter(Path.is_dir, entries))
         raise ValueError(
             f"'{folder}' is a folder without safetensors, .npz, msgpack or Orbax weights. It "
             f"holds: {listing(p.name for p in entries)}. Pass the path of the weights themselves."
         )
     return found[0]
+
+
+def require_committed(*folders: Path) -> None:
+    for folder in filter(_is_uncommitted, folders):
+        raise ValueError(
+            f"'{folder}' is an Orbax checkpoint that was never committed, so its arrays may be "
+            "incomplete. If it is still being saved or copied, wait until that has finished. "
+            "Otherwise pass the path of a committed step."
+        )
+
+
+def _is_uncommitted(folder: Path) -> bool:
+    """Whether Orbax began this step and did not finish it.
+
+    It writes under a temporary name, or in place and then adds a commit file. Older versions leave
+    no such file after a rename, so its absence counts only beside other evidence.
+    """
+    if _TEMPORARY in folder.name:
+        return True
+    if not os.access(folder, os.R_OK | os.X_OK) or (folder / _COMMIT_FILE).exists():
+        return False
+    times = {}
+    with contextlib.suppress(OSError, ValueError, TypeError):  # It may be absent, or half written.
+        times = dict(json.loads((folder / _STEP_METADATA).read_bytes()))
+    within = [file.parent for file in folder.glob(f"*/{_COMMIT_FILE}")]
+    if times.get("commit_timestamp_nsecs"):
+        # A step's commit file follows its items'. A subfolder with metadata was saved by itself.
+        return any(not (item / _STEP_METADATA).exists() for item in within)
+    # The v1 API begins with the file named here, and writes its metadata at the end.
+    if times.get("init_timestamp_nsecs") or (folder / "orbax.checkpoint").is_file():
+        return True
+    if within or not (own := _steps([folder])):
+        return False
+    # The oldest versions keep no times, which leaves the commit files of earlier steps.
+    committed = _steps(file.parent for file in folder.parent.glob(f"*/{_COMMIT_FILE}"))
+    return any(step < own[folder] for step in committed.values())
+
+
+def _steps(paths: Iterable[Path]) -> dict[Path, int]:
+    return {p: int(step[1] or step[2]) for p in paths if (step := _STEP.fullmatch(p.name))}
 
 
 def _weights_files(entries: list[Path]) -> list[Path]:
@@ -52,7 +99,7 @@ def _weights_files(entries: list[Path]) -> list[Path]:
 
 def _holds_a_checkpoint(folder: Path) -> bool:
     """Whether this is a finished save of ours or of Orbax's, which may nest its trees once."""
-    if _UNFINISHED in folder.name or not os.access(folder, os.R_OK | os.X_OK):
+    if not os.access(folder, os.R_OK | os.X_OK):
         return False
     trees = (p for p in (folder, *folder.iterdir()) if is_orbax_tree(p))
-    return files.is_our_folder(folder) or any(trees)
+    return files.is_our_folder(folder) or (any(trees) and not _is_uncommitted(folder))

@@ -8,7 +8,8 @@ from adapters._core.paths import PyTree
 from adapters._storage import files, manifest, other_tools
 from adapters._storage.reading import Saved, locate
 from adapters._storage.safetensors_file import SafetensorsFile
-from adapters._storage.sources.folders import weights_in
+from adapters._storage.sources.aliases import Aliased
+from adapters._storage.sources.folders import require_committed, weights_in
 from adapters._storage.sources.in_memory import InMemory
 from adapters._storage.sources.msgpack_file import MsgpackFile
 from adapters._storage.sources.npz_file import NpzFile
@@ -33,13 +34,17 @@ def _open_path(given: files.PathLike) -> Saved | Reader:
     path = path if path.exists() else real
     if files.is_our_folder(real):
         return Saved(real)
+    if is_orbax_tree(path):
+        require_committed(real.parent, real)  # A step's trees are its subfolders.
+        return OrbaxFolder(path)
     if path.is_dir():
-        return OrbaxFolder(path) if is_orbax_tree(path) else _open_path(weights_in(path))
+        return _open_path(weights_in(path))
     if other_tools.identify(path) is other_tools.INDEX:
-        return ShardIndex(path, _open_file)
-    file = _open_file(path)
-    is_ours = isinstance(file, SafetensorsFile) and manifest.has_manifest(file)
-    return Saved(real) if is_ours else file
+        index = ShardIndex(path, _open_file)
+        return Aliased(index, index.metadata)
+    if not isinstance(file := _open_file(path), SafetensorsFile):
+        return file
+    return Saved(real) if manifest.has_manifest(file) else Aliased(file, file.metadata)
 
 
 def _open_file(path: Path) -> Reader:

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable
 from pathlib import Path, PurePath
+from typing import Any
 
 from adapters._core.errors import listing
 from adapters._core.text import quoted
 from adapters._core.trees import Array
 from adapters._storage import forms
+from adapters._storage.sources.aliases import aliases_in
 from adapters._storage.sources.reader import Reader
 
 _FETCH = "huggingface_hub.snapshot_download(repo_id)"
@@ -21,25 +23,28 @@ class ShardIndex:
 
     def __init__(self, path: Path, open_shard: Callable[[Path], Reader]) -> None:
         self.label = f"'{path}'"
-        places = _weight_map(path)
+        places, self.metadata = _read_index(path)
         names = list(dict.fromkeys(places.values()))
         _require_shards(path, names)
         shards = {name: open_shard(path.parent / name) for name in names}
-        held = {name: shard.shapes for name, shard in shards.items()}
+        self._shards = {n: shards[at] for n, at in places.items() if n in shards[at].shapes}
+        self.shapes = {name: shard.shapes[name] for name, shard in self._shards.items()}
+        for opened in shards.values():
+            self.metadata |= getattr(opened, "metadata", {})
+        aliases = aliases_in(self.metadata, self.shapes)
         for name, shard in places.items():
-            if name not in held[shard]:
+            if name not in self.shapes and name not in aliases:
                 raise ValueError(
                     f"'{path}' says that {quoted(name)} is in {quoted(shard)}, which lacks it. "
                     f"Fetch the index and its shards from one revision, as {_FETCH} does."
                 )
-        self.shapes = {name: held[shard][name] for name, shard in places.items()}
-        self._shards = {name: shards[shard] for name, shard in places.items()}
 
     def read(self, name: str) -> Array:
         return self._shards[name].read(name)
 
 
-def _weight_map(path: Path) -> dict[str, str]:
+def _read_index(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    """The shard of each array, and the metadata."""
     with forms.blamed_on(path):
         index = forms.parse(path.read_bytes(), "it")
         if not isinstance(index, dict) or "weight_map" not in index:
@@ -48,7 +53,8 @@ def _weight_map(path: Path) -> dict[str, str]:
                 "Pass the weights' own file, such as 'model.safetensors'."
             )
         forms.check(index["weight_map"], {"*": str}, "its weight_map")
-    return index["weight_map"]
+        forms.check(index, {"metadata?": forms.OrNull(dict)}, "it")
+    return index["weight_map"], index.get("metadata") or {}
 
 
 def _require_shards(index: Path, names: list[str]) -> None:

@@ -12,6 +12,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 
+from adapters import Model
 from adapters.losses import BinaryCrossentropy, Crossentropy
 from adapters.sklearn import _outputs
 from adapters.sklearn._estimator import Estimator
@@ -48,11 +49,13 @@ class Classifier(ClassifierMixin, Estimator):
 
     Attributes:
         model_: The fitted `Model`. Its outputs follow the order of `classes_`.
-        classes_: The sorted labels; with several labels a row, the numbers of their columns.
+        classes_: The sorted labels; if `y` has several columns, their numbers.
         n_iter_: How many epochs ran.
         n_features_in_: The number of features.
         feature_names_in_: Their names, if `X` was a data frame.
     """
+
+    _is_one_hot = False
 
     def __init__(
         self,
@@ -96,25 +99,33 @@ class Classifier(ClassifierMixin, Estimator):
 
         Args:
             X: Numbers, as an array, a sparse matrix or a data frame.
-            y: A label for each row, or a column of 0 and 1 for each of several labels.
+            y: A label for each row, or a column of 0 and 1 for each class or for each of several
+                labels. One-hot rows are classes if the last activation or the loss says so.
             sample_weight: A weight for each row.
         """
         x, labels, weights = self._begin(X, y, sample_weight, numeric=False)
+        self._is_one_hot = False
         y = self._encode(labels)
-        if self.class_weight is not None:
-            weights = self._with_class_weight(y, np.ones(len(y)) if weights is None else weights)
 
         seed, sample = self._draw_seed(), x[: self.batch_size]
         model = self._make_model(x, len(self.classes_), seed)
         shape = _outputs.row_shape(model, sample)
         self._scale = _outputs.scale_of(model, sample)
+        targets = y
+        if self._is_multilabel and y.sum(axis=1).max() <= 1:
+            self._is_one_hot, wants_rows = self._read_one_hot(model, x, y, math.prod(shape))
+            if self._is_one_hot:
+                y = labels = y.argmax(axis=1)
+                targets = targets if wants_rows else y
         self._check_outputs(math.prod(shape))
+        if self.class_weight is not None:
+            weights = self._with_class_weight(y, np.ones(len(y)) if weights is None else weights)
         is_yes_or_no = self._is_multilabel or math.prod(shape) == 1
         if model.loss is None:
             loss = BinaryCrossentropy if is_yes_or_no else Crossentropy
             model.loss = loss(from_logits=not self._gives_probabilities)
 
-        rows = Rows(x, y.reshape(-1, *shape) if is_yes_or_no else y, weights)
+        rows = Rows(x, targets.reshape(-1, *shape) if is_yes_or_no else targets, weights)
         self._train(model, rows, seed, strata=None if self._is_multilabel else labels.ravel())
         return self
 
@@ -127,6 +138,8 @@ class Classifier(ClassifierMixin, Estimator):
         logits = self._logits(X)
         if self._is_multilabel:
             return (logits > 0).astype(self._y_dtype)
+        if self._is_one_hot:
+            return (logits.argmax(axis=1)[:, None] == self.classes_).astype(self._y_dtype)
         return self.classes_[logits.argmax(axis=1)].reshape(-1, *self._y_row_shape)
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -153,7 +166,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     @property
     def _is_multilabel(self) -> bool:
-        return math.prod(self._y_row_shape) > 1
+        return math.prod(self._y_row_shape) > 1 and not self._is_one_hot
 
     @property
     def _gives_probabilities(self) -> bool:
@@ -178,6 +191,34 @@ class Classifier(ClassifierMixin, Estimator):
                 f"y holds only one class, {only!r}, but it takes two or more to learn."
             )
         return places
+
+    def _read_one_hot(
+        self, model: Model, x: np.ndarray, y: np.ndarray, count: int
+    ) -> tuple[bool, bool]:
+        """Whether rows with no second label are classes, and if the loss needs them as rows."""
+        if count != y.shape[1]:
+            return bool(y.any(axis=1).all()), False
+        takes_numbers = model.loss is not None and _outputs.takes_class_numbers(model, x, count)
+        wants_rows = model.loss is not None and not takes_numbers
+        is_one_hot: bool | None = takes_numbers or self._scale in ("softmax", "log-probabilities")
+        if not is_one_hot and self._scale == "logits":
+            is_one_hot = _outputs.ignores_shift(model, count) if wants_rows else None
+        if len(empty := np.flatnonzero(~y.any(axis=1))):
+            if is_one_hot:
+                raise ValueError(
+                    f"Row {empty[0]} of y has no 1, but the module or its loss picks one class a "
+                    "row, so y must be one-hot. Add a column for the class of such rows. If each "
+                    "column is a yes or no, use no softmax, and loss='binary_crossentropy'."
+                )
+            return False, True
+        if is_one_hot is None:
+            raise ValueError(
+                "Each row of y has a single 1, so y may be one-hot classes or several labels, and "
+                "neither the module's last activation nor a loss says which. For classes, pass "
+                "loss='crossentropy', or end the module in a softmax. For labels that are each a "
+                "yes or no, pass loss='binary_crossentropy', or end it in a sigmoid."
+            )
+        return is_one_hot, wants_rows
 
     def _with_class_weight(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """With several labels a row, each is weighted as a problem with the classes 0 and 1."""

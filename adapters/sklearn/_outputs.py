@@ -1,6 +1,7 @@
-"""What a module's outputs are, found by calling it before it trains."""
+"""What a module's outputs are, and what its loss takes, found by calling them before training."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -54,6 +55,28 @@ def scale_of(model: Model, x: np.ndarray) -> Scale:
     if low < 0:
         return "log-probabilities"
     return "softmax" if sums_to_one else "probabilities"
+
+
+def takes_class_numbers(model: Model, x: np.ndarray, classes: int) -> bool:
+    # With as many rows as classes, the numbers would broadcast like one row of labels.
+    rows = np.arange(classes + 1)
+    return _loss(model, x[rows % len(x)], rows % classes) is not None
+
+
+def ignores_shift(model: Model, classes: int) -> bool | None:
+    """Whether the loss sees only differences of logits, as a softmax does; None if unknown."""
+    alone = Model(lambda params, x: x, model.loss, params=model.params)
+    y = np.eye(2, classes, dtype=np.int32)
+    logits = np.random.default_rng(0).random(y.shape, np.float32)
+    first, shifted = _loss(alone, logits, y), _loss(alone, logits + 2, y)
+    return None if first is None or shifted is None else math.isclose(first, shifted, rel_tol=1e-4)
+
+
+def _loss(model: Model, x: np.ndarray, y: np.ndarray) -> float | None:
+    try:
+        return model.evaluate(x, y, batch_size=len(x), verbose=0, return_dict=True)["loss"]
+    except Exception:  # The user's loss may reject these labels with any kind of error.
+        return None
 
 
 def _shaken(params: Any) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """From a CSV file with categories and gaps to a tuned, saved scikit-learn pipeline.
 
-Run: python examples/table_pipeline.py
+Run: pip install pandas && python examples/table_pipeline.py
      python examples/table_pipeline.py houses.csv --target price --decimal , --skip 1
 
 The default table is the Palmer penguins (CC0), collected by Kristen Gorman and the Palmer Station
@@ -27,6 +27,8 @@ from adapters import nn
 from adapters.sklearn import Classifier, Regressor
 
 LEAST_ROWS = 5  # Of each class, so that every fold and the test rows have one.
+# Among numbers these are gaps. Among text they may be names, and "None" may be a name or a 0.
+GAPS = ["na", "n/a", "#n/a", "<na>", "nan", "null"]
 LAYOUT = "If a title stands above the column names, pass --skip LINES; or name the --sep."
 
 
@@ -38,8 +40,10 @@ def read_table(options: argparse.Namespace) -> tuple[pd.DataFrame, pd.Series]:
     """The features and the target. What looks misread ends the program, with the option to pass."""
     path, target = options.file, options.target
     layout = {"sep": options.sep, "skiprows": options.skip, "encoding": options.encoding}
-    try:  # As text, since pandas would take 3.750 for 3.75 even among decimal commas.
-        table = pd.read_csv(path, dtype=str, engine="python", skipinitialspace=True, **layout)
+    # pandas would take 3.750 for 3.75 even among decimal commas, and a class "None" for a gap.
+    as_text = {"dtype": str, "keep_default_na": False, "skipinitialspace": True}
+    try:
+        table = pd.read_csv(path, engine="python", **as_text, **layout)
     except UnicodeError as error:
         sys.exit(f"{path}: {error}. Pass its --encoding: spreadsheets write cp1252 or utf-16.")
     except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
@@ -54,7 +58,20 @@ def read_table(options: argparse.Namespace) -> tuple[pd.DataFrame, pd.Series]:
     if not isinstance(table.index, pd.RangeIndex):  # pandas makes an index of surplus cells.
         sys.exit(f"{path}: its rows have more cells than it has column names. Name every column.")
     names = sorted({target} | set(table) - set(options.drop))
-    x = pd.DataFrame({name: parsed(table[name], options) for name in names}).dropna(subset=target)
+    table = table[names].apply(lambda column: column.str.strip().str.normalize("NFC"))
+    table = table.mask(table.isin(["", *options.missing])).dropna(how="all")
+    x = pd.DataFrame({name: parsed(table[name].dropna(), options) for name in names}, table.index)
+    # What this file writes for a missing number, it also writes for missing text.
+    marks = {mark for name in names for mark in table[name][x[name].isna()].dropna()}
+    text = [name for name in names if name not in options.categories]
+    if target in text and len(unclear := x[target][x[target].isin(marks)]):
+        sys.exit(
+            f"{path}: {unclear.iloc[0]!r} marks gaps in another column, but may be a class of "
+            f"{target!r}. Pass --missing {unclear.iloc[0]!r} if it is a gap there too, or else "
+            f"--categories {target!r}."
+        )
+    x[text] = x[text].mask(x[text].isin(marks) & x[text].notna().all())  # Not beside other gaps.
+    x = x.dropna(subset=target)
     y = x.pop(target)
     x = x.loc[:, x.nunique(dropna=False) > 1]
     if len(y) < LEAST_ROWS or x.empty:
@@ -62,20 +79,21 @@ def read_table(options: argparse.Namespace) -> tuple[pd.DataFrame, pd.Series]:
     return x, y
 
 
-def parsed(column: pd.Series, options: argparse.Namespace) -> pd.Series:
+def parsed(cells: pd.Series, options: argparse.Namespace) -> pd.Series:
     """Numbers or categories. One odd cell must not turn the former into the latter."""
-    cells = column.str.strip().str.normalize("NFC")
-    cells = cells[cells.notna() & ~cells.isin(["", "NA", *options.missing])]
     marks = {".": "?", options.thousands or "?": "", options.decimal: "."}
     digits = cells.str.translate(str.maketrans(marks)).str.lower()
     numbers = pd.to_numeric(digits.replace({"true": "1", "false": "0"}), errors="coerce")
-    odd = cells[numbers.isna()]
-    if column.name in options.categories:
+    is_named_class = cells.name == options.target and cells.name in options.categories
+    is_gap = cells.str.lower().isin(GAPS) & numbers.notna().any() & (not is_named_class)
+    odd = cells[~is_gap & ~(numbers.abs() < float("inf"))]
+    if cells.name in options.categories:
         return (numbers if odd.empty else cells).astype("category")
     if odd.empty:
         return numbers
-    where = f"{options.file}: column {column.name!r}"
-    if cells.str.match(r"\W*\d").mean() > 0.5:
+    where = f"{options.file}: column {cells.name!r}"
+    has_only_none = numbers.notna().any() and set(odd) == {"None"}
+    if has_only_none or cells[~is_gap].str.match(r"\W*\d").mean() > 0.5:
         sys.exit(
             f"{where} looks like numbers, but row {odd.index[0] + 1} below the names holds "
             f"{odd.iloc[0]!r}. Mend that, or say what it is: --decimal , for decimal commas, or "
@@ -129,7 +147,7 @@ def parse_options() -> argparse.Namespace:
     add("--thousands", help="the mark between groups of digits")
     add("--skip", default=0, type=int, metavar="LINES", help="lines above the column names")
     add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16")
-    add("--missing", **several, metavar="TEXT", help="what marks a gap, beside NA and nothing")
+    add("--missing", **several, metavar="TEXT", help="what marks a gap in every column")
     add(
         "--categories",
         **several,

@@ -92,6 +92,7 @@ def test_a_spreadsheets_file_gives_the_same_table_or_names_the_option_that_does(
     [
         case("grouped digits", GROUPED, "--decimal ,", "'body_mass_g'.*'3.750'.*--thousands"),
         case("formula", TEXT.replace("40.3", "#DIV/0!"), "", "'bill_length_mm'.*row 3 .*#DIV/0!"),
+        case("infinity", TEXT.replace("40.3", "inf"), "", "'bill_length_mm'.*row 3 .*'inf'"),
         case("spelling", TEXT.replace("Biscoe", "BISCOE.", 1), "", r"\['BISCOE.', 'Biscoe'\]"),
         case("a name short", TEXT.replace(",year", ""), "", "more cells than .* column names"),
         case("no rows", TEXT.splitlines()[0], "", "0 rows have a 'species'"),
@@ -102,3 +103,45 @@ def test_a_spreadsheets_file_gives_the_same_table_or_names_the_option_that_does(
 def test_what_would_be_misread_is_named(read, content, options, message):
     with pytest.raises(SystemExit, match=message):
         read(content, options)
+
+
+def sleep_table(name, gap=""):
+    rows = [f"{one},{one},{gap if i == 4 else i}" for i, one in enumerate([name, "Apnea"] * 5)]
+    return "\n".join(["species,earlier,score", *rows, "Apnea,,10", ",Apnea,11"])
+
+
+@pytest.mark.parametrize("name", ["None", "NA", "N/A", "n/a", "null", "NULL", "nan", "NaN", "<NA>"])
+def test_a_name_that_pandas_takes_for_a_gap_is_kept(read, name):
+    table = read(sleep_table(name))
+    assert list(table["species"]) == [name, "Apnea"] * 5 + ["Apnea"]
+    assert list(table["earlier"].fillna("gap")) == [name, "Apnea"] * 5 + ["gap"]
+
+
+@pytest.mark.parametrize("mark", ["NA", "#N/A", "NULL", "nan"])
+def test_the_mark_for_a_missing_number_is_a_gap_in_text_too(read, mark):
+    table = read(ACCENTED.to_csv(index=False, na_rep=mark))
+    pd.testing.assert_frame_equal(table, ACCENTED, check_like=True)
+
+
+def test_the_mark_for_a_missing_number_stays_apart_from_empty_text(read):
+    table = read("species,region,x\n" + "a,NA,1\nb,EU,NA\nc,,3\n" * 2)
+    assert list(table["region"].fillna("gap")) == ["NA", "EU", "gap"] * 2
+
+
+def test_a_target_that_holds_the_mark_for_a_missing_number_is_asked_about(read):
+    content = sleep_table("NA", gap="NA")
+    with pytest.raises(SystemExit, match=r"--missing 'NA'.*--categories 'species'"):
+        read(content)
+    assert list(read(content, "--missing NA")["species"]) == ["Apnea"] * 6
+    assert list(read(content, "--categories species")["species"]).count("NA") == 5
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_none_among_numbers_is_asked_about(read, count):
+    content = "\n".join(
+        ["species,x", *(f"{c},{i}" for i, c in enumerate(["None"] * count + [1, 2] * 3))]
+    )
+    with pytest.raises(SystemExit, match=r"'species' looks like numbers.*'None'"):
+        read(content)
+    assert list(read(content, "--missing None")["species"]) == [1, 2] * 3
+    assert set(read(content, "--categories species")["species"]) == {"None", "1", "2"}

@@ -1,6 +1,8 @@
 """Every check and example, each in an environment of its own. `nox --list` shows them."""
 
 import itertools
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -193,6 +195,31 @@ def pretrained(session: nox.Session) -> None:
     install(session, ".[flax]", *PYTEST, "scikit-learn", "pillow", "transformers", "pip")
     session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0")
     session.run("pytest", "-q", "--backend=core", "adapters_tests/pretrained")
+
+
+def examples_by_install_lines() -> dict[tuple[str, ...], list[Path]]:
+    """An example's lines are in examples/README.md, the pages its row links to, and its text."""
+    index, groups = Path("examples/README.md"), {}
+    for script, row in re.findall(r"^\| \[.*?\]\((.*?\.py)\)(.*)", index.read_text("utf-8"), re.M):
+        files = [index.name, *re.findall(r"\((\S*\.md)", row), script]
+        text = "\n".join((index.parent / file).read_text("utf-8") for file in files)
+        lines = re.findall(r"^(?:Run: )?(pip install .*?)(?: &&|$)", text, re.M)
+        groups.setdefault(tuple(lines), []).append((index.parent / script).absolute())
+    return groups
+
+
+@nox.session(venv_backend="venv", reuse_venv=False)
+@nox.parametrize(
+    ("lines", "scripts"),
+    [nox.param(*group, id=group[1][0].stem) for group in examples_by_install_lines().items()],
+)
+def installs(session: nox.Session, lines: tuple[str, ...], scripts: list[Path]) -> None:
+    """Each example in a fresh environment, after the pip lines that a reader would type."""
+    for line in lines:
+        session.run(*shlex.split(line), silent=True)
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        for script in scripts:
+            session.run("python", script, env={"KERAS_BACKEND": None, "PYTHONPATH": None})
 
 
 @nox.session

@@ -59,6 +59,8 @@ def main() -> None:
         parser.error("--steps must be at least 1")
 
     tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on. Transformers needs an older one.
+        tokenizer = tokenizer.compile()
     test, train = read_text(tokenizer)
     model = pretrained(optimizer=optax.adam(optax.cosine_decay_schedule(2e-3, args.steps)))
     before = np.exp(model.evaluate(*test, batch_size=4)["loss"])

@@ -1,6 +1,6 @@
 """A jraph network that reads each handwritten digit as a graph of its inked pixels.
 
-Run: python examples/graph_network.py
+Run: pip install jraph && python examples/graph_network.py
 """
 
 import haiku as hk

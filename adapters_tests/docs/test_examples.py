@@ -23,6 +23,15 @@ def run(script, *arguments):
     return done.stdout
 
 
+def test_the_list_of_examples_and_their_docstrings_install_the_same_packages():
+    index = (ROOT / "examples" / "README.md").read_text("utf-8")
+    rows = re.findall(r"^\| \[\w+\.py\]\((\w+\.py)\) \|.*\|(.*)\|$", index, re.MULTILINE)
+    assert rows
+    for script, packages in rows:
+        lines = re.findall(r"pip install (.*) &&", (ROOT / "examples" / script).read_text("utf-8"))
+        assert " ".join(lines).split() == re.findall(r"`(.*?)`", packages), script
+
+
 @pytest.mark.costly
 def test_the_main_example_trains_every_backend_to_95_percent():
     accuracies = [

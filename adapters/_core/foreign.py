@@ -114,10 +114,14 @@ class LinkedModule(ABC):
     def is_eager(self) -> bool: ...
 
     @abstractmethod
+    def require_outside(self) -> None:
+        """Raise if another module of the framework is running, which would not train this one."""
+
+    @abstractmethod
     def watch(
         self, paths: Collection[str], optimizer: ForeignOptimizer | None = None, build: bool = False
-    ) -> list[str]:
-        """Pair its variables with a state's paths, and return those that can be written.
+    ) -> dict[str, str]:
+        """Pair its variables with a state's paths, and return the dtype of each that has one.
 
         Its optimizer is built for good, so that waits for `build`.
         """

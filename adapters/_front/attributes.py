@@ -4,6 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import jax
+
+from adapters._core import meshes
 from adapters._core.batch import Batch
 from adapters._core.contract import declared_by
 from adapters._core.refusals import Allow, allowed
@@ -62,6 +65,7 @@ class Attributes:
             raise TypeError(
                 "This Model cannot be called. Use model.predict(x), or model.to_module()."
             )
+        self._engine.link.linked.require_outside()
         return self._module()(*args, **kwargs)
 
     def _is_of_module(self, name: str) -> bool:
@@ -69,10 +73,12 @@ class Attributes:
         link, is_ours = self._engine.link, name in vars(self) or hasattr(type(self), name)
         return link is not None and not is_ours and hasattr(link.linked.module, name)
 
-    @up_to_date
     def _module(self) -> Any:
-        assert self._engine.link is not None
-        return self._engine.link.module(self._engine)
+        engine = self._engine
+        assert engine.link is not None
+        # The user may be tracing, as for a gradient by the inputs.
+        with jax.core.eval_context(), meshes.set_aside(), engine.link.during_call(engine, ""):
+            return engine.link.module(engine)
 
     @contextlib.contextmanager
     def _in_hook(self, is_of_batch: bool) -> Iterator[None]:

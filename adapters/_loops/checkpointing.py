@@ -145,6 +145,8 @@ class Checkpoints:
     def read(self, saved: Saved) -> tuple[Bookmark, SavedTotals]:
         """Where a checkpoint stands, once it is known to belong to this model."""
         theirs, peers = saved.meta.get("identity", {}), self._engine.peers
+        if saved.version < 3 and self._engine.link and theirs.get("seed") == 0:
+            theirs = theirs | {"seed": self._engine.seed}  # Those did not follow Keras's seed.
         for key, ours in self._identity().items():
             if (other := theirs.get(key)) != ours:
                 raise self._refusal(f"its {key} is {quoted(other)}, and this one's is {ours!r}.")

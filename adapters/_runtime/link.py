@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -19,7 +20,9 @@ from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params, States, is_abstract
 from adapters._runtime import weights
 from adapters._runtime.engine import Engine
-from adapters._runtime.live_state import Changes, overlaid
+from adapters._runtime.fixed import Fixed
+from adapters._runtime.live_state import Changes, Leaves, overlaid
+from adapters._runtime.placement import OneDevice
 from adapters._runtime.starting_weights import StartingWeights
 
 may_link = contextvars.ContextVar("may_link", default=True)
@@ -46,7 +49,7 @@ class Link:
         self._is_eager = module.is_eager
         self._written: tuple[Any, ...] = ()
         self._watched: tuple[Any, ...] = ()
-        self._paths: list[str] = []
+        self._targets: dict[str, tuple[int, str]] = {}  # The place and dtype of each variable.
         self._unconfirmed: Any = None  # An optimizer that Keras would have replaced by now.
 
     @contextlib.contextmanager
@@ -94,8 +97,8 @@ class Link:
                 )
                 given = {path: one for path, one in given.items() if not is_abstract(one)}
                 if given:
-                    paths = self.linked.watch(given)
-                    self.linked.write({path: jnp.array(given[path]) for path in paths})
+                    dtypes = self.linked.watch(given)
+                    self.linked.write({p: jnp.array(given[p], dtypes[p]) for p in dtypes})
             self._written = _version(engine)
 
     def keep(self, engine: Engine, changed: Changes) -> None:
@@ -174,20 +177,21 @@ class Link:
         state, optimizers = engine.state, engine.recipe.optimizers
         optimizer = optimizers.sole_foreign if optimizers else None
         has_stepped = _ITERATIONS in state.paths and state.number(_ITERATIONS) > 0
-        watched = state.paths, optimizer, has_stepped
-        only_stepped = _are_same(self._watched, watched) and _only_steps(self._written, engine)
+        watched = state.paths, state.fixed, optimizer, has_stepped, engine.recipe.use_ema
         if not _are_same(self._watched, watched):
             is_unchanged = self.linked.changed(with_trainable=True) is None
             declared_by(engine.start.adapter).build(self.linked.module)
-            self._paths = self.linked.watch(state.paths, optimizer, has_stepped)
-            self._watched = watched
+            dtypes = self.linked.watch(state.paths, optimizer, has_stepped)
+            self._targets = {p: (state.paths[_source(engine, p)], dtypes[p]) for p in dtypes}
+            self._watched, self._written = watched, ()
             if is_unchanged:  # What we have built is no change of the user's.
                 self.linked.note()
-        fixed = state.fixed.places if only_stepped else ()
-        sources = {path: _source(engine, path) for path in self._paths}
-        paths = [path for path in sources if state.paths[sources[path]] not in fixed]
-        copies = state.copies([sources[path] for path in paths])
-        self.linked.write(dict(zip(paths, map(_local, copies), strict=True)))
+        fixed = state.fixed.places if _only_steps(self._written, engine) else ()
+        targets = {path: one for path, one in self._targets.items() if one[0] not in fixed}
+        copies = state.call(_copies, tuple(targets.values()))
+        if not isinstance(engine.placement, OneDevice):
+            copies = map(_local, copies)
+        self.linked.write(dict(zip(targets, copies, strict=True)))
 
     def _adapt_again(self, engine: Engine, compiled: Collection[str], given: Options) -> None:
         """Follow the module's layers, and those of its `compiled` options. The weights stay."""
@@ -222,6 +226,11 @@ class Link:
         self.write(engine)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _copies(leaves: Leaves, targets: tuple[tuple[int, str], ...]) -> Leaves:
+    return [jnp.array(leaves[place], dtype) for place, dtype in targets]
+
+
 def _version(engine: Engine) -> tuple[Any, ...]:
     """Changes whenever the weights that `predict` uses may have."""
     if not engine.built:
@@ -232,7 +241,9 @@ def _version(engine: Engine) -> tuple[Any, ...]:
 
 def _are_same(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
     pairs = zip(a, b, strict=False)
-    return len(a) == len(b) and all(x is y or (type(x) is int and x == y) for x, y in pairs)
+    return len(a) == len(b) and all(
+        x is y or (type(x) in (int, Fixed) and x == y) for x, y in pairs
+    )
 
 
 def _only_steps(since: tuple[Any, ...], engine: Engine) -> bool:
@@ -247,8 +258,7 @@ def _source(engine: Engine, path: str) -> str:
 
 def _local(array: jax.Array) -> jax.Array:
     """A replica of an array on a mesh, since the framework's own code runs on one device."""
-    is_spread = len(array.sharding.device_set) > 1 and array.is_fully_replicated
-    return jnp.asarray(np.asarray(array)) if is_spread else array
+    return jnp.asarray(np.asarray(array)) if array.is_fully_replicated else array
 
 
 def _with(state: Any, field: str, values: Mapping[str, Any]) -> Any:

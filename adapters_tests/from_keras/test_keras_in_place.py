@@ -245,3 +245,19 @@ def test_scores_read_as_numbers_and_by_name():
     assert [alone + 0, alone["loss"], alone[0]] == pytest.approx([loss] * 3)
     assert np.array([alone, alone]).shape == (2,)
     assert dict(pickle.loads(pickle.dumps(alone))) == {"loss": alone}
+
+
+def test_it_can_be_called_under_a_transform_but_not_hidden_in_a_keras_layer():
+    class Outer(keras.Model):
+        def call(self, x):
+            return model(x)
+
+    net = dense()
+    fit(model := adapters.Model(net))
+    halve(net)
+    gradients = [jax.jit(jax.grad(lambda x, f=f: f(x).sum()))(X) for f in (model, net)]
+    assert_close(*gradients)
+    assert_close(model.predict(X), net(X))
+    (outer := Outer()).compile("sgd", "mse")
+    with pytest.raises((TypeError, RuntimeError), match="Give the layer the Keras model"):
+        fit(adapters.Model(outer))

@@ -86,6 +86,24 @@ def keras_run(*hooks, **options):
     return [model], model.history
 
 
+def py_dataset_run(*hooks, **options):
+    """With a seed of Keras's, and batches that only version 3 shuffles."""
+    import keras
+
+    class Thirds(keras.utils.PyDataset):
+        num_batches = 3
+
+        def __getitem__(self, index):
+            return X[4 * index :][:4], Y[4 * index :][:4, None]
+
+    keras.utils.set_random_seed(7)
+    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    net.compile(keras.optimizers.Adam(0.05), "mse")
+    model = adapters.Model(net)
+    model.fit(Thirds(), epochs=2, callbacks=list(hooks), verbose=0, **options)
+    return [model], model.history
+
+
 def sharded_run(*hooks, **options):
     """Needs four devices."""
     rules = {"body": jax.sharding.PartitionSpec("data")}
@@ -123,6 +141,7 @@ RUNS = {
     "steps-run": (steps_run, (34, 1)),
     "ensemble-run": (ensemble_run, (2, 2)),
     "keras-run": (keras_run, (1, 2)),
+    "py-dataset-run": (py_dataset_run, (1, 1)),
     "sharded-run": (sharded_run, (1, 2)),
 }
 """Each with the epoch and the batch before which its checkpoint stands."""
@@ -146,13 +165,16 @@ class FirstBatch(callbacks.Callback):
         self.at = self.at or (self.epoch, batch)
 
 
-def assert_resumes(version, name, folder):
-    """The fixture's run goes on from its batch, with no warning, to where an unbroken one ends."""
+def assert_resumes(version, name, folder, **then):
+    """The fixture's run goes on from its batch, with no warning, to where an unbroken one ends.
+
+    The unbroken run gets the options that are now needed for what that version did `then`.
+    """
     run, at = RUNS[name]
     shutil.copytree(FIXTURES / f"v{version}-{name}", folder, dirs_exist_ok=True)
     first = FirstBatch(at[0])
     with warnings.catch_warnings(action="error", category=UserWarning):
-        resumed, unbroken = run(first, checkpoint_dir=folder), run()
+        resumed, unbroken = run(first, checkpoint_dir=folder), run(**then)
     assert first.at == at
 
     def outcome(models, history):

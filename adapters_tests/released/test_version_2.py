@@ -33,6 +33,11 @@ def test_a_run_with_a_keras_optimizer_and_metric_resumes(tmp_path):
     programs.assert_resumes(2, "keras-run", tmp_path)
 
 
+@pytest.mark.backend("keras")
+def test_a_py_dataset_ends_its_epoch_in_the_order_that_it_began_in(tmp_path):
+    programs.assert_resumes(2, "py-dataset-run", tmp_path, shuffle=False)
+
+
 @pytest.mark.parametrize("name", ["lora", "narrow"])
 def test_a_save_opens_whole(name, tmp_path):
     (make, options), path = SAVES[name], FIXTURES / f"v2-{name}.safetensors"

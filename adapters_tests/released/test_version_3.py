@@ -20,3 +20,8 @@ def test_a_save_knows_its_preprocess():
     assert_close(loaded.predict(X), trained.predict(X))
     with pytest.raises(ValueError, match="trained with preprocess="):
         adapters.Model(programs.two_layers, params=PARAMS).load(path)
+
+
+@pytest.mark.backend("keras")
+def test_a_shuffled_py_dataset_resumes_from_midway(tmp_path):
+    programs.assert_resumes(3, "py-dataset-run", tmp_path)

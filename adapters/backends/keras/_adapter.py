@@ -53,6 +53,8 @@ class KerasAdapter(Backend):
     Each call works on its own copy of the layers, so Keras is free to write on them.
     """
 
+    _followed: list[bool | None] | None = None  # The user's `trainable`s, when ours were alike.
+
     def __init__(self, model: keras.Layer) -> None:
         require_jax()
         super().__init__(f"Keras layer {model.name!r}")
@@ -153,9 +155,12 @@ class KerasAdapter(Backend):
                     variable.assign(variable.value)
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
-        if not self._original.differs_from(self._model):
+        trainable = self._original.trainable()
+        if trainable == self._followed or not self._original.differs_from(self._model):
+            self._followed = trainable
             return self, params, states
         other = copy.copy(self)
+        other._followed = trainable  # noqa: SLF001
         other._model = self._original.frozen_alike(self._model)  # noqa: SLF001
         other._builds = self._builds.map(self._original.frozen_alike)  # noqa: SLF001
         if not self._has_variables:

@@ -43,9 +43,16 @@ class LinkedModel(LinkedModule):
     def is_eager(self) -> bool:
         return bool(self.module.run_eagerly)
 
+    def require_outside(self) -> None:
+        if _private.in_scope():
+            raise TypeError(
+                "An adapters.Model was used inside a Keras layer, where Keras would neither train "
+                "nor save its weights. Give the layer the Keras model that you wrapped."
+            )
+
     def watch(
         self, paths: Collection[str], optimizer: ForeignOptimizer | None = None, build: bool = False
-    ) -> list[str]:
+    ) -> dict[str, str]:
         model, found = self.module, {}
         weights = {join(*path): weight for path, weight in weight_paths(model).items()}
         for path, weight in weights.items():
@@ -58,14 +65,11 @@ class LinkedModel(LinkedModule):
             found |= {f"opt_state/{place}": variable for place, variable in own}
         self._variables: dict[str, keras.Variable] = found
         self._values = {path: value_of(variable) for path, variable in found.items()}
-        return [path for path in found if path in paths]
+        return {path: found[path].dtype for path in found if path in paths}
 
     def write(self, values: Mapping[str, jax.Array]) -> None:
         for path, value in values.items():
-            variable = self._variables[path]
-            value = value if value.dtype == variable.dtype else value.astype(variable.dtype)
-            _private.set_value(variable, value)
-            self._values[path] = value_of(variable)
+            self._values[path] = _private.set_value(self._variables[path], value)
         for layer in self._normalizations:
             refresh_normalization(layer)
 

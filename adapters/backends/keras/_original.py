@@ -40,6 +40,10 @@ class Original:
         """The user's variables that are still alive, by path."""
         return {path: w for path, ref in self._weights.items() if (w := ref()) is not None}
 
+    def trainable(self) -> list[bool | None]:
+        """Which of the user's parts train: quick enough to ask at each batch."""
+        return [getattr(ref(), "trainable", None) for ref in self._parts.values()]
+
     def differs_from(self, model: keras.Layer) -> bool:
         return any(ours.trainable != theirs.trainable for ours, theirs in self._pairs(model))
 

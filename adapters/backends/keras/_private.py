@@ -40,9 +40,10 @@ def value_of(variable: keras.Variable) -> jax.Array | None:
     return variable._value
 
 
-def set_value(variable: keras.Variable, value: jax.Array) -> None:
+def set_value(variable: keras.Variable, value: jax.Array) -> jax.Array:
     """Like `assign`, without its checks, which would cost a small step most of its time."""
     variable._direct_assign(value)
+    return variable._value
 
 
 def global_seed() -> int | None:
@@ -147,6 +148,10 @@ def allow_state_in_scope(layer: keras.layers.RNN) -> None:
 def _create_state(layer: keras.layers.RNN, batch_size: int) -> None:
     with jax.core.eval_context(), outside_scope():
         type(layer)._create_state_variables(layer, batch_size)
+
+
+def in_scope() -> bool:
+    return global_state.get_global_attribute("stateless_scope") is not None
 
 
 def outside_scope() -> contextlib.AbstractContextManager[None]:

@@ -13,7 +13,7 @@ from adapters._core.platforms import on_cpu
 from adapters._core.trees import PyTree, nbytes
 from adapters._data.cells import Origin, nonfinite_columns
 from adapters._data.class_weights import with_class_weight
-from adapters._data.narrowing import narrow
+from adapters._data.narrowing import check_digits, narrow
 from adapters._data.sample_weights import check_weights
 from adapters._data.shuffle import Orders, Shuffle
 from adapters._data.source import Block, Check, Options, Position, Source, capacity, pad
@@ -29,7 +29,11 @@ def take(batch: Batch, rows: slice | np.ndarray) -> Batch:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
 
-def _checksum(tree: PyTree) -> int:
+def _copied(batch: Batch) -> Batch:
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)
+
+
+def checksum(tree: PyTree) -> int:
     crc = 0
     for leaf in jax.tree.leaves(tree):
         crc = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, crc)
@@ -52,6 +56,7 @@ class ArraySource(Source):
                 f"batch_size is {batch_size}. Lower batch_size, or keep the remainder."
             )
         check_weights(data.sample_weight, origin)
+        check_digits(data, origin)
         self._batch_size = min(batch_size, self.rows)
         self._full_steps, remainder = divmod(self.rows, self._batch_size)
         self.steps = self._full_steps + bool(remainder and not options.drop_remainder)
@@ -65,6 +70,7 @@ class ArraySource(Source):
         self._is_mapped = any(isinstance(leaf, np.memmap) for leaf in leaves)
         self._may_reside = options.may_reside and not self._is_mapped
         self._resident: Batch | None = None
+        self._may_change = False
         self._data = data if self._may_reside else jax.tree.map(np.asarray, data)
         size = nbytes(leaves) // self.rows * self._batch_size * self.lanes
         most = max(capacity(size), capacity(size, _MANY_BATCHES_BYTES, 1024))
@@ -77,13 +83,20 @@ class ArraySource(Source):
         laborious = self._is_mapped or self._options.shuffle is not None or not on_cpu()
         return self._resident is None and laborious and self._full_steps > self._capacity
 
+    def expect_changes(self, may_copy: bool) -> None:
+        """Before `reside`: the user's arrays may be written to while a pass reads them."""
+        self._may_change, self.is_live = True, not may_copy
+        self._may_reside &= may_copy
+
     def reside(self, room: int | None) -> None:
+        # On a CPU, JAX shares the memory of an array that happens to be aligned.
+        own = _copied if self._may_change and not self.is_live else lambda batch: batch
         on_host = [leaf for leaf in jax.tree.leaves(self._data) if isinstance(leaf, np.ndarray)]
         if not self._may_reside or nbytes(on_host) > (_CPU_ROOM if room is None else room):
-            self._data = jax.tree.map(np.asarray, self._data)
+            self._data = own(jax.tree.map(np.asarray, self._data))
             return
         self._data = narrow(with_class_weight(self._data, self._class_weight), self._origin)
-        self._class_weight, self._resident = None, jax.device_put(self._data)
+        self._class_weight, self._resident = None, jax.device_put(own(self._data))
         self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
 
     def first(self) -> Batch:
@@ -127,7 +140,7 @@ class ArraySource(Source):
 
     @functools.cached_property
     def fingerprint(self) -> int:  # type: ignore[override]
-        return _checksum(take(self._data, slice(None, None, 1 + self.rows // _SAMPLED_ROWS)))
+        return checksum(take(self._data, slice(None, None, 1 + self.rows // _SAMPLED_ROWS)))
 
     def identity(self) -> dict[str, int]:
         def sampled(part: Batch) -> Batch:
@@ -136,7 +149,7 @@ class ArraySource(Source):
         inputs, rest = sampled(Batch(self._data.x)), sampled(self._data._replace(x=None))
         rest = with_class_weight(rest, self._class_weight)
         parts = narrow(rest._replace(x=inputs.x))._asdict()
-        return {name: _checksum(part) for name, part in parts.items()}
+        return {name: checksum(part) for name, part in parts.items()}
 
     def position(self) -> Position:
         shape = [self.rows, self._batch_size]
@@ -169,7 +182,8 @@ class ArraySource(Source):
 
     def _read(self, rows: slice | np.ndarray) -> Batch:
         data = with_class_weight(take(self._data, rows), self._class_weight)
-        return narrow(data, self._origin.part(rows))
+        is_view = self.is_live and isinstance(rows, slice)
+        return narrow(_copied(data) if is_view else data, self._origin.part(rows))
 
     def _block(self, offset: int, order: Orders | None, most: int) -> Block:
         steps = min(self._full_steps - offset, self._capacity, most)

@@ -1,5 +1,6 @@
 """One array or column, from any library, as an array of numbers."""
 
+import decimal
 import numbers
 from typing import Any
 
@@ -21,11 +22,14 @@ def holds_values(value: Any) -> bool:
     """Whether this is a list of numbers or text, nested to any depth."""
     if not isinstance(value, list | range):
         return False
-    while isinstance(value, list | tuple | range) and value:
-        if isinstance(value, tuple) and any(getattr(part, "ndim", 0) for part in value):
+    first: Any = value
+    while isinstance(first, list | tuple | range) and first:
+        if isinstance(first, tuple) and any(getattr(part, "ndim", 0) for part in first):
             return False  # A batch that begins with a number or None.
-        value = value[0]
-    return value is None or isinstance(value, numbers.Number | np.generic | str | list | range)
+        first = first[0]
+    if first is None:  # Among numbers it is a gap. Otherwise it is an input, such as no cache.
+        first = next(iter(jax.tree.leaves(value)), None)
+    return isinstance(first, numbers.Number | np.generic | str | list | range)
 
 
 def is_series(value: Any) -> bool:
@@ -51,9 +55,16 @@ def as_array(path: str, value: Any, origin: Origin) -> Any:
             f"{origin.subject(path)} has rows of different lengths. Pad them to one length, "
             "or pass a function that yields batches."
         ) from error
+    if array.dtype == object and _holds_decimals(array):
+        return array.astype(float)
     if array.dtype.kind in "OUSTMm" or array.dtype.names:
         raise not_numbers(path, array, origin)
     return array
+
+
+def _holds_decimals(array: np.ndarray) -> bool:
+    kinds = set(map(type, array.flat))
+    return decimal.Decimal in kinds and kinds <= {decimal.Decimal, int, float}
 
 
 def _from_tensor(tensor: Any) -> np.ndarray:

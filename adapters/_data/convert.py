@@ -9,9 +9,8 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.paths import by_path, join
 from adapters._data.columns import as_array, holds_values, is_series
-from adapters._data.frames import is_frame, read_frame, read_series
+from adapters._data.frames import is_frame, read_frame, read_series, require_one_order
 from adapters._data.layout import Layout
-from adapters._data.narrowing import warn_of_lost_digits
 
 _MOST_SHOWN = 8
 
@@ -22,15 +21,12 @@ def convert(batch: Batch, layout: Layout, whole: bool = False) -> Batch:
     All need the same rows, unless this is one `whole` batch that nobody will cut up.
     """
     if all(part is None or _is_plain(part, batch.x) for part in batch) and batch.x is not None:
-        for name, part in zip(Batch._fields, batch, strict=True):
-            warn_of_lost_digits(name, part, layout)
         return batch
     converted = Batch(*(_part(*named, layout) for named in zip(Batch._fields, batch, strict=True)))
     leaves = by_path(converted)
     if not jax.tree.leaves(converted.x):
         raise ValueError(f"x is empty: it holds no array. Got {batch.x!r}.")
-    for path, leaf in leaves.items():
-        warn_of_lost_digits(path, leaf, layout)
+    require_one_order({"x": batch.x, "y": batch.y, "sample_weight": batch.sample_weight})
     if whole:
         return converted
     for path, leaf in leaves.items():

@@ -28,5 +28,4 @@ class Layout:
     lent: bool = False  # Whether the losses read the batch, and call the module themselves.
     predicting: bool = False
     batch_size: int | None = None  # The one that the user gave, if any.
-    rounded: set[str] = dataclasses.field(default_factory=set)  # Paths warned of for lost digits.
     origin: Origin = dataclasses.field(default_factory=lambda: Origin({}))  # Filled in by reading.

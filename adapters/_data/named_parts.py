@@ -8,7 +8,7 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.dict_batches import LABEL_KEYS, Keys, Names, Rest
 from adapters._core.errors import listing, suggestion
-from adapters._data.frames import as_table, is_frame, unnested
+from adapters._data.frames import as_table, index_columns, is_frame, unnested
 from adapters._data.layout import NOT_INPUTS, Layout
 
 
@@ -25,11 +25,14 @@ class Naming(NamedTuple):
             return batch
         if isinstance(x, np.ndarray) and x.dtype.names:
             x = {field: x[field] for field in x.dtype.names}
+        index = index_columns(x) if isinstance(x, Mapping) or is_frame(x) else set()
         x = unnested(x) if is_frame(x) else x
+        # `read_frame` leaves a frame's index out, unless the model has been trained on it.
+        index = index if isinstance(x, Mapping) else set()
         have = list(x) if isinstance(x, Mapping) else as_table(x).columns if is_frame(x) else []
         keys = self._keys_for(batch, have, layout)
         gone = {*keys.names(), *(layout.columns.get(NOT_INPUTS, ()) if layout.predicting else ())}
-        if not (gone and have):
+        if not ((gone or index) and have):
             return batch._replace(x=x)
         named = zip(keys, batch[1:], strict=True)
         y, weights = (part if names is None else _picked(x, names) for names, part in named)
@@ -39,6 +42,7 @@ class Naming(NamedTuple):
             gone.remove(str(keys.y))
         if gone and not layout.predicting:
             layout.columns[NOT_INPUTS] = sorted(gone.union(layout.columns.get(NOT_INPUTS, ())))
+        gone |= index
         kept = [name for name in have if name not in gone or name in layout.inputs]
         if isinstance(x, Mapping):
             return Batch(Rest({name: x[name] for name in kept}, keys), y, weights)

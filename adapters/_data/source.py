@@ -89,6 +89,7 @@ class Source(ABC):
     has_data = True
     is_from_user = True  # Or else it holds the one batch of a call such as `train_on_batch`.
     lanes = 1  # As in `Options`.
+    is_live = False  # Whether it reads arrays that a callback may be writing to.
     one_shot = False  # Whether the data can be read only once.
     fingerprint: int | None = None  # A checksum of a few rows. Older checkpoints lack `identity`.
     split: tuple[Batch, Batch] | None = None  # A `validation_split`'s training and held-out rows.

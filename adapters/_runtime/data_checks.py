@@ -12,14 +12,16 @@ from adapters._core.endings import taken_for_logits
 from adapters._core.errors import NonFiniteError, listing, warn
 from adapters._core.jaxprs import source_of
 from adapters._core.paths import by_path
-from adapters._core.trees import Preds
+from adapters._core.trees import Array, Preds
 from adapters._data.cells import Index, Origin, first_of, nonfinite_cells
+from adapters._data.narrowing import require_digits
 from adapters._data.source import Block
 from adapters._runtime.live_state import Leaves, LiveState
 from adapters._runtime.programs import TestProgram
 from adapters._runtime.rows import unpadded
 from adapters._runtime.traced import Settings
 from adapters._runtime.training import TrainProgram
+from adapters._scoring.label_kinds import Amounts, LabelKind, Rates
 from adapters._scoring.scorer import Scorer
 from adapters._step.pairing import pick
 from adapters._step.report import Scored
@@ -31,6 +33,10 @@ def check_labels(scored: Iterable[Scored], batch: Batch, origin: Origin | None =
         given, weights = pick(batch.y, output), pick(batch.sample_weight, output)
         if not hasattr(given, "shape"):
             continue
+        if given.dtype.kind in "iu" and type(scorer.label_kind) in (LabelKind, Amounts, Rates):
+            require_digits(
+                _path_of(given, batch), given, origin or Origin({})
+            )  # They become floats.
         fault = functools.partial(_fault, scorer, y_pred)
         if (error := fault(labels := np.asarray(given))) is None:
             continue
@@ -39,10 +45,13 @@ def check_labels(scored: Iterable[Scored], batch: Batch, origin: Origin | None =
             if (error := fault(labels)) is None:
                 continue
         if origin is not None and labels.ndim:
-            path = next(path for path, leaf in by_path(batch.y, "y").items() if leaf is given)
-            cell = origin.cell(path, labels, _first_fault(fault, labels))
+            cell = origin.cell(_path_of(given, batch), labels, _first_fault(fault, labels))
             error.add_note(f"The first label at fault: {cell}.")
         raise error
+
+
+def _path_of(labels: Array, batch: Batch) -> str:
+    return next(path for path, leaf in by_path(batch.y, "y").items() if leaf is labels)
 
 
 def _fault(scorer: Scorer, y_pred: jax.ShapeDtypeStruct, labels: np.ndarray) -> ValueError | None:

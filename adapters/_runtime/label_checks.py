@@ -12,7 +12,7 @@ from adapters._data.source import Block, Source
 from adapters._runtime.data_checks import check_labels
 from adapters._runtime.explicit_axes import has_explicit_axes
 from adapters._runtime.programs import TestProgram
-from adapters._runtime.split_checks import warn_of_one_class
+from adapters._runtime.split_checks import check_split
 from adapters._runtime.traced import Settings
 from adapters._runtime.training import TrainProgram
 from adapters._runtime.under_mesh import under
@@ -62,7 +62,7 @@ class LabelChecks:
         if self._are_raw:
             source.check_with(self._check)
             if source.split is not None:
-                warn_of_one_class(self._scored, *source.split, self._peers)
+                check_split(self._scored, *source.split, self._peers)
             return
         self._check(jax.device_get(self._of_batch(source.sample)))
         # Computing all labels twice is worth it for classes, of which one may be out of range.

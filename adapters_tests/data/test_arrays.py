@@ -1,3 +1,6 @@
+from decimal import Decimal
+
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -71,6 +74,9 @@ def test_a_text_column_is_named_and_not_remembered(frame):
         (iter([np.array([1]), np.array([-(2**40)])]), "overflow int32"),
         (["a", "b"], "text or objects"),
         ([1.0, None], "text or objects"),
+        ([None, 1.0], "text or objects"),
+        ([[None, None], [1.0, 2.0]], "text or objects"),
+        ([Decimal(1), None], "None in row 1"),
         ([[1], [1, 2]], "different lengths"),
         (np.float32(1), "single value"),
         (scipy.sparse.eye(3).tocsr(), "sparse"),
@@ -88,6 +94,32 @@ def test_the_quick_path_of_predict_checks_overflow_too():
     assert model.predict(np.array([1])) == [1]
     with pytest.raises(ValueError, match="overflow"):
         model.predict(np.array([2**40]))
+
+
+@FRAMES
+def test_decimals_are_numbers(frame):
+    prices = frame({"price": [Decimal("1.25"), Decimal("2.50")], "count": [1, 2]})
+    assert identity().predict(prices).tolist() == [[1.25, 1], [2.5, 2]]
+    assert identity().predict(prices["price"]).tolist() == [1.25, 2.5]
+
+
+@pytest.mark.parametrize("caches", [[None, None], [[None, None], [None]], [None, X]])
+def test_a_list_with_none_is_passed_on(caches, tmp_path):
+    def module(params, x, given):
+        assert jax.tree.structure(given) == jax.tree.structure(caches)
+        return x @ params
+
+    model, loaded = (
+        adapters.Model(module, "mse", optimizer="sgd", params=np.ones(4, "f4")) for _ in range(2)
+    )
+    x = X, caches
+    model.fit(x, T, batch_size=20, verbose=0)
+    model.fit([(x, T)] * 2, verbose=0)
+    model.train_on_batch(x, T)
+    model.save(tmp_path / "f")
+    loaded.load(tmp_path / "f")
+    for got in (loaded.predict(x), loaded.predict_on_batch(x), loaded.predict(iter([(x,)]))):
+        assert_close(got, X @ np.asarray(model.params))
 
 
 def test_a_list_of_inputs_is_passed_by_position():

@@ -39,6 +39,8 @@ def assert_they_ended_like_one(folder):
         assert_close(result["history"], history, 1e-4)
         assert result["evaluate"] == pytest.approx(one.evaluate(X, Y, verbose=0), abs=1e-4)
         assert_close(result["predict"], one.predict(X[part]).tolist(), 1e-4)
+        assert result["split"][0] is None
+        assert "no training row has the class 2" in result["split"][1]
         assert_close(result["joined"], [a.tolist() for a in outputs(X[part])])
 
     for sharding in ("fsdp", None):  # Saved on 2 x 4 devices, loaded on 4 and on 1.

@@ -62,6 +62,14 @@ def outputs(x):
     return x.T, jax.numpy.concatenate([x, -x]), jax.numpy.ones(16)
 
 
+def split_error(labels):
+    model = classifier(zoo.load("function"), sharding="data")
+    try:
+        model.fit(X[:40], labels, batch_size=16, epochs=0, validation_split=0.2, verbose=0)
+    except ValueError as error:
+        return str(error)
+
+
 def main(address, index, folder, job):
     faulthandler.dump_traceback_later(240, exit=True)  # A hang fails with every thread's stack.
     tempfile.tempdir = tempfile.mkdtemp(dir=folder)  # As on hosts of their own.
@@ -114,6 +122,8 @@ def main(address, index, folder, job):
         "joined": [
             a.tolist() for a in adapters.Model(outputs, sharding="data").predict(x, batch_size=16)
         ],
+        # One class for each process is sound, and a third at the end of only one is not.
+        "split": [split_error(np.repeat([index, n * index], [32, 8])) for n in (1, 2)],
         "bits": [leaf.tobytes().hex() for leaf in leaves(whole(weights(model)[:2]))],
     }
     (folder / f"result-{index}.json").write_text(json.dumps(result))

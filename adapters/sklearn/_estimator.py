@@ -15,6 +15,7 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state, che
 from sklearn.utils.validation import check_is_fitted
 
 from adapters import History, Model
+from adapters._data.frames import require_one_order
 from adapters.callbacks import EarlyStopping
 from adapters.sklearn import _builders, _tables
 from adapters.sklearn._tables import Rows
@@ -124,6 +125,7 @@ class Estimator(BaseEstimator):
         """Forget the last fit, and check the parameters and the data of this one."""
         self.__dict__.pop("model_", None)
         self._check_params()
+        require_one_order({"X": X, "y": y, "sample_weight": sample_weight})
         x = _tables.read_features(self, X, reset=True)
         y = _tables.read_targets(self, y, numeric=numeric)
         check_consistent_length(x, y)

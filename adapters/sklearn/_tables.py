@@ -12,6 +12,8 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
+from adapters._data.frames import index_columns
+
 _IMPUTE = "Fill such cells first, as sklearn.impute.SimpleImputer does, or drop their rows."
 _DROP = "Drop the rows that have no target."
 
@@ -31,6 +33,10 @@ class Rows(NamedTuple):
 def read_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> np.ndarray:
     """Dense numbers, of which integers stay integers. `reset` records the names and the count."""
     frame = _as_frame(X) if nw.dependencies.is_into_dataframe(X) else None
+    fitted = () if reset else getattr(estimator, "feature_names_in_", ())
+    if frame is not None and (index := index_columns(frame).difference(fitted)):
+        frame = frame.drop(list(index))
+        X = frame.to_native()
     options = {"accept_sparse": True, "allow_nd": True, "ensure_all_finite": False}
     if frame is None:
         x = _dense(validate_data(estimator, X, reset=reset, **options))
@@ -49,7 +55,8 @@ def read_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> np.ndarra
 def as_fitted(x: np.ndarray, fitted: np.dtype) -> np.ndarray:
     """Features in the dtype that the module was built for, if that changes no value."""
     if fitted.kind == "f":
-        return x if x.dtype.kind == "f" else x.astype(fitted)
+        # Large ids go on in float64, where the model can see whether float32 would merge them.
+        return x if x.dtype.kind == "f" else x.astype(np.promote_types(x.dtype, fitted))
     with np.errstate(invalid="ignore"):
         whole = x.astype(fitted, copy=False)
     return whole if np.array_equal(whole, x) else x

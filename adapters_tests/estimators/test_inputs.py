@@ -1,5 +1,7 @@
 """Tables of every kind, and the errors for what cannot be fitted."""
 
+from decimal import Decimal
+
 import jax
 import numpy as np
 import optax
@@ -31,6 +33,28 @@ def test_a_frame_gives_feature_names_which_predict_checks(frame):
     assert_array_equal(classifier.predict_proba(table[["size", "is big"]]), expected)
     with pytest.raises(ValueError, match="same order"):
         classifier.predict(table[["is big", "size"]])
+
+
+def test_ids_that_would_merge_are_refused():
+    table = pd.DataFrame({"size": X[:, 0], "user": 10**9 + np.arange(64)})
+    with pytest.raises(ValueError, match="column 1 of x holds numbers that are too close"):
+        Classifier(Linear, **QUICK).fit(table, Y)
+    fitted = Classifier(Linear, **QUICK).fit(IDS.astype("float32"), Y)
+    with pytest.raises(ValueError, match="too close"):
+        fitted.predict(10**9 + IDS)
+
+
+def test_one_index_in_two_orders_is_refused():
+    with pytest.raises(ValueError, match=r"y\.loc\[X\.index\]"):
+        Classifier(Linear, **QUICK).fit(pd.DataFrame(X).sort_values(0), pd.Series(Y))
+
+
+@frames
+def test_a_stored_index_is_no_feature_and_a_decimal_is(frame):
+    table = frame({"price": [Decimal(n % 3) for n in range(64)], "__index_level_0__": range(64)})
+    classifier = Classifier(Linear, **QUICK).fit(table, Y)
+    assert classifier.feature_names_in_.tolist() == ["price"]
+    assert classifier.predict(table).shape == (64,)
 
 
 def test_one_hot_columns_may_be_sparse_and_labels_a_column():

@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adapters._core.compat import enable_x64
 from adapters._core.errors import listing, warn
 from adapters._core.paths import by_path
 from adapters._core.platforms import on_cpu
@@ -40,9 +41,14 @@ Changes = dict[int, Array]
 Update: TypeAlias = Callable[..., tuple[Leaves, T]]
 
 _LARGE_ARRAY = 2**20
+_WIDE = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
 
 _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 _each_finite = jax.jit(lambda arrays: [all_finite(array) for array in arrays])
+
+
+def has_x64() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
 def overlaid(leaves: Leaves, changed: Mapping[int, Array]) -> Leaves:
@@ -84,7 +90,10 @@ class LiveState:
         donating: Whether a step has taken the arrays and not yet given new ones.
         updates: How many calls of `run` have replaced the arrays.
         version: How often the arrays were replaced, in any way that may change their values.
+        wide: The paths of the arrays that have 64 bits.
     """
+
+    wide: Sequence[str] = ()
 
     def __init__(self, state: TrainState, placement: Placement, freeze: Frozen) -> None:
         self._placement, self.freeze, self._lock = placement, freeze, threading.RLock()
@@ -94,11 +103,15 @@ class LiveState:
         self._structure: Any = jax.tree.structure(None)
         self._steady: dict[int, Leaves | None] = {}
         self.donating, self.updates, self.version, self.fixed = False, 0, 0, Fixed()
-        self.set(state)
+        # A copy of a model keeps its 64 bits, wherever it is made.
+        is_wide = any(isinstance(a, jax.Array) and a.dtype in _WIDE for a in jax.tree.leaves(state))
+        with enable_x64(has_x64() or is_wide):
+            self.set(state)
         self.born_infinite = self._nonfinite("params") | self._nonfinite("states")
 
     def set(self, state: TrainState, freeze: Freeze | None = None) -> bool:
         """Replace the state, placing each array where it belongs. Say if programs no longer fit."""
+        self.require_x64()
         leaves, structure = jax.tree.flatten(state)
         placed = functools.cache(lambda first, sharding: put(leaves[first], sharding))
         firsts = {id(leaf): place for place, leaf in enumerate(leaves)}
@@ -113,6 +126,7 @@ class LiveState:
                 self._places: TrainState = jax.tree.unflatten(structure, range(len(leaves)))
                 self.paths: dict[str, int] = by_path(self._places)
             self.fixed = share_averages(leaves, self.paths, self.frozen)
+            self.wide = [path for path, i in self.paths.items() if leaves[i].dtype in _WIDE]
             owned = {id(leaf) for i, leaf in enumerate(self._leaves) if i not in self._shared}
             uses = collections.Counter(map(id, leaves))
             self._shared = {
@@ -120,6 +134,33 @@ class LiveState:
             }
             self._leaves, self._structure, self.version = leaves, structure, self.version + 1
         return before != (structure, shapes_of(leaves), self.fixed)
+
+    def require_x64(self) -> None:
+        """Raise if JAX would now round the weights to 32 bits."""
+        if not self.wide or has_x64():
+            return
+        weights = [path for path in self.wide if path.partition("/")[0] == "params"]
+        for path in (path for path in self.wide if path.partition("/")[0] == "states"):
+            array = np.asarray(self._leaves[self.paths[path]].addressable_data(0))
+            narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+            weights += [] if np.array_equal(array, narrow, equal_nan=True) else [path]
+        if weights:
+            raise ValueError(
+                f"The model holds {listing(weights, 3)} in 64 bits, but jax_enable_x64 is off now, "
+                "so JAX would round them. Make this call inside `with jax.enable_x64(True):`. To "
+                "go on in 32 bits, call model.save(path), and load_weights(path) on a new model."
+            )
+
+    def narrow(self) -> bool:
+        """Without `jax_enable_x64`, round any 64-bit sums and counts. Say if there were some."""
+        if not self.wide or has_x64():
+            return False
+        self.require_x64()
+        places = [self.paths[path] for path in self.wide]
+        dtypes = {i: jax.dtypes.canonicalize_dtype(self._leaves[i].dtype) for i in places}
+        with enable_x64(True):
+            rounded = {i: self._leaves[i].astype(dtype) for i, dtype in dtypes.items()}
+        return self.set(jax.tree.unflatten(self._structure, overlaid(self._leaves, rounded)))
 
     def defer(self, fetch: Callable[[], Leaves]) -> None:
         """Drop the arrays. `fetch` gives others of the same shapes, once any are needed."""
@@ -262,7 +303,8 @@ class LiveState:
 
     @functools.cached_property
     def _leaves(self) -> Leaves:
-        leaves, self._fetch = self._fetch(), list
+        with enable_x64(has_x64() or bool(self.wide)):
+            leaves, self._fetch = self._fetch(), list
         return leaves
 
     def _refill(self) -> None:

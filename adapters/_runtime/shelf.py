@@ -1,4 +1,4 @@
-"""The programs of one engine, by their kind and the shapes of their batch."""
+"""The programs of one engine, by their kind, `jax_enable_x64` and the shapes of their batch."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.errors import warn
 from adapters._core.trees import Array
+from adapters._runtime.live_state import has_x64
 from adapters._runtime.programs import PredictProgram, Program
 
 P = TypeVar("P", bound=Program)
@@ -34,7 +35,7 @@ class Shelf:
         leaves, structure = jax.tree.flatten(data)
         first, rest = ((), stacked) if rows is None else ((rows,), stacked + 1)
         shapes = [(first + leaf.shape[rest:], leaf.dtype) for leaf in leaves]
-        key = (kind, structure, *shapes)
+        key = (kind, has_x64(), structure, *shapes)
         if (program := self._programs.get(key)) is None:
             batch = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*s) for s in shapes])
             self._programs[key] = program = make(batch)
@@ -44,7 +45,7 @@ class Shelf:
 
     def predicting(self, x: Array) -> PredictProgram | None:
         """The program that predicts for one array like this, if there is one."""
-        return self._programs.get((PredictProgram, _ONE_ARRAY, (x.shape, x.dtype)))
+        return self._programs.get((PredictProgram, has_x64(), _ONE_ARRAY, (x.shape, x.dtype)))
 
     def working_bytes(self) -> int:
         """Roughly the most memory that any program needs beside its arguments."""

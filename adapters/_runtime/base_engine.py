@@ -204,6 +204,8 @@ class BaseEngine:
 
     def _carry_over(self, restart: Restart) -> None:
         """Finish the old steps' update, and give a new optimizer or `freeze` a state of its own."""
+        if self.state.narrow():
+            self._forget()
         if restart.is_needed:
             jax.eval_shape(restart.state_after, self.abstract_state(Batch(None)))
         self.flush()

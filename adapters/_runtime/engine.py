@@ -169,6 +169,10 @@ class Engine(BaseEngine):
 
     def get_ready(self, kind: type[P], batch: Batch) -> None:
         """Build if need be, and give the state the structure that this kind of program takes."""
+        if self.built:
+            self.state.require_x64()
+        if self.built and kind is TrainProgram and self.state.narrow():
+            self._forget()
         self.build(batch)
         if (released := self.start.released()) is not self.start:
             self.configure(released)

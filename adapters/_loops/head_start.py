@@ -4,6 +4,7 @@ Between two short epochs the device would wait for the logs and the callbacks. S
 a copy of the state, and the result is used only if that very call is then asked for.
 """
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,7 @@ class HeadStart:
             return None
         self._is_worthwhile = (
             call[:3] == (program, state, state.version)
+            and all(map(operator.is_, block.data, call.block.data))
             and carry is program.start
             and part == range(call.block.steps)
             and np.array_equal(np.asarray(block.picks), np.asarray(call.block.picks))

@@ -67,6 +67,8 @@ class Pass:
         ahead = min(self._most, max(per_call, _READ_AHEAD)) if read_ahead else 1
         blocks = source.blocks(limit, first_step, ahead)
         threaded = read_ahead and source.prefetched and not engine.settings.eager
+        # A thread could read the inputs before a hook changes them, and the labels after.
+        threaded &= not (source.is_live and callbacks.may_change_data(within=collector.kind))
         if threaded and engine.peers.count == 1 and not on_cpu():
             blocks = _sent(blocks, self._rows, jax.default_device.value)
         self._own_blocks = prefetch(blocks, self._hurried.is_set) if threaded else blocks

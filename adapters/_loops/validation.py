@@ -6,6 +6,7 @@ from adapters._data.layout import Layout
 from adapters._data.source import Position, Source
 from adapters._loops.collectors import Totals
 from adapters._loops.one_pass import Pass
+from adapters._loops.watching import Watch
 from adapters._runtime.engine import Engine
 from adapters._runtime.programs import TestProgram
 from adapters.callbacks._base import Logs
@@ -17,7 +18,8 @@ class Validation:
     """The `sets` by name, of which at most `limit` batches are read. A lone one is called ""."""
 
     def __init__(self, engine: Engine, sets: Mapping[str, Source], limit: int | None) -> None:
-        self._engine, self.sets, self._limit = engine, sets, limit
+        self._engine, self.sets, self._limit = engine, dict(sets), limit
+        self.watch: Watch | None = None
         self.one_shot = any(source.one_shot for source in sets.values())
         self._pass: Pass | None = None
 
@@ -47,6 +49,8 @@ class Validation:
         for name, source in self.sets.items():
             source.rewind()
             callbacks.begin("test")
+            if self.watch is not None:
+                source = self.sets[name] = self.watch.current(name)
             bar.start(None, min(filter(None, (source.steps, self._limit)), default=None))
             totals = Totals(engine, "test")
             self._pass = Pass(engine, source, totals, callbacks, bar, limit=self._limit)

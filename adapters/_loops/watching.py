@@ -1,0 +1,91 @@
+"""Arrays that a callback changes in place during a `fit`, as one that shuffles or relabels does.
+
+A source keeps the rows that it was opened with. Before each pass, a checksum shows whether the
+user's objects have changed. If so, they are read and checked anew, all together.
+"""
+
+import pickle
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from adapters._data.arrays import ArraySource, checksum
+from adapters._data.cells import Origin
+from adapters._data.columns import as_array, holds_values, is_series
+from adapters._data.frames import is_frame
+from adapters._data.layout import Layout
+from adapters._data.source import Source
+from adapters._runtime.engine import Engine
+from adapters._runtime.programs import Program
+
+_LARGE_BYTES = 2**30
+"""A larger array is neither copied nor summed. It is read where it lies, so its changes show."""
+_SAMPLED_BYTES = 2**20
+
+
+class Watch:
+    """Keeps `sources` in step with the objects `given`, from which `open` makes new ones."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        kind: type[Program],
+        layout: Layout,
+        given: tuple[Any, ...],
+        sources: Mapping[str, Source],
+        open: Callable[[], Mapping[str, Source]],
+    ) -> None:
+        self._engine, self._kind, self._layout = engine, kind, layout
+        self._given, self._open, self._sources = given, open, dict(sources)
+        self._names = [name for name, source in sources.items() if isinstance(source, ArraySource)]
+        self._sums = list(map(_sum, self._leaves()))
+        for name in self._names:
+            self._guarded(sources[name])
+
+    def current(self, name: str = "") -> Source:
+        """The source of this name, with the rows that the user's objects hold now."""
+        sums = list(map(_sum, self._leaves()))
+        if self._names and any(self._engine.peers.gather(sums != self._sums)):
+            self._sums, opened = sums, self._open()
+            for key in self._names:
+                position, new = self._sources[key].position(), self._guarded(opened[key])
+                self._engine.prepare(self._kind, new, self._layout)
+                if position["shape"] == new.position()["shape"]:
+                    new.seek(position)
+                self._engine.keep_on_device(new)
+                self._sources[key] = new
+        return self._sources[name]
+
+    def _guarded(self, source: Source) -> Source:
+        assert isinstance(source, ArraySource)
+        source.expect_changes(may_copy=not any(map(_is_large, self._leaves())))
+        return source
+
+    def _leaves(self) -> list[Any]:
+        parts = [dict(part) if isinstance(part, Mapping) else part for part in self._given]
+        return jax.tree.leaves(parts, holds_values) if self._names else []
+
+
+def _is_large(leaf: Any) -> bool:
+    return (isinstance(leaf, np.ndarray) or hasattr(leaf, "detach")) and leaf.nbytes > _LARGE_BYTES
+
+
+def _sum(leaf: Any) -> Any:
+    """A value that changes when this array, tensor, frame or list does."""
+    if _is_large(leaf):
+        leaf = leaf[:: leaf.nbytes // _SAMPLED_BYTES]
+    if hasattr(leaf, "detach"):
+        leaf = as_array("", leaf, Origin({}))
+    if is_frame(leaf) or is_series(leaf) or holds_values(leaf):
+        buffers: list[pickle.PickleBuffer] = []
+        rest = pickle.dumps(leaf, protocol=5, buffer_callback=buffers.append)
+        return zlib.crc32(rest), [zlib.crc32(buffer.raw()) for buffer in buffers]
+    if isinstance(leaf, jax.Array) or not hasattr(leaf, "__array__"):
+        return id(leaf)  # It cannot change, but a dict may get another in its place.
+    array = np.asarray(leaf)
+    if array.dtype.hasobject:
+        return zlib.crc32(pickle.dumps(array))
+    return array.shape, checksum(array.ravel("K"))

@@ -92,6 +92,9 @@ class Fit:
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
             self._validation.prepare(layout, self._program.tally.keys)
+        self._watch = None
+        if any(engine.peers.gather(self._callbacks.may_change_data())):
+            self._watch = data.watch(engine, layout, schedule, self._train, self._validation)
         held_out = self._validation.sets.values() if self._validation else ()
         engine.keep_on_device(self._train, *held_out)
         if directory is not None:
@@ -183,6 +186,8 @@ class Fit:
         self._callbacks.call("on_epoch_begin", at.epoch, {})
         if saved is not None and paths == state.paths:
             self._engine.adopt(saved)
+        if self._watch is not None:
+            self._train = self._watch.current()
         for member in self._engine.members:
             keras_objects.follow_learning_rates(member)
         at.begun = True

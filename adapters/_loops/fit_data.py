@@ -16,7 +16,10 @@ from adapters._data.source import DEFAULT_BATCH_SIZE, Source
 from adapters._data.streams import Stream
 from adapters._loops.schedule import Schedule
 from adapters._loops.validation import Validation
+from adapters._loops.watching import Watch
 from adapters._runtime.engine import Engine
+from adapters._runtime.programs import TestProgram
+from adapters._runtime.training import TrainProgram
 
 
 class FitData(NamedTuple):
@@ -57,16 +60,44 @@ class FitData(NamedTuple):
             tracks_state=schedule.checkpoint_dir is not None,
             first_epoch=first_epoch,
         )
-        size = self.batch_size if self.validation_batch_size is None else self.validation_batch_size
-        layout = dataclasses.replace(layout, batch_size=size)
+        layout = self._for_validation(layout)
         if held_out is None:
             sources = self._open_sets(engine, train, layout)
         else:
             assert isinstance(data, Batch)
             origin = layout.origin.part(slice(count_rows(data), None))
             layout = dataclasses.replace(layout, origin=origin)
-            sources = {"": engine.open(held_out, layout, batch_size=size, kept=data)}
+            sources = {"": engine.open(held_out, layout, batch_size=layout.batch_size, kept=data)}
         return train, Validation(engine, sources, schedule.validation_steps) if sources else None
+
+    def watch(
+        self,
+        engine: Engine,
+        layout: Layout,
+        schedule: Schedule,
+        train: Source,
+        validation: Validation | None,
+    ) -> Watch:
+        """Make the validation follow what callbacks do to its arrays. Return training's watch."""
+        rows, is_split = (self.x, self.y, self.sample_weight), self.validation_data is None
+        alone = self if is_split else self._replace(validation_data=None, validation_split=0)
+
+        def training() -> dict[str, Source]:
+            return {"": alone.open(engine, layout, schedule, 0)[0]}
+
+        def sets() -> dict[str, Source]:
+            if is_split and (held_out := self.open(engine, layout, schedule, 0)[1]):
+                return held_out.sets
+            return self._open_sets(engine, train, self._for_validation(layout))
+
+        if validation is not None:
+            given = rows if is_split else (self.validation_data,)
+            validation.watch = Watch(engine, TestProgram, layout, given, validation.sets, sets)
+        return Watch(engine, TrainProgram, layout, rows, {"": train}, training)
+
+    def _for_validation(self, layout: Layout) -> Layout:
+        size = self.batch_size if self.validation_batch_size is None else self.validation_batch_size
+        return dataclasses.replace(layout, batch_size=size)
 
     def _open_sets(self, engine: Engine, train: Source, layout: Layout) -> dict[str, Source]:
         given, keys = self.validation_data, opening.keys_in(self.y, self.sample_weight)

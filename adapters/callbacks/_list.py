@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
+
 from adapters._core import meshes
 from adapters._core.foreign import translated
 from adapters.callbacks._base import HOOKS, Callback, Logs
@@ -52,6 +54,15 @@ class CallbackList:
         acts = (_overrides(callback, "on_log", "_recording") for callback in self.callbacks)
         return not (any(acts) or self.wants_batches("train"))
 
+    def may_change_data(self, within: str | None = None) -> bool:
+        """Whether a hook runs the user's own code, at all or `within` a pass of this kind."""
+        theirs = [callback for callback in self.callbacks if _is_users(callback)]
+        if within is None:
+            return bool(theirs)
+        between = ("on_log", "on_test_begin", "on_test_end") if within == "train" else ()
+        acts = (_overrides(callback, hook) for callback in theirs for hook in between)
+        return any(acts) or wants_batches(theirs, within)
+
     def periods(self) -> set[int]:
         """The numbers of batches whose figures some callback wants, apart from the logs."""
         return {callback._period for callback in self._ours()}  # noqa: SLF001
@@ -89,6 +100,16 @@ class CallbackList:
         for callback in self.callbacks:
             groups.setdefault(type(callback).__name__, []).append(callback)
         return groups
+
+
+def _is_users(callback: Any) -> bool:
+    """Whether a callback, or one that it runs, is other than a stock one of ours or Keras's."""
+    kind = type(callback)
+    if kind.__module__.partition(".")[0] not in ("adapters", "keras"):
+        return True
+    # A translated callback and an ensemble's `Members` hold others, in these attributes.
+    held = jax.tree.leaves([vars(callback).get(name) for name in ("_callback", "_own")])
+    return kind.__name__ == "LambdaCallback" or any(map(_is_users, held))
 
 
 def _has_hooks(value: Any) -> bool:

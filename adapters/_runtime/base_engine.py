@@ -180,6 +180,10 @@ class BaseEngine:
         inputs = Inputs(self.abstract_state(Batch(None)), Batch(None), fixed=self.state.fixed)
         return flush_program(self.steps, self.settings, inputs)
 
+    def _follow_x64(self) -> None:
+        if self.built and self.state.narrow():
+            self._forget()
+
     def _forget(self) -> None:
         """Drop all that was derived from the steps or from the shapes of the state."""
         self.version = object()
@@ -204,8 +208,7 @@ class BaseEngine:
 
     def _carry_over(self, restart: Restart) -> None:
         """Finish the old steps' update, and give a new optimizer or `freeze` a state of its own."""
-        if self.state.narrow():
-            self._forget()
+        self._follow_x64()
         if restart.is_needed:
             jax.eval_shape(restart.state_after, self.abstract_state(Batch(None)))
         self.flush()

@@ -137,6 +137,7 @@ class Engine(BaseEngine):
 
     def open(self, data: Any, layout: Layout, class_weight: Any = None, **given: Any) -> Source:
         """A source that suits the devices. `given` are fields of its `Options`."""
+        self._follow_x64()
         known = self._output_shape, self.recipe.objective.wants_classes, self._check_classes
         by_class = None if class_weight is None else ClassWeights(class_weight, *known)
         options = Options(processes=self.peers.count, class_weight=by_class)._replace(**given)
@@ -169,10 +170,7 @@ class Engine(BaseEngine):
 
     def get_ready(self, kind: type[P], batch: Batch) -> None:
         """Build if need be, and give the state the structure that this kind of program takes."""
-        if self.built:
-            self.state.require_x64()
-        if self.built and kind is TrainProgram and self.state.narrow():
-            self._forget()
+        self._follow_x64()
         self.build(batch)
         if (released := self.start.released()) is not self.start:
             self.configure(released)

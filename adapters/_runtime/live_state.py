@@ -111,7 +111,7 @@ class LiveState:
 
     def set(self, state: TrainState, freeze: Freeze | None = None) -> bool:
         """Replace the state, placing each array where it belongs. Say if programs no longer fit."""
-        self.require_x64()
+        self._require_x64()
         leaves, structure = jax.tree.flatten(state)
         placed = functools.cache(lambda first, sharding: put(leaves[first], sharding))
         firsts = {id(leaf): place for place, leaf in enumerate(leaves)}
@@ -135,7 +135,7 @@ class LiveState:
             self._leaves, self._structure, self.version = leaves, structure, self.version + 1
         return before != (structure, shapes_of(leaves), self.fixed)
 
-    def require_x64(self) -> None:
+    def _require_x64(self) -> None:
         """Raise if JAX would now round the weights to 32 bits."""
         if not self.wide or has_x64():
             return
@@ -155,12 +155,13 @@ class LiveState:
         """Without `jax_enable_x64`, round any 64-bit sums and counts. Say if there were some."""
         if not self.wide or has_x64():
             return False
-        self.require_x64()
-        places = [self.paths[path] for path in self.wide]
-        dtypes = {i: jax.dtypes.canonicalize_dtype(self._leaves[i].dtype) for i in places}
-        with enable_x64(True):
-            rounded = {i: self._leaves[i].astype(dtype) for i, dtype in dtypes.items()}
-        return self.set(jax.tree.unflatten(self._structure, overlaid(self._leaves, rounded)))
+        with self._lock:
+            self._require_x64()
+            places = [self.paths[path] for path in self.wide]
+            dtypes = {i: jax.dtypes.canonicalize_dtype(self._leaves[i].dtype) for i in places}
+            with enable_x64(True):
+                rounded = {i: self._leaves[i].astype(dtype) for i, dtype in dtypes.items()}
+            return self.set(jax.tree.unflatten(self._structure, overlaid(self._leaves, rounded)))
 
     def defer(self, fetch: Callable[[], Leaves]) -> None:
         """Drop the arrays. `fetch` gives others of the same shapes, once any are needed."""

@@ -65,7 +65,7 @@ def test_rows_without_weight_are_no_second_class():
     [
         ("crossentropy", 3, MIXED, 0.25),
         ("mse", 1, SORTED, 0.25),
-        pytest.param("crossentropy", 4, np.append(MIXED[:-1], 3), 0.25, id="a rare class"),
+        pytest.param("crossentropy", 4, np.append(MIXED[:-1], [3]), 0.25, id="a rare class"),
         pytest.param("crossentropy", 99, np.arange(40) * 7 % 37, 0.25, id="many classes"),
         pytest.param("binary_crossentropy", 1, np.arange(40) % 20 == 5, 0.25, id="few positives"),
         pytest.param("binary_crossentropy", 1, np.linspace(0, 1, 40), 0.25, id="probabilities"),

@@ -1,12 +1,14 @@
 import threading
 import traceback
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import adapters
+from adapters._core.compat import enable_x64
 from adapters_tests.tools import assert_close, batches, classifier, identity, linear, points
 from adapters_tests.zoo import function
 
@@ -158,3 +160,18 @@ def test_data_that_runs_out_or_has_no_rows_is_an_error():
         linear().train_on_batch(X[:0], T[:0])
     with pytest.raises(ValueError, match="empty"):
         linear().predict(iter([X[:0]]))
+
+
+def test_a_stream_keeps_64_bits_inside_enable_x64():
+    seconds = 1.7e9 + np.arange(64.0)[:, None] + 0.5
+    with enable_x64(True):
+        streamed = identity().predict(lambda: (jnp.asarray(part) for part in np.split(seconds, 4)))
+    np.testing.assert_array_equal(streamed, seconds)
+
+
+def test_a_stream_draws_random_numbers_by_the_callers_settings():
+    def noise():
+        return (jax.random.normal(jax.random.key(seed), (2, 4)) for seed in range(3))
+
+    with jax.default_prng_impl("rbg"):
+        np.testing.assert_array_equal(identity().predict(noise), np.concatenate(list(noise())))

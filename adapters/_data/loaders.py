@@ -1,21 +1,34 @@
-"""Other libraries' loaders: setting their epoch, and refusing those that yield single rows."""
+"""Other libraries' loaders: their epochs and workers, and refusing those that yield single rows."""
 
-from collections.abc import Mapping
+import copy
+import gc
+import itertools
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows, is_regular
-from adapters._core.errors import warn
 from adapters._core.registry import loaded_type
 from adapters._core.trees import is_array
+from adapters._data import hugging_face
 from adapters._data.layout import Layout
+from adapters._data.narrowing import narrow
 
 _PARTS = ("sampler", "batch_sampler", "dataset")
+RESET_MIDWAY = (
+    "A DataLoader with persistent_workers=True has one iterator, which a second reader resets "
+    "midway through a pass. Pass the DataLoader itself, and not an iterator or a generator over "
+    "it. Or make a second DataLoader for the other reader."
+)
 
 # The epoch that we last set on each loader, by `id`. Any other number in it is the user's.
 _told: dict[int, int] = {}
+# Who reads the persistent workers of each loader, by its `id`.
+_readers = weakref.WeakValueDictionary[int, Any]()
 
 
 class Epochs:
@@ -48,62 +61,153 @@ def _is_set_by_user(part: Any) -> bool:
     return type(epoch) is int and epoch not in (0, _told.get(id(part)))
 
 
-def require_batches(data: Any, first: Batch, training: Layout | None) -> None:
-    """Raise if a stream's `first` item is a single row, and warn if it may be one.
+def own_workers(loader: Any, reader: Any) -> Any:
+    """The loader, or a copy with workers of its own if another `reader` has its persistent ones.
 
-    `training` is the layout of a fit, whose input rank and batch size are further evidence.
+    Such a loader has one iterator, which each `iter` resets and returns.
     """
-    rank, size = (training.input_rank, training.batch_size) if training else (None, None)
-    is_flat = all(leaf.ndim == 1 for leaf in jax.tree.leaves(first))
-    could_be_batch = is_regular(first) and any(a.ndim > 1 for a in jax.tree.leaves(first))
-    is_dataset = _is(data, "torch.utils.data.Dataset") or _is_unbatched_grain(data)
-    certain = _is(data, "torch.utils.data.TensorDataset") or _is_a_row(first, rank)
-    # A row of tokens looks like a batch of numbers. A batch_size that differs suggests a row.
-    doubted = is_flat and (size not in (None, count_rows(first)) or _is_tokenized(data, first))
-    if not (is_dataset or certain or doubted):
+    if not getattr(loader, "persistent_workers", False):
+        return loader
+    if _readers.setdefault(id(loader), reader) is not reader:
+        loader = copy.copy(loader)
+        loader._iterator = None  # noqa: SLF001
+    return loader
+
+
+def persistent_iterator(iterator: Any, depth: int = 3) -> Any:
+    """The iterator of persistent workers that this one is, or that it loops over. Else None."""
+    if _is(iterator, "torch.utils.data.dataloader._BaseDataLoaderIter"):
+        return iterator if vars(iterator).get("_persistent_workers") else None
+    is_wrapper = isinstance(iterator, Iterator) or (type(iterator) is tuple and len(iterator) < 9)
+    if not (depth and is_wrapper and "torch" in sys.modules):
+        return None
+    found = (persistent_iterator(part, depth - 1) for part in gc.get_referents(iterator))
+    return next((one for one in found if one is not None), None)
+
+
+def current_pass(persistent: Any) -> object:
+    """An object that is replaced whenever persistent workers are reset."""
+    return vars(persistent).get("_sampler_iter")
+
+
+def share_randomness(loader: Any, other: Any) -> bool:
+    generator = getattr(loader, "generator", None)
+    if generator is not None and generator is getattr(other, "generator", None):
+        return True
+    return getattr(loader, "sampler", loader) is getattr(other, "sampler", other)
+
+
+def require_batches(data: Any, loader: Any, first: Batch, layout: Layout, is_frame: bool) -> None:
+    """Raise if a stream's `first` item is a single row, or could as well be one as a batch.
+
+    `loader` is the user's `data`, or what it returned if it is a function. A function states that
+    the items are batches, which only evidence overrules.
+    """
+    ranks = [leaf.ndim for leaf in jax.tree.leaves(first.x)]
+    is_flat = max(leaf.ndim for leaf in jax.tree.leaves(first[:2])) == 1
+    is_whole = type(data) is list and len(data) == 1
+    doubt = "are single rows"
+    if _is(data, "torch.utils.data.TensorDataset") or _is_a_row(first):
+        otherwise = ""
+    elif is_frame or _batches(loader):
+        return
+    elif [rank + 1 for rank in ranks] == layout.input_ranks:
+        otherwise = " The model was built on inputs with one more axis."
+    elif {*ranks} == {1} and not is_whole and _has_features(first, layout):
+        otherwise = " The module's weights take that axis for features. One feature is x[:, None]."
+    elif ranks == layout.input_ranks:
+        return
+    elif sign := _sign_of_tokens(first):
+        otherwise = f" {sign}. If they are batches all the same, call model.init(x) on one first."
+    elif is_flat and is_regular(first.x) and layout.batch_size not in (None, count_rows(first)):
+        otherwise = f" If they are batches, leave out batch_size={layout.batch_size}."
+        otherwise += "" if callable(data) else " And pass lambda: iter(data)."
+    elif callable(data) or is_whole:
+        return
+    elif _is_dataset_of_rows(data, first) or (is_flat and _could_be_tokens(first.x)):
+        otherwise = " If they are batches, pass a function that gives them: lambda: iter(data)."
+        doubt = "could be single rows"
+    else:
         return
     fix = "Pass arrays, as in np.stack(rows), or a stream whose items are batches."
-    if _is(data, "torch.utils.data.Dataset"):
+    if _is(loader, "torch.utils.data.Dataset"):
         fix = "Pass torch.utils.data.DataLoader(data, batch_size=32, shuffle=True)."
-    elif hasattr(data, "batch"):
+    elif isinstance(loader, hugging_face.Batches):
+        fix = "Pass the data set itself, with batch_size=32."
+    elif hasattr(loader, "batch"):
         fix = "Pass data.batch(32)."
-    shapes = tuple(jax.tree.map(np.shape, part) for part in first if part is not None)
-    if certain or (is_dataset and not could_be_batch and is_regular(first.x)):
-        raise ValueError(
-            f"The items of this {type(data).__name__} are single rows, of the shapes {shapes}, "
-            f"but a stream must give batches. {fix}"
-        )
-    if is_regular(first.x):
-        warn(
-            f"Each item of this {type(data).__name__}, of the shapes {shapes}, is taken as a batch "
-            f"of {count_rows(first)} rows. If that is right, pass lambda: iter(data) and no "
-            f"batch_size. If it is one row: {fix}"
-        )
+    shapes = tuple(jax.tree.map(np.shape, part) for part in first[:2] if part is not None)
+    raise ValueError(
+        f"The items of {layout.origin.title or 'x'}, a {type(data).__name__}, have the shapes "
+        f"{shapes} and {doubt}, but a stream must give batches. {fix}{otherwise}"
+    )
 
 
 def _is(value: Any, kind: str) -> bool:
     return isinstance(value, loaded_type(kind) or ())
 
 
-def _is_tokenized(data: Any, first: Batch) -> bool:
-    """Tokenizers call one text `input_ids`. A data function is how a user vouches for batches."""
-    return isinstance(first.x, Mapping) and "input_ids" in first.x and not callable(data)
+def _is_grain(data: Any) -> bool:
+    return _is(data, "grain.MapDataset") or _is(data, "grain.IterDataset")
 
 
-def _is_unbatched_grain(data: Any) -> bool:
-    def batches(stage: Any) -> bool:
-        return "Batch" in type(stage).__name__ or any(map(batches, stage.parents))
+def _batches(loader: Any) -> bool:
+    """Whether the loader itself says that it makes batches."""
+    if isinstance(loader, hugging_face.Batches):
+        return loader.size is not None
+    if _is(loader, "torch.utils.data.DataLoader"):
+        return loader.batch_sampler is not None or hasattr(loader.sampler, "batch_size")
+    if _is(loader, "grain.DataLoader"):
+        return any("Batch" in type(op).__name__ for op in vars(loader).get("_operations", ()))
+    if _is_grain(loader):
+        return "Batch" in type(loader).__name__ or any(map(_batches, loader.parents))
+    return _is(loader, "keras.utils.PyDataset")
 
-    return (_is(data, "grain.MapDataset") or _is(data, "grain.IterDataset")) and not batches(data)
+
+def _has_features(first: Batch, layout: Layout) -> bool:
+    return is_regular(first.x) and layout.reads_features(narrow(Batch(first.x, first.y)))
 
 
-def _is_a_row(batch: Batch, rank: int | None) -> bool:
+def _is_dataset_of_rows(data: Any, first: Batch) -> bool:
+    """Whether this is a kind of data that gives rows as a rule, or dicts of single numbers."""
+    if isinstance(first.x, Mapping) and not any(leaf.ndim for leaf in jax.tree.leaves(first.x)):
+        return True
+    return (_is(data, "torch.utils.data.Dataset") or _is_grain(data)) and is_regular(first.x)
+
+
+def _sign_of_tokens(first: Batch) -> str:
+    """What shows that an item is one text, if anything does."""
+    if isinstance(first.x, Mapping) and np.ndim(first.x.get("input_ids", 0)) == 1:
+        return "A 1-D input_ids is one text"
+    y = np.asarray(first.y if is_array(first.y) else ())
+    if y.ndim == 1 and y.dtype.kind in "iu" and len(y) > 4 and (y[:-1] != y[0]).any():
+        inputs = (x for x in jax.tree.leaves(first.x) if x.shape == y.shape)
+        if any(np.array_equal(np.asarray(x)[1:], y[:-1]) for x in inputs):
+            return "Labels that are the inputs shifted by one belong to one text"
+    return ""
+
+
+def _could_be_tokens(x: Any) -> bool:
+    """Whether flat inputs are integers, but for masks, and not a graph's nodes and edges."""
+    arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(x) if leaf.ndim]
+    ids = [a for a in arrays if a.dtype.kind in "iu" and len(a) > 1]
+    if not ids or any(a.dtype.kind not in "iu" and not np.isin(a, (0, 1)).all() for a in arrays):
+        return False
+    if not (is_regular(arrays) or isinstance(x, Mapping) or type(x) in (tuple, list)):
+        return False
+    # Senders and receivers have one length, and are places in an array of another.
+    return not any(
+        len(a) == len(b) != len(nodes) > np.max([a, b], initial=0)
+        for a, b in itertools.combinations(ids, 2)
+        for nodes in arrays
+    )
+
+
+def _is_a_row(batch: Batch) -> bool:
     """Whether only a single row has such shapes. A graph, with its uneven arrays, is a batch."""
     inputs, y = jax.tree.leaves(batch.x), batch.y
     if all(leaf.ndim == 0 for leaf in inputs):
         return is_array(y)
-    if is_array(batch.x) and rank is not None and batch.x.ndim == rank - 1:
-        return True
     if not (is_array(y) and y.ndim <= 1 and (len(inputs) == 1 or is_regular(inputs))):
         return False
     if y.ndim == 0:

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from adapters._core.compat import enable_x64
+from adapters._core.compat import Block, enable_x64
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _DEPTH = 2
 _JOIN_SECONDS = 10.0
-_SETTINGS = {
+_SETTINGS: dict[str, Callable[[Any], Block]] = {
     "jax_enable_x64": enable_x64,
     "jax_default_device": jax.default_device,
     "jax_default_matmul_precision": jax.default_matmul_precision,

@@ -1,9 +1,10 @@
 """Data that arrives a batch at a time."""
 
 import base64
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +13,13 @@ import numpy as np
 from adapters._core import meshes
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.trees import nbytes
-from adapters._data import loaders
+from adapters._data import hugging_face, loaders
 from adapters._data.cells import Origin, nonfinite_columns
 from adapters._data.class_weights import with_class_weight
 from adapters._data.convert import convert
+from adapters._data.frames import is_frame
 from adapters._data.layout import Layout
+from adapters._data.loader_states import LoaderState, Snapshot, checksum
 from adapters._data.named_parts import Naming
 from adapters._data.narrowing import narrow
 from adapters._data.sample_weights import check_weights
@@ -60,6 +63,14 @@ class StreamSource(Source):
         self.steps = self._length()
         self._had_rows = self._hurried = False
         self._iterator: Any = None
+        self._given: Any = None  # The data, or what its function last returned.
+        self._loader: Any = None  # What we read for that.
+        self._workers: Any = None  # The persistent iterator behind ours, and its pass.
+        self._workers_pass: object = None
+        self._loader_state: LoaderState | None = None
+        self._state_before: str | None = None  # The loader's, before the last item was drawn.
+        self._snapshots: list[Snapshot] = []
+        self._restored = False
         self._mesh = meshes.of_user()
         self._ahead: list[Any] = []  # The item that `first` drew, until it is drawn again.
         self._start_state: Position = {}
@@ -77,8 +88,8 @@ class StreamSource(Source):
             batch = self._convert(item)
             if count_rows(batch):
                 if self.is_from_user:
-                    training = None if self._epochs is None else self._layout
-                    loaders.require_batches(self._data, batch, training)
+                    framed = is_frame(as_batch(item).x)
+                    loaders.require_batches(self._data, self._loader, batch, self._layout, framed)
                 check_weights(batch.sample_weight, self._layout.origin)
                 return self._prepare(jax.tree.map(np.array, batch), self._layout.origin)
             self._skip()
@@ -102,6 +113,8 @@ class StreamSource(Source):
                         yield self._finish(full)
                     continue
                 leaves, kind = self._flatten(batch)
+                if self._state_before is not None:
+                    self._snapshots.append(self._snapshot(self._state_before, leaves))
                 self._offset += 1
                 if stack is not None and stack.kind != kind:
                     full, stack = stack, None
@@ -139,7 +152,38 @@ class StreamSource(Source):
 
     def position(self) -> Position:
         own = self._start_state if self._offset == 0 else self._own_state()
-        return {"offset": self._offset, "passes": self._passes, **(own if self._iterator else {})}
+        own = own if self._iterator else {}
+        if self._loader_state is not None:
+            # The list grows with the batches of the block that begins here.
+            self._snapshots = self._snapshots[-1:]
+            own = own | {"snapshots": self._snapshots}
+        return {"offset": self._offset, "passes": self._passes, **own}
+
+    def restore(self, position: Position, others: Iterable[Source]) -> None:
+        """Right after `first`, jump ahead by the loader's `state_dict` if that is sound.
+
+        A state may lack a shuffle buffer or a random generator. So it must give the very batch
+        that once followed it, or the loader is put back. `others` are the run's other sources.
+        """
+        saved, own, start = position.get("loader"), self._loader_state, self._state_before
+        theirs = (other._loader for other in others if isinstance(other, StreamSource))  # noqa: SLF001
+        if saved is None or own is None or start is None:
+            return
+        if any(loaders.share_randomness(own.loader, other) for other in theirs):
+            return
+        restore_randomness, offset = own.randomness(), self._offset
+        with contextlib.suppress(Exception):  # It may be the state of another loader.
+            self._passes, self._offset = saved["passes"], saved["offset"]
+            own.load(saved["state"], self._begin_pass)
+            self._ahead = [self._draw()]
+            self._restored = checksum(self._flatten(self._ahead[0])[0] or []) == saved["checksum"]
+        if self._restored:
+            self._snapshots = [saved]
+            return
+        self._passes, self._offset = 0, offset
+        own.rewind(start, self._begin_pass)
+        self._ahead = [self._draw()]
+        restore_randomness()
 
     def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
         while count != 0 and self._is_before(until) and self._can_skip():
@@ -155,6 +199,12 @@ class StreamSource(Source):
             self._next_pass()
             if not goes_on:
                 return
+
+    def require_own_workers(self, others: Iterable[Source]) -> None:
+        """After `first`: raise if reading any of the `others` would reset this stream."""
+        theirs = [other._workers for other in others if isinstance(other, StreamSource)]  # noqa: SLF001
+        if self._workers is not None and any(self._workers is other for other in theirs):
+            raise ValueError(loaders.RESET_MIDWAY)
 
     def hurry(self) -> None:
         self._hurried = True
@@ -190,7 +240,11 @@ class StreamSource(Source):
     def how_it_resumed(self) -> str:
         if self._is_stateful:
             return "The stream was restored from its iterator's own state."
-        return f"The stream keeps no state, so it was skipped ahead by {self._discarded} batches."
+        if self._restored:
+            return "The stream was restored from its own state_dict."
+        return (
+            f"No state restores the stream, so it was skipped ahead by {self._discarded} batches."
+        )
 
     def identity(self) -> dict[str, int]:
         length = self._length()
@@ -217,11 +271,26 @@ class StreamSource(Source):
 
     def _open(self) -> None:
         data = self._data
-        data = data() if callable(data) and not hasattr(data, "__iter__") else data
+        if callable(data) and not hasattr(data, "__iter__"):
+            data = hugging_face.as_batches(data(), self._layout, self._naming.keys.names())
+        is_same = isinstance(data, hugging_face.Batches) and data == self._given
+        if not (is_same or data is self._given):
+            self._given, self._loader = data, loaders.own_workers(data, self)
+            # A state cannot bring back a later loader of a function's.
+            keeps_state = self._options.tracks_state and not self._passes
+            self._loader_state = LoaderState.of(self._loader) if keeps_state else None
+        self._begin_pass()
+
+    def _begin_pass(self) -> None:
         if self._epochs is not None:
-            self._epochs.announce(data, self._passes)
-        self._iterator = self._iterate(data)
+            self._epochs.announce(self._loader, self._passes)
+        self._iterator, self._ahead, self._workers = self._iterate(self._loader), [], None
         self._start_state = self._own_state()
+
+    def _snapshot(self, state: str, leaves: list[Any] | None) -> Snapshot:
+        return Snapshot(
+            passes=self._passes, offset=self._offset, state=state, checksum=checksum(leaves or [])
+        )
 
     def _iterate(self, data: Any) -> Iterator[Any]:
         if hasattr(data, "as_numpy_iterator"):
@@ -253,10 +322,28 @@ class StreamSource(Source):
 
     def _draw(self) -> Any:
         """The next item or `_END`, made under the user's mesh on whichever thread."""
+        if (
+            self._workers is not None
+            and loaders.current_pass(self._workers) is not self._workers_pass
+        ):
+            self._begin_again()
         if self._ahead:
             return self._ahead.pop()
+        own = self._loader_state
+        self._state_before = None if own is None else own.read(self._iterator)
         with meshes.entered(self._mesh):
-            return next(self._iterator, _END)
+            item = next(self._iterator, _END)
+        if not self._offset:
+            self._workers = loaders.persistent_iterator(self._iterator)
+        if self._workers is not None:
+            self._workers_pass = loaders.current_pass(self._workers)
+        return item
+
+    def _begin_again(self) -> None:
+        """Start the pass anew, because another reader has reset the workers behind it."""
+        if self._offset or self.one_shot:
+            raise ValueError(loaders.RESET_MIDWAY)
+        self._open()
 
     def _skip(self) -> bool:
         """Pass over one batch, if there is one."""

@@ -12,6 +12,7 @@ from adapters._core.paths import by_path
 from adapters._core.peers import is_first_process
 from adapters._core.text import quoted
 from adapters._core.trees import Array
+from adapters._data import loader_states
 from adapters._data.layout import Columns
 from adapters._data.source import Position
 from adapters._loops import setup
@@ -33,7 +34,10 @@ def _is_span(value: Any) -> bool:
 
 
 _PLACE: dict[str, Form] = {"offset": COUNT, "passes?": COUNT, "pass_step?": COUNT}
-_POSITION: Form = {"dict": _PLACE | {"sets?": {"dict": {"*": {"dict": _PLACE}}}}}
+_LOADER: Form = {"dict": {"passes": COUNT, "offset": COUNT, "state": str, "checksum": COUNT}}
+_POSITION: Form = {
+    "dict": _PLACE | {"loader?": _LOADER, "sets?": {"dict": {"*": {"dict": _PLACE}}}}
+}
 _SPANS: Form = [Rule("three counts", _is_span)]
 _RUN: Form = {
     **dict.fromkeys(("epoch", "batches", "done", "first_step"), COUNT),
@@ -108,7 +112,7 @@ class Checkpoints:
             "begun": at.begun,
             "keys": totals.keys,
             "totals": totals.sums,
-            "position": engine.peers.gather(at.position),
+            "position": engine.peers.gather(loader_states.to_save(at.position)),
             "validation_position": engine.peers.gather(at.validation_position),
             "fingerprint": at.fingerprint,
             "callbacks": callbacks,

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from adapters._core.batch import Batch, count_rows
+from adapters._core.batch import count_rows
 from adapters._core.errors import listing
 from adapters._core.text import quoted
 from adapters._data import opening
@@ -37,17 +37,19 @@ class FitData(NamedTuple):
         self, engine: Engine, layout: Layout, schedule: Schedule, first_epoch: int
     ) -> tuple[Source, Validation | None]:
         """The sources for training and for validation."""
-        data = opening.read(self.x, self.y, self.sample_weight, layout)
+        data = opening.read(
+            self.x, self.y, self.sample_weight, dataclasses.replace(layout, training=True)
+        )
         held_out = None
         if self.validation_data is None and self.validation_split:
             data, held_out = opening.split(data, self.validation_split)
         # A stream's classes cannot be counted, which `ClassWeights` explains.
         by_class: Any = self.class_weight
-        if is_balanced(by_class) and isinstance(data, Batch):
-            by_class = Balanced(data, engine.peers)
+        if is_balanced(by_class) and not isinstance(data, Stream):
+            by_class = Balanced(opening.with_labels(data), engine.peers)
         train = engine.open(
             data,
-            layout,
+            dataclasses.replace(layout, training=True),
             batch_size=self.batch_size,
             drop_remainder=self.drop_remainder,
             class_weight=by_class,
@@ -62,10 +64,11 @@ class FitData(NamedTuple):
         if held_out is None:
             sources = self._open_sets(engine, train, layout)
         else:
-            assert isinstance(data, Batch)
-            origin = layout.origin.part(slice(count_rows(data), None))
+            assert not isinstance(data, Stream)
+            kept = opening.with_labels(data)
+            origin = layout.origin.part(slice(count_rows(kept), None))
             layout = dataclasses.replace(layout, origin=origin)
-            sources = {"": engine.open(held_out, layout, batch_size=size, kept=data)}
+            sources = {"": engine.open(held_out, layout, batch_size=size, kept=kept)}
         return train, Validation(engine, sources, schedule.validation_steps) if sources else None
 
     def _open_sets(self, engine: Engine, train: Source, layout: Layout) -> dict[str, Source]:
@@ -80,6 +83,8 @@ class FitData(NamedTuple):
 
         if given is None:
             return {}
+        if layout.built_on is None and not train.one_shot:  # The model will be built on this.
+            layout = dataclasses.replace(layout, built_on=train.sample.x)
         if not _names_sets(given, train, layout):
             return {"": opened(given, "validation_data")}
         sets = {}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from adapters._core.errors import warn
 from adapters._data.source import Source
+from adapters._data.streams import StreamSource
 from adapters._loops.checkpointing import Bookmark
 from adapters._loops.schedule import Schedule
 from adapters._loops.validation import Validation
@@ -22,6 +23,8 @@ def replay(
     interrupted: Callable[[], bool],
 ) -> None:
     """Read and discard what the run has read, unless interrupted."""
+    if isinstance(train, StreamSource):
+        train.restore(at.position, validation.sets.values() if validation else ())
     deadline = time.monotonic() + _REPLAY_SECONDS
     by_epochs = sum(map(schedule.validates, range(schedule.initial_epoch, at.epoch)))
     count = at.validations if schedule.validate_every else by_epochs
@@ -75,7 +78,7 @@ def _cut_short(at: Bookmark, train: Source, validation: Validation | None) -> No
         warn(
             "Replaying the stream's earlier epochs took too long and was cut short. If it "
             "reshuffles, its order from here on may differ from that of an unbroken run. An "
-            "iterator with get_state and set_state, such as Grain's, resumes at once."
+            "iterator with get_state, such as Grain's, or a loader with state_dict resumes at once."
         )
 
 

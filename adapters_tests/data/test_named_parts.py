@@ -122,10 +122,10 @@ def test_rows_are_not_taken_for_batches(rows):
         linear().fit(rows)
 
 
-def test_rows_of_tokens_are_doubted_by_the_batch_size_or_refused_by_the_model():
+def test_rows_of_tokens_are_refused_by_the_batch_size_or_by_the_model():
     model = adapters.Model(lambda params, x: params[x], "mse", None, optax.sgd(0.1), params=T)
     rows = [(Y[:5], T[:5])] * 3
-    with pytest.warns(UserWarning, match="taken as a batch of 5 rows"):
+    with pytest.raises(ValueError, match="leave out batch_size=2"):
         model.fit(rows, batch_size=2, verbose=0)
     model = adapters.Model(lambda params, x: params[x], "mse", None, optax.sgd(0.1), params=T)
     model.init(Y[None])
@@ -134,18 +134,17 @@ def test_rows_of_tokens_are_doubted_by_the_batch_size_or_refused_by_the_model():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_tokenizers_rows_are_doubted_unless_a_function_gives_them():
+def test_a_tokenizers_rows_are_refused_even_if_a_function_gives_them():
     def embed(params, input_ids):
         return params[input_ids]
 
     model = adapters.Model(embed, "mse", None, optax.sgd(0.1), params=T)
     rows = [{"input_ids": Y[:5].tolist(), "labels": T[:5]}] * 3
-    with pytest.warns(UserWarning, match="this list, .* taken as a batch of 5 rows") as caught:
-        model.fit(rows, verbose=0)
-    assert [warning.filename for warning in caught] == [__file__]
-    model.fit(lambda: iter(rows), verbose=0)
+    for stream in (rows, lambda: iter(rows)):
+        with pytest.raises(ValueError, match="1-D input_ids is one text"):
+            model.fit(stream, verbose=0)
     model.fit([{"input_ids": Y[None], "labels": T[None]}], verbose=0)
-    assert model.step == 7
+    assert model.step == 1
 
 
 class Loader:

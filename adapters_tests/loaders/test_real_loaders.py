@@ -5,9 +5,13 @@ import signal
 import sys
 
 import grain
+import numpy as np
+import optax
 import pytest
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
+import adapters
 from adapters.callbacks import LambdaCallback
 from adapters_tests.tools import (
     Crash,
@@ -93,6 +97,126 @@ class Rows(torch.utils.data.Dataset):
 def test_a_data_set_of_rows_is_refused(rows, fix):
     with pytest.raises(ValueError, match=f"single rows.*{fix}"):
         linear().fit(rows)
+
+
+class Tables(Rows):
+    """Its items could be batches, or rows with two axes."""
+
+    def __getitem__(self, index):
+        return X[None].repeat(40, 0)[index], T
+
+
+def test_a_data_set_whose_items_could_be_batches_is_asked_about():
+    with pytest.raises(ValueError, match=r"could be single rows.*DataLoader.*lambda: iter"):
+        linear().evaluate(Tables())
+    assert linear().evaluate(lambda: iter(Tables())) == pytest.approx(linear().evaluate(X, T))
+
+
+PAIRS = [(i % 5, (i + 1) % 5) for i in range(40)]
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        lambda: torch.utils.data.DataLoader(PAIRS, 8),
+        lambda: grain.MapDataset.source(PAIRS).batch(8).to_iter_dataset(),
+        lambda: grain.load(PAIRS, num_epochs=1, batch_size=8),
+    ],
+)
+def test_a_loader_that_batches_may_give_flat_integers(loader):
+    model = adapters.Model(adapters.nn.Embedding(5, 5), "crossentropy")
+    assert model.evaluate(loader()) == pytest.approx(model.evaluate(*np.transpose(PAIRS)))
+
+
+def persistent(kind=torch.utils.data.DataLoader):
+    return kind(Rows(), 8, shuffle=True, num_workers=1, persistent_workers=True)
+
+
+def looping(loader):
+    return lambda: ((x.numpy(), t.numpy()) for x, t in loader)
+
+
+LOSS = pytest.approx(np.mean((X.sum(1) - T) ** 2), rel=1e-5)
+forks = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+@forks
+@pytest.mark.parametrize(
+    "way", [lambda d: d, lambda d: lambda: d, lambda d: lambda: iter(d), looping]
+)
+def test_persistent_workers_serve_for_training_and_validation(way):
+    loader, model = way(persistent()), linear(optimizer=optax.sgd(0.0))
+    history = model.fit(loader, validation_data=loader, epochs=2, verbose=0).history
+    assert history == {"loss": [LOSS] * 2, "val_loss": [LOSS] * 2}
+
+
+@forks
+@pytest.mark.parametrize("way", [lambda d: d, lambda d: lambda: d])
+@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, StatefulDataLoader])
+def test_persistent_workers_serve_others_midway_through_an_epoch(kind, way):
+    loader, model, seen = way(persistent(kind)), linear(optimizer=optax.sgd(0.0)), []
+    hook = LambdaCallback(on_train_batch_end=lambda *_: seen.append(model.evaluate(loader)["loss"]))
+    history = model.fit(loader, validation_data=loader, validate_every=2, callbacks=[hook])
+    assert history.history["loss"] == [LOSS]
+    assert history.steps["val_loss"] + seen == [LOSS] * 8
+
+
+@forks
+def test_persistent_workers_may_be_peeked_at_before_an_epoch():
+    loader, model = persistent(), linear(optimizer=optax.sgd(0.0))
+    hook = LambdaCallback(on_epoch_begin=lambda *_: next(iter(loader)))
+    assert model.fit(loader, epochs=2, callbacks=[hook], verbose=0).history["loss"] == [LOSS] * 2
+
+
+@forks
+@pytest.mark.parametrize("fit", [{"validate_every": 2}, {"steps_per_epoch": 3, "epochs": 2}])
+def test_persistent_workers_behind_a_generator_cannot_validate_midway(fit):
+    loader, model = looping(persistent()), linear()
+    with pytest.raises(ValueError, match=r"persistent_workers=True.*Pass the DataLoader itself"):
+        model.fit(loader, validation_data=loader, verbose=0, **fit)
+    assert model.step == 0
+
+
+class Augmented(Rows):
+    def __getitem__(self, index):
+        return X[index] + torch.rand(()).item(), T[index]
+
+
+def stateful(rows=Rows, **options):
+    torch.manual_seed(0)
+    return {"x": StatefulDataLoader(rows(), 8, shuffle=True, **options)}
+
+
+def sharing_a_generator():
+    seeded = torch.Generator().manual_seed(0)
+    held_out = torch.utils.data.DataLoader(Rows(), 8, generator=seeded)
+    return stateful(generator=seeded) | {"validation_data": held_out}
+
+
+@forks
+@pytest.mark.parametrize("crash", [(1, 3), (2, 0)])
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (stateful, "own state_dict"),
+        (lambda: stateful(num_workers=2), "own state_dict"),
+        (lambda: stateful(num_workers=1, persistent_workers=True), "own state_dict"),
+        (lambda: stateful(generator=torch.Generator().manual_seed(1)), "Resuming"),
+        (lambda: stateful(Augmented), "skipped ahead"),
+        (lambda: stateful(Augmented, num_workers=1), "skipped ahead"),
+        (lambda: stateful(Augmented, num_workers=1, persistent_workers=True), "skipped ahead"),
+        (sharing_a_generator, "skipped ahead"),
+    ],
+)
+def test_a_stateful_loader_resumes_exactly(data, said, crash, tmp_path, capsys):
+    saving = {"epochs": 4, "checkpoint_dir": tmp_path, "checkpoint_every": 1}
+    with pytest.raises(Crash):
+        linear().fit(**data(), callbacks=[CrashAt(*crash)], **saving)
+    resumed, unbroken = linear(), linear()
+    resumed.fit(**data(), **saving)
+    unbroken.fit(**data(), epochs=4)
+    assert same_bits(resumed.params, unbroken.params)
+    assert said in capsys.readouterr().out
 
 
 def test_a_distributed_sampler_gives_the_orders_of_a_hand_written_loop():

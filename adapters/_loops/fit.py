@@ -9,6 +9,7 @@ import numpy as np
 
 from adapters._core.errors import NonFiniteError, warn
 from adapters._data.source import Position
+from adapters._data.streams import StreamSource
 from adapters._loops import keras_objects, setup
 from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
 from adapters._loops.collectors import Totals
@@ -92,6 +93,10 @@ class Fit:
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
             self._validation.prepare(layout, self._program.tally.keys)
+            if isinstance(self._train, StreamSource) and (
+                schedule.validate_every or schedule.steps_per_epoch
+            ):
+                self._train.require_own_workers(self._validation.sets.values())
         held_out = self._validation.sets.values() if self._validation else ()
         engine.keep_on_device(self._train, *held_out)
         if directory is not None:

@@ -28,6 +28,7 @@ from adapters._runtime.base_engine import BaseEngine, MakeSteps
 from adapters._runtime.fixed import fixed_in_new_state
 from adapters._runtime.placement import OneDevice
 from adapters._runtime.programs import PredictProgram, TestProgram
+from adapters._runtime.row_checks import reads_features
 from adapters._runtime.shelf import P, Shelf
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
@@ -121,11 +122,14 @@ class Engine(BaseEngine):
         """How to read data for this model. New columns are kept only if `prepare` succeeds."""
         objective, preprocessed = self.recipe.objective, self.options["preprocess"] is not None
         inputs, required = ([], []) if preprocessed else self._input_names
+        # A batch that only the losses read says nothing of the module's own input.
+        sample = None if predicting and objective.calls_module else self.sample
         return Layout(
             inputs=inputs,
             required_inputs=required,
             outputs=objective.output_keys,
-            input_rank=getattr(self.sample and self.sample.x, "ndim", None),
+            built_on=None if sample is None else sample.x,
+            reads_features=functools.partial(reads_features, self),
             columns=dict(self.columns),
             label_input=self._label_input,
             wants_labels=objective.reads_labels or self._label_input is not None,

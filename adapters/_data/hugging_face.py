@@ -127,7 +127,8 @@ class Reader:
             return part
         inputs = columns.keys() - self.named - {*LABEL_KEYS}
         is_flat = len(inputs) > 1 and all(_depth(part) == 1 for part in columns.values())
-        if not is_flat or layout.preprocessed or layout.lent:
+        is_one_text = first_only and "input_ids" in columns  # A frame would pass for a batch.
+        if not is_flat or is_one_text or layout.preprocessed or layout.lent:
             return columns
         import pyarrow
 

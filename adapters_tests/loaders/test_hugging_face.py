@@ -11,6 +11,7 @@ import torch
 
 import adapters
 from adapters._core.compat import enable_x64
+from adapters_tests.released import programs
 from adapters_tests.tools import Crash, CrashAt, assert_close, identity, linear, points, same_bits
 
 X, _ = points(40)
@@ -108,6 +109,14 @@ def test_rows_from_a_function_are_refused(kind):
     data = datasets.Dataset.from_dict(KINDS[kind][3])
     with pytest.raises(ValueError, match=r"single rows.*Pass the data set itself"):
         KINDS[kind][0]().fit(lambda: iter(data))
+
+
+def test_a_tokenizers_rows_from_a_function_are_refused():
+    data = datasets.Dataset.from_dict({"input_ids": IDS, "attention_mask": IDS > 0})
+    model = adapters.Model(lambda input_ids, attention_mask: input_ids * attention_mask)
+    with pytest.raises(ValueError, match="input_ids is one text"):
+        model.predict(lambda: iter(data))
+    assert (model.predict(data) == IDS).all()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -252,6 +261,13 @@ def test_a_saved_model_remembers_its_classes(tmp_path):
     model.load(tmp_path / "m.safetensors")
     assert model.evaluate(animals(ANIMALS[::-1]))["accuracy"] == 1
     assert model.fit(animals(ANIMALS[::-1]), verbose=0).history["accuracy"] == [1]
+
+
+def test_a_save_of_version_3_remembers_its_classes():
+    model = programs.classifier()
+    model.load(programs.FIXTURES / "v3-classes.safetensors")
+    expected = model.evaluate(programs.X, programs.Y > 0)
+    assert model.evaluate(programs.classes(("high", "low"))) == pytest.approx(expected)
 
 
 def test_a_class_that_the_model_does_not_know_is_refused():

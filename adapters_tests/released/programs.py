@@ -105,6 +105,41 @@ def weighted_run(*hooks, **options):
     return [model], model.history
 
 
+class Loader:
+    """Its state holds every kind of value that a checkpoint keeps of one."""
+
+    at = 0
+
+    def __iter__(self):
+        while self.at < 12:
+            self.at += 4
+            yield X[self.at - 4 : self.at], Y[self.at - 4 : self.at]
+        self.at = 0
+
+    def state_dict(self):
+        return {0: (np.int32(self.at), [b"\xff", np.eye(2), None])}
+
+    def load_state_dict(self, state):
+        self.at = int(state[0][0])
+
+
+def loader_run(*hooks, **options):
+    model = adapters.Model(two_layers, "mse", None, optax.sgd(0.02), params=PARAMS)
+    return [model], model.fit(Loader(), epochs=2, callbacks=list(hooks), verbose=1, **options)
+
+
+def classes(names=("low", "high")):
+    import datasets
+
+    labels = [names.index("high" if value > 0 else "low") for value in Y]
+    data = datasets.Dataset.from_dict({"x": X, "label": labels})
+    return data.cast_column("label", datasets.ClassLabel(names=list(names)))
+
+
+def classifier():
+    return adapters.Model(two_layers, "binary_crossentropy", None, optax.sgd(0.02), params=PARAMS)
+
+
 def two_outputs_run(*hooks, **options):
     """Each output has weights of its own, and version 2 accumulated both terms as one."""
 
@@ -120,6 +155,7 @@ def two_outputs_run(*hooks, **options):
 RUNS = {
     "two-outputs-run": (two_outputs_run, (0, 2)),
     "weighted-run": (weighted_run, (0, 1)),
+    "loader-run": (loader_run, (1, 2)),
     "steps-run": (steps_run, (34, 1)),
     "ensemble-run": (ensemble_run, (2, 2)),
     "keras-run": (keras_run, (1, 2)),
@@ -165,6 +201,9 @@ def assert_resumes(version, name, folder):
 def write(name):
     path = FIXTURES / f"v{VERSION}-{name}{'.safetensors' * (name in SAVES)}"
     assert not path.exists(), "A fixture is never rewritten."
+    if name == "classes":
+        (model := classifier()).fit(classes(), **PLAIN)
+        return model.save(path.with_suffix(".safetensors"))
     if name in SAVES:
         make, options = SAVES[name]
         (model := make()).fit(X, Y, **PLAIN)

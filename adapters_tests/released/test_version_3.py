@@ -12,6 +12,11 @@ def test_a_weighted_stream_resumes_from_midway_through_an_update(tmp_path):
     programs.assert_resumes(3, "weighted-run", tmp_path)
 
 
+def test_a_loader_resumes_from_its_state(tmp_path, capsys):
+    programs.assert_resumes(3, "loader-run", tmp_path)
+    assert "own state_dict" in capsys.readouterr().out
+
+
 def test_a_save_knows_its_preprocess():
     path = FIXTURES / "v3-preprocessed.safetensors"
     loaded, trained = programs.preprocessed(), programs.preprocessed()

@@ -129,7 +129,7 @@ def require_batches(data: Any, loader: Any, first: Batch, layout: Layout, is_fra
         doubt = "could be single rows"
     else:
         return
-    fix = "Pass arrays, as in np.stack(rows), or a stream whose items are batches."
+    fix = "Join each part of the rows with np.stack and pass those arrays, or yield batches."
     if _is(loader, "torch.utils.data.Dataset"):
         fix = "Pass torch.utils.data.DataLoader(data, batch_size=32, shuffle=True)."
     elif isinstance(loader, hugging_face.Batches):

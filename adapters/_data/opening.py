@@ -159,6 +159,12 @@ def _lists_rows_of(part: Any, x: Any) -> bool:
     return len(part) == len(x) and all(are_rows)
 
 
+def _count(y: Any) -> int:
+    """The number of rows that the labels have."""
+    labels = jax.tree.leaves(y, lambda part: holds_values(part) or is_frame(part))[0]
+    return len(labels) if hasattr(labels, "__len__") else 0
+
+
 def _shared_columns(items: list[Any]) -> set[str]:
     """The names of the columns, if all items are frames that have the same."""
     each = {frozenset(map(str, as_table(i).columns) if is_frame(i) else ()) for i in items}
@@ -180,8 +186,7 @@ def _read_frames(x: list[Any], y: Any, layout: Layout, keys: Keys) -> Any:
         if names and not are_examples and (layout.input_rank or len(lengths) > 1 or len(x) == 1):
             return _Batches(x)
     else:
-        rows = len(jax.tree.leaves(y, lambda part: holds_values(part) or is_frame(part))[0])
-        if lengths == {rows}:
+        if lengths == {rows := _count(y)}:
             return inputs if len(x) > 1 else x[0]
         are_examples = rows == len(x)
     if are_examples and names and len(lengths) == 1:
@@ -198,6 +203,12 @@ def _read_list(x: list[Any], y: Any, layout: Layout, keys: Keys) -> Any:
     if all(map(is_frame, x)):
         return _read_frames(x, y, layout, keys)
     if not all(is_array_like(item) for item in x):
+        if all(isinstance(item, Mapping) for item in x) and y is not None and _count(y) == len(x):
+            raise ValueError(
+                f"x is a list of {len(x)} dicts, one for each label, but rows must lie in arrays. "
+                "Pass {key: np.stack([row[key] for row in x]) for key in x[0]}. If they differ in "
+                "size, as graphs do, pad them into batches, and pass a list of (x, y)."
+            )
         return _Batches(x) if y is None else x
     if 1 < len(layout.required_inputs) <= len(x) <= len(layout.inputs):
         return tuple(x)

@@ -85,6 +85,14 @@ def test_dicts_of_single_numbers_are_asked_about():
         adapters.Model(lambda a, b: a + b).predict([{"a": 1.0, "b": 2.0}] * 3)
 
 
+def test_dict_rows_beside_labels_get_advice_that_works():
+    x = [{"x": row} for row in X]
+    with pytest.raises(ValueError, match=r"np\.stack\(\[row\[key\] for row in x\]\)"):
+        linear().evaluate(x, T)
+    stacked = {key: np.stack([row[key] for row in x]) for key in x[0]}
+    assert linear().evaluate(stacked, T) == linear().evaluate(X, T)
+
+
 def test_flat_floats_are_batches_though_a_weight_has_their_length():
     def make():
         curve = lambda params, x: jax.numpy.tanh(x[:, None] * params).sum(1)  # noqa: E731

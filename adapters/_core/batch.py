@@ -138,7 +138,7 @@ def _call_on(f: Callable[..., Any], signature: inspect.Signature | None, x: Any)
     signature = inspect.signature(f) if signature is None else signature
     names, required = input_names(signature)
     if isinstance(x, list):
-        return f(*x) if len(required) > 1 else f(x)
+        return f(*x) if len(required) > 1 else _as_list(f, x)
 
     unknown = [key for key in x if key not in names]
     if not unknown:
@@ -170,6 +170,17 @@ def _call_on(f: Callable[..., Any], signature: inspect.Signature | None, x: Any)
         if isinstance(error, ValueError | KeyError | DeprecationWarning):
             raise
         raise ValueError(f"{complaint} Passed whole, the dict gave: {error}") from error
+
+
+def _as_list(f: Callable[..., Any], x: list[Any]) -> Any:
+    try:
+        return f(x)
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            f"The module got x as one list of {len(x)} inputs. If those are parts of one array or "
+            "table, join them first, as with np.concatenate or pd.concat."
+        )
+        raise
 
 
 def _strictly(f: Callable[..., Any], x: Mapping[str, Any]) -> Any:

@@ -159,3 +159,8 @@ def test_frames_that_could_be_anything_get_advice(frame):
         linear().fit(halves, T)
     with pytest.raises(ValueError, match=r"pd\.concat\(x\) for one table"):
         identity().predict(halves)
+
+
+def test_a_module_that_takes_no_list_of_frames_gets_advice(frame):
+    with pytest.raises(TypeError, match=r"one list of 2 inputs.*pd\.concat"):
+        linear().fit([frame(X[:, :2], "ab"), frame(X[:, 2:], "cd")], T)

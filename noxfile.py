@@ -184,8 +184,8 @@ def examples(session: nox.Session) -> None:
 def loaders(session: nox.Session) -> None:
     """Grain, PyTorch, Hugging Face and Arrow data; PyTorch, GGUF and ONNX weights; and MLflow."""
     mlflow = "mlflow-skinny", "sqlalchemy", "alembic"
-    install(session, ".", *PYTEST, "grain", "datasets", "gguf", "onnx", *mlflow, "pip")
-    session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0")
+    install(session, ".", *PYTEST, "grain", "datasets", "pillow", "gguf", "onnx", *mlflow, "pip")
+    session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0", "torchdata")
     session.run("pytest", "-q", "--backend=core", "adapters_tests/loaders")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.registry import loaded_type
 from adapters._data.layout import Layout
+from adapters._data.prefetch import with_jax_settings
 from adapters._data.source import Block, Options, Position
 from adapters._data.streams import Stream, StreamSource
 
@@ -105,7 +106,8 @@ class PyDatasetSource(StreamSource):
             indices = np.random.default_rng(seed).permutation(length)[start:].tolist()
         # A data set that was written for processes need not be safe on threads.
         if data.workers > 1 and not data.use_multiprocessing:
-            yield from _on_threads(data.__getitem__, indices, data.workers, data.max_queue_size)
+            read = with_jax_settings(data.__getitem__)
+            yield from _on_threads(read, indices, data.workers, data.max_queue_size)
         else:
             yield from (data[index] for index in indices)
 

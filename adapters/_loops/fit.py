@@ -9,6 +9,7 @@ import numpy as np
 
 from adapters._core.errors import NonFiniteError, warn
 from adapters._data.source import Position
+from adapters._data.streams import StreamSource
 from adapters._loops import keras_objects, setup
 from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
 from adapters._loops.collectors import Totals
@@ -92,6 +93,9 @@ class Fit:
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
             self._validation.prepare(layout, self._program.tally.keys)
+            pauses = schedule.validate_every or schedule.steps_per_epoch
+            if pauses and isinstance(self._train, StreamSource):
+                self._train.require_own_workers(self._validation.sets.values())
         self._watch = None
         if any(engine.peers.gather(self._callbacks.may_change_data())):
             self._watch = data.watch(engine, layout, schedule, self._train, self._validation)

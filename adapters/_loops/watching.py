@@ -40,7 +40,7 @@ class Watch:
     ) -> None:
         self._engine, self._kind, self._layout = engine, kind, layout
         self._given, self._open, self._sources = given, open, dict(sources)
-        self._names = [name for name, source in sources.items() if isinstance(source, ArraySource)]
+        self._names = [name for name, source in sources.items() if type(source) is ArraySource]
         self._sums = list(map(_sum, self._leaves()))
         for name in self._names:
             self._guarded(sources[name])

@@ -270,7 +270,8 @@ def bench(session: nox.Session) -> None:
     install(session, ".[examples,export,orbax]", "mlxtend", "safetensors", treex=True)
     session.run("python", "benchmarks/run.py", *session.posargs, env=ENV)
     if not session.posargs:
-        for script in ("save_memory", "fit_memory", "tuning", "remat", "precision", "accelerator"):
+        scripts = "save_memory", "fit_memory", "guard", "tuning", "remat", "precision"
+        for script in (*scripts, "accelerator"):
             session.run("python", f"benchmarks/{script}.py")
 
 

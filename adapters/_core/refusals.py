@@ -9,6 +9,7 @@ Name: TypeAlias = Literal[
     "batch_statistics",
     "dropout",
     "lost_state",
+    "nonfinite_state",
     "other_preprocess",
     "skipped_override",
     "unweighted",

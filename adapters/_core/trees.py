@@ -129,7 +129,9 @@ def all_finite(tree: PyTree) -> jax.Array:
 def stays_finite(new: PyTree, old: PyTree) -> jax.Array:
     """Whether all that was finite still is. A running minimum rightly starts out infinite."""
     pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    each = [(jnp.isfinite(a) | ~jnp.isfinite(b)).all() for a, b in pairs if is_inexact(a)]
+    each = [
+        (jnp.isfinite(a) | ~jnp.isfinite(b)).all() for a, b in pairs if is_inexact(a) and a is not b
+    ]
     return jnp.array(each, dtype=bool).all()
 
 

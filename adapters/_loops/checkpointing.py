@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from adapters._core.errors import DamagedFileError, listing, warn
+from adapters._core.errors import DamagedFileError, NonFiniteError, listing, warn
 from adapters._core.paths import by_path
 from adapters._core.peers import is_first_process
 from adapters._core.text import quoted
@@ -125,13 +125,13 @@ class Checkpoints:
         }
         return Draft(engine.state.loan(), engine.state.frozen, *pack(fields, "run"), at)
 
-    def write(self, draft: Draft) -> None:
+    def write(self, draft: Draft, prunes: bool = True) -> None:
         """Start writing a checkpoint."""
         engine = self._engine
         arrays, meta = whole_state.snapshot(engine, draft.loan.state)
         infinite = {start + path for path in engine.state.born_infinite for start in ("", "ema_")}
         meta |= {"run": draft.run, "identity": self._identity(), "setup": draft.at.setup}
-        self.folder.write(arrays | draft.arrays, meta, infinite, draft.frozen)
+        self.folder.write(arrays | draft.arrays, meta, infinite, draft.frozen, prunes)
         self.batches = draft.at.batches
 
     def rescue(self, draft: Callable[[], Draft | None], error: BaseException) -> None:
@@ -139,7 +139,8 @@ class Checkpoints:
         try:
             if (latest := draft()) is None or latest.at.batches == self.batches:
                 return
-            self.write(latest)
+            # Weights on their way to diverging must not push out the earlier ones.
+            self.write(latest, prunes=not isinstance(error, NonFiniteError))
             self.folder.wait()
         except Exception as failure:  # The first error is the one to raise.
             error.add_note(f"The run could not be saved after this: {failure}")

@@ -21,7 +21,8 @@ from adapters._runtime.live_state import Changes
 from adapters._runtime.looping import Carry
 from adapters._runtime.output_axes import Axes
 from adapters._runtime.programs import PredictProgram, StackedOutputs, TestProgram
-from adapters._runtime.training import TrainProgram
+from adapters._runtime.training import TrainProgram, Undo
+from adapters._step.report import FAULTS
 from adapters._step.totals import Tally
 from adapters.callbacks._base import Logs
 
@@ -40,7 +41,7 @@ class Totals:
     It adds each batch to the `windows` too, which outlast it.
 
     Attributes:
-        failed_at: Where the data stood before a step whose loss was not finite.
+        failed_at: Where the data stood before a step that was not finite.
         resumable: Whether a run could go on from these totals and the state, even after an error.
     """
 
@@ -58,7 +59,9 @@ class Totals:
         self._carry = Carry(None)
         self.failed_at: Position | None = None
         self.resumable = True
-        self._in_flight: collections.deque[tuple[Carry, Block, int]] = collections.deque()
+        self._in_flight: collections.deque[tuple[Carry, Block, int, Undo | None]] = (
+            collections.deque()
+        )
 
     def run(self, program: Any, block: Block, part: range) -> None:
         """Start the calls for a part of a block."""
@@ -70,32 +73,39 @@ class Totals:
         if self._windows:
             recent = (w.sums if w.tally else program.start.totals for w in self._windows)
             carry = carry._replace(recent=tuple(recent))
-        updates = state.updates
+        updates, is_training = state.updates, isinstance(program, TrainProgram)
+        undo = program.undoing(state, carry, block, part, self.done) if is_training else None
         try:
             early = self._head_start and self._head_start.take(program, state, carry, block, part)
-            self._carry = early or program.run(state, carry, block, part, self.done)
-            for window, sums in zip(self._windows, self._carry.recent, strict=True):
-                window.tally, window.sums = program.tally, sums
-            self._in_flight.append((self._carry, block, self.done - part.start))
+            self._keep(early or program.run(state, carry, block, part, self.done), program.tally)
+            self._in_flight.append((self._carry, block, self.done - part.start, undo))
             self.done += len(part)
         except BaseException:
             self.resumable = state.updates == updates
             raise
 
+    def _keep(self, carry: Carry, tally: Tally) -> None:
+        self._carry = carry
+        for window, sums in zip(self._windows, carry.recent, strict=True):
+            window.tally, window.sums = tally, sums
+
     def settle(self, keep: int = 0) -> None:
-        """Wait for all calls but the latest `keep`, and raise if a loss was not finite."""
+        """Wait for all calls but the latest `keep`, and raise if a step was not finite."""
         while len(self._in_flight) > keep:
-            (totals, failed, *_), block, block_start = self._in_flight.popleft()
+            (totals, failed, *_), block, block_start, undo = self._in_flight.popleft()
             if failed is None:
                 totals[0].block_until_ready()
-            elif (number := int(np.asarray(failed))) >= 0:
+            elif (code := int(np.asarray(failed))) >= 0:
+                if undo and self._first and FAULTS[code % len(FAULTS)] in ("gradient", "state"):
+                    self._keep(undo(), self._first.tally)
+                    code = self._carry.failed
+                number, fault = divmod(code, len(FAULTS))
                 self._in_flight.clear()
                 self.done, self.failed_at = number, block.position_after(number - block_start)
                 causes = data_checks.nonfinite_values(block, number - block_start)
-                # With sound data, it is the weights that went astray. And members that met the
-                # same bad rows earlier would stay lost in the run that resumes.
-                self.resumable = bool(causes) and not self._engine.has_lost_members()
-                raise data_checks.not_finite(self._engine.state, causes, number)
+                # Members that met the same bad rows earlier would stay lost in a resumed run.
+                self.resumable = not self._engine.has_lost_members()
+                raise data_checks.not_finite(self._engine.state, causes, number, FAULTS[fault])
 
     def logs(self) -> Logs:
         self.settle()

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from adapters._core.errors import NonFiniteError, warn
+from adapters._core.errors import NonFiniteError
 from adapters._data.source import Position
 from adapters._data.streams import StreamSource
 from adapters._loops import keras_objects, setup
@@ -31,7 +31,7 @@ from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList, as_list
 from adapters.callbacks._progress import Progress, StepProgress
 
-_SCALE_SEARCH_STEPS = 30
+_SCALE_SEARCH_STEPS = 30  # Under float16, so many skipped steps may only be finding a loss scale.
 
 
 class Fit:
@@ -108,6 +108,7 @@ class Fit:
         self._saving = Saving(self._checkpoints, schedule, self._draft, self._may_rescue)
         self._has_hooks = len(self._callbacks.callbacks) > 1
         self._pass: Pass | None = None
+        self._skipped = 0  # The batches of the latest epochs that had all their steps skipped.
 
     def run(self) -> None:
         """Train to the last epoch or step, or until time, a callback or a signal stops it."""
@@ -131,6 +132,8 @@ class Fit:
                 keras_objects.finish(member)
             self._callbacks.call("on_train_end", logs)
         data_checks.check_weights_after_fit(self._engine.state)
+        if 0 < self._skipped == self._at.batches:
+            raise data_checks.all_skipped(self._engine.state, self._skipped)
 
     def _run_epochs(self) -> Logs:
         logs: Logs = {}
@@ -139,6 +142,8 @@ class Fit:
                 self._limits.warn_if_past()
                 break
             logs = self._run_epoch() or logs
+            if self._skipped > _SCALE_SEARCH_STEPS:
+                raise data_checks.all_skipped(self._engine.state, self._skipped)
             if self._has_run_dry() and not self._should_stop():
                 self._saving.write_pending()
                 raise self._limits.ran_dry(self._train.position()["offset"])
@@ -262,10 +267,8 @@ class Fit:
 
     def _end_epoch(self, logs: Logs) -> None:
         at, done = self._at, self._totals.done
-        # Under float16, a few skipped steps are only the loss scale finding its level.
-        is_idle = SKIPPED in logs and np.any(logs[SKIPPED] == done)
-        if is_idle and (done > _SCALE_SEARCH_STEPS or self._engine.recipe.skips):
-            warn("Every step of an epoch was skipped as not finite, so it learned nothing.")
+        is_idle = SKIPPED in logs and np.all(logs[SKIPPED] == done)
+        self._skipped = self._skipped + done if is_idle else 0
         self._progress.finish(done, logs)
         self._callbacks.call("on_epoch_end", at.epoch, logs)
         at.epoch, at.begun = at.epoch + 1, False

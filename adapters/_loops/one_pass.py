@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import jax
 
+from adapters._core.errors import NonFiniteError
 from adapters._core.platforms import on_cpu
 from adapters._data.prefetch import prefetch
 from adapters._data.source import Block, Position, Source
@@ -82,6 +83,9 @@ class Pass:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()
+        if isinstance(error, Exception) and not isinstance(error, jax.errors.JaxRuntimeError):
+            with contextlib.suppress(NonFiniteError):  # A call in flight may have to be undone.
+                self._collector.settle()
         if not isinstance(error, jax.errors.JaxRuntimeError) or self._program is None:
             return
         if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):

@@ -9,7 +9,7 @@ import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.endings import taken_for_logits
-from adapters._core.errors import NonFiniteError, listing, warn
+from adapters._core.errors import NonFiniteError, listing
 from adapters._core.jaxprs import source_of
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, Preds
@@ -25,6 +25,20 @@ from adapters._scoring.label_kinds import Amounts, LabelKind, Rates
 from adapters._scoring.scorer import Scorer
 from adapters._step.pairing import pick
 from adapters._step.report import Scored
+
+_DIVERGED = "Lower the learning rate, clip the gradients, look for a logarithm or division at 0"
+_FAULTS = {
+    "loss": ("The loss", _DIVERGED),
+    "gradient": (
+        "A gradient or its update",
+        "The loss is finite, so look for a square root or norm at 0, check the learning rate",
+    ),
+    "state": (
+        "A state of the module",
+        "Look for a huge value in the data, pass allow='nonfinite_state' if the module means it",
+    ),
+    "step": ("The loss, a gradient or a state", _DIVERGED),
+}
 
 
 def check_labels(scored: Iterable[Scored], batch: Batch, origin: Origin | None = None) -> None:
@@ -104,42 +118,45 @@ def check_predictions(
             scorer.label_kind.check_predictions(scorer.label, y_pred)
 
 
-def not_finite(state: LiveState, causes: list[str], number: int) -> NonFiniteError:
-    """The error for a loss that is not finite. `causes` are the batch's `nonfinite_values`."""
+def not_finite(state: LiveState, causes: list[str], number: int, fault: str) -> NonFiniteError:
+    """The error for one of the `FAULTS`. `causes` are the batch's `nonfinite_values`."""
+    subject, fix = _FAULTS[fault]
     if causes:
-        cause = f"{'; '.join(causes)}. That step changed nothing. Mend the data"
-    elif not state.params_are_finite():
-        cause = (
-            "the weights were not finite before it, as happens when a gradient is not finite "
-            "though its loss is (a square root or norm at 0). Mend that, reload the weights"
-        )
+        cause = f"{'; '.join(causes)}. The weights are still finite. Mend the data"
+    elif spoiled := state.spoiled("params"):
+        cause = f"{listing(spoiled, 3)} was not finite before it. Reload the weights"
     else:
-        cause = (
-            "its inputs are finite. That step changed nothing. Lower the learning rate, clip "
-            "the gradients, look for a logarithm or division at 0"
-        )
+        cause = f"its inputs are finite, and so are the weights still. {fix}"
     step = state.number("step")
     return NonFiniteError(
-        f"The loss is not finite at step {step} (batch {number} of the epoch, from 0): "
+        f"{subject} is not finite at step {step} (batch {number} of the epoch, from 0): "
         f"{cause}, or pass on_nonfinite='skip' to leave such steps out.",
         step,
     )
 
 
+def all_skipped(state: LiveState, count: int) -> NonFiniteError:
+    fix = "Pass on_nonfinite='raise' to learn why."
+    if "loss_scale/factor" in state.paths:
+        fix = (
+            f"The loss scale of float16 has fallen to {state.number('loss_scale/factor'):g}. "
+            "Train for more steps, so that it finds its level, or use bfloat16."
+        )
+    return NonFiniteError(
+        f"{count} steps in a row were skipped as not finite, so fit has learned nothing in that "
+        f"time. {fix}",
+        state.number("step"),
+    )
+
+
 def check_weights_after_fit(state: LiveState) -> None:
-    """Raise if the last step spoiled the weights, which its own loss cannot show."""
-    if not state.params_are_finite():
+    """Raise if the optimizer has spoiled the weights by itself, and no loss has shown it."""
+    if spoiled := state.spoiled("params"):
         step = state.number("step") - 1
         raise NonFiniteError(
-            f"The weights are not finite after step {step}, though its loss was: a "
-            "gradient was not (a square root or norm at 0?). Mend that, or pass "
-            "on_nonfinite='skip', which checks the gradients too.",
+            f"The optimizer has left {listing(spoiled, 3)} not finite after step {step}, though "
+            "the loss and the gradients were. Check its learning rate and epsilon.",
             step,
-        )
-    if spoiled := state.spoiled("states"):
-        warn(
-            f"Training has left {listing(spoiled, 3)} not finite, and predictions may read that. "
-            "Look for a huge value in the data, or leave such steps out with on_nonfinite='skip'."
         )
 
 

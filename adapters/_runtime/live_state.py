@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.compat import enable_x64
-from adapters._core.errors import listing, warn
+from adapters._core.errors import listing
 from adapters._core.paths import by_path
 from adapters._core.platforms import on_cpu
+from adapters._core.refusals import refuse
 from adapters._core.trees import (
     Array,
     PyTree,
@@ -55,14 +56,16 @@ def overlaid(leaves: Leaves, changed: Mapping[int, Array]) -> Leaves:
     return [changed.get(place, leaf) for place, leaf in enumerate(leaves)]  # type: ignore[misc]
 
 
-def changes(state: TrainState, states: States) -> Changes:
+def changes(state: TrainState, states: States, allow: Collection[str]) -> Changes:
     """Which of its states a call of the module has replaced, and with what."""
     old, new = by_path(state), by_path(states, "states")
     other = {path: leaf for path, leaf in new.items() if leaf is not old.get(path, leaf)}
     if reshaped := [path for path, leaf in other.items() if jnp.shape(leaf) != old[path].shape]:
-        warn(
-            f"A call changes the shape of {listing(reshaped)}, so each batch starts again from the "
-            "model's own. To carry it from batch to batch, create it with the shape that it gets."
+        refuse(
+            "lost_state",
+            allow,
+            f"A call changes the shape of {listing(reshaped)}, so each batch would start again "
+            "from the model's own. Create it with the shape that it gets.",
         )
     kept = other.keys() - reshaped
     return {i: cast_like(other[path], old[path]) for i, path in enumerate(old) if path in kept}

@@ -19,8 +19,9 @@ _FEWEST_TRIPS = 2
 
 
 class Carry(NamedTuple):
-    """What goes from call to call. In training, `failed` is -1 or the batch that was not finite.
+    """What goes from call to call.
 
+    In training, `failed` is -1, or `len(FAULTS) * batch + fault` for the step that was not finite.
     `recent` holds the totals of each window of batches since a log. In testing, `changed` holds
     what the module has done to its states.
     """

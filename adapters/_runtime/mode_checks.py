@@ -136,9 +136,9 @@ def _try_trace(kind: type, steps: Steps, state: TrainState, batch: Batch) -> _Tr
             return jax.tree.leaves(new), report
         if kind is TestProgram:
             report = steps.test(state, batch)
-            return changes(state, report.states), report
+            return changes(state, report.states, steps.recipe.allow), report
         preds, states = steps.predict(state, Batch(batch.x))
-        return changes(state, states), preds
+        return changes(state, states, steps.recipe.allow), preds
 
     return _traced(step, state, batch)
 

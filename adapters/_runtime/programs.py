@@ -51,7 +51,8 @@ class TestProgram:
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Report]:
             report = steps.test(_with_own_key(state, number), batch)
-            return changes(state, report.states), dataclasses.replace(report, states=None)
+            changed = changes(state, report.states, steps.recipe.allow)
+            return changed, dataclasses.replace(report, states=None)
 
         self.traced = traced = Traced(step, settings, inputs)
         places, self.report = traced.shapes
@@ -92,7 +93,7 @@ class PredictProgram:
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Preds]:
             preds, states = steps.predict(_with_own_key(state, number), Batch(batch.x))
-            return changes(state, states), preds
+            return changes(state, states, steps.recipe.allow), preds
 
         self.traced = traced = Traced(step, settings, inputs)
         places, self._shapes = traced.shapes

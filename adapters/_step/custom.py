@@ -10,10 +10,10 @@ import jax.numpy as jnp
 
 from adapters._core.batch import Batch, count_rows
 from adapters._core.contract import Adapter, declared_by
-from adapters._core.trees import Params, Preds, PyTree, States, all_finite, select, stays_finite
+from adapters._core.trees import Params, Preds, PyTree, States, all_finite, select
 from adapters._scoring.readings import SUM_OF_MEANS, Reading
 from adapters._scoring.weighting import weigh_unlabelled
-from adapters._step import update
+from adapters._step import guard, update
 from adapters._step.loss_weights import WeightedLosses
 from adapters._step.preprocess import Preprocess, Preprocessed
 from adapters._step.recording import Record, recording
@@ -75,12 +75,14 @@ class CustomSteps:
         skipped = logs.pop(SKIPPED, 0)
         losses = [value for key, value in logs.items() if _is_loss(key)] or list(logs.values())
         finite = all_finite(losses)
-        if self.recipe.skips and not record.reports:
-            finite &= stays_finite((new.params, new.states), (state.params, state.states))
+        guarded = [value for r in record.reports if r.finite is not None for value in r.values]
+        is_guarded = all(any(loss is value for value in guarded) for loss in losses)
+        finite &= jnp.array([r.finite for r in record.reports if r.finite is not None], bool).all()
+        if not is_guarded:
+            finite &= guard.result_is_finite(self.recipe, new, state)
         if state.pending is None:  # Accumulating is left to the standard step, which counts.
             new = self._count_and_average(state, new, finite)
-        guarded = [value for r in record.reports if r.finite is not None for value in r.values]
-        if not all(any(loss is value for value in guarded) for loss in losses):
+        if not is_guarded:
             new = select(finite, new, self._standard.close_batch(state, finite, finite))
         applied = finite & (skipped == 0) if self.recipe.checks_gradients else None
         report = _report(logs, batch, record)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from adapters._core.trees import Params
 
-_FIRST = 2**15
+_FIRST, _LOWEST = 2**15, 2.0**-14
 _STEPS_BEFORE_GROWTH = 2000
 
 
@@ -21,6 +21,10 @@ class LossScale(NamedTuple):
     def start(cls) -> "LossScale":
         return cls(jnp.float32(_FIRST), jnp.int32(0))
 
+    @property
+    def can_fall(self) -> jax.Array:
+        return self.factor > _LOWEST
+
     def adjust(self, overflowed: jax.Array, grads: Params) -> "LossScale":
         """Halve after an overflow, and double after a long run without one.
 
@@ -33,4 +37,4 @@ class LossScale(NamedTuple):
         grow = ~overflowed & (self.good_steps + 1 >= jnp.minimum(wait, _STEPS_BEFORE_GROWTH))
         factor = jnp.where(overflowed, self.factor / 2, self.factor * (1 + grow))
         good_steps = jnp.where(overflowed | grow, 0, self.good_steps + 1)
-        return LossScale(jnp.clip(factor, 2.0**-14, 2.0**24), good_steps)
+        return LossScale(jnp.clip(factor, _LOWEST, 2.0**24), good_steps)

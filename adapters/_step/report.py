@@ -16,6 +16,8 @@ from adapters._scoring.readings import Reading
 from adapters._scoring.scorer import Scorer
 
 SKIPPED = "skipped_steps"
+FAULTS = ("loss", "gradient", "state", "step")
+"""What can keep a step from being finite. The last stands for any of them."""
 
 
 class Figure(NamedTuple):
@@ -43,7 +45,8 @@ class Report:
     Attributes:
         states: The module's states as its call left them, if they are known.
         keys: For each of `values`: its log key, which of `readings` it comes from, and its place.
-        finite: In training, whether the loss was finite.
+        finite: In training, whether the step was finite.
+        fault: If it was not, the place in `FAULTS` of what was not.
         applied: Whether the batch was learned from, if skipped steps are counted.
         weight_sources: In training, the keys that the step needs in the state's `mean_weights`.
     """
@@ -56,6 +59,7 @@ class Report:
     scored: tuple[Scored, ...] = static()
     finite: jax.Array | None = None
     applied: jax.Array | None = None
+    fault: jax.Array | None = None
     weight_sources: tuple[str, ...] = static(default=())
 
     @classmethod

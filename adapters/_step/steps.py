@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from adapters._core.branching import selected, when
 from adapters._core.contract import Adapter
 from adapters._core.keys import named_key
 from adapters._core.trees import Params, Preds, States, select, strong, widen
-from adapters._step import accumulate, ema, mean_weights, remainders, update
+from adapters._step import accumulate, ema, guard, mean_weights, remainders, update
 from adapters._step import optax_contracts as contracts
 from adapters._step.first_weights import first_weights
 from adapters._step.forward import Forward, call
@@ -74,27 +74,28 @@ class StandardSteps:
         unsound = ~update.is_sound(grads, states, state) if recipe.checks_gradients else None
         whole = update.whole_gradient(self.adapter, recipe, state.params, grads)
         report = forward.report(state.params, outcome, whole, unsound)
-        finite = jnp.isfinite(report.figures()["loss"].value)
-        applied = finite if unsound is None else finite & ~unsound
 
-        def learn(state: TrainState) -> TrainState:
+        def learn(state: TrainState, grads: dict[str, Params]) -> TrainState:
             means = mean_weights.observed(state.mean_weights, outcome.losses.terms)
             state = state.replace(states=states, mean_weights=means)
-            if state.pending is None:
-                return self._update(
-                    state, grads["loss"], LossAt(total(outcome.terms), forward.loss)
-                )
-            return state.replace(pending=accumulate.add(state.pending, outcome.terms, grads))
+            if state.pending is not None:
+                return state.replace(pending=accumulate.add(state.pending, outcome.terms, grads))
+            return self._update(state, grads["loss"], LossAt(total(outcome.terms), forward.loss))
 
-        state = selected(applied, learn, state)
-        state = self.close_batch(state, finite, applied, grads)
-        if recipe.checks_gradients:
-            report = dataclasses.replace(report, applied=applied)
+        if unsound is None:
+            state, report = guard.learned(recipe, report, learn, state, grads)
+        else:
+            finite = jnp.isfinite(report.figures()["loss"].value)
+            if state.loss_scale is not None and not recipe.skips:  # No scale can mend this.
+                finite &= ~unsound | state.loss_scale.can_fall
+            report = dataclasses.replace(report, finite=finite, applied=finite & ~unsound)
+            state = selected(finite & ~unsound, lambda state: learn(state, grads), state)
+        state = self.close_batch(state, report.finite, report.applied, grads)
         sources = tuple(term.source for term in outcome.terms.values() if term.source)
-        return state, dataclasses.replace(report, finite=finite, weight_sources=sources)
+        return state, dataclasses.replace(report, weight_sources=sources)
 
     def close_batch(
-        self, state: TrainState, finite: jax.Array, applied: jax.Array, grads: Params = None
+        self, state: TrainState, finite: Any, applied: Any, grads: Params = None
     ) -> TrainState:
         """Count a batch, and update if it was the last one to accumulate."""
         state = update.count(self.recipe, state, finite, applied, grads)

@@ -53,8 +53,8 @@ class Trainer:
         accumulate_steps: How many batches make one update.
         precision: "bfloat16" or "float16" to run products in 16 bits; weights stay as they are.
         remat: True or a `jax.checkpoint_policies` policy, to recompute activations.
-        on_nonfinite: "raise" or "skip". Either way, a step with a non-finite loss changes no
-            weight. "skip" also checks the gradients, and moves on to the next step.
+        on_nonfinite: "raise" or "skip". Either way, a step whose loss, gradient or new state is
+            not finite changes no weight. "skip" then moves on to the next step.
         allow: The name of a refusal to lift, or several. Its message gives the name.
 
     Attributes:

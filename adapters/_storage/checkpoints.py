@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from adapters._core.errors import DamagedFileError, check_count, listing, warn
+from adapters._core.errors import DamagedFileError, NonFiniteError, check_count, listing, warn
 from adapters._core.peers import everyone
 from adapters._storage import files, forms, manifest, omitted
 from adapters._storage.frozen_files import FrozenFile, remove_others
@@ -18,8 +18,6 @@ from adapters._storage.safetensors_file import SafetensorsFile
 from adapters._storage.writing import Named, Snapshot
 
 _NAME = re.compile(r"checkpoint-([0-9]{6,})(\.safetensors)?")
-# A state may rightly be infinite: a running minimum starts there.
-_ALLOW_INFINITY = {"params": False, "ema_params": False, "states": True}
 
 
 class CheckpointFolder:
@@ -96,12 +94,14 @@ class CheckpointFolder:
         meta: dict[str, Any],
         infinite: Collection[str] = (),
         frozen: Collection[str] = (),
+        prunes: bool = True,
     ) -> None:
         """Start writing the next checkpoint, once the one before is done.
 
         A file is written in the background, from a copy on the host. A folder is written now,
-        since its arrays would have to stay on the devices. Arrays named in `infinite` may rightly
-        hold infinities, as an attention mask does. Those in `frozen` are written once a run.
+        since its arrays would have to stay on the devices. Weights named in `infinite` may rightly
+        be so, as an attention mask is. Those in `frozen` are written once a run. Unless it
+        `prunes`, this checkpoint pushes out no other.
         """
         if self._writer is None:
             raise RuntimeError("Write checkpoints inside `with CheckpointFolder(...) as folder:`.")
@@ -113,15 +113,16 @@ class CheckpointFolder:
             arrays, more = omitted.left_out(arrays, self._frozen.entries, self._frozen.name)
             meta = meta | more
         snapshot = Snapshot(arrays, meta)
+        weights = [name for name in arrays if _is_weight(name) and name not in infinite]
         if snapshot.is_folder:
-            if warning := self._write(snapshot, list(arrays), infinite):
+            if warning := self._write(snapshot, weights, prunes):
                 warn(warning)
             return
         if any((self.directory / n).is_dir() for n in self._checkpoints() if n not in self._whole):
             # Verifying a folder computes on the devices, which only this thread may do.
             self._surplus(self._keep - 1)
         snapshot.leave_devices()
-        self._pending = self._writer.submit(self._write, snapshot, list(arrays), infinite)
+        self._pending = self._writer.submit(self._write, snapshot, weights, prunes)
 
     def wait(self) -> None:
         """Wait for the write in flight, and raise its error if it failed."""
@@ -132,25 +133,19 @@ class CheckpointFolder:
         if warning := pending.result():
             warn(warning)
 
-    def _write(self, snapshot: Snapshot, names: list[str], infinite: Collection[str]) -> str | None:
+    def _write(self, snapshot: Snapshot, weights: list[str], prunes: bool) -> str | None:
         """Write and prune. Return a warning, if there is one to give."""
 
         def nonfinite() -> list[str]:
-            return [
-                name
-                for name in names
-                for group, allowed in _ALLOW_INFINITY.items()
-                if name.startswith(f"{group}/")
-                and snapshot.holds_nonfinite(name, allow_infinity=allowed or name in infinite)
-            ]
+            return [name for name in weights if snapshot.holds_nonfinite(name)]
 
         if self._only_finite and (spoiled := everyone().on_first(nonfinite)):
-            return (
+            raise NonFiniteError(
                 f"No checkpoint was written, because {listing(spoiled, 5)} held values that are "
                 f"not finite. The earlier checkpoints in '{self.directory}' are kept."
             )
         was_intact = not self._has_lost_some
-        self._folder.run(lambda: self._add(snapshot))
+        self._folder.run(lambda: self._add(snapshot, prunes))
         if was_intact and self._has_lost_some:
             return (
                 f"The checkpoint folder '{self.directory}' was deleted or emptied during the run, "
@@ -158,7 +153,7 @@ class CheckpointFolder:
             )
         return None
 
-    def _add(self, snapshot: Snapshot) -> None:
+    def _add(self, snapshot: Snapshot, prunes: bool) -> None:
         # Numbers go on after a deletion, so that no name stands for two checkpoints.
         number = 1 + max([self._number, *everyone().on_first(self._numbered).values()])
         name = f"checkpoint-{number:06d}" + ("" if snapshot.is_folder else ".safetensors")
@@ -169,7 +164,7 @@ class CheckpointFolder:
         if self._whole or self._folder.was_lost:
             self._has_lost_some |= everyone().on_first(self._checkpoints) == [name]
         self._number, self._whole[name] = number, True
-        surplus = self._surplus(self._keep)
+        surplus = self._surplus(self._keep) if prunes else []
         everyone().on_first(lambda: self._remove(surplus))
 
     def _numbered(self) -> dict[str, int]:
@@ -222,3 +217,7 @@ class CheckpointFolder:
             with contextlib.suppress(ValueError, OSError):
                 kept = [self._open(name).meta.get("omitted", {}) for name in self._checkpoints()]
                 remove_others(self.directory, [one.get("file") for one in kept])
+
+
+def _is_weight(name: str) -> bool:
+    return name.partition("/")[0] in ("params", "ema_params")

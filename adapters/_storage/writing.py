@@ -64,16 +64,13 @@ class Snapshot:
         for name, array in self._data.items():
             self._data[name] = copied(array)
 
-    def holds_nonfinite(self, name: str, *, allow_infinity: bool) -> bool:
-        """Whether an array holds a NaN, or an infinity that is not allowed."""
+    def holds_nonfinite(self, name: str) -> bool:
         data = self._data[name]
         if not is_inexact(data):
             return False
         if name in self._surveys:
-            nan, infinity = map(shards.to_host, self._surveys[name][2:])
-            return bool(nan or (infinity and not allow_infinity))
-        values = shards.to_host(data)
-        return bool(np.isnan(values).any() if allow_infinity else not np.isfinite(values).all())
+            return any(map(shards.to_host, self._surveys[name][2:]))
+        return not np.isfinite(shards.to_host(data)).all()
 
     def write(self, target: Path) -> None:
         """Build the save beside `target`, then put it in its place."""

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from adapters._core.errors import warn
 from adapters._core.foreign import ForeignOptimizer
 from adapters._core.paths import by_path, join, replace_by_path
 from adapters._core.trees import Params, PyTree
@@ -77,9 +76,9 @@ class KerasOptimizer(ForeignOptimizer):
             variable.assign(np.array(variable))
         ids, self._undecayed_names = _private.decay_exclusions(inner)
         if ids and not ids & set(map(id, weights.values())):
-            warn(
+            raise ValueError(
                 "The optimizer excludes variables from weight decay that are not those of the "
-                "wrapped Keras model, so they will decay. Exclude them by var_names= instead."
+                "wrapped Keras model, so they would decay. Exclude them by var_names= instead."
             )
         self._weights = {
             path: _Weight(weight.path, id(weight) not in ids, weight.overwrite_with_gradient)
@@ -101,8 +100,11 @@ class KerasOptimizer(ForeignOptimizer):
         if trained is None or sorted(trained.paths) != sorted(values):
             return state
         if (places := self.places({path: values[path] for path in trained.paths})) is None:
-            warn(f"The state of {self!r} cannot be carried over from Keras, so it starts afresh.")
-            return state
+            raise ValueError(
+                f"The state that Keras has trained in {self!r} cannot be carried over, because "
+                "some of its arrays do not say which weight they are for. Make those with "
+                "add_variable_from_reference, or compile the model with a new optimizer."
+            )
         resumed = dict(zip(places, map(jnp.asarray, trained.values), strict=True))
         resumed.pop("hyperparams/learning_rate", None)
         return replace_by_path(state, resumed)

@@ -1,0 +1,181 @@
+"""Keeping what is not finite out of the weights, the optimizer's state and the module's."""
+
+import collections
+import contextvars
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend.core import ClosedJaxpr
+
+from adapters._core.branching import Keep, keep_if, run_selected, selected, trace_change
+from adapters._core.jaxprs import equations, flow
+from adapters._core.paths import by_path
+from adapters._core.platforms import is_large
+from adapters._core.trees import Params, PyTree, is_inexact, select, widen
+from adapters._step.freeze import only
+from adapters._step.recipe import Recipe
+from adapters._step.report import FAULTS, Report
+from adapters._step.state import TrainState
+
+Learn = Callable[[TrainState, Params], TrainState]
+
+checked_later = contextvars.ContextVar("checked_later", default=False)
+"""Set while a step is traced whose caller checks the state itself, after many steps."""
+
+_NO_FAULT = -1
+_SCREENS = optax.ZeroNansState, optax.ApplyIfFiniteState
+
+
+class Watched(NamedTuple):
+    """The places, among a state's leaves, of what gradients can spoil and of its `states`."""
+
+    learned: list[int]
+    states: list[int]
+
+    @classmethod
+    def of(cls, recipe: Recipe, state: TrainState, paths: Iterable[str]) -> "Watched":
+        """An optimizer's scalars may rightly be infinite, and all its arrays if it screens NaNs."""
+        leaves, gathers = by_path(state), not _screens(state)
+        learned, states = [], []
+        for place, path in enumerate(paths):
+            field, is_array = path.partition("/")[0], bool(leaves[path].shape)
+            is_gathered = field == "pending" or (field == "opt_state" and is_array)
+            if is_inexact(leaves[path]) and (field == "params" or (gathers and is_gathered)):
+                learned.append(place)
+            elif is_inexact(leaves[path]) and field == "states":
+                states += [] if "nonfinite_state" in recipe.allow else [place]
+        return cls(learned, states)
+
+    def fault(self, new: list[jax.Array], old: list[jax.Array]) -> jax.Array:
+        """The place in `FAULTS` of what is no longer finite, or -1."""
+        learned, states = (_stay_finite((new[i], old[i]) for i in places) for places in self)
+        return _fault(jnp.array(True), states, learned)
+
+
+def learned(
+    recipe: Recipe, report: Report, learn: Learn, state: TrainState, grads: Params
+) -> tuple[TrainState, Report]:
+    """`learn(state, grads)`, unless the loss, the report's states or a gradient is not finite.
+
+    The report then has its `fault`, and a loss of NaN for a loop that sees only the logs.
+    """
+    loss, *others = report.values
+    finite = jnp.isfinite(loss)
+    if checked_later.get():
+        state = selected(finite, lambda state: learn(state, grads), state)
+        return state, dataclasses.replace(report, finite=finite, fault=jnp.int32(0))
+    held = recipe.freeze.hold_states(state.params, report.states, state.states)
+    pairs = zip(jax.tree.leaves(held), jax.tree.leaves(state.states), strict=True)
+    kept = _stay_finite(() if "nonfinite_state" in recipe.allow else pairs)
+    state, sound = _if_sound(recipe, finite & kept, learn, state, grads)
+    fault, loss = _fault(finite, kept, sound), jnp.where(~finite | (kept & sound), loss, jnp.nan)
+    return state, dataclasses.replace(report, values=[loss, *others], finite=fault < 0, fault=fault)
+
+
+def result_is_finite(recipe: Recipe, new: TrainState, old: TrainState) -> jax.Array:
+    """For a step whose gradients we do not see: whether all that was finite still is."""
+    if checked_later.get():
+        return jnp.array(True)
+    return Watched.of(recipe, old, by_path(old)).fault(*map(jax.tree.leaves, (new, old))) < 0
+
+
+def sound_gradients(grads: Params) -> list[jax.Array]:
+    """For each gradient, whether it is finite, and small enough for an optimizer to square."""
+
+    def total(leaf: jax.Array) -> jax.Array:
+        # A CPU multiplies by ones much faster than it sums. Explicit axes do not allow that.
+        by_ones = leaf.ndim > 1 and not any(jax.typeof(leaf).sharding.spec)
+        return (leaf @ jnp.ones(leaf.shape[-1], leaf.dtype) if by_ones else leaf).sum()
+
+    return [jnp.isfinite(jnp.square(total(leaf))) for leaf in jax.tree.leaves(widen(grads))]
+
+
+def _if_sound(
+    recipe: Recipe, allowed: jax.Array, learn: Learn, state: TrainState, grads: Params
+) -> tuple[TrainState, jax.Array]:
+    """The state after `learn` if that is `allowed` and sound, and whether it is sound."""
+    structure: Any = jax.tree.structure(state)
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        new = learn(state, grads) if allowed else state
+    else:
+        program, given = trace_change(learn, state, grads), jax.tree.leaves((state, grads))
+        if not (_screens(state) or _looks_for_nans(program)):
+            each = sound_gradients(grads)
+            moving = only(state.params, recipe.freeze.trainable(state.params)), state.opt_state
+            if is_large(moving):
+                leaves = _weight_by_weight(program, given, list(by_path(state)), allowed, each)
+            else:
+                keep = keep_if(allowed & _all(each))
+                leaves = run_selected(program, given, [keep] * structure.num_leaves)
+            return structure.unflatten(leaves), _all(each)
+        new = structure.unflatten(jax.core.eval_jaxpr(program.jaxpr, program.consts, *given))
+    is_sound = result_is_finite(recipe, new, state)
+    return select(allowed & is_sound, new, state), is_sound
+
+
+def _weight_by_weight(
+    program: ClosedJaxpr,
+    given: list[jax.Array],
+    paths: list[str],
+    allowed: jax.Array,
+    each: list[jax.Array],
+) -> list[jax.Array]:
+    """A large state's update, which to wait for all the gradients would hold them all at once.
+
+    A weight waits only for the gradients that it is made from, so one whose own are sound takes the
+    step. The optimizer's arrays wait for none: each number stays as it was unless it is finite.
+    """
+    marks = flow(program, [0] * len(paths) + [1 << place for place in range(len(each))])
+
+    def if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(allowed & (jnp.isfinite(new) | ~jnp.isfinite(old)), new, old)
+
+    @functools.cache
+    def if_sound(mark: int) -> Keep:
+        own = (flag for place, flag in enumerate(each) if not mark or mark >> place & 1)
+        return keep_if(allowed & _all(own))
+
+    keeps = [
+        if_finite if mark and path.startswith(("opt_state/", "pending/")) else if_sound(mark)
+        for path, mark in zip(paths, marks, strict=True)
+    ]
+    return run_selected(program, given, keeps, {i for i, mark in enumerate(marks) if not mark})
+
+
+def _screens(state: TrainState) -> bool:
+    nodes = jax.tree.leaves(state.opt_state, lambda node: isinstance(node, _SCREENS))
+    return any(isinstance(node, _SCREENS) for node in nodes)
+
+
+def _looks_for_nans(program: ClosedJaxpr) -> bool:
+    """Whether an update deals with a NaN gradient itself, as one that calls `nan_to_num` does."""
+    return any(
+        e.primitive.name == "is_finite" or (e.primitive.name == "ne" and e.invars[0] is e.invars[1])
+        for e, _ in equations(program)
+    )
+
+
+def _stay_finite(pairs: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """Whether all that was finite still is. One reduction for each shape compiles quickly."""
+    by_shape: dict[PyTree, list[jax.Array]] = collections.defaultdict(list)
+    for new, old in pairs:
+        if new is not old and is_inexact(new):
+            by_shape[new.shape].append(jnp.isfinite(new) | ~jnp.isfinite(old))
+    return _all(_all(alike).all() for alike in by_shape.values())
+
+
+def _all(flags: Iterable[jax.Array]) -> jax.Array:
+    """Not a reduction, which the compiler would repeat for each element that it guards."""
+    return functools.reduce(operator.and_, flags, jnp.array(True))
+
+
+def _fault(loss: jax.Array, state: jax.Array, gradient: jax.Array) -> jax.Array:
+    fault = jnp.where(gradient, _NO_FAULT, FAULTS.index("gradient"))
+    fault = jnp.where(state, fault, FAULTS.index("state"))
+    return jnp.where(loss, fault, FAULTS.index("loss")).astype(jnp.int32)

@@ -48,13 +48,13 @@ class Donating:
         of_state: list[Any] = settings.placement.of_state(inputs.state)
         shardings = inputs.fixed.partition(of_state)[0], settings.placement.replicated
         self.program: Any = settings.compile(f, shardings, donate=(0,) * donates)
-        self._is_large, self._donates = inputs.is_large, donates and not settings.eager
+        self._is_large, self._is_compiled = inputs.is_large, not settings.eager
 
     def run(self, state: LiveState, *arguments: PyTree, first: bool, may_fail: bool) -> PyTree:
         """Update the state. If it is small, a `first` call or one that `may_fail` gets a copy."""
-        if self._donates and self._is_large:
+        if self._is_compiled and self._is_large:
             return state.run(self._after_trying_memory if first else self.program, *arguments)
-        return state.run(self.program, *arguments, spare=self._donates and (first or may_fail))
+        return state.run(self.program, *arguments, spare=self._is_compiled and (first or may_fail))
 
     def _after_trying_memory(self, moving: Leaves, *rest: PyTree) -> PyTree:
         # The call finds this compiled program in JAX's cache.

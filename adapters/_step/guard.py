@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr
 from adapters._core.branching import Keep, keep_if, run_selected, selected, trace_change
 from adapters._core.jaxprs import equations, flow
 from adapters._core.paths import by_path
-from adapters._core.platforms import is_large
+from adapters._core.platforms import is_large, on_cpu
 from adapters._core.trees import Params, PyTree, is_inexact, select, widen
 from adapters._step.freeze import only
 from adapters._step.recipe import Recipe
@@ -85,15 +85,15 @@ def result_is_finite(recipe: Recipe, new: TrainState, old: TrainState) -> jax.Ar
     return Watched.of(recipe, old, by_path(old)).fault(*map(jax.tree.leaves, (new, old))) < 0
 
 
-def sound_gradients(grads: Params) -> list[jax.Array]:
+def _are_sound(grads: Params, total: Callable[[jax.Array], jax.Array] = jnp.sum) -> list[jax.Array]:
     """For each gradient, whether it is finite, and small enough for an optimizer to square."""
-
-    def total(leaf: jax.Array) -> jax.Array:
-        # A CPU multiplies by ones much faster than it sums. Explicit axes do not allow that.
-        by_ones = leaf.ndim > 1 and not any(jax.typeof(leaf).sharding.spec)
-        return (leaf @ jnp.ones(leaf.shape[-1], leaf.dtype) if by_ones else leaf).sum()
-
     return [jnp.isfinite(jnp.square(total(leaf))) for leaf in jax.tree.leaves(widen(grads))]
+
+
+def _large_sum(leaf: jax.Array) -> jax.Array:
+    """A CPU multiplies by ones much faster than it sums. Explicit axes do not allow that."""
+    by_ones = on_cpu() and leaf.ndim > 1 and not any(jax.typeof(leaf).sharding.spec)
+    return (leaf @ jnp.ones(leaf.shape[-1], leaf.dtype) if by_ones else leaf).sum()
 
 
 def _if_sound(
@@ -106,11 +106,12 @@ def _if_sound(
     else:
         program, given = trace_change(learn, state, grads), jax.tree.leaves((state, grads))
         if not (_screens(state) or _looks_for_nans(program)):
-            each = sound_gradients(grads)
             moving = only(state.params, recipe.freeze.trainable(state.params)), state.opt_state
             if is_large(moving):
+                each = _are_sound(grads, _large_sum)
                 leaves = _weight_by_weight(program, given, list(by_path(state)), allowed, each)
             else:
+                each = _are_sound(grads)
                 keep = keep_if(allowed & _all(each))
                 leaves = run_selected(program, given, [keep] * structure.num_leaves)
             return structure.unflatten(leaves), _all(each)

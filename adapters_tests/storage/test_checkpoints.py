@@ -98,18 +98,21 @@ def test_only_our_own_files_are_deleted(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("params/w", np.nan), ("params/w", np.inf), ("ema_params/w", -np.inf), ("states/m", np.nan)],
+    [("params/w", np.nan), ("params/w", np.inf), ("ema_params/w", -np.inf)],
 )
 def test_nonfinite_weights_never_replace_good_ones(tmp_path, name, value):
     write(tmp_path, 1)
-    with pytest.warns(UserWarning, match=name), CheckpointFolder(tmp_path, keep=1) as folder:
+    with (
+        pytest.raises(FloatingPointError, match=name),
+        CheckpointFolder(tmp_path, keep=1) as folder,
+    ):
         folder.write({name: np.array([1, value], jnp.bfloat16)}, {})
     assert numbers(tmp_path) == [1]
 
 
 def test_an_infinite_state_and_a_nan_metric_are_saved(tmp_path):
     with CheckpointFolder(tmp_path) as folder:
-        folder.write({"states/least": np.float32(np.inf), "sums": np.float32(np.nan)}, {})
+        folder.write({"states/both": np.float32([np.inf, np.nan]), "sums": np.float32(np.nan)}, {})
     assert numbers(tmp_path) == [1]
 
 

@@ -73,7 +73,7 @@ def test_an_error_saves_all_that_was_learned(fault, steps, tmp_path):
     assert same_bits(run(checkpoint_dir=tmp_path), run())
 
 
-def test_a_nan_in_the_data_saves_up_to_it_and_a_divergence_does_not(tmp_path):
+def test_a_nan_in_the_data_or_a_divergence_saves_up_to_it(tmp_path):
     fit = {"batch_size": 20, "shuffle": False, "verbose": 0}
     broken, mended, unbroken = X.copy(), linear(), linear()
     broken[130] = np.nan
@@ -83,9 +83,10 @@ def test_a_nan_in_the_data_saves_up_to_it_and_a_divergence_does_not(tmp_path):
         history = mended.fit(X, T, checkpoint_dir=tmp_path / "a", **fit).history
     assert same_bits((history, mended.params), (unbroken.fit(X, T, **fit).history, unbroken.params))
 
-    with pytest.raises(adapters.NonFiniteError):
+    with pytest.raises(adapters.NonFiniteError) as caught:
         linear(optimizer=optax.sgd(1e5)).fit(X, T, checkpoint_dir=tmp_path / "b", **fit)
-    assert not list((tmp_path / "b").glob("checkpoint-*"))
+    (saved := linear()).load(*(tmp_path / "b").glob("checkpoint-*"))
+    assert saved.step == caught.value.step > 0
 
 
 def test_an_error_of_the_module_saves_the_steps_before_it(tmp_path):

@@ -190,10 +190,11 @@ def test_a_nan_names_its_step_and_input_and_changes_nothing(fused):
     assert info.value.step == 15 and same_bits(weights(model), weights(clean))
 
 
-def test_a_gradient_that_spoils_the_last_step_is_reported():
+def test_a_gradient_that_would_spoil_the_last_step_is_reported():
     model = linear(lambda params: jnp.sqrt(((params["w"] - 1) ** 2).sum()))
-    with pytest.raises(adapters.NonFiniteError, match="weights are not finite"):
+    with pytest.raises(adapters.NonFiniteError, match="A gradient.* at step 0"):
         model.fit(X, batch_size=40, verbose=0)
+    assert_close(model.params["w"], np.ones(4), 0)
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def test_a_monitor_says_that_it_got_a_nan():
         linear().fit(X, T, validation_data=held_out, callbacks=[callbacks.EarlyStopping()], **QUIET)
 
 
-def test_statistics_that_overflow_are_skipped_or_told():
+def test_statistics_that_overflow_are_skipped_or_refused():
     def fit(**options):
         net = nn.Sequential(nn.Linear(8), nn.BatchNorm(), nn.Linear(3))
         model = adapters.Model(net, "crossentropy", optimizer=optax.adam(0.05), **options)
@@ -168,7 +168,7 @@ def test_statistics_that_overflow_are_skipped_or_told():
     model, history = fit(on_nonfinite="skip")
     assert history["skipped_steps"] == [1]
     assert all(np.isfinite(leaf).all() for leaf in leaves(model.states))
-    with pytest.warns(UserWarning, match="states/batch_norm/var.* not finite"):
+    with pytest.raises(adapters.NonFiniteError, match="A state of the module"):
         fit()
 
 

@@ -180,8 +180,9 @@ def test_skipped_steps_are_counted_and_leave_no_trace(accumulate_steps):
 
 def test_skip_checks_the_gradients_too():
     model = linear(lambda params: jnp.sqrt(((params["w"] - 1) ** 2).sum()), on_nonfinite="skip")
-    with pytest.warns(UserWarning, match="Every step of an epoch was skipped"):
-        assert model.fit(X, batch_size=20, verbose=0).history["skipped_steps"] == [2]
+    with pytest.raises(adapters.NonFiniteError, match="2 steps in a row were skipped"):
+        model.fit(X, batch_size=20, verbose=0)
+    assert model.history.history["skipped_steps"] == [2]
     assert_close(model.params["w"], np.ones(4), 0)
 
 

@@ -125,7 +125,7 @@ def test_weights_that_are_not_finite_replace_no_good_ones(tmp_path):
         return jnp.sqrt((params["w"] ** 2).sum() * (1 - step))
 
     keep = adapters.callbacks.ModelCheckpoint(tmp_path / "kept")
-    with pytest.raises(adapters.NonFiniteError), pytest.warns(UserWarning, match="not finite"):
+    with pytest.raises(adapters.NonFiniteError, match="gradient"):
         linear(loss).fit(X, epochs=3, callbacks=[keep], checkpoint_dir=tmp_path, verbose=0)
     for path in (tmp_path / "kept", max(tmp_path.glob("checkpoint-*"))):
         assert_close(safetensors.numpy.load_file(path)["params/w"], np.full(4, 0.95))

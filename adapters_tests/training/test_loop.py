@@ -192,7 +192,7 @@ def test_a_nan_names_its_step_and_input_and_changes_nothing(fused):
 
 def test_a_gradient_that_would_spoil_the_last_step_is_reported():
     model = linear(lambda params: jnp.sqrt(((params["w"] - 1) ** 2).sum()))
-    with pytest.raises(adapters.NonFiniteError, match="A gradient.* at step 0"):
+    with pytest.raises(adapters.NonFiniteError, match=r"A gradient.* at step 0"):
         model.fit(X, batch_size=40, verbose=0)
     assert_close(model.params["w"], np.ones(4), 0)
 

@@ -11,6 +11,7 @@ from adapters._core.batch import Batch
 from adapters._core.errors import listing
 from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, map_by_path, replace_by_path
+from adapters._core.peers import everyone
 from adapters._core.refusals import refuse
 from adapters._core.trees import PyTree, Shapes, shapes_of, wide_dtype
 from adapters._runtime.engine import Engine
@@ -26,15 +27,19 @@ from adapters._wrappers.lora.factors import scales
 
 
 def save(
-    engine: Engine, path: PathLike, weights_only: bool = False, trainable_only: bool = False
+    engine: Engine,
+    path: PathLike,
+    weights_only: bool = False,
+    trainable_only: bool = False,
+    noted: dict[str, Any] | None = None,
 ) -> None:
     """Write the state. The flags leave out the optimizer's state, and the frozen weights."""
     with engine.state.borrowed() as state:
         arrays, meta = snapshot(engine, state.replace(mean_weights=None), weights_only)
         frozen = engine.state.frozen if trainable_only else ()
         arrays, more = omitted.left_out(arrays, {n: omitted.describe(n, arrays[n]) for n in frozen})
-        writing.save(path, arrays, meta | more)
-    suffixes.check_save(engine, path)
+        everyone().on_first(lambda: suffixes.check_save(path, frozen))
+        writing.save(path, arrays, meta | more | (noted or {}))
 
 
 def load(engine: Engine, path: PathLike) -> None:

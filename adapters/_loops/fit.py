@@ -92,6 +92,7 @@ class Fit:
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
             self._validation.prepare(layout, self._program.tally.keys)
+        schedule.check_monitors(self._callbacks, bool(self._validation), self._program.tally.keys)
         self._watch = None
         if any(engine.peers.gather(self._callbacks.may_change_data())):
             self._watch = data.watch(engine, layout, schedule, self._train, self._validation)
@@ -120,6 +121,7 @@ class Fit:
                     return
             self._callbacks.call("on_train_begin", {})
             self._callbacks.set_state(self._at.callbacks)
+            stack.enter_context(self._callbacks.restoring_best())
             logs = self._run_epochs()
             if self._interrupted:
                 return

@@ -11,6 +11,7 @@ from adapters._data.source import Source
 from adapters._loops.one_pass import NO_LIMIT
 from adapters._loops.validation import Validation
 from adapters.callbacks._base import Logs
+from adapters.callbacks._list import CallbackList
 
 _BY_STEPS = ("max_steps", "validate_every", "log_every")
 _IN_PARTS = "validation_steps, with which each validation reads other batches"
@@ -87,6 +88,25 @@ class Schedule:
             raise _one_shot("validation_data", "several validations", _IN_PARTS)
         if by_epochs and (count := sum(map(self.validates, epochs))) > 1:
             raise _one_shot("validation_data", f"{count} epochs", _IN_PARTS)
+
+    def check_monitors(self, callbacks: CallbackList, has_data: bool, trained: list[str]) -> None:
+        """Raise if a callback waits for a validation that never comes. `trained` are log keys."""
+        epochs = range(self.initial_epoch, self.epochs)
+        for log in callbacks.monitored() if epochs else ():
+            if not log.key.startswith("val_") or log.key in trained:
+                continue
+            if not (has_data or callbacks.may_change_data()):  # The user's own may add the key.
+                raise ValueError(
+                    f"{log.label} needs a validation. Pass validation_data or validation_split to "
+                    f"fit, or use monitor={log.key.removeprefix('val_')!r}."
+                )
+            by_steps = self.validate_every or self.max_steps is not None  # These end with one.
+            if has_data and not (by_steps or any(map(self.validates, epochs))):
+                raise ValueError(
+                    f"{log.label} would do nothing: validation_freq={self.validation_freq} "
+                    f"validates none of the epochs {epochs[0] + 1} to {epochs[-1] + 1}. Lower "
+                    "validation_freq, or raise epochs."
+                )
 
 
 def _one_shot(name: str, readers: str, argument: str) -> ValueError:

@@ -160,12 +160,14 @@ class CheckpointFolder:
 
     def _add(self, snapshot: Snapshot) -> None:
         # Numbers go on after a deletion, so that no name stands for two checkpoints.
-        number = 1 + max([self._number, *everyone().on_first(self._numbered).values()])
+        earlier = everyone().on_first(self._numbered)
+        number = 1 + max([self._number, *earlier.values()])
         name = f"checkpoint-{number:06d}" + ("" if snapshot.is_folder else ".safetensors")
         if self._frozen:
             self._frozen.write()
+        latest = self.directory / max(earlier, key=earlier.__getitem__) if earlier else None
         with files.explained(self.directory / name):
-            snapshot.write(self.directory / name)
+            snapshot.write(self.directory / name, like=latest)
         if self._whole or self._folder.was_lost:
             self._has_lost_some |= everyone().on_first(self._checkpoints) == [name]
         self._number, self._whole[name] = number, True

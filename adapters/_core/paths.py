@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -12,6 +13,9 @@ from adapters._core.errors import listing, suggestion
 
 PyTree: TypeAlias = Any
 """Any nesting of arrays, which no static type can spell."""
+
+MAX_NESTING = 200
+_CONTAINERS = (list, tuple, Mapping)
 
 
 def join(*parts: Any) -> str:
@@ -66,6 +70,21 @@ def parts_of(obj: object) -> list[tuple[Any, Any]]:
     members = (member for cls in type(obj).__mro__ for member in vars(cls).items())
     slots = [n for n, m in members if inspect.ismemberdescriptor(m) and not n.startswith("__")]
     return [*getattr(obj, "__dict__", {}).items(), *((s, getattr(obj, s, None)) for s in slots)]
+
+
+def require_shallow(**trees: Any) -> None:
+    """Raise if dicts, lists and tuples nest too deep to be walked by recursion, or in a cycle."""
+    for name, tree in trees.items():
+        level, depth = [tree], 0
+        while nodes := {id(node): node for node in level if isinstance(node, _CONTAINERS)}:
+            if (depth := depth + 1) > MAX_NESTING:
+                raise ValueError(
+                    f"{name} nests more than {MAX_NESTING} levels deep, or holds itself. Pass "
+                    "arrays in flatter dicts, lists or tuples."
+                )
+            # A long list holds rows or layers, which are alike.
+            parts = (n.values() if isinstance(n, Mapping) else n[:16] for n in nodes.values())
+            level = list(itertools.chain.from_iterable(parts))
 
 
 def matches(pattern: str, path: str) -> bool:

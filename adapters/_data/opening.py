@@ -11,6 +11,7 @@ import numpy as np
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.dict_batches import Keys
 from adapters._core.errors import check_count
+from adapters._core.paths import require_shallow
 from adapters._data import hugging_face
 from adapters._data.arrays import ArraySource, take
 from adapters._data.columns import holds_values, is_array_like
@@ -39,6 +40,7 @@ def read(
     """
     if x is None and y is None and sample_weight is None and not layout.predicting:
         return Batch(None)
+    require_shallow(x=x, y=y, sample_weight=sample_weight)
     # Beside an array, a list of words is more likely labels that are yet to be numbered.
     keys = (
         Keys()

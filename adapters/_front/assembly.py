@@ -8,6 +8,7 @@ import jax
 
 from adapters._core.contract import Adapter, declared_by
 from adapters._core.errors import check_choice, check_count
+from adapters._core.paths import require_shallow
 from adapters._core.refusals import allowed
 from adapters._core.wrapping import with_calling
 from adapters._runtime.engine import Engine
@@ -31,6 +32,7 @@ _PASSED_ON = (
 def assemble(given: Mapping[str, Any]) -> Engine:
     """Check the arguments of `Model`, which are given by name, and make its engine."""
     steps_per_execution = _checked_steps_per_execution(given["steps_per_execution"])
+    require_shallow(params=given["params"], states=given["states"])
     trainer, options = _checked_trainer(given["trainer"]), _step_options(given)
     adapt = _adapting(given)
     adapter, seed = adapt(), given["seed"]

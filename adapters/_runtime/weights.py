@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from adapters._core import meshes
-from adapters._core.paths import by_path, replace_by_path
+from adapters._core.paths import by_path, replace_by_path, require_shallow
 from adapters._core.trees import Params, PyTree, States, cast_like, is_inexact
 from adapters._runtime.engine import Engine
 from adapters._step.first_weights import require_values
@@ -27,6 +27,7 @@ def read_all(engine: Engine) -> dict[str, PyTree]:
 
 
 def assign(engine: Engine, **fields: PyTree) -> None:
+    require_shallow(**fields)
     if not engine.built:
         return engine.configure(engine.start.assigned(**fields))
     with engine.state.borrowed() as before:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.paths import PyTree, join, names_of
+from adapters._core.paths import PyTree, join, names_of, require_shallow
 from adapters._core.registry import loaded_type
 from adapters._core.text import quoted
 from adapters._core.trees import Array, is_array
@@ -22,6 +22,7 @@ class InMemory:
 
     def __init__(self, tree: PyTree) -> None:
         self.label = f"the given {type(tree).__name__}"
+        require_shallow(weights=tree)
         self._arrays: dict[str, Any] = {}
         for path, array in _arrays_in(tree):
             if path in self._arrays:

@@ -31,6 +31,10 @@ class NonFiniteError(FloatingPointError):
         self.step = step
 
 
+class NonFiniteValueError(NonFiniteError, ValueError):
+    """A validation or a monitored log has no finite value, which is as a rule the data's fault."""
+
+
 class DamagedFileError(ValueError):
     """A saved file was cut short or changed after it was written."""
 

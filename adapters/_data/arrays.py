@@ -11,7 +11,7 @@ import numpy as np
 from adapters._core.batch import Batch, Lanes, count_rows
 from adapters._core.platforms import on_cpu
 from adapters._core.trees import PyTree, nbytes
-from adapters._data.cells import Origin, nonfinite_columns
+from adapters._data.cells import Origin, nonfinite_cells
 from adapters._data.class_weights import with_class_weight
 from adapters._data.narrowing import check_digits, narrow
 from adapters._data.sample_weights import check_weights
@@ -169,8 +169,13 @@ class ArraySource(Source):
     def rewind(self) -> None:
         self._offset = 0
 
-    def _nonfinite_columns(self) -> list[str]:
-        return nonfinite_columns(self._data, self._origin)
+    def nonfinite_cells(self) -> dict[str, str]:
+        size = max(_CHECKED_BYTES * self.rows // max(nbytes(self._data), 1), 1)
+        found: dict[str, str] = {}
+        for rows in (slice(start, start + size) for start in range(0, self.rows, size)):
+            part = take(self._data, rows) if size < self.rows else self._data
+            found = dict(nonfinite_cells(part, self._origin.part(rows))) | found
+        return found
 
     def _order(self, step: int) -> Orders | None:
         if self._options.shuffle is None:

@@ -66,7 +66,7 @@ def first_of(marked: np.ndarray) -> Index:
 def nonfinite_cells(batch: Batch, origin: Origin) -> Iterator[tuple[str, str]]:
     """The path of each array that holds a NaN or an infinity, and where it first does."""
     for path, leaf in by_path(batch).items():
-        if not is_inexact(leaf):
+        if not is_inexact(leaf) or np.isfinite(leaf).all():
             continue
         bad = ~np.isfinite(leaf := np.atleast_1d(leaf))
         counted = _with_weight(bad, _weights_of(path, batch.sample_weight))
@@ -75,12 +75,6 @@ def nonfinite_cells(batch: Batch, origin: Origin) -> Iterator[tuple[str, str]]:
         if bad.any():
             index, names = first_of(bad), origin.columns.get(path, [])
             yield path, origin.cell(path, leaf, index) + _other_columns(names, bad, index)
-
-
-def nonfinite_columns(batch: Batch, origin: Origin) -> list[str]:
-    """Where each array that was a frame or a series first holds a NaN or an infinity."""
-    cells = nonfinite_cells(batch, origin) if origin.columns else ()
-    return [cell for path, cell in cells if path in origin.columns]
 
 
 def _other_columns(names: list[str], bad: np.ndarray, shown: Index) -> str:

@@ -2,14 +2,13 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows
-from adapters._core.errors import warn
 from adapters._core.trees import Array
 from adapters._data.cells import Origin
 from adapters._data.class_weights import ClassWeights
@@ -93,7 +92,6 @@ class Source(ABC):
     one_shot = False  # Whether the data can be read only once.
     fingerprint: int | None = None  # A checksum of a few rows. Older checkpoints lack `identity`.
     split: tuple[Batch, Batch] | None = None  # A `validation_split`'s training and held-out rows.
-    _explained = False
 
     @functools.cached_property
     def sample(self) -> Batch:
@@ -134,18 +132,9 @@ class Source(ABC):
         """The batches that can be looked at without moving on, inputs and all."""
         return iter(())
 
-    def explain(self, figures: Mapping[str, Any]) -> None:
-        """Warn once if the loss on this data is not finite, and a frame's cell shows why."""
-        if not (self._explained or np.isfinite(figures.get("loss", 0)).any()):
-            self._explained = True
-            if cells := self._nonfinite_columns():
-                warn(
-                    f"The validation loss is {figures['loss']}: {'; '.join(cells)}. "
-                    "Fill such cells, or leave their rows out."
-                )
-
-    def _nonfinite_columns(self) -> list[str]:
-        return []
+    def nonfinite_cells(self) -> dict[str, str]:
+        """By path, where arrays first hold a NaN or an infinity: in a stream, those read so far."""
+        return {}
 
     @abstractmethod
     def position(self) -> Position:

@@ -11,9 +11,10 @@ import numpy as np
 
 from adapters._core import meshes
 from adapters._core.batch import Batch, as_batch, count_rows
+from adapters._core.paths import require_shallow
 from adapters._core.trees import nbytes
 from adapters._data import loaders
-from adapters._data.cells import Origin, nonfinite_columns
+from adapters._data.cells import Origin, nonfinite_cells
 from adapters._data.class_weights import with_class_weight
 from adapters._data.convert import convert
 from adapters._data.layout import Layout
@@ -65,7 +66,7 @@ class StreamSource(Source):
         self._start_state: Position = {}
         self._passes = self._offset = self._discarded = 0
         self._shortcut: _Shortcut | None = None
-        self._nonfinite: list[str] = []
+        self._nonfinite: dict[str, str] = {}
 
     def first(self) -> Batch:
         if self._iterator is None:
@@ -74,6 +75,8 @@ class StreamSource(Source):
             if (item := self._draw()) is _END:
                 raise self._empty()
             self._ahead = [item]
+            if self.is_from_user:
+                require_shallow(batch=item)
             batch = self._convert(item)
             if count_rows(batch):
                 if self.is_from_user:
@@ -312,7 +315,7 @@ class StreamSource(Source):
         check_weights(batch.sample_weight, origin, are_typical=False)
         return narrow(with_class_weight(batch, self._options.class_weight), origin)
 
-    def _nonfinite_columns(self) -> list[str]:
+    def nonfinite_cells(self) -> dict[str, str]:
         return self._nonfinite
 
     def _finish(self, stack: Stack) -> Block:
@@ -323,7 +326,7 @@ class StreamSource(Source):
         origin = self._layout.origin._replace(batches=length)
         batch = self._prepare(jax.tree.map(rows_of_all, stacked), origin)
         if origin.title and not self._nonfinite:  # A validation's batches are gone when it ends.
-            self._nonfinite = nonfinite_columns(batch, origin)
+            self._nonfinite = dict(nonfinite_cells(batch, origin))
         labels = batch._replace(x=None)
         unchecked = jax.tree.map(lambda rows: rows[: stack.steps * len(rows) // length], labels)
         data = Batch(*map(restacked, batch, stacked, [length] * len(batch)))

@@ -11,7 +11,7 @@ from adapters._core.roster import Roster, values_by_name
 from adapters._front.base_model import BaseModel
 from adapters._front.entry import entry_point
 from adapters._front.tracebacks import short_traceback
-from adapters._loops.member_callbacks import Members, copy_for, is_for_each
+from adapters._loops.member_callbacks import Copies, Members, is_for_each
 from adapters._model import Model
 from adapters._runtime.ensemble_engine import EnsembleEngine
 from adapters._runtime.link import may_link
@@ -30,6 +30,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         build: A function that returns a new `Model`. The members may differ in seed, starting
             weights and floating-point settings, but not in shapes.
         **values: For each argument of `build`, a sequence with one value for each member.
+            There may be up to 10,000 members.
 
     Attributes:
         stop_training: A callback sets this to end `fit`, or that of a member to hold it.
@@ -57,7 +58,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         self._require_own_models()
         self._engine = self._new_engine()
         self._figures: list[Logs] = []
-        self._copies: dict[int, tuple[Any, list[Any]]] = {}
+        self._copies: dict[int, Copies] = {}
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
 
     def __len__(self) -> int:
@@ -146,9 +147,8 @@ class Ensemble(BaseModel, Sequence[Model]):
     def _copies_of(self, callback: Any) -> list[Any]:
         """Each member's copy. Every `fit` gets the same ones: they may keep a best figure."""
         if id(callback) not in self._copies:
-            copies = [copy_for(number, callback) for number in range(len(self))]
-            self._copies[id(callback)] = callback, copies
-        return self._copies[id(callback)][1]
+            self._copies[id(callback)] = Copies(callback, len(self))
+        return self._copies[id(callback)].current()
 
     def _require_own_models(self) -> None:
         seen: set[int] = set()

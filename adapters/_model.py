@@ -5,6 +5,7 @@ from typing import Any
 
 from adapters._core.batch import Batch
 from adapters._core.errors import listing
+from adapters._core.peers import everyone
 from adapters._core.refusals import Allow
 from adapters._core.trees import Params, Preds, States
 from adapters._front import reports
@@ -17,7 +18,7 @@ from adapters._front.scores import as_asked
 from adapters._loops import on_batch
 from adapters._reports.inspection import Inspection
 from adapters._runtime.weights import to_module
-from adapters._saves import keras_files, whole_state
+from adapters._saves import best_files, keras_files, suffixes, whole_state
 from adapters._saves.export import export
 from adapters._saves.load_weights import load_weights
 from adapters._saves.without_data import built_aside
@@ -226,12 +227,11 @@ class Model(BaseModel, Attributes, Copying):
         Args:
             path: The safetensors file to write; a folder if the state is split across devices.
                 A name that ends in .keras or .h5 gives Keras's own file, for a Keras model.
+                Another format's suffix is refused, and so is a file of another kind at this path.
             trainable_only: Whether to keep only checksums of the frozen weights. The file then
                 loads into a model that already has them, and into no other.
         """
-        if keras_files.suffix_of(path):
-            return keras_files.save(self._engine, path, trainable_only)
-        whole_state.save(built_aside(self._engine), path, trainable_only=trainable_only)
+        self._save(path, trainable_only=trainable_only)
 
     @entry_point
     def load(self, path: Path) -> None:
@@ -245,6 +245,7 @@ class Model(BaseModel, Attributes, Copying):
             self.load_weights(path)
         else:
             whole_state.load(self._engine, path)
+            self._best_files.loaded(path, is_whole=True)
 
     @entry_point
     def load_weights(
@@ -260,16 +261,18 @@ class Model(BaseModel, Attributes, Copying):
                 path. A function of `(name, array)` may also return `(path, array)`, or a dict of
                 several arrays by path. None drops the entry.
         """
-        if keras_files.is_readable(self._engine, path):
-            return keras_files.load(self._engine, path, strict, rename)
-        return load_weights(self._engine, path, strict, rename)
+        read = keras_files.load if keras_files.is_readable(self._engine, path) else load_weights
+        report = read(self._engine, path, strict, rename)
+        self._best_files.loaded(path, is_whole=not report.missing)
+        return report
 
     @entry_point
     def export(self, path: Path) -> None:
         """Write the prediction function and its weights, for `jax.export.deserialize`.
 
         Args:
-            path: The file to write. The function in it takes any number of rows.
+            path: The file to write. The function in it takes any number of rows. Another
+                format's suffix is refused, and so is a file of another kind at this path.
         """
         export(built_aside(self._engine), path)
 
@@ -282,10 +285,18 @@ class Model(BaseModel, Attributes, Copying):
         return self._engine.state.params_are_finite()
 
     @entry_point
-    def _save_weights(self, path: Path) -> None:
-        if keras_files.suffix_of(path):
-            return keras_files.save(self._engine, path, trainable_only=False)
-        whole_state.save(self._engine, path, weights_only=True)
+    def _save(self, path: Path, weights_only: bool = False, trainable_only: bool = False) -> None:
+        if keras_files.is_writable(self._engine, path) and not trainable_only:
+            return keras_files.save(self._engine, path)
+        engine, noted = built_aside(self._engine), self._best_files.meta
+        whole_state.save(engine, path, weights_only, trainable_only, noted)
 
     def _require_writable(self, path: Path) -> None:
-        keras_files.require_writable(self._engine, path)
+        if keras_files.is_writable(self._engine, path):
+            everyone().on_first(lambda: suffixes.check_keras(path, keras_files.suffix_of(path)))
+        else:
+            everyone().on_first(lambda: suffixes.check_save(path))
+
+    @property
+    def _best_files(self) -> best_files.BestFiles:
+        return best_files.of(self._engine)

@@ -1,7 +1,8 @@
 """The values that tell an ensemble's members apart, for messages, legends and checkpoints."""
 
+import itertools
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, TypeVar
 
 from adapters._core.keys import is_key
@@ -10,6 +11,8 @@ from adapters._core.text import printable, quoted, shortened
 from adapters._core.trees import Shapes
 
 T = TypeVar("T")
+
+MAX_MEMBERS = 10_000
 
 
 class Roster:
@@ -78,7 +81,18 @@ def values_by_name(given: Mapping[str, Any]) -> dict[str, list[Any]]:
                 f"{name} must be a sequence with a value for each member, got {quoted(value)}. "
                 f"To give all the same, pass functools.partial(build, {name}=...)."
             )
-    values = {name: list(value) for name, value in given.items()}
+    values: dict[str, list[Any]] = {name: [] for name in given}
+    for name in sorted(given, key=lambda name: not isinstance(given[name], Sized)):
+        # An iterator may be endless, so it is read only one value further than the others go.
+        others = () if isinstance(given[name], Sized) else filter(None, map(len, values.values()))
+        most = min(others, default=MAX_MEMBERS)
+        values[name] = list(itertools.islice(given[name], most + 1))
+        if len(values[name]) > most:
+            raise ValueError(
+                f"{name} has more than {most:,} values. Each sequence must have one for each "
+                f"member, of which an Ensemble has at most {MAX_MEMBERS:,}. To give all the "
+                f"same, pass functools.partial(build, {name}=...)."
+            )
     if len(set(map(len, values.values()))) > 1 or not all(values.values()):
         lengths = ", ".join(f"{name} has {len(own)}" for name, own in values.items())
         raise ValueError(

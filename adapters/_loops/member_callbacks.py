@@ -4,13 +4,16 @@ import contextlib
 import copy
 import itertools
 import os
+import types
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from adapters._core.errors import warn
+from adapters._core.errors import NonFiniteError, warn
 from adapters._core.foreign import is_foreign
+from adapters._core.paths import parts_of
 from adapters._runtime.ensemble_engine import FOR_EVER, EnsembleEngine
 from adapters.callbacks import Callback, LearningRateScheduler
 from adapters.callbacks._base import Logs, of_member, scalars
@@ -26,17 +29,49 @@ def is_for_each(callback: Any) -> bool:
     return isinstance(callback, Monitoring | LearningRateScheduler) or is_foreign(callback)
 
 
-def copy_for(number: int, callback: Any) -> Any:
-    """A member's own callback, which writes to its own files."""
-    own = copy.deepcopy(callback, {id(getattr(callback, "model", None)): None})
-    for name in {"filepath", "filename"} & vars(own).keys():
-        if _FIELD not in (path := os.fspath(getattr(own, name))):
-            raise ValueError(
-                f"Each member gets a {type(own).__name__} of its own, and all would write to "
-                f"{path!r}. Put {_FIELD} in its {name}, for the member's number."
-            )
-        setattr(own, name, path.replace(_FIELD, str(number)))
-    return own
+class Copies:
+    """The members' own copies of a callback. They outlast a `fit`, since they may keep a best."""
+
+    def __init__(self, callback: Any, count: int) -> None:
+        self._callback, self._known = callback, dict[str, list[Any]]()
+        self._copies = [copy.copy(callback) for _ in range(count)]
+
+    def current(self) -> list[Any]:
+        """The copies, with each attribute that the user has assigned or changed since last time."""
+        callback, model = self._callback, getattr(self._callback, "model", None)
+        given = {name: value for name, value in vars(callback).items() if name != "_model"}
+        now = {name: _contents(value, [callback, model]) for name, value in given.items()}
+        changed = {n: v for n, v in given.items() if not _are_same(now[n], self._known.get(n, []))}
+        paths = {name: os.fspath(given[name]) for name in changed.keys() & {"filepath", "filename"}}
+        for name, path in paths.items():
+            if _FIELD not in path:
+                raise ValueError(
+                    f"Each member gets a {type(callback).__name__} of its own, and all would write "
+                    f"to {path!r}. Put {_FIELD} in its {name}, for the member's number."
+                )
+        for number, own in enumerate(self._copies):
+            vars(own).update(copy.deepcopy(changed, {id(model): None, id(callback): own}))
+            vars(own).update({n: path.replace(_FIELD, str(number)) for n, path in paths.items()})
+        self._known = now
+        return self._copies
+
+
+def _contents(value: Any, apart: list[Any]) -> list[Any]:
+    """`value` and all that it holds, but for what lies within the objects `apart`."""
+    found, seen = [value], set(map(id, apart))
+    for one in found:
+        if id(one) not in seen and not isinstance(one, type | types.ModuleType | jax.Array):
+            seen.add(id(one))
+            is_array = isinstance(one, np.ndarray)
+            found += [one.tobytes()] if is_array else [part for _, part in parts_of(one)]
+    return found
+
+
+def _are_same(a: list[Any], b: list[Any]) -> bool:
+    pairs = zip(a, b, strict=False)
+    return len(a) == len(b) and all(
+        x is y or (type(x) is type(y) is bytes and x == y) for x, y in pairs
+    )
 
 
 class Members(Callback):
@@ -67,6 +102,7 @@ class Members(Callback):
         super().set_params(params)
         alone = {name: value for name, value in params.items() if name != "members"}
         self._lists = list(map(CallbackList, self._own, self._models, itertools.repeat(alone)))
+        self._monitored = self._lists[0].monitored()
         if not wants_batches([*self._lists[0].callbacks, *self._others], "train"):
             self._idle = Members.on_train_batch_begin, Members.on_train_batch_end
 
@@ -120,6 +156,13 @@ class Members(Callback):
             self._lists[number].set_state(state["callbacks"][number])
         self._hold()
 
+    def _after_nonfinite(self, error: Exception) -> None:
+        told = Exception()  # A note for each member would bury the error.
+        for own in self._lists:
+            own.call("_after_nonfinite", told)
+        if hasattr(told, "__notes__"):
+            error.add_note("EarlyStopping: Restored the best weights of each member that had any.")
+
     def _close(self) -> None:
         with contextlib.ExitStack() as stack:
             for own in self._lists:
@@ -136,9 +179,17 @@ class Members(Callback):
         self._hold()
 
     def _call(self, number: int, hook: str, *arguments: Any) -> None:
-        if self._own[number]:
+        if not self._own[number]:
+            return
+        try:
             with speaking_for(f"Member {number}"):
                 self._engine.roster.noted(number, self._lists[number].call)(hook, *arguments)
+        except NonFiniteError as error:
+            if len(self._diverged | {number}) == len(self._models):
+                raise
+            self._models[number].stop_training = True
+            self._lists[number].call("_after_nonfinite", error)
+            self._mark_diverged(number, "its weights or its monitored value are not finite")
 
     def _best_figures(self, number: int) -> list[Any]:
         """The best figure so far of each callback that will bring back the weights that had it."""

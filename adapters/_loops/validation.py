@@ -1,7 +1,11 @@
 """The validation sets of a `fit`: one, or several by name."""
 
+import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+import numpy as np
+
+from adapters._core.errors import NonFiniteValueError
 from adapters._data.layout import Layout
 from adapters._data.source import Position, Source
 from adapters._loops.collectors import Totals
@@ -9,6 +13,7 @@ from adapters._loops.one_pass import Pass
 from adapters._loops.watching import Watch
 from adapters._runtime.engine import Engine
 from adapters._runtime.programs import TestProgram
+from adapters._saves import best_files
 from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList
 from adapters.callbacks._progress import Progress
@@ -22,6 +27,7 @@ class Validation:
         self.watch: Watch | None = None
         self.one_shot = any(source.one_shot for source in sets.values())
         self._pass: Pass | None = None
+        self._judged: set[str] = set()
 
     @property
     def data_failed(self) -> bool:
@@ -41,6 +47,18 @@ class Validation:
                         f"{owner}. Give one of them another name."
                     )
                 owners[logged] = owner
+            if self._nonfinite_cells(source):  # Only a pass shows whether they do any harm.
+                totals, nobody = Totals(self._engine, "test"), CallbackList(None, None, {})
+                quiet = Progress(0, "test")
+                with Pass(
+                    self._engine, source, totals, nobody, quiet, limit=self._limit
+                ) as testing:
+                    while testing.advance():
+                        pass
+                source.rewind()
+                self._require_finite(name, totals.logs())
+        for member in self._engine.members:
+            best_files.of(member).validation = [s.fingerprint for s in self.sets.values()]
 
     def run(self, callbacks: CallbackList, bar: Progress, interrupted: Callable[[], bool]) -> Logs:
         """The figures of all sets, or none if it is interrupted."""
@@ -59,7 +77,7 @@ class Validation:
                     if interrupted():
                         testing.close(hurry=True)
                         return {}
-            source.explain(logs := totals.logs())
+            self._require_finite(name, logs := totals.logs())
             if engine.link:
                 engine.link.keep(engine, totals.changed)
             bar.finish(totals.done, logs)
@@ -69,6 +87,26 @@ class Validation:
             if name:
                 engine.directions |= {prefix + key: engine.directions.get(key) for key in logs}
         return figures
+
+    def _nonfinite_cells(self, source: Source) -> dict[str, str]:
+        return dict(collections.ChainMap(*self._engine.peers.gather(source.nonfinite_cells())))
+
+    def _require_finite(self, name: str, logs: Logs) -> None:
+        """Raise if a NaN or an infinity in a set has reached its logs, for every member.
+
+        After a sound pass over the same batches, the fault would be the model's.
+        """
+        source, rank = self.sets[name], int(bool(self._engine.roster))
+        lost = [k for k, v in logs.items() if np.ndim(v) == rank and not np.isfinite(v).any()]
+        if lost and (name not in self._judged or source.one_shot):
+            cells = self._nonfinite_cells(source)
+            # An input that reached the predictions would have reached the loss too.
+            if found := [cell for path, cell in cells.items() if "loss" in lost or path[0] == "y"]:
+                raise NonFiniteValueError(
+                    f"The validation {lost[0]} is {logs[lost[0]]}: {'; '.join(found)}. Fill such "
+                    "cells, or leave their rows out."
+                )
+        self._judged.add(name)
 
     def position(self) -> Position | None:
         """Where the sets stand that can be read only once. The keys are the saved format."""

@@ -1,6 +1,8 @@
 """A prediction function as bytes that JAX alone can run."""
 
-from collections.abc import Callable, Collection
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +18,8 @@ from adapters._runtime.mode_checks import check_prediction
 from adapters._runtime.placement import OnMesh
 from adapters._saves import suffixes
 from adapters._storage import files
+
+_CONFIG_LOCK = threading.Lock()  # JAX's public switches are those of the whole process.
 
 
 def export(engine: Engine, path: files.PathLike) -> None:
@@ -35,8 +39,8 @@ def export(engine: Engine, path: files.PathLike) -> None:
         raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
     check_prediction(steps, state, Batch(engine.sample.x))
     if is_first_process():
+        suffixes.check_export(path)
         _write(path, lambda x: steps.predict(state, Batch(x))[0], engine.sample.x)
-        suffixes.check_export(engine, path)
 
 
 def _write(path: files.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) -> None:
@@ -79,10 +83,25 @@ def _write(path: files.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) 
             "without Python loops, branches or fixed sizes on axis 0, as in "
             f"x.reshape(x.shape[0], -1). It raised {type(errors[0]).__name__}: {errors[0]}"
         ) from errors[0]
-    data = _lower(function, symbolic).serialize()
+    with _without_source_locations():
+        data = _lower(function, symbolic).serialize()
     with files.explained(target), files.staged(target) as new:
         new.write_bytes(data)
         files.commit(new, target)
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """JAX would give each operation its traceback, with the paths of this machine."""
+    wanted = {
+        "jax_include_full_tracebacks_in_locations": True,
+        "jax_traceback_in_locations_limit": 0,
+    }
+    with _CONFIG_LOCK, contextlib.ExitStack() as stack:
+        for name, value in wanted.items():
+            stack.callback(jax.config.update, name, getattr(jax.config, name))
+            jax.config.update(name, value)
+        yield
 
 
 def _lower(function: jax.stages.Wrapped, args: Shapes) -> jax.export.Exported:

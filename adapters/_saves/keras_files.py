@@ -5,47 +5,39 @@ from typing import Any
 
 from adapters._core.contract import declared_by
 from adapters._core.peers import is_first_process
-from adapters._core.text import quoted
 from adapters._runtime.engine import Engine
 from adapters._runtime.weights import to_module
+from adapters._saves import suffixes
 from adapters._saves.load_weights import load_weights
 from adapters._storage import files, other_tools
 from adapters._storage.files import PathLike
 from adapters._storage.importing import LoadReport, Rename
 
-_SUFFIXES = (".weights.h5", ".keras", ".h5", ".hdf5")
 
-
-def suffix_of(path: object) -> str | None:
+def suffix_of(path: object) -> str:
     name = os.fsdecode(path).lower() if isinstance(path, str | os.PathLike) else ""
-    return next((suffix for suffix in _SUFFIXES if name.endswith(suffix)), None)
+    return next((suffix for suffix in suffixes.KERAS if name.endswith(suffix)), "")
 
 
-def require_writable(engine: Engine, path: PathLike, trainable_only: bool = False) -> None:
-    """Raise if the name promises a file that Keras can open, and this model cannot give one."""
-    suffix = suffix_of(path)
-    if suffix and (trainable_only or declared_by(engine.start.adapter).files is None):
-        reason = "holds all the weights" if trainable_only else "holds a keras.Model"
-        raise ValueError(
-            f"Nothing was written to {quoted(os.fsdecode(path))}: a {suffix} file {reason}, so "
-            "Keras could not open this save. End the name with .safetensors."
-        )
+def is_writable(engine: Engine, path: PathLike) -> bool:
+    """Whether the name asks for a file of Keras's, and this model can give one."""
+    return bool(suffix_of(path) and declared_by(engine.start.adapter).files)
 
 
-def save(engine: Engine, path: PathLike, trainable_only: bool) -> None:
+def save(engine: Engine, path: PathLike) -> None:
     """Let Keras write the file. An older one survives a crash, as under `Model.save`."""
-    require_writable(engine, path, trainable_only)
     own, target = declared_by(engine.start.adapter).files, files.resolve(path)
     module = engine.link.module(engine) if engine.link else to_module(engine)
     if own and is_first_process():
+        suffixes.check_keras(path, suffix := suffix_of(path))
         with files.explained(target), files.staged(target) as new:
-            own.write(module, written := new.with_name(f"new{suffix_of(path)}"))
+            own.write(module, written := new.with_name(f"new{suffix}"))
             files.commit(written, target)
 
 
 def is_readable(engine: Engine, path: Any) -> bool:
     """Whether this is a file of Keras's for a Keras model. Ours may have such a name too."""
-    if not (suffix_of(path) and declared_by(engine.start.adapter).files):
+    if not is_writable(engine, path):
         return False
     return (file := files.resolve(path)).is_file() and not other_tools.opens_like_safetensors(file)
 

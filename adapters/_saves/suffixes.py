@@ -1,19 +1,25 @@
-"""The warning for a file whose suffix promises a format that it does not have."""
+"""What may be written where: no file gets another format's suffix, or replaces another kind."""
 
+import contextlib
 import os
-import weakref
+from collections.abc import Collection
+from pathlib import Path
 
-from adapters._core.errors import warn
+from adapters._core.errors import DamagedFileError, listing
 from adapters._core.text import quoted
-from adapters._runtime.engine import Engine
+from adapters._storage import files, manifest, other_tools
 from adapters._storage.files import PathLike
+from adapters._storage.reading import Saved
+from adapters._storage.safetensors_file import SafetensorsFile
 
-# Suffixes, and how to really write their format. The first that matches counts.
-_FOREIGN = {
-    (".keras", ".h5", ".hdf5"): "If the module is Keras's, call model.save(path).",
-    (
-        ".eqx",
-    ): "If the module is Equinox's, call eqx.tree_serialise_leaves(path, model.to_module()).",
+KERAS = (".weights.h5", ".keras", ".h5", ".hdf5")
+_SAVE, _EXPORT = "a save of Model.save", "an export of Model.export"
+_WEIGHTS = ("params", "states")
+
+# Suffixes, and how to really write their format.
+_FORMATS = {
+    KERAS: "Such a file holds a keras.Model with all its weights, and only save writes one.",
+    (".eqx",): "For Equinox's format, call eqx.tree_serialise_leaves(path, model.to_module()).",
     (".pkl", ".pickle", ".joblib"): "For a pickle, call cloudpickle.dump(model, file).",
     (".safetensors",): "For safetensors, call model.save(path).",
     (".pt", ".pth", ".npz", ".npy", ".msgpack", ".gguf", ".onnx", ".tflite", ".pb", ".mlmodel"): (
@@ -21,28 +27,68 @@ _FOREIGN = {
     ),
 }
 
-# A callback saves again and again, under names that differ, so Python's own filter would not do.
-_told: weakref.WeakKeyDictionary[Engine, set[str]] = weakref.WeakKeyDictionary()
 
-
-def check_save(engine: Engine, path: PathLike) -> None:
-    _check(engine, path, ".safetensors", "a save in safetensors format, for model.load(path)")
-
-
-def check_export(engine: Engine, path: PathLike) -> None:
-    _check(engine, path, ".jax", "a serialized JAX function, for jax.export.deserialize")
-
-
-def _check(engine: Engine, path: PathLike, own: str, content: str) -> None:
-    """Warn once for each model and suffix."""
-    name = os.fsdecode(path)
-    matches = (
-        (s, fix) for group, fix in _FOREIGN.items() for s in group if name.lower().endswith(s)
-    )
-    suffix, fix = next(matches, (own, ""))
-    if suffix != own and suffix not in (told := _told.setdefault(engine, set())):
-        told.add(suffix)
-        warn(
-            f"{quoted(name)} is not a {suffix} file, but {content}. {fix} "
-            f"To keep this format, end the name with {own}."
+def check_save(path: PathLike, left_out: Collection[str] = ()) -> None:
+    """Raise unless a save that lacks the arrays `left_out` may go to `path`."""
+    _check(path, ".safetensors", _SAVE)
+    if not (left_out and (target := files.resolve(path)).exists()):
+        return
+    try:
+        old = Saved(target)
+    except DamagedFileError:
+        return
+    # A whole save may be the base under other names, as after `rename`.
+    lacking = {name.partition("/")[2] for name in left_out}
+    held = [path for field, _, path in (n.partition("/") for n in old.shapes) if field in _WEIGHTS]
+    if lost := [path for path in held if path in lacking or not old.omitted]:
+        raise ValueError(
+            f"Nothing was written: '{target}' holds {listing(lost, 3)}, and a save with "
+            "trainable_only=True, which loads only on top of its frozen weights, would replace "
+            "them. Pass another path, or leave trainable_only out."
         )
+
+
+def check_export(path: PathLike) -> None:
+    _check(path, ".jax", _EXPORT)
+
+
+def check_keras(path: PathLike, suffix: str) -> None:
+    kind = other_tools.KERAS if suffix == ".keras" else other_tools.HDF5
+    _check_replaced(path, suffix, kind.name)
+
+
+def _check(path: PathLike, own: str, kind: str) -> None:
+    name = os.fsdecode(path)
+    for group, fix in _FORMATS.items():
+        if own not in group and name.lower().endswith(group):
+            raise ValueError(
+                f"Nothing was written: {quoted(name)} would be {kind}, which is not the format "
+                f"that its suffix names. {fix} To keep this format, end the name with {own}."
+            )
+    _check_replaced(path, own, kind)
+
+
+def _check_replaced(path: PathLike, own: str, kind: str) -> None:
+    target = files.resolve(path)
+    if not (files.is_our_folder(target) or (target.is_file() and target.stat().st_size)):
+        return  # Writing itself refuses other folders and special files.
+    # Bytes of no known kind, under the format's own suffix, are a damaged file of that format.
+    unknown = kind if os.fsdecode(path).lower().endswith(own) else "a file of another kind"
+    if (found := _kind_of(target) or unknown) != kind:
+        raise ValueError(
+            f"Nothing was written: '{target}' is {found}, and {kind} would replace it. Pass "
+            "another path, or delete that one first."
+        )
+
+
+def _kind_of(path: Path) -> str | None:
+    if path.is_dir() or manifest.opens_like_ours(path):
+        return _SAVE
+    if other_tools.is_export(path):
+        return _EXPORT
+    if other := other_tools.identify(path):
+        return other.name
+    with contextlib.suppress(DamagedFileError):
+        is_ours = manifest.has_manifest(SafetensorsFile(path))
+        return _SAVE if is_ours else "a safetensors file that another tool wrote"
+    return None

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -65,8 +66,11 @@ def staged(target: Path, *, folder: bool = False) -> Iterator[Path]:
         yield stage / "new"
 
 
-def commit(new: Path, target: Path) -> None:
-    """Flush `new`, a path that `staged` gave, and put it in the place of `target`."""
+def commit(new: Path, target: Path, like: Path | None = None) -> None:
+    """Flush `new`, a path that `staged` gave, and put it in the place of `target`.
+
+    It gets the permissions of what it replaces, or those of `like`.
+    """
     with doing("flushing a file (fsync)"):
         for path in (*new.rglob("*"), new):
             _sync(path)
@@ -74,6 +78,10 @@ def commit(new: Path, target: Path) -> None:
     old = set_aside(target)
     _finish_swap(old, target)
     _check_replaceable(target, new.is_dir())
+    for part in (INDEX, SHARDS, ""):
+        # There may be no such part, and some mounts have no permissions.
+        with contextlib.suppress(OSError):
+            _copy_permissions((like or target) / part, new / part)
     try:
         with doing("renaming a folder" if new.is_dir() else "renaming a file"):
             if target.exists() and (target.is_dir() or new.is_dir()):
@@ -100,6 +108,21 @@ def remove(path: Path) -> None:
     (path / INDEX).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         path.rmdir()
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    before = old.stat()
+    mode = stat.S_IMODE(before.st_mode)
+    if new.is_dir() and not old.is_dir():
+        mode |= (mode & 0o044) >> 2 | 0o700
+    elif old.is_dir() and not new.is_dir():
+        mode &= (old / INDEX).stat().st_mode & 0o666
+    try:
+        if new.stat().st_gid != before.st_gid:
+            shutil.chown(new, group=before.st_gid)
+    except OSError:
+        mode &= ~0o070  # Those rights were another group's.
+    new.chmod(mode)
 
 
 def _foreign_names(folder: Path) -> list[str]:

@@ -14,6 +14,7 @@ from adapters._core.errors import DamagedFileError
 from adapters._core.text import printable, quoted, shortened
 
 MAX_DEPTH, MAX_AXES = 256, 64
+MAX_JSON = 100_000_000  # In bytes. The safetensors library reads no longer header.
 # NumPy also reads records, sub-arrays and objects from a string, and evaluates parts of it.
 _DTYPE = re.compile(
     r"bool|(u?int|b?float|complex)\d\w*|(<U|\|S)\d+|(datetime|timedelta)64(\[([1-9]\d*)?[^\W\d]+\])?"
@@ -93,6 +94,13 @@ def parse(text: str | bytes, place: str) -> Any:
         raise Malformed(f"{place} is not JSON ({error})") from None
     check(value, SHALLOW, place)
     return value
+
+
+def read(path: Path, place: str) -> Any:
+    """The JSON in a file, unless parsing it could take all the memory."""
+    if (size := path.stat().st_size) > MAX_JSON:
+        raise Malformed(f"{place} has {size:,} bytes, and at most {MAX_JSON:,} of JSON are read")
+    return parse(path.read_bytes(), place)
 
 
 def shape_within(bits: int) -> Rule:

@@ -85,6 +85,7 @@ _MODEL: Form = {
     "frozen": [str],
     "accumulating": OrNull([str]),
     "preprocess?": OrNull([float]),
+    "best?": {"monitor": str, "validation": [OrNull(int)], "value": float},
     "lora?": {"*": {"rank": int, "alpha": float}},
 }
 _CHECKPOINT: Form = {"identity": {"seed": int, "loss": list}, "run": {"dict": dict}}

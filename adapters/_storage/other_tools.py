@@ -36,11 +36,11 @@ _EQUINOX = Kind(
     "a row of arrays without names, as Equinox writes",
     _read_by("weights = eqx.tree_deserialise_leaves({path}, net)", _BUILT),
 )
-_HDF5 = Kind(
+HDF5 = Kind(
     "an HDF5 file, as Keras writes",
     _read_by("net.load_weights({path}); " + _OF_KERAS_NET, _BUILT),
 )
-_KERAS = Kind("a Keras model", _read_by("net = keras.saving.load_model({path}); " + _OF_KERAS_NET))
+KERAS = Kind("a Keras model", _read_by("net = keras.saving.load_model({path}); " + _OF_KERAS_NET))
 _PYTORCH = Kind(
     "a PyTorch file, whose pickle is never loaded here",
     _read_by("weights = torch.load({path}, map_location='cpu', weights_only=True)"),
@@ -83,7 +83,7 @@ _GZIP = Kind("a gzip archive", "Unpack it with `tar xf` or `gunzip`, and pass wh
 # Each is long enough that random bytes, or a damaged save, all but never match it.
 _OPENINGS = {
     rb"\x93NUMPY": _EQUINOX,
-    rb"\x89HDF\r\n\x1a\n": _HDF5,
+    rb"\x89HDF\r\n\x1a\n": HDF5,
     rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19": _PYTORCH,
     rb"\x80(\x02|\x03)[]}(c]|\x80(\x04|\x05)\x95": _PICKLE,
     rb"GGUF": _GGUF,
@@ -120,6 +120,12 @@ def opens_like_safetensors(path: Path) -> bool:
     return head[4:9] == b"\0\0\0\0{" or b'{"adapters.manifest"' in head
 
 
+def is_export(path: Path) -> bool:
+    """Whether `jax.export` wrote this. Only a few small tables come before its MLIR bytecode."""
+    with path.open("rb") as file:
+        return bool(re.search(rb"ML\xefR.{1,9}StableHLO", file.read(2**16), re.DOTALL))
+
+
 def is_zip(path: Path) -> bool:
     return _head(path).startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
@@ -144,7 +150,7 @@ def _archive(path: Path) -> Kind | None:
         return None
     if "data.pkl" in names:
         return _TORCHSCRIPT if "constants.pkl" in names else _PYTORCH
-    return _KERAS if {"config.json", "metadata.json"} <= names else NPZ
+    return KERAS if {"config.json", "metadata.json"} <= names else NPZ
 
 
 def _opens_a_map(head: bytes) -> bool:

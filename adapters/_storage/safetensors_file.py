@@ -22,7 +22,7 @@ from adapters._storage.buffers import Claim
 from adapters._storage.forms import COUNT, SHAPE, Form, OrNull, Rule, damaged
 
 METADATA = "__metadata__"
-_MAX_HEADER = 100_000_000  # The safetensors library reads no more.
+_MAX_HEADER = forms.MAX_JSON
 _CODES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},

@@ -50,7 +50,7 @@ def require_whole(folder: Path) -> None:
 
 def _make(folder: Path) -> Lock:
     while True:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)  # What it holds gets its permissions only at the end.
         # Until it is locked, a save in another container may take it for dead and clear it.
         with contextlib.suppress(BlockingIOError, FileNotFoundError):
             lock = Lock(folder / _LOCK)

@@ -75,8 +75,8 @@ class Snapshot:
         values = shards.to_host(data)
         return bool(np.isnan(values).any() if allow_infinity else not np.isfinite(values).all())
 
-    def write(self, target: Path) -> None:
-        """Build the save beside `target`, then put it in its place."""
+    def write(self, target: Path, like: Path | None = None) -> None:
+        """Build the save beside `target`, then put it in its place, as `files.commit` does."""
         with contextlib.ExitStack() as stack:
 
             def stage() -> str:
@@ -88,7 +88,7 @@ class Snapshot:
             def finish() -> None:
                 with stack:
                     self._write_file(new / files.INDEX if self.is_folder else new, entries)
-                    files.commit(new, target)
+                    files.commit(new, target, like)
 
             new = Path(everyone().on_first(stage))
             entries = self._entries | self._write_shards(new)

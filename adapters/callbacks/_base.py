@@ -1,10 +1,11 @@
 """The base class of callbacks."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from adapters._core.monitored import scalar
 
 Logs = dict[str, Any]
 
@@ -123,6 +124,9 @@ class Callback:
 
     def _on_period(self, step: int, logs: Logs) -> None: ...
 
+    def _after_nonfinite(self, error: Exception) -> None:
+        """Run in place of `on_train_end` after a `NonFiniteError`, once the run is saved."""
+
     def _close(self) -> None:
         """Release files. Unlike `on_train_end`, this is also called after an exception."""
 
@@ -171,10 +175,3 @@ def with_member_keys(logs: Logs | None, params: dict[str, Any]) -> Logs:
 
 def _is_by_member(value: Any, count: int) -> bool:
     return (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == count
-
-
-def scalar(value: Any) -> float | None:
-    """A logged value as a float, or None if it is not one number."""
-    if isinstance(value, float | numbers.Real) or getattr(value, "shape", None) == ():
-        return float(value)
-    return None

@@ -3,7 +3,6 @@
 import csv
 import io
 import os
-import shutil
 from collections.abc import Iterable
 from typing import IO, Any
 
@@ -11,6 +10,7 @@ from adapters._core.errors import listing
 from adapters._core.paths import unused_name
 from adapters._core.peers import is_first_process
 from adapters._core.text import printable
+from adapters._storage import files
 from adapters.callbacks._base import Callback, Logs, with_member_keys
 
 _ABSENT = "NA"
@@ -166,13 +166,12 @@ class CSVLogger(Callback):
 
     def _rewrite(self, header: list[str], rows: list[list[str]]) -> None:
         """Replace the file in one move, so that a kill leaves the old rows or the new ones."""
-        target = os.path.realpath(self._path)
-        draft = f"{target}.rewriting"
-        with open(draft, "w", encoding="utf-8", newline="") as file:
-            csv.writer(file, delimiter=self.separator).writerows([header, *rows] if header else [])
-        shutil.copymode(target, draft)
-        self._close()
-        os.replace(draft, target)
+        with files.staged(target := files.resolve(self._path)) as draft:
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                lines = [header, *rows] if header else []
+                csv.writer(file, delimiter=self.separator).writerows(lines)
+            self._close()
+            files.commit(draft, target)
         self._open("a")
 
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import jax
-
 from adapters._core.errors import check_count
+from adapters._core.paths import by_path, replace_by_path
 from adapters.callbacks._base import Logs
 from adapters.callbacks._console import say
 from adapters.callbacks._monitor import Monitoring, check_figure
@@ -27,7 +26,7 @@ class EarlyStopping(Monitoring):
         mode: "min", "max", or "auto" to ask the loss or metric which way is better.
         baseline: A value that an improvement must also beat to renew the patience.
         restore_best_weights: Whether to end with the params, states and moving average of the
-            best epoch, even if the run does not stop early.
+            best epoch, even if the run does not stop early or ends in a `NonFiniteError`.
         start_from_epoch: How many epochs to ignore at the start.
 
     Attributes:
@@ -38,7 +37,7 @@ class EarlyStopping(Monitoring):
 
     _saved = ("best", "best_epoch", "stopped_epoch", "wait")
     wait: int
-    _leaves: dict[str, list[Any]]
+    _weights: dict[str, dict[str, Any]]
 
     def __init__(
         self,
@@ -63,14 +62,17 @@ class EarlyStopping(Monitoring):
         self._reset()
 
     def _take_turn(self, epoch: int, logs: Logs, when: str) -> None:
-        value = self._read(logs)
-        if value is None or epoch < self.start_from_epoch:
+        if epoch < self.start_from_epoch:
+            assert self._monitored is not None
+            self._monitored.read(logs)  # A wrong key is refused at once all the same.
+            return
+        if (value := self._read(logs)) is None:
             return
         self.wait += 1
         if self._improves(value, self.best):
             self.best, self.best_epoch = value, epoch
             if self.restore_best_weights:
-                self._leaves = {w: jax.tree.leaves(getattr(self.model, w)) for w in _WEIGHTS}
+                self._weights = {name: by_path(getattr(self.model, name)) for name in _WEIGHTS}
             if self._improves(value, self.baseline):
                 self.wait = 0
         elif self.wait >= self.patience and epoch > 0:
@@ -78,34 +80,53 @@ class EarlyStopping(Monitoring):
             self.model.stop_training = True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        super().on_train_end(logs)
         if self.verbose and self.stopped_epoch:
             say(
                 f"Stopped after {self._named(self.stopped_epoch)}: "
                 f"{self.monitor} no longer improves."
             )
-        if not self._leaves:
-            return
-        for name in _WEIGHTS:
-            if leaves := self._leaves[name]:
-                structure = jax.tree.structure(getattr(self.model, name))
-                setattr(self.model, name, jax.tree.unflatten(structure, leaves))
-        if self.verbose:
-            best = f"{self.monitor} was {self.best:.5g}"
-            say(f"Restored the weights of {self._named(self.best_epoch)}, where {best}.")
+        if self._restore() and self.verbose:
+            say(self._restored())
+        super().on_train_end(logs)
 
     def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"weights": self._leaves}
+        return super().get_state() | {"weights": self._weights}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         if self._is_own(state) and self.restore_best_weights:
-            self._leaves = state["weights"]
+            self._weights = {name: self._by_path(name, w) for name, w in state["weights"].items()}
         # More epochs alone would not have kept an unbroken run from stopping here.
         if self.stopped_epoch and self.wait >= self.patience:
             self.model.stop_training = True
         if not self.model.stop_training:
             self.stopped_epoch = 0
+
+    def _by_path(self, name: str, saved: dict[str, Any] | list[Any]) -> dict[str, Any]:
+        """Before format version 3, a checkpoint listed the arrays in the model's order."""
+        if isinstance(saved, dict):
+            return saved
+        return dict(zip(by_path(getattr(self.model, name)), saved, strict=False))
+
+    def _restore(self) -> bool:
+        """Assign the best weights, if any. Freezing a Keras layer moves them among the fields."""
+        if not self._weights:
+            return False
+        either = self._weights["states"] | self._weights["params"]
+        for name in _WEIGHTS:
+            if present := by_path(tree := getattr(self.model, name)):
+                setattr(
+                    self.model, name, replace_by_path(tree, present | either | self._weights[name])
+                )
+        return True
+
+    def _restored(self) -> str:
+        best = f"{self.monitor} was {self.best:.5g}"
+        return f"Restored the weights of {self._named(self.best_epoch)}, where {best}."
+
+    def _after_nonfinite(self, error: Exception) -> None:
+        if self._restore():
+            error.add_note(f"EarlyStopping: {self._restored()}")
 
     def _named(self, turn: int) -> str:
         by_steps = "validation" if self.params.get("do_validation") else "log"
@@ -114,7 +135,7 @@ class EarlyStopping(Monitoring):
     def _reset(self) -> None:
         self.best = None
         self.wait = self.best_epoch = self.stopped_epoch = 0
-        self._leaves = {}
+        self._weights = {}
 
     def _close(self) -> None:
-        self._leaves = {}  # A copy of the weights would otherwise stay on the device.
+        self._weights = {}  # A copy of the weights would otherwise stay on the device.

@@ -1,13 +1,15 @@
 """The callbacks of one call, addressed as one."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from adapters._core import meshes
+from adapters._core.errors import NonFiniteError
 from adapters._core.foreign import translated
+from adapters._core.monitored import Monitored
 from adapters.callbacks._base import HOOKS, Callback, Logs
 from adapters.callbacks._history import History
 
@@ -70,6 +72,19 @@ class CallbackList:
         acts = (_overrides(callback, hook) for callback in theirs for hook in between)
         return any(acts) or wants_batches(theirs, within)
 
+    def monitored(self) -> list[Monitored]:
+        """The logs that the callbacks act on."""
+        return [log for one in self.callbacks for log in _monitored_by(one)]
+
+    @contextlib.contextmanager
+    def restoring_best(self) -> Iterator[None]:
+        """After a `NonFiniteError` in this block, bring back any best weights and say so in it."""
+        try:
+            yield
+        except NonFiniteError as error:
+            self.call("_after_nonfinite", error)
+            raise
+
     def periods(self) -> set[int]:
         """The numbers of batches whose figures some callback wants, apart from the logs."""
         return {callback._period for callback in self._ours()}  # noqa: SLF001
@@ -117,6 +132,11 @@ def _is_users(callback: Any) -> bool:
     # A translated callback and an ensemble's `Members` hold others, in these attributes.
     held = jax.tree.leaves([vars(callback).get(name) for name in ("_callback", "_own")])
     return kind.__name__ == "LambdaCallback" or any(map(_is_users, held))
+
+
+def _monitored_by(callback: Any) -> list[Monitored]:
+    """An ensemble's `Members` has a list, and a callback of any other kind one or none."""
+    return jax.tree.leaves(getattr(callback, "_monitored", None))
 
 
 def _has_hooks(value: Any) -> bool:

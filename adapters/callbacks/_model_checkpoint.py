@@ -4,7 +4,7 @@ import os
 import string
 from typing import Any
 
-from adapters._core.errors import check_count, listing, suggestion, warn
+from adapters._core.errors import NonFiniteError, check_count, listing, suggestion
 from adapters.callbacks._base import Logs
 from adapters.callbacks._console import say
 from adapters.callbacks._monitor import Monitoring, check_figure
@@ -23,11 +23,13 @@ class ModelCheckpoint(Monitoring):
         monitor: The key of the logs that `save_best_only` follows.
         verbose: 1 to announce each save.
         save_best_only: Whether to save only when `monitor` is at its best so far. The best value
-            carries over to a later `fit` with the same callback.
+            carries over to a later `fit` with the same callback, and comes from the file if the
+            model was loaded from that or saved to it at its best.
         save_weights_only: Whether to leave out the optimizer's state.
         mode: "min", "max", or "auto" to ask the loss or metric which way is better.
         save_freq: "epoch", which in a run by steps means each validation, or a number of batches.
-        initial_value_threshold: A value that the first save under `save_best_only` must beat.
+        initial_value_threshold: A value that the first save under `save_best_only` must beat,
+            whatever the file holds.
     """
 
     _saved = ("best", "_batches")
@@ -52,9 +54,7 @@ class ModelCheckpoint(Monitoring):
         self.verbose = verbose
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
         self.save_freq = save_freq
-        if save_freq == "epoch":
-            self._idle = (ModelCheckpoint.on_train_batch_end,)
-        else:
+        if save_freq != "epoch":
             check_count('save_freq, unless it is "epoch",', save_freq)
             if save_best_only and monitor.startswith("val_"):
                 raise ValueError(
@@ -66,9 +66,17 @@ class ModelCheckpoint(Monitoring):
             self.best = check_figure("initial_value_threshold", initial_value_threshold)
         self._epoch = self._batches = 0
 
+    def set_params(self, params: dict[str, Any]) -> None:
+        super().set_params(params)
+        self.filepath = os.fspath(self.filepath)
+        self._idle = (ModelCheckpoint.on_train_batch_end,) if self.save_freq == "epoch" else ()
+        self._monitored = self._monitored if self.save_best_only else None
+
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        super().on_train_begin(logs)
         self.model._require_writable(self.filepath)  # noqa: SLF001
+        if self.save_best_only and self.best is None:
+            files, resumed = self.model._best_files, bool(self.params.get("resumed"))  # noqa: SLF001
+            self.best = files.to_beat(self.filepath, self.monitor, resumed)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
@@ -86,7 +94,7 @@ class ModelCheckpoint(Monitoring):
             self._save(logs, epoch=(self._epoch if self._by_steps else turn) + 1)
 
     def _save(self, logs: Logs, **position: int) -> None:
-        best, reason = self.best, ""
+        best, reason = None, ""
         if self.save_best_only:
             best = self._read(logs)
             if best is None or not self._improves(best, self.best):
@@ -95,15 +103,25 @@ class ModelCheckpoint(Monitoring):
         step = {"step": self.model.step} if "{step" in self.filepath else {}
         path = self._path(step | logs | position)
         if not self.model._params_are_finite():  # noqa: SLF001
-            return warn(f"The weights are not finite, so they were not saved to {path!r}.")
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        if self.save_weights_only:
-            self.model._save_weights(path)  # noqa: SLF001
+            raise NonFiniteError(
+                f"The weights are not finite, so they were not saved to {path!r}. Lower the "
+                "learning rate, or pass on_nonfinite='skip'.",
+                self.model.step,
+            )
+        if best is None:
+            self._write(path)
         else:
-            self.model.save(path)
-        self.best = best  # Only now, so that a failed save does not raise the bar.
+            with self.model._best_files.saving(path, self.monitor, best):  # noqa: SLF001
+                self._write(path)
+            self.best = best  # Only now, so that a failed save does not raise the bar.
         if self.verbose:
             say(f"Saved {path}{reason}.")
+
+    def _write(self, path: str) -> None:
+        if self.save_weights_only:
+            self.model._save(path, weights_only=True)  # noqa: SLF001
+        else:
+            self.model.save(path)
 
     def _path(self, fields: dict[str, Any]) -> str:
         try:

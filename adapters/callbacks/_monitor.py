@@ -2,20 +2,11 @@
 
 import functools
 import math
-import re
 from typing import Any
 
-import numpy as np
-
-from adapters._core.errors import check_choice, check_number, listing, suggestion, warn
-from adapters.callbacks._base import (
-    Callback,
-    Logs,
-    is_validation,
-    is_validation_alone,
-    scalar,
-    scalars,
-)
+from adapters._core.errors import check_choice, check_number
+from adapters._core.monitored import Monitored
+from adapters.callbacks._base import Callback, Logs, is_validation, is_validation_alone, scalars
 
 check_figure = functools.partial(check_number, low=-math.inf, finite=False)
 
@@ -27,6 +18,8 @@ class Monitoring(Callback):
     each log if there are none.
     """
 
+    _monitored: Monitored | None = None
+    """The log that it acts on in this `fit`, if any."""
     _saved: tuple[str, ...] = ("best",)
     """The attributes that a checkpoint keeps. These names are the saved format."""
 
@@ -38,15 +31,15 @@ class Monitoring(Callback):
         self.min_delta = abs(check_figure("min_delta", min_delta))
         self.best: float | None = None
         self._higher: bool | None = None
-        self._seen = self._waited = False  # Whether some turn's logs had the key, or lacked it.
-        self._warned = self._by_steps = False
+        self._by_steps = False
         self._turns = 0
         self._trained: Logs = {}  # The latest training figures, for a validation that comes alone.
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
-        self._higher, self._seen, self._waited, self._warned = None, False, False, False
-        by_logs = {"max_steps", "log_every"} <= params.keys() and not params.get("do_validation")
+        self._higher, validates = None, params.get("do_validation", False)
+        self._monitored = Monitored(type(self).__name__, self.monitor, validates)
+        by_logs = {"max_steps", "log_every"} <= params.keys() and not validates
         self._by_steps, self._turns, self._trained = "validate_every" in params or by_logs, 0, {}
         self._recording = () if by_logs else (Monitoring.on_log,)
 
@@ -65,20 +58,23 @@ class Monitoring(Callback):
             self._take_turn(self._turns - 1, self._trained | logs, f"step {step}")
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        if self._waited and not self._seen:
-            warn(f"{self._label()} did nothing: no epoch was validated. Lower validation_freq.")
+        if self._monitored:
+            self._monitored.require_value()
 
     def get_state(self) -> dict[str, Any]:
-        state = {"monitor": self.monitor, "mode": self.mode, "seen": self._seen}
+        seen = bool(self._monitored and self._monitored.seen)
+        state = {"monitor": self.monitor, "mode": self.mode, "seen": seen}
         state |= {"turns": self._turns, "trained": self._trained} if self._by_steps else {}
         return state | {name: getattr(self, name) for name in self._saved}
 
     def set_state(self, state: dict[str, Any]) -> None:
         if self._is_own(state):
-            self._seen = state["seen"]
             self._turns, self._trained = state.get("turns", 0), state.get("trained", {})
             for name in self._saved:
                 setattr(self, name, state[name])
+            if self._monitored:
+                self._monitored.seen = state["seen"]
+                self._monitored.has_value = state["seen"] and self.best is not None
 
     def _take_turn(self, turn: int, logs: Logs, when: str) -> None:
         """Act on the logs of an epoch or a validation. `when` says which, for a message."""
@@ -89,31 +85,14 @@ class Monitoring(Callback):
         opposed = {state["mode"], self.mode} == {"min", "max"}
         return state["monitor"] == self.monitor and not opposed
 
-    def _read(self, logs: Logs | None) -> float | None:
+    def _read(self, logs: Logs) -> float | None:
         """The monitored value, or None in an epoch that does not measure it."""
-        logs = logs or {}
-        if self.monitor not in logs:
-            if not self._seen and not self._may_come_later(logs):
-                raise self._missing(list(logs))
-            self._waited = True
+        assert self._monitored is not None
+        if (value := self._monitored.read(logs)) is None:
             return None
-        value = scalar(logs[self.monitor])
-        if value is None:
-            raise ValueError(
-                f"{self._label()} needs one number, but the logs hold a "
-                f"{type(logs[self.monitor]).__name__} of shape {np.shape(logs[self.monitor])}. "
-                "Monitor a figure that is a scalar."
-            )
-        if not (math.isfinite(value) or self._warned):
-            self._warned = True
-            warn(
-                f"{self._label()} got {value}, which cannot improve. Look for a NaN in the "
-                "data that the figure comes from, or for a class that it lacks."
-            )
-        self._seen = True
         if self._higher is None:
             self._higher = self._direction()
-        return value
+        return value if self._monitored.counts(value, self._higher) else None
 
     def _improves(self, value: float, on: float | None) -> bool:
         if on is None:
@@ -130,23 +109,6 @@ class Monitoring(Callback):
                 'Pass mode="max" or mode="min".'
             )
         return higher
-
-    def _may_come_later(self, logs: Logs) -> bool:
-        """Whether the key may only be waiting for an epoch with validation."""
-        validates = self.params.get("do_validation", False)
-        validated = any(re.fullmatch("val_(.+_)?loss", str(key)) for key in logs)
-        return validates and self.monitor.startswith("val_") and not validated
-
-    def _missing(self, keys: list[str]) -> ValueError:
-        plain = self.monitor.removeprefix("val_")
-        fix = (
-            f" Pass validation_data or validation_split to fit, or use monitor={plain!r}."
-            if plain in keys and not is_validation(dict.fromkeys(keys))
-            else suggestion(self.monitor, keys)
-        )
-        return ValueError(
-            f"{self._label()} finds no such key in the logs.{fix} The keys are: {listing(keys)}."
-        )
 
     def _label(self) -> str:
         return f"{type(self).__name__}(monitor={self.monitor!r})"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from adapters._core.errors import import_extra
+from adapters._core.monitored import scalar
 from adapters._core.peers import is_first_process
 from adapters._core.text import printable, shortened
-from adapters.callbacks._base import scalar
 
 Series = dict[str, list[Any]]
 

@@ -5,6 +5,7 @@ import types
 
 import numpy as np
 
+from adapters._saves.best_files import BestFiles
 from adapters.callbacks._list import CallbackList
 
 
@@ -14,6 +15,8 @@ def holder(**attributes):
     directions = {"loss": False, "f1": True}
     return types.SimpleNamespace(
         **defaults | attributes,
+        _best_files=BestFiles(),
+        _require_writable=lambda path: None,
         _higher_is_better=lambda key: directions.get(key.removeprefix("val_")),
     )
 

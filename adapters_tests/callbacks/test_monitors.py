@@ -28,7 +28,6 @@ def saver():
         ((1, 3, 2, 9), {"mode": "max"}, 3, 1),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*got nan, which cannot improve")
 def test_early_stopping_stops_and_restores(losses, arguments, epochs, best_epoch):
     model, stopper = holder(), EarlyStopping(restore_best_weights=True, **arguments)
     for _ in range(2):  # A second fit starts afresh.
@@ -45,11 +44,6 @@ def test_early_stopping_resumes_from_any_epoch_and_stays_stopped():
         assert checkpoint[0] + len(play(stopper, epochs, model, resume=checkpoint)) == 4
         assert (model.params["w"][0], stopper.stopped_epoch) == (1, 3)
     assert len(play(EarlyStopping(patience=3), epochs, resume=checkpoint)) == 1
-
-
-def test_a_run_that_never_validates_is_pointed_out():
-    with pytest.warns(UserWarning, match="did nothing.*validation_freq"):
-        play(ModelCheckpoint("unused", save_best_only=True), val_losses(None, None))
 
 
 def test_the_best_of_another_figure_is_not_resumed():
@@ -114,7 +108,6 @@ def test_the_plateau_count_is_resumed():
     assert model.learning_rate == 0.1
 
 
-@pytest.mark.filterwarnings("ignore:.*got nan, which cannot improve")
 def test_only_the_best_is_saved_across_a_resume(tmp_path):
     def make():
         path = tmp_path / "new" / "{epoch:02d}-{val_loss:.1f}"
@@ -124,7 +117,6 @@ def test_only_the_best_is_saved_across_a_resume(tmp_path):
     model, saved = saver()
     checkpoints = play(make(), epochs, model)
     assert saved == ["02-3.0", "06-1.0"]
-    assert (tmp_path / "new").is_dir()
     model, saved = saver()
     play(make(), epochs, model, resume=checkpoints[2])
     assert saved == ["06-1.0"]

@@ -76,7 +76,7 @@ def test_a_val_key_waits_for_validation_but_not_for_ever():
     model, stopper = line(), EarlyStopping(patience=9)
     with pytest.raises(ValueError, match="Pass validation_data"):
         model.fit(**DATA, epochs=4, callbacks=[stopper])
-    assert model.step == 3
+    assert model.step == 0
     history = model.fit(
         **DATA, epochs=4, validation_data=(X, Y), validation_freq=2, callbacks=[stopper]
     )
@@ -103,7 +103,7 @@ def test_a_rate_that_cannot_be_set_fails_before_training(optimizer):
 
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_the_best_file_holds_the_best_epoch(tmp_path, weights_only):
-    path = tmp_path / "best.safetensors"
+    path = tmp_path / "new" / "best.safetensors"
     saver = ModelCheckpoint(path, save_best_only=True, save_weights_only=weights_only)
     line().fit(X, X * 9, epochs=3, verbose=0, callbacks=[scripted(3, 1, 2), saver])
     loaded = line()

@@ -107,9 +107,8 @@ def test_what_is_not_finite(model, make, cells, message):
         (table(make), {"validation_data": bad}, titled),
         (table(make), {"validation_data": stream(bad)}, titled.replace("33 ", "3 of the batch")),
     ]:
-        with pytest.warns(UserWarning, match=f"validation loss is .*{expected}") as seen:
+        with pytest.raises(ValueError, match=f"validation loss is .*{expected}"):
             model.fit(data, epochs=2, **NAMED, **options)
-        assert len(seen) == 1
 
 
 def test_the_row_is_found_in_shuffled_data_that_stays_on_the_host():
@@ -133,7 +132,7 @@ def test_gaps_that_do_no_harm_are_not_blamed(model):
     frame = table(row=32, price=np.nan, share=0.0)
     model.fit(frame, validation_split=0.25, **NAMED)
     frame.loc[35, "price"] = np.nan
-    with pytest.warns(UserWarning, match="'price' of y holds nan in row 35 "):
+    with pytest.raises(ValueError, match="'price' of y holds nan in row 35 "):
         model.fit(frame, validation_split=0.25, **NAMED)
 
 

@@ -61,6 +61,14 @@ def steps_run(*hooks, **options):
     return [model], model.history
 
 
+def stopping_run(*hooks, **options):
+    """The first epoch is the best, and only the checkpoint has its weights."""
+    model = adapters.Model(two_layers, "mse", None, optax.sgd(0.02), params=PARAMS, ema=0.5)
+    stop = callbacks.EarlyStopping("loss", min_delta=9, patience=9, restore_best_weights=True)
+    model.fit(X, Y, epochs=3, callbacks=[stop, *hooks], **PLAIN, **options)
+    return [model], model.history
+
+
 def ensemble_run(*hooks, **options):
     """One member learns, one is stopped early, and one diverges."""
 
@@ -138,6 +146,7 @@ def two_outputs_run(*hooks, **options):
 RUNS = {
     "two-outputs-run": (two_outputs_run, (0, 2)),
     "weighted-run": (weighted_run, (0, 1)),
+    "stopping-run": (stopping_run, (2, 1)),
     "steps-run": (steps_run, (34, 1)),
     "ensemble-run": (ensemble_run, (2, 2)),
     "keras-run": (keras_run, (1, 2)),
@@ -184,9 +193,18 @@ def assert_resumes(version, name, folder, **then):
     assert_close(outcome(*resumed), outcome(*unbroken))
 
 
+def best_run(path, model=None, labels=Y):
+    """Validation is at its best after the last epoch."""
+    model = model or adapters.Model(two_layers, "mse", None, optax.sgd(0.02), params=PARAMS)
+    keep = callbacks.ModelCheckpoint(path, save_best_only=True)
+    model.fit(X, labels, epochs=2, validation_data=(X, Y), callbacks=[keep], **PLAIN)
+
+
 def write(name):
-    path = FIXTURES / f"v{VERSION}-{name}{'.safetensors' * (name in SAVES)}"
+    path = FIXTURES / f"v{VERSION}-{name}{'.safetensors' * (name not in RUNS)}"
     assert not path.exists(), "A fixture is never rewritten."
+    if name == "best":
+        return best_run(path)
     if name in SAVES:
         make, options = SAVES[name]
         (model := make()).fit(X, Y, **PLAIN)

@@ -1,5 +1,6 @@
 """What format version 3 added keeps opening."""
 
+import optax
 import pytest
 
 import adapters
@@ -10,6 +11,19 @@ from adapters_tests.tools import assert_close
 
 def test_a_weighted_stream_resumes_from_midway_through_an_update(tmp_path):
     programs.assert_resumes(3, "weighted-run", tmp_path)
+
+
+def test_best_weights_by_path_are_resumed(tmp_path):
+    programs.assert_resumes(3, "stopping-run", tmp_path)
+
+
+def test_a_best_file_knows_its_value(tmp_path):
+    best = (FIXTURES / "v3-best.safetensors").read_bytes()
+    (path := tmp_path / "best.safetensors").write_bytes(best)
+    model = adapters.Model(programs.two_layers, "mse", None, optax.sgd(0.02), params=PARAMS)
+    model.load(path)
+    programs.best_run(path, model, labels=-9 * Y)
+    assert path.read_bytes() == best
 
 
 def test_a_save_knows_its_preprocess():

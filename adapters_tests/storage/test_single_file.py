@@ -97,7 +97,8 @@ def test_saving_through_a_link_keeps_the_link(path):
     assert open_saved(path).meta == {"step": 2}
 
 
-def test_permissions_follow_the_umask(path):
+def test_the_permissions_of_a_new_file_follow_the_umask(path):
+    path.unlink()
     before = os.umask(0o027)
     try:
         save(path, W, {})

@@ -1,6 +1,5 @@
 """Saving and exporting under a suffix that promises another format."""
 
-import jax
 import pytest
 
 import adapters
@@ -27,22 +26,22 @@ def model():
         ("m.msgpack", "does not write"),
     ],
 )
-def test_a_save_warns_once_and_still_loads(model, tmp_path, name, advice):
-    with pytest.warns(UserWarning, match=f"{name}' is not .* safetensors format.*{advice}"):
+def test_a_save_is_refused_and_an_earlier_one_still_loads(model, tmp_path, name, advice):
+    with pytest.raises(ValueError, match=rf"{name}' would be a save.*{advice}.*\.safetensors"):
         model.save(tmp_path / name)
-    model.save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+    model.save(tmp_path / "m")
+    (tmp_path / "m").rename(tmp_path / name)
     for read in ("load", "load_weights"):
         getattr(other := linear(), read)(tmp_path / name)
         assert same_bits(other.params, model.params)
 
 
-@pytest.mark.parametrize("name", ["m.onnx", "m.tflite", "m.safetensors"])
-def test_an_export_warns_and_still_runs(model, tmp_path, name):
-    pytest.importorskip("flatbuffers")
-    with pytest.warns(UserWarning, match=r"jax\.export\.deserialize.*end the name with \.jax"):
+@pytest.mark.parametrize("name", ["m.onnx", "m.tflite", "m.safetensors", "m.keras"])
+def test_an_export_is_refused(model, tmp_path, name):
+    with pytest.raises(ValueError, match=r"would be an export.*end the name with \.jax"):
         model.export(tmp_path / name)
-    served = jax.export.deserialize(bytearray((tmp_path / name).read_bytes()))
-    assert served.call(X) == pytest.approx(X @ X[0], abs=1e-5)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["m", "m.safetensors", "m.ckpt", "m-0.25", "m.keras/inner"])
@@ -52,13 +51,13 @@ def test_other_names_are_quiet(model, tmp_path, name):
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
-def test_a_checkpoint_for_each_epoch_warns_once(model, tmp_path, weights_only):
+def test_a_checkpoint_is_refused_before_the_first_step(model, tmp_path, weights_only):
     saver = adapters.callbacks.ModelCheckpoint(
         tmp_path / "{epoch}.pt", save_weights_only=weights_only
     )
-    with pytest.warns(UserWarning, match="not a .pt file") as caught:
-        model.fit(X, X[:, 0], epochs=3, callbacks=[saver], verbose=0)
-    assert (len(caught), len(list(tmp_path.glob("*.pt")))) == (1, 3)
+    with pytest.raises(ValueError, match="not the format that its suffix names"):
+        model.fit(X, X[:, 0], callbacks=[saver], verbose=0)
+    assert model.step == 0
 
 
 @pytest.mark.parametrize("name", ["m.keras", "M.H5", "m.weights.h5"])

@@ -1,14 +1,13 @@
 """Finding the weights in a folder that another tool wrote."""
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from adapters._core.errors import listing
-from adapters._storage import files
+from adapters._storage import files, forms
 from adapters._storage.other_tools import INDEX_SUFFIX
 from adapters._storage.sources.orbax_folder import is_orbax_tree
 
@@ -72,7 +71,7 @@ def _is_uncommitted(folder: Path) -> bool:
         return False
     times = {}
     with contextlib.suppress(OSError, ValueError, TypeError):  # It may be absent, or half written.
-        times = dict(json.loads((folder / _STEP_METADATA).read_bytes()))
+        times = dict(forms.read(folder / _STEP_METADATA, "it"))
     within = [file.parent for file in folder.glob(f"*/{_COMMIT_FILE}")]
     if times.get("commit_timestamp_nsecs"):
         # A step's commit file follows its items'. A subfolder with metadata was saved by itself.

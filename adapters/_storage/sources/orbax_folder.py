@@ -39,7 +39,7 @@ class OrbaxFolder:
         self._ts = import_extra("tensorstore", "orbax", "Reading Orbax checkpoints")
         self._path, self.label = path.resolve(), f"'{path}'"
         with forms.blamed_on(path):
-            meta = forms.parse((path / _METADATA).read_bytes(), f"its {_METADATA}")
+            meta = forms.read(path / _METADATA, f"its {_METADATA}")
             forms.check(meta, {"tree_metadata": {"*": _LEAF}}, f"its {_METADATA}")
         context, self._stores = self._ts.Context(), {}
         for leaf in filter(_is_array, meta["tree_metadata"].values()):

@@ -46,7 +46,7 @@ class ShardIndex:
 def _read_index(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
     """The shard of each array, and the metadata."""
     with forms.blamed_on(path):
-        index = forms.parse(path.read_bytes(), "it")
+        index = forms.read(path, "it")
         if not isinstance(index, dict) or "weight_map" not in index:
             raise ValueError(
                 f"'{path}' is JSON without a 'weight_map', so it is no index of weights. "

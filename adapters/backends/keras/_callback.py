@@ -1,11 +1,13 @@
 """Keras's callbacks, run in our loops or refused before the first step."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from adapters._core.monitored import Monitored
 from adapters.backends.keras._rate import exposed_rate
 from adapters.backends.keras._view import ModelView
 
@@ -37,18 +39,26 @@ class KerasCallback:
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback = callback
+        self._monitored: Monitored | None = None
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if not name.startswith("on_") or self._is_idle(name):
             raise AttributeError(name)
-        return functools.partial(self._run, getattr(self._callback, name))
+        is_turn = name == "on_train_batch_end" if self._saves_by_batch else name == "on_epoch_end"
+        run = self._take_turn if is_turn and self._monitored else self._run
+        return functools.partial(run, getattr(self._callback, name))
 
     def set_model(self, model: Any) -> None:
         self._model, self._view = model, ModelView(model)
         self._callback.set_model(self._view)
 
     def set_params(self, params: dict[str, Any]) -> None:
-        self._callback.set_params(params)
+        (callback := self._callback).set_params(params)
+        # A subclass's own hook may add the key to the logs first.
+        is_stock = getattr(callback.on_epoch_end, "__module__", "").startswith("keras.")
+        if isinstance(callback, _MONITORS) and is_stock and getattr(callback, "save_best_only", 1):
+            validates = params.get("do_validation", False) and not self._saves_by_batch
+            self._monitored = Monitored(type(self).__name__, callback.monitor, validates)
 
     def on_train_begin(self, logs: dict[str, Any]) -> None:
         callback, model = self._callback, self._model
@@ -61,20 +71,67 @@ class KerasCallback:
             )
         if isinstance(callback, _MONITORS) and callback.mode == "auto":
             callback.mode = self._mode(callback.monitor)
+        if self._saves_best and callback.best is None:
+            files, resumed = model._best_files, bool(callback.params.get("resumed"))  # noqa: SLF001
+            callback.best = files.to_beat(os.fspath(callback.filepath), callback.monitor, resumed)
         self._run(callback.on_train_begin, logs)
+
+    def on_train_end(self, logs: dict[str, Any]) -> None:
+        if not self._is_idle("on_train_end"):
+            self._run(self._callback.on_train_end, logs)
+        if self._monitored:
+            self._monitored.require_value()
 
     def get_state(self) -> dict[str, Any]:
         callback = self._callback
         if hasattr(callback, "get_state"):
             return callback.get_state()
         names = _PROGRESS if isinstance(callback, _MONITORS) else ()
-        return {name: getattr(callback, name) for name in names if hasattr(callback, name)}
+        state = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
+        if state.get("best_weights") is not None:
+            state["best_weights"] = self._view.named(state["best_weights"])
+        return state
 
     def set_state(self, state: dict[str, Any]) -> None:
         if hasattr(self._callback, "set_state"):
             self._callback.set_state(state)
-        else:
-            vars(self._callback).update(state)
+            return
+        vars(self._callback).update(state)
+        if isinstance(state.get("best_weights"), dict):  # A list before format version 3.
+            self._callback.best_weights = self._view.in_order(state["best_weights"])
+        if self._monitored and state.get("best") is not None:
+            self._monitored.seen = self._monitored.has_value = True
+
+    def _after_nonfinite(self, error: Exception) -> None:
+        callback = self._callback
+        is_asked = isinstance(callback, _MONITORS[0]) and callback.restore_best_weights
+        if is_asked and callback.best_weights is not None:
+            self._run(self._view.set_weights, callback.best_weights)
+            error.add_note(
+                f"EarlyStopping: Restored the weights of epoch {callback.best_epoch + 1}."
+            )
+
+    @property
+    def _saves_best(self) -> bool:
+        return isinstance(self._callback, _MONITORS[1]) and self._callback.save_best_only
+
+    @property
+    def _saves_by_batch(self) -> bool:
+        return self._saves_best and self._callback.save_freq != "epoch"
+
+    def _take_turn(self, hook: Callable[..., None], turn: int, logs: dict[str, Any]) -> None:
+        """Keras would take a first NaN for the best, and save over the best without the key."""
+        callback, monitored = self._callback, self._monitored
+        assert monitored is not None
+        value = monitored.read(logs)
+        if value is None or turn < getattr(callback, "start_from_epoch", 0):
+            return
+        if monitored.counts(value, callback.mode == "max"):
+            before = callback.best
+            self._run(hook, turn, logs)
+            if self._saves_best and callback.best is not before:
+                files = self._model._best_files  # noqa: SLF001
+                files.saved(os.fspath(callback.filepath), callback.monitor, value)
 
     def _run(self, hook: Callable[..., None], *args: Any) -> None:
         hook(*args)

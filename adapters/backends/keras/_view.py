@@ -52,8 +52,7 @@ class ModelView:
 
     def get_weights(self) -> list[np.ndarray]:
         self.settle()
-        weights = self._weights()
-        return [np.array(weights[path]) for path in self._order]
+        return list(map(np.array, self.in_order(self._weights())))
 
     def set_weights(self, weights: list[np.ndarray]) -> None:
         if len(weights) != len(self._order):
@@ -62,7 +61,15 @@ class ModelView:
                 "Pass a list like that of get_weights()."
             )
         self.settle()
-        self._assign(dict(zip(self._order, weights, strict=True)))
+        self._assign(self.named(weights))
+
+    def named(self, weights: list[Any]) -> dict[str, Any]:
+        """A list like that of `get_weights`, by the paths that its arrays now have."""
+        present = self._weights()
+        return {_among(present, path): one for path, one in zip(self._order, weights, strict=True)}
+
+    def in_order(self, weights: dict[str, Any]) -> list[Any]:
+        return [weights[_among(weights, path)] for path in self._order]
 
     def save(self, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         self._write("save", path, *args, **options)
@@ -74,17 +81,18 @@ class ModelView:
         module, before = vars(self).pop("keras_model", None), vars(self).pop("_as_lent", {})
         now = {} if module is None else _values(module)
         if changed := {path: value for path, value in now.items() if value is not before[path]}:
-            self._assign({self._field_path(path): value for path, value in changed.items()})
+            ours = self._weights()
+            self._assign({_among(ours, join("states", p)): value for p, value in changed.items()})
 
     @functools.cached_property
     def _order(self) -> list[str]:
         """Keras's order of the weights, where the model has exactly those."""
-        ours, module = list(self._weights()), self._module()
+        ours, module = self._weights(), self._module()
         if not isinstance(module, keras.Layer):
-            return ours
-        paths = {id(w): self._field_path(join(*path)) for path, w in weight_paths(module).items()}
-        theirs = [paths[id(weight)] for weight in module.weights]
-        return theirs if sorted(theirs) == sorted(ours) else ours
+            return list(ours)
+        paths = {id(w): join("states", *path) for path, w in weight_paths(module).items()}
+        theirs = [_among(ours, paths[id(weight)]) for weight in module.weights]
+        return theirs if sorted(theirs) == sorted(ours) else list(ours)
 
     def _module(self) -> Any:
         try:
@@ -97,17 +105,10 @@ class ModelView:
     def _weights(self) -> dict[str, jax.Array]:
         return by_path(self._model.params, "params") | by_path(self._model.states, "states")
 
-    def _field_path(self, path: str) -> str:
-        return join("states" if path in self._state_paths else "params", path)
-
-    @functools.cached_property
-    def _state_paths(self) -> set[str]:
-        return set(by_path(self._model.states))
-
     def _assign(self, values: dict[str, Any]) -> None:
         for field in ("params", "states"):
             if any(path.partition("/")[0] == field for path in values):
-                tree = replace_by_path(getattr(self._model, field), values, field)
+                tree = replace_by_path(getattr(self._model, field), self._weights() | values, field)
                 setattr(self._model, field, tree)
 
     def _write(self, method: str, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
@@ -115,6 +116,12 @@ class ModelView:
             self._model.save(path, **{k: v for k, v in options.items() if k != "overwrite"})
         elif is_first_process():
             getattr(module, method)(path, *args, **options)
+
+
+def _among(paths: dict[str, Any], path: str) -> str:
+    """A weight's path among these. Freezing its layer moves it from params to states."""
+    field, _, rest = path.partition("/")
+    return path if path in paths else join("states" if field == "params" else "params", rest)
 
 
 def _values(module: keras.Layer) -> dict[str, jax.Array]:

@@ -33,16 +33,16 @@ class Copies:
     """The members' own copies of a callback. They outlast a `fit`, since they may keep a best."""
 
     def __init__(self, callback: Any, count: int) -> None:
-        self._callback, self._known = callback, dict[str, list[Any]]()
-        self._copies = [copy.copy(callback) for _ in range(count)]
+        self._callback, model = callback, getattr(callback, "model", None)
+        self._copies = [copy.deepcopy(callback, {id(model): None}) for _ in range(count)]
+        self._known = self._contents()
 
     def current(self) -> list[Any]:
         """The copies, with each attribute that the user has assigned or changed since last time."""
         callback, model = self._callback, getattr(self._callback, "model", None)
-        given = {name: value for name, value in vars(callback).items() if name != "_model"}
-        now = {name: _contents(value, [callback, model]) for name, value in given.items()}
-        changed = {n: v for n, v in given.items() if not _are_same(now[n], self._known.get(n, []))}
-        paths = {name: os.fspath(given[name]) for name in changed.keys() & {"filepath", "filename"}}
+        given, now = vars(callback), self._contents()
+        changed = {n: given[n] for n in now if not _are_same(now[n], self._known.get(n, []))}
+        paths = {name: os.fspath(given[name]) for name in given.keys() & {"filepath", "filename"}}
         for name, path in paths.items():
             if _FIELD not in path:
                 raise ValueError(
@@ -55,8 +55,12 @@ class Copies:
         self._known = now
         return self._copies
 
+    def _contents(self) -> dict[str, list[Any]]:
+        apart = [self._callback, getattr(self._callback, "model", None)]
+        return {name: _held_by(value, apart) for name, value in vars(self._callback).items()}
 
-def _contents(value: Any, apart: list[Any]) -> list[Any]:
+
+def _held_by(value: Any, apart: list[Any]) -> list[Any]:
     """`value` and all that it holds, but for what lies within the objects `apart`."""
     found, seen = [value], set(map(id, apart))
     for one in found:

@@ -39,7 +39,6 @@ def export(engine: Engine, path: files.PathLike) -> None:
         raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
     check_prediction(steps, state, Batch(engine.sample.x))
     if is_first_process():
-        suffixes.check_export(path)
         _write(path, lambda x: steps.predict(state, Batch(x))[0], engine.sample.x)
 
 
@@ -85,6 +84,7 @@ def _write(path: files.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) 
         ) from errors[0]
     with _without_source_locations():
         data = _lower(function, symbolic).serialize()
+    suffixes.check_export(path)
     with files.explained(target), files.staged(target) as new:
         new.write_bytes(data)
         files.commit(new, target)

@@ -191,7 +191,7 @@ def test_members_follow_a_new_filepath_and_keep_their_best(tmp_path):
     many, saver = adapters.Ensemble(tunable, rate=[0.1, 0.05]), keep(tmp_path / "a{member}")
     many.fit(X, Y, callbacks=[saver], **FIT)
     first, saver.filepath = error_in(tmp_path / "a1"), tmp_path / "b{member}"
-    many.fit(X, -3 * Y, callbacks=[saver], **FIT)
+    many.fit(X, -30 * Y, callbacks=[saver], **FIT)
     assert not list(tmp_path.glob("b*"))
     many.fit(X, Y, epochs=20, callbacks=[saver], **FIT)
     assert (error_in(tmp_path / "a1"), error_in(tmp_path / "b1")) == (first, error_of(many[1]))

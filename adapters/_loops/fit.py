@@ -96,6 +96,7 @@ class Fit:
             pauses = schedule.validate_every or schedule.steps_per_epoch
             if pauses and isinstance(self._train, StreamSource):
                 self._train.require_own_workers(self._validation.sets.values())
+        schedule.check_monitors(self._callbacks, bool(self._validation), self._program.tally.keys)
         self._watch = None
         if any(engine.peers.gather(self._callbacks.may_change_data())):
             self._watch = data.watch(engine, layout, schedule, self._train, self._validation)
@@ -125,6 +126,7 @@ class Fit:
                     return
             self._callbacks.call("on_train_begin", {})
             self._callbacks.set_state(self._at.callbacks)
+            stack.enter_context(self._callbacks.restoring_best())
             logs = self._run_epochs()
             if self._interrupted:
                 return

@@ -72,8 +72,8 @@ class Snapshot:
             return any(map(shards.to_host, self._surveys[name][2:]))
         return not np.isfinite(shards.to_host(data)).all()
 
-    def write(self, target: Path) -> None:
-        """Build the save beside `target`, then put it in its place."""
+    def write(self, target: Path, like: Path | None = None) -> None:
+        """Build the save beside `target`, then put it in its place, as `files.commit` does."""
         with contextlib.ExitStack() as stack:
 
             def stage() -> str:
@@ -85,7 +85,7 @@ class Snapshot:
             def finish() -> None:
                 with stack:
                     self._write_file(new / files.INDEX if self.is_folder else new, entries)
-                    files.commit(new, target)
+                    files.commit(new, target, like)
 
             new = Path(everyone().on_first(stage))
             entries = self._entries | self._write_shards(new)

@@ -197,3 +197,14 @@ def test_a_run_that_skips_every_step_raises(options, epochs):
         model.fit(*SPOILED, batch_size=64, epochs=epochs, verbose=0)
     assert model.step <= 31
     assert same_bits(model.params, make().params)
+
+
+def test_weights_that_are_not_finite_replace_no_save(tmp_path):
+    model, path = make(), tmp_path / "model.safetensors"
+    model.train_on_batch(X, Y)
+    model.save(path)
+    before = path.read_bytes()
+    model.params = jax.tree.map(lambda weight: weight * np.nan, model.params)
+    with pytest.raises(adapters.NonFiniteError, match="pass a new path"):
+        model.save(path)
+    assert path.read_bytes() == before

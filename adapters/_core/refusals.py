@@ -7,6 +7,7 @@ from adapters._core.errors import check_choice
 
 Name: TypeAlias = Literal[
     "batch_statistics",
+    "changed_run",
     "dropout",
     "lost_state",
     "other_preprocess",

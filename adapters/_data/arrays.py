@@ -16,12 +16,20 @@ from adapters._data.class_weights import with_class_weight
 from adapters._data.narrowing import check_digits, narrow
 from adapters._data.sample_weights import check_weights
 from adapters._data.shuffle import Orders, Shuffle
-from adapters._data.source import Block, Check, Options, Position, Source, capacity, pad
+from adapters._data.source import (
+    CHECKED_BYTES,
+    Block,
+    Check,
+    Options,
+    Position,
+    Source,
+    capacity,
+    pad,
+)
 
 _SLICE_ROWS = 2**16
 _MANY_BATCHES_BYTES = 2**21  # Small, since the first block travels while the device is idle.
 _SAMPLED_ROWS = 64
-_CHECKED_BYTES = 2**26
 _CPU_ROOM = 2**30  # A CPU does not say how much memory it has left.
 
 
@@ -33,8 +41,7 @@ def _copied(batch: Batch) -> Batch:
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)
 
 
-def checksum(tree: PyTree) -> int:
-    crc = 0
+def checksum(tree: PyTree, crc: int = 0) -> int:
     for leaf in jax.tree.leaves(tree):
         crc = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, crc)
     return crc
@@ -144,7 +151,7 @@ class ArraySource(Source):
 
     def identity(self) -> dict[str, int]:
         def sampled(part: Batch) -> Batch:
-            return take(part, slice(None, None, 1 + nbytes(part) // _CHECKED_BYTES))
+            return take(part, slice(None, None, 1 + nbytes(part) // CHECKED_BYTES))
 
         inputs, rest = sampled(Batch(self._data.x)), sampled(self._data._replace(x=None))
         rest = with_class_weight(rest, self._class_weight)
@@ -156,13 +163,6 @@ class ArraySource(Source):
         return {"offset": self._offset, "pass_step": self._pass_step, "shape": shape}
 
     def seek(self, position: Position) -> Iterator[None]:
-        shape = self.position()["shape"]
-        if position["offset"] and position.get("shape") != shape:
-            raise ValueError(
-                f"The checkpoint stands midway through data of [rows, batch_size] = "
-                f"{position.get('shape', 'a stream')}, but this run has {shape}. "
-                "Resume with the same data and batch_size, or use a new checkpoint_dir."
-            )
         self._offset, self._pass_step = position["offset"], position.get("pass_step", 0)
         return iter(())
 

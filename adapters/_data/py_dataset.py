@@ -47,7 +47,6 @@ class PyDatasetSource(StreamSource):
 
     def blocks(self, limit: int | None, step: int, most_ahead: int) -> Generator[Block, None, None]:
         self._begin_epoch()
-        self._hurried = False
         return self._then_stop_reading(super().blocks(limit, step, most_ahead))
 
     def anticipate(self, step: int) -> None:
@@ -122,17 +121,6 @@ class PyDatasetSource(StreamSource):
         if self._iterator is not None:
             self._iterator.close()
         self._iterator, self._ahead = None, []
-
-    def _can_skip(self) -> bool:
-        return True
-
-    def _skip(self) -> bool:
-        if not self._hurried:
-            return super()._skip()
-        self._stop_reading()
-        found = self.steps is None or self._offset < self.steps
-        self._offset, self._discarded = self._offset + found, self._discarded + found
-        return found
 
 
 def _on_threads(

@@ -16,6 +16,7 @@ from adapters._data.class_weights import ClassWeights
 from adapters._data.shuffle import Shuffle
 
 DEFAULT_BATCH_SIZE = 32
+CHECKED_BYTES = 2**26  # About the most that an `identity` reads.
 
 Position = dict[str, Any]
 """A place in the data that JSON can hold. Its "offset" counts batches into the current pass."""
@@ -154,9 +155,6 @@ class Source(ABC):
     def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
         """Read what `blocks(count)` would, but not past `until`, pausing after each batch."""
         return iter(())
-
-    def hurry(self) -> None:  # noqa: B027 - optional
-        """From now on, make `discard` skip only the batches that it can skip without reading."""
 
     @abstractmethod
     def seek(self, position: Position) -> Iterator[None]:

@@ -13,7 +13,7 @@ import numpy as np
 from adapters._core import meshes
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.trees import nbytes
-from adapters._data import hugging_face, loaders
+from adapters._data import arrays, hugging_face, loaders
 from adapters._data.cells import Origin, nonfinite_columns
 from adapters._data.class_weights import with_class_weight
 from adapters._data.convert import convert
@@ -23,7 +23,7 @@ from adapters._data.loader_states import LoaderState, Snapshot, checksum
 from adapters._data.named_parts import Naming
 from adapters._data.narrowing import narrow
 from adapters._data.sample_weights import check_weights
-from adapters._data.source import Block, Check, Options, Position, Source, capacity
+from adapters._data.source import CHECKED_BYTES, Block, Check, Options, Position, Source, capacity
 from adapters._data.stacking import Kind, Stack, restacked, rows_of_all
 
 _END = object()
@@ -61,7 +61,7 @@ class StreamSource(Source):
         self._epochs = None if first is None else loaders.Epochs(data, first)
         self.one_shot = isinstance(data, Iterator)
         self.steps = self._length()
-        self._had_rows = self._hurried = False
+        self._had_rows = False
         self._iterator: Any = None
         self._given: Any = None  # The data, or what its function last returned.
         self._loader: Any = None  # What we read for that.
@@ -186,7 +186,7 @@ class StreamSource(Source):
         restore_randomness()
 
     def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
-        while count != 0 and self._is_before(until) and self._can_skip():
+        while count != 0 and self._is_before(until):
             if self._iterator is None:
                 self._open()
             if not self._is_stateful and self._skip():
@@ -206,16 +206,8 @@ class StreamSource(Source):
         if self._workers is not None and any(self._workers is other for other in theirs):
             raise ValueError(loaders.RESET_MIDWAY)
 
-    def hurry(self) -> None:
-        self._hurried = True
-
     def seek(self, position: Position) -> Iterator[None]:
         if "passes" not in position:
-            if position["offset"]:
-                raise ValueError(
-                    "The checkpoint stands midway through arrays, but this run has a stream. "
-                    "Resume with the same data, or use a new checkpoint_dir."
-                )
             return
         while self._passes < position["passes"] and not self.one_shot:
             if self._iterator is None:
@@ -228,13 +220,7 @@ class StreamSource(Source):
             self._iterator.set_state(base64.b64decode(state) if position["encoded"] else state)
             self._ahead, self._offset = [], position["state_offset"]
         self._had_rows = position["offset"] > 0
-        while self._offset < position["offset"]:
-            if not self._skip():
-                raise ValueError(
-                    f"The checkpoint stands at batch {position['offset']} of the stream, but this "
-                    f"one ends after {self._offset}. Resume with the same data or a new "
-                    "checkpoint_dir."
-                )
+        while self._offset < position["offset"] and self._skip():
             yield
 
     def how_it_resumed(self) -> str:
@@ -248,7 +234,16 @@ class StreamSource(Source):
 
     def identity(self) -> dict[str, int]:
         length = self._length()
-        return {} if length is None else {"the number of batches": length}
+        found = {} if length is None else {"the number of batches": length}
+        # Any other stream may draw its batches at random.
+        if type(self._data) is list:
+            stride = 1 + nbytes(self.sample) * len(self._data) // CHECKED_BYTES
+            for leaves, kind in map(self._flatten, self._data[::stride]):
+                parts = jax.tree.unflatten(kind[0], leaves)._asdict() if leaves else {}
+                for name, part in parts.items():
+                    key = f"the batches' {name}"
+                    found[key] = arrays.checksum(part, found.get(key, 0))
+        return found
 
     def rewind(self) -> None:
         if self._offset and not self.one_shot:
@@ -315,10 +310,6 @@ class StreamSource(Source):
     @property
     def _is_stateful(self) -> bool:
         return hasattr(self._iterator, "set_state")
-
-    def _can_skip(self) -> bool:
-        """Skipping a batch takes reading it, which `hurry` rules out."""
-        return not self._hurried
 
     def _draw(self) -> Any:
         """The next item or `_END`, made under the user's mesh on whichever thread."""

@@ -1,7 +1,7 @@
 """A Hugging Face data set with a transform, which runs afresh for each batch."""
 
 import dataclasses
-import time
+import zlib
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -20,7 +20,7 @@ from adapters._data.named_parts import Naming
 from adapters._data.source import DEFAULT_BATCH_SIZE, Block, Check, Options, Position
 from adapters._data.streams import StreamSource
 
-_REPLAY_SECONDS = 60.0
+_SAMPLED_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,13 +128,17 @@ class TransformedSource(ArraySource):
         return iter(())
 
     def identity(self) -> dict[str, int]:
-        return {"the number of rows": self.rows}
+        """Of the stored rows, since the transform may be random."""
+        rows, crc = self._transformed.rows[:: 1 + self.rows // _SAMPLED_ROWS].tolist(), 0
+        for dataset in self._transformed.formatted.values():
+            table = dataset.with_format("arrow")[rows]
+            # An image or a sound is a struct, whose path may lead into this machine's cache.
+            names = sorted(one.name for one in table.schema if "struct" not in str(one.type))
+            crc += zlib.crc32(str(table.select(names).to_pydict()).encode())
+        return {"the number of rows": self.rows, "the data set's rows": crc}
 
     def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
         return self._replay(count, 0)
-
-    def hurry(self) -> None:
-        self._replays = False
 
     def seek(self, position: Position) -> Iterator[None]:
         count = position["offset"] - self._offset
@@ -143,8 +147,8 @@ class TransformedSource(ArraySource):
 
     def _replay(self, count: int | None, step: int) -> Iterator[None]:
         """Run a random transform as often as the run did, so that a seeded one draws alike."""
-        blocks, deadline = self.blocks(count, step, 1), time.monotonic() + _REPLAY_SECONDS
-        while self._replays and time.monotonic() < deadline and next(blocks, None):
+        blocks = self.blocks(count, step, 1)
+        while self._replays and next(blocks, None):
             yield
 
     def _stream(self, batches: Any) -> StreamSource:

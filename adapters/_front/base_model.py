@@ -105,11 +105,11 @@ class BaseModel:
             log_every=log_every,
         )
         fit = Fit(self._engine, self, data, schedule, callbacks, verbose)
-        self.history = fit.history
         try:
             fit.run()
         finally:
-            self._history = Finished(fit.history)
+            if self._history is fit.history:  # A refused call leaves the earlier one.
+                self._history = Finished(fit.history)
         return fit.history
 
     @entry_point

@@ -29,7 +29,14 @@ from adapters._step.state import TrainState
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
-_REMEMBERED = ("columns", "passes", "directions")
+_REMEMBERED = (
+    "columns",
+    "passes",
+    "directions",
+    "origin",
+    "chosen_hyperparams",
+    "left_hyperparams",
+)
 """What an engine has learned from its data, beside the state and the sample."""
 
 

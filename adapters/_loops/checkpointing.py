@@ -1,16 +1,20 @@
 """Checkpoints of a running `fit`: the state, and where the loop stands."""
 
+import contextlib
 import dataclasses
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from adapters._core.errors import DamagedFileError, listing, warn
+from adapters._core.errors import DamagedFileError, listing
 from adapters._core.paths import by_path
 from adapters._core.peers import is_first_process
-from adapters._core.text import quoted
+from adapters._core.refusals import refuse
+from adapters._core.text import printable, quoted, shortened
 from adapters._core.trees import Array
 from adapters._data import loader_states
 from adapters._data.layout import Columns
@@ -22,7 +26,7 @@ from adapters._loops.setup import Setup
 from adapters._runtime.engine import Engine
 from adapters._runtime.live_state import Loan
 from adapters._runtime.placement import shapes_in_place
-from adapters._saves import migration, whole_state
+from adapters._saves import hyperparams, migration, whole_state
 from adapters._storage.checkpoints import CheckpointFolder
 from adapters._storage.forms import COUNT, Form, OrNull, Rule, damaged
 from adapters._storage.packing import pack, unpack
@@ -72,6 +76,27 @@ class Bookmark:
     validations: int = 0
     windows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     setup: Setup | None = None
+    processes: int = 1
+
+    def has_place_in(self, other: "Bookmark", one_shot: bool) -> bool:
+        """Whether another run's data, which may be `one_shot`, is divided as this one's was."""
+        if one_shot and self.position.get("passes"):
+            return False
+        # A setup holds the first process's length.
+        lengths = {self.batches_in_pass(), other.batches_in_pass()} - {None}
+        same = self.position.get("shape") == other.position.get("shape")
+        same &= self.processes == other.processes and (len(lengths) < 2 or not is_first_process())
+        return same or not self.position["offset"]
+
+    def batches_in_pass(self) -> int | None:
+        """The length of the run's training data, if it is known."""
+        if self.setup is None:
+            return None
+        match self.position.get("shape"):
+            case [int(rows), int(size)] if size:
+                drops = self.setup["options"].get("drop_remainder") == "True"
+                return rows // size if drops else math.ceil(rows / size)
+        return self.setup["training"].get("the number of batches")
 
 
 class Draft(NamedTuple):
@@ -151,9 +176,10 @@ class Checkpoints:
         theirs, peers = saved.meta.get("identity", {}), self._engine.peers
         if saved.version < 3 and self._engine.link and theirs.get("seed") == 0:
             theirs = theirs | {"seed": self._engine.seed}  # Those did not follow Keras's seed.
-        for key, ours in self._identity().items():
-            if (other := theirs.get(key)) != ours:
-                raise self._refusal(f"its {key} is {quoted(other)}, and this one's is {ours!r}.")
+        if (seed := theirs.get("seed")) != self._engine.seed:
+            raise self._refusal(
+                f"its seed is {quoted(seed)}, and this one's is {self._engine.seed}."
+            )
         # A callback's copy of a weight is sharded like the weight of its shape.
         placement = self._engine.placement
         with self._engine.state.borrowed() as state:
@@ -169,12 +195,6 @@ class Checkpoints:
         processes = len(run["position"])
         if not 0 < processes == len(run["validation_position"]):
             raise damaged(saved.path, "its run has no position for each process")
-        if run["done"] and processes != peers.count:
-            raise ValueError(
-                f"The checkpoint in '{self.folder.directory}' stands midway through an epoch of "
-                f"{processes} processes, but this run has {peers.count}. Resume with as many, "
-                f"or start a new run from model.load('{saved.path}')."
-            )
         directory, self.batches = self.folder.directory, run["batches"]
         self._pages = {
             (kind, which): Pages(directory, kind, which, *span)
@@ -195,41 +215,114 @@ class Checkpoints:
             validations=run["validations"],
             windows=list(run["windows"]),
             setup=saved.meta.get("setup"),
+            processes=processes,
         )
         return at, SavedTotals(run["done"], run["keys"], run["totals"])
 
-    def restore(self, saved: Saved, theirs: Bookmark, ours: Bookmark, finished: bool) -> Setup:
-        """Take a checkpoint's state, and warn of what differs. Return the setup to go on with."""
-        engine, old, new = self._engine, theirs.setup, dict(ours.setup or {})
-        step, other_base = engine.state.number("step"), _other_frozen_weights(engine, saved)
-        paths = engine.state.paths
+    def differences(self, saved: Saved, theirs: Bookmark, ours: Bookmark) -> Iterator[str]:
+        """A clause for each way in which a checkpoint's run is not this one."""
+        engine, old, new = self._engine, theirs.setup, ours.setup or {}
+        losses = saved.meta["identity"]["loss"], engine.recipe.objective.loss_names
+        if set(map(str, losses[0])) != set(losses[1]):
+            yield f"its losses are {listing(losses[0])}, and this one's are {listing(losses[1])}"
+        # Each of another number of processes has another share of the data.
+        if theirs.processes == ours.processes:
+            if old:
+                yield from setup.differences_of_data(old, new)
+            elif theirs.fingerprint not in (None, ours.fingerprint):
+                yield "it was trained on other data"
+        if old:
+            yield from setup.differences(old | {"injected": self._injected(saved, old)}, new)
+        yield from self._other_start(saved, (old or {}).get("start"), new["start"])
+
+    def refuse_changes(self, found: list[str]) -> None:
+        """Raise for these differences, unless they are allowed. The first process's count."""
+        if found := self._engine.peers.gather(found)[0]:
+            clauses = "; ".join(printable(shortened(clause, 300)) for clause in found)
+            refuse(
+                "changed_run",
+                self._engine.recipe.allow,
+                f"'{self.folder.directory}' holds the checkpoints of another model or run, so "
+                f"nothing was changed: {clauses}. Give a new run, such as another fold or trial, a "
+                "checkpoint_dir of its own. To go on here would replace this model's weights with "
+                "the checkpoint's, and train those with the new settings.",
+            )
+
+    def restore(self, saved: Saved, old: Setup | None, new: Setup) -> Setup:
+        """Take a checkpoint's state, with the user's new hyperparameters. Return the setup."""
+        engine, paths, own = (
+            self._engine,
+            self._engine.state.paths,
+            hyperparams.chosen(self._engine),
+        )
+        changed = hyperparams.unlike(own, self._injected(saved, old or {}))
+        if old is None or "start" not in old:  # The run began at some earlier step.
+            new = {k: v for k, v in new.items() if k != "start" or not engine.state.number("step")}
+        elif new["start"]["steps"] == _steps_in(engine, saved) or self._was_trained_here():
+            new = new | {"start": old["start"]}
         try:
-            whole_state.restore(engine, saved)
+            self._take_state(saved)
             migration.regroup(engine, saved, paths)
         except DamagedFileError:
             raise
         except ValueError as error:
             raise self._refusal(str(error)) from None
-        if old is None:
-            same = theirs.fingerprint in (None, ours.fingerprint)
-            found = [] if same else ["it was trained on other data"]
-        elif step:  # A model that has trained holds the present hyperparameters, not the first.
-            present = setup.injected(engine) if step == engine.state.number("step") else {}
-            found = setup.differences(old | {"injected": present}, new)
+        hyperparams.keep(engine, own, changed)
+        return new
+
+    @contextlib.contextmanager
+    def marking_the_model(self) -> Iterator[None]:
+        """Let the model remember that what it has after this block is this folder's run."""
+        try:
+            yield
+        finally:
+            with contextlib.suppress(RuntimeError):  # A step that failed may have taken the state.
+                for member, step in zip(
+                    self._engine.members, setup.steps_of(self._engine), strict=True
+                ):
+                    member.origin = step, self.folder.directory
+
+    def _take_state(self, saved: Saved) -> None:
+        engine = self._engine
+        try:
+            whole_state.restore(engine, saved)
+        except ValueError:
+            if engine.roster or "changed_run" not in engine.recipe.allow:
+                raise
+            # Another kind of optimizer, or other frozen weights, start afresh as when assigned.
+            whole_state.restore(engine, saved, with_optimizer=False)
+
+    def _was_trained_here(self) -> bool:
+        steps = zip(self._engine.members, setup.steps_of(self._engine), strict=True)
+        return all(member.origin == (step, self.folder.directory) for member, step in steps)
+
+    def _injected(self, saved: Saved, old: Setup) -> dict[str, str]:
+        """The run's values for the hyperparameters that `hyperparams.chosen` gives."""
+        engine, theirs = self._engine, old.get("injected") or {}
+        if self._was_trained_here():  # To assign the first rate again undoes a callback's work.
+            left = engine.left_hyperparams or {}
+            return theirs | hyperparams.as_text({p: left[p] for p in hyperparams.assigned(engine)})
+        # Older versions hold the values that callbacks had left a trained model with.
+        return {} if saved.version < 3 and engine.state.number("step") else theirs
+
+    def _other_start(self, saved: Saved, old: Setup | None, new: Setup) -> Iterator[str]:
+        """A model may resume a run if it is as the run found it, or as the run left it."""
+        steps, reached = new["steps"], _steps_in(self._engine, saved)
+        if any(own > theirs for own, theirs in zip(steps, reached, strict=False)):
+            yield f"this model is at step {max(steps)}, and would go back to step {max(reached)}"
+        elif (
+            old in (None, new)
+            or self._was_trained_here()
+            or (steps == reached and _has_params(self._engine, saved))
+        ):
+            return
+        elif old and steps == old["steps"] and old["loaded"]:
+            own = "other ones" if new["loaded"] else "loaded none"
+            yield f"it began with loaded weights, and this model has {own}"
+        elif old and steps == old["steps"]:
+            yield "this model has loaded weights, and that run began without any"
         else:
-            found = setup.differences(old, new)
-        if other_base:
-            found.append(
-                f"its frozen weights differ at {listing(other_base, 3)}, and replace this model's"
-            )
-        if found and is_first_process():
-            outcome = "had ended, so nothing is trained" if finished else "goes on from there"
-            warn(
-                f"fit resumes from '{self.folder.directory}', whose run differs from this one: "
-                f"{'; '.join(found)}. That run {outcome}. If this is a new run, such as another "
-                "fold or trial, give it a checkpoint_dir of its own."
-            )
-        return new | {"injected": (old or {}).get("injected")}
+            yield f"this model, at step {max(steps)}, is not as that run began or ended"
 
     def _with_histories(
         self, callbacks: dict[str, Any], change: Callable[[Pages, Part], Part]
@@ -264,12 +357,25 @@ class Checkpoints:
         )
 
 
-def _other_frozen_weights(engine: Engine, saved: Saved) -> list[str]:
-    """The paths of the frozen weights for which a checkpoint has other values than the model."""
+def _steps_in(engine: Engine, saved: Saved) -> list[int]:
+    """Like `setup.steps_of`. Empty for another kind of model, which `restore` refuses."""
+    wanted = {"rest/step" if engine.roster else "step"} & saved.shapes.keys()
+    arrays = saved.read_to_host({name: saved.shapes[name] for name in wanted})
+    return [step for array in arrays.values() for step in array.ravel().tolist()]
+
+
+def _has_params(engine: Engine, saved: Saved) -> bool:
+    """Whether the model's params equal a checkpoint's, which are read one at a time."""
     with engine.state.borrowed() as state:
-        same = saved.omitted_among(by_path(state))
-    other = {entry.path for name, entry in saved.omitted.items() if name not in same}
-    return sorted(path.partition("/")[2] for path in other)
+        for name, own in by_path(state.params, "params").items():
+            like = saved.shapes.get(name)
+            if like is None or (like.shape, like.dtype) != (own.shape, own.dtype):
+                return False
+            if not jnp.array_equal(
+                saved.read({name: like.update(sharding=own.sharding)})[name], own
+            ):
+                return False
+    return True
 
 
 def _is_split(engine: Engine) -> bool:

@@ -57,7 +57,7 @@ class Totals:
         self._first: TrainProgram | TestProgram | None = None
         self._carry = Carry(None)
         self.failed_at: Position | None = None
-        self.resumable = True
+        self.resumable, self._unmeasured = True, 0
         self._in_flight: collections.deque[tuple[Carry, Block, int]] = collections.deque()
 
     def run(self, program: Any, block: Block, part: range) -> None:
@@ -99,7 +99,8 @@ class Totals:
 
     def logs(self) -> Logs:
         self.settle()
-        return {} if self._first is None else self._first.tally.read(self._carry.totals, self.done)
+        steps = self.done - self._unmeasured
+        return {} if self._first is None else self._first.tally.read(self._carry.totals, steps)
 
     batch_logs = logs
 
@@ -115,7 +116,8 @@ class Totals:
     def resume(self, program: TrainProgram, saved: SavedTotals, is_version_1: bool) -> None:
         """Go on from a checkpoint's totals.
 
-        Those of format version 1 lack a Keras model's compiled metrics and its trackers.
+        Those of format version 1 lack a Keras model's compiled metrics and its trackers. With other
+        metrics than those, the figures cover only the batches from here on.
         """
         structure, tally = jax.tree.structure(program.start.totals), program.tally
         if is_version_1 and (sums := tally.extended(saved.keys, saved.sums)):
@@ -125,11 +127,8 @@ class Totals:
             )
             saved = saved._replace(keys=tally.keys, sums=sums)
         if not program.tally.fits(saved.keys, saved.sums):
-            raise ValueError(
-                f"The checkpoint stands midway through an epoch that logs {listing(saved.keys)}, "
-                f"but this run logs {listing(program.tally.keys)}. "
-                "Resume with the same losses and metrics."
-            )
+            self.done = self._unmeasured = saved.done
+            return
         totals = jax.tree.unflatten(structure, self._engine.placement.replicate(saved.sums))
         self._first, self.done = program, saved.done
         self._carry = program.start._replace(totals=totals)

@@ -12,7 +12,7 @@ from adapters._data.source import Position
 from adapters._data.streams import StreamSource
 from adapters._loops import keras_objects, setup
 from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
-from adapters._loops.collectors import Totals
+from adapters._loops.collectors import SavedTotals, Totals
 from adapters._loops.fit_data import FitData
 from adapters._loops.head_start import HeadStart
 from adapters._loops.limits import Limits
@@ -25,6 +25,7 @@ from adapters._loops.signals import Interrupts
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
 from adapters._runtime.training import TrainProgram
+from adapters._saves import hyperparams
 from adapters._step.report import SKIPPED
 from adapters.callbacks import History
 from adapters.callbacks._base import Logs
@@ -108,6 +109,7 @@ class Fit:
         self._saving = Saving(self._checkpoints, schedule, self._draft, self._may_rescue)
         self._has_hooks = len(self._callbacks.callbacks) > 1
         self._pass: Pass | None = None
+        self._ends_at_once = False  # Whether the epoch has all its batches, from other data.
 
     def run(self) -> None:
         """Train to the last epoch or step, or until time, a callback or a signal stops it."""
@@ -122,6 +124,12 @@ class Fit:
                 stack.enter_context(self._checkpoints.folder)
                 if not self._resume(self._checkpoints):
                     return
+            if not self._params["resumed"]:
+                self._limits.require_steps_left()
+            if self._checkpoints is not None:
+                stack.enter_context(self._checkpoints.marking_the_model())
+            stack.enter_context(hyperparams.during_fit(self._engine))
+            self._model.history = self.history
             self._callbacks.call("on_train_begin", {})
             self._callbacks.set_state(self._at.callbacks)
             logs = self._run_epochs()
@@ -136,7 +144,6 @@ class Fit:
         logs: Logs = {}
         while self._at.epoch < self._schedule.epochs and not self._should_stop():
             if not (self._at.begun or self._limits.batches_left()):
-                self._limits.warn_if_past()
                 break
             logs = self._run_epoch() or logs
             if self._has_run_dry() and not self._should_stop():
@@ -201,7 +208,8 @@ class Fit:
         """Train to the end of the epoch or until a stop, and say where the data then stands."""
         at, totals, length = self._at, self._totals, self._schedule.steps_per_epoch
         limit = max(length - totals.done, 0) if length else NO_LIMIT
-        limit = min(limit, left := self._limits.batches_left())
+        limit = min(0 if self._ends_at_once else limit, left := self._limits.batches_left())
+        self._ends_at_once = False
         goes_on = at.epoch + 1 < self._schedule.epochs and left >= 2 * (self._train.steps or 0)
         self._pass = training = Pass(
             self._engine,
@@ -311,22 +319,59 @@ class Fit:
         if (saved := checkpoints.folder.latest()) is None:
             return True
         at, totals = checkpoints.read(saved)
+        ours = dataclasses.replace(self._at, fingerprint=self._train.fingerprint)
+        ours.position, ours.processes = self._train.position(), self._engine.peers.count
+        checkpoints.refuse_changes(list(checkpoints.differences(saved, at, ours)))
         stopped = at.stopped_within is not None and self._schedule.length <= at.stopped_within
         finished = stopped or at.epoch >= self._schedule.epochs
         if not finished:
-            sources = self._train, self._validation
-            replay(at, self._schedule, *sources, interrupted=lambda: bool(self._signals.received))
+            totals = self._seek(checkpoints, at, ours, totals, saved.version)
         if self._should_stop() and self._interrupted:
             return False
-        if totals.done:
+        if totals.done and not finished:
             self._totals.resume(self._program, totals, is_version_1=saved.version == 1)
         for window in self._reporting.windows:
             window.resume(at.windows, at.batches, self._program.tally, self._engine.placement)
-        ours = dataclasses.replace(self._at, fingerprint=self._train.fingerprint)
-        at.setup = checkpoints.restore(saved, at, ours, finished)
+        at.setup = checkpoints.restore(saved, at.setup, ours.setup or {})
         self._at, self._model.stop_training, self._params["resumed"] = at, stopped, True
         self._callbacks.call("set_params", self._params)
         where = f"at epoch {at.epoch + 1}, batch {totals.done}. {self._train.how_it_resumed()}"
         where = f"after epoch {at.epoch}, where the run ended." if finished else where
         self._progress.note(f"Resuming from '{saved.path}' {where}".rstrip())
         return True
+
+    def _seek(
+        self,
+        checkpoints: Checkpoints,
+        at: Bookmark,
+        ours: Bookmark,
+        totals: SavedTotals,
+        version: int,
+    ) -> SavedTotals:
+        """Bring the data to where the run stood, and return the totals to go on with."""
+        train, peers, per_epoch = self._train, self._engine.peers, self._schedule.steps_per_epoch
+        offset, anew = at.position["offset"], SavedTotals(0, [], [])
+        is_whole = all(peers.gather(offset in (0, at.batches_in_pass())))
+        if any(peers.gather(not at.has_place_in(ours, train.one_shot))):
+            if not is_whole:
+                whose = "other data" if at.processes == peers.count else f"{at.processes} processes"
+                checkpoints.refuse_changes([f"it stands midway through an epoch of {whose}"])
+            # An epoch that had all its batches ends, and any other starts again.
+            if per_epoch is None and not (totals.done and is_whole and not train.one_shot):
+                return anew
+            self._ends_at_once = per_epoch is None
+        else:
+            sources, note = (train, self._validation), self._progress.note
+            replay(at, self._schedule, *sources, lambda: bool(self._signals.received), note)
+            if any(
+                peers.gather(train.position()["offset"] < offset and not self._signals.received)
+            ):
+                checkpoints.refuse_changes([f"it stands at batch {offset}, past this data's end"])
+        fits = version == 1 or self._program.tally.fits(totals.keys, totals.sums)
+        if totals.done and not fits and (totals.done >= per_epoch if per_epoch else is_whole):
+            # No batch is left to measure the new metrics on, so this epoch has nothing to report.
+            at.epoch, at.begun, self._ends_at_once = at.epoch + 1, False, False
+            if per_epoch is None:
+                train.rewind()
+            return anew
+        return totals

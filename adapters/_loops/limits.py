@@ -3,9 +3,9 @@
 import math
 import time
 
-from adapters._core.errors import warn
 from adapters._loops.checkpointing import Bookmark
 from adapters._loops.one_pass import NO_LIMIT
+from adapters._loops.setup import steps_of
 from adapters._runtime.engine import Engine
 
 
@@ -43,12 +43,15 @@ class Limits:
         has_trained = self._first is not None and at.batches > self._first[0]
         return has_trained and time.monotonic() >= self._deadline
 
-    def warn_if_past(self) -> None:
-        step = self._engine.state.number("step")
-        if self._first is None and self._max_steps is not None and step > self._max_steps:
-            warn(
-                f"fit trained nothing: the model is at step {step}, and max_steps counts from "
-                f"its first. For that many more, pass max_steps=model.step + {self._max_steps}."
+    def require_steps_left(self) -> None:
+        """For a run that begins now. An ensemble goes by the member that is furthest behind."""
+        if self._max_steps is None:
+            return
+        if (step := min(steps_of(self._engine))) >= self._max_steps:
+            raise ValueError(
+                f"fit would train nothing: the model is at step {step}, and max_steps="
+                f"{self._max_steps} counts from its first. For that many more, pass "
+                f"max_steps=model.step + {self._max_steps or 1}."
             )
 
     def ran_dry(self, batches: int) -> ValueError:

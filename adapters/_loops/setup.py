@@ -1,6 +1,8 @@
-"""How a run is set up, so that a resumed one can say what has changed."""
+"""How a run is set up, so that a `fit` can tell whether a folder holds its own checkpoints."""
 
-import re
+import contextlib
+import functools
+import importlib.metadata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,28 +10,39 @@ import jax
 import numpy as np
 import optax
 
+from adapters._core.paths import by_path
 from adapters._core.platforms import platform
 from adapters._core.scopes import outlines
-from adapters._core.text import printable, shortened
 from adapters._core.trees import shapes_of
 from adapters._data.source import Source
 from adapters._loops.validation import Validation
 from adapters._runtime.engine import Engine
 from adapters._runtime.training import TrainProgram
-from adapters._storage.forms import Form, OrNull
+from adapters._saves import hyperparams
+from adapters._storage import omitted
+from adapters._storage.forms import Form, OrNull, Rule
 
 Setup = dict[str, Any]
 """Plain values, in the groups that docs/file-format.md lists."""
+
+
+def _is_number(text: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return isinstance(float(text), float)
+    return False
+
 
 FORM: Form = {
     "options": {"*": str},
     "training": {"*": int},
     "validation": OrNull({"*": int}),
     "injected": OrNull({"*": str}),
-    "parts": {"*": {"numbers": [str], "checksum": int}},
+    "parts": {"*": {"numbers": [Rule("a number", _is_number)], "checksum": int}},
     "traced_with": str,
+    "start?": {"steps": [int], "loaded": str},
 }
 _OPTIONS = ("ema", "accumulate_steps", "precision")
+_PACKAGES = ("adapters", "dm-haiku", "equinox", "flax", "keras", "treex")
 
 
 def describe(
@@ -45,63 +58,88 @@ def describe(
     options["precision"] = options["precision"] or "float32"
     jaxpr, batch = program.traced.jaxpr, shapes_of(jax.tree.leaves(train.sample))
     parts = {} if jaxpr is None else outlines(jaxpr)
-    circumstances = jax.__version__, optax.__version__, platform(), jax.device_count()
+    with engine.state.borrowed() as state:
+        specs = sorted({str(getattr(leaf.sharding, "spec", "")) for leaf in jax.tree.leaves(state)})
+    # These change how the same run is traced.
+    versions = jax.__version__, optax.__version__, *map(_version, _PACKAGES)
+    devices = platform(), jax.devices()[0].device_kind, jax.device_count(), jax.process_count()
+    modes = bool(engine.options["remat"]), engine.options["on_nonfinite"], jaxpr is None
     return {
         "options": {k: "a function" if callable(v) else str(v) for k, v in options.items()},
         "training": train.identity(),
         "validation": None if validation is None else validation.identity(),
-        "injected": injected(engine),
-        "parts": {name: p._asdict() for name, p in parts.items() if not name.startswith("metric")},
-        "traced_with": str((*circumstances, bool(engine.options["remat"]), batch)),
+        "injected": hyperparams.as_text(hyperparams.chosen(engine)),
+        "parts": {name: part._asdict() for name, part in parts.items()},
+        "traced_with": str((*versions, *devices, specs, *modes, batch)),
+        "start": {"steps": steps_of(engine), "loaded": _loaded(engine)},
     }
 
 
-def injected(engine: Engine) -> dict[str, str]:
-    """The hyperparameters that `optax.inject_hyperparams` keeps in the optimizer's state."""
-    paths = [path for path in engine.state.paths if re.match("opt_state/(.*/)?hyperparams/", path)]
-    values = {p.removeprefix("opt_state/"): np.ravel(engine.state.number(p)) for p in paths}
-    return {path: " ".join(f"{n:.6g}" for n in numbers) for path, numbers in values.items()}
+def steps_of(engine: Engine) -> list[int]:
+    """The step of a model, or of each member of an ensemble."""
+    return np.ravel(engine.state.number("rest/step" if engine.roster else "step")).tolist()
 
 
-def differences(old: Setup, new: Setup) -> list[str]:
-    """A clause of a warning for each entry that both setups have, with different values."""
+def differences(old: Setup, new: Setup) -> Iterator[str]:
+    """A clause for each setting that both setups have, with different values."""
     options = [f"{key} was {a}, and is now {b}" for key, a, b in _changed(old, new, "options")]
-    found = [*options, *_of_data(old, new)]
+    yield from options
     for path, before, now in _changed(old, new, "injected"):
-        name = path.replace("hyperparams/", "")
-        found.append(
-            f"the optimizer's {name} is {now} here and was {before} there, and the "
-            "checkpoint's stays in force, since inject_hyperparams keeps it in the saved state"
-        )
-    # Another batch shape, option or version traces differently. Only an optimizer's numbers stay.
-    alike = not options and old.get("traced_with") == new["traced_with"]
+        yield f"the optimizer's {path.replace('hyperparams/', '')} was {before}, and is now {now}"
+    # In other circumstances, only an optimizer's numbers stay, and others may join them.
+    alike = not options and old["traced_with"] == new["traced_with"]
+    if alike and ("preprocess" in old["parts"]) != ("preprocess" in new["parts"]):
+        yield "only one of the two has preprocess"
     for name, before, now in _changed(old, new, "parts"):
         is_optimizer = name.startswith("optimizer")
-        what = f"the {name}" + ", or its learning rate," * is_optimizer
+        what = (
+            f"the {name}" + ", or its learning rate or the length of its schedule," * is_optimizer
+        )
         what += ", or its weight," * name.startswith("loss")
         gone, come = _numbers_only_in(before, now), _numbers_only_in(now, before)
         if (gone or come) and (alike or (is_optimizer and gone and come)):
-            numbers = f"{gone or 'none'} then, {come or 'none'} now"
-            found.append(f"{what} has other numbers in it ({numbers})")
-        elif alike:
-            found.append(f"{what} computes something else")
-    return [printable(shortened(clause, 300)) for clause in found]
+            yield f"{what} has other numbers in it ({gone or 'none'} then, {come or 'none'} now)"
+        elif alike and before["checksum"] != now["checksum"]:
+            yield f"{what} computes something else"
 
 
-def _of_data(old: Setup, new: Setup) -> Iterator[str]:
+def differences_of_data(old: Setup, new: Setup) -> Iterator[str]:
     if parts := [key for key, _, _ in _changed(old, new, "training")]:
         yield f"it was trained on other data, which differs in {' and '.join(parts)}"
     if parts := [key for key, _, _ in _changed(old, new, "validation")]:
         yield f"its validation data differs in {' and '.join(parts)}"
-    elif (old.get("validation") is None) != (new["validation"] is None):
+    elif (old["validation"] is None) != (new["validation"] is None):
         yield "only one of the two has validation data"
 
 
+def _loaded(engine: Engine) -> str:
+    """A checksum of the weights that were loaded and have not trained since, or "" if none.
+
+    Other weights may be drawn anew in each process, and so may all that is learned from them.
+    """
+    entries = {}
+    for number, (member, step) in enumerate(zip(engine.members, steps_of(engine), strict=True)):
+        if paths := member.loaded(step):
+            with member.state.borrowed() as state:
+                arrays = {p: a for p, a in by_path(state.params, "params").items() if p in paths}
+                entries |= {f"{number}/{p}": omitted.describe(p, a) for p, a in arrays.items()}
+    return omitted.digest(entries) if entries else ""
+
+
+@functools.cache
+def _version(package: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return None
+
+
 def _changed(old: Setup, new: Setup, group: str) -> list[tuple[str, Any, Any]]:
-    before, now = old.get(group) or {}, new[group] or {}
+    before, now = old[group] or {}, new[group] or {}
     return [(key, before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]]
 
 
 def _numbers_only_in(part: dict[str, Any], other: dict[str, Any]) -> str:
-    """A few of the numbers that one part has and the other lacks."""
-    return ", ".join(sorted({*part["numbers"]} - {*other["numbers"]})[:4])
+    """A few of the numbers that one part has and the other lacks. Machines may round otherwise."""
+    theirs = np.array(other["numbers"], float)
+    own = [n for n in part["numbers"] if not np.isclose(float(n), theirs, 2e-5, 0, True).any()]
+    return ", ".join(map(str, own[:4]))

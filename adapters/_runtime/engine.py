@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -50,15 +51,20 @@ class Engine(BaseEngine):
     """What a `Model` delegates to.
 
     Attributes:
+        chosen_hyperparams: The user's values for those that the optimizer's state holds.
         columns: The order in which the columns of data frames are read.
         directions: For each log key seen so far, whether higher is better.
+        left_hyperparams: Their values after the last `fit` or `load`. None during a `fit`.
         link: What keeps the user's own module up to date, if that trains in place.
+        origin: A step, and where the params came from at that step: the paths that were loaded,
+            or the checkpoint folder of the `fit` that ended there. None once they are assigned.
         passes: How many passes over a stream earlier fits have begun.
         roster: The members of an ensemble. A lone model has none.
     """
 
     roster = Roster({})
     link: "Link | None" = None
+    origin: tuple[int, frozenset[str] | Path] | None = None
     _skipped: tuple[Steps, Preprocess] | None = None  # The forward pass, beside another method.
 
     def __init__(
@@ -66,6 +72,8 @@ class Engine(BaseEngine):
     ) -> None:
         self.columns: Columns = {}
         self.passes = 0
+        self.chosen_hyperparams: Mapping[str, Any] = {}
+        self.left_hyperparams: Mapping[str, Any] | None = {}
         self.directions: dict[str, bool | None] = {}
         self._shelf = Shelf()
         self._preparing = threading.RLock()  # Several threads may make a model's first call.
@@ -121,6 +129,11 @@ class Engine(BaseEngine):
         if not self.built:
             self._by_method.clear()  # Those engines have built states of their own.
         super().adopt(state, sample)
+
+    def loaded(self, step: int) -> frozenset[str]:
+        """The paths of the params that were loaded at this step."""
+        at, paths = self.origin or (None, None)
+        return paths if at == step and isinstance(paths, frozenset) else frozenset()
 
     def keep_columns(self, columns: Columns) -> None:
         """Read data frames in this order of columns from now on."""

@@ -28,12 +28,15 @@ def read_all(engine: Engine) -> dict[str, PyTree]:
 
 def assign(engine: Engine, **fields: PyTree) -> None:
     if not engine.built:
-        return engine.configure(engine.start.assigned(**fields))
-    with engine.state.borrowed() as before:
-        engine.adopt(engine.state.assigned(**fields))
-        engine.state.accept_infinities(before)
-        if "params" in fields and not engine.state.number("step"):
-            _anchor(engine)
+        engine.configure(engine.start.assigned(**fields))
+    else:
+        with engine.state.borrowed() as before:
+            engine.adopt(engine.state.assigned(**fields))
+            engine.state.accept_infinities(before)
+            if "params" in fields and not engine.state.number("step"):
+                _anchor(engine)
+    if "params" in fields:
+        engine.origin = None
 
 
 def set_learning_rate(engine: Engine, value: float | dict[str, float]) -> None:

@@ -1,5 +1,6 @@
 """A first state for a save to fill, made without data."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -7,6 +8,7 @@ import jax
 
 from adapters._core.batch import Batch
 from adapters._core.contract import completed
+from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import with_zeros
 from adapters._runtime.engine import Engine
@@ -30,8 +32,16 @@ def from_inputs(engine: Engine, sample: Batch) -> Start:
 
 
 def without_inputs(engine: Engine, saved: Saved) -> Start:
-    """With the module's own weights, or with zeros like the saved ones."""
-    adapter = engine.start.adapter
+    """With the module's own weights, those that its losses make, or zeros like the saved ones."""
+    adapter, batch = engine.start.adapter, saved.meta.get("loss_inputs")
+    if saved.omitted and batch and adapter.initial_weights() is None:
+        with (
+            contextlib.suppress(saved_inputs.UnknownInputs),
+            saved_inputs.trying_inputs(saved.path),
+        ):
+            from_losses = from_inputs(engine, Batch(*saved_inputs.rebuild(batch, saved.path)))
+            jax.eval_shape(from_losses, seed_key(0))
+            return from_losses
     weights = adapter.initial_weights() or saved_inputs.rebuild(saved.meta["weights"], saved.path)
 
     def start(key: jax.Array) -> TrainState:

@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from adapters._core.batch import Batch
 from adapters._core.contract import known_weights, origins_of
 from adapters._core.keys import seed_key
 from adapters._core.paths import replace_by_path
 from adapters._core.ties import copies
-from adapters._core.trees import Array, PyTree, is_array
+from adapters._core.trees import Array, PyTree, is_abstract
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
 from adapters._runtime.weights import assign, read_all
@@ -42,19 +43,25 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
     sources = saved_format.stored_as(wanted, own, engine.start.adapter)
     names = {source: name for name, source in sources.items() if source is not None}
     optional = set() if own and "lora" in own.meta else {n for n in names if is_factor(n, names)}
+    there = {}
     if own:
         saved_format.require_same_scales(own, weights["params"])
-        optional |= _already_there(engine, own, weights, build, names)
+        there = _already_there(engine, own, weights, build, names)
     found, report = import_weights(
         file,
         {source: wanted[name] for source, name in names.items()},
         strict=strict,
         rename=rename,
         tied=_tied(engine, weights["params"], own.omitted if own else ()),
-        optional=optional,
+        optional=optional | there.keys(),
         averaged=bool(own and own.meta.get("use_ema")) and weights["ema_params"] is None,
     )
-    _fill(engine, weights, build, {names[source]: array for source, array in found.items()})
+    # Drawn again by another program, the frozen weights might differ in their last bits.
+    found = {names[at]: a for at, a in ((there if build else {}) | found).items() if at in names}
+    step = engine.state.number("step") if engine.built else 0
+    loaded = engine.loaded(step).union(found)
+    _fill(engine, weights, build, found)
+    engine.origin = step, loaded
     if own and not report.missing:
         engine.keep_columns(own.meta.get("columns", engine.columns))
     return report
@@ -92,13 +99,16 @@ def _already_there(
     weights: dict[str, PyTree],
     build: _Build | None,
     names: Mapping[str, str],
-) -> set[str]:
+) -> dict[str, Array]:
     """The frozen weights that a save leaves out, once the model is known to have them."""
     if own.omitted.keys() <= own.shapes.keys():
-        return set()
+        return {}
     state = engine.compute(build.start, seed_key(engine.seed)) if build else _as_state(weights)
-    arrays = {name: array for name, array in saved_format.named(state).items() if is_array(array)}
-    return set(own.omitted_among({s: arrays[name] for s, name in names.items() if name in arrays}))
+    arrays = {
+        name: array for name, array in saved_format.named(state).items() if not is_abstract(array)
+    }
+    # A state holds a weight that was given in 64 bits, or as a Python number, as JAX makes it.
+    return own.omitted_among({s: jnp.asarray(arrays[n]) for s, n in names.items() if n in arrays})
 
 
 def _tied(engine: Engine, params: PyTree, frozen: Collection[str]) -> list[list[str]]:

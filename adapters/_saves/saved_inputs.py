@@ -27,11 +27,16 @@ class UnknownInputs(ValueError):
     """This program cannot make inputs like those that a save describes."""
 
 
-def meta(sample: Batch | None, weights: Shapes) -> dict[str, Any]:
-    """The "inputs". Where a reader may be unable to make them, also the shapes of "weights"."""
-    inputs = UNKNOWN if sample is None else describe(tuple(sample))
+def meta(sample: Batch | None, is_lent: bool, weights: Shapes) -> dict[str, Any]:
+    """The "inputs". Where a reader may be unable to make them, also the shapes of "weights".
+
+    A sample that `is_lent` is for the losses, which call the module with inputs of their own.
+    """
+    batch = UNKNOWN if sample is None else describe(tuple(sample))
+    inputs, for_losses = (UNKNOWN, batch) if is_lent else (batch, None)
     is_custom = any(keys[-1] == DictKey("other") for keys, _ in jax.tree.leaves_with_path(inputs))
-    return {"inputs": inputs, "weights": describe(weights) if is_custom else None}
+    shapes = describe(weights) if is_custom else None
+    return {"inputs": inputs, "loss_inputs": for_losses, "weights": shapes}
 
 
 def describe(node: Shapes) -> dict[str, Any] | None:

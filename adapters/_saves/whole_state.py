@@ -15,7 +15,14 @@ from adapters._core.refusals import refuse
 from adapters._core.trees import PyTree, Shapes, shapes_of, wide_dtype
 from adapters._runtime.engine import Engine
 from adapters._runtime.placement import shapes_in_place
-from adapters._saves import first_states, migration, saved_format, saved_inputs, suffixes
+from adapters._saves import (
+    first_states,
+    hyperparams,
+    migration,
+    saved_format,
+    saved_inputs,
+    suffixes,
+)
 from adapters._step import accumulate
 from adapters._step.first_weights import unfilled
 from adapters._step.state import TrainState
@@ -46,7 +53,16 @@ def load(engine: Engine, path: PathLike) -> None:
             "fit(..., checkpoint_dir=...), and then save a member: ensemble[0].save(path)."
         )
     require_same_preprocess(engine, saved)
-    restore(engine, saved)
+    own, assigned = None, {}
+    if engine.built:
+        own, assigned = hyperparams.chosen(engine), hyperparams.assigned(engine)
+    resumes = restore(engine, saved)
+    own = hyperparams.initial(engine) if own is None else own
+    # A save of an older version is taken to have started as this model's optimizer does.
+    theirs = saved.meta.get("hyperparams") or {"": hyperparams.as_text(hyperparams.initial(engine))}
+    new = {**hyperparams.unlike(own, *theirs.values()), **assigned} if resumes else own
+    hyperparams.keep(engine, own, new)
+    engine.origin = engine.state.number("step"), frozenset(engine.state.paths)
     if saved.meta["use_ema"] != engine.options["use_ema"]:
         engine.configure(use_ema=bool(saved.meta["use_ema"]))
 
@@ -58,9 +74,13 @@ def snapshot(
     recipe, preprocess = engine.recipe, engine.options["preprocess"]
     trains = recipe.optimizers is not None and not weights_only
     state = state if trains else _without_training(state)
-    sample = None if engine.sample is None or engine.is_lent(engine.sample) else engine.sample
+    is_lent = engine.sample is not None and engine.is_lent(engine.sample)
     meta = {
-        **saved_inputs.meta(sample, shapes_of((state.params, state.states))),
+        **saved_inputs.meta(engine.sample, is_lent, shapes_of((state.params, state.states))),
+        "hyperparams": {
+            "initial": hyperparams.as_text(hyperparams.initial(engine) if trains else {}),
+            "chosen": hyperparams.as_text(hyperparams.chosen(engine) if trains else {}),
+        },
         "columns": engine.columns,
         "preprocess": preprocess and preprocess.fingerprint(engine.sample),
         "use_ema": recipe.use_ema,
@@ -106,11 +126,12 @@ def zeros(shapes: Shapes) -> PyTree:
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
-def restore(engine: Engine, saved: Saved) -> None:
-    """Replace the state with a saved one. Any error leaves the engine as it was."""
+def restore(engine: Engine, saved: Saved, with_optimizer: bool = True) -> bool:
+    """Take a saved state, and say if the optimizer's came too. An error changes nothing."""
     recipe, meta = engine.recipe, saved.meta
     trains = recipe.optimizers is not None
-    resumes = trains and meta["has_optimizer"] and not _is_for_other_optimizer(engine, saved)
+    resumes = trains and with_optimizer and meta["has_optimizer"]
+    resumes = resumes and not _is_for_other_optimizer(engine, saved)
     parts = saved_format.WEIGHTS + (saved_format.TRAINING if resumes else ())
     shapes = saved.shapes | {name: entry.struct() for name, entry in saved.omitted.items()}
     held = {name for name in shapes if name.partition("/")[0] in parts}
@@ -164,6 +185,7 @@ def restore(engine: Engine, saved: Saved) -> None:
             state = engine.compute(engine.steps.restart, state)
         engine.adopt(state, sample)
     engine.keep_columns(meta["columns"])
+    return resumes
 
 
 def _is_for_other_optimizer(engine: Engine, saved: Saved) -> bool:

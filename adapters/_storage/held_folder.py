@@ -1,6 +1,7 @@
 """A run's checkpoint folder: a trial write before training, and a lock that survives deletion."""
 
 import contextlib
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -8,7 +9,6 @@ from typing import Self
 import jax
 import numpy as np
 
-from adapters._core.errors import warn
 from adapters._core.peers import everyone
 from adapters._storage import files, shards
 from adapters._storage.locks import Lock
@@ -39,6 +39,9 @@ def probe(directory: Path, is_split: bool) -> None:
 class HeldFolder:
     """Inside a `with` block, the first process holds the folder's lock. All make the same calls.
 
+    Where there are no locks, each write signs the lock's file. A run that finds another's signature
+    there stops, before it can delete that run's checkpoints.
+
     Attributes:
         was_lost: Whether the lock has had to be taken again.
     """
@@ -46,12 +49,12 @@ class HeldFolder:
     def __init__(self, directory: Path) -> None:
         self._directory, self.was_lost = directory, False
         self._lock: Lock | None = None
+        self._signature: bytes | None = None
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.push(self)
-            if not everyone().on_first(self._acquire):
-                warn(f"'{self._directory}' cannot be locked. Make sure that no other run uses it.")
+            everyone().on_first(self._acquire)
             stack.pop_all()
         return self
 
@@ -66,6 +69,7 @@ class HeldFolder:
                 if not peers.on_first(self._is_held):
                     self.was_lost = True
                     peers.on_first(self._acquire)
+                peers.on_first(self._sign)
                 write()
             except (OSError, ValueError) as error:
                 # A deletion that is under way may reach the save before it reaches the lock.
@@ -76,19 +80,34 @@ class HeldFolder:
                 if peers.on_first(self._is_held):
                     return
 
-    def _acquire(self) -> bool:
-        """Make the folder and lock it. Return whether its file system has locks."""
+    def _acquire(self) -> None:
+        """Make the folder and lock it."""
         self._release()
         with files.explained(self._directory):
             files.make_folder(self._directory)
             try:
                 self._lock = Lock(self._directory / _LOCK)
             except BlockingIOError:
-                raise RuntimeError(
-                    f"The checkpoint folder '{self._directory}' is in use by a live run. "
-                    "Stop that run, or pass another checkpoint_dir."
-                ) from None
-        return self._lock.enforced
+                raise self._in_use() from None
+            if not self._lock.enforced:
+                self._signature = (self._directory / _LOCK).read_bytes()
+
+    def _sign(self) -> None:
+        if self._signature is None:
+            return
+        with (self._directory / _LOCK).open("r+b") as file:
+            if file.read() != self._signature:
+                raise self._in_use()
+            file.seek(0)
+            file.write(signature := secrets.token_bytes(16))
+            file.truncate()
+        self._signature = signature
+
+    def _in_use(self) -> RuntimeError:
+        return RuntimeError(
+            f"The checkpoint folder '{self._directory}' is in use by a live run. "
+            "Stop that run, or pass another checkpoint_dir."
+        )
 
     def _release(self) -> None:
         if self._lock is not None:

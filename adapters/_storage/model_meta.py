@@ -85,6 +85,8 @@ _MODEL: Form = {
     "frozen": [str],
     "accumulating": OrNull([str]),
     "preprocess?": OrNull([float]),
+    "hyperparams?": {"initial": {"*": str}, "chosen": {"*": str}},
+    "loss_inputs?": OrNull(_tuple_of(3, "(x, y, sample_weight)")),
     "lora?": {"*": {"rank": int, "alpha": float}},
 }
 _CHECKPOINT: Form = {"identity": {"seed": int, "loss": list}, "run": {"dict": dict}}

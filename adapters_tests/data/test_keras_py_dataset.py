@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import pytest
 
-from adapters._loops import replay
 from adapters.callbacks import LambdaCallback
 from adapters_tests.tools import Crash, CrashAt, assert_close, linear, points, same_bits
 
@@ -175,17 +174,13 @@ def test_max_steps_cuts_the_same_epochs_short():
     ],
     ids=str,
 )
-@pytest.mark.parametrize("seconds", [60, *costly([-1])])
-@pytest.mark.filterwarnings("ignore:Replaying the stream")
-def test_a_resumed_run_replays_the_hooks(options, crash, seconds, tmp_path, monkeypatch):
-    monkeypatch.setattr(replay, "_REPLAY_SECONDS", seconds)
+def test_a_resumed_run_replays_the_hooks(options, crash, tmp_path):
     expected, expected_events = run(linear(), epochs=4, **options)
     options = options | {"epochs": 4, "checkpoint_dir": tmp_path}
     with pytest.raises(Crash):
         run(linear(), callbacks=[CrashAt(*crash)], **options)
     history, events = run(linear(), **options)
     assert history == expected and hooks(events) == hooks(expected_events)
-    assert seconds > 0 or len(events) < len(expected_events)
 
 
 def test_each_epoch_reads_every_batch_once_in_an_order_of_its_own():

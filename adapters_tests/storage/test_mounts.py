@@ -106,6 +106,21 @@ def test_a_deleted_lock_is_taken_again_in_silence(tmp_path):
             (tmp_path / ".adapters.lock").unlink()
 
 
+def test_without_locks_the_second_run_to_write_stops(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with CheckpointFolder(tmp_path, keep=1) as first, CheckpointFolder(tmp_path, keep=1) as second:
+        for _ in range(2):
+            first.write(W, {})
+            first.wait()
+        second.write(W, {})
+        with pytest.raises(RuntimeError, match="in use by a live run"):
+            second.wait()
+    assert [path.name for path in tmp_path.glob("check*")] == ["checkpoint-000002.safetensors"]
+
+
 def test_a_stage_that_was_deleted_and_made_again_is_not_put_in_place(tmp_path):
     with files.staged(tmp_path / "model", folder=True) as new:
         shutil.rmtree(new.parent)

@@ -79,8 +79,10 @@ def test_a_nan_in_the_data_saves_up_to_it_and_a_divergence_does_not(tmp_path):
     broken[130] = np.nan
     with pytest.raises(adapters.NonFiniteError, match="The run is saved"):
         linear().fit(broken, T, checkpoint_dir=tmp_path / "a", **fit)
-    with pytest.warns(UserWarning, match="other data, which differs in x"):
-        history = mended.fit(X, T, checkpoint_dir=tmp_path / "a", **fit).history
+    with pytest.raises(ValueError, match="other data, which differs in x"):
+        mended.fit(X, T, checkpoint_dir=tmp_path / "a", **fit)
+    mended.allow = "changed_run"
+    history = mended.fit(X, T, checkpoint_dir=tmp_path / "a", **fit).history
     assert same_bits((history, mended.params), (unbroken.fit(X, T, **fit).history, unbroken.params))
 
     with pytest.raises(adapters.NonFiniteError):
@@ -143,8 +145,11 @@ def finished(tmp_path_factory):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"rate": 0.01}, r"the optimizer, or its learning rate, .* \(-0.1 then, -0.01 now\)"),
-        ({"kind": optax.sign_sgd}, "the optimizer, or its learning rate, computes something else"),
+        ({"rate": 0.01}, r"the optimizer, or its learning rate .* \(-0.1 then, -0.01 now\)"),
+        (
+            {"kind": optax.sign_sgd},
+            "the optimizer, or its learning rate .* computes something else",
+        ),
         ({"weight": 0.5}, "the loss 'l2', or its weight, has other numbers"),
         ({"dropout": 0.5}, "the module has other numbers"),
         ({"decay": 0.5}, "ema was 0.9, and is now 0.5"),
@@ -154,20 +159,8 @@ def finished(tmp_path_factory):
     ],
 )
 def test_a_resume_names_what_changed(change, said, finished):
-    with pytest.warns(UserWarning, match=f"this one: [^;]*{said}[^;]* nothing is trained"):
+    with pytest.raises(ValueError, match=f"was changed: [^;]*{said}[^;]*'changed_run'"):
         setup(checkpoint_dir=finished, **change)
-
-
-def test_a_resume_says_that_the_saved_rate_stays(tmp_path):
-    optimizer = optax.inject_hyperparams(optax.sgd)
-    saving, model = {"checkpoint_dir": tmp_path, "verbose": 0}, linear(optimizer=optimizer(0.01))
-    linear(optimizer=optimizer(0.1)).fit(X, T, **saving)
-    with pytest.warns(UserWarning, match="learning_rate is 0.01 here and was 0.1 there"):
-        model.fit(X, T, epochs=2, **saving)
-    model.fit(X, T, epochs=3, **saving)
-    model.learning_rate = 0.5
-    with pytest.warns(UserWarning, match="learning_rate is 0.5 here and was 0.1 there"):
-        model.fit(X, T, epochs=4, **saving)
 
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 3, "validation_steps": 1}])

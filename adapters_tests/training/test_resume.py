@@ -165,12 +165,6 @@ def test_a_finished_run_stays_finished_and_more_epochs_train_on(tmp_path):
         assert same_bits(run(5, checkpoint_dir=tmp_path), run(5))
 
 
-def test_a_folder_that_is_reused_for_other_data_warns(tmp_path):
-    linear().fit(X[:50], T[:50], checkpoint_dir=tmp_path, verbose=0)
-    with pytest.warns(UserWarning, match="trained on other data"):
-        linear().fit(X[50:], T[50:], checkpoint_dir=tmp_path, verbose=0)
-
-
 def test_a_folder_that_is_not_this_runs_is_refused_untouched(tmp_path):
     saving = {"checkpoint_dir": tmp_path, "verbose": 0}
     with pytest.raises(Crash):
@@ -180,7 +174,7 @@ def test_a_folder_that_is_not_this_runs_is_refused_untouched(tmp_path):
         with pytest.raises(ValueError, match="another model"):
             model.fit(X, T, **saving)
         assert model.step == 0
-    with pytest.raises(ValueError, match="same data and batch_size"):
+    with pytest.raises(ValueError, match="batch_size was 32, and is now 10"):
         linear().fit(X, T, batch_size=10, **saving)
     assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
@@ -219,5 +213,7 @@ def test_fewer_steps_per_epoch_end_the_resumed_epoch(tmp_path):
     saving, model = {"checkpoint_dir": tmp_path, "checkpoint_every": 1, "verbose": 0}, linear()
     with pytest.raises(Crash):
         linear().fit(Counter(), steps_per_epoch=8, callbacks=[CrashAt(0, 7)], **saving)
-    with pytest.warns(UserWarning, match="steps_per_epoch was 8, and is now 3"):
-        assert model.fit(Counter(), steps_per_epoch=3, **saving).epoch == [0] and model.step == 7
+    with pytest.raises(ValueError, match="steps_per_epoch was 8, and is now 3"):
+        model.fit(Counter(), steps_per_epoch=3, **saving)
+    model.allow = "changed_run"
+    assert model.fit(Counter(), steps_per_epoch=3, **saving).epoch == [0] and model.step == 7

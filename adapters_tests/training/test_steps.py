@@ -48,9 +48,10 @@ def test_max_steps_counts_the_models_updates_and_reads_no_further():
     model.fit(stream, max_steps=2, verbose=0)
     assert model.step == 2 and next(stream) is read[4]
     model.fit(X, T, max_steps=7, **QUIET)
-    assert model.fit(X, T, max_steps=7, **QUIET).history == {} and model.step == 7
-    with pytest.warns(UserWarning, match=r"trained nothing.*model\.step \+ 3"):
-        model.fit(X, T, max_steps=3, **QUIET)
+    for steps in (7, 3):
+        with pytest.raises(ValueError, match=rf"train nothing.*model\.step \+ {steps}"):
+            model.fit(X, T, max_steps=steps, **QUIET)
+    assert model.step == 7 and model.history.epoch
 
 
 def test_a_custom_step_that_counts_twice_ends_at_max_steps():
@@ -235,8 +236,7 @@ def test_a_nan_just_before_or_after_a_log_loses_no_figure(row, tmp_path):
     with pytest.raises(adapters.NonFiniteError):
         model.fit(spoiled, T, checkpoint_dir=tmp_path, **fit)
     assert model.history.steps.get("step", []) == [4] * (row > 15)
-    with pytest.warns(UserWarning, match="other data"):
-        resumed = linear().fit(X, T, checkpoint_dir=tmp_path, **fit)
+    resumed = linear(allow="changed_run").fit(X, T, checkpoint_dir=tmp_path, **fit)
     assert resumed.steps == linear().fit(X, T, **fit).steps
 
 

@@ -4,18 +4,18 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from adapters._core.errors import DamagedFileError, listing
-from adapters._core.paths import by_path
+from adapters._core.paths import by_path, replace_by_path
 from adapters._core.peers import is_first_process
 from adapters._core.refusals import refuse
 from adapters._core.text import printable, quoted, shortened
-from adapters._core.trees import Array
+from adapters._core.trees import Array, shapes_of
 from adapters._data import loader_states
 from adapters._data.layout import Columns
 from adapters._data.source import Position
@@ -27,6 +27,7 @@ from adapters._runtime.engine import Engine
 from adapters._runtime.live_state import Loan
 from adapters._runtime.placement import shapes_in_place
 from adapters._saves import hyperparams, migration, whole_state
+from adapters._saves.hyperparams import Values
 from adapters._storage.checkpoints import CheckpointFolder
 from adapters._storage.forms import COUNT, Form, OrNull, Rule, damaged
 from adapters._storage.packing import pack, unpack
@@ -219,21 +220,47 @@ class Checkpoints:
         )
         return at, SavedTotals(run["done"], run["keys"], run["totals"])
 
-    def differences(self, saved: Saved, theirs: Bookmark, ours: Bookmark) -> Iterator[str]:
-        """A clause for each way in which a checkpoint's run is not this one."""
-        engine, old, new = self._engine, theirs.setup, ours.setup or {}
-        losses = saved.meta["identity"]["loss"], engine.recipe.objective.loss_names
+    def compare(self, saved: Saved, theirs: Bookmark, ours: Bookmark) -> tuple[Setup, Values]:
+        """Refuse another run. Return the setup to go on with, and the new hyperparameters."""
+        engine, old, new = self._engine, theirs.setup or {}, dict(ours.setup or {})
+        losses, found = (saved.meta["identity"]["loss"], engine.recipe.objective.loss_names), []
         if set(map(str, losses[0])) != set(losses[1]):
-            yield f"its losses are {listing(losses[0])}, and this one's are {listing(losses[1])}"
+            found += [f"its losses are {listing(losses[0])}, and this one's {listing(losses[1])}"]
         # Each of another number of processes has another share of the data.
-        if theirs.processes == ours.processes:
-            if old:
-                yield from setup.differences_of_data(old, new)
-            elif theirs.fingerprint not in (None, ours.fingerprint):
-                yield "it was trained on other data"
-        if old:
-            yield from setup.differences(old | {"injected": self._injected(saved, old)}, new)
-        yield from self._other_start(saved, (old or {}).get("start"), new["start"])
+        if old and theirs.processes == ours.processes:
+            found += setup.differences_of_data(old, new)
+        elif not old and theirs.fingerprint not in (None, ours.fingerprint):
+            found += ["it was trained on other data"]
+        found += setup.differences(old, new) if old else ()
+
+        # A model may resume a run if it is as the run left it, or as the run found it.
+        began, start, reached = (
+            old.get("start"),
+            new["start"],
+            _numbers(saved, setup.counters(engine)),
+        )
+        first, own = old.get("injected") or {}, hyperparams.chosen(engine)
+        before = hyperparams.as_text(_numbers(saved, own))
+        if goes_on := all(
+            m.origin == (step, self.folder.directory) for m, step in setup.member_steps(engine)
+        ):
+            changed = hyperparams.assigned(engine)
+        elif goes_on := start != began and _has_params(engine, saved):
+            changed = hyperparams.unlike(hyperparams.present(engine), before)
+        else:  # Older versions hold the values that callbacks had left a trained model with.
+            before = {} if saved.version < 3 and any(start["steps"]) else first
+            changed = hyperparams.unlike(own, before)
+        for path, now in hyperparams.as_text(changed).items():
+            name = path.replace("hyperparams/", "")
+            found += [f"the optimizer's {name} was {before.get(path)}, and is now {now}"]
+        found += setup.other_start(None if goes_on else began, start, setup.steps_in(reached))
+        self.refuse_changes(found)
+        if goes_on:
+            new |= {
+                "start": began,
+                "injected": new["injected"] | first | hyperparams.as_text(changed),
+            }
+        return new, changed
 
     def refuse_changes(self, found: list[str]) -> None:
         """Raise for these differences, unless they are allowed. The first process's count."""
@@ -248,27 +275,18 @@ class Checkpoints:
                 "the checkpoint's, and train those with the new settings.",
             )
 
-    def restore(self, saved: Saved, old: Setup | None, new: Setup) -> Setup:
-        """Take a checkpoint's state, with the user's new hyperparameters. Return the setup."""
-        engine, paths, own = (
-            self._engine,
-            self._engine.state.paths,
-            hyperparams.chosen(self._engine),
-        )
-        changed = hyperparams.unlike(own, self._injected(saved, old or {}))
-        if old is None or "start" not in old:  # The run began at some earlier step.
-            new = {k: v for k, v in new.items() if k != "start" or not engine.state.number("step")}
-        elif new["start"]["steps"] == _steps_in(engine, saved) or self._was_trained_here():
-            new = new | {"start": old["start"]}
+    def restore(self, saved: Saved, changed: Values) -> None:
+        """Take a checkpoint's state, with these new hyperparameters."""
+        engine = self._engine
+        paths, own = engine.state.paths, hyperparams.chosen(engine)
         try:
-            self._take_state(saved)
+            resumes = self._take_state(saved)
             migration.regroup(engine, saved, paths)
         except DamagedFileError:
             raise
         except ValueError as error:
             raise self._refusal(str(error)) from None
-        hyperparams.keep(engine, own, changed)
-        return new
+        hyperparams.keep(engine, own, changed if resumes else own)
 
     @contextlib.contextmanager
     def marking_the_model(self) -> Iterator[None]:
@@ -277,52 +295,26 @@ class Checkpoints:
             yield
         finally:
             with contextlib.suppress(RuntimeError):  # A step that failed may have taken the state.
-                for member, step in zip(
-                    self._engine.members, setup.steps_of(self._engine), strict=True
-                ):
+                for member, step in setup.member_steps(self._engine):
                     member.origin = step, self.folder.directory
 
-    def _take_state(self, saved: Saved) -> None:
+    def _take_state(self, saved: Saved) -> bool:
+        """Say if the optimizer's state came too. Another kind starts afresh, as when assigned."""
         engine = self._engine
         try:
-            whole_state.restore(engine, saved)
+            return whole_state.restore(engine, saved)
         except ValueError:
             if engine.roster or "changed_run" not in engine.recipe.allow:
                 raise
-            # Another kind of optimizer, or other frozen weights, start afresh as when assigned.
-            whole_state.restore(engine, saved, with_optimizer=False)
-
-    def _was_trained_here(self) -> bool:
-        steps = zip(self._engine.members, setup.steps_of(self._engine), strict=True)
-        return all(member.origin == (step, self.folder.directory) for member, step in steps)
-
-    def _injected(self, saved: Saved, old: Setup) -> dict[str, str]:
-        """The run's values for the hyperparameters that `hyperparams.chosen` gives."""
-        engine, theirs = self._engine, old.get("injected") or {}
-        if self._was_trained_here():  # To assign the first rate again undoes a callback's work.
-            left = engine.left_hyperparams or {}
-            return theirs | hyperparams.as_text({p: left[p] for p in hyperparams.assigned(engine)})
-        # Older versions hold the values that callbacks had left a trained model with.
-        return {} if saved.version < 3 and engine.state.number("step") else theirs
-
-    def _other_start(self, saved: Saved, old: Setup | None, new: Setup) -> Iterator[str]:
-        """A model may resume a run if it is as the run found it, or as the run left it."""
-        steps, reached = new["steps"], _steps_in(self._engine, saved)
-        if any(own > theirs for own, theirs in zip(steps, reached, strict=False)):
-            yield f"this model is at step {max(steps)}, and would go back to step {max(reached)}"
-        elif (
-            old in (None, new)
-            or self._was_trained_here()
-            or (steps == reached and _has_params(self._engine, saved))
-        ):
-            return
-        elif old and steps == old["steps"] and old["loaded"]:
-            own = "other ones" if new["loaded"] else "loaded none"
-            yield f"it began with loaded weights, and this model has {own}"
-        elif old and steps == old["steps"]:
-            yield "this model has loaded weights, and that run began without any"
-        else:
-            yield f"this model, at step {max(steps)}, is not as that run began or ended"
+        whole_state.restore(engine, saved, with_optimizer=False)
+        with engine.state.borrowed() as state:
+            wanted = by_path(shapes_in_place(state, engine.placement).opt_state, "opt_state")
+            held = {
+                name: one for name, one in saved.shapes.items() if name.startswith("opt_state/")
+            }
+            if fits := shapes_of(wanted) == held:  # The change is elsewhere, such as a new `ema`.
+                engine.adopt(replace_by_path(state, saved.read(wanted)))
+        return fits
 
     def _with_histories(
         self, callbacks: dict[str, Any], change: Callable[[Pages, Part], Part]
@@ -357,11 +349,10 @@ class Checkpoints:
         )
 
 
-def _steps_in(engine: Engine, saved: Saved) -> list[int]:
-    """Like `setup.steps_of`. Empty for another kind of model, which `restore` refuses."""
-    wanted = {"rest/step" if engine.roster else "step"} & saved.shapes.keys()
-    arrays = saved.read_to_host({name: saved.shapes[name] for name in wanted})
-    return [step for array in arrays.values() for step in array.ravel().tolist()]
+def _numbers(saved: Saved, paths: Iterable[str]) -> Values:
+    """Those small arrays that a checkpoint has. Another kind of model's may lack some."""
+    wanted = {path: saved.shapes[path] for path in paths if path in saved.shapes}
+    return {path: array.tolist() for path, array in saved.read_to_host(wanted).items()}
 
 
 def _has_params(engine: Engine, saved: Saved) -> bool:

@@ -321,7 +321,7 @@ class Fit:
         at, totals = checkpoints.read(saved)
         ours = dataclasses.replace(self._at, fingerprint=self._train.fingerprint)
         ours.position, ours.processes = self._train.position(), self._engine.peers.count
-        checkpoints.refuse_changes(list(checkpoints.differences(saved, at, ours)))
+        new_setup, changed = checkpoints.compare(saved, at, ours)
         stopped = at.stopped_within is not None and self._schedule.length <= at.stopped_within
         finished = stopped or at.epoch >= self._schedule.epochs
         if not finished:
@@ -332,7 +332,8 @@ class Fit:
             self._totals.resume(self._program, totals, is_version_1=saved.version == 1)
         for window in self._reporting.windows:
             window.resume(at.windows, at.batches, self._program.tally, self._engine.placement)
-        at.setup = checkpoints.restore(saved, at.setup, ours.setup or {})
+        checkpoints.restore(saved, changed)
+        at.setup = new_setup
         self._at, self._model.stop_training, self._params["resumed"] = at, stopped, True
         self._callbacks.call("set_params", self._params)
         where = f"at epoch {at.epoch + 1}, batch {totals.done}. {self._train.how_it_resumed()}"

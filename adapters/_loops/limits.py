@@ -5,7 +5,7 @@ import time
 
 from adapters._loops.checkpointing import Bookmark
 from adapters._loops.one_pass import NO_LIMIT
-from adapters._loops.setup import steps_of
+from adapters._loops.setup import member_steps
 from adapters._runtime.engine import Engine
 
 
@@ -47,7 +47,7 @@ class Limits:
         """For a run that begins now. An ensemble goes by the member that is furthest behind."""
         if self._max_steps is None:
             return
-        if (step := min(steps_of(self._engine))) >= self._max_steps:
+        if (step := min(own for _, own in member_steps(self._engine))) >= self._max_steps:
             raise ValueError(
                 f"fit would train nothing: the model is at step {step}, and max_steps="
                 f"{self._max_steps} counts from its first. For that many more, pass "

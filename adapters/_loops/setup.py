@@ -17,10 +17,12 @@ from adapters._core.trees import shapes_of
 from adapters._data.source import Source
 from adapters._loops.validation import Validation
 from adapters._runtime.engine import Engine
+from adapters._runtime.link import ITERATIONS
 from adapters._runtime.training import TrainProgram
 from adapters._saves import hyperparams
 from adapters._storage import omitted
 from adapters._storage.forms import Form, OrNull, Rule
+from adapters._storage.manifest import Entry
 
 Setup = dict[str, Any]
 """Plain values, in the groups that docs/file-format.md lists."""
@@ -39,7 +41,7 @@ FORM: Form = {
     "injected": OrNull({"*": str}),
     "parts": {"*": {"numbers": [Rule("a number", _is_number)], "checksum": int}},
     "traced_with": str,
-    "start?": {"steps": [int], "loaded": str},
+    "start?": OrNull({"steps": [int], "loaded": str}),
 }
 _OPTIONS = ("ema", "accumulate_steps", "precision")
 _PACKAGES = ("adapters", "dm-haiku", "equinox", "flax", "keras", "treex")
@@ -60,6 +62,7 @@ def describe(
     parts = {} if jaxpr is None else outlines(jaxpr)
     with engine.state.borrowed() as state:
         specs = sorted({str(getattr(leaf.sharding, "spec", "")) for leaf in jax.tree.leaves(state)})
+    counts = {path: engine.state.number(path) for path in counters(engine)}
     # These change how the same run is traced.
     versions = jax.__version__, optax.__version__, *map(_version, _PACKAGES)
     devices = platform(), jax.devices()[0].device_kind, jax.device_count(), jax.process_count()
@@ -71,21 +74,47 @@ def describe(
         "injected": hyperparams.as_text(hyperparams.chosen(engine)),
         "parts": {name: part._asdict() for name, part in parts.items()},
         "traced_with": str((*versions, *devices, specs, *modes, batch)),
-        "start": {"steps": steps_of(engine), "loaded": _loaded(engine)},
+        "start": {"steps": steps_in(counts), "loaded": _loaded(engine)},
     }
 
 
-def steps_of(engine: Engine) -> list[int]:
-    """The step of a model, or of each member of an ensemble."""
-    return np.ravel(engine.state.number("rest/step" if engine.roster else "step")).tolist()
+def counters(engine: Engine) -> list[str]:
+    """Where the state counts steps. A Keras model that is wrapped anew brings its optimizer's."""
+    if engine.link and ITERATIONS in engine.state.paths:
+        return ["step", ITERATIONS]
+    return ["rest/step" if engine.roster else "step"]
+
+
+def steps_in(counts: Mapping[str, Any]) -> list[int]:
+    return [int(step) for count in counts.values() for step in np.ravel(count)]
+
+
+def member_steps(engine: Engine) -> list[tuple[Engine, int]]:
+    """A model, or each member of an ensemble, with its step."""
+    steps = np.ravel(engine.state.number(counters(engine)[0])).tolist()
+    return list(zip(engine.members, steps, strict=True))
+
+
+def other_start(began: Setup | None, start: Setup, reached: list[int]) -> Iterator[str]:
+    """Why a model at this `start` is not the one that a run `began` with, if that is known."""
+    steps = start["steps"]
+    if any(own > theirs for own, theirs in zip(steps, reached, strict=False)):
+        yield f"this model is at step {max(steps)}, and would go back to step {max(reached)}"
+    elif began is None or began == start:
+        return
+    elif began["steps"] != steps:
+        yield f"this model, at step {max(steps)}, is not as that run began or ended"
+    elif began["loaded"]:
+        own = "other ones" if start["loaded"] else "loaded none"
+        yield f"it began with loaded weights, and this model has {own}"
+    else:
+        yield "this model has loaded weights, and that run began without any"
 
 
 def differences(old: Setup, new: Setup) -> Iterator[str]:
     """A clause for each setting that both setups have, with different values."""
     options = [f"{key} was {a}, and is now {b}" for key, a, b in _changed(old, new, "options")]
     yield from options
-    for path, before, now in _changed(old, new, "injected"):
-        yield f"the optimizer's {path.replace('hyperparams/', '')} was {before}, and is now {now}"
     # In other circumstances, only an optimizer's numbers stay, and others may join them.
     alike = not options and old["traced_with"] == new["traced_with"]
     if alike and ("preprocess" in old["parts"]) != ("preprocess" in new["parts"]):
@@ -117,8 +146,8 @@ def _loaded(engine: Engine) -> str:
 
     Other weights may be drawn anew in each process, and so may all that is learned from them.
     """
-    entries = {}
-    for number, (member, step) in enumerate(zip(engine.members, steps_of(engine), strict=True)):
+    entries: dict[str, Entry] = {}
+    for number, (member, step) in enumerate(member_steps(engine)):
         if paths := member.loaded(step):
             with member.state.borrowed() as state:
                 arrays = {p: a for p, a in by_path(state.params, "params").items() if p in paths}

@@ -72,8 +72,8 @@ class Engine(BaseEngine):
     ) -> None:
         self.columns: Columns = {}
         self.passes = 0
-        self.chosen_hyperparams: Mapping[str, Any] = {}
-        self.left_hyperparams: Mapping[str, Any] | None = {}
+        self.chosen_hyperparams: dict[str, Any] = {}
+        self.left_hyperparams: dict[str, Any] | None = {}
         self.directions: dict[str, bool | None] = {}
         self._shelf = Shelf()
         self._preparing = threading.RLock()  # Several threads may make a model's first call.

@@ -28,7 +28,7 @@ from adapters._runtime.starting_weights import StartingWeights
 may_link = contextvars.ContextVar("may_link", default=True)
 """False while an ensemble makes its members, which may well share one module."""
 
-_ITERATIONS = "opt_state/variables/0"
+ITERATIONS = "opt_state/variables/0"
 
 
 class Link:
@@ -176,7 +176,7 @@ class Link:
     def _write_state(self, engine: Engine) -> None:
         state, optimizers = engine.state, engine.recipe.optimizers
         optimizer = optimizers.sole_foreign if optimizers else None
-        has_stepped = _ITERATIONS in state.paths and state.number(_ITERATIONS) > 0
+        has_stepped = ITERATIONS in state.paths and state.number(ITERATIONS) > 0
         watched = state.paths, state.fixed, optimizer, has_stepped, engine.recipe.use_ema
         if not _are_same(self._watched, watched):
             is_unchanged = self.linked.changed(with_trainable=True) is None

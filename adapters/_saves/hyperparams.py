@@ -18,7 +18,7 @@ from adapters._core.trees import with_zeros
 from adapters._runtime.engine import Engine
 from adapters._step.optimizers import Optimizers
 
-Values = Mapping[str, Any]
+Values = dict[str, Any]
 """Numbers, or lists of them, by their path in the state."""
 
 _initial = weakref.WeakKeyDictionary[Optimizers, Values]()

@@ -99,7 +99,7 @@ def _already_there(
     weights: dict[str, PyTree],
     build: _Build | None,
     names: Mapping[str, str],
-) -> dict[str, Array]:
+) -> dict[str, jax.Array]:
     """The frozen weights that a save leaves out, once the model is known to have them."""
     if own.omitted.keys() <= own.shapes.keys():
         return {}

@@ -53,14 +53,13 @@ def load(engine: Engine, path: PathLike) -> None:
             "fit(..., checkpoint_dir=...), and then save a member: ensemble[0].save(path)."
         )
     require_same_preprocess(engine, saved)
-    own, assigned = None, {}
-    if engine.built:
-        own, assigned = hyperparams.chosen(engine), hyperparams.assigned(engine)
+    own = hyperparams.chosen(engine) if engine.built else None
+    assigned = hyperparams.assigned(engine) if engine.built else {}
     resumes = restore(engine, saved)
     own = hyperparams.initial(engine) if own is None else own
     # A save of an older version is taken to have started as this model's optimizer does.
     theirs = saved.meta.get("hyperparams") or {"": hyperparams.as_text(hyperparams.initial(engine))}
-    new = {**hyperparams.unlike(own, *theirs.values()), **assigned} if resumes else own
+    new = hyperparams.unlike(own, *theirs.values()) | assigned if resumes else own
     hyperparams.keep(engine, own, new)
     engine.origin = engine.state.number("step"), frozenset(engine.state.paths)
     if saved.meta["use_ema"] != engine.options["use_ema"]:

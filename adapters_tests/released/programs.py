@@ -170,7 +170,17 @@ def two_outputs_run(*hooks, **options):
     return [model], model.history
 
 
+def loaded_run(*hooks, **options):
+    """It begins with loaded weights, and a callback lowers its rate."""
+    model = adapters.Model(two_layers, "mse", None, "sgd", params=PARAMS)
+    model.load_weights(jax.tree.map(lambda weight: weight / 2, PARAMS))
+    halve = callbacks.ReduceLROnPlateau("loss", 0.5, patience=0, min_delta=1e9)
+    model.fit(X, Y, epochs=3, callbacks=[halve, *hooks], **PLAIN, **options)
+    return [model], model.history
+
+
 RUNS = {
+    "loaded-run": (loaded_run, (2, 1)),
     "two-outputs-run": (two_outputs_run, (0, 2)),
     "weighted-run": (weighted_run, (0, 1)),
     "loader-run": (loader_run, (1, 2)),

@@ -17,6 +17,15 @@ def test_a_loader_resumes_from_its_state(tmp_path, capsys):
     assert "own state_dict" in capsys.readouterr().out
 
 
+def test_a_run_knows_the_weights_and_the_rate_that_it_began_with(tmp_path):
+    programs.assert_resumes(3, "loaded-run", tmp_path)
+    model = adapters.Model(programs.two_layers, "mse", None, "sgd", params=PARAMS)
+    with pytest.raises(ValueError, match="began with loaded weights"):
+        model.fit(X, Y, checkpoint_dir=tmp_path, **PLAIN)
+    model.load(FIXTURES / "v3-loaded-run" / "checkpoint-000003.safetensors")
+    assert model.learning_rate == pytest.approx(0.005)
+
+
 def test_a_save_knows_its_preprocess():
     path = FIXTURES / "v3-preprocessed.safetensors"
     loaded, trained = programs.preprocessed(), programs.preprocessed()

@@ -105,6 +105,24 @@ def test_an_allowed_kind_of_optimizer_starts_afresh_from_the_checkpoint(saving):
     assert_close(model.params["w"], descended(first.params["w"], batches(X, T, size=8)))
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"ema": 0.5}),
+        ({}, {"accumulate_steps": 2}),
+        ({"accumulate_steps": 4}, {"accumulate_steps": 2}),
+    ],
+)
+def test_an_allowed_option_leaves_the_optimizer_its_state(before, after, saving):
+    with pytest.raises(Crash):
+        linear(optimizer=optax.adam(0.1), **before).fit(
+            X, T, epochs=2, callbacks=[CrashAt(1, 3)], **saving
+        )
+    model = linear(optimizer=optax.adam(0.1), allow="changed_run", **after)
+    model.fit(X, T, epochs=2, **saving)
+    assert model.opt_state[0].count == model.step == (4 if before else 12 if "ema" in after else 11)
+
+
 def test_a_setting_is_noticed_though_the_optimizer_has_that_number_elsewhere(saving):
     linear(optimizer=optax.adamw(0.01, weight_decay=0.1)).fit(X, T, **saving)
     with pytest.raises(ValueError, match="the optimizer"):
@@ -359,8 +377,8 @@ def test_a_keras_model_that_is_wrapped_again_is_not_set_back(saving):
         adapters.Model(net).fit(X, T, epochs=2, **saving)
 
 
-def calls_module(module, x, y):
-    return optax.softmax_cross_entropy_with_integer_labels(module(x), y)
+def calls_module(apply, params, x, y):
+    return optax.softmax_cross_entropy_with_integer_labels(apply(params, x), y)
 
 
 @pytest.mark.parametrize("how", ["load", "load_weights"])
@@ -374,7 +392,7 @@ def test_an_identical_model_takes_a_trainable_only_save(family, how, loss, optio
     (trained := build()).fit(X, Y, **PLAIN)
     trained.save(tmp_path / "head", trainable_only=True)
     getattr(loaded := build(), how)(tmp_path / "head")
-    assert same_bits(loaded.params, trained.params)
+    assert same_bits(loaded.predict(X), trained.predict(X))
 
 
 @pytest.mark.parametrize("how", ["load", "load_weights"])

@@ -46,6 +46,8 @@ def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:
         marks = _marks((*outers, equation))
         if not marks or any(mark.startswith("metric") for mark in marks):
             continue
+        if equation.primitive.name == "add_any":  # Which term's gradient is added to which other.
+            continue
         numbers, rest = found.setdefault(marks[-1], (collections.Counter(), set()))
         rest.add(equation.primitive.name)
         if any(_is_seed(result.aval) for result in equation.outvars):

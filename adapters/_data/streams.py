@@ -235,15 +235,21 @@ class StreamSource(Source):
     def identity(self) -> dict[str, int]:
         length = self._length()
         found = {} if length is None else {"the number of batches": length}
-        # Any other stream may draw its batches at random.
-        if type(self._data) is list:
-            stride = 1 + nbytes(self.sample) * len(self._data) // CHECKED_BYTES
-            for leaves, kind in map(self._flatten, self._data[::stride]):
-                parts = jax.tree.unflatten(kind[0], leaves)._asdict() if leaves else {}
-                for name, part in parts.items():
-                    key = f"the batches' {name}"
-                    found[key] = arrays.checksum(part, found.get(key, 0))
+        # Other streams may draw at random. A bad batch raises once training gets there.
+        with contextlib.suppress(TypeError, ValueError):
+            found |= self._checksums() if type(self._data) is list else {}
         return found
+
+    def _checksums(self) -> dict[str, int]:
+        sums: dict[str, int] = {}
+        stride = 1 + nbytes(self.sample) * len(self._data) // CHECKED_BYTES
+        for leaves, kind in map(self._flatten, self._data[::stride]):
+            for name, part in (
+                jax.tree.unflatten(kind[0], leaves)._asdict().items() if leaves else ()
+            ):
+                key = f"the batches' {name}"
+                sums[key] = arrays.checksum(part, sums.get(key, 0))
+        return sums
 
     def rewind(self) -> None:
         if self._offset and not self.one_shot:

@@ -233,12 +233,9 @@ class Checkpoints:
             found += ["it was trained on other data"]
         found += setup.differences(old, new) if old else ()
 
+        self._require_not_ahead(saved, new["start"]["steps"])
         # A model may resume a run if it is as the run left it, or as the run found it.
-        began, start, reached = (
-            old.get("start"),
-            new["start"],
-            _numbers(saved, setup.counters(engine)),
-        )
+        began, start = old.get("start"), new["start"]
         first, own = old.get("injected") or {}, hyperparams.chosen(engine)
         before = hyperparams.as_text(_numbers(saved, own))
         if goes_on := all(
@@ -253,7 +250,7 @@ class Checkpoints:
         for path, now in hyperparams.as_text(changed).items():
             name = path.replace("hyperparams/", "")
             found += [f"the optimizer's {name} was {before.get(path)}, and is now {now}"]
-        found += setup.other_start(None if goes_on else began, start, setup.steps_in(reached))
+        found += setup.other_start(began, start) if began and not goes_on else ()
         self.refuse_changes(found)
         if goes_on:
             new |= {
@@ -297,6 +294,15 @@ class Checkpoints:
             with contextlib.suppress(RuntimeError):  # A step that failed may have taken the state.
                 for member, step in setup.member_steps(self._engine):
                     member.origin = step, self.folder.directory
+
+    def _require_not_ahead(self, saved: Saved, steps: list[int]) -> None:
+        reached = setup.steps_in(_numbers(saved, setup.counters(self._engine)))
+        if any(own > theirs for own, theirs in zip(steps, reached, strict=False)):
+            raise ValueError(
+                f"This model is at step {max(steps)}, and would go back to step {max(reached)} of "
+                f"the run in '{self.folder.directory}', so nothing was changed. To train it on, "
+                "pass a new checkpoint_dir. To resume that run, make a new Model."
+            )
 
     def _take_state(self, saved: Saved) -> bool:
         """Say if the optimizer's state came too. Another kind starts afresh, as when assigned."""

@@ -95,14 +95,11 @@ def member_steps(engine: Engine) -> list[tuple[Engine, int]]:
     return list(zip(engine.members, steps, strict=True))
 
 
-def other_start(began: Setup | None, start: Setup, reached: list[int]) -> Iterator[str]:
-    """Why a model at this `start` is not the one that a run `began` with, if that is known."""
-    steps = start["steps"]
-    if any(own > theirs for own, theirs in zip(steps, reached, strict=False)):
-        yield f"this model is at step {max(steps)}, and would go back to step {max(reached)}"
-    elif began is None or began == start:
+def other_start(began: Setup, start: Setup) -> Iterator[str]:
+    """Why a model at this `start` is not the one that a run `began` with, if it is not."""
+    if began == start:
         return
-    elif began["steps"] != steps:
+    if began["steps"] != (steps := start["steps"]):
         yield f"this model, at step {max(steps)}, is not as that run began or ended"
     elif began["loaded"]:
         own = "other ones" if start["loaded"] else "loaded none"

@@ -12,10 +12,12 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch
+from adapters._core.compat import enable_x64
 from adapters._core.jaxprs import without_dead_code
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.trees import with_zeros
+from adapters._core.trees import Params, with_zeros
 from adapters._runtime.engine import Engine
+from adapters._runtime.live_state import has_x64
 from adapters._step.optimizers import Optimizers
 
 Values = dict[str, Any]
@@ -48,15 +50,16 @@ def initial(engine: Engine) -> Values:
     if optimizers is None or engine.roster or not _unscheduled(engine.state.paths):
         return {}
 
-    def start() -> dict[str, jax.Array]:
-        params = with_zeros(engine.abstract_state(Batch(None)).params)
+    def start(params: Params) -> dict[str, jax.Array]:
         state = optimizers.init(params, engine.recipe.freeze.trainable(params))
         named = by_path(state, "opt_state")
         return {path: named[path] for path in _unscheduled(named)}
 
     if optimizers not in _initial:
-        traced, shapes = jax.make_jaxpr(start, return_shape=True)()
-        values = jax.core.eval_jaxpr(without_dead_code(traced.jaxpr), traced.consts)
+        params = engine.abstract_state(Batch(None)).params
+        with enable_x64(has_x64() or bool(engine.state.wide)):
+            traced, shapes = jax.make_jaxpr(lambda: start(with_zeros(params)), return_shape=True)()
+            values = jax.core.eval_jaxpr(without_dead_code(traced.jaxpr), traced.consts)
         _initial[optimizers] = dict(
             zip(shapes, (np.array(v).tolist() for v in values), strict=True)
         )

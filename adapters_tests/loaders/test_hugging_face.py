@@ -344,6 +344,13 @@ def test_columns_share_one_draw_of_their_transform():
     assert linear().evaluate(data["x"], data["label"])["loss"] == pytest.approx(0, abs=1e-10)
 
 
+def test_another_fold_under_a_transform_is_refused(tmp_path):
+    data = datasets.Dataset.from_dict({"x": X, "label": T}).with_transform(dict)
+    linear().fit(data.select(range(20)), checkpoint_dir=tmp_path, **FIT)
+    with pytest.raises(ValueError, match="differs in the data set's rows"):
+        linear().fit(data.select(range(20, 40)), checkpoint_dir=tmp_path, **FIT)
+
+
 def resumed_and_unbroken(data, folder, crash=(1, 3), **fit):
     fit = {"epochs": 3, "batch_size": 8} | fit
     saving = {"checkpoint_dir": folder, "checkpoint_every": 1}

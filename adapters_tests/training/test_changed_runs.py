@@ -171,7 +171,7 @@ def test_a_model_goes_on_in_its_own_folder(saving, tmp_path):
 def test_what_a_model_got_since_its_checkpoint_is_not_replaced(change, said, saving):
     (model := linear()).fit(X, T, epochs=2, **saving)
     change(model)
-    before = model.params
+    before, model.allow = model.params, "changed_run" if "go back" in said else ()
     with pytest.raises(ValueError, match=said):
         model.fit(X, T, epochs=9, **saving)
     assert same_bits(model.params, before)

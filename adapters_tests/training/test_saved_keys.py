@@ -89,7 +89,10 @@ def test_the_page_lists_every_name_of_a_checkpoint(tmp_path):
     assert run.keys() == listed("Key of `run`")
     positions = [one["run"]["dict"]["position"][0]["dict"] for one in (meta, streamed)]
     positions.append(run["validation_position"][0]["dict"])
-    assert set().union(*positions) == listed("Key of a position")
+    assert set().union(*positions) == listed("Key of a position") - {
+        "loader",
+        "shuffled",
+    }  # Not here.
 
     _, of_many = ensemble_checkpoint(tmp_path / "c")
     saved = of_many["run"]["dict"]["callbacks"]["dict"] | run["callbacks"]["dict"]

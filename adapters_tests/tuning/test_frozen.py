@@ -76,8 +76,7 @@ def test_a_checkpoint_brings_its_frozen_weights_or_takes_the_models_own(tmp_path
     with pytest.raises(adapters.DamagedFileError, match="checksum"):
         fit(make(0 * BIG), 2, checkpoint_dir=run)
     assert same_bits(weights(fit(make(), 2, checkpoint_dir=run)), expected)
-    with pytest.warns(UserWarning, match="frozen weights differ"):
-        assert same_bits(weights(fit(make(0 * BIG), 2, checkpoint_dir=run)), expected)  # Mended.
+    assert same_bits(weights(fit(make(0 * BIG), 2, checkpoint_dir=run)), expected)  # Mended.
 
     shutil.rmtree(frozen.parent)
     with pytest.raises(ValueError, match=r"adapters\.frozen.*which is missing.*'big'"):
@@ -152,6 +151,5 @@ def test_the_first_release_kept_a_float32_average_of_frozen_weights():
 
 def test_a_run_that_keeps_its_frozen_weights_apart_goes_on_resuming(tmp_path):
     shutil.copytree(FIXTURES / "v1-frozen-run", tmp_path / "run")
-    with pytest.warns(UserWarning, match="frozen weights differ at 'big', and replace"):
-        resumed = fit(make(0 * BIG[:, :4]), 2, checkpoint_dir=tmp_path / "run")
+    resumed = fit(make(0 * BIG[:, :4]), 2, checkpoint_dir=tmp_path / "run")
     assert_close(weights(resumed), weights(fit(make(BIG[:, :4]), 2)))

@@ -42,12 +42,14 @@ def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:
     """The outline of each marked part that bears on training."""
     arrays = {id(name): a for name, a in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)}
     found: dict[str, tuple[collections.Counter[str], set[str]]] = {}
+    outer: set[str] = set()
     for equation, outers in equations(jaxpr):
         marks = _marks((*outers, equation))
         if not marks or any(mark.startswith("metric") for mark in marks):
             continue
         if equation.primitive.name == "add_any":  # Which term's gradient is added to which other.
             continue
+        outer.update(mark for mark in marks if mark.startswith("optimizer") and mark != marks[-1])
         numbers, rest = found.setdefault(marks[-1], (collections.Counter(), set()))
         rest.add(equation.primitive.name)
         if any(_is_seed(result.aval) for result in equation.outvars):
@@ -57,7 +59,10 @@ def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:
             if value is None or not _is_setting(operand.aval):
                 continue
             numbers[f"{_summary(value) if np.ndim(value) else float(value):.6g}"] += 1
-    return {name: _outline(*part) for name, part in found.items()}
+    # An optimizer that calls the loss has the batch's size among its numbers, so it is told apart.
+    return {
+        "loss-calling " * (name in outer) + name: _outline(*part) for name, part in found.items()
+    }
 
 
 def _outline(numbers: collections.Counter[str], operations: set[str]) -> Outline:

@@ -154,8 +154,8 @@ def test_ctrl_c_resumes_to_the_same_bits_with_members_that_are_out(tmp_path):
     again = make()
     fit(again, [], checkpoint_dir=tmp_path)  # The run is over, and is only read.
     assert again.index(again.best()) == resumed.index(resumed.best())
-    with pytest.warns(
-        UserWarning, match=r"rate was \[0.01, inf, 1\], and is now \[0.1, 0.2, 0.3\]"
+    with pytest.raises(
+        ValueError, match=r"rate was \[0.01, inf, 1\], and is now \[0.1, 0.2, 0.3\]"
     ):
         other = adapters.Ensemble(regressor, rate=[0.1, 0.2, 0.3], seed=range(3))
         fit(other, [], checkpoint_dir=tmp_path)

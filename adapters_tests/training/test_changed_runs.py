@@ -218,6 +218,14 @@ def test_chance_and_rounding_in_a_step_are_no_change(saving):
     assert run(3, scale, 6, epochs=3) == [0, 1, 2]
 
 
+def test_other_batch_shapes_are_no_change_to_a_line_search(saving):
+    for epochs, rows in enumerate((16, 12), 1):
+        data = iter(batches(X, T, size=rows) * 4)
+        model = linear(optimizer=optax.lbfgs())
+        model.fit(data, epochs=epochs, steps_per_epoch=2, **saving)
+    assert model.step == 4
+
+
 SCRIPT = """
 import sys, numpy as np, optax, adapters
 from adapters import nn

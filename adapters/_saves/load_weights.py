@@ -107,8 +107,9 @@ def _already_there(
     arrays = {
         name: array for name, array in saved_format.named(state).items() if not is_abstract(array)
     }
+    frozen = {s: arrays[n] for s, n in names.items() if n in arrays and s in own.omitted}
     # A state holds a weight that was given in 64 bits, or as a Python number, as JAX makes it.
-    return own.omitted_among({s: jnp.asarray(arrays[n]) for s, n in names.items() if n in arrays})
+    return own.omitted_among(jax.tree.map(jnp.asarray, frozen))
 
 
 def _tied(engine: Engine, params: PyTree, frozen: Collection[str]) -> list[list[str]]:

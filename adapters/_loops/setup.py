@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import importlib.metadata
+import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -44,7 +46,7 @@ FORM: Form = {
     "start?": OrNull({"steps": [int], "loaded": str}),
 }
 _OPTIONS = ("ema", "accumulate_steps", "precision")
-_PACKAGES = ("adapters", "dm-haiku", "equinox", "flax", "keras", "treex")
+_PACKAGES = ("dm-haiku", "equinox", "flax", "keras", "treex")
 
 
 def describe(
@@ -64,7 +66,7 @@ def describe(
         specs = sorted({str(getattr(leaf.sharding, "spec", "")) for leaf in jax.tree.leaves(state)})
     counts = {path: engine.state.number(path) for path in counters(engine)}
     # These change how the same run is traced.
-    versions = jax.__version__, optax.__version__, *map(_version, _PACKAGES)
+    versions = jax.__version__, optax.__version__, *map(_version, _PACKAGES), _own_code()
     devices = platform(), jax.devices()[0].device_kind, jax.device_count(), jax.process_count()
     modes = bool(engine.options["remat"]), engine.options["on_nonfinite"], jaxpr is None
     return {
@@ -157,6 +159,13 @@ def _version(package: str) -> str | None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(package)
     return None
+
+
+@functools.cache
+def _own_code() -> int:
+    """A checksum of this package, whose tracing also changes between two releases."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 
 def _changed(old: Setup, new: Setup, group: str) -> list[tuple[str, Any, Any]]:

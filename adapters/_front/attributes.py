@@ -60,7 +60,12 @@ class Attributes:
             return self.__getattribute__(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the compiled Keras model that this one wraps."""
+        """Call the compiled Keras model that this one wraps.
+
+        Args:
+            *args: Its inputs.
+            **kwargs: Its other arguments, such as `training`.
+        """
         if self._engine.link is None:
             raise TypeError(
                 "This Model cannot be called. Use model.predict(x), or model.to_module()."

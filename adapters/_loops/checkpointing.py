@@ -171,7 +171,10 @@ class Checkpoints:
         except Exception as failure:  # The first error is the one to raise.
             error.add_note(f"The run could not be saved after this: {failure}")
         else:
-            error.add_note(f"The run is saved in '{self.folder.directory}'. Run it again to go on.")
+            how = "Run it again to go on."
+            if isinstance(error, NonFiniteError):
+                how = 'To go on with mended data or settings, pass Model(..., allow="changed_run").'
+            error.add_note(f"The run is saved in '{self.folder.directory}'. {how}")
 
     def read(self, saved: Saved) -> tuple[Bookmark, SavedTotals]:
         """Where a checkpoint stands, once it is known to belong to this model."""

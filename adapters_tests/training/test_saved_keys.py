@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 import adapters
 from adapters import callbacks
+from adapters_tests.released.programs import FIXTURES
 from adapters_tests.tools import ROOT, Crash, CrashAt, batches, points
 
 X, _ = points(24)
@@ -89,10 +90,9 @@ def test_the_page_lists_every_name_of_a_checkpoint(tmp_path):
     assert run.keys() == listed("Key of `run`")
     positions = [one["run"]["dict"]["position"][0]["dict"] for one in (meta, streamed)]
     positions.append(run["validation_position"][0]["dict"])
-    assert set().union(*positions) == listed("Key of a position") - {
-        "loader",
-        "shuffled",
-    }  # Not here.
+    for name in ("v3-py-dataset-run", "v3-loader-run"):  # These streams need other libraries.
+        positions.append(newest(FIXTURES / name)[1]["run"]["dict"]["position"][0]["dict"])
+    assert set().union(*positions) == listed("Key of a position")
 
     _, of_many = ensemble_checkpoint(tmp_path / "c")
     saved = of_many["run"]["dict"]["callbacks"]["dict"] | run["callbacks"]["dict"]

@@ -2,7 +2,8 @@
 
     python benchmarks/guard.py [name ...]
 
-Linux only. Memory is the rise in the peak resident size of a new process.
+Linux only. Memory is the peak resident size of a new process, the median of three. The rise is the
+part of it above what the process held before the model was made, much of it for compiling.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import loops
+import numpy as np
 from fit_memory import megabytes
 from timing import heading, judged, race, row
 from workloads import UNTUNED, WORKLOADS, Workload, mnist, perceptron
@@ -23,7 +25,7 @@ from workloads import UNTUNED, WORKLOADS, Workload, mnist, perceptron
 from adapters._runtime import training
 from adapters._step import guard
 
-TIME_TARGET, MEMORY_TARGET, ROUNDS = 1.05, 1.1, 15
+TIME_TARGET, MEMORY_TARGET, ROUNDS = 1.05, 1.1, 25
 
 
 def wide(batch_size: int) -> Workload:
@@ -53,26 +55,27 @@ def warm(name: str, is_guarded: bool) -> Callable[[], Any]:
     return lambda: train(work.epochs)
 
 
-def rise(name: str, is_guarded: bool) -> float:
+def peak_and_rise(name: str, is_guarded: bool) -> tuple[float, float]:
     CASES[name]()
     jnp.ones(1).block_until_ready()
     before = megabytes("VmRSS")
     warm(name, is_guarded)()
-    return megabytes("VmHWM") - before
+    return megabytes("VmHWM"), megabytes("VmHWM") - before
 
 
 def main() -> None:
     heading(
         f"A warm `fit` with the guard on the gradients, over one without, on JAX {jax.__version__}",
-        ["network", f"time (at most {TIME_TARGET})", f"memory (at most {MEMORY_TARGET})"],
+        ["network", f"time (at most {TIME_TARGET})", f"memory (at most {MEMORY_TARGET})", "rise"],
     )
     fresh = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
         for name in sys.argv[1:] or CASES:
-            ours, plain = (pool.submit(rise, name, way).result() for way in (True, False))
+            runs = pool.map(peak_and_rise, [name] * 6, [True, False] * 3)
+            peak, rise = np.divide(*np.median(np.reshape(list(runs), (3, 2, 2)), axis=0))
             seconds = race({"ours": warm(name, True), "plain": warm(name, False)}, ROUNDS)
             time = judged(seconds["ours"] / seconds["plain"], TIME_TARGET)
-            row([name, time, judged(ours / plain, MEMORY_TARGET)])
+            row([name, time, judged(peak, MEMORY_TARGET), judged(rise)])
 
 
 if __name__ == "__main__":

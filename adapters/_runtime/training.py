@@ -140,7 +140,10 @@ class TrainProgram:
     def try_out(self, state: LiveState, block: Block) -> tuple[Leaves, Carry]:
         """Train on a pass's first block with a copy of the state. Call this only if `can_try`."""
         [span] = spans(self.traced.plan, range(block.steps), 0)
-        return state.on_copies(self._loop.program, self.start, [], *block.operands, span)
+        arguments: tuple[PyTree, ...] = self.start, [], *block.operands, span
+        if self._rolls_back:  # Nothing is donated.
+            return self._loop.program(*state.call(self._fixed.partition), *arguments)
+        return state.on_copies(self._loop.program, *arguments)
 
     def lowered(self) -> jax.stages.Lowered:
         """One step as `fit` would compile it, from shapes alone."""

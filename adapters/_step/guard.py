@@ -28,7 +28,7 @@ Learn = Callable[[TrainState, Params], TrainState]
 checked_later = contextvars.ContextVar("checked_later", default=False)
 """Set while a step is traced whose caller checks the state itself, after many steps."""
 
-_NO_FAULT = -1
+_NO_FAULT, _SMALL = -1, 2**16
 _SCREENS = optax.ZeroNansState, optax.ApplyIfFiniteState
 
 
@@ -92,7 +92,7 @@ def _are_sound(grads: Params, total: Callable[[jax.Array], jax.Array] = jnp.sum)
 
 def _large_sum(leaf: jax.Array) -> jax.Array:
     """A CPU multiplies by ones much faster than it sums. Explicit axes do not allow that."""
-    by_ones = on_cpu() and leaf.ndim > 1 and not any(jax.typeof(leaf).sharding.spec)
+    by_ones = on_cpu() and leaf.ndim > 1 and not _is_split(leaf)
     return (leaf @ jnp.ones(leaf.shape[-1], leaf.dtype) if by_ones else leaf).sum()
 
 
@@ -163,12 +163,25 @@ def _looks_for_nans(program: ClosedJaxpr) -> bool:
 
 
 def _stay_finite(pairs: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """Whether all that was finite still is. One reduction for each shape compiles quickly."""
-    by_shape: dict[PyTree, list[jax.Array]] = collections.defaultdict(list)
+    """Whether all that was finite still is. Small arrays are joined, which compiles quickly."""
+    small: dict[PyTree, list[tuple[jax.Array, jax.Array]]] = collections.defaultdict(list)
+    checked = []
     for new, old in pairs:
-        if new is not old and is_inexact(new):
-            by_shape[new.shape].append(jnp.isfinite(new) | ~jnp.isfinite(old))
-    return _all(_all(alike).all() for alike in by_shape.values())
+        if new is old or not is_inexact(new):
+            continue
+        if new.size <= _SMALL and not (_is_split(new) or _is_split(old)):
+            small[new.dtype, old.dtype].append((new.ravel(), old.ravel()))
+        else:
+            checked.append((new, old))
+    for alike in small.values():
+        new, old = map(jnp.concatenate, zip(*alike, strict=True))
+        checked.append((new, old))
+    return _all((jnp.isfinite(new) | ~jnp.isfinite(old)).all() for new, old in checked)
+
+
+def _is_split(leaf: jax.Array) -> bool:
+    """Whether it lies along an explicit axis of the mesh."""
+    return any(jax.typeof(leaf).sharding.spec)
 
 
 def _all(flags: Iterable[jax.Array]) -> jax.Array:

@@ -4,7 +4,7 @@ The state's arrays are donated even to a call that fails, as the first may for l
 any may if the step calls Python. A small state is then simply given as a copy. A large one is never
 held twice: the memory is tried first, and Python runs in a call to which nothing is donated.
 
-On a CPU, to check each gradient would add a fifth to a small step. So a small state is not donated,
+On a CPU, to check each gradient would add a third to a tiny step. So a tiny state is not donated,
 and is checked once for each call. If it is spoiled, the steps before the one at fault run again.
 """
 
@@ -21,7 +21,7 @@ from adapters._core.jaxprs import is_callback
 from adapters._core.lifetimes import split_after
 from adapters._core.paths import by_path
 from adapters._core.platforms import on_cpu, require_room
-from adapters._core.trees import Array, PyTree
+from adapters._core.trees import Array, PyTree, nbytes
 from adapters._data.source import Block
 from adapters._runtime.fixed import Fixed
 from adapters._runtime.live_state import Leaves, LiveState
@@ -37,6 +37,8 @@ from adapters._step.tallies import tally_of
 from adapters._step.totals import Tally
 
 Undo = Callable[[], Carry]
+
+_CHEAP_TO_COPY = 4 * 2**20  # Above so many bytes, a step checks its gradients for less.
 
 
 class Donating:
@@ -161,7 +163,8 @@ class TrainProgram:
 def _rolls_back(steps: Steps, settings: Settings, inputs: Inputs) -> bool:
     """Whether to check the state after a call. An ensemble's members each need their own check."""
     checks_itself = steps.recipe.checks_gradients or isinstance(inputs.state, Stacked)
-    return on_cpu() and not (settings.eager or inputs.is_large or checks_itself)
+    is_cheap = nbytes(inputs.fixed.partition(jax.tree.leaves(inputs.state))[0]) <= _CHEAP_TO_COPY
+    return on_cpu() and is_cheap and not (settings.eager or inputs.is_large or checks_itself)
 
 
 def flush_program(steps: Steps, settings: Settings, inputs: Inputs) -> Donating:

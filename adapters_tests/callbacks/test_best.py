@@ -81,7 +81,7 @@ def test_a_file_that_does_not_say_needs_a_threshold(best, change):
 
 def test_a_resumed_run_is_not_asked_for_a_threshold(best, tmp_path):
     linear().fit(X, Y, callbacks=[keep(best)], checkpoint_dir=tmp_path / "run", **FIT)
-    (model := linear()).save(best)
+    (model := linear(allow="changed_run")).save(best)
     model.load(best)
     model.fit(X, Y, epochs=2, callbacks=[keep(best)], checkpoint_dir=tmp_path / "run", **FIT)
     assert error_in(best) == error_of(model)

@@ -165,7 +165,7 @@ def test_sharded_checkpoints_fall_back_prune_and_refuse_nan(tmp_path):
     with CheckpointFolder(tmp_path, keep=2) as folder:
         for step in (1, 2, 3):
             folder.write(split(W + step), {"step": step})
-        with pytest.warns(UserWarning, match="not finite"):
+        with pytest.raises(adapters.NonFiniteError, match="not finite"):
             folder.write(split(np.where(W.max() == W, np.nan, W)), {})
     flip(largest_shard_file(tmp_path / "checkpoint-000003"), 2000)
     with CheckpointFolder(tmp_path, keep=2) as folder:

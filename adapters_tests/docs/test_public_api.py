@@ -43,7 +43,7 @@ def test_attributes_and_inherited_methods_stay():
     assert {name for name in dir(many) if name[0] != "_"} == flags | {
         *("fit", "evaluate", "predict", "best", "history", "step", "index", "count")
     }
-    pinned = re.findall(r"^adapters\.Model\.(\w+)", PINNED.read_text(), re.MULTILINE)
+    pinned = re.findall(r"^adapters\.Model\.([a-z]\w+)", PINNED.read_text(), re.MULTILINE)
     assert {name for name in dir(many[0]) if name[0] != "_"} == flags | set(pinned)
     assert {"epoch", "history", "steps"} <= set(dir(adapters.History()))
 

@@ -152,9 +152,9 @@ def test_a_nan_prediction_voids_each_figure_unless_it_has_no_weight(outputs):
     assert_close(weighted, model.evaluate(logits[1:], labels[1:]))
 
 
-def test_a_monitor_says_that_it_got_a_nan():
+def test_a_monitor_never_gets_a_nan_from_the_validation_data():
     held_out = np.where(np.arange(24)[:, None] == 3, np.nan, X), T
-    with pytest.warns(UserWarning, match=r"EarlyStopping\(monitor='val_loss'\) got nan"):
+    with pytest.raises(adapters.NonFiniteError, match="validation_data holds nan in row 3"):
         linear().fit(X, T, validation_data=held_out, callbacks=[callbacks.EarlyStopping()], **QUIET)
 
 

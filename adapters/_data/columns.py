@@ -47,7 +47,7 @@ def as_array(path: str, value: Any, origin: Origin) -> Any:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{path} has masked values. Fill them, and give them sample_weight 0.")
     if hasattr(value, "detach"):
-        value = _from_tensor(value.detach().cpu())
+        value = from_tensor(value.detach().cpu())
     try:
         array = value if isinstance(value, np.memmap) else _stacked(np.asarray(value))
     except ValueError as error:
@@ -67,7 +67,7 @@ def _holds_decimals(array: np.ndarray) -> bool:
     return decimal.Decimal in kinds and kinds <= {decimal.Decimal, int, float}
 
 
-def _from_tensor(tensor: Any) -> np.ndarray:
+def from_tensor(tensor: Any) -> np.ndarray:
     """PyTorch gives NumPy no bfloat16 or 8-bit floats, so those cross as float32."""
     name = str(tensor.dtype).removeprefix("torch.")
     if name.startswith(("bfloat", "float8")):

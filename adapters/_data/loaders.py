@@ -15,8 +15,10 @@ from adapters._core.batch import Batch, count_rows, is_regular
 from adapters._core.registry import loaded_type
 from adapters._core.trees import is_array
 from adapters._data import hugging_face
+from adapters._data.columns import from_tensor
 from adapters._data.layout import Layout
 from adapters._data.narrowing import narrow
+from adapters._data.source import CHECKED_BYTES
 
 _PARTS = ("sampler", "batch_sampler", "dataset")
 RESET_MIDWAY = (
@@ -88,6 +90,21 @@ def persistent_iterator(iterator: Any, depth: int = 3) -> Any:
 def current_pass(persistent: Any) -> object:
     """An object that is replaced whenever persistent workers are reset."""
     return vars(persistent).get("_sampler_iter")
+
+
+def fold(loader: Any) -> list[Any]:
+    """Arrays that say which rows a PyTorch loader reads, as far as it does not compute them."""
+    data: Any = getattr(loader, "dataset", None)
+    found = []
+    if _is(getattr(loader, "sampler", None), "torch.utils.data.SubsetRandomSampler"):
+        found.append(np.sort(loader.sampler.indices).astype(np.int64))
+    while _is(data, "torch.utils.data.Subset"):
+        found.append(np.sort(data.indices).astype(np.int64))
+        data = data.dataset
+    if _is(data, "torch.utils.data.TensorDataset"):
+        samples = (one[:: 1 + one.nbytes // CHECKED_BYTES] for one in data.tensors)
+        found += [from_tensor(one.detach().cpu()) for one in samples]
+    return found
 
 
 def share_randomness(loader: Any, other: Any) -> bool:

@@ -238,6 +238,8 @@ class StreamSource(Source):
     def identity(self) -> dict[str, int]:
         length = self._length()
         found = {} if length is None else {"the number of batches": length}
+        if fold := loaders.fold(self._data):
+            found["the loader's rows"] = arrays.checksum(fold)
         # Other streams may draw at random. A bad batch raises once training gets there.
         with contextlib.suppress(TypeError, ValueError):
             found |= self._checksums() if type(self._data) is list else {}

@@ -262,3 +262,19 @@ if __name__ == "__main__":
     hook = LambdaCallback(on_train_batch_end=lambda batch, _: batch == 20 and print("training"))
     loader = torch.utils.data.DataLoader(rows, 8, num_workers=1)
     linear().fit(loader, checkpoint_dir=sys.argv[1], callbacks=[hook], verbose=0)
+
+
+@pytest.mark.parametrize("way", ["subset", "sampler", "tensors"])
+def test_a_second_fold_of_the_same_length_does_not_resume_the_first(way, tmp_path):
+    def fold(rows):
+        data, every = torch.utils.data, from_torch().dataset
+        if way == "sampler":
+            return data.DataLoader(every, 4, sampler=data.SubsetRandomSampler(rows))
+        own = data.Subset(every, rows) if way == "subset" else data.TensorDataset(*every[rows])
+        return data.DataLoader(own, 4, shuffle=True)
+
+    saving = {"checkpoint_dir": tmp_path, "verbose": 0}
+    linear().fit(fold(np.arange(20)), **saving)
+    with pytest.raises(ValueError, match="the loader's rows"):
+        linear().fit(fold(np.arange(20, 40)), epochs=2, **saving)
+    assert linear().fit(fold(list(range(20))), epochs=2, **saving).epoch == [0, 1]

@@ -126,15 +126,6 @@ def all_finite(tree: PyTree) -> jax.Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], dtype=bool).all()
 
 
-def stays_finite(new: PyTree, old: PyTree) -> jax.Array:
-    """Whether all that was finite still is. A running minimum rightly starts out infinite."""
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    each = [
-        (jnp.isfinite(a) | ~jnp.isfinite(b)).all() for a, b in pairs if is_inexact(a) and a is not b
-    ]
-    return jnp.array(each, dtype=bool).all()
-
-
 def conform(what: str, given: Any, template: PyTree) -> PyTree:
     """Put the leaves of `given` in the structure of `template`, checking each path and shape."""
     require_fit(what, by_path(given), by_path(template))

@@ -29,7 +29,7 @@ from adapters._data.source import (
 
 _SLICE_ROWS = 2**16
 _MANY_BATCHES_BYTES = 2**21  # Small, since the first block travels while the device is idle.
-_SAMPLED_ROWS = 64
+SAMPLED_ROWS = 64
 _CPU_ROOM = 2**30  # A CPU does not say how much memory it has left.
 
 
@@ -147,7 +147,7 @@ class ArraySource(Source):
 
     @functools.cached_property
     def fingerprint(self) -> int:  # type: ignore[override]
-        return checksum(take(self._data, slice(None, None, 1 + self.rows // _SAMPLED_ROWS)))
+        return checksum(take(self._data, slice(None, None, 1 + self.rows // SAMPLED_ROWS)))
 
     def identity(self) -> dict[str, int]:
         def sampled(part: Batch) -> Batch:

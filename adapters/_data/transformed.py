@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, Lanes
-from adapters._data.arrays import ArraySource
+from adapters._data.arrays import SAMPLED_ROWS, ArraySource
 from adapters._data.cells import Origin
 from adapters._data.class_weights import with_class_weight
 from adapters._data.convert import convert
@@ -19,8 +19,6 @@ from adapters._data.loader_states import checksum
 from adapters._data.named_parts import Naming
 from adapters._data.source import DEFAULT_BATCH_SIZE, Block, Check, Options, Position
 from adapters._data.streams import StreamSource
-
-_SAMPLED_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +127,7 @@ class TransformedSource(ArraySource):
 
     def identity(self) -> dict[str, int]:
         """Of the stored rows, since the transform may be random."""
-        rows, crc = self._transformed.rows[:: 1 + self.rows // _SAMPLED_ROWS].tolist(), 0
+        rows, crc = self._transformed.rows[:: 1 + self.rows // SAMPLED_ROWS].tolist(), 0
         for dataset in self._transformed.formatted.values():
             table = dataset.with_format("arrow")[rows]
             # An image or a sound is a struct, whose path may lead into this machine's cache.

@@ -40,9 +40,8 @@ class FitData(NamedTuple):
         self, engine: Engine, layout: Layout, schedule: Schedule, first_epoch: int
     ) -> tuple[Source, Validation | None]:
         """The sources for training and for validation."""
-        data = opening.read(
-            self.x, self.y, self.sample_weight, dataclasses.replace(layout, training=True)
-        )
+        for_training = dataclasses.replace(layout, training=True)
+        data = opening.read(self.x, self.y, self.sample_weight, for_training)
         held_out = None
         if self.validation_data is None and self.validation_split:
             data, held_out = opening.split(data, self.validation_split)
@@ -52,7 +51,7 @@ class FitData(NamedTuple):
             by_class = Balanced(opening.with_labels(data), engine.peers)
         train = engine.open(
             data,
-            dataclasses.replace(layout, training=True),
+            for_training,
             batch_size=self.batch_size,
             drop_remainder=self.drop_remainder,
             class_weight=by_class,

@@ -30,7 +30,6 @@ from adapters._runtime.base_engine import BaseEngine, MakeSteps
 from adapters._runtime.fixed import fixed_in_new_state
 from adapters._runtime.placement import OneDevice
 from adapters._runtime.programs import PredictProgram, TestProgram
-from adapters._runtime.row_checks import reads_features
 from adapters._runtime.shelf import P, Shelf
 from adapters._runtime.starting_weights import StartingWeights
 from adapters._runtime.traced import Inputs, Settings
@@ -150,7 +149,7 @@ class Engine(BaseEngine):
             required_inputs=required,
             outputs=objective.output_keys,
             built_on=None if sample is None else sample.x,
-            reads_features=functools.partial(reads_features, self),
+            reads_features=self._reads_features,
             columns=dict(self.columns),
             label_input=self._label_input,
             wants_labels=objective.reads_labels or self._label_input is not None,
@@ -290,6 +289,21 @@ class Engine(BaseEngine):
             return program
 
         return self._shelf.get(kind, data, stacked, rows, make)
+
+    def _reads_features(self, batch: Batch) -> bool:
+        """Whether a weight has the length of the batch's 1-D inputs, and no other length traces."""
+        batch, length = shapes_of(batch), len(jax.tree.leaves(batch.x)[0])
+        longer = jax.tree.map(lambda a: a.update(shape=[n + 1 for n in a.shape]), batch)
+        fits = False
+        try:
+            state = self.abstract_state(batch)
+            if any(length in weight.shape for weight in jax.tree.leaves(state.params)):
+                jax.eval_shape(self.steps.predict, state, batch)
+                fits = True
+                jax.eval_shape(self.steps.predict, state, longer)
+        except Exception:  # If the batch itself does not trace, the step will say why.
+            return fits
+        return False
 
     def _require_nothing_skipped(self, kind: str) -> None:
         if skipped := declared_by(self.start.adapter).skipped(kind):

@@ -17,7 +17,7 @@ from adapters._core.branching import Keep, keep_if, run_selected, selected, trac
 from adapters._core.jaxprs import equations, flow
 from adapters._core.paths import by_path
 from adapters._core.platforms import is_large, on_cpu
-from adapters._core.trees import Params, PyTree, is_inexact, select, widen
+from adapters._core.trees import Params, PyTree, States, all_finite, is_inexact, select, widen
 from adapters._step.freeze import only
 from adapters._step.recipe import Recipe
 from adapters._step.report import FAULTS, Report
@@ -78,6 +78,12 @@ def learned(
     return state, dataclasses.replace(report, values=[loss, *others], finite=fault < 0, fault=fault)
 
 
+def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
+    """Whether the states stay finite, and the gradients are even when an optimizer squares them."""
+    pairs = zip(jax.tree.leaves(states), jax.tree.leaves(old.states), strict=True)
+    return all_finite(jax.tree.map(jnp.square, widen(grads))) & _stay_finite(pairs)
+
+
 def result_is_finite(recipe: Recipe, new: TrainState, old: TrainState) -> jax.Array:
     """For a step whose gradients we do not see: whether all that was finite still is."""
     if checked_later.get():
@@ -116,8 +122,8 @@ def _if_sound(
                 leaves = run_selected(program, given, [keep] * structure.num_leaves)
             return structure.unflatten(leaves), _all(each)
         new = structure.unflatten(jax.core.eval_jaxpr(program.jaxpr, program.consts, *given))
-    is_sound = result_is_finite(recipe, new, state)
-    return select(allowed & is_sound, new, state), is_sound
+    sound = result_is_finite(recipe, new, state)
+    return select(allowed & sound, new, state), sound
 
 
 def _weight_by_weight(
@@ -163,7 +169,10 @@ def _looks_for_nans(program: ClosedJaxpr) -> bool:
 
 
 def _stay_finite(pairs: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """Whether all that was finite still is. Small arrays are joined, which compiles quickly."""
+    """Whether all that was finite still is. A running minimum rightly starts out infinite.
+
+    Small arrays are joined, which compiles quickly.
+    """
     small: dict[PyTree, list[tuple[jax.Array, jax.Array]]] = collections.defaultdict(list)
     checked = []
     for new, old in pairs:

@@ -71,7 +71,7 @@ class StandardSteps:
         recipe, forward = self.recipe, self._forward(state, batch, training=True)
         grads, outcome = update.gradients(recipe, forward)
         states = recipe.freeze.hold_states(state.params, outcome.states, state.states)
-        unsound = ~update.is_sound(grads, states, state) if recipe.checks_gradients else None
+        unsound = ~guard.is_sound(grads, states, state) if recipe.checks_gradients else None
         whole = update.whole_gradient(self.adapter, recipe, state.params, grads)
         report = forward.report(state.params, outcome, whole, unsound)
 

@@ -12,12 +12,9 @@ from adapters._core.refusals import refuse
 from adapters._core.trees import (
     Params,
     PyTree,
-    States,
-    all_finite,
     cast_like,
     conjugate,
     select,
-    stays_finite,
     widen,
 )
 from adapters._step import accumulate, ema
@@ -106,11 +103,6 @@ def whole_gradient(
     whole = jax.tree.map(lambda *parts: sum(parts), *grads.values())
     moving = recipe.freeze.trainable(params) - recipe.constants.stopped
     return Ties.among(moving, adapter, params).summed(zeroed(whole, _overwritten(adapter, whole)))
-
-
-def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
-    """Whether the states stay finite, and the gradients are even when an optimizer squares them."""
-    return all_finite(jax.tree.map(jnp.square, widen(grads))) & stays_finite(states, old.states)
 
 
 def optimize(

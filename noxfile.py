@@ -130,8 +130,8 @@ def types(session: nox.Session) -> None:
 def core(session: nox.Session) -> None:
     """The tests that need no model framework, with none installed."""
     install(session, ".[export,plot,sklearn,tensorboard]", *CORE_TEST_NEEDS, *PYTEST)
-    pytest(session, "--backend=core", "-k", "not bits", quick=True)
-    pytest(session, "--backend=core", "-k", "bits")  # Equal bits must survive the optimizations.
+    pytest(session, "--backend=core", "-m", "not bits", quick=True)
+    pytest(session, "--backend=core", "-m", "bits")  # Equal bits must survive the optimizations.
 
 
 def backend_session(name: str, extra: str) -> None:

@@ -10,13 +10,13 @@ from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import DamagedFileError, NonFiniteError, import_extra
 from adapters._core.injection import inject_dependencies
 from adapters._core.registry import adapt, register_adapter
-from adapters._ensemble import Ensemble
-from adapters._model import Model
+from adapters._ensemble.ensemble import Ensemble
+from adapters._model.model import Model
 from adapters._step.state import TrainState
 from adapters._step.trainer import Trainer
 from adapters._wrappers.chain import chain
 from adapters._wrappers.lora.adapter import lora
-from adapters.backends._treex_compat import enable_treex
+from adapters.backends.treex.imports import enable_treex
 from adapters.callbacks import History
 from adapters.nn import Module, to_module
 

@@ -11,11 +11,10 @@ import numpy as np
 
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import listing
-from adapters._core.keys import is_key
 from adapters._core.paths import by_path, join, parts_of
 from adapters._core.registry import adapt
-from adapters._core.trees import Params, PyTree, States, is_array, is_float
-from adapters.backends._weights import Builds
+from adapters._core.trees import Params, PyTree, States, is_array, is_float, is_key
+from adapters.backends._layers import Builds
 
 __all__ = ["check_adapter"]
 

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import adapters
-from adapters._runtime import sharing
+from adapters._jaxpr import compile_cache
 
 ROOT = Path(__file__).parent.parent
 
@@ -85,7 +85,7 @@ def weights(model):
 def compiled_programs(afresh=True):
     """The names of those compiled in this block: `afresh`, as if no earlier model had any."""
     if afresh:
-        sharing._compiled.cache_clear()  # noqa: SLF001
+        compile_cache._compiled.cache_clear()  # noqa: SLF001
     names, listening = [], True
 
     def note(event, seconds, fun_name=None, **_):

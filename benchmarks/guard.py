@@ -22,7 +22,7 @@ from fit_memory import megabytes
 from timing import heading, judged, race, row
 from workloads import UNTUNED, WORKLOADS, Workload, mnist, perceptron
 
-from adapters._runtime import training
+from adapters._runtime import programs
 from adapters._step import guard
 
 TIME_TARGET, MEMORY_TARGET, ROUNDS = 1.05, 1.1, 25
@@ -41,7 +41,7 @@ CASES = WORKLOADS | UNTUNED | {"wide, 8 rows": lambda: wide(8), "wide, 128 rows"
 def unguarded() -> Iterator[None]:
     """Trace steps as if their state were checked later, and then do not check it."""
     with (
-        mock.patch.object(training, "_rolls_back", return_value=False),
+        mock.patch.object(programs, "_rolls_back", return_value=False),
         mock.patch.object(guard, "checked_later", **{"get.return_value": True}),
     ):
         yield

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from adapters import Model
-from adapters._front.attributes import Attributes
-from adapters._front.base_model import BaseModel
+from adapters._model.base import BaseModel
+from adapters._model.model import Attributes
 
 MODULES = [
     "adapters",

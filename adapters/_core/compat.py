@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef, default_registry
 
 T = TypeVar("T")
-Block = contextlib.AbstractContextManager[Any]
+Context = contextlib.AbstractContextManager[Any]
 VariableKind = Literal["hijax", "ref"]
 """The kinds of NNX variable that are changed in place."""
 
@@ -35,7 +35,7 @@ def _moved(name: str, new: str, old: str) -> Any:
 
 
 # Needless from JAX 0.8.0.
-enable_x64: Callable[[bool], Block] = _moved("enable_x64", "jax", "jax.experimental")
+enable_x64: Callable[[bool], Context] = _moved("enable_x64", "jax", "jax.experimental")
 
 # Needless from JAX 0.10.0.
 _CORE = "jax.extend.core", "jax.core"
@@ -43,8 +43,8 @@ get_opaque_trace_state: Callable[[], object] = _moved("get_opaque_trace_state", 
 jaxprs_in_params: Callable[[Mapping[str, Any]], Iterator[Jaxpr]] = _moved(
     "jaxprs_in_params", *_CORE
 )
-set_current_trace: Callable[[Any], Block] = _moved("set_current_trace", *_CORE)
-take_current_trace: Callable[[], Block] = _moved("take_current_trace", *_CORE)
+set_current_trace: Callable[[Any], Context] = _moved("set_current_trace", *_CORE)
+take_current_trace: Callable[[], Context] = _moved("take_current_trace", *_CORE)
 
 
 def bind_primitive(primitive: Primitive, operands: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -155,7 +155,7 @@ def with_kind(
     return nnx.merge(graphdef, nnx.map_state(changed, state))
 
 
-def ordinary_variables(nnx: ModuleType) -> Block:
+def ordinary_variables(nnx: ModuleType) -> Context:
     """A block whose new NNX variables are of neither kind. Needless from Flax 0.12.3."""
     if hasattr(nnx, "var_defaults"):
         return nnx.var_defaults(hijax=False, ref=False)

@@ -1,16 +1,125 @@
 """The contract between a model framework and the trainer."""
 
+import collections
+import dataclasses
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
+from jax.sharding import PartitionSpec
 
-from adapters._core.calling import Calling
-from adapters._core.declared import Declared
-from adapters._core.ties import Origin
-from adapters._core.trees import Params, Preds, PyTree, States
+from adapters._core.call_config import CallConfig
+from adapters._core.foreign import ForeignFiles, LinkedModule
+from adapters._core.trees import Params, Preds, PyTree, Shapes, States, is_array
+
+Options: TypeAlias = dict[str, Any]
+"""The arguments of `Model` that its steps are made from, by name."""
+Annotations: TypeAlias = Callable[[PyTree], dict[str, PartitionSpec]]
+"""Takes the params or the states, and gives each annotated weight's partition spec by path."""
+
+
+def _as_given(options: Options, inherited: Collection[str]) -> Options:
+    return options
+
+
+def _none(weights: PyTree) -> dict[str, PartitionSpec]:
+    return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleInfo:
+    """What a module declares beyond its forward pass. Paths are those of its params or outputs.
+
+    Attributes:
+        compiled: The "loss", "loss_weights", "metrics" and "optimizer" that it brings along.
+        read: Translates options into ours, reading the `inherited` ones as its framework would.
+        inputs: The shapes of one row of its inputs, if it knows them without data.
+        constraints: For some paths, a function that the weight goes through after each update.
+        is_overwritten: Whether a param or a state, such as an fp8 scale, is replaced by its
+            gradient.
+        output_names: For outputs that have only a position, the name of the layer behind each.
+        describes_outputs: Whether its outputs come with masks.
+        skipped: For a step of "train", "test" or "predict", the module's own methods that its
+            framework would call, and that we cannot.
+        link: Takes what the user wrapped, and gives it as a `LinkedModule` if it is to train in
+            place.
+        build: Gives that module the weights that we have made for it.
+        files: The framework's own files, if they can hold the module.
+        annotations: Gives the axes of a mesh over which its weights are to be split.
+        batch_axes: Gives the axes of a mesh over which a batch is to be split, if it knows.
+    """
+
+    compiled: Options = dataclasses.field(default_factory=dict)
+    read: Callable[[Options, Collection[str]], Options] = _as_given
+    inputs: Shapes = None
+    constraints: Mapping[str, Callable[[jax.Array], jax.Array]] = dataclasses.field(
+        default_factory=dict
+    )
+    is_overwritten: Callable[[str], bool] = frozenset[str]().__contains__
+    output_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    describes_outputs: bool = False
+    skipped: Callable[[str], list[str]] = lambda kind: []
+    link: Callable[[Any], LinkedModule | None] = lambda module: None
+    build: Callable[[Any], None] = lambda module: None
+    files: ForeignFiles | None = None
+    annotations: Annotations = _none
+    batch_axes: Callable[[], tuple[str, ...]] = tuple
+
+    def filled(self, given: Options) -> Options:
+        """Replace each option that is None by the compiled one, and name those in "inherited"."""
+        inherited = {name for name in self.compiled if given[name] is None}
+        if "loss" not in inherited:
+            inherited.discard("loss_weights")
+        own = {name: self.compiled[name] for name in inherited}
+        return given | own | {"inherited": frozenset(inherited)}
+
+
+class WeightOrigin(NamedTuple):
+    """What the user's module holds for one weight, which is compared by identity.
+
+    A variable identifies its weight. A bare array does not, since one array of zeros may start
+    many weights. So it comes with its `layer`, its `name` there, and `all` of that layer's arrays.
+    """
+
+    weight: object
+    layer: object = None
+    name: str = ""
+    all: tuple[Any, ...] = ()
+
+
+def copies(origins: Mapping[str, WeightOrigin]) -> tuple[list[list[str]], list[list[str]]]:
+    """The groups of paths that are one weight, and the groups that may be meant as one."""
+    by_weight = collections.defaultdict(list)
+    for path, origin in origins.items():
+        by_weight[id(origin.weight)].append(path)
+    tied, doubtful = [], []
+    for paths in (paths for paths in by_weight.values() if len(paths) > 1):
+        by_layer = collections.defaultdict(list)
+        for path in paths:
+            by_layer[_identity(origins[path])].append(path)
+        tied += [group for group in by_layer.values() if len(group) > 1]
+        if len(by_layer) > 1 and _varies(origins[paths[0]].weight):
+            doubtful.append(paths)
+    return tied, doubtful
+
+
+def _identity(origin: WeightOrigin) -> Hashable:
+    """A key for a weight's layer and name. A tree map rebuilds layers, but keeps their arrays."""
+    makes_its_own = type(origin.layer).__module__.startswith(("equinox.", "treex."))
+    if makes_its_own or any(map(_varies, origin.all)):
+        return type(origin.layer), origin.name, *map(id, origin.all)
+    return id(origin.layer), origin.name
+
+
+def _varies(weight: Any) -> bool:
+    """Whether an array holds more than one value, as a drawn or a trained one does."""
+    if not is_array(weight) or isinstance(weight, jax.core.Tracer) or not weight.size:
+        return False
+    values = np.asarray(weight)
+    return bool((values != values.flat[0]).any())
 
 
 class OutputStates(NamedTuple):
@@ -111,13 +220,13 @@ class Adapter(ABC):
     def _starting_from(self, params: Params, states: States) -> "Adapter | None":
         return None
 
-    def _get_calling(self) -> Calling:
-        return Calling()
+    def _get_calling(self) -> CallConfig:
+        return CallConfig()
 
     def _with_calling(self, **changes: Any) -> "Adapter | None":
         return None
 
-    def _origins(self, params: Params) -> dict[str, Origin]:
+    def _origins(self, params: Params) -> dict[str, WeightOrigin]:
         return {}
 
     def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
@@ -135,8 +244,8 @@ class Adapter(ABC):
     def _lends_itself(self) -> bool:
         return False
 
-    def _declared(self) -> Declared:
-        return Declared()
+    def _declared(self) -> ModuleInfo:
+        return ModuleInfo()
 
     def _refrozen(self, params: Params, states: States) -> "Refrozen":
         return self, params, states
@@ -145,12 +254,12 @@ class Adapter(ABC):
 Refrozen: TypeAlias = tuple[Adapter, Params, States]
 
 
-def calling_of(adapter: Adapter) -> Calling:
+def calling_of(adapter: Adapter) -> CallConfig:
     return adapter._get_calling()  # noqa: SLF001
 
 
-def origins_of(adapter: Adapter, params: Params) -> dict[str, Origin]:
-    """The `Origin` of each param that has one, by path. A shared weight has several paths."""
+def origins_of(adapter: Adapter, params: Params) -> dict[str, WeightOrigin]:
+    """The `WeightOrigin` of each param that has one, by path. A shared weight has several paths."""
     return adapter._origins(params)  # noqa: SLF001
 
 
@@ -177,11 +286,11 @@ def once_unsaved(adapter: Adapter) -> list[str]:
 
 
 def lends_itself(adapter: Adapter) -> bool:
-    """Whether the adapter hands its framework's own object to the `borrower` of its `Calling`."""
+    """Whether the adapter hands its framework's object to the `borrower` of its `CallConfig`."""
     return adapter._lends_itself()  # noqa: SLF001
 
 
-def declared_by(adapter: Adapter) -> Declared:
+def declared_by(adapter: Adapter) -> ModuleInfo:
     return adapter._declared()  # noqa: SLF001
 
 

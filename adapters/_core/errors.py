@@ -6,12 +6,43 @@ import inspect
 import itertools
 import math
 import numbers
+import reprlib
+import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
-from adapters._core.text import shortened
+_SHORT = 160
+_OUTLINE = reprlib.Repr()
+_OUTLINE.maxlevel, _OUTLINE.maxstring, _OUTLINE.maxother = 5, _SHORT, _SHORT
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with its control characters spelled out, apart from those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
+def shortened(text: str, limit: int = _SHORT) -> str:
+    """`text`, without its middle if it is longer than `limit`."""
+    half = (limit - 3) // 2
+    return text if len(text) <= limit else f"{text[:half]}...{text[-half:]}"
+
+
+def quoted(value: object) -> str:
+    """A short `repr` of a value of any size or depth, such as one from a file."""
+    return shortened(printable(_OUTLINE.repr(value)))
+
+
+def width(text: str) -> int:
+    """The terminal cells that `text` takes: two for a wide character, none for an accent."""
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(1 + (unicodedata.east_asian_width(c) in ("W", "F")) for c in spacing)
+
 
 PLUMBING = ("adapters", "concurrent", "contextlib", "functools", "jax")
 """The packages whose frames stand between a user's call and the user's own code."""
@@ -105,3 +136,31 @@ def warn(message: str) -> None:
     while frame and package_of(frame) in PLUMBING:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+Name: TypeAlias = Literal[
+    "batch_statistics",
+    "changed_run",
+    "dropout",
+    "lost_state",
+    "nonfinite_state",
+    "other_preprocess",
+    "skipped_override",
+    "unweighted",
+]
+Allow: TypeAlias = str | Iterable[str] | None
+
+
+def allowed(given: Allow) -> tuple[str, ...]:
+    """The names that the user gave as `allow=`, checked."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = [] if given is None else list(given) if several else [given]
+    for name in names:
+        check_choice("allow", name, get_args(Name))
+    return tuple(map(str, dict.fromkeys(names)))
+
+
+def refuse(name: Name, allow: Collection[str], message: str) -> None:
+    """Raise with this message, unless the user has allowed what it describes."""
+    if name not in allow:
+        raise ValueError(f"{message} If you mean it, pass Model(..., allow={name!r}).")

@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 import jax
 
-from adapters._core.calling import Calling
-from adapters._core.errors import listing, suggestion
-from adapters._core.keys import is_key, named_key
-from adapters._core.names import (
+from adapters._core.call_config import (
     LIKE_A_MODE,
     MODULE_NAMES,
     NEGATED,
     SYNONYMS,
+    CallConfig,
     Labels,
     may_take_key,
     meaning,
 )
-from adapters._core.trees import is_array
+from adapters._core.errors import listing, suggestion
+from adapters._core.trees import is_array, is_key, named_key
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -48,7 +47,7 @@ def _bound_keywords(f: Any) -> set[str]:
     return _bound_keywords(f.__wrapped__) if hasattr(f, "__wrapped__") else set()
 
 
-def _constants(f: Callable[..., Any], label: str, calling: Calling) -> tuple[Args, Kwargs]:
+def _constants(f: Callable[..., Any], label: str, calling: CallConfig) -> tuple[Args, Kwargs]:
     """What `functools.partial` bound to a module, as far as it is meant for this method."""
     args, keywords = calling.args, dict(calling.keywords)
     if not (args or keywords):
@@ -78,12 +77,12 @@ class Injector:
         self,
         f: Callable[..., Any],
         label: str,
-        calling: Calling | None = None,
+        calling: CallConfig | None = None,
         *,
         fill_kwargs: bool = False,
     ) -> None:
         self._made_from = f, label, calling
-        calling = calling or Calling()
+        calling = calling or CallConfig()
         self._args, self._keywords = _constants(f, label, calling)
         if self._args or self._keywords:
             f = functools.partial(f, *self._args, **self._keywords)

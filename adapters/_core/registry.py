@@ -12,7 +12,7 @@ import jax
 from adapters._core.contract import Adapter, BoundModule
 from adapters._core.injection import Injector
 from adapters._core.trees import is_array
-from adapters._core.wrapping import starting_from, with_calling
+from adapters._core.wrapper import starting_from, with_calling
 
 Factory = TypeVar("Factory", bound=Callable[[Any], Adapter])
 

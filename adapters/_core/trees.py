@@ -2,16 +2,51 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import re
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adapters._core.compat import enable_x64
 from adapters._core.errors import listing
-from adapters._core.keys import is_key
-from adapters._core.paths import PyTree, by_path, replace_by_path
+from adapters._core.paths import PyTree, above, by_path, replace_by_path
+
+
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def as_key(rng: Any) -> jax.Array:
+    """A typed key from a typed or raw one."""
+    if is_key(rng):
+        return rng
+    if not isinstance(rng, jax.Array | np.ndarray):
+        raise TypeError(f"rng must be a JAX key, such as jax.random.key(0), got {rng!r}.")
+    return jax.random.wrap_key_data(jnp.asarray(rng))
+
+
+def fold(rng: Any, number: Any) -> jax.Array:
+    """`fold_in` for one key, or for each of an ensemble's."""
+    key = as_key(rng)
+    return (jax.vmap(jax.random.fold_in, (0, None)) if key.ndim else jax.random.fold_in)(
+        key, number
+    )
+
+
+def named_key(rng: Any, name: str) -> jax.Array:
+    """The key of one named stream, which does not depend on what other streams exist."""
+    return fold(rng, np.uint32(zlib.crc32(name.encode())))
+
+
+def seed_key(seed: int) -> np.ndarray:
+    """The raw key of a seed. In its 32-bit mode, JAX would drop the seed's upper half."""
+    with enable_x64(seed >= 2**32 or jax.config.read("jax_enable_x64")):
+        return np.asarray(jax.random.PRNGKey(seed))
+
 
 Array: TypeAlias = jax.Array | np.ndarray
 Params: TypeAlias = PyTree
@@ -148,3 +183,39 @@ def require_fit(what: str, given: Mapping[str, Any], needed: Mapping[str, Shapes
                 f"{tuple(needed[path].shape)}. Pass {what} that fit it, and inputs of the size "
                 "that it was built with."
             )
+
+
+_NAME = re.compile(r"(^|_)(mean|var|variance)(_ema)?$|^(ema|batch)_state_index$")
+_OWN_PART = re.compile(r"(/~)?(^|/)(\w+_ema/(?=average|hidden|counter))?[^/]*[^/\d]\d*(/\d+)*$")
+
+
+def layer_of(path: str) -> str:
+    """The layer that holds a weight. Equinox's may be in a tuple, and Haiku's in an average."""
+    return _OWN_PART.sub("", path)
+
+
+def is_named_statistic(path: str) -> bool:
+    return any(map(_NAME.search, path.removeprefix(layer_of(path)).split("/")))
+
+
+def statistics_by_layer(
+    states: States, layer_path: Callable[[str], str]
+) -> dict[str, dict[str, Any]]:
+    """Each layer's means and variances by path, or else all its states if they are vectors."""
+    floats: dict[str, dict[str, Any]] = {}
+    for path, leaf in by_path(states).items():
+        if is_float(leaf):
+            floats.setdefault(layer_of(layer_path(path)), {})[path] = leaf
+    found = {}
+    for layer, own in floats.items():
+        if named := {p: leaf for p, leaf in own.items() if is_named_statistic(layer_path(p))}:
+            found[layer] = named
+        elif all(sum(size > 1 for size in leaf.shape) <= 1 for leaf in own.values()):
+            found[layer] = own
+    return found
+
+
+def outer_layers(params: Params, states: States, layer_path: Callable[[str], str]) -> set[str]:
+    """The layers that hold other layers with weights."""
+    paths = [*by_path(params), *map(layer_path, by_path(states))]
+    return {outer for path in paths for outer in above(layer_of(path))}

@@ -8,24 +8,24 @@ from collections.abc import Generator, Iterator, Sequence
 import jax
 import numpy as np
 
-from adapters._core.batch import Batch, Lanes, count_rows
-from adapters._core.platforms import on_cpu
+from adapters._core.batch import Batch, PerMemberBatch, count_rows
+from adapters._core.devices import on_cpu
 from adapters._core.trees import PyTree, nbytes
-from adapters._data.cells import Origin, nonfinite_cells
-from adapters._data.class_weights import with_class_weight
-from adapters._data.narrowing import check_digits, narrow
-from adapters._data.sample_weights import check_weights
-from adapters._data.shuffle import Orders, Shuffle
+from adapters._data.cell_errors import RowOrigin, nonfinite_cells
+from adapters._data.convert import check_digits, narrow
 from adapters._data.source import (
     CHECKED_BYTES,
     Block,
     Check,
     Options,
+    Orders,
     Position,
+    Shuffle,
     Source,
     capacity,
     pad,
 )
+from adapters._data.weights import check_weights, with_class_weight
 
 _SLICE_ROWS = 2**16
 _MANY_BATCHES_BYTES = 2**21  # Small, since the first block travels while the device is idle.
@@ -52,7 +52,7 @@ class ArraySource(Source):
 
     steps: int
 
-    def __init__(self, data: Batch, batch_size: int, options: Options, origin: Origin) -> None:
+    def __init__(self, data: Batch, batch_size: int, options: Options, origin: RowOrigin) -> None:
         leaves = jax.tree.leaves(data)
         self.rows = count_rows(data)
         if self.rows == 0:
@@ -198,7 +198,9 @@ class ArraySource(Source):
         stop = start + steps * size
         rows = slice(start, stop) if order is None else order.batches(start, stop, size)
         origin = self._origin.part(rows)
-        kind, size = (Lanes, size * self.lanes) if order and self.lanes > 1 else (Batch, size)
+        kind, size = (
+            (PerMemberBatch, size * self.lanes) if order and self.lanes > 1 else (Batch, size)
+        )
         if self._resident is not None:
             numbers = np.arange(start, stop) if isinstance(rows, slice) else rows
             picks = pad(numbers.astype(np.int32).reshape(steps, size), length)

@@ -10,13 +10,51 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.batch import Batch
-from adapters._core.dict_batches import LABEL_KEYS
+from adapters._core.batch import LABEL_KEYS, Batch
 from adapters._core.errors import listing
 from adapters._core.registry import loaded_type
-from adapters._data import arrow
-from adapters._data.layout import NOT_INPUTS, Layout
-from adapters._data.source import DEFAULT_BATCH_SIZE
+from adapters._data.source import DEFAULT_BATCH_SIZE, NOT_INPUTS, DataSpec
+
+
+def holds_text(column: Any) -> bool:
+    kind = column.type
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    return str(kind).removeprefix("large_").startswith(("string", "binary"))
+
+
+def to_numpy(column: Any, dtype: np.dtype | None = None) -> Any:
+    """A chunked column as an array, or a column of structs as a dict of them.
+
+    A missing float is NaN. Any other gap, or rows of different lengths, give an array of objects,
+    which is refused if the model reads it.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_struct(column.type):
+        return {f.name: to_numpy(pc.struct_field(column, f.name), dtype) for f in column.type}
+    values, shape = column, [len(column)]
+    while True:
+        if isinstance(values.type, pa.BaseExtensionType):
+            storage = [chunk.storage for chunk in values.chunks]
+            values = pa.chunked_array(storage, values.type.storage_type)
+        if not isinstance(values.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            break
+        lengths = pc.list_value_length(values).to_numpy()
+        if values.null_count or (lengths != lengths[:1]).any():
+            return _objects(column)
+        values, shape = pc.list_flatten(values), [*shape, lengths.max(initial=0)]
+    takes_nan = pa.types.is_floating(values.type) if dtype is None else dtype.kind == "f"
+    if values.null_count and not takes_nan:
+        return _objects(column)
+    array = values.to_numpy().reshape(shape)
+    return array.astype(dtype) if dtype is not None and array.dtype.kind in "biuf" else array
+
+
+def _objects(column: Any) -> np.ndarray:
+    return np.fromiter(column.to_pylist(), object)
+
 
 _INDEX = re.compile(r"__index_level_\d+__")  # What `from_pandas` makes of a frame's index.
 
@@ -25,7 +63,7 @@ def _is(value: Any, *kinds: str) -> bool:
     return any(isinstance(value, loaded_type(f"datasets.{kind}") or ()) for kind in kinds)
 
 
-def readable(data: Any, layout: Layout, named: Collection[str], are_rows: bool) -> Any:
+def readable(data: Any, layout: DataSpec, named: Collection[str], are_rows: bool) -> Any:
     """A data set or a column as arrays, `Batches`, or a `Reader` that transforms. Else `data`."""
     if _is(data, "DatasetDict", "IterableDatasetDict"):
         raise TypeError(f"Got all the splits {listing(data)}. Pass one, as in data['train'].")
@@ -41,7 +79,7 @@ def readable(data: Any, layout: Layout, named: Collection[str], are_rows: bool) 
     return reader if reader.transforms else reader.of(reader.formatted()[:])
 
 
-def as_batches(data: Any, layout: Layout, named: Collection[str]) -> Any:
+def as_batches(data: Any, layout: DataSpec, named: Collection[str]) -> Any:
     """A data set, `iter(data)` or `data.iter(size)` as `Batches`. Anything else stays as it is.
 
     We read the data set behind such a generator, whose own items have lost dtypes and class names.
@@ -57,7 +95,7 @@ def as_batches(data: Any, layout: Layout, named: Collection[str]) -> Any:
     return Batches(reader.dataset, size, reader, drops)
 
 
-def _reader(data: Any, layout: Layout, named: Collection[str]) -> "Reader | None":
+def _reader(data: Any, layout: DataSpec, named: Collection[str]) -> "Reader | None":
     path: list[str] = []
     while _is(data, "Column", "IterableColumn"):
         data, path = data.source, [data.column_name, *path]
@@ -68,7 +106,7 @@ class Reader:
     """Reads the column at `path` of a data set, or else all that a model could take."""
 
     def __init__(
-        self, dataset: Any, path: list[str], layout: Layout, named: Collection[str]
+        self, dataset: Any, path: list[str], layout: DataSpec, named: Collection[str]
     ) -> None:
         self.dataset, self.path, self.layout = dataset, path, layout
         self.named = {*named, *layout.columns.get(NOT_INPUTS, ())}
@@ -145,7 +183,7 @@ class Reader:
             decoded = self.dataset.features.decode_column(column.to_pylist(), name)
             array = _array(decoded, self._dtype)
         else:
-            array = arrow.to_numpy(column, self._dtype)
+            array = to_numpy(column, self._dtype)
         if getattr(array, "dtype", None) == np.dtype(object) and _depth(array) > array.ndim:
             gaps = np.array([cell is None for cell in array.flat])
             if gaps.any():  # An error shows the first cell that is no number: let it be a gap.
@@ -283,7 +321,7 @@ def _depth(part: Any) -> int:
 
 def _is_text(part: Any) -> bool:
     if hasattr(part, "chunks"):
-        return arrow.holds_text(part)
+        return holds_text(part)
     while isinstance(part, list) or (isinstance(part, np.ndarray) and part.ndim):
         part = next((one for one in part if one is not None), None)
     return isinstance(part, str | bytes)

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adapters._core.batch import Batch
-from adapters._core.dict_batches import LABEL_KEYS, Keys, Names, Rest
+from adapters._core.batch import LABEL_KEYS, Batch, Keys, Names, Rest
 from adapters._core.errors import listing, suggestion
-from adapters._data.frames import as_table, index_columns, is_frame, unnested
-from adapters._data.layout import NOT_INPUTS, Layout
+from adapters._data.convert import as_table, index_columns, is_frame, unnested
+from adapters._data.source import NOT_INPUTS, DataSpec
 
 
 class Naming(NamedTuple):
@@ -18,7 +17,7 @@ class Naming(NamedTuple):
     keys: Keys = Keys()
     inherited: bool = False
 
-    def split(self, batch: Batch, layout: Layout) -> Batch:
+    def split(self, batch: Batch, layout: DataSpec) -> Batch:
         """The batch, with the named parts of `x` as its labels and weights."""
         x = batch.x
         if isinstance(x, Rest) or (type(x) is np.ndarray and not (x.dtype.names or any(self.keys))):
@@ -49,7 +48,7 @@ class Naming(NamedTuple):
         # Not `table[kept]`: pandas may number its columns, and a list of numbers selects rows.
         return Batch(as_table(x).drop(list(set(have).difference(kept))), y, weights)
 
-    def _keys_for(self, batch: Batch, have: list[str], layout: Layout) -> Keys:
+    def _keys_for(self, batch: Batch, have: list[str], layout: DataSpec) -> Keys:
         """The keys that apply to a batch whose `x` has the keys or columns `have`."""
         keys = self.keys
         if self.inherited and batch.y is not None:

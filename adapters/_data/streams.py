@@ -4,28 +4,76 @@ import base64
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from adapters._core import meshes
+from adapters._core import devices
 from adapters._core.batch import Batch, as_batch, count_rows
+from adapters._core.compat import Context, enable_x64
 from adapters._core.paths import require_shallow
-from adapters._core.trees import nbytes
+from adapters._core.trees import PyTree, nbytes
 from adapters._data import arrays, hugging_face, loaders
-from adapters._data.cells import Origin, nonfinite_cells
-from adapters._data.class_weights import with_class_weight
-from adapters._data.convert import convert
-from adapters._data.frames import is_frame
-from adapters._data.layout import Layout
-from adapters._data.loader_states import LoaderState, Snapshot, checksum
+from adapters._data.cell_errors import RowOrigin, nonfinite_cells
+from adapters._data.convert import convert, is_frame, narrow
+from adapters._data.loaders import LoaderState, Snapshot, checksum
 from adapters._data.named_parts import Naming
-from adapters._data.narrowing import narrow
-from adapters._data.sample_weights import check_weights
-from adapters._data.source import CHECKED_BYTES, Block, Check, Options, Position, Source, capacity
-from adapters._data.stacking import Kind, Stack, restacked, rows_of_all
+from adapters._data.source import (
+    CHECKED_BYTES,
+    Block,
+    Check,
+    DataSpec,
+    Options,
+    Position,
+    Source,
+    capacity,
+)
+from adapters._data.weights import check_weights, with_class_weight
+
+_FILL_SECONDS = 0.05
+"""A slow stream hands over a block that is not full, rather than keep the device waiting."""
+
+Kind: TypeAlias = tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]
+"""A batch's pytree structure, and the shape and dtype of each leaf. Batches of one kind stack."""
+
+
+class BlockBuffer:
+    """A block being filled. Batches are copied as they come: a loader may reuse its arrays."""
+
+    def __init__(self, kind: Kind, length: int, position: Position) -> None:
+        self.kind, self.position, self.steps = kind, position, 0
+        self.buffers = [np.zeros((length, *shape), dtype) for shape, dtype in kind[1]]
+        self._deadline = time.monotonic() + _FILL_SECONDS
+
+    def add(self, leaves: list[Any]) -> bool:
+        """Add a batch, and say whether the block is ready."""
+        for buffer, leaf in zip(self.buffers, leaves, strict=True):
+            buffer[self.steps] = leaf
+        self.steps += 1
+        return self.steps == len(self.buffers[0]) or time.monotonic() > self._deadline
+
+
+def rows_of_all(stacked: np.ndarray) -> np.ndarray:
+    """The rows of all batches on one axis. A scalar counts as a batch of one row."""
+    return stacked.reshape(math.prod(stacked.shape[:2]), *stacked.shape[2:])
+
+
+def restacked(merged: PyTree, stacked: PyTree, length: int) -> PyTree:
+    """Undo `rows_of_all` for a part of a batch. Class weights may have made or widened one."""
+    scalars = [leaf.ndim == 1 for leaf in jax.tree.leaves(stacked)]
+    leaves, structure = jax.tree.flatten(merged)
+    pairs = itertools.zip_longest(leaves, scalars)
+    new = [
+        a if scalar else a.reshape(length, len(a) // length, *a.shape[1:]) for a, scalar in pairs
+    ]
+    return jax.tree.unflatten(structure, new)
+
 
 _END = object()
 _MANY_BATCHES = 256
@@ -52,7 +100,7 @@ class StreamSource(Source):
 
     prefetched = True
 
-    def __init__(self, data: Any, layout: Layout, options: Options) -> None:
+    def __init__(self, data: Any, layout: DataSpec, options: Options) -> None:
         self.is_from_user = isinstance(data, Stream)
         stream = data if isinstance(data, Stream) else Stream(data, Naming())
         data, self._naming = stream.data, stream.naming
@@ -72,7 +120,7 @@ class StreamSource(Source):
         self._state_before: str | None = None  # The loader's, before the last item was drawn.
         self._snapshots: list[Snapshot] = []
         self._restored = False
-        self._mesh = meshes.of_user()
+        self._mesh = devices.of_user()
         self._ahead: list[Any] = []  # The item that `first` drew, until it is drawn again.
         self._start_state: Position = {}
         self._passes = self._offset = self._discarded = 0
@@ -128,7 +176,7 @@ class StreamSource(Source):
                 count, self._had_rows = count + 1, True
                 if stack is None:
                     assert position is not None
-                    stack = Stack(kind, capacity(nbytes(leaves), most=most_ahead), position)
+                    stack = BlockBuffer(kind, capacity(nbytes(leaves), most=most_ahead), position)
                 if stack.add(leaves):
                     full, stack = stack, None
                     yield self._finish(full)
@@ -333,7 +381,7 @@ class StreamSource(Source):
             return self._ahead.pop()
         own = self._loader_state
         self._state_before = None if own is None else own.read(self._iterator)
-        with meshes.entered(self._mesh):
+        with devices.entered(self._mesh):
             item = next(self._iterator, _END)
         if not self._offset:
             self._workers = loaders.persistent_iterator(self._iterator)
@@ -397,14 +445,14 @@ class StreamSource(Source):
             self._shortcut = _Shortcut(seen, kind, [places[id(leaf)] for leaf in converted])
         return converted, kind
 
-    def _prepare(self, batch: Batch, origin: Origin) -> Batch:
+    def _prepare(self, batch: Batch, origin: RowOrigin) -> Batch:
         check_weights(batch.sample_weight, origin, are_typical=False)
         return narrow(with_class_weight(batch, self._options.class_weight), origin)
 
     def nonfinite_cells(self) -> dict[str, str]:
         return self._nonfinite
 
-    def _finish(self, stack: Stack) -> Block:
+    def _finish(self, stack: BlockBuffer) -> Block:
         """Convert a block's rows all at once, which costs a step next to nothing."""
         for buffer in stack.buffers if self._options.class_weight else ():
             buffer[stack.steps :] = buffer[0]  # Zeros would not pass for one-hot labels.
@@ -418,3 +466,81 @@ class StreamSource(Source):
         data = Batch(*map(restacked, batch, stacked, [length] * len(batch)))
         origin = origin._replace(batches=stack.steps)
         return Block(data, None, stack.steps, stack.position, unchecked, origin=origin)
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_DEPTH = 2
+_JOIN_SECONDS = 10.0
+_SETTINGS: dict[str, Callable[[Any], Context]] = {
+    "jax_enable_x64": enable_x64,
+    "jax_default_device": jax.default_device,
+    "jax_default_matmul_precision": jax.default_matmul_precision,
+    "jax_default_prng_impl": jax.default_prng_impl,
+    "jax_threefry_partitionable": jax.threefry_partitionable,
+    "jax_numpy_dtype_promotion": jax.numpy_dtype_promotion,
+    "jax_numpy_rank_promotion": jax.numpy_rank_promotion,
+}
+
+
+def with_jax_settings(f: Callable[P, T]) -> Callable[P, T]:
+    """`f` for another thread, under the settings that JAX's context managers give this one."""
+    settings = [(context, getattr(jax.config, name)) for name, context in _SETTINGS.items()]
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with contextlib.ExitStack() as stack:
+            for context, value in settings:
+                stack.enter_context(context(value))
+            return f(*args, **kwargs)
+
+    return call
+
+
+def prefetch(items: Iterator[T], hurried: Callable[[], bool]) -> Generator[T | None, None, None]:
+    """Yield the items, and None every so often while none is ready, so that Ctrl-C is noticed.
+
+    An exception arrives in its turn, with its traceback. Closing the generator ends the thread,
+    and waits for the item in the making unless `hurried()`.
+    """
+    ready: queue.Queue[tuple[bool, Any]] = queue.Queue(_DEPTH)
+    closed = threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((True, item))
+                if closed.is_set():
+                    return
+            ready.put((False, None))
+        except BaseException as error:
+            ready.put((False, error))
+
+    # A daemon, since a generator that is stuck in a read cannot be made to return.
+    thread = threading.Thread(
+        target=with_jax_settings(produce), name="adapters-prefetch", daemon=True
+    )
+    thread.start()
+    interrupted = False
+    try:
+        while True:
+            try:
+                is_item, value = ready.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                yield None
+                continue
+            if is_item:
+                yield value
+            elif value is None:
+                return
+            else:
+                raise value
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
+    finally:
+        closed.set()
+        while not ready.empty():
+            ready.get_nowait()  # Make room for the thread's last item.
+        thread.join(_POLL_SECONDS if interrupted or hurried() else _JOIN_SECONDS)

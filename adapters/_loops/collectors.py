@@ -5,26 +5,114 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import listing, warn
-from adapters._core.keys import named_key
-from adapters._core.trees import Preds
+from adapters._core.paths import by_path
+from adapters._core.trees import Preds, Shapes, is_inexact, named_key
 from adapters._data.source import Block, Position
-from adapters._loops import joining
 from adapters._loops.head_start import HeadStart
-from adapters._loops.joining import Part
 from adapters._loops.windows import Window
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
-from adapters._runtime.live_state import Changes
-from adapters._runtime.looping import Carry
 from adapters._runtime.output_axes import Axes
-from adapters._runtime.programs import PredictProgram, StackedOutputs, TestProgram
-from adapters._runtime.training import TrainProgram, Undo
-from adapters._step.report import FAULTS
-from adapters._step.totals import Tally
+from adapters._runtime.programs import (
+    PredictProgram,
+    StackedOutputs,
+    TestProgram,
+    TrainProgram,
+    Undo,
+)
+from adapters._runtime.state_store import Changes
+from adapters._runtime.traced_step import Carry
+from adapters._step.report import FAULTS, Accumulator
 from adapters.callbacks._base import Logs
+
+
+class Part(NamedTuple):
+    """The outputs of some batches of one shape, stacked, and the `axes` of each output.
+
+    Of a batch's `rows`, those in `own` came from this process, if there are several.
+    """
+
+    outputs: Preds
+    axes: list[Axes]
+    rows: int
+    own: slice | None = None
+
+
+def join_batches(parts: list[Part]) -> Preds:
+    """Each output along its batch axis; without one, once if shared, else once for each batch."""
+    names = enumerate(by_path(parts[0].outputs, "output"))
+    return jax.tree.map(
+        lambda *arrays: _output(*next(names), arrays, parts), *(part.outputs for part in parts)
+    )
+
+
+def require_one_axis(shapes: Shapes, axes: list[Axes]) -> None:
+    """Raise for an output that relates rows to each other, which no joining of batches can give."""
+    for number, own in enumerate(axes):
+        if len(own.along) > 1:
+            name, leaf = list(by_path(shapes, "output").items())[number]
+            raise ValueError(
+                f"The module's {name} has shape {leaf.shape}, in which several axes follow the "
+                "batch, so its batches cannot be joined. Predict all rows at once, in one process, "
+                "with predict(x, batch_size=len(x)), or call predict_on_batch on each batch."
+            )
+
+
+def _output(
+    number: int, name: str, arrays: tuple[np.ndarray, ...], parts: list[Part]
+) -> np.ndarray:
+    each = [part.axes[number] for part in parts]
+    shapes = [axes.unsqueezed or x.shape[1:] for axes, x in zip(each, arrays, strict=True)]
+    first, axis = each[0], each[0].along[0] if each[0].along else 0
+    if not any(axes.along for axes in each) and len(set(shapes)) == 1:
+        is_shared = first.is_shared and all(_all_equal(x, arrays[0][0]) for x in arrays)
+        return np.array(arrays[0][0]) if is_shared else np.concatenate(arrays)
+    has_rows = (first.along or first.may_join) and len({axes.along for axes in each}) == 1
+    forms = sorted({s[:axis] + s[axis + 1 :] if has_rows else s for s in shapes})
+    if len(forms) > 1 or not has_rows:
+        raise ValueError(
+            f"The module's {name} has {'rows of ' * bool(has_rows)}shape {forms[0]} in one batch "
+            f"and {forms[-1]} in another, so they cannot be joined. "
+            "Pad the batches to one shape, or call predict_on_batch on each."
+        )
+    copies = first.copies if len({axes.copies for axes in each}) == 1 else 1
+    before, after, pieces = shapes[0][:axis], shapes[0][axis + 1 :], []
+    for array, shape, axes, part in zip(arrays, shapes, each, parts, strict=True):
+        length = shape[axis] // axes.copies
+        piece = array.reshape(len(array), *before, axes.copies, length, *after)
+        piece = piece[(*[slice(None)] * (axis + 2), _own(name, part, length))]
+        rows = len(piece) * axes.copies * piece.shape[axis + 2] // copies
+        place = axis + (copies > 1)  # Within each copy of the rows, batch follows batch.
+        piece = np.moveaxis(piece, 0, place) if place else piece
+        pieces.append(piece.reshape(*before, copies, rows, *after))
+    whole = np.concatenate(pieces, axis + 1)
+    return whole.reshape(*before, copies * whole.shape[axis + 1], *after)
+
+
+def _own(name: str, part: Part, length: int) -> slice:
+    """This process's share of an axis of this length."""
+    if part.own is None:
+        return slice(None)
+    ends = part.own.start * length, part.own.stop * length
+    if any(end % part.rows for end in ends):
+        raise ValueError(
+            f"The module's {name} has {length} entries for the {part.rows} rows of all processes, "
+            "so no process can tell which are its own. Return the same number for each row."
+        )
+    return slice(*(end // part.rows for end in ends))
+
+
+def _all_equal(stacked: np.ndarray, first: np.ndarray) -> bool:
+    """But for rounding. What reads no input may still read a batch's shape, as `len(x)` does."""
+    if (is_equal := bool((stacked == first).all())) or not is_inexact(stacked):
+        return is_equal
+    tolerance, wide = float(jnp.finfo(stacked.dtype).eps) ** 0.5, first.astype(complex)
+    size = np.abs(wide).max(where=np.isfinite(wide), initial=0)
+    return np.allclose(stacked.astype(complex), wide, 0, tolerance * size, equal_nan=True)
 
 
 class SavedTotals(NamedTuple):
@@ -84,7 +172,7 @@ class Totals:
             self.resumable = state.updates == updates
             raise
 
-    def _keep(self, carry: Carry, tally: Tally) -> None:
+    def _keep(self, carry: Carry, tally: Accumulator) -> None:
         self._carry = carry
         for window, sums in zip(self._windows, carry.recent, strict=True):
             window.tally, window.sums = tally, sums
@@ -144,7 +232,7 @@ class Totals:
         self._carry = program.start._replace(totals=totals)
 
 
-def _require_same_logs(first: Tally | None, other: Tally) -> None:
+def _require_same_logs(first: Accumulator | None, other: Accumulator) -> None:
     if first is not None and first is not other and first.layout != other.layout:
         raise ValueError(
             f"One batch gives the logs {listing(first.keys)}, and another "
@@ -154,7 +242,7 @@ def _require_same_logs(first: Tally | None, other: Tally) -> None:
         )
 
 
-class Outputs:
+class Predictions:
     """The predictions of a pass, with the methods of `Totals`. A `seed` gives it other noise."""
 
     kind, program_type = "predict", PredictProgram
@@ -176,7 +264,7 @@ class Outputs:
             self._axes[program.row_shapes] = program.axes(state, lambda: block.batch(0))
         axes = self._axes[program.row_shapes]
         if self.done + len(part) > 1 or block.own_rows:
-            joining.require_one_axis(program.traced.shapes[1], axes)
+            require_one_axis(program.traced.shapes[1], axes)
         self.changed, outputs = program.run(state, self.changed, block, part, self.done)
         self._in_flight.append((outputs, Part(None, axes, block.rows, block.own_rows)))
         self.done += len(part)
@@ -199,7 +287,7 @@ class Outputs:
 
     def _joined(self, parts: list[Part]) -> Preds:
         """An ensemble's outputs arrive with the members last, and leave with them first."""
-        joined = joining.joined(parts)
+        joined = join_batches(parts)
         if not self._engine.roster:
             return joined
         return jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0).copy(), joined)

@@ -10,22 +10,21 @@ import numpy as np
 from adapters._core.errors import NonFiniteError
 from adapters._data.source import Position
 from adapters._data.streams import StreamSource
-from adapters._loops import keras_objects, setup
-from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
+from adapters._loops import keras_objects, resume_diff
 from adapters._loops.collectors import SavedTotals, Totals
+from adapters._loops.data_pass import NO_LIMIT, Pass
 from adapters._loops.fit_data import FitData
 from adapters._loops.head_start import HeadStart
 from adapters._loops.limits import Limits
-from adapters._loops.one_pass import NO_LIMIT, Pass
-from adapters._loops.replay import replay
 from adapters._loops.reporting import Reporting
+from adapters._loops.resume import Checkpoints, PendingCheckpoint, RunState, replay
 from adapters._loops.saving import Saving
 from adapters._loops.schedule import Schedule
 from adapters._loops.signals import Interrupts
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
-from adapters._runtime.training import TrainProgram
-from adapters._saves import hyperparams
+from adapters._runtime.programs import TrainProgram
+from adapters._saving import hyperparams
 from adapters._step.report import SKIPPED
 from adapters.callbacks import History
 from adapters.callbacks._base import Logs
@@ -89,7 +88,7 @@ class Fit:
             self._progress,
             interrupted=lambda: self._should_stop() and self._interrupted,
         )
-        self._at, self._head_start = Bookmark(schedule.initial_epoch), HeadStart()
+        self._at, self._head_start = RunState(schedule.initial_epoch), HeadStart()
         self._totals = self._new_totals()
         self._program = engine.prepare(TrainProgram, self._train, layout)
         if self._validation is not None:
@@ -106,7 +105,7 @@ class Fit:
         if directory is not None:
             arguments = data.reading() | {"steps_per_epoch": schedule.steps_per_epoch}
             sources = self._train, self._validation
-            self._at.setup = setup.describe(engine, self._program, arguments, *sources)
+            self._at.setup = resume_diff.describe(engine, self._program, arguments, *sources)
         self._saving = Saving(self._checkpoints, schedule, self._draft, self._may_rescue)
         self._has_hooks = len(self._callbacks.callbacks) > 1
         self._pass: Pass | None = None
@@ -246,7 +245,7 @@ class Fit:
         at, totals, reporting, saving = self._at, self._totals, self._reporting, self._saving
         earlier = at.batches - totals.done
 
-        def draft_after_error() -> Draft | None:
+        def draft_after_error() -> PendingCheckpoint | None:
             with contextlib.suppress(NonFiniteError):  # A call in flight may have failed too.
                 totals.settle()
             at.batches = earlier + totals.done
@@ -303,7 +302,7 @@ class Fit:
         self._interrupted, self._late = self._interrupted or bool(signal), bool(late)
         return bool(self._interrupted or stop or late)
 
-    def _draft(self, checkpoints: Checkpoints, position: Position) -> Draft:
+    def _draft(self, checkpoints: Checkpoints, position: Position) -> PendingCheckpoint:
         at = dataclasses.replace(
             self._at,
             position=position,
@@ -349,8 +348,8 @@ class Fit:
     def _seek(
         self,
         checkpoints: Checkpoints,
-        at: Bookmark,
-        ours: Bookmark,
+        at: RunState,
+        ours: RunState,
         totals: SavedTotals,
         version: int,
     ) -> SavedTotals:

@@ -5,21 +5,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from adapters._core.batch import count_rows
-from adapters._core.errors import listing
-from adapters._core.text import quoted
-from adapters._data import opening
-from adapters._data.cells import Origin
-from adapters._data.class_weights import Balanced, is_balanced
-from adapters._data.layout import NOT_INPUTS, Layout
-from adapters._data.shuffle import Shuffle
-from adapters._data.source import DEFAULT_BATCH_SIZE, Source
+from adapters._core.errors import listing, quoted
+from adapters._data import inputs
+from adapters._data.cell_errors import RowOrigin
+from adapters._data.source import DEFAULT_BATCH_SIZE, NOT_INPUTS, DataSpec, Shuffle, Source
 from adapters._data.streams import Stream
+from adapters._data.weights import Balanced, is_balanced
 from adapters._loops.schedule import Schedule
 from adapters._loops.validation import Validation
 from adapters._loops.watching import Watch
 from adapters._runtime.engine import Engine
-from adapters._runtime.programs import TestProgram
-from adapters._runtime.training import TrainProgram
+from adapters._runtime.programs import TestProgram, TrainProgram
 
 
 class FitData(NamedTuple):
@@ -37,18 +33,18 @@ class FitData(NamedTuple):
     validation_batch_size: int | None
 
     def open(
-        self, engine: Engine, layout: Layout, schedule: Schedule, first_epoch: int
+        self, engine: Engine, layout: DataSpec, schedule: Schedule, first_epoch: int
     ) -> tuple[Source, Validation | None]:
         """The sources for training and for validation."""
         for_training = dataclasses.replace(layout, training=True)
-        data = opening.read(self.x, self.y, self.sample_weight, for_training)
+        data = inputs.read(self.x, self.y, self.sample_weight, for_training)
         held_out = None
         if self.validation_data is None and self.validation_split:
-            data, held_out = opening.split(data, self.validation_split)
+            data, held_out = inputs.split(data, self.validation_split)
         # A stream's classes cannot be counted, which `ClassWeights` explains.
         by_class: Any = self.class_weight
         if is_balanced(by_class) and not isinstance(data, Stream):
-            by_class = Balanced(opening.with_labels(data), engine.peers)
+            by_class = Balanced(inputs.with_labels(data), engine.peers)
         train = engine.open(
             data,
             for_training,
@@ -66,7 +62,7 @@ class FitData(NamedTuple):
             sources = self._open_sets(engine, train, layout)
         else:
             assert not isinstance(data, Stream)
-            kept = opening.with_labels(data)
+            kept = inputs.with_labels(data)
             origin = layout.origin.part(slice(count_rows(kept), None))
             layout = dataclasses.replace(layout, origin=origin)
             sources = {"": engine.open(held_out, layout, batch_size=layout.batch_size, kept=kept)}
@@ -75,7 +71,7 @@ class FitData(NamedTuple):
     def watch(
         self,
         engine: Engine,
-        layout: Layout,
+        layout: DataSpec,
         schedule: Schedule,
         train: Source,
         validation: Validation | None,
@@ -97,16 +93,16 @@ class FitData(NamedTuple):
             validation.watch = Watch(engine, TestProgram, layout, given, validation.sets, sets)
         return Watch(engine, TrainProgram, layout, rows, {"": train}, training)
 
-    def _for_validation(self, layout: Layout) -> Layout:
+    def _for_validation(self, layout: DataSpec) -> DataSpec:
         size = self.batch_size if self.validation_batch_size is None else self.validation_batch_size
         return dataclasses.replace(layout, batch_size=size)
 
-    def _open_sets(self, engine: Engine, train: Source, layout: Layout) -> dict[str, Source]:
-        given, keys = self.validation_data, opening.keys_in(self.y, self.sample_weight)
+    def _open_sets(self, engine: Engine, train: Source, layout: DataSpec) -> dict[str, Source]:
+        given, keys = self.validation_data, inputs.keys_in(self.y, self.sample_weight)
 
         def opened(given: Any, title: str) -> Source:
-            own = dataclasses.replace(layout, origin=Origin({}, title=title))
-            data = opening.read_validation(given, own, keys)
+            own = dataclasses.replace(layout, origin=RowOrigin({}, title=title))
+            data = inputs.read_validation(given, own, keys)
             # An iterator cannot start again, so with `repeats` it is an error for it to run out.
             repeats = isinstance(data, Stream) and isinstance(data.data, Iterator)
             return engine.open(data, own, batch_size=own.batch_size, repeats=repeats)
@@ -144,7 +140,7 @@ class FitData(NamedTuple):
         }
 
 
-def _names_sets(data: Any, train: Source, layout: Layout) -> bool:
+def _names_sets(data: Any, train: Source, layout: DataSpec) -> bool:
     """Whether a dict holds validation sets by name, and is not itself data like `x`."""
     if not isinstance(data, Mapping) or not data:
         return False

@@ -11,14 +11,14 @@ import numpy as np
 
 from adapters._data.source import Block
 from adapters._runtime.engine import Engine
-from adapters._runtime.live_state import Leaves, LiveState
-from adapters._runtime.looping import Carry
-from adapters._runtime.training import TrainProgram
+from adapters._runtime.programs import TrainProgram
+from adapters._runtime.state_store import Leaves, StateStore
+from adapters._runtime.traced_step import Carry
 
 
 class _Call(NamedTuple):
     program: TrainProgram
-    state: LiveState
+    state: StateStore
     version: int
     block: Block
     result: tuple[Leaves, Carry]
@@ -40,7 +40,7 @@ class HeadStart:
             self._call = _Call(program, state, state.version, block, program.try_out(state, block))
 
     def take(
-        self, program: TrainProgram, state: LiveState, carry: Carry, block: Block, part: range
+        self, program: TrainProgram, state: StateStore, carry: Carry, block: Block, part: range
     ) -> Carry | None:
         """If this is the call that was made, give the state its result, and return the totals."""
         call, self._call = self._call, None

@@ -3,9 +3,9 @@
 import math
 import time
 
-from adapters._loops.checkpointing import Bookmark
-from adapters._loops.one_pass import NO_LIMIT
-from adapters._loops.setup import member_steps
+from adapters._loops.data_pass import NO_LIMIT
+from adapters._loops.resume import RunState
+from adapters._loops.resume_diff import member_steps
 from adapters._runtime.engine import Engine
 
 
@@ -26,7 +26,7 @@ class Limits:
         updates = self._max_steps - engine.state.number("step")
         return max(updates * engine.recipe.accumulate_steps - engine.waiting(), 0)
 
-    def until(self, at: Bookmark) -> int:
+    def until(self, at: RunState) -> int:
         """How many batches may pass now: 0 at `max_steps`. Each check waits for the device."""
         if at.batches >= self._next_check:
             step, left = self._engine.state.number("step"), self.batches_left()
@@ -38,7 +38,7 @@ class Limits:
             self._next_check = at.batches + left
         return self._next_check - at.batches
 
-    def is_late(self, at: Bookmark) -> bool:
+    def is_late(self, at: RunState) -> bool:
         """Whether time is up. Never before the first batch, since compiling may take it all."""
         has_trained = self._first is not None and at.batches > self._first[0]
         return has_trained and time.monotonic() >= self._deadline

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adapters._loops.checkpointing import Bookmark
-from adapters._loops.one_pass import NO_LIMIT
+from adapters._loops.data_pass import NO_LIMIT
+from adapters._loops.resume import RunState
 from adapters._loops.schedule import Schedule
 from adapters._loops.validation import Validation
 from adapters._loops.windows import Window
@@ -58,14 +58,14 @@ class Reporting:
         self._may_defer = engine.peers.count == 1 and callbacks.only_record_logs()
         self._deferred: _Log | None = None
 
-    def until(self, at: Bookmark) -> int:
+    def until(self, at: RunState) -> int:
         """How many batches may pass before something is next due."""
         return min([NO_LIMIT, *(every - at.batches % every for every in self._periods)])
 
-    def is_due(self, at: Bookmark) -> bool:
+    def is_due(self, at: RunState) -> bool:
         return self._validates(at) or any(window.is_due(at.batches) for window in self.windows)
 
-    def report(self, at: Bookmark, *, validate: bool = False, last: bool = False) -> Logs:
+    def report(self, at: RunState, *, validate: bool = False, last: bool = False) -> Logs:
         """Do what is due, and return the figures of any validation of the present weights.
 
         The `last` report of a run also takes in the batches since the one before.
@@ -78,14 +78,14 @@ class Reporting:
             self._deliver(self._close_windows(at, last, self._engine.state.numbers), validated)
         return self._latest[1] if self._latest[0] == at.batches else {}
 
-    def defer(self, at: Bookmark) -> bool:
+    def defer(self, at: RunState) -> bool:
         """Leave the due log to be read while the next steps run. False if it is needed now."""
         if not self._may_defer or self._validates(at):
             return False
         self._deferred = self._close_windows(at, False, self._engine.state.copies)
         return True
 
-    def deliver_deferred(self, at: Bookmark) -> None:
+    def deliver_deferred(self, at: RunState) -> None:
         """Deliver a deferred log. If training failed before it, reopen its windows."""
         log, self._deferred = self._deferred, None
         if log is not None and at.batches > log.batches:
@@ -98,7 +98,7 @@ class Reporting:
         self._bar.close()
 
     def _close_windows(
-        self, at: Bookmark, last: bool, read: Callable[[list[str]], list[Any]]
+        self, at: RunState, last: bool, read: Callable[[list[str]], list[Any]]
     ) -> _Log:
         def closes(window: Window) -> bool:
             is_rest = (
@@ -121,11 +121,11 @@ class Reporting:
             self._progress.log(step, figures)
             self._callbacks.call("on_log", step, figures)
 
-    def _validates(self, at: Bookmark) -> bool:
+    def _validates(self, at: RunState) -> bool:
         every = self._schedule.validate_every
         return every is not None and at.batches > at.validated and at.batches % every == 0
 
-    def _validate(self, at: Bookmark) -> Logs:
+    def _validate(self, at: RunState) -> Logs:
         if self._validation is None:
             return {}
         if logs := self._validation.run(self._callbacks, self._bar, self._interrupted):

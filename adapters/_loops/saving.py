@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from adapters._data.source import Position
-from adapters._loops.checkpointing import Bookmark, Checkpoints, Draft
-from adapters._loops.one_pass import NO_LIMIT
+from adapters._loops.data_pass import NO_LIMIT
+from adapters._loops.resume import Checkpoints, PendingCheckpoint, RunState
 from adapters._loops.schedule import Schedule
 
-Drafter: TypeAlias = Callable[[], Draft | None]
+Drafter: TypeAlias = Callable[[], PendingCheckpoint | None]
 
 
 class Saving:
@@ -24,7 +24,7 @@ class Saving:
         self,
         checkpoints: Checkpoints | None,
         schedule: Schedule,
-        draft: Callable[[Checkpoints, Position], Draft],
+        draft: Callable[[Checkpoints, Position], PendingCheckpoint],
         may_rescue: Callable[[], bool],
     ) -> None:
         self._checkpoints, self._draft, self._may_rescue = checkpoints, draft, may_rescue
@@ -33,25 +33,25 @@ class Saving:
         self._every_epoch = schedule.max_steps is None or self._every is None
         self._unsaved: Position | None = None
 
-    def draft(self, position: Position) -> Draft | None:
+    def draft(self, position: Position) -> PendingCheckpoint | None:
         return None if self._checkpoints is None else self._draft(self._checkpoints, position)
 
-    def write(self, draft: Draft | None) -> None:
+    def write(self, draft: PendingCheckpoint | None) -> None:
         if self._checkpoints is not None and draft is not None:
             self._checkpoints.write(draft)
 
-    def until(self, at: Bookmark) -> int:
+    def until(self, at: RunState) -> int:
         """How many batches may pass before a save is due."""
         return NO_LIMIT if self._every is None else self._every - at.batches % self._every
 
-    def is_due(self, at: Bookmark) -> bool:
+    def is_due(self, at: RunState) -> bool:
         return self._every is not None and at.batches % self._every == 0
 
-    def after_batch(self, at: Bookmark, position: Callable[[], Position]) -> None:
+    def after_batch(self, at: RunState, position: Callable[[], Position]) -> None:
         if self.is_due(at):
             self.write(self.draft(position()))
 
-    def after_epoch(self, at: Bookmark, position: Position) -> None:
+    def after_epoch(self, at: RunState, position: Position) -> None:
         """Save now, or leave that to `write_pending`."""
         every, saved = self._every or 1, self._checkpoints.batches if self._checkpoints else 0
         self._unsaved = position
@@ -88,12 +88,12 @@ class Saving:
         """
         before = self.draft(position) if at_once else None
 
-        def draft() -> Draft | None:
+        def draft() -> PendingCheckpoint | None:
             return before or self.draft(position)
 
         with self.on_error(draft):
             yield draft
 
-    def _unsaved_draft(self) -> Draft | None:
+    def _unsaved_draft(self) -> PendingCheckpoint | None:
         position, self._unsaved = self._unsaved, None
         return None if position is None else self.draft(position)

@@ -8,7 +8,7 @@ import numpy as np
 
 from adapters._core.errors import check_count, check_number
 from adapters._data.source import Source
-from adapters._loops.one_pass import NO_LIMIT
+from adapters._loops.data_pass import NO_LIMIT
 from adapters._loops.validation import Validation
 from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList

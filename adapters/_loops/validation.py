@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from adapters._core.errors import NonFiniteValueError
-from adapters._data.layout import Layout
-from adapters._data.source import Position, Source
+from adapters._data.source import DataSpec, Position, Source
 from adapters._loops.collectors import Totals
-from adapters._loops.one_pass import Pass
+from adapters._loops.data_pass import Pass
 from adapters._loops.watching import Watch
 from adapters._runtime.engine import Engine
 from adapters._runtime.programs import TestProgram
-from adapters._saves import best_files
+from adapters._saving import best_files
 from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList
 from adapters.callbacks._progress import Progress
@@ -33,7 +32,7 @@ class Validation:
     def data_failed(self) -> bool:
         return self._pass is not None and self._pass.data_failed
 
-    def prepare(self, layout: Layout, taken: Iterable[str]) -> None:
+    def prepare(self, layout: DataSpec, taken: Iterable[str]) -> None:
         """Check each set, and that its logs overwrite neither another's nor those `taken`."""
         owners = dict.fromkeys(taken, "a loss term or metric in training")
         for name, source in self.sets.items():

@@ -13,11 +13,9 @@ import jax
 import numpy as np
 
 from adapters._data.arrays import ArraySource, checksum
-from adapters._data.cells import Origin
-from adapters._data.columns import as_array, holds_values, is_series
-from adapters._data.frames import is_frame
-from adapters._data.layout import Layout
-from adapters._data.source import Source
+from adapters._data.cell_errors import RowOrigin
+from adapters._data.convert import as_array, holds_values, is_frame, is_series
+from adapters._data.source import DataSpec, Source
 from adapters._runtime.engine import Engine
 from adapters._runtime.programs import Program
 
@@ -33,7 +31,7 @@ class Watch:
         self,
         engine: Engine,
         kind: type[Program],
-        layout: Layout,
+        layout: DataSpec,
         given: tuple[Any, ...],
         sources: Mapping[str, Source],
         open: Callable[[], Mapping[str, Source]],
@@ -78,7 +76,7 @@ def _sum(leaf: Any) -> Any:
     if _is_large(leaf):
         leaf = leaf[:: leaf.nbytes // _SAMPLED_BYTES]
     if hasattr(leaf, "detach"):
-        leaf = as_array("", leaf, Origin({}))
+        leaf = as_array("", leaf, RowOrigin({}))
     if is_frame(leaf) or is_series(leaf) or holds_values(leaf):
         buffers: list[pickle.PickleBuffer] = []
         rest = pickle.dumps(leaf, protocol=5, buffer_callback=buffers.append)

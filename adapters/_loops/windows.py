@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from adapters._core.trees import PyTree
-from adapters._runtime.placement import Placement
-from adapters._step.totals import Tally
+from adapters._sharding.placement import Placement
+from adapters._step.report import Accumulator
 from adapters.callbacks._base import Logs
 
 
@@ -18,7 +18,7 @@ class Window:
 
     every: int
     since: int = 0
-    tally: Tally | None = None
+    tally: Accumulator | None = None
     sums: PyTree = None
 
     def is_due(self, batches: int) -> bool:
@@ -40,7 +40,7 @@ class Window:
         return {"every": self.every, "since": self.since, "keys": keys, "totals": sums}
 
     def resume(
-        self, saved: list[dict[str, Any]], batches: int, tally: Tally, placement: Placement
+        self, saved: list[dict[str, Any]], batches: int, tally: Accumulator, placement: Placement
     ) -> None:
         """Go on from a saved window like this one. Failing that, open at the run's `batches`."""
         self.since = batches

@@ -12,18 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.contract import Adapter, Weights, declared_by
-from adapters._core.declared import Options
+from adapters._core.contract import Adapter, Options, Weights, declared_by
 from adapters._core.foreign import LinkedModule
-from adapters._core.keys import seed_key
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.trees import Params, States, is_abstract
+from adapters._core.trees import Params, States, is_abstract, seed_key
 from adapters._runtime import weights
 from adapters._runtime.engine import Engine
-from adapters._runtime.fixed import Fixed
-from adapters._runtime.live_state import Changes, Leaves, overlaid
-from adapters._runtime.placement import OneDevice
-from adapters._runtime.starting_weights import StartingWeights
+from adapters._runtime.initialize import StartingWeights
+from adapters._runtime.state_store import Changes, FrozenLeaves, Leaves, overlaid
+from adapters._sharding.placement import OneDevice
 
 may_link = contextvars.ContextVar("may_link", default=True)
 """False while an ensemble makes its members, which may well share one module."""
@@ -242,7 +239,7 @@ def _version(engine: Engine) -> tuple[Any, ...]:
 def _are_same(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
     pairs = zip(a, b, strict=False)
     return len(a) == len(b) and all(
-        x is y or (type(x) in (int, Fixed) and x == y) for x, y in pairs
+        x is y or (type(x) in (int, FrozenLeaves) and x == y) for x, y in pairs
     )
 
 

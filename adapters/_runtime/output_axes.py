@@ -14,9 +14,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from adapters._core.batch import Batch, is_regular
-from adapters._core.row_axes import Reach, Shape, follow_rows, growing_axes
 from adapters._core.trees import Preds, PyTree
-from adapters._runtime.traced import Traced
+from adapters._jaxpr.batch_axes import Reach, Shape, follow_rows, growing_axes
+from adapters._runtime.traced_step import Traced
 
 
 class Axes(NamedTuple):

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from adapters._core import meshes
+from adapters._core import devices
 from adapters._core.paths import by_path, replace_by_path, require_shallow
 from adapters._core.trees import Params, PyTree, States, cast_like, is_inexact
 from adapters._runtime.engine import Engine
-from adapters._step.first_weights import require_values
-from adapters._step.learning_rates import rate_changes
-from adapters._wrappers.lora.factors import merged_as
+from adapters._step.forward import require_values
+from adapters._step.optimizers import rate_changes
+from adapters._wrappers.lora.adapter import merged_as
 
 
 def read(engine: Engine, field: str) -> PyTree:
@@ -73,7 +73,7 @@ def to_module(engine: Engine, dtype: Any = None) -> Any:
 def _module_with(engine: Engine, params: Params, states: States, dtype: Any) -> Any:
     params = params if dtype is None else merged_as(params, dtype)
     weights = engine.placement.for_user((params, states))
-    with meshes.restored():
+    with devices.restored():
         return engine.start.adapter.to_module(*weights)
 
 

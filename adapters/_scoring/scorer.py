@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,31 +13,81 @@ import numpy as np
 
 from adapters._core.added import suspended
 from adapters._core.batch import Batch, count_rows
-from adapters._core.calling import Calling
+from adapters._core.call_config import SCORER_NAMES, CallConfig
 from adapters._core.contract import OutputStates
-from adapters._core.injection import Injector
-from adapters._core.lending import FirstCall, Lender
-from adapters._core.names import SCORER_NAMES
-from adapters._core.refusals import refuse
+from adapters._core.errors import refuse
+from adapters._core.injection import Injector, without_partial
+from adapters._core.module_for_loss import FirstCall, ModuleForLoss
 from adapters._core.trees import PyTree, is_array
 from adapters._scoring import weighting
-from adapters._scoring.label_axis import aligned_labels, unbroadcast
-from adapters._scoring.label_kinds import LabelKind
-from adapters._scoring.optax_losses import recognise
-from adapters._scoring.outputs import ADDED, ALLOW, IGNORED, LOSSES, MASK, OUTPUTS, masked_weights
-from adapters._scoring.returned import DATA, NORMALIZED, WEIGHT_MASK, WEIGHTS, Returned
+from adapters._scoring.labels import (
+    ADDED,
+    ALLOW,
+    IGNORED,
+    LOSSES,
+    MASK,
+    OUTPUTS,
+    Binary,
+    Classes,
+    LabelKind,
+    Signs,
+    aligned_labels,
+    masked_weights,
+    unbroadcast,
+)
 from adapters._scoring.sums import ratio
+from adapters._scoring.weighting import DATA, NORMALIZED, WEIGHT_MASK, WEIGHTS, Returned
 
-Offer = Mapping[str, Any]
+_LABELS = ("labels", "targets", "log_targets")
+_KINDS: dict[str, LabelKind] = {
+    name: kind
+    for names, kind in {
+        "softmax_cross_entropy_with_integer_labels": Classes(from_logits=True, form="numbers_only"),
+        "multiclass_hinge_loss multiclass_perceptron_loss": Classes(form="numbers_only"),
+        "multiclass_sparsemax_loss": Classes(form="numbers_only"),
+        "softmax_cross_entropy safe_softmax_cross_entropy": Classes(from_logits=True, form="rows"),
+        "poly_loss_cross_entropy": Classes(from_logits=True, form="rows"),
+        "sigmoid_binary_cross_entropy sigmoid_focal_loss": Binary(from_logits=True),
+        "sparsemax_loss": Binary(),
+        "hinge_loss perceptron_loss": Signs(),
+        "squared_error l2_loss huber_loss log_cosh cosine_similarity": LabelKind(),
+        "cosine_distance kl_divergence kl_divergence_with_log_targets": LabelKind(),
+        "convex_kl_divergence generalized_kl_divergence": LabelKind(),
+    }.items()
+    for name in names.split()
+}
+
+
+def recognise(f: Callable[..., Any]) -> tuple[Callable[..., Any], LabelKind | None]:
+    """An Optax loss as `f(y_true, y_pred)`, with its kind of label. Others stay as they are."""
+    inner = without_partial(f)
+    if not str(getattr(inner, "__module__", "")).startswith("optax.losses"):
+        return f, None
+    parameters = inspect.signature(f).parameters
+    positional = [p.name for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if len(positional) < 2 or positional[1] not in _LABELS:
+        return f, None
+
+    def loss(y_true: PyTree, y_pred: PyTree) -> Any:
+        return f(y_pred, y_true)
+
+    loss.__module__ = inner.__module__  # The trainer gives Optax's losses one output at a time.
+    kind = _KINDS.get(inner.__name__)
+    if isinstance(kind, Classes) and "axis" in parameters and parameters["axis"].default != -1:
+        kind = None
+    return loss, kind
+
+
+LossArguments = Mapping[str, Any]
 """What a loss or metric may ask for, by name."""
 
 
-def rows_of(offer: Offer) -> int:
+def rows_of(offer: LossArguments) -> int:
     """The number of rows on offer. A loss that is called by hand may have only predictions."""
     return count_rows(Batch((offer.get("x"), offer.get("y_pred")), offer.get("y_true")))
 
 
-def with_arrays(offer: Offer) -> dict[str, Any]:
+def with_arrays(offer: LossArguments) -> dict[str, Any]:
     """An offer made by hand, with arrays in place of lists of numbers."""
 
     def convert(name: str, value: Any) -> Any:
@@ -74,7 +125,7 @@ class Scorer:
         arguments = Injector(self._f, self.label).named
         required = [own for own, p in arguments.items() if p.default is p.empty]
         spelled = {own: SCORER_NAMES[own] for own in required if own in SCORER_NAMES}
-        self.injector = Injector(self._f, self.label, Calling(inject=spelled), fill_kwargs=True)
+        self.injector = Injector(self._f, self.label, CallConfig(inject=spelled), fill_kwargs=True)
         self.borrows, self.reads_gradients = (n in spelled.values() for n in ("module", "grads"))
         unasked = {"module", "batch", "grads"}.difference(spelled.values())
         self._withheld = unasked if self.injector.takes_kwargs else unasked & arguments.keys()
@@ -107,7 +158,7 @@ class Scorer:
         if kind and is_array(y_true) and y_true.size and hasattr(y_pred, "shape"):
             kind.check(self.label, np.asarray(y_true), y_pred)
 
-    def prepare(self, offer: Offer) -> tuple[dict[str, Any], jax.Array | None]:
+    def prepare(self, offer: LossArguments) -> tuple[dict[str, Any], jax.Array | None]:
         """The offer as the function needs it, and a mask of the labels that count, or None."""
         offer, mask = dict(offer), None
         if offer.get("y_true") is None and self.injector.requires("y_true"):
@@ -128,11 +179,11 @@ class Scorer:
             )
             if self.injector.receives("y_pred"):
                 offer["y_true"] = aligned_labels(self.rehearse, offer, rows_of(offer))
-            elif self.borrows and isinstance(offer.get("module"), Lender):
+            elif self.borrows and isinstance(offer.get("module"), ModuleForLoss):
                 offer["y_true"] = unbroadcast(self.rehearse, offer, rows_of(offer))
         return offer, mask
 
-    def call(self, offer: Offer) -> Returned:
+    def call(self, offer: LossArguments) -> Returned:
         """The function's values, which are yet to be weighted."""
         prepared, mask = self.prepare(offer)
         values = self.invoke(prepared)
@@ -140,7 +191,7 @@ class Scorer:
             values = weighting.Masked(values, mask)
         return Returned(values, self.rehearse, prepared, offer)
 
-    def has_nan(self, offer: Offer) -> jax.Array:
+    def has_nan(self, offer: LossArguments) -> jax.Array:
         """For a function with a `label_kind`: whether a prediction that counts is NaN."""
         prepared, mask = self.prepare(offer)
         nan = jnp.isnan(prepared["y_pred"])
@@ -148,10 +199,10 @@ class Scorer:
         weights = weighting.tallies(self.label, masked_weights(offer, nan.shape), mask, nan.shape)
         return (nan & (weights != 0)).any()
 
-    def invoke(self, offer: Offer) -> PyTree:
+    def invoke(self, offer: LossArguments) -> PyTree:
         """Call the function with what it asks of an offer that `prepare` gave."""
 
-        def call(own: Offer) -> PyTree:
+        def call(own: LossArguments) -> PyTree:
             given = {name: value for name, value in offer.items() if name not in self._withheld}
             args, kwargs = self.injector.bind((), {}, {**given, **own})
             result = self._f(*args, **kwargs)
@@ -159,11 +210,11 @@ class Scorer:
             return OrderedDict(result) if own and type(result) is dict else result
 
         lender = offer.get("module") if self.borrows else None
-        return lender.lend(call) if isinstance(lender, Lender | FirstCall) else call({})
+        return lender.lend(call) if isinstance(lender, ModuleForLoss | FirstCall) else call({})
 
-    def rehearse(self, offer: Offer) -> PyTree:
+    def rehearse(self, offer: LossArguments) -> PyTree:
         """Run all that the function does with the labels, for a trace to look at."""
-        if isinstance(lender := offer.get("module"), Lender):
+        if isinstance(lender := offer.get("module"), ModuleForLoss):
             offer = {**offer, "module": lender.on_trial()}
         with suspended():
             output = self.invoke(offer)
@@ -172,7 +223,7 @@ class Scorer:
             # A metric with its own state may return its starting values and not read the labels.
             return self.invoke({**offer, "states": output.states, "initializing": False})
 
-    def use_of_weights(self, returned: Returned, values: PyTree, offer: Offer) -> int:
+    def use_of_weights(self, returned: Returned, values: PyTree, offer: LossArguments) -> int:
         """How the function has itself applied the weights to these of its values, as bits."""
         if not self.sees_weights or all_weights(offer) is None:
             return 0
@@ -182,7 +233,7 @@ class Scorer:
         return WEIGHTS | NORMALIZED if is_mean else 0
 
     def weigh(
-        self, returned: Returned, values: PyTree, offer: Offer, *, differentiated: bool
+        self, returned: Returned, values: PyTree, offer: LossArguments, *, differentiated: bool
     ) -> weighting.Weighted:
         """Apply the weighting rule, once, to one array of what the function `returned`."""
         shape = jnp.shape(values.values if isinstance(values, weighting.Masked) else values)
@@ -212,7 +263,7 @@ class Scorer:
             self.label, values, rows, weights, differentiated=differentiated
         )
 
-    def require_penalty(self, returned: Returned, values: PyTree, offer: Offer) -> None:
+    def require_penalty(self, returned: Returned, values: PyTree, offer: LossArguments) -> None:
         """Refuse values that the weights cannot be applied to, if they score the data."""
         if self.sees_data and (not returned.is_traceable or returned.sources(values) & DATA):
             shape = f"values of shape {jnp.shape(values)}" if jnp.ndim(values) else "a scalar"
@@ -227,6 +278,6 @@ class Scorer:
             )
 
 
-def all_weights(offer: Offer) -> PyTree:
+def all_weights(offer: LossArguments) -> PyTree:
     """The weights that a function gets as `sample_weight`, with 0 where its output is masked."""
     return masked_weights(offer, getattr(offer.get("y_pred"), "shape", ()))

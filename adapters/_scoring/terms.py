@@ -1,30 +1,36 @@
 """What a loss may return: values, named terms, values with their weights, or a loss and more."""
 
 import dataclasses
+import functools
 import numbers
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from adapters._core.added import add_metric
-from adapters._core.errors import listing
+from adapters._core.errors import listing, suggestion
+from adapters._core.foreign import translated
+from adapters._core.injection import name_of
+from adapters._core.paths import snake_case
 from adapters._core.trees import as_float, is_array
 from adapters._scoring import weighting
-from adapters._scoring.outputs import masked_weights
-from adapters._scoring.returned import (
+from adapters._scoring.labels import LabelKind, masked_weights
+from adapters._scoring.scorer import LossArguments, Scorer, all_weights, rows_of
+from adapters._scoring.sums import ratio
+from adapters._scoring.weighting import (
     COUNTED,
     DATA,
     MODEL,
     NORMALIZED,
+    OWN,
     WEIGHT_MASK,
     WEIGHTS,
+    Masked,
     Returned,
+    Weighted,
 )
-from adapters._scoring.scorer import Offer, Scorer, all_weights, rows_of
-from adapters._scoring.sums import ratio
-from adapters._scoring.weighting import OWN, Masked, Weighted
 
 Named = dict[str, Weighted]
 """The terms of one loss. The only term of a loss that names none is called ""."""
@@ -33,7 +39,7 @@ _TOTALS = ("loss", "total_loss", "total")
 """The keys of a dict that hold the whole loss. The others are then its parts, or mere logs."""
 
 
-def terms_of(scorer: Scorer, offer: Offer, differentiated: bool) -> Named:
+def terms_of(scorer: Scorer, offer: LossArguments, differentiated: bool) -> Named:
     """Call a loss, and weigh what it returns."""
     returned = scorer.call(offer)
     result = returned.values
@@ -83,7 +89,7 @@ def _require_no_total(scorer: Scorer, returned: Returned, terms: Mapping[Any, An
 
 
 def _term(
-    scorer: Scorer, returned: Returned, offer: Offer, result: Any, differentiated: bool
+    scorer: Scorer, returned: Returned, offer: LossArguments, result: Any, differentiated: bool
 ) -> Weighted:
     if _is_pair(result) and all(map(_is_values, result)):
         return _by_own_weights(scorer, returned, offer, result, differentiated)
@@ -127,7 +133,11 @@ def _are_weights(scorer: Scorer, returned: Returned, first: Any, second: Any) ->
 
 
 def _by_own_weights(
-    scorer: Scorer, returned: Returned, offer: Offer, pair: tuple[Any, Any], differentiated: bool
+    scorer: Scorer,
+    returned: Returned,
+    offer: LossArguments,
+    pair: tuple[Any, Any],
+    differentiated: bool,
 ) -> Weighted:
     values, weights = map(as_float, pair)
     weights = weights if values.ndim else weights.sum()
@@ -162,7 +172,7 @@ def _by_own_weights(
     return dataclasses.replace(sums, basis=None, count=None)  # A count is as good as a mask.
 
 
-def _log(scorer: Scorer, offer: Offer, extra: Any) -> None:
+def _log(scorer: Scorer, offer: LossArguments, extra: Any) -> None:
     """Log the named figures that came with a loss. Outputs such as logits are not figures."""
     states: Any = jax.tree.structure(offer.get("states"))
     if states.num_leaves and states == jax.tree.structure(extra) and not is_array(extra):
@@ -173,3 +183,100 @@ def _log(scorer: Scorer, offer: Offer, extra: Any) -> None:
     for name, value in extra.items() if isinstance(extra, Mapping) else ():
         if _is_values(value) and jnp.shape(value) in ((), (rows_of(offer),)):
             add_metric(str(name), value)
+
+
+T = TypeVar("T")
+
+NAMED_LOSSES: dict[str, Callable[..., "Measurable"]] = {}
+"""Filled by `adapters.losses`, and kept here because a loss's name is a metric's name too."""
+
+
+class Measure(NamedTuple, Generic[T]):
+    """A loss or metric as a step sees it. `take(offer)` gives its terms or a `Reading`.
+
+    Attributes:
+        decays: Whether it is a penalty on the weights that amounts to weight decay.
+        absorbs: The name of a loss that the module adds. This one is handed it as `ADDED`, and
+            it is not counted separately.
+    """
+
+    scorer: Scorer
+    take: Callable[..., T]
+    decays: bool = False
+    absorbs: str | None = None
+
+
+class Measurable:
+    """A `Loss` or a `Metric`: the named object behind which `measure_of` finds a `Measure`."""
+
+    _kind: str
+    _label_kind: LabelKind | None = None
+    _take: Callable[..., Any]
+    _decays = _per_output = False
+
+    def __init__(self, f: Callable[..., Any], name: str | None, named_after: object) -> None:
+        check_function(self._kind, f)
+        if name is not None and (not isinstance(name, str) or not name):
+            raise TypeError(f"The name of a {self._kind} must be a non-empty string, got {name!r}.")
+        self.name, self._f = name or default_name(named_after), f
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(name={getattr(self, 'name', None)!r})"
+
+    @property
+    def _label(self) -> str:
+        return f"{self._kind} {self.name!r}"
+
+    def _measure(self) -> Measure[Any]:
+        if not hasattr(self, "_f"):
+            raise TypeError(
+                f"{type(self).__name__}.__init__ did not set the {self._kind} up. "
+                "Call super().__init__() in it."
+            )
+        scorer = Scorer(self._kind, self._f, self.name, self._label_kind, self._per_output)
+        return Measure(scorer, functools.partial(self._take, scorer), self._decays)
+
+
+def measure_of(given: Measurable) -> Measure[Any]:
+    return given._measure()  # noqa: SLF001
+
+
+def default_name(named_after: object) -> str:
+    """The log key for a function or an instance."""
+    return snake_case(name_of(named_after)).replace("<lambda>", "lambda")
+
+
+def from_name(
+    kind: str,
+    name: str,
+    choices: Mapping[str, Callable[..., Measurable]],
+    resolve: Callable[[Measurable], Measure[T]],
+) -> Measure[T]:
+    """The built-in loss or metric that a string names, logged under that string."""
+    key = name if name in choices else snake_case(name)
+    if key not in choices:
+        raise ValueError(
+            f"There is no {kind} called {name!r}.{suggestion(key, choices)} "
+            f"Pass a function, or choose from: {listing(sorted(choices), limit=len(choices))}."
+        )
+    return resolve(choices[key](name=name))
+
+
+def check_function(kind: str, f: Any) -> None:
+    """Raise unless `f` can be the function of a loss or metric."""
+    package = "adapters.losses" if kind == "loss" else "adapters.metrics"
+    if isinstance(f, type):
+        raise TypeError(
+            f"Got the class {f.__name__} as a {kind}, but needs an instance. "
+            f"Write {f.__name__}() instead."
+        )
+    if isinstance(translated("metric", f), Measurable):
+        raise TypeError(
+            f"{name_of(f)} is already a loss or metric, so it cannot be the function of a "
+            f"{kind}. Give it its options directly, as in name='...'."
+        )
+    if not callable(f):
+        raise TypeError(
+            f"Got {f!r} as a {kind}. Pass a function such as f(y_true, y_pred), "
+            f"or use an instance from {package} or its name as a string."
+        )

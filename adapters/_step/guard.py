@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import ClosedJaxpr
 
-from adapters._core.branching import Keep, keep_if, run_selected, selected, trace_change
-from adapters._core.jaxprs import equations, flow
+from adapters._core.devices import is_large, on_cpu
 from adapters._core.paths import by_path
-from adapters._core.platforms import is_large, on_cpu
 from adapters._core.trees import Params, PyTree, States, all_finite, is_inexact, select, widen
-from adapters._step.freeze import only
-from adapters._step.recipe import Recipe
+from adapters._jaxpr.analysis import equations, flow
+from adapters._jaxpr.rewrite import Keep, keep_if, run_selected, selected, trace_change
 from adapters._step.report import FAULTS, Report
 from adapters._step.state import TrainState
+from adapters._step.trainable import only
+from adapters._step.update import StepConfig
 
 Learn = Callable[[TrainState, Params], TrainState]
 
@@ -39,7 +39,7 @@ class Watched(NamedTuple):
     states: list[int]
 
     @classmethod
-    def of(cls, recipe: Recipe, state: TrainState, paths: Iterable[str]) -> "Watched":
+    def of(cls, recipe: StepConfig, state: TrainState, paths: Iterable[str]) -> "Watched":
         """An optimizer's scalars may rightly be infinite, and all its arrays if it screens NaNs."""
         leaves, gathers = by_path(state), not _screens(state)
         learned, states = [], []
@@ -59,7 +59,7 @@ class Watched(NamedTuple):
 
 
 def learned(
-    recipe: Recipe, report: Report, learn: Learn, state: TrainState, grads: Params
+    recipe: StepConfig, report: Report, learn: Learn, state: TrainState, grads: Params
 ) -> tuple[TrainState, Report]:
     """`learn(state, grads)`, unless the loss, the report's states or a gradient is not finite.
 
@@ -84,7 +84,7 @@ def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
     return all_finite(jax.tree.map(jnp.square, widen(grads))) & _stay_finite(pairs)
 
 
-def result_is_finite(recipe: Recipe, new: TrainState, old: TrainState) -> jax.Array:
+def result_is_finite(recipe: StepConfig, new: TrainState, old: TrainState) -> jax.Array:
     """For a step whose gradients we do not see: whether all that was finite still is."""
     if checked_later.get():
         return jnp.array(True)
@@ -103,7 +103,7 @@ def _large_sum(leaf: jax.Array) -> jax.Array:
 
 
 def _if_sound(
-    recipe: Recipe, allowed: jax.Array, learn: Learn, state: TrainState, grads: Params
+    recipe: StepConfig, allowed: jax.Array, learn: Learn, state: TrainState, grads: Params
 ) -> tuple[TrainState, jax.Array]:
     """The state after `learn` if that is `allowed` and sound, and whether it is sound."""
     structure: Any = jax.tree.structure(state)

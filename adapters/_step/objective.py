@@ -1,39 +1,112 @@
 """The losses and metrics of a model, applied to one batch."""
 
 import dataclasses
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from adapters._core import scopes
 from adapters._core.added import Added, collect
-from adapters._core.errors import listing
+from adapters._core.errors import check_number, listing, refuse, suggestion
 from adapters._core.paths import by_path, unused_name
-from adapters._core.refusals import refuse
-from adapters._core.trees import PyTree, is_array, shapes_of, static
-from adapters._scoring.label_kinds import Classes
-from adapters._scoring.measure import Measure
-from adapters._scoring.outputs import (
+from adapters._core.trees import Array, PyTree, is_array, shapes_of, static
+from adapters._jaxpr import analysis
+from adapters._scoring.labels import (
     ADDED,
     ALLOW,
     IGNORED,
     LOSSES,
     MASK,
     OUTPUTS,
-    Outputs,
+    Classes,
+    OutputInfo,
     masked_weights,
 )
-from adapters._scoring.readings import SUM_OF_MEANS, Reading, Summed
-from adapters._scoring.scorer import Offer, Scorer, rows_of
-from adapters._scoring.weighting import OWN, Weighted, weigh_unlabelled
-from adapters._step.loss_weights import LossWeights, WeightedLosses
+from adapters._scoring.scorer import LossArguments, Scorer, rows_of
+from adapters._scoring.sums import ratio
+from adapters._scoring.terms import Measure
+from adapters._scoring.weighting import (
+    OWN,
+    SUM_OF_MEANS,
+    BatchSums,
+    Summed,
+    Weighted,
+    weigh_unlabelled,
+)
 from adapters._step.pairing import Measures, Paired, check_weights, pick
 from adapters._step.report import SKIPPED, Scored
 from adapters.losses._resolve import as_loss
 from adapters.metrics._resolve import as_metric
+
+
+class WeightedLosses(NamedTuple):
+    """What a trainer is given as its `loss`, when there is more to say than the loss.
+
+    One that is `inherited` from a compiled model is logged as Keras does it: with a term for each
+    of several outputs, under its layer's name and without its factor, and with no other terms.
+    """
+
+    loss: Any
+    weights: Any = None
+    inherited: bool = False
+
+
+class LossWeights:
+    """A dict by output or by term, a list with one number for each term, one number, or None."""
+
+    def __init__(self, given: Any) -> None:
+        def number(value: Any) -> float:
+            return check_number("Each of loss_weights", value, -math.inf)
+
+        self._given: dict[str, float] | list[float] | float | None
+        if isinstance(given, Mapping):
+            self._given = {str(key): number(value) for key, value in given.items()}
+        elif isinstance(given, list | tuple) or np.ndim(given):
+            self._given = list(map(number, given))
+        else:
+            self._given = None if given is None else number(given)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._given) if isinstance(self._given, dict) else []
+
+    def applied(self, terms: Mapping[str, Weighted]) -> dict[str, Weighted]:
+        """The terms that get a factor, multiplied by it."""
+        return {
+            name: dataclasses.replace(terms[name], total=terms[name].total * factor)
+            for name, factor in self._factors(list(terms)).items()
+        }
+
+    def _factors(self, names: list[str]) -> dict[str, float]:
+        match self._given:
+            case None:
+                return {}
+            case dict(by_name):
+                return {_term_called(key, names): factor for key, factor in by_name.items()}
+            case list(factors) if len(factors) != len(names):
+                raise ValueError(
+                    f"loss_weights has {len(factors)} numbers, but the loss has the terms "
+                    f"{listing(names)}. Pass one for each, or a dict by name."
+                )
+            case list(factors):
+                return dict(zip(names, factors, strict=True))
+            case factor:
+                return dict.fromkeys(names, factor)
+
+
+def _term_called(key: str, names: list[str]) -> str:
+    for name in (key, f"{key}_loss", f"output_{key}_loss"):
+        if name in names:
+            return name
+    raise ValueError(
+        f"loss_weights has the key {key!r}, which names no term of the loss."
+        f"{suggestion(key, names)} The terms are: {listing(names)}."
+    )
+
 
 T = TypeVar("T")
 
@@ -98,7 +171,7 @@ class Objective:
         borrows = any(scorer.borrows for scorer in of_losses or scorers)
         self.calls_module = borrows and not any(map(_reads_predictions, of_losses))
 
-    def losses(self, offer: Offer, added: Added) -> Losses:
+    def losses(self, offer: LossArguments, added: Added) -> Losses:
         """The terms of the loss, with those that the call of the module has `added`."""
         terms, decays = Terms(), []
         absorbed = {entry.measure.absorbs for entry in self._losses.entries}
@@ -135,13 +208,13 @@ class Objective:
         return Losses(terms, logged, all_added, tuple(decays))
 
     def readings(
-        self, losses: Losses, offer: Offer, overflowed: jax.Array | None = None
-    ) -> dict[str, Reading]:
+        self, losses: Losses, offer: LossArguments, overflowed: jax.Array | None = None
+    ) -> dict[str, BatchSums]:
         """All that goes in the logs. Gradients that `overflowed` and were skipped do not."""
         terms, added = [term.for_logs() for term in losses.terms.values()], losses.added
-        found = {"loss": Reading(terms, SUM_OF_MEANS, False)} if terms else {}
+        found = {"loss": BatchSums(terms, SUM_OF_MEANS, False)} if terms else {}
         for name, term in losses.logged.items():
-            found[name] = Reading([term.for_logs()], SUM_OF_MEANS, False)
+            found[name] = BatchSums([term.for_logs()], SUM_OF_MEANS, False)
         by_metrics = Added.nothing()
         for name, metric, share in self._shares(self._metrics, offer):
             if metric.scorer.reads_gradients and "grads" not in offer:
@@ -159,18 +232,18 @@ class Objective:
                 "Call it from the module or from a loss, or call add_metric to log the value."
             )
         for name, value in [*added.metrics.items(), *by_metrics.metrics.items()]:
-            reading = Reading([_weigh_added(name, value, offer).for_logs()], SUM_OF_MEANS)
+            reading = BatchSums([_weigh_added(name, value, offer).for_logs()], SUM_OF_MEANS)
             found[unused_name(name, [*_RESERVED, *found])] = reading
         return found
 
-    def rehearse(self, offer: Offer) -> None:
+    def rehearse(self, offer: LossArguments) -> None:
         """Call each loss only to see how it calls the `module` or `apply` of the offer."""
         for _, loss, share in self._shares(self._losses, offer):
             loss.scorer.rehearse(loss.scorer.prepare(share)[0])
 
-    def scored(self, offer: Offer) -> tuple[Scored, ...]:
+    def scored(self, offer: LossArguments) -> tuple[Scored, ...]:
         """Each loss and metric that reads one array of predictions."""
-        known, ignoring = offer.get(OUTPUTS, Outputs()), self._ignoring(offer)
+        known, ignoring = offer.get(OUTPUTS, OutputInfo()), self._ignoring(offer)
         found = []
         for measures in (self._losses, self._metrics):
             for _, (scorer, *_), output in self._pair(measures, offer):
@@ -183,29 +256,29 @@ class Objective:
                     found.append(Scored(scorer, output, shapes_of(y_pred), is_probability))
         return tuple(found)
 
-    def _ignoring(self, offer: Offer) -> dict[str, Scorer]:
+    def _ignoring(self, offer: LossArguments) -> dict[str, Scorer]:
         """By output, the loss whose `ignore_label` holds for the metrics too. Keras's count it."""
         if self._inherited or offer["y_true"] is None or offer["y_pred"] is None:
             return {}
         pairs = self._pair(self._losses, offer)
         return {o or "": m.scorer for _, m, o in pairs if m.scorer.ignore_label is not None}
 
-    def _names_terms(self, terms: Terms, offer: Offer) -> bool:
+    def _names_terms(self, terms: Terms, offer: LossArguments) -> bool:
         """Whether the terms say more than the whole loss does."""
         keys = {unused_name(key, _RESERVED) for key, _, _ in self._pair(self._losses, offer)}
         return bool(
             len(terms) > 1 or terms.keys() - keys or any(e.key for e in self._losses.entries)
         )
 
-    def _pair(self, measures: Measures, offer: Offer) -> Iterator[Paired]:
+    def _pair(self, measures: Measures, offer: LossArguments) -> Iterator[Paired]:
         return measures.pair(offer["y_true"], offer["y_pred"], self._outputs(offer))
 
-    def _outputs(self, offer: Offer) -> Outputs:
+    def _outputs(self, offer: LossArguments) -> OutputInfo:
         """What is known of the outputs, with their layers' names only if some key uses one.
 
         The key of a function that takes any pytree does not count, as it may just name the term.
         """
-        known: Outputs = offer.get(OUTPUTS, Outputs())
+        known: OutputInfo = offer.get(OUTPUTS, OutputInfo())
         keys = [entry.key for entry in self._entries if entry.scorer.wants_arrays]
         for part in (offer["y_true"], offer["sample_weight"]) if keys else ():
             keys += list(part) if isinstance(part, Mapping) else []
@@ -215,8 +288,8 @@ class Objective:
         return known if by_name else dataclasses.replace(known, names={})
 
     def _shares(
-        self, measures: Measures, offer: Offer
-    ) -> Iterator[tuple[str, Measure[Any], Offer]]:
+        self, measures: Measures, offer: LossArguments
+    ) -> Iterator[tuple[str, Measure[Any], LossArguments]]:
         """Each measure with its log key and its share of the offer."""
         known = self._outputs(offer)
         check_weights(offer["sample_weight"], offer["y_pred"], known.names.values())
@@ -251,7 +324,7 @@ def _gather(into: Added, new: Added, borrowed: bool) -> None:
                 known[unused_name(name, known)] = value
 
 
-def _unless(void: jax.Array, reading: Reading) -> Reading:
+def _unless(void: jax.Array, reading: BatchSums) -> BatchSums:
     """A reading that adds nothing to its sums if the condition holds."""
     if not isinstance(reading.fold, Summed):
         return reading
@@ -259,7 +332,9 @@ def _unless(void: jax.Array, reading: Reading) -> Reading:
     return dataclasses.replace(reading, measured=measured)
 
 
-def _check_share(scorer: Scorer, share: Offer, offer: Offer, output: str | None) -> None:
+def _check_share(
+    scorer: Scorer, share: LossArguments, offer: LossArguments, output: str | None
+) -> None:
     injector, weights = scorer.injector, share["sample_weight"]
     if share["y_true"] is None and offer["y_true"] is not None and injector.requires("y_true"):
         raise ValueError(
@@ -275,7 +350,7 @@ def _check_share(scorer: Scorer, share: Offer, offer: Offer, output: str | None)
         raise ValueError(f"{scorer.label} asks for 'ema_params'. Pass Model(..., ema=0.999).")
 
 
-def _without_ignored(loss: Scorer, share: Offer) -> Offer:
+def _without_ignored(loss: Scorer, share: LossArguments) -> LossArguments:
     """The entries of a metric's offer that leave out the labels which its loss ignores."""
     scored: Any = loss.prepare(share)[1]
     mask = masked_weights({"sample_weight": scored, MASK: share[MASK]}, jnp.shape(scored))
@@ -283,7 +358,7 @@ def _without_ignored(loss: Scorer, share: Offer) -> Offer:
 
 
 def _with_source(
-    name: str, term: Weighted, given: PyTree, offer: Offer, is_masked: bool = False
+    name: str, term: Weighted, given: PyTree, offer: LossArguments, is_masked: bool = False
 ) -> Weighted:
     """The term, with the key of its weights in `mean_weights`. A mask alone needs none."""
     if term.source != OWN and (term.count is None or not is_array(given)):
@@ -294,9 +369,9 @@ def _with_source(
     return dataclasses.replace(term, source=paths[id(given)])
 
 
-def _take(measure: Measure[T], offer: Offer) -> T:
+def _take(measure: Measure[T], offer: LossArguments) -> T:
     try:
-        with scopes.part(measure.scorer.label):
+        with analysis.part(measure.scorer.label):
             return measure.take(offer)
     except (TypeError, AttributeError) as error:
         if _reads_predictions(measure.scorer) and not is_array(offer["y_pred"]):
@@ -307,6 +382,66 @@ def _take(measure: Measure[T], offer: Offer) -> T:
         raise
 
 
-def _weigh_added(name: str, value: jax.Array, offer: Offer) -> Weighted:
+def _weigh_added(name: str, value: jax.Array, offer: LossArguments) -> Weighted:
     rows, weights = rows_of(offer), offer["sample_weight"]
     return weigh_unlabelled(repr(name), value, rows, weights, differentiated=offer["training"])
+
+
+# What a weighted loss is divided by for its gradient.
+#
+# The logs give `sum(w * value) / sum(w)` over all the data. A gradient that divided by its own
+# batch's `sum(w)` would aim elsewhere: a batch without the rare class would cancel the class
+# weights. So it divides by the batch's count of weights that are not 0, times the mean of such
+# weights in the data. For a mask that mean is 1.
+#
+# The mean of arrays, or of a list of batches, is known before training. Otherwise it is the mean
+# over the earlier updates.
+
+
+MeanWeights: TypeAlias = dict[str, Array]
+"""By the `source` of some weights: the mean in use, the mean so far, and the count behind that."""
+
+_ALL = 1e30  # A count that no batch can add to.
+_SURPRISE = 10  # How much a batch may outweigh all before it, while those say little of the mean.
+
+
+def start_mean_weights(mean: float | None = None) -> np.ndarray:
+    """The entry for weights whose mean is known, or is yet to be seen."""
+    return np.array([0, 0, 0] if mean is None else [mean, mean, _ALL], jnp.result_type(float))
+
+
+def is_known(entry: np.ndarray) -> bool:
+    return entry[2] > _ALL / 2
+
+
+def for_gradient(term: Weighted, means: MeanWeights | None) -> Weighted:
+    """The term with the divisor of its gradient in place of its weight."""
+    if term.source is None:
+        return term
+    weight = jax.lax.stop_gradient(term.weight)
+    in_use, _, seen = (means or {}).get(term.source, start_mean_weights(1))
+    mean = jnp.maximum(in_use, ratio(weight, seen + term.count) / _SURPRISE)
+    divisor = jnp.where(in_use > 0, term.count * mean, weight)
+    # Weights that the model gives keep their part in the gradient, or it would learn to drop them.
+    factor = 1 + ratio(term.weight - weight, weight)
+    return dataclasses.replace(term, weight=divisor * factor)
+
+
+def observed(means: MeanWeights | None, terms: Mapping[str, Weighted]) -> MeanWeights | None:
+    """The means after one more batch. They come into use with `after_update`."""
+    by_source = {term.source: term for term in terms.values()}
+
+    def one(entry: Array, term: Weighted) -> jax.Array:
+        in_use, mean, seen = entry
+        mean += ratio(term.weight - mean * term.count, seen + term.count)
+        return jnp.array([in_use, mean, seen + term.count], entry.dtype)
+
+    return means and {
+        source: one(entry, by_source[source]) if source in by_source else entry
+        for source, entry in means.items()
+    }
+
+
+def after_update(means: MeanWeights | None) -> MeanWeights | None:
+    """Batches that are accumulated share one mean, and so equal one large batch."""
+    return jax.tree.map(lambda entry: jnp.concatenate([entry[1:2], entry[1:]]), means)

@@ -2,25 +2,94 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from adapters._core import scopes
-from adapters._core.errors import listing
+from adapters._core.errors import check_number, listing, suggestion
 from adapters._core.foreign import ForeignOptimizer, translated
-from adapters._core.jaxprs import flow
-from adapters._core.paths import by_path, first_matches, replace_by_path
+from adapters._core.paths import by_path, first_matches, join, replace_by_path
 from adapters._core.trees import Params, PyTree, cast_like, strong, widen
-from adapters._step import optax_contracts as contracts
-from adapters._step import remainders
-from adapters._step.freeze import Freeze, merge, only
-from adapters._step.named_optimizers import named_optimizer
-from adapters._step.optax_closures import repaired
-from adapters._step.optax_contracts import LossAt
+from adapters._jaxpr import analysis
+from adapters._jaxpr.analysis import flow
+from adapters._step import half_precision
+from adapters._step import optax_special_cases as contracts
+from adapters._step.optax_special_cases import LossAt, repaired
 from adapters._step.state import TrainState
+from adapters._step.trainable import Freeze, merge, only
+
+_B1, _B2, _EPSILON = 0.9, 0.999, 1e-7
+
+
+def named_optimizer(name: str) -> optax.GradientTransformation:
+    """One that exposes its learning rate."""
+    if (key := name.lower()) not in _NAMED:
+        raise ValueError(
+            f"There is no optimizer called {name!r}.{suggestion(key, _NAMED)} Pass an Optax or "
+            f"Keras optimizer, or choose from: {listing(sorted(_NAMED), limit=len(_NAMED))}."
+        )
+
+    def make(learning_rate: float) -> optax.GradientTransformation:
+        return _NAMED[key](learning_rate)
+
+    return optax.inject_hyperparams(make)(0.01 if key == "sgd" else 0.001)
+
+
+def _adam(rate: float, weight_decay: float = 0.0) -> optax.GradientTransformation:
+    def update(
+        grads: Params, state: optax.ScaleByAdamState, params: Params = None
+    ) -> tuple[Params, optax.ScaleByAdamState]:
+        # Keras adds epsilon before it corrects the second moment's bias, and Optax after.
+        epsilon = _EPSILON / jnp.sqrt(1 - _B2 ** (state.count + 1))
+        return optax.scale_by_adam(eps=epsilon).update(grads, state)
+
+    scale = optax.GradientTransformation(optax.scale_by_adam().init, update)
+    decay = optax.add_decayed_weights(weight_decay) if weight_decay else optax.identity()
+    return optax.chain(scale, decay, optax.scale_by_learning_rate(rate))
+
+
+class _NadamState(NamedTuple):
+    moments: optax.ScaleByAdamState
+    product: jax.Array
+
+
+def _nadam(rate: float) -> optax.GradientTransformation:
+    """Unlike Optax's, it warms the momentum up, and `product` is that of the momenta so far."""
+    adam = optax.scale_by_adam()
+
+    def update(
+        grads: Params, state: _NadamState, params: Params = None
+    ) -> tuple[Params, _NadamState]:
+        count, first, second = moments = adam.update(grads, state.moments)[1]
+        now, later = (_B1 * (1 - 0.5 * 0.96 ** (count + ahead)) for ahead in (0, 1))
+        product = state.product * now
+
+        def one(grad: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+            ahead = later * first / (1 - product * later) + (1 - now) * grad / (1 - product)
+            return -rate * ahead / (jnp.sqrt(second / (1 - _B2**count)) + _EPSILON)
+
+        return jax.tree.map(one, grads, first, second), _NadamState(moments, product)
+
+    return optax.GradientTransformation(lambda p: _NadamState(adam.init(p), jnp.ones(())), update)
+
+
+_NAMED: dict[str, Callable[[float], optax.GradientTransformation]] = {
+    "sgd": optax.sgd,
+    "rmsprop": partial(optax.rmsprop, eps=_EPSILON),
+    "adam": _adam,
+    "adamw": partial(_adam, weight_decay=0.004),
+    "adadelta": partial(optax.adadelta, rho=0.95, eps=_EPSILON),
+    "adagrad": partial(optax.adagrad, eps=_EPSILON),
+    "adamax": partial(optax.adamax, eps=_EPSILON),
+    "nadam": _nadam,
+    "lion": partial(optax.lion, weight_decay=0.0),
+    "lamb": partial(optax.lamb, eps=_EPSILON),
+}
+
 
 Paths = Collection[str]
 
@@ -60,7 +129,7 @@ class Optimizers:
 
     def update(self, state: TrainState, trainable: Paths, grads: Params, at: LossAt) -> TrainState:
         """Step each optimizer for which `grads` has gradients."""
-        params, slow = remainders.exact(state.params, state.remainders), state.ema_params
+        params, slow = half_precision.exact(state.params, state.remainders), state.ema_params
         states, given, own = self._by_owner(state), by_path(grads), by_path(params)
         if unknown := [path for path in given if path not in own]:
             raise ValueError(f"There are gradients for {listing(unknown)}, which are not params.")
@@ -80,13 +149,13 @@ class Optimizers:
                 )
             part, old = only(params, paths), states[pattern]
             grad = merge(part, {path: widen(given[path]) for path in paths})
-            with scopes.part(f"optimizer for {pattern!r}" if self._several else "optimizer"):
+            with analysis.part(f"optimizer for {pattern!r}" if self._several else "optimizer"):
                 part, lagging, new = contracts.step(
                     self._by_pattern[pattern], old, grad, part, loss, only(slow, paths)
                 )
             states[pattern], updated = cast_like(new, old), merge(updated, part)
             slow = slow if lagging is None else merge(slow, lagging)
-        updated, left = remainders.split(updated, state.params, state.remainders)
+        updated, left = half_precision.split(updated, state.params, state.remainders)
         opt_state = states if self._several else states["*"]
         return state.replace(params=updated, opt_state=opt_state, ema_params=slow, remainders=left)
 
@@ -131,3 +200,43 @@ def _checked(given: Any) -> optax.GradientTransformation:
             f"name such as 'adam', or a dict of them by path pattern. Got {given!r}."
         )
     return optimizer
+
+
+_RATE = "learning_rate"
+
+
+def find_rates(paths: Iterable[str], patterns: Iterable[str]) -> dict[str, str]:
+    """The state's path for each exposed rate, by log key. `patterns` name several optimizers."""
+    found = [p for p in paths if p.startswith("opt_state/") and p.endswith(f"/hyperparams/{_RATE}")]
+    owners = sorted(patterns, key=len, reverse=True)
+
+    def key(path: str) -> str:
+        where = path.removeprefix("opt_state/").removesuffix(f"hyperparams/{_RATE}")
+        owner = next((name for name in owners if where.startswith(name + "/")), None)
+        if owner is not None and sum(p.startswith(f"opt_state/{owner}/") for p in found) == 1:
+            return join(_RATE, owner)
+        return join(_RATE, where.rstrip("/")) if len(found) > 1 else _RATE
+
+    return {key(path): path for path in found}
+
+
+def rate_changes(rates: dict[str, str], paths: Iterable[str], value: Any) -> dict[str, float]:
+    """The new value for each path, from one number or a dict by pattern."""
+    if not rates:
+        raise ValueError(
+            "The optimizer does not expose its learning rate. Build it with "
+            "optax.inject_hyperparams(optax.adam)(learning_rate=1e-3)."
+        )
+    if any(f"/hyperparams_states/{_RATE}" in path for path in paths):
+        raise ValueError(
+            "The learning rate follows a schedule, which would overwrite the new value. Give "
+            "optax.inject_hyperparams a constant rate, or chain optax.contrib.reduce_on_plateau()."
+        )
+    named = value if isinstance(value, dict) else None
+    wanted = {join(_RATE, k): v for k, v in named.items()} if named else dict.fromkeys(rates, value)
+    if unknown := wanted.keys() - rates.keys():
+        raise ValueError(
+            f"There is no {sorted(unknown)}. The optimizer exposes {list(rates)}. Assign one "
+            "number, or a dict with the keys of model.learning_rate."
+        )
+    return {rates[key]: check_number(key, rate) for key, rate in wanted.items()}

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 from adapters._core.errors import listing, suggestion
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, is_array
-from adapters._scoring.measure import Measure
-from adapters._scoring.outputs import NamedOutput, Outputs
+from adapters._scoring.labels import NamedOutput, OutputInfo
 from adapters._scoring.scorer import Scorer
+from adapters._scoring.terms import Measure
 
 Resolve = Callable[[Any], Measure[Any]]
 Paired = tuple[str, Measure[Any], str | None]
 
 
-class Entry(NamedTuple):
+class PairedMeasure(NamedTuple):
     """A loss or metric, with the dict key that it stood under, and whether it stood there alone."""
 
     measure: Measure[Any]
@@ -37,7 +37,7 @@ class Measures:
         self._has_gaps = items is given and any(isinstance(i, list | tuple | None) for i in items)
         self.entries = _together(self._items)
 
-    def pair(self, y_true: PyTree, y_pred: PyTree, known: Outputs) -> Iterator[Paired]:
+    def pair(self, y_true: PyTree, y_pred: PyTree, known: OutputInfo) -> Iterator[Paired]:
         """Each log key with its measure and its output, or None if it reads them all."""
         names, paths = _output_names(y_pred), {name: path for path, name in known.names.items()}
         for entry in self._placed(y_true, y_pred):
@@ -57,7 +57,7 @@ class Measures:
                 name = known.names.get(output, "output_" * output.isdigit() + output)
                 yield f"{name}_{suffix}", measure, NamedOutput(output, name)
 
-    def _placed(self, y_true: PyTree, y_pred: PyTree) -> list[Entry]:
+    def _placed(self, y_true: PyTree, y_pred: PyTree) -> list[PairedMeasure]:
         """The entries; keyed by output, if the list has one item for each, as in Keras."""
         names = _output_names(y_pred)
         # A penalty on the params may stand anywhere in the list, and takes no place.
@@ -98,7 +98,7 @@ def check_weights(sample_weight: PyTree, y_pred: PyTree, names: Iterable[str]) -
         _require_outputs("sample_weight", by_path(sample_weight), known)
 
 
-def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[Entry]:
+def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[PairedMeasure]:
     if given is None:
         return []
     if hasattr(given, "init") and hasattr(given, "update") and isinstance(given, tuple):
@@ -107,16 +107,16 @@ def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[Entry
         return [e for name, value in given.items() for e in _entries(value, resolve, str(name))]
     if isinstance(given, list | tuple):
         return _together([_entries(value, resolve, key) for value in given])
-    return [Entry(resolve(given), key)]
+    return [PairedMeasure(resolve(given), key)]
 
 
-def _together(items: list[list[Entry]]) -> list[Entry]:
+def _together(items: list[list[PairedMeasure]]) -> list[PairedMeasure]:
     found = [entry for item in items for entry in item]
     keys = [entry.key for entry in found]
     return [entry._replace(alone=keys.count(entry.key) == 1) for entry in found]
 
 
-def _reads_outputs(entry: Entry) -> bool:
+def _reads_outputs(entry: PairedMeasure) -> bool:
     return entry.scorer.injector.receives("y_pred")
 
 
@@ -129,7 +129,7 @@ def _output_names(tree: PyTree) -> list[str]:
 
 
 def _labelled_outputs(
-    entry: Entry, y_true: PyTree, y_pred: PyTree, paths: Mapping[str, str]
+    entry: PairedMeasure, y_true: PyTree, y_pred: PyTree, paths: Mapping[str, str]
 ) -> list[str]:
     """The outputs for a scorer that was given no particular one: all that have labels."""
     outputs = list(by_path(y_pred))

@@ -10,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
+from adapters._core.errors import refuse
 from adapters._core.injection import Injector, name_of
-from adapters._core.keys import named_key
-from adapters._core.likeness import on_host
 from adapters._core.paths import by_path, map_by_path
-from adapters._core.refusals import refuse
-from adapters._core.scopes import part
 from adapters._core.trees import (
     Params,
     Preds,
@@ -24,10 +21,13 @@ from adapters._core.trees import (
     States,
     is_array,
     is_inexact,
+    named_key,
     nbytes,
     shapes_of,
     with_zeros,
 )
+from adapters._jaxpr.analysis import part
+from adapters._jaxpr.compile_cache import on_host
 from adapters._step.report import Report
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps

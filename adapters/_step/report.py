@@ -9,22 +9,24 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adapters._core.paths import by_path, unused_name
-from adapters._core.trees import Preds, States, static
-from adapters._scoring.readings import Reading
+from adapters._core.trees import Preds, PyTree, States, select, shapes_of, static
+from adapters._scoring import sums
 from adapters._scoring.scorer import Scorer
+from adapters._scoring.weighting import BatchSums, Summed
 
 SKIPPED = "skipped_steps"
 FAULTS = ("loss", "gradient", "state", "step")
 """What can keep a step from being finite. The last stands for any of them."""
 
 
-class Figure(NamedTuple):
+class LogValue(NamedTuple):
     """One log of one batch. Its value is leaf number `place` of what its reading gives."""
 
     value: jax.Array
-    reading: Reading
+    reading: BatchSums
     place: int = 0
 
 
@@ -52,7 +54,7 @@ class Report:
     """
 
     values: list[jax.Array]
-    readings: list[Reading]
+    readings: list[BatchSums]
     preds: Preds
     states: States
     keys: tuple[tuple[str, int, int], ...] = static()
@@ -64,7 +66,11 @@ class Report:
 
     @classmethod
     def of(
-        cls, figures: Mapping[str, Figure], preds: Preds, states: States, scored: tuple[Scored, ...]
+        cls,
+        figures: Mapping[str, LogValue],
+        preds: Preds,
+        states: States,
+        scored: tuple[Scored, ...],
     ) -> Self:
         """A report in which figures that share a reading share its sums."""
         readings = list(dict.fromkeys(figure.reading for figure in figures.values()))
@@ -73,9 +79,9 @@ class Report:
             [figure.value for figure in figures.values()], readings, preds, states, keys, scored
         )
 
-    def figures(self) -> dict[str, Figure]:
+    def figures(self) -> dict[str, LogValue]:
         return {
-            key: Figure(value, self.readings[index], place)
+            key: LogValue(value, self.readings[index], place)
             for value, (key, index, place) in zip(self.values, self.keys, strict=True)
         }
 
@@ -99,12 +105,92 @@ class Reports(Report):
     failed: jax.Array | None = None
 
 
-def figures_of(readings: Mapping[str, Reading]) -> dict[str, Figure]:
+def figures_of(readings: Mapping[str, BatchSums]) -> dict[str, LogValue]:
     """A figure for each reading, or for each leaf of one whose result is a pytree."""
-    figures: dict[str, Figure] = {}
+    figures: dict[str, LogValue] = {}
     for name, reading in readings.items():
         values = by_path(reading.value(), name if reading.keys is None else "")
         for place, (key, value) in enumerate(values.items()):
             # A copy, even if two give the same array.
-            figures[unused_name(key, figures)] = Figure(jnp.array(value), reading, place)
+            figures[unused_name(key, figures)] = LogValue(jnp.array(value), reading, place)
     return figures
+
+
+class Accumulator:
+    """Totals for reports of these shapes: one vector of plain sums, and each other fold's own."""
+
+    def __init__(self, like: Report) -> None:
+        for key, index, _ in like.keys:
+            if isinstance((reading := like.readings[index]).fold, Summed):
+                sums.require_room(f"The log {key!r}", sums.size(reading.measured))
+        self._like = like
+        self._unpack = sums.unpacker(_plain_sums(like))
+        self.keys = [key for key, _, _ in like.keys]
+        folded = [r.fold.start(r.measured) for r in _folded(like)]
+        self.empty: PyTree = sums.zeros(_plain_sums(like)), folded
+        self.layout = like.keys, shapes_of(self.empty)  # Equal if steps can share their totals.
+
+    def fits(self, keys: list[str], saved: list[np.ndarray]) -> bool:
+        """Whether saved totals have our log keys and shapes."""
+        shapes = [leaf.shape for leaf in jax.tree.leaves(self.empty)]
+        return keys == self.keys and shapes == [leaf.shape for leaf in saved]
+
+    def extended(self, keys: list[str], saved: list[np.ndarray]) -> list[np.ndarray] | None:
+        """Pad saved totals that lack our last logs with empty ones. None if they are not such."""
+        (plain, *folded), (own, *own_folded) = saved, jax.tree.leaves(self.empty)
+        room = own.shape[1] - plain.shape[1]
+        if len(keys) >= len(self.keys) or keys != self.keys[: len(keys)] or room < 0:
+            return None
+        rest = map(np.asarray, own_folded[len(folded) :])
+        return [np.pad(plain, [(0, 0), (0, room)]), *folded, *rest]
+
+    def add(self, totals: PyTree, report: Report, keep: jax.Array | None = None) -> PyTree:
+        """Add one step, unless `keep` is false."""
+        pairs = zip(_folded(report), totals[1], strict=True)
+        folded = [reading.fold.merge(total, reading.measured) for reading, total in pairs]
+        merged = _voided(sums.add(totals[0], _plain_sums(report)), report), folded
+        return merged if keep is None else select(keep, merged, totals)
+
+    def read(self, totals: PyTree, steps: int) -> dict[str, Any]:
+        """The figures after this many steps, worked out on the host and in float64."""
+        counts, summed = self._unpack(np.asarray(totals[0]))
+        summed, folded = iter(summed), iter(totals[1])
+        results = [
+            r.fold.result(next(summed))
+            if isinstance(r.fold, Summed)
+            else r.fold.finish(jax.tree.map(np.array, next(folded)), r.measured)
+            for r in self._like.readings
+        ]
+        logs = {key: _on_host(results[index], place) for key, index, place in self._like.keys}
+        if counts is not None:
+            kept, applied = counts
+            if not kept:  # With every step left out there is no figure; 0 would look good.
+                logs = {key: value * np.nan for key, value in logs.items()}
+            logs[SKIPPED] = float(steps - applied)
+        return logs
+
+
+def _plain_sums(report: Report) -> PyTree:
+    counts = None if report.applied is None else (np.float32(1), report.applied)
+    return [counts, [r.measured for r in report.readings if isinstance(r.fold, Summed)]]
+
+
+def _voided(vector: jax.Array, report: Report) -> jax.Array:
+    """The plain sums, with NaN in those of each reading that is void. Counts cannot hold one."""
+    summed = [reading for reading in report.readings if isinstance(reading.fold, Summed)]
+    stop, places = vector.shape[1], jax.lax.broadcasted_iota(int, vector.shape, 1)
+    for reading in reversed(summed):
+        start = stop - sums.size(reading.measured)
+        if reading.void is not None:
+            vector = jnp.where(reading.void & (start <= places) & (places < stop), jnp.nan, vector)
+        stop = start
+    return vector
+
+
+def _folded(report: Report) -> list[BatchSums]:
+    return [reading for reading in report.readings if not isinstance(reading.fold, Summed)]
+
+
+def _on_host(result: PyTree, place: int) -> float | np.ndarray:
+    value = result if isinstance(result, float) else jax.tree.leaves(result)[place]
+    return np.asarray(value) if getattr(value, "ndim", 0) else float(value)

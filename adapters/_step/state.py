@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import jax
 
-from adapters._core.keys import as_key
-from adapters._core.trees import Params, PyTree, States
+from adapters._core.trees import Params, PyTree, States, as_key
 
 
 @jax.tree_util.register_dataclass

@@ -9,21 +9,19 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.batch import Batch
-from adapters._core.branching import selected, when
 from adapters._core.contract import Adapter
-from adapters._core.keys import named_key
-from adapters._core.trees import Params, Preds, States, select, strong, widen
-from adapters._step import accumulate, ema, guard, mean_weights, remainders, update
-from adapters._step import optax_contracts as contracts
-from adapters._step.first_weights import first_weights
-from adapters._step.forward import Forward, call
-from adapters._step.freeze import merge, only
-from adapters._step.loss_scale import LossScale
+from adapters._core.trees import Params, Preds, States, named_key, select, strong, widen
+from adapters._jaxpr.rewrite import selected, when
+from adapters._step import guard, half_precision, objective, update
+from adapters._step import optax_special_cases as contracts
+from adapters._step.forward import Forward, call, first_weights
+from adapters._step.half_precision import LossScale
 from adapters._step.objective import total
-from adapters._step.optax_contracts import LossAt
-from adapters._step.recipe import Recipe
+from adapters._step.optax_special_cases import LossAt
 from adapters._step.report import Report
 from adapters._step.state import TrainState
+from adapters._step.trainable import merge, only
+from adapters._step.update import StepConfig, for_inference
 
 Optimize = Callable[[TrainState, Params, LossAt], TrainState]
 
@@ -32,7 +30,7 @@ class Steps(Protocol):
     """Pure functions of a state and a batch."""
 
     adapter: Adapter
-    recipe: Recipe
+    recipe: StepConfig
 
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
         """The first state."""
@@ -62,7 +60,9 @@ class Steps(Protocol):
 class StandardSteps:
     """The `Steps` of a plain `Trainer`. `optimize` takes the place of the optimizers' update."""
 
-    def __init__(self, adapter: Adapter, recipe: Recipe, optimize: Optimize | None = None) -> None:
+    def __init__(
+        self, adapter: Adapter, recipe: StepConfig, optimize: Optimize | None = None
+    ) -> None:
         self.adapter, self.recipe = adapter, recipe
         self._forward = functools.partial(Forward, adapter, recipe.objective)
         self._optimize = optimize
@@ -76,10 +76,10 @@ class StandardSteps:
         report = forward.report(state.params, outcome, whole, unsound)
 
         def learn(state: TrainState, grads: dict[str, Params]) -> TrainState:
-            means = mean_weights.observed(state.mean_weights, outcome.losses.terms)
+            means = objective.observed(state.mean_weights, outcome.losses.terms)
             state = state.replace(states=states, mean_weights=means)
             if state.pending is not None:
-                return state.replace(pending=accumulate.add(state.pending, outcome.terms, grads))
+                return state.replace(pending=update.add(state.pending, outcome.terms, grads))
             return self._update(state, grads["loss"], LossAt(total(outcome.terms), forward.loss))
 
         if unsound is None:
@@ -110,12 +110,12 @@ class StandardSteps:
         return when(state.pending.batches > 0, self._update_from_pending, state)
 
     def test(self, state: TrainState, batch: Batch) -> Report:
-        params = ema.for_inference(state, self.recipe.use_ema)
+        params = for_inference(state, self.recipe.use_ema)
         forward = self._forward(state, batch, training=False)
         return forward.report(params, forward(params))
 
     def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
-        params = ema.for_inference(state, self.recipe.use_ema)
+        params = for_inference(state, self.recipe.use_ema)
         apply = self.adapter.apply(params, state.states, False, state.key())
         out, _ = call(self.adapter, apply, batch.x, batch.y)
         return out.preds, out.states
@@ -145,18 +145,20 @@ class StandardSteps:
         return state.replace(
             ema_params=merge(state.ema_params, widen(only(state.ema_params, trainable))),
             opt_state=opt_state,
-            pending=accumulate.empty() if recipe.accumulate_steps > 1 else None,
+            pending=update.empty() if recipe.accumulate_steps > 1 else None,
             loss_scale=LossScale.start() if recipe.scales_loss else None,
-            remainders=remainders.start(state.params, trainable),
+            remainders=half_precision.start(state.params, trainable),
         )
 
     def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
         def groups(state: TrainState, batch: Batch) -> object:
-            return accumulate.group(self._forward(state, batch, training=True)(state.params).terms)
+            return update.update_group(
+                self._forward(state, batch, training=True)(state.params).terms
+            )
 
         names = list(jax.eval_shape(groups, state, to)) if isinstance(to, Batch) else to
         trainable = only(state.params, self.recipe.freeze.trainable(state.params))
-        return state.replace(pending=accumulate.empty(names, trainable))
+        return state.replace(pending=update.empty(names, trainable))
 
     def _update(self, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
         if self._optimize is None:
@@ -164,12 +166,12 @@ class StandardSteps:
             new = update.optimize(self.adapter, self.recipe, state, grads, loss)
         else:
             new = self._optimize(state, grads, loss)
-        new = new.replace(mean_weights=mean_weights.after_update(new.mean_weights))
+        new = new.replace(mean_weights=objective.after_update(new.mean_weights))
         return update.average(self.adapter, self.recipe, new, state.step)
 
     def _update_from_pending(self, state: TrainState) -> TrainState:
-        grads, loss = accumulate.mean(state.pending)
-        new = self._update(state, grads, LossAt(loss, accumulate.no_value_fn))
+        grads, loss = update.mean(state.pending)
+        new = self._update(state, grads, LossAt(loss, update.no_value_fn))
         weights = jnp.array([group.weight for group in state.pending.groups.values()])
         new = select((weights > 0).any(), new, state)  # All are 0 if each batch was skipped.
         return new.replace(step=state.step + 1, pending=jax.tree.map(jnp.zeros_like, state.pending))

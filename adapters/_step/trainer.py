@@ -1,33 +1,89 @@
 """`Trainer`: the public front of the standard steps."""
 
+import contextlib
 import contextvars
+import dataclasses
 import functools
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from adapters._core.batch import as_batch
-from adapters._core.contract import Adapter, calling_of
-from adapters._core.errors import check_choice, check_count
+from adapters._core.batch import Batch, as_batch, count_rows
+from adapters._core.compat import get_opaque_trace_state
+from adapters._core.contract import Adapter, calling_of, declared_by
+from adapters._core.errors import Allow, allowed, check_choice, check_count
 from adapters._core.paths import by_path
-from adapters._core.refusals import Allow, allowed
 from adapters._core.registry import adapt, adapt_with
-from adapters._core.trees import Params, Preds, widen
-from adapters._core.wrapping import with_calling
-from adapters._step import ema as averaging
-from adapters._step import mean_weights, recording, update
-from adapters._step.first_weights import require_values
-from adapters._step.freeze import Freeze, FreezeSpec, merge
-from adapters._step.objective import Objective
-from adapters._step.optax_contracts import LossAt
+from adapters._core.trees import Params, Preds, PyTree, States, all_finite, select, widen
+from adapters._core.wrapper import with_calling
+from adapters._scoring.weighting import SUM_OF_MEANS, BatchSums, weigh_unlabelled
+from adapters._step import guard, update
+from adapters._step import update as averaging
+from adapters._step.forward import require_values
+from adapters._step.objective import Objective, WeightedLosses, start_mean_weights
+from adapters._step.optax_special_cases import LossAt
 from adapters._step.optimizers import Optimizers
-from adapters._step.recipe import Recipe
-from adapters._step.report import SKIPPED, Report
+from adapters._step.preprocess import Preprocess, Preprocessed
+from adapters._step.report import SKIPPED, LogValue, Report, Scored
 from adapters._step.state import TrainState
-from adapters._step.steps import StandardSteps
+from adapters._step.steps import StandardSteps, Steps
+from adapters._step.trainable import Freeze, FreezeSpec, merge
+from adapters._step.update import StepConfig
 from adapters._wrappers.precision import CHOICES, HalfPrecision
-from adapters._wrappers.remat.adapter import Remat
+from adapters._wrappers.remat import Remat
+
+# What the standard steps reported while a subclass's step called them.
+#
+# `super().train_step` gives a subclass plain arrays, so the sums behind them come this way.
+
+
+@dataclasses.dataclass
+class Record:
+    """The `reports` of the standard steps, and the `states` that each call of the module left.
+
+    Both leave out what was made under a JAX transform, whose arrays must not escape from it.
+    """
+
+    reports: list[Report] = dataclasses.field(default_factory=list)
+    states: list[States] = dataclasses.field(default_factory=list)
+    scored: tuple[Scored, ...] = ()
+    weight_sources: tuple[str, ...] = ()
+    trained: bool = False
+    trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
+
+
+_open: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Record]:
+    token = _open.set(record := Record())
+    try:
+        yield record
+    finally:
+        _open.reset(token)
+
+
+def note(report: Report) -> None:
+    """Add a report to the open record, if there is one."""
+    if (record := _open.get()) is None:
+        return
+    record.scored = tuple(dict.fromkeys(record.scored + report.scored))
+    record.weight_sources += report.weight_sources
+    record.trained |= report.finite is not None
+    if record.trace == get_opaque_trace_state():
+        record.reports.append(report)
+        record.states.append(report.states)
+
+
+def note_states(states: States) -> None:
+    """Add what a prediction left to the open record, if there is one."""
+    if (record := _open.get()) is not None and record.trace == get_opaque_trace_state():
+        record.states.append(states)
+
 
 Logs = dict[str, jax.Array]
 
@@ -98,7 +154,7 @@ class Trainer:
             self.adapter = Remat(self.adapter, remat)
         optimizers = None if optimizer is None else Optimizers(optimizer)
         foreign = optimizers.foreign.values() if optimizers else ()
-        self._recipe = Recipe(
+        self._recipe = StepConfig(
             objective=objective,
             optimizers=optimizers,
             freeze=frozen,
@@ -123,7 +179,7 @@ class Trainer:
         # This state may go on to a trainer that freezes less.
         state = state.replace(ema_params=widen(state.ema_params))
         sources = by_path(batch.sample_weight, "sample_weight")
-        state = state.replace(mean_weights={path: mean_weights.start() for path in sources} or None)
+        state = state.replace(mean_weights={path: start_mean_weights() for path in sources} or None)
         # A batch that is only fit for predicting cannot show the loss terms to accumulate.
         if state.pending is None or (batch.y is None and self._recipe.objective.needs_labels):
             return state
@@ -156,7 +212,7 @@ class Trainer:
             batch: A `Batch`, or `x` alone. Wrap a tuple of inputs: `Batch((a, b))`.
         """
         preds, states = standard_steps(self).predict(state, as_batch(batch)._replace(y=None))
-        recording.note_states(states)
+        note_states(states)
         return preds
 
     def apply_gradients(self, state: TrainState, grads: Params) -> TrainState:
@@ -193,7 +249,7 @@ def overrides(trainer: Trainer, method: str) -> bool:
 
 
 def _optimize(
-    trainer: Trainer, recipe: Recipe, state: TrainState, grads: Params, loss: LossAt
+    trainer: Trainer, recipe: StepConfig, state: TrainState, grads: Params, loss: LossAt
 ) -> TrainState:
     """Call an overridden `apply_gradients`, with a gradient of 0 for each frozen weight."""
     zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.result_type(p, float)), state.params)
@@ -207,8 +263,146 @@ def _optimize(
 
 
 def _logs(report: Report) -> Logs:
-    recording.note(report)
+    note(report)
     logs = {key: figure.value for key, figure in report.figures().items()}
     if report.applied is not None:
         logs[SKIPPED] = (~report.applied).astype(jnp.float32)
     return logs
+
+
+def make_steps(
+    trainer_class: Callable[..., Trainer],
+    adapter: Adapter,
+    preprocess: Preprocess | None,
+    inherited: Collection[str],
+    **options: Any,
+) -> Steps:
+    """The steps for the options of a `Model`. A subclass's constructor takes only `options`."""
+    options = declared_by(adapter).read(options, inherited)
+    weights = options.pop("loss_weights")
+    if weights is not None or ("loss" in inherited and options["loss"] is not None):
+        options["loss"] = WeightedLosses(options["loss"], weights, "loss" in inherited)
+    if not options.get("allow"):  # A subclass may spell out its options, and not know this one.
+        options.pop("allow", None)
+    trainer = trainer_class(adapter, **options)
+    steps: Steps = standard_steps(trainer) if type(trainer) is Trainer else CustomSteps(trainer)
+    return steps if preprocess is None else Preprocessed(steps, preprocess)
+
+
+class CustomSteps:
+    """Judges a subclass's result by its values, which are the same after `jit` or `tree.map`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._standard = trainer, standard_steps(trainer)
+        self.adapter, self.recipe = self._standard.adapter, self._standard.recipe
+        self._calls_standard = False
+
+    def init(self, rng: jax.Array, batch: Batch) -> TrainState:
+        own = overrides(self._trainer, "init")
+        return (self._trainer if own else self._standard).init(rng, batch)
+
+    def start(self, rng: jax.Array, params: Params, states: States) -> TrainState:
+        return self._standard.start(rng, params, states)
+
+    def restart(self, state: TrainState) -> TrainState:
+        return self._standard.restart(state)
+
+    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
+        # With an init and a loss of its own, it may never give the module a batch as it comes.
+        apart = overrides(self._trainer, "init") and not self.recipe.objective.loss_names
+        return state if apart and isinstance(to, Batch) else self._standard.fitted(state, to)
+
+    def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
+        if not overrides(self._trainer, "train_step"):
+            return self._standard.train(state, batch)
+        with recording() as record:
+            result = self._trainer.train_step(state, batch)
+        self._calls_standard |= record.trained  # A step under its own jit is traced only once.
+        new, logs = self._checked(state, result)
+        skipped = logs.pop(SKIPPED, 0)
+        losses = [value for key, value in logs.items() if _is_loss(key)] or list(logs.values())
+        finite = all_finite(losses)
+        guarded = [value for r in record.reports if r.finite is not None for value in r.values]
+        is_guarded = all(any(loss is value for value in guarded) for loss in losses)
+        finite &= jnp.array([r.finite for r in record.reports if r.finite is not None], bool).all()
+        if not is_guarded:
+            finite &= guard.result_is_finite(self.recipe, new, state)
+        if state.pending is None:  # Accumulating is left to the standard step, which counts.
+            new = self._count_and_average(state, new, finite)
+        if not is_guarded:
+            new = select(finite, new, self._standard.close_batch(state, finite, finite))
+        applied = finite & (skipped == 0) if self.recipe.checks_gradients else None
+        report = _report(logs, batch, record)
+        return new, dataclasses.replace(
+            report, finite=finite, applied=applied, weight_sources=record.weight_sources
+        )
+
+    def test(self, state: TrainState, batch: Batch) -> Report:
+        with recording() as record:
+            logs = self._trainer.test_step(state, batch)
+        return _report(logs, batch, record)
+
+    def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
+        if not overrides(self._trainer, "predict_step"):
+            return self._standard.predict(state, batch)
+        with recording() as record:
+            preds = self._trainer.predict_step(state, batch._replace(y=None))
+        return preds, record.states[-1] if record.states else None
+
+    def flush(self, state: TrainState) -> TrainState:
+        return self._trainer.flush(state)
+
+    def _checked(self, old: TrainState, result: object) -> tuple[TrainState, Logs]:
+        method = f"{type(self._trainer).__name__}.train_step"
+        match result:
+            case tuple((TrainState() as new, Mapping() as logs)):
+                new = update.accept(self.recipe, method, old, new)
+            case _:
+                raise TypeError(f"{method} must return (state, logs): a TrainState and a dict.")
+        needs = {"accumulate_steps": old.pending, "precision='float16'": old.loss_scale}
+        for option, part in needs.items():
+            if part is not None and not self._calls_standard:
+                raise ValueError(
+                    f"{option} needs the standard step, which {method} does not call. "
+                    "Call super().train_step, or leave that option out."
+                )
+        return new, dict(logs)
+
+    def _count_and_average(self, old: TrainState, new: TrainState, finite: jax.Array) -> TrainState:
+        counted = new.step != old.step
+        if new.ema_params is not None:
+            # The standard step leaves the average alone on purpose when it skips a batch.
+            averaged = _differ(new.ema_params, old.ema_params) | (counted & self._calls_standard)
+            moved = update.average(self.adapter, self.recipe, new, old.step)
+            new = select(finite & ~averaged, moved, new)
+        return new.replace(step=new.step + (finite & ~counted).astype(new.step.dtype))
+
+
+def _report(logs: Logs, batch: Batch, record: Record) -> Report:
+    """An array from a standard step keeps its exact sums. Any other is averaged over the rows."""
+    known = [figure for report in record.reports for figure in report.figures().values()]
+
+    def figure(key: str, value: jax.Array) -> LogValue:
+        if exact := next((figure for figure in known if figure.value is value), None):
+            return exact
+        rows, weights = count_rows(batch), batch.sample_weight
+        term = weigh_unlabelled(repr(key), value, rows, weights, differentiated=False)
+        return LogValue(
+            term.mean(), BatchSums([term], SUM_OF_MEANS, False if _is_loss(key) else None)
+        )
+
+    preds = record.reports[-1].preds if record.reports else None
+    states = record.states[-1] if record.states else None
+    figures = {key: figure(key, value) for key, value in logs.items()}
+    return Report.of(figures, preds, states, record.scored)
+
+
+def _is_loss(key: str) -> bool:
+    """Whether a word of the key names a loss, as in `d_loss` and `logloss`."""
+    words = set(re.findall("[a-z]+", key)) - {"gloss", "floss"}
+    return any(word.endswith(("loss", "losses")) for word in words)
+
+
+def _differ(a: PyTree, b: PyTree) -> jax.Array:
+    same = jax.tree.map(lambda x, y: jnp.array_equal(x, y, equal_nan=True), a, b)
+    return ~jnp.array(jax.tree.leaves(same), bool).all()

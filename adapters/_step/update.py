@@ -1,35 +1,173 @@
 """The pieces of a training step: gradients, the optimizers and the count."""
 
 import dataclasses
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, declared_by
-from adapters._core.errors import listing
+from adapters._core.errors import listing, refuse
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.refusals import refuse
 from adapters._core.trees import (
     Params,
     PyTree,
     cast_like,
     conjugate,
+    is_inexact,
     select,
     widen,
 )
-from adapters._step import accumulate, ema
-from adapters._step import optax_contracts as contracts
-from adapters._step.constants import PROBE, probe, zeroed
+from adapters._scoring.sums import ratio
+from adapters._scoring.weighting import Weighted
+from adapters._step import optax_special_cases as contracts
 from adapters._step.forward import Forward, Outcome
-from adapters._step.freeze import merge, only
-from adapters._step.objective import total
-from adapters._step.optax_contracts import LossAt
-from adapters._step.recipe import Recipe
+from adapters._step.objective import Objective, total
+from adapters._step.optax_special_cases import LossAt
+from adapters._step.optimizers import Optimizers
 from adapters._step.state import TrainState
-from adapters._step.tying import Ties
+from adapters._step.trainable import PROBE, Constants, Freeze, Ties, merge, only, probe, zeroed
+
+# Gradients summed over several batches, to give exactly the gradient of all their rows.
+#
+# The loss is a sum of weighted means, each over its own total weight, which is known only after
+# the last batch. So terms share a sum of gradients only where they are known to share a weight.
 
 
-def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outcome]:
+class Group(NamedTuple):
+    """Sums for the terms that share one weight."""
+
+    grads: Params
+    total: jax.Array
+    weight: jax.Array
+
+
+class Pending(NamedTuple):
+    """What has been gathered since the last update."""
+
+    batches: jax.Array
+    groups: dict[str, Group]
+
+
+def empty(names: Iterable[str] = (), trainable: Any = None) -> Pending:
+    """Nothing gathered yet, with room for these groups."""
+    zero, grads = jnp.zeros((), float), jax.tree.map(jnp.zeros_like, widen(trainable))
+    return Pending(jnp.zeros((), jnp.int32), dict.fromkeys(names, Group(grads, zero, zero)))
+
+
+def update_group(terms: Mapping[str, Weighted]) -> dict[str, Weighted]:
+    """Merge the terms that share a weight."""
+    members: dict[Any, list[str]] = {}
+    for name, term in terms.items():
+        members.setdefault((term.basis, term.source) if term.basis else name, []).append(name)
+    return {
+        "+".join(names): Weighted(sum(terms[name].total for name in names), terms[names[0]].weight)
+        for names in members.values()
+    }
+
+
+def add(pending: Pending, terms: Mapping[str, Weighted], grads: Mapping[str, Any]) -> Pending:
+    """Add one batch. `grads` are those of each group's mean."""
+    groups = update_group(terms)
+
+    def one(old: Group, new: Weighted, grad: Params) -> Group:
+        summed = jax.tree.map(lambda sum_, g: sum_ + new.weight * g, old.grads, widen(grad))
+        return cast_like(Group(summed, old.total + new.total, old.weight + new.weight), old)
+
+    if pending.groups.keys() != groups.keys():
+        raise ValueError(
+            f"This batch weighs its loss terms as {list(groups)}, but the state has room for "
+            f"{list(pending.groups)}. Give every batch of one update the same parts (labels and "
+            "weights), and give Trainer.init such a batch too."
+        )
+    merged = {name: one(pending.groups[name], groups[name], grads[name]) for name in groups}
+    return pending._replace(groups=merged)
+
+
+def mean(pending: Pending) -> tuple[Any, jax.Array]:
+    """The gradient and the loss of all that was gathered."""
+    groups = list(pending.groups.values())
+    scaled = [jax.tree.map(lambda g, w=one.weight: ratio(g, w), one.grads) for one in groups]
+    loss = sum(ratio(one.total, one.weight) for one in groups)
+    return jax.tree.map(lambda *parts: sum(parts), *scaled), jnp.asarray(loss)
+
+
+def no_value_fn(params: Params) -> Any:
+    """Stands in for the loss function that a line search would call."""
+    raise ValueError(
+        "This optimizer evaluates the loss again, which needs all the rows at once. "
+        "Use accumulate_steps=1 with a larger batch_size."
+    )
+
+
+Decay = float | Callable[[jax.Array], Any] | None
+
+
+def check(decay: Decay) -> None:
+    """Raise unless this is None, a number from 0 up to 1, or a function that starts at one."""
+    if decay is None:
+        return
+    with jax.ensure_compile_time_eval():
+        first = float(decay(jnp.int32(0))) if callable(decay) else decay
+    is_number = isinstance(first, numbers.Real) and not isinstance(first, bool)
+    if not is_number or not 0 <= first <= 1 or decay == 1:
+        raise ValueError(
+            f"ema={first!r} is not a valid decay. Choose a number from 0 up to but not including "
+            "1, such as 0.999, a function of the step that returns one, or None."
+        )
+
+
+def update(average: Params, params: Params, decay: Decay, step: jax.Array) -> Params:
+    """Move the average towards the params that update number `step` gave."""
+    if decay is None:
+        return cast_like(params, average)
+    rate = 1 - (decay(step) if callable(decay) else decay)
+
+    def one(average: jax.Array, param: jax.Array) -> jax.Array:
+        if not is_inexact(param):
+            return param
+        # A frozen weight keeps its bits, even an infinite one such as an attention mask.
+        moved = jnp.where(param == average, average, average + rate * (param - average))
+        return moved.astype(average.dtype)
+
+    return jax.tree.map(one, average, params)
+
+
+def for_inference(state: TrainState, use_ema: bool) -> Params:
+    if use_ema and state.ema_params is not None:
+        return cast_like(state.ema_params, state.params)
+    return state.params
+
+
+@dataclasses.dataclass(frozen=True)
+class StepConfig:
+    """What to score, and how to update. `skips` is `on_nonfinite="skip"`."""
+
+    objective: Objective
+    optimizers: Optimizers | None
+    freeze: Freeze
+    ema: Decay
+    use_ema: bool
+    accumulate_steps: int
+    scales_loss: bool
+    skips: bool
+    allow: tuple[str, ...]
+    constants: Constants = dataclasses.field(default_factory=Constants)
+
+    @property
+    def checks_gradients(self) -> bool:
+        """Whether a step whose gradient is not finite is left out, and logged as skipped."""
+        return self.skips or self.scales_loss
+
+    def require_optimizers(self) -> Optimizers:
+        if self.optimizers is None:
+            raise ValueError("Training needs an optimizer: Model(..., optimizer=optax.adam(1e-3)).")
+        return self.optimizers
+
+
+def gradients(recipe: StepConfig, forward: Forward) -> tuple[dict[str, Params], Outcome]:
     """The gradient of "loss", or of each group of its terms when they are accumulated."""
     recipe.require_optimizers()
     state = forward.state
@@ -51,7 +189,7 @@ def gradients(recipe: Recipe, forward: Forward) -> tuple[dict[str, Params], Outc
             )
         if state.pending is None:
             return {"loss": total(outcome.terms)} | probe(outcome), outcome
-        groups = accumulate.group(outcome.terms)
+        groups = update_group(outcome.terms)
         return {name: group.mean() for name, group in groups.items()} | probe(outcome), outcome
 
     values, vjp, outcome = jax.vjp(
@@ -95,7 +233,7 @@ def _overwritten(adapter: Adapter, weights: PyTree) -> set[str]:
 
 
 def whole_gradient(
-    adapter: Adapter, recipe: Recipe, params: Params, grads: dict[str, Params]
+    adapter: Adapter, recipe: StepConfig, params: Params, grads: dict[str, Params]
 ) -> Params:
     """For a metric that asks, the gradient of the batch's loss as an optimizer would get it."""
     if not recipe.objective.reads_gradients:
@@ -106,7 +244,7 @@ def whole_gradient(
 
 
 def optimize(
-    adapter: Adapter, recipe: Recipe, state: TrainState, grads: Params, loss: LossAt
+    adapter: Adapter, recipe: StepConfig, state: TrainState, grads: Params, loss: LossAt
 ) -> TrainState:
     """The optimizers' update, which moves tied weights together, and constants not at all."""
     trainable, value_fn = recipe.freeze.trainable(state.params), loss.value_fn
@@ -130,7 +268,7 @@ def _constrained(adapter: Adapter, params: Params, paths: set[str]) -> Params:
     return cast_like(replace_by_path(params, limited), params) if limited else params
 
 
-def average(adapter: Adapter, recipe: Recipe, state: TrainState, step: jax.Array) -> TrainState:
+def average(adapter: Adapter, recipe: StepConfig, state: TrainState, step: jax.Array) -> TrainState:
     """Bring `ema_params` up to date with update number `step`."""
     point = state.params
     if recipe.optimizers and contracts.evaluates_elsewhere(state.opt_state, state.params):
@@ -142,11 +280,11 @@ def average(adapter: Adapter, recipe: Recipe, state: TrainState, step: jax.Array
         return state
     if state.ema_params is None:
         return state
-    return state.replace(ema_params=ema.update(state.ema_params, point, recipe.ema, step))
+    return state.replace(ema_params=update(state.ema_params, point, recipe.ema, step))
 
 
 def count(
-    recipe: Recipe, state: TrainState, finite: jax.Array, applied: jax.Array, grads: Params
+    recipe: StepConfig, state: TrainState, finite: jax.Array, applied: jax.Array, grads: Params
 ) -> TrainState:
     """Count the batch and adjust the loss scale, unless `fit` is about to raise."""
     if (scale := state.loss_scale) is not None:
@@ -157,7 +295,7 @@ def count(
     return state.replace(pending=state.pending._replace(batches=state.pending.batches + one))
 
 
-def accept(recipe: Recipe, method: str, old: TrainState, new: object) -> TrainState:
+def accept(recipe: StepConfig, method: str, old: TrainState, new: object) -> TrainState:
     """The state that a subclass's method gave, checked, and with frozen weights as they were."""
     if not isinstance(new, TrainState):
         raise TypeError(f"{method} must return a TrainState, got {type(new).__name__}.")

@@ -6,14 +6,13 @@ from typing import Any
 import jax
 
 from adapters._core.added import collect
-from adapters._core.calling import Seen, selects_layer
+from adapters._core.call_config import SYNONYMS, MatchedNames, selects_layer
 from adapters._core.contract import Adapter, Call, OutputStates, calling_of
 from adapters._core.errors import check_choice, listing, suggestion
-from adapters._core.names import SYNONYMS
 from adapters._core.paths import globs
 from adapters._core.registry import adapt_with
 from adapters._core.trees import Params, PyTree, States
-from adapters._core.wrapping import Wrapper
+from adapters._core.wrapper import Wrapper
 
 _ON_OFFER = ("training", "rng", "rngs", "initializing", "y_true", "params", "states")
 
@@ -28,7 +27,7 @@ def adapt_with_options(
         more["inject"] = _injections(inject)
     if inference is not None:
         more["inference"] = globs("inference", inference)
-    adapter = adapt_with(module, place="", frozen=None, held=None, seen=Seen(), **more)
+    adapter = adapt_with(module, place="", frozen=None, held=None, seen=MatchedNames(), **more)
     return adapter if inject is None and inference is None else Checked(adapter)
 
 

@@ -9,30 +9,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core import contract, wrapping
+from adapters._core import contract, wrapper
 from adapters._core.batch import call_with, label_input
-from adapters._core.calling import Calling
+from adapters._core.call_config import CallConfig
 from adapters._core.contract import (
     Adapter,
     BoundModule,
     Call,
     LayerOutputs,
+    ModuleInfo,
     OutputStates,
     Refrozen,
+    WeightOrigin,
     Weights,
     declared_by,
     frozen_by,
     once_unsaved,
     origins_of,
 )
-from adapters._core.declared import Declared
 from adapters._core.errors import listing, suggestion
-from adapters._core.keys import named_key
 from adapters._core.paths import by_path, join
 from adapters._core.registry import adapt
-from adapters._core.ties import Origin
-from adapters._core.trees import Params, PyTree, States, select, shapes_of
-from adapters._core.wrapping import with_calling
+from adapters._core.trees import Params, PyTree, States, named_key, select, shapes_of
+from adapters._core.wrapper import with_calling
 
 _P = inspect.Parameter
 _FOR_ALL_STAGES = ("inject", "inference", "frozen", "held", "allow", "seen")
@@ -69,14 +68,14 @@ def chain(**stages: Any) -> "Chain":
             error.add_note(f"In stage {name!r} of the chain.")
             raise
     placed = {name: with_calling(stage, place=name) for name, stage in adapted.items()}
-    return Chain(placed, firsts, Calling())
+    return Chain(placed, firsts, CallConfig())
 
 
 class Chain(Adapter):
     """What `chain` returns. `firsts` names, for each stage, the first that is the same module."""
 
     def __init__(
-        self, stages: dict[str, Adapter], firsts: dict[str, str], calling: Calling
+        self, stages: dict[str, Adapter], firsts: dict[str, str], calling: CallConfig
     ) -> None:
         self.stages, self._firsts, self._calling = stages, firsts, calling
 
@@ -161,10 +160,10 @@ class Chain(Adapter):
         for name, stage in self.stages.items():
             weights = _of(name, params, states)
             if any(part is not None for part in weights):
-                stages[name] = wrapping.starting_from(stage, *weights)
+                stages[name] = wrapper.starting_from(stage, *weights)
         return Chain(stages, self._firsts, self._calling)
 
-    def _get_calling(self) -> Calling:
+    def _get_calling(self) -> CallConfig:
         return self._calling
 
     def _with_calling(self, **changes: Any) -> Adapter:
@@ -183,8 +182,8 @@ class Chain(Adapter):
             stages[name] = with_calling(stage, **own, place=join(calling.place, name))
         return Chain(stages, self._firsts, calling)
 
-    def _origins(self, params: Params) -> dict[str, Origin]:
-        found: dict[str, Origin] = {}
+    def _origins(self, params: Params) -> dict[str, WeightOrigin]:
+        found: dict[str, WeightOrigin] = {}
         for name, stage in self.stages.items():
             own, first = _of(name, params, None)[0], self._firsts[name]
             origins = origins_of(stage, own)
@@ -192,7 +191,7 @@ class Chain(Adapter):
                 if first != name and _same_shapes(own, params[first]):
                     found[join(name, path)] = found[join(first, path)]
                 else:
-                    found[join(name, path)] = origins.get(path) or Origin(object())
+                    found[join(name, path)] = origins.get(path) or WeightOrigin(object())
             found = {join(name, alias): origin for alias, origin in origins.items()} | found
         return found
 
@@ -210,7 +209,7 @@ class Chain(Adapter):
         own = {n: frozen_by(stage, _of(n, params, None)[0]) for n, stage in self.stages.items()}
         return {join(name, path) for name, paths in own.items() for path in paths}
 
-    def _declared(self) -> Declared:
+    def _declared(self) -> ModuleInfo:
         """The first stage's inputs and the last one's outputs. Compiled options are left out."""
         each = {name: declared_by(stage) for name, stage in self.stages.items()}
         first, last = (list(each.values())[end] for end in (0, -1))
@@ -223,7 +222,7 @@ class Chain(Adapter):
             name, _, rest = path.partition("/")
             return name in each and each[name].is_overwritten(rest)
 
-        return Declared(
+        return ModuleInfo(
             inputs=first.inputs,
             constraints={join(n, p): f for n, d in each.items() for p, f in d.constraints.items()},
             is_overwritten=is_overwritten,

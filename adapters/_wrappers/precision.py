@@ -2,18 +2,50 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 
-from adapters._core.contract import Adapter, Call
-from adapters._core.jaxprs import PRODUCTS
-from adapters._core.rewriting import Rule, Stretch, Values, bind, rewritten
-from adapters._core.trees import Params, States, cast_like, is_float, widen
-from adapters._core.wrapping import Wrapper
-from adapters._wrappers.retracing import Forward, Results, call_under
+from adapters._core.added import Added, collect, pass_on
+from adapters._core.contract import Adapter, Call, OutputStates
+from adapters._core.paths import replace_by_path
+from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_float, widen
+from adapters._core.wrapper import Wrapper
+from adapters._jaxpr.analysis import PRODUCTS
+from adapters._jaxpr.rewrite import RewriteRule, Stretch, Values, bind, rewritten
+
+Results: TypeAlias = tuple[Preds, States, Added]
+Forward: TypeAlias = Callable[..., Results]
+"""One call of a module, as a function of some of its weights."""
+
+
+def call_under(
+    transform: Callable[[Forward], Results],
+    apply: Callable[[Params], Call],
+    params: Params,
+    paths: Collection[str] = (),
+) -> Call:
+    """`apply(params)`, run by a transform that passes it the weights at these paths.
+
+    What the module adds leaves the transform as a result, and is added again outside.
+    """
+
+    def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+        def forward(*weights: jax.Array) -> Results:
+            given = replace_by_path(params, dict(zip(paths, weights, strict=True)))
+            with collect() as added:
+                out = apply(given)(*args, **kwargs)
+            return out.preds, out.states, added
+
+        preds, states, added = transform(forward)
+        pass_on(added)
+        return OutputStates(preds, params, states)
+
+    return call
+
 
 CHOICES = (None, "float32", "bfloat16", "float16")
 
@@ -27,7 +59,9 @@ class HalfPrecision(Wrapper):
     def __init__(self, inner: Adapter, dtype: str) -> None:
         super().__init__(inner)
         self._dtype = dtype
-        self._rule = Rule(_may_round, functools.partial(_product, jnp.dtype(dtype)), _recomputed)
+        self._rule = RewriteRule(
+            _may_round, functools.partial(_product, jnp.dtype(dtype)), _recomputed
+        )
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def rounded(forward: Forward) -> Results:

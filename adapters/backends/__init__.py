@@ -4,15 +4,15 @@ from adapters._core.foreign import KINDS, register_translator
 from adapters._core.registry import register_deferred
 
 for _type, _adapter in {
-    "flax.linen.Module": "linen.LinenAdapter",
-    "flax.nnx.Module": "nnx.NNXAdapter",
+    "flax.linen.Module": "flax.linen.LinenAdapter",
+    "flax.nnx.Module": "flax.nnx.NNXAdapter",
     "haiku.Transformed": "haiku.HaikuAdapter",
     "haiku.TransformedWithState": "haiku.HaikuAdapter",
     "haiku.MultiTransformed": "haiku.HaikuAdapter",
     "haiku.MultiTransformedWithState": "haiku.HaikuAdapter",
     "equinox.Module": "equinox.EquinoxAdapter",
-    "treex.Module": "treex.TreexAdapter",
-    "keras.Layer": "keras.KerasAdapter",
+    "treex.Module": "treex.adapter.TreexAdapter",
+    "keras.Layer": "keras.adapter.KerasAdapter",
     "adapters.nn.Module": "module.ModuleAdapter",
     "builtins.tuple": "function.adapt_pair",
     "builtins.object": "function.adapt_function",
@@ -20,6 +20,7 @@ for _type, _adapter in {
     register_deferred(_type, f"{__name__}.{_adapter}")
 
 for _kind in KINDS:
-    register_translator("keras", _kind, f"{__name__}.keras._{_kind}:translate")
+    _file = "scoring" if _kind in ("loss", "metric") else _kind
+    register_translator("keras", _kind, f"{__name__}.keras.{_file}:translate_{_kind}")
 
 __all__: list[str] = []

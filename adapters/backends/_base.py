@@ -4,35 +4,130 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, NoReturn, Self, TypeVar
 
 import jax
+import numpy as np
 
 from adapters._core.added import collect, pass_on
-from adapters._core.calling import Calling, Modes
+from adapters._core.batch import Batch, count_rows
+from adapters._core.call_config import CallConfig, Modes, from_framework
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
-from adapters._core.errors import listing, suggestion
-from adapters._core.flags import from_framework
+from adapters._core.errors import listing, refuse, suggestion
 from adapters._core.injection import Injector, Request
-from adapters._core.paths import join
-from adapters._core.statistics import outer_layers, statistics_by_layer
-from adapters._core.trees import Params, PyTree, States
-from adapters.backends import _axes
-from adapters.backends._caches import with_any_rows
+from adapters._core.paths import by_path, join, replace_by_path
+from adapters._core.trees import Params, PyTree, States, outer_layers, statistics_by_layer
+from adapters._jaxpr.analysis import state_use
 
 T = TypeVar("T")
 
 
+def unbound_name(error: NameError) -> str | None:
+    """The axis that an error complains of. JAX tells of an axis name in no other way."""
+    found = re.search(r"unbound axis name: (\S+?)\.?(\s|$)", str(error))
+    return found[1] if found else None
+
+
+def is_bound(name: Hashable) -> bool:
+    try:
+        jax.lax.axis_size(name)
+    except NameError:
+        return False
+    return True
+
+
+def on_one_replica(names: Iterable[str], f: Callable[[], T]) -> T:
+    """`f()`, with an axis of size 1 for each name that the caller has not bound.
+
+    A module is always given the whole batch, even on several devices, so it is the only replica.
+    """
+    for name in sorted(names):
+        f = f if is_bound(name) else functools.partial(_within, name, f)
+    return f()
+
+
+def _within(name: str, f: Callable[[], T]) -> T:
+    def one() -> PyTree:
+        with collect() as added:
+            return f(), added
+
+    stacked = jax.vmap(one, axis_size=1, axis_name=name)()
+    result, added = jax.tree.map(lambda leaf: leaf[0], stacked)
+    pass_on(added)
+    return result
+
+
+Apply = Callable[[States, Request], OutputStates]
+Init = Callable[[Request], OutputStates]
+
+
+def with_any_rows(
+    apply: Apply, init: Init, allow: Collection[str], states: States, request: Request
+) -> OutputStates:
+    """Call a module. A state whose shape does not suit the batch is made anew for this call."""
+    if states is None:
+        return apply(states, request)
+    old, rows = by_path(states), count_rows(Batch((request.args, request.kwargs)))
+    try:
+        with collect() as added:
+            out = apply(states, request)
+    except Exception:
+        if not (fresh := _resized(init, states, request, rows)):
+            raise
+    else:
+        # A single row does not fail: it is broadcast against the state's.
+        grew = rows == 1 and any(_rows(leaf) > 1 for leaf in jax.tree.leaves(out.preds))
+        reshaped = _reshaped(out.states, states)
+        fresh = _resized(init, states, request, rows) if grew or reshaped else {}
+        if not (fresh or reshaped):
+            pass_on(added)
+            return out
+    given = replace_by_path(states, fresh)
+    out = apply(given, request)
+    unfit = fresh.keys() | _reshaped(out.states, states).keys()
+    read, written = state_use(lambda states: apply(states, request), given)
+    if lost := sorted(unfit & read & written):
+        refuse(
+            "lost_state",
+            allow,
+            f"The module carries {listing(lost, 4)} from batch to batch, but this batch changes "
+            f"the shape {np.shape(old[lost[0]])} to {np.shape(by_path(out.states)[lost[0]])}, "
+            "so it would start afresh. Give all batches one size, and create the state for it.",
+        )
+    return out._replace(states=replace_by_path(out.states, {path: old[path] for path in unfit}))
+
+
+def _rows(array: object) -> int:
+    return (*getattr(array, "shape", ()), 1)[0]
+
+
+def _reshaped(new: States, old: States) -> dict[str, jax.Array]:
+    shapes = {path: np.shape(leaf) for path, leaf in by_path(old).items()}
+    return {p: a for p, a in by_path(new).items() if np.shape(a) != shapes.get(p, np.shape(a))}
+
+
+def _resized(init: Init, states: States, request: Request, rows: int) -> dict[str, jax.Array]:
+    """The starting value of each state that has a batch axis and another shape for these inputs."""
+    try:
+        with collect():
+            made = init(Request(request.args, request.kwargs, False, request.rng, True)).states
+    except Exception:  # Then the fault lies elsewhere.
+        return {}
+    is_lent = not (request.args or request.kwargs)
+    return {p: a for p, a in _reshaped(made, states).items() if is_lent or rows in a.shape}
+
+
 class Backend(Adapter):
-    """An adapter that follows a `Calling`, and is handed each call as a `Request`."""
+    """An adapter that follows a `CallConfig`, and is handed each call as a `Request`."""
 
     _holds_weights = True
     """Whether a call builds an object with the weights in it, which a loss can be lent."""
 
     def __init__(self, label: str) -> None:
-        self._label, self._calling = label, Calling()
+        self._label, self._calling = label, CallConfig()
         self._axis_names: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,7 +189,7 @@ class Backend(Adapter):
     def _injector(self) -> Injector:
         return Injector(self._forward(), self._label, self._calling)
 
-    def _get_calling(self) -> Calling:
+    def _get_calling(self) -> CallConfig:
         return self._calling
 
     def _lends_itself(self) -> bool:
@@ -164,7 +259,7 @@ class Backend(Adapter):
                     with collect() as added:
                         result = self._over_axes(run, request._replace(args=args, kwargs=kwargs))
                 except NameError as error:
-                    if (name := _axes.unbound_name(error)) is None or name in self._axis_names:
+                    if (name := unbound_name(error)) is None or name in self._axis_names:
                         raise
                     self._axis_names.add(name)
                 else:
@@ -174,7 +269,7 @@ class Backend(Adapter):
         return call
 
     def _over_axes(self, run: Callable[[Request], T], request: Request) -> T:
-        return _axes.on_one_replica(self._axis_names, lambda: run(request))
+        return on_one_replica(self._axis_names, lambda: run(request))
 
 
 def _borrower_as_forward(module: Any, borrower: Callable[[dict[str, Any]], T]) -> Callable[..., T]:

@@ -6,8 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from adapters._core.calling import Modes
-from adapters._core.flags import Flags, from_framework
+from adapters._core.call_config import Flags, Modes, from_framework
 from adapters._core.injection import Args, Kwargs
 from adapters._core.trees import PyTree
 from adapters.backends._layers import Layers, intercept

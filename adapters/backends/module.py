@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from adapters._core.added import collect
-from adapters._core.calling import Modes
+from adapters._core.call_config import Modes
 from adapters._core.contract import LayerOutputs, OutputStates
 from adapters._core.injection import Request
-from adapters._core.keys import named_key
 from adapters._core.paths import join
-from adapters._core.trees import Params, States
+from adapters._core.trees import Params, States, named_key
 from adapters.backends._base import Backend
-from adapters.backends._layers import Recorder
-from adapters.backends._weights import Path, nested
+from adapters.backends._layers import Path, Recorder, nested
 from adapters.nn._module import Module, call_method, label_of, own_call
 from adapters.nn._run import Record, Run
 

@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterable
 from typing import IO, Any
 
-from adapters._core.errors import listing
+from adapters._core.devices import is_first_process
+from adapters._core.errors import listing, printable
 from adapters._core.paths import unused_name
-from adapters._core.peers import is_first_process
-from adapters._core.text import printable
-from adapters._storage import files
+from adapters._saving import atomic
 from adapters.callbacks._base import Callback, Logs, with_member_keys
 
 _ABSENT = "NA"
@@ -166,12 +165,12 @@ class CSVLogger(Callback):
 
     def _rewrite(self, header: list[str], rows: list[list[str]]) -> None:
         """Replace the file in one move, so that a kill leaves the old rows or the new ones."""
-        with files.staged(target := files.resolve(self._path)) as draft:
+        with atomic.staged(target := atomic.resolve(self._path)) as draft:
             with draft.open("w", encoding="utf-8", newline="") as file:
                 lines = [header, *rows] if header else []
                 csv.writer(file, delimiter=self.separator).writerows(lines)
             self._close()
-            files.commit(draft, target)
+            atomic.commit(draft, target)
         self._open("a")
 
 

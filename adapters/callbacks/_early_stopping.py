@@ -5,8 +5,8 @@ from typing import Any
 from adapters._core.errors import check_count
 from adapters._core.paths import by_path, replace_by_path
 from adapters.callbacks._base import Logs
-from adapters.callbacks._console import say
 from adapters.callbacks._monitor import Monitoring, check_figure
+from adapters.callbacks._progress import say
 
 # Assigning params resets ema_params, so the order matters.
 _WEIGHTS = ("params", "states", "ema_params")

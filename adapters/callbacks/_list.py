@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from adapters._core import meshes
+from adapters._core import devices
 from adapters._core.errors import NonFiniteError
 from adapters._core.foreign import translated
 from adapters._core.monitored import Monitored
@@ -41,7 +41,7 @@ class CallbackList:
             if method is None and hook in _ALIASES:
                 method = getattr(callback, _ALIASES[hook], None)
             if method is not None:
-                with meshes.restored():
+                with devices.restored():
                     method(*args)
 
     def begin(self, kind: str) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 from adapters._core.errors import NonFiniteError, check_count, listing, suggestion
 from adapters.callbacks._base import Logs
-from adapters.callbacks._console import say
 from adapters.callbacks._monitor import Monitoring, check_figure
+from adapters.callbacks._progress import say
 
 
 class ModelCheckpoint(Monitoring):

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from adapters._core.errors import import_extra
+from adapters._core.devices import is_first_process
+from adapters._core.errors import import_extra, printable, shortened
 from adapters._core.monitored import scalar
-from adapters._core.peers import is_first_process
-from adapters._core.text import printable, shortened
 
 Series = dict[str, list[Any]]
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from adapters._core.devices import is_first_process
 from adapters._core.errors import check_count, import_extra
 from adapters._core.paths import by_path
-from adapters._core.peers import is_first_process
 from adapters._core.trees import is_float
 from adapters.callbacks._base import Callback, Logs, scalars, with_member_keys
 

@@ -1,7 +1,7 @@
 """Losses. Each is a weighted mean, and those for classes take logits unless told otherwise."""
 
 from adapters.losses import _resolve  # noqa: F401 (registers the names, which metrics use too)
-from adapters.losses._base import Loss
+from adapters.losses._base import L1, L2, Loss
 from adapters.losses._classification import (
     BinaryCrossentropy,
     BinaryFocalCrossentropy,
@@ -12,7 +12,6 @@ from adapters.losses._classification import (
     KLDivergence,
     SquaredHinge,
 )
-from adapters.losses._penalties import L1, L2
 from adapters.losses._regression import (
     CosineSimilarity,
     Huber,

@@ -5,8 +5,15 @@ import jax.numpy as jnp
 import optax
 
 from adapters._core.errors import check_number
-from adapters._scoring.formulas import EPSILON, binary_logits, class_logits, crossentropy
-from adapters._scoring.label_kinds import Binary, Classes, Signs
+from adapters._scoring.labels import (
+    EPSILON,
+    Binary,
+    Classes,
+    Signs,
+    binary_logits,
+    class_logits,
+    crossentropy,
+)
 from adapters.losses._base import Loss, PlainLoss
 
 

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from adapters._core.errors import check_choice, check_number
-from adapters._scoring.formulas import EPSILON, cosine
-from adapters._scoring.label_kinds import Amounts, LabelKind, Rates
+from adapters._scoring.labels import EPSILON, Amounts, LabelKind, Rates, cosine
 from adapters.losses._base import Loss, PlainLoss
 
 

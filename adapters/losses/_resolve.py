@@ -3,10 +3,9 @@
 from typing import Any
 
 from adapters._core.foreign import translated
-from adapters._scoring import measure
-from adapters._scoring.measure import NAMED_LOSSES, Measurable, Measure, measure_of
-from adapters._scoring.terms import Named
-from adapters.losses import _classification, _penalties, _regression
+from adapters._scoring import terms
+from adapters._scoring.terms import NAMED_LOSSES, Measurable, Measure, Named, measure_of
+from adapters.losses import _base, _classification, _regression
 from adapters.losses._base import Loss
 
 _NAMES = {
@@ -28,8 +27,8 @@ _NAMES = {
     _regression.Huber: "huber",
     _regression.LogCosh: "log_cosh logcosh",
     _regression.CosineSimilarity: "cosine_similarity",
-    _penalties.L1: "l1",
-    _penalties.L2: "l2",
+    _base.L1: "l1",
+    _base.L2: "l2",
 }
 NAMED_LOSSES.update({name: cls for cls, names in _NAMES.items() for name in names.split()})
 
@@ -37,10 +36,10 @@ NAMED_LOSSES.update({name: cls for cls, names in _NAMES.items() for name in name
 def as_loss(given: Any) -> Measure[Named]:
     """The loss that one string, function or instance stands for."""
     if isinstance(given, str):
-        return measure.from_name("loss", given, NAMED_LOSSES, as_loss)
+        return terms.from_name("loss", given, NAMED_LOSSES, as_loss)
     given = translated("loss", given)
     if not isinstance(given, Measurable):
-        measure.check_function("loss", given)
+        terms.check_function("loss", given)
         given = Loss(given)
     if not isinstance(given, Loss):
         raise TypeError(

@@ -8,8 +8,14 @@ import jax.numpy as jnp
 
 from adapters._core.errors import check_count, check_number
 from adapters._core.trees import PyTree
-from adapters._scoring.formulas import class_logits, crossentropy
-from adapters._scoring.label_kinds import Binary, Classes, Decisions, has_classes
+from adapters._scoring.labels import (
+    Binary,
+    Classes,
+    Decisions,
+    class_logits,
+    crossentropy,
+    has_classes,
+)
 from adapters._scoring.sums import namespace
 from adapters.metrics._base import BuiltInMean
 

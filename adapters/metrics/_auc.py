@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from adapters._core.errors import check_choice, check_count
 from adapters._core.trees import Array, PyTree
-from adapters._scoring.label_kinds import Binary, Decisions, has_classes
+from adapters._scoring.labels import Binary, Decisions, has_classes
 from adapters._scoring.sums import namespace, ratio, require_room
 from adapters._scoring.weighting import by_cell
 from adapters.metrics._counts import Counting

@@ -7,14 +7,24 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, Call, OutputStates
-from adapters._core.refusals import refuse
+from adapters._core.errors import refuse
 from adapters._core.trees import Params, PyTree, States, shapes_of
-from adapters._scoring.measure import Measurable
-from adapters._scoring.outputs import ALLOW, MASK
-from adapters._scoring.readings import Fold, Reading, Summed, voided
-from adapters._scoring.returned import LABEL_MASK, LABELS, WEIGHT_MASK, WEIGHTS, Returned
-from adapters._scoring.scorer import Offer, Scorer, with_arrays
-from adapters._scoring.weighting import Masked, Weighted
+from adapters._scoring.labels import ALLOW, MASK
+from adapters._scoring.scorer import LossArguments, Scorer, with_arrays
+from adapters._scoring.terms import Measurable
+from adapters._scoring.weighting import (
+    LABEL_MASK,
+    LABELS,
+    WEIGHT_MASK,
+    WEIGHTS,
+    BatchSums,
+    Fold,
+    Masked,
+    Returned,
+    Summed,
+    Weighted,
+    voided,
+)
 
 
 class Metric(Measurable, Adapter):
@@ -65,18 +75,18 @@ class Metric(Measurable, Adapter):
 
         return call
 
-    def _read(self, labels_and_preds: tuple[Any, ...], offer: dict[str, Any]) -> Reading:
+    def _read(self, labels_and_preds: tuple[Any, ...], offer: dict[str, Any]) -> BatchSums:
         named = dict(zip(("y_true", "y_pred"), labels_and_preds, strict=False))
         return self._measure().take(with_arrays({"sample_weight": None} | named | offer))
 
-    def _take(self, scorer: Scorer, offer: Offer) -> Reading:
+    def _take(self, scorer: Scorer, offer: LossArguments) -> BatchSums:
         void = scorer.has_nan(offer) if self._decides else None
-        return Reading(self._batch_sums(scorer, offer), self._fold(), self.higher_is_better, void)
+        return BatchSums(self._batch_sums(scorer, offer), self._fold(), self.higher_is_better, void)
 
     def _fold(self) -> Fold:
         return Summed(self.result)
 
-    def _batch_sums(self, scorer: Scorer, offer: Offer) -> PyTree:
+    def _batch_sums(self, scorer: Scorer, offer: LossArguments) -> PyTree:
         if (sums := (returned := scorer.call(offer)).values) is None:
             raise TypeError(f"The sums method of {self._label} returned None, not a batch's sums.")
         require_weighting(scorer, returned, offer)
@@ -107,7 +117,7 @@ class Mean(Metric):
     def result(self, sums: PyTree) -> PyTree:
         return means(sums)
 
-    def _batch_sums(self, scorer: Scorer, offer: Offer) -> PyTree:
+    def _batch_sums(self, scorer: Scorer, offer: LossArguments) -> PyTree:
         return weighted_sums(scorer, scorer.call(offer), offer)
 
 
@@ -120,7 +130,7 @@ class BuiltInMean(Mean):
         Measurable.__init__(self, self._values, name, self)
 
 
-def weighted_sums(scorer: Scorer, returned: Returned, offer: Offer) -> PyTree:
+def weighted_sums(scorer: Scorer, returned: Returned, offer: LossArguments) -> PyTree:
     """The `Weighted` sums of each array that a metric's function returned."""
     if (values := returned.values) is None:
         raise TypeError(f"{scorer.label} returned None, but a metric must return its values.")
@@ -146,7 +156,7 @@ def means(sums: PyTree) -> PyTree:
     return jax.tree.map(Weighted.mean, sums, is_leaf=lambda node: isinstance(node, Weighted))
 
 
-def require_weighting(scorer: Scorer, returned: Returned, offer: Offer) -> None:
+def require_weighting(scorer: Scorer, returned: Returned, offer: LossArguments) -> None:
     """Refuse a function that does its own summing, if it leaves out the weights or the mask."""
     if scorer.injector.asks("sample_weight"):
         return
@@ -164,7 +174,9 @@ def require_weighting(scorer: Scorer, returned: Returned, offer: Offer) -> None:
         )
 
 
-def _require_masking(scorer: Scorer, returned: Returned, values: PyTree, offer: Offer) -> None:
+def _require_masking(
+    scorer: Scorer, returned: Returned, values: PyTree, offer: LossArguments
+) -> None:
     if not (
         returned.is_traceable and returned.sources(values) & (WEIGHTS | WEIGHT_MASK | LABEL_MASK)
     ):

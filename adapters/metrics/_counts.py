@@ -7,9 +7,8 @@ import jax.numpy as jnp
 
 from adapters._core.errors import check_choice
 from adapters._core.trees import PyTree
-from adapters._scoring.label_kinds import Binary, Decisions, has_classes
-from adapters._scoring.outputs import IGNORED, masked_weights
-from adapters._scoring.scorer import Offer, Scorer
+from adapters._scoring.labels import IGNORED, Binary, Decisions, has_classes, masked_weights
+from adapters._scoring.scorer import LossArguments, Scorer
 from adapters._scoring.sums import ratio, require_room
 from adapters._scoring.weighting import by_cell, tallies
 from adapters.metrics._accuracy import cut_for
@@ -19,7 +18,7 @@ from adapters.metrics._base import Metric
 class Counting(Metric):
     """A built-in metric whose `sums` is given one weight for each label, 0 for an ignored one."""
 
-    def _batch_sums(self, scorer: Scorer, offer: Offer) -> Any:
+    def _batch_sums(self, scorer: Scorer, offer: LossArguments) -> Any:
         prepared, mask = scorer.prepare(offer)
         y_true, y_pred = prepared["y_true"], prepared["y_pred"]
         weights = tallies(self._label, masked_weights(offer, y_true.shape), mask, y_true.shape)
@@ -95,7 +94,7 @@ class _ByClass(_Deciding):
             by_cell(weights, true, count),
         )
 
-    def _batch_sums(self, scorer: Scorer, offer: Offer) -> _Counts:
+    def _batch_sums(self, scorer: Scorer, offer: LossArguments) -> _Counts:
         """An ignored class is no class: to predict it is a miss, and it has no score to average."""
         counts = super()._batch_sums(scorer, offer)
         if self._multi_label or not has_classes(offer["y_pred"]):

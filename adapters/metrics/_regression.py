@@ -10,9 +10,8 @@ import numpy as np
 from adapters._core.errors import check_choice
 from adapters._core.trees import PyTree, Shapes, as_float
 from adapters._scoring import sums as running
-from adapters._scoring.formulas import cosine
-from adapters._scoring.label_kinds import LabelKind, has_classes
-from adapters._scoring.readings import Fold
+from adapters._scoring.labels import LabelKind, cosine, has_classes
+from adapters._scoring.weighting import Fold
 from adapters.metrics._base import BuiltInMean
 from adapters.metrics._counts import Counting
 

@@ -7,10 +7,8 @@ from typing import Any, Self
 
 import jax
 
-from adapters._core.calling import Calling
-from adapters._core.flags import Flags
+from adapters._core.call_config import CallConfig, Flags, may_take_key
 from adapters._core.injection import Args, Injector, Kwargs, name_of
-from adapters._core.names import may_take_key
 from adapters._core.paths import join, snake_case, unused_name
 from adapters._core.trees import PyTree
 from adapters.nn._run import Path, Run, current
@@ -154,7 +152,9 @@ def call_method(module: Module, method: Callable[..., Any], args: Args, kwargs: 
     run, path = module._locate()  # noqa: SLF001
     calling = run.modes.calling
     calling.seen.note(module, method)
-    injector = Injector(method, label_of(module), Calling(inject=calling.inject, seen=calling.seen))
+    injector = Injector(
+        method, label_of(module), CallConfig(inject=calling.inject, seen=calling.seen)
+    )
     training = run.is_training(path)
     offer: dict[str, Any] = {"training": training, "initializing": run.initializing}
     try:

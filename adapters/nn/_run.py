@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.calling import Modes
+from adapters._core.call_config import Modes
 from adapters._core.compat import get_opaque_trace_state, set_current_trace, take_current_trace
 from adapters._core.errors import listing, suggestion
 from adapters._core.injection import Request
-from adapters._core.keys import named_key
 from adapters._core.paths import join, names_of
-from adapters._core.trees import Params, PyTree, States, cast_like, strong
+from adapters._core.trees import Params, PyTree, States, cast_like, named_key, strong
 
 Path = tuple[str, ...]
 Record = Callable[[str, PyTree], None]

@@ -15,7 +15,7 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state, che
 from sklearn.utils.validation import check_is_fitted
 
 from adapters import History, Model
-from adapters._data.frames import require_one_order
+from adapters._data.convert import require_one_order
 from adapters.callbacks import EarlyStopping
 from adapters.sklearn import _builders, _tables
 from adapters.sklearn._tables import Rows

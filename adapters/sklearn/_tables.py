@@ -12,7 +12,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
-from adapters._data.frames import index_columns
+from adapters._data.convert import index_columns
 
 _IMPUTE = "Fill such cells first, as sklearn.impute.SimpleImputer does, or drop their rows."
 _DROP = "Drop the rows that have no target."

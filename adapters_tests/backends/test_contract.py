@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._core.jaxprs import equations
 from adapters._core.paths import by_path, matches
 from adapters._core.trees import cast_floats, is_float, shapes_of
+from adapters._jaxpr.analysis import equations
 from adapters.testing import check_adapter
 from adapters_tests.backends.calls import KEY, OTHER_KEY, X, assert_close, jit, reported, start
 

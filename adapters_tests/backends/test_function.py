@@ -9,7 +9,7 @@ from jax.example_libraries import stax
 
 import adapters
 from adapters import OutputStates
-from adapters._core.wrapping import starting_from
+from adapters._core.wrapper import starting_from
 from adapters_tests.backends.calls import KEY, X, assert_close, run, start
 from adapters_tests.zoo.function import linear
 

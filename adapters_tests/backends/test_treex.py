@@ -11,9 +11,9 @@ import pytest
 
 import adapters
 from adapters._core.added import collect
-from adapters._core.jaxprs import equations
 from adapters._core.paths import by_path
 from adapters._core.trees import cast_floats
+from adapters._jaxpr.analysis import equations
 from adapters_tests.tools import same_bits
 from adapters_tests.zoo import treex as zoo
 from adapters_tests.zoo.treex import tx
@@ -88,6 +88,7 @@ def test_a_missing_package_and_an_early_treeo_name_the_fix():
     assert "treeo is already imported. Restart Python." in output
 
 
+@pytest.mark.bits
 @pytest.mark.parametrize(
     ("make", "x"),
     [

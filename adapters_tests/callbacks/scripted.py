@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 
-from adapters._saves.best_files import BestFiles
+from adapters._saving.best_files import BestFiles
 from adapters.callbacks._list import CallbackList
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from adapters.callbacks import _console, _progress
+from adapters.callbacks import _progress
 from adapters.callbacks._progress import Progress
 
 
@@ -33,7 +33,7 @@ def run(monkeypatch):
     """Shows passes of 4 steps on a clock that the test drives."""
     now = [0.0]
     monkeypatch.setattr(_progress, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(_console, "_drawn", 0)
+    monkeypatch.setattr(_progress, "_drawn", 0)
     monkeypatch.setenv("TERM", "xterm")
 
     def run(output, verbose="auto", kind="train", epochs=2, step=0.5, steps=4, logs=None):
@@ -97,7 +97,7 @@ def test_short_epochs_fetch_nothing_and_an_unknown_length_is_counted(run):
 def test_the_figures_of_a_bar_hold_still(run, monkeypatch, columns, steps, by_member):
     output, now = run(Output(True), 0), [0.0]
     monkeypatch.setattr(_progress, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(_console, "columns", lambda: columns - 1)
+    monkeypatch.setattr(_progress, "columns", lambda: columns - 1)
     progress = Progress(1, "train", 2, by_member)
     progress.start(0, steps)
     moments = [(1, 1.0), (9000, 1.1), (9001, 3.0), (9002, 500.0), (9003, 9e4), (9004, 9e6)]
@@ -130,7 +130,7 @@ def test_names_stay_text_and_the_bar_never_wraps(run):
     text = run(Output(True), logs=logs).text()
     assert r"[bold]\x1b[2J\n: 1.0000" in text
     assert "\x1b" not in text and "[2J\n" not in text
-    assert max(_console.width(part) for part in text.split("\r") if "\n" not in part) < 80
+    assert max(_progress.width(part) for part in text.split("\r") if "\n" not in part) < 80
     plain = run(Output(True, "ascii"), logs=logs).text()
     assert "======......" in plain and r"\u640d" in plain
 

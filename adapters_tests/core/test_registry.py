@@ -3,7 +3,7 @@ import abc
 import pytest
 
 import adapters
-from adapters._core.wrapping import Wrapper
+from adapters._core.wrapper import Wrapper
 
 
 def serve(module_type):

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 import adapters
-from adapters._data.shuffle import Order
+from adapters._data.source import Order
 from adapters_tests.tools import assert_close, identity, linear, points, same_bits
 
 X, _ = points(40)

@@ -94,6 +94,7 @@ def test_labels_are_judged_but_not_weights(dtype):
     assert logs["loss"] == pytest.approx(1)
 
 
+@pytest.mark.bits
 def test_64_bits_keep_every_digit():
     with enable_x64(True):
         assert (identity().predict(IDS.astype(float)) == IDS).all()

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import adapters
-from adapters._data import frames
+from adapters._data import convert
 from adapters_tests.tools import identity, linear, points
 
 X, _ = points(12)
@@ -42,7 +42,7 @@ def test_nor_is_it_an_input_in_a_dict():
 def test_a_model_that_was_trained_on_it_still_reads_it(tmp_path, monkeypatch):
     frame, loaded = pd.DataFrame({"a": T, STORED: np.arange(12.0)}), identity()
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(frames, "index_columns", lambda _: set())
+        earlier_release.setattr(convert, "index_columns", lambda _: set())
         (model := identity()).init(frame)
         model.save(tmp_path / "f")
     loaded.load(tmp_path / "f")

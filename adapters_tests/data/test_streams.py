@@ -162,6 +162,7 @@ def test_data_that_runs_out_or_has_no_rows_is_an_error():
         linear().predict(iter([X[:0]]))
 
 
+@pytest.mark.bits
 def test_a_stream_keeps_64_bits_inside_enable_x64():
     seconds = 1.7e9 + np.arange(64.0)[:, None] + 0.5
     with enable_x64(True):

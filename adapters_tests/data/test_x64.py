@@ -76,6 +76,7 @@ def test_a_save_takes_64_bit_weights_to_either_setting(tmp_path):
     assert np.asarray(again.params).tolist() == [FINE] * 4
 
 
+@pytest.mark.bits
 @pytest.mark.costly
 def test_an_ensemble_keeps_its_64_bits_too():
     with enable_x64(True):

@@ -17,6 +17,7 @@ def bytes_on_each_device(shape):
     return [shard.data.nbytes for shard in stack.addressable_shards]
 
 
+@pytest.mark.bits
 def test_each_device_takes_some_members_and_resumes_to_the_same_bits(tmp_path):
     values = {"rate": [0.01 * n for n in range(1, 13)], "seed": range(12)}
     x, y = line(6)

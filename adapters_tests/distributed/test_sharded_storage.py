@@ -12,11 +12,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import adapters
 from adapters import DamagedFileError
 from adapters._core.compat import enable_x64
-from adapters._storage import files, shards
-from adapters._storage.checkpoints import CheckpointFolder
-from adapters._storage.importing import import_weights
-from adapters._storage.reading import open_saved
-from adapters._storage.writing import save
+from adapters._pretrained.load_weights import import_weights
+from adapters._saving import atomic, orbax_io
+from adapters._saving.archive import open_saved, save
+from adapters._saving.checkpoint_folder import CheckpointFolder
 from adapters_tests.storage.helpers import (
     DTYPES,
     ODD_NAME,
@@ -43,7 +42,7 @@ def like(array, sharding):
 
 
 def largest_shard_file(folder):
-    paths = [path for path in (folder / files.SHARDS).rglob("*") if path.is_file()]
+    paths = [path for path in (folder / atomic.SHARDS).rglob("*") if path.is_file()]
     return max(paths, key=lambda path: path.stat().st_size)
 
 
@@ -83,9 +82,9 @@ def test_replicated_arrays_make_a_file_that_loads_onto_any_sharding(tmp_path):
 def test_the_checksum_ignores_sharding_but_not_order_and_gathers_nothing():
     explicit = NamedSharding(jax.make_mesh((2, 2), ("a", "b")), PartitionSpec("a", "b"))
     placed = [jax.device_put(W, s) for s in (over(1), over(4, "d"), over(2, None, "d"), explicit)]
-    assert len({shards.checksum(shards.survey(array)) for array in placed}) == 1
-    assert len({shards.checksum(shards.survey(a)) for a in (W, W.T, W[::-1], -W)}) == 4
-    assert "all-gather" not in shards.survey.lower(placed[1]).compile().as_text()
+    assert len({orbax_io.checksum(orbax_io.survey(array)) for array in placed}) == 1
+    assert len({orbax_io.checksum(orbax_io.survey(a)) for a in (W, W.T, W[::-1], -W)}) == 4
+    assert "all-gather" not in orbax_io.survey.lower(placed[1]).compile().as_text()
 
 
 def test_files_and_folders_replace_each_other(tmp_path):
@@ -137,8 +136,8 @@ def test_what_is_not_ours_is_never_deleted(tmp_path):
     [
         lambda folder: flip(largest_shard_file(folder), 2000),
         lambda folder: os.truncate(largest_shard_file(folder), 100),
-        lambda folder: shutil.rmtree(folder / files.SHARDS),
-        lambda folder: (folder / files.INDEX).unlink(),
+        lambda folder: shutil.rmtree(folder / atomic.SHARDS),
+        lambda folder: (folder / atomic.INDEX).unlink(),
     ],
 )
 def test_damage_is_noticed(tmp_path, harm):
@@ -215,7 +214,7 @@ def test_a_mount_that_cannot_rename_folders_is_refused_only_for_split_arrays(tmp
 @pytest.mark.parametrize("sharding", [None, 4])
 def test_a_split_array_must_have_the_shape_that_it_claims(tmp_path, sharding):
     save(tmp_path / "model", split(), {})
-    with editing(tmp_path / "model" / files.INDEX) as manifest:
+    with editing(tmp_path / "model" / atomic.INDEX) as manifest:
         manifest["arrays"][0]["shape"] = [2**20, 2**20]
     saved = open_saved(tmp_path / "model")
     with pytest.raises(DamagedFileError):

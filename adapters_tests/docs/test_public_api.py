@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 import adapters
-from adapters._reports.inspection import Inspection, Intermediate
-from adapters._storage.importing import LoadReport
+from adapters._jaxpr.memory import Inspection, Intermediate
+from adapters._pretrained.matching import LoadReport
 from adapters_tests.tools import linear
 from docs import make_api
 

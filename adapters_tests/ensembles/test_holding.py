@@ -135,6 +135,7 @@ def resumed_like_unbroken(make, fit, folder, cut, error):
     return unbroken, resumed
 
 
+@pytest.mark.bits
 @pytest.mark.filterwarnings("ignore:.*has diverged")
 def test_ctrl_c_resumes_to_the_same_bits_with_members_that_are_out(tmp_path):
     def make():
@@ -165,6 +166,7 @@ def test_ctrl_c_resumes_to_the_same_bits_with_members_that_are_out(tmp_path):
         fit(adapters.Ensemble(regressor, rate=[0.1, 0.2]), [], checkpoint_dir=tmp_path)
 
 
+@pytest.mark.bits
 @pytest.mark.costly
 def test_a_crash_resumes_to_the_same_bits(family, tmp_path):
     def build(seed, rate):

@@ -122,7 +122,7 @@ def test_a_deep_copy_needs_no_registered_classes():
 def test_only_one_file_reads_private_names_of_keras():
     folder = Path(adapters.__file__).parent / "backends" / "keras"
     sources = {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.py")}
-    private = sources.pop("_private.py")
+    private = sources.pop("private_api.py")
     assert not [name for name, source in sources.items() if "keras.src" in source]
     nodes = list(ast.walk(ast.parse(private)))
     names = {n.attr for n in nodes if isinstance(n, ast.Attribute)}

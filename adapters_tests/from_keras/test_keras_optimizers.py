@@ -181,6 +181,7 @@ def test_a_run_of_the_first_release_resumes_with_the_compiled_metrics(tmp_path):
     assert_close(resumed.params, whole.params)
 
 
+@pytest.mark.bits
 def test_a_resumed_run_ends_on_the_same_bits(tmp_path):
     class Crash(adapters.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):

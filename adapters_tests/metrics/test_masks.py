@@ -7,7 +7,7 @@ import pytest
 import adapters
 from adapters import losses, metrics
 from adapters._core.added import set_masks
-from adapters._core.declared import Declared
+from adapters._core.contract import ModuleInfo
 from adapters_tests.losses import data as d
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -27,7 +27,7 @@ class MaskingNans(adapters.Adapter):
         return call
 
     def _declared(self):
-        return Declared(describes_outputs=True)
+        return ModuleInfo(describes_outputs=True)
 
 
 def evaluate_padded(y_true, y_pred, weights, scorers):

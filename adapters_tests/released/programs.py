@@ -15,7 +15,7 @@ import optax
 
 import adapters
 from adapters import callbacks
-from adapters._storage.manifest import VERSION
+from adapters._saving.manifest import VERSION
 from adapters_tests.tools import ROOT, Crash, CrashAt, assert_close, points
 
 FIXTURES = ROOT / "adapters_tests" / "fixtures"

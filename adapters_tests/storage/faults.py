@@ -11,9 +11,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from adapters._storage.checkpoints import CheckpointFolder
-from adapters._storage.reading import open_saved
-from adapters._storage.writing import save
+from adapters._saving.archive import open_saved, save
+from adapters._saving.checkpoint_folder import CheckpointFolder
 
 
 def weights(step):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._storage.reading import open_saved
+from adapters._saving.archive import open_saved
 
 ODD_NAME = "my modèle [v1] *?{a}%20#"
 DTYPES = [

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 from adapters import DamagedFileError
-from adapters._storage.checkpoints import CheckpointFolder
+from adapters._saving.checkpoint_folder import CheckpointFolder
 from adapters_tests.storage.helpers import ODD_NAME, flip, join_file, split_file
 
 

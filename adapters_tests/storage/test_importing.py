@@ -8,8 +8,8 @@ import safetensors.numpy
 
 from adapters import DamagedFileError
 from adapters._core.trees import shapes_of
-from adapters._storage.importing import import_weights
-from adapters._storage.writing import save
+from adapters._pretrained.load_weights import import_weights
+from adapters._saving.archive import save
 from adapters_tests.storage.helpers import assert_same, flip
 
 W, M = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones(3, np.float32)

@@ -13,7 +13,7 @@ import pytest
 import adapters
 from adapters import DamagedFileError
 from adapters._core.paths import by_path
-from adapters._storage.importing import open_weights
+from adapters._pretrained.detect import open_weights
 from adapters_tests.storage.helpers import assert_same
 from adapters_tests.tools import same_bits
 

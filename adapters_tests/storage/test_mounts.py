@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._storage import files
-from adapters._storage.checkpoints import CheckpointFolder
-from adapters._storage.writing import save
+from adapters._saving import atomic
+from adapters._saving.archive import save
+from adapters._saving.checkpoint_folder import CheckpointFolder
 from adapters_tests.tools import linear, points, same_bits
 
 X, _ = points(8)
@@ -122,11 +122,11 @@ def test_without_locks_the_second_run_to_write_stops(tmp_path, monkeypatch):
 
 
 def test_a_stage_that_was_deleted_and_made_again_is_not_put_in_place(tmp_path):
-    with files.staged(tmp_path / "model", folder=True) as new:
+    with atomic.staged(tmp_path / "model", folder=True) as new:
         shutil.rmtree(new.parent)
         new.mkdir(parents=True)
         with pytest.raises(FileNotFoundError, match="deleted"):
-            files.commit(new, tmp_path / "model")
+            atomic.commit(new, tmp_path / "model")
 
 
 def leftover(tmp_path, monkeypatch, host=None, pid=None):
@@ -136,7 +136,7 @@ def leftover(tmp_path, monkeypatch, host=None, pid=None):
             patch.setattr(socket, "gethostname", lambda: host)
         if pid:
             patch.setattr(os, "getpid", lambda: pid)
-        with files.staged(tmp_path / "elsewhere" / "model") as new:
+        with atomic.staged(tmp_path / "elsewhere" / "model") as new:
             new.write_text("half")
             return shutil.copytree(new.parent, tmp_path / new.parent.name)
 
@@ -144,7 +144,7 @@ def leftover(tmp_path, monkeypatch, host=None, pid=None):
 def test_a_live_save_is_left_alone_where_locks_do_not_show(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     of_another_process = leftover(tmp_path, monkeypatch, pid=os.getppid())
-    with files.staged(tmp_path / "first") as new:
+    with atomic.staged(tmp_path / "first") as new:
         save(tmp_path / "second", W, {})
         assert new.parent.exists() and of_another_process.exists()
 

@@ -13,10 +13,10 @@ import pytest
 
 import adapters
 from adapters import DamagedFileError, nn
-from adapters._storage import forms
-from adapters._storage.checkpoints import CheckpointFolder
-from adapters._storage.packing import unpack
-from adapters._storage.writing import save
+from adapters._saving import schema
+from adapters._saving.archive import save
+from adapters._saving.checkpoint_folder import CheckpointFolder
+from adapters._saving.manifest import unpack
 from adapters_tests.storage.helpers import editing, join_file, signed, split_file
 from adapters_tests.tools import linear, points, same_bits
 
@@ -235,7 +235,7 @@ def edit_meta(path, change):
 
 
 def test_a_checkpoint_without_the_form_that_its_reader_needs_is_passed_over(tmp_path):
-    with CheckpointFolder(tmp_path, meta={"epoch": forms.COUNT}) as folder:
+    with CheckpointFolder(tmp_path, meta={"epoch": schema.COUNT}) as folder:
         for epoch in (1, -1):
             folder.write({}, {"epoch": epoch})
         with pytest.warns(UserWarning, match="'epoch'.*not a count"):

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from adapters._storage.packing import pack, unpack
-from adapters._storage.reading import open_saved
-from adapters._storage.writing import save
+from adapters._saving.archive import open_saved, save
+from adapters._saving.manifest import pack, unpack
 from adapters_tests.storage.helpers import bits, noise
 
 
+@pytest.mark.bits
 def test_a_tree_comes_back_with_its_types_and_bits(tmp_path):
     tree = {
         "plain": [None, True, 2**70, 0.1, -math.inf, "é", (), {}, {"tuple": (1, [2])}],

@@ -10,9 +10,8 @@ import pytest
 import safetensors.numpy
 
 from adapters import DamagedFileError
-from adapters._storage import files
-from adapters._storage.reading import open_saved
-from adapters._storage.writing import save
+from adapters._saving import atomic
+from adapters._saving.archive import open_saved, save
 from adapters_tests.storage.helpers import (
     DTYPES,
     ODD_NAME,
@@ -32,6 +31,7 @@ def path(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.bits
 def test_every_dtype_and_layout_keeps_its_bits(tmp_path):
     arrays = {dtype: jax.device_put(noise(dtype)) for dtype in DTYPES}
     arrays |= {dtype: noise(dtype) for dtype in ("float64", "int64", "uint64", "complex128")}
@@ -109,7 +109,7 @@ def test_the_permissions_of_a_new_file_follow_the_umask(path):
 
 def test_a_live_save_and_other_files_are_left_alone(path):
     path.with_name(".adapters-notes.tmp").write_text("mine")
-    with files.staged(path) as new:
+    with atomic.staged(path) as new:
         new.write_text("half")
         save(path, W, {})
         assert new.read_text() == "half"

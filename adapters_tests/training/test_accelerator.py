@@ -9,8 +9,9 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.jaxprs import equations
-from adapters._runtime import engine, sharing
+from adapters._jaxpr import compile_cache
+from adapters._jaxpr.analysis import equations
+from adapters._runtime import engine
 from adapters_tests.tools import (
     Crash,
     CrashAt,
@@ -36,14 +37,14 @@ def accelerate(monkeypatch):
 @pytest.fixture
 def programs(monkeypatch):
     """The traced form of each program that is called, by name."""
-    traced, call = {}, sharing.Shared.__call__
+    traced, call = {}, compile_cache.CachedJit.__call__
 
     def watched(shared, *arguments):
         own = shared._own  # noqa: SLF001
         traced.setdefault(own.__name__, []).append(own.trace(*arguments).jaxpr)
         return call(shared, *arguments)
 
-    monkeypatch.setattr(sharing.Shared, "__call__", watched)
+    monkeypatch.setattr(compile_cache.CachedJit, "__call__", watched)
     return traced
 
 
@@ -72,6 +73,7 @@ def test_no_program_asks_the_host_whether_to_go_on(accelerate, programs):
     assert len(programs["train"]) == 2 * (1 + 2 + 1)  # 16 batches, 2 and 2, and the short one.
 
 
+@pytest.mark.bits
 @pytest.mark.costly
 def test_any_chunking_and_a_resumed_run_give_the_same_bits(accelerate, tmp_path):
     def run(*callbacks, **options):

@@ -15,7 +15,7 @@ import pytest
 
 import adapters
 from adapters import callbacks, nn
-from adapters._loops import replay
+from adapters._loops import resume
 from adapters_tests import zoo
 from adapters_tests.tools import (
     ROOT,
@@ -298,7 +298,7 @@ def test_a_slow_replay_says_so_and_keeps_the_order(saving, monkeypatch, capsys):
         model.fit(lambda: (SMALL[i] for i in random.integers(2, size=5)), epochs=epochs, **options)
         return model.params
 
-    monkeypatch.setattr(replay, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(resume, "_SLOW_SECONDS", -1)
     run(3, **saving)
     assert same_bits(run(5, **saving | {"verbose": 2}), run(5, verbose=0))
     assert capsys.readouterr().out.count("Reading the data again") == 1

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import adapters
-from adapters._core.jaxprs import equations
 from adapters._core.paths import by_path, matches
+from adapters._jaxpr.analysis import equations
 from adapters.callbacks import EarlyStopping, LambdaCallback
 from adapters_tests.tools import (
     Crash,
@@ -84,6 +84,7 @@ def test_added_losses_and_metrics_count_by_row_weight(family):
     assert history["activity"][-1] < history["activity"][0]
 
 
+@pytest.mark.bits
 @pytest.mark.costly
 def test_frozen_layers_keep_their_bits_under_weight_decay(family, tmp_path):
     options = {"optimizer": optax.adamw(0.1, weight_decay=0.5), "freeze": family.BODY}

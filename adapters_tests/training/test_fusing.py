@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import adapters
-from adapters._runtime import fusing as plan
+from adapters._runtime import steps_per_call as plan
 from adapters_tests.tools import assert_close, linear, points, same_bits, weights
 
 IMAGE, KERNEL = jnp.ones((8, 3, 16, 16)), jnp.ones((3, 3, 3, 3))

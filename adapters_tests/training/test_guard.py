@@ -8,7 +8,7 @@ import pytest
 
 import adapters
 from adapters import nn
-from adapters._core import platforms
+from adapters._core import devices
 from adapters.callbacks import LambdaCallback
 from adapters_tests.tools import assert_close, classifier, points, same_bits
 
@@ -60,7 +60,7 @@ class Renaming(adapters.Trainer):
 @pytest.fixture(params=["small", "large", "accelerator"])
 def arrangement(request, monkeypatch):
     if request.param == "large":
-        monkeypatch.setattr(platforms, "_SMALL_STATE", 0)
+        monkeypatch.setattr(devices, "_SMALL_STATE", 0)
     if request.param == "accelerator":
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
@@ -97,7 +97,7 @@ def test_train_on_batch_leaves_the_model_as_it_was(family):
 
 
 def test_in_a_large_state_only_the_weights_with_sound_gradients_move(monkeypatch):
-    monkeypatch.setattr(platforms, "_SMALL_STATE", 0)
+    monkeypatch.setattr(devices, "_SMALL_STATE", 0)
     model = make()
     model.train_on_batch(X, Y)
     before = model.params

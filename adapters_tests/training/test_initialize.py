@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.jaxprs import without_dead_code
+from adapters._jaxpr.analysis import without_dead_code
 from adapters_tests.tools import assert_close, compiled_programs
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)

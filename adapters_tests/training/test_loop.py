@@ -33,6 +33,7 @@ def test_import_loads_no_framework():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+@pytest.mark.bits
 def test_any_chunking_gives_the_same_bits():
     def run(**options):
         model = classifier(function, 0.3, **options)

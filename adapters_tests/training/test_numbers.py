@@ -183,6 +183,7 @@ def test_a_table_of_gigabytes_is_refused(name, classes):
         identity(metrics=[name]).evaluate(np.zeros((2, classes), "f4"), [0, 1])
 
 
+@pytest.mark.bits
 def test_all_bits_of_a_seed_count():
     low, high = (adapters.Model(nn.Linear(2), seed=s).predict(X) for s in (5, 5 + 2**32))
     assert (low != high).all()

@@ -181,6 +181,7 @@ def test_complex_weights_go_downhill():
     assert complex(model.params) == pytest.approx(0.2j)
 
 
+@pytest.mark.bits
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_weights_of_16_bits_take_small_updates_as_float32_does(dtype, tmp_path):
     def run(dtype, epochs, **saving):

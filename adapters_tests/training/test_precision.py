@@ -38,6 +38,7 @@ def test_ids_among_floats_reach_their_rows():
     assert half(net, table).predict(np.float32([[2909, 1, 255]])) == 2909 + 256
 
 
+@pytest.mark.bits
 @pytest.mark.parametrize(
     "angles",
     [

@@ -27,6 +27,7 @@ T = X[:, 0] * 2
 WITH_GAPS = [part for batch in batches(X, T, size=25) for part in ((X[:0], T[:0]), batch)]
 
 
+@pytest.mark.bits
 @pytest.mark.costly
 def test_kill_9_resumes_to_the_bits_of_an_unbroken_run(family, tmp_path):
     with start_child(CHILD, "killed", family.__name__.rpartition(".")[2], tmp_path) as child:

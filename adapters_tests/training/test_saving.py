@@ -31,6 +31,7 @@ def with_odd_arrays(family, seed):
     return adapters.Model(module, "crossentropy", None, optax.adam(0.01), ema=0.9, seed=seed)
 
 
+@pytest.mark.bits
 @pytest.mark.costly
 def test_a_loaded_model_has_the_same_bits_and_trains_on_alike(family, tmp_path):
     path = tmp_path / "run [1] é" / "model one.safetensors"

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import adapters
-from adapters._runtime import sharing
+from adapters._jaxpr import compile_cache
 from adapters_tests.tools import classifier, compiled_programs, linear, points, same_bits, weights
 
 X = np.float32([[1, 2, 3, 4]])
@@ -122,7 +122,7 @@ def test_the_cache_is_bounded_and_keeps_no_model_and_no_large_constant():
     assert jax.config.values == settings
 
     def program(number):
-        return weakref.ref(sharing.Shared(lambda x: x + number)._find((X,)))  # noqa: SLF001
+        return weakref.ref(compile_cache.CachedJit(lambda x: x + number)._find((X,)))  # noqa: SLF001
 
     programs = [program(float(number)) for number in range(65)]
     gc.collect()

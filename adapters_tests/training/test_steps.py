@@ -34,6 +34,7 @@ def listening():
     return heard, callbacks.LambdaCallback(on_log=lambda step, logs: heard.append((step, logs)))
 
 
+@pytest.mark.bits
 @pytest.mark.parametrize("data", [(X, T), (batches(X, T, size=8),)], ids=["arrays", "stream"])
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_max_steps_gives_the_bits_of_as_many_epochs(data, accumulate):
@@ -107,10 +108,10 @@ def test_an_epochs_validation_joins_a_log_though_the_stream_has_no_length():
 
 
 def test_steps_stay_fused_between_logs(monkeypatch):
-    from adapters._runtime.live_state import LiveState
+    from adapters._runtime.state_store import StateStore
 
-    calls, run = [], LiveState.run
-    monkeypatch.setattr(LiveState, "run", lambda *a, **k: calls.append(1) or run(*a, **k))
+    calls, run = [], StateStore.run
+    monkeypatch.setattr(StateStore, "run", lambda *a, **k: calls.append(1) or run(*a, **k))
     model = linear(steps_per_execution=1000)
     model.fit(X, T, batch_size=1, max_steps=40, log_every=20, verbose=0)
     assert len(calls) <= 3
@@ -215,6 +216,7 @@ def test_a_run_that_is_cut_again_and_again_equals_an_unbroken_one(stream, tmp_pa
     assert expected[3][0][:2] == ["step", "learning_rate"] and len(expected[1]["step"]) == 39
 
 
+@pytest.mark.bits
 @pytest.mark.costly
 def test_a_run_killed_between_two_logs_resumes_to_the_same_bits_and_logs(tmp_path):
     with start_child(child.__name__, "killed_by_steps", "function", tmp_path) as job:

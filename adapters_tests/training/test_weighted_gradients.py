@@ -151,6 +151,7 @@ def test_weights_that_the_model_gives_keep_their_gradient():
     assert_close(model.params["w"], 1 - 0.1 * jax.grad(mean)(jnp.ones(4)))
 
 
+@pytest.mark.bits
 def test_a_weighted_stream_resumes_to_the_same_bits(tmp_path):
     def run(*hooks, **options):
         model, data = linear(), lambda: iter(batches(X, T, W, size=4))

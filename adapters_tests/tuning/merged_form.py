@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import adapters
-from adapters._core.jaxprs import equations
 from adapters._core.paths import by_path, map_by_path
+from adapters._jaxpr.analysis import equations
 from adapters_tests.tools import assert_close
 
 KEY = jax.random.key(0)

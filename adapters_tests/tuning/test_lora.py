@@ -81,6 +81,7 @@ def test_a_base_in_bfloat16_has_factors_and_averages_of_them_in_float32():
     assert narrow.ema_params["w"] is narrow.params["w"]
 
 
+@pytest.mark.bits
 @pytest.mark.costly
 def test_it_resumes_to_the_same_bits_with_every_option(family, tmp_path):
     def fit(**more):

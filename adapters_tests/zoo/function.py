@@ -9,7 +9,7 @@ from jax.example_libraries import stax
 
 import adapters
 from adapters import OutputStates
-from adapters._core.wrapping import starting_from
+from adapters._core.wrapper import starting_from
 from adapters._wrappers.chain import chain
 from adapters.metrics import Mean
 from adapters_tests.zoo import methods_and_attributes

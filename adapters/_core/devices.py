@@ -1,0 +1,222 @@
+"""The kind of device that steps run on, and its memory. Nothing else asks JAX about either."""
+
+import builtins
+import contextlib
+import json
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from adapters._core.compat import get_mesh
+from adapters._core.errors import DamagedFileError
+from adapters._core.trees import PyTree, nbytes
+
+_SMALL_STATE = 2**24
+_MIB = 2**20
+
+
+def platform() -> str:
+    """The kind of the default device, such as "cpu", "gpu" or "tpu"."""
+    chosen: Any = jax.default_device.value
+    return jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)
+
+
+def on_cpu() -> bool:
+    """Whether steps should be arranged for a CPU, and not for an accelerator."""
+    return platform() == "cpu"
+
+
+def is_host(devices: Collection[Any]) -> bool:
+    """Whether these devices are the host's own memory and threads, however steps are arranged."""
+    return all(device.platform == "cpu" for device in devices)
+
+
+def is_large(state: PyTree) -> bool:
+    """Whether a second copy of these arrays would matter."""
+    return nbytes(state) > _SMALL_STATE
+
+
+def free_bytes() -> int | None:
+    """The memory that the default accelerator has left, or None if it does not say."""
+    if on_cpu():
+        return None
+    [device] = jax.device_put(np.empty(0, np.float32)).devices()
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+
+
+def require_room(size: int, devices: Collection[Any]) -> None:
+    """Raise JAX's out-of-memory error unless each device has room for `size` more bytes."""
+    shape = size // _MIB, _MIB
+    if not is_host(devices):
+        for device in devices if size >= _MIB else ():
+            with jax.default_device(device):
+                jnp.zeros(shape, np.uint8).block_until_ready()
+        return
+    try:
+        np.empty(shape, np.uint8)  # No page is touched, so this takes no time.
+    except MemoryError as error:
+        raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: Out of memory. {error}") from None
+
+
+Axes: TypeAlias = str | tuple[str, ...] | None
+"""The axes of a mesh that split one axis of an array."""
+
+_aside: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
+
+
+def none() -> Mesh:
+    """The mesh that stands for having none."""
+    return Mesh(np.empty((), object), ())
+
+
+def is_set() -> bool:
+    return not jax.sharding.get_abstract_mesh().empty
+
+
+def of_user() -> Mesh | None:
+    """The user's mesh, whether it is set or has been set aside."""
+    return get_mesh() if is_set() else _aside.get()
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Unset the user's mesh: JAX would put each new array on it, and refuse arrays of another."""
+    token = _aside.set(of_user())
+    try:
+        with jax.set_mesh(none()) if is_set() else contextlib.nullcontext():
+            yield
+    finally:
+        _aside.reset(token)
+
+
+def restored() -> contextlib.AbstractContextManager[Any]:
+    """Within `set_aside`, set the user's mesh again, for a block of their own code."""
+    return entered(_aside.get())
+
+
+def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
+def names_in(axes: Axes) -> tuple[str, ...]:
+    return (
+        (axes,) if isinstance(axes, str) else tuple(axes) if isinstance(axes, tuple | list) else ()
+    )
+
+
+def explicit_axes(mesh: Mesh) -> tuple[str, ...]:
+    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    return tuple(name for name, kind in kinds if kind == AxisType.Explicit)
+
+
+def automatic(mesh: Mesh) -> Mesh:
+    """The mesh with automatic axes: explicit ones break gathers and per-row keys."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def mesh_of(array: object) -> Mesh | None:
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    mesh = getattr(array.sharding, "mesh", None) if is_concrete else None  # type: ignore[attr-defined]
+    return mesh if isinstance(mesh, Mesh) else None
+
+
+def typed_for(mesh: Mesh, tree: PyTree) -> PyTree:
+    """Move to `mesh`, without copying, the arrays whose own mesh differs only in axis types."""
+
+    def one(leaf: Any) -> Any:
+        own = mesh_of(leaf)
+        if own is None or own == mesh or automatic(own) != automatic(mesh):
+            return leaf
+        return jax.device_put(leaf, NamedSharding(mesh, leaf.sharding.spec))
+
+    return jax.tree.map(one, tree)
+
+
+T = TypeVar("T")
+
+_SHORT_MESSAGE = 256
+
+
+class SingleProcess:
+    """One process, with the methods of `MultiProcess`."""
+
+    count, index = 1, 0
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def on_all(self, f: Callable[[], T]) -> T:
+        return f()
+
+    on_first = on_all
+
+
+class MultiProcess:
+    """Several processes, which must all make the same calls."""
+
+    def __init__(self) -> None:
+        self.count, self.index = jax.process_count(), jax.process_index()
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, which must be JSON."""
+        text = json.dumps(value).encode()
+        message = len(text).to_bytes(8, "little") + text
+        rows = _exchange(message, _SHORT_MESSAGE)
+        longest = 8 + max(int.from_bytes(row[:8], "little") for row in rows)
+        if longest > _SHORT_MESSAGE:  # Few distinct sizes mean few compilations.
+            rows = _exchange(message, 1 << longest.bit_length())
+        return [json.loads(row[8:]) for row in rows]
+
+    def on_all(self, f: Callable[[], T]) -> T:
+        """Call `f` in every process. If it fails in one, it raises in all."""
+        try:
+            result = f()
+        except Exception as error:
+            self.gather(_describe(error))
+            raise
+        outcomes: list[tuple[str, list[Any]] | None] = self.gather(None)
+        for index, outcome in enumerate(outcomes):
+            if outcome is not None:
+                # Of the classes that `_describe` names, only ours is not built in.
+                failure = getattr(builtins, outcome[0], DamagedFileError)(*outcome[1])
+                failure.add_note(f"This happened in process {index}.")
+                raise failure
+        return result
+
+    def on_first(self, f: Callable[[], T]) -> T:
+        """Call `f` in the first process. All get its result, which must be JSON, or its error."""
+        results: list[Any] = self.gather(self.on_all(f if self.index == 0 else lambda: None))
+        return results[0]
+
+
+Processes: TypeAlias = SingleProcess | MultiProcess
+
+
+def all_processes() -> Processes:
+    """All the processes of this run."""
+    return MultiProcess() if jax.process_count() > 1 else SingleProcess()
+
+
+def is_first_process() -> bool:
+    """Whether this is the one process that prints, and writes logs and exports."""
+    return jax.process_index() == 0
+
+
+def _exchange(message: bytes, size: int) -> list[bytes]:
+    own = np.frombuffer(message[:size].ljust(size), np.uint8)
+    return [row.tobytes() for row in multihost_utils.process_allgather(own)]
+
+
+def _describe(error: Exception) -> tuple[str, list[Any]]:
+    if isinstance(error, OSError) and error.errno:
+        return "OSError", [error.errno, error.strerror, error.filename and str(error.filename)]
+    kinds = (DamagedFileError, ValueError, TypeError, ImportError, OSError)
+    kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+    return kind.__name__, [str(error)]

@@ -1,1 +1,0 @@
-"""The parts that `Model` and `Ensemble` are made of."""

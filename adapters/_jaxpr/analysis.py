@@ -1,0 +1,491 @@
+"""Reading traced programs."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import math
+import operator
+import os
+import re
+import sysconfig
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from adapters._core.added import collect
+from adapters._core.compat import jaxprs_in_params
+from adapters._core.contract import OutputStates
+from adapters._core.paths import by_path
+from adapters._core.trees import PyTree, States, is_inexact
+
+PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+REFS = ("new_ref", "get", "swap", "addupdate", "freeze")
+VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
+"""The operations that change only the shape or the dtype of their operand."""
+
+# These give 0 if all their float operands are 0.
+_LINEAR = (
+    *VIEWS,
+    *("add", "add_any", "sub", "neg", "select_n", "reduce_sum", "cumsum", "reduce_window_sum"),
+    *("concatenate", "stack", "split", "unstack", "pad", "rev", "real", "imag", "complex", "conj"),
+    *("gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice", "fft"),
+    *("copy", "reduce_precision", "optimization_barrier", "sharding_constraint", "reshard"),
+    *("psum", "psum_invariant", "pvary", *REFS),
+)
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
+_STEP_FILE = os.path.join(_PACKAGE, "_runtime", "traced.py")
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+
+FlowRule = Callable[[JaxprEqn, list[int]], int | None]
+"""Gives one mark for an operation's results from its inputs' marks; None leaves that to `flow`."""
+
+
+def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    return program.jaxpr if isinstance(program, ClosedJaxpr) else program
+
+
+def shape_of(variable: Var | Literal) -> tuple[int, ...]:
+    return getattr(variable.aval, "shape", ())
+
+
+def variables(atoms: Iterable[Var | Literal]) -> Iterator[Var]:
+    return (atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def equations(
+    jaxpr: Jaxpr | ClosedJaxpr, outer: tuple[JaxprEqn, ...] = ()
+) -> Iterator[tuple[JaxprEqn, tuple[JaxprEqn, ...]]]:
+    """Every operation at any depth, with the operations that enclose it."""
+    for equation in jaxpr.eqns:
+        yield equation, outer
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner, (*outer, equation))
+
+
+def has_effects(equation: JaxprEqn) -> bool:
+    """Whether an operation has side effects. Using a named axis is none, though JAX lists it."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
+def is_callback(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in ("pure_callback", "io_callback", "debug_callback")
+
+
+def calls_python(jaxpr: ClosedJaxpr) -> bool:
+    """Whether the step runs Python code, which may raise at any time."""
+    return any(is_callback(equation) for equation, _ in equations(jaxpr))
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """The program without the outermost operations that neither give a result nor have effects."""
+    needed, kept = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or any(id(result) in needed for result in equation.outvars):
+            needed.update(map(id, equation.invars))
+            kept.append(equation)
+    return jaxpr.replace(eqns=kept[::-1])
+
+
+def source_of(chain: Sequence[JaxprEqn]) -> str | None:
+    """The innermost line of the user's own code, or failing that of a library other than ours."""
+    library = None
+    for equation in chain:
+        traceback: Any = equation.source_info.traceback
+        for frame in traceback.frames if traceback else ():
+            name = frame.file_name
+            if name == _STEP_FILE:
+                break  # What lies further out is only the call of fit or inspect.
+            if name.startswith((*_OURS, "<frozen")):
+                continue
+            if "site-packages" in name or "dist-packages" in name:
+                library = library or f"{name.rpartition('-packages' + os.sep)[2]}:{frame.line_num}"
+            elif not name.startswith(_STANDARD_LIBRARY):
+                return f"{name}:{frame.line_num}"
+    return library
+
+
+def flow(
+    jaxpr: Jaxpr | ClosedJaxpr, marks: Sequence[int], rule: FlowRule | None = None
+) -> list[int]:
+    """Which inputs reach each result. A mark is a set of bits, and a value has its sources' bits.
+
+    Where an operation is not understood, all its inputs count as reaching all its results. What
+    is written to a Ref, or handed to an `io_callback`, counts as reaching all that is read so.
+    """
+    return _Flow(rule).settled(jaxpr, marks)
+
+
+def may_be_nonzero(jaxpr: ClosedJaxpr, given: Sequence[bool]) -> list[bool]:
+    """For each float result, False if it is sure to be 0 when only the `given` inputs are not."""
+
+    def of_constant(atom: Var | Literal) -> int:
+        return int(_is_inexact(atom) and (not isinstance(atom, Literal) or np.any(atom.val)))
+
+    def rule(equation: JaxprEqn, marks: list[int]) -> int | None:
+        name = equation.primitive.name
+        if name in ("cond", "scan", "while") or is_call(equation):
+            return None
+        if equation.outvars and not any(map(_is_inexact, equation.outvars)):
+            return 0
+        if name in ("mul", *PRODUCTS):
+            return int(all(itertools.compress(marks, map(_is_inexact, equation.invars))))
+        if name == "div":
+            return marks[0]
+        return union(marks) if name in _LINEAR and any(map(_is_inexact, equation.invars)) else 1
+
+    return list(map(bool, _Flow(rule, of_constant).settled(jaxpr, given)))
+
+
+def is_call(equation: JaxprEqn) -> bool:
+    """Whether an operation just runs one program on its operands."""
+    name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+    is_named = name in ("jit", "shard_map") or name.startswith("remat") or name.endswith("call")
+    counts = [(len(one.invars), len(one.outvars)) for one in inner]
+    return is_named and counts == [(len(equation.invars), len(equation.outvars))]
+
+
+def union(marks: Sequence[int]) -> int:
+    return functools.reduce(operator.or_, marks, 0)
+
+
+def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a scan are fixed, and how many are carried: those keep their rank."""
+    [body] = jaxprs_in_params(scan.params)
+    pairs = (scan.invars, body.invars), (scan.outvars, body.outvars)
+    end, carried = (sum(map(_same_rank, *pair)) for pair in pairs)
+    return end - carried, carried
+
+
+class _Flow:
+    """One run of `flow`. With `of_constant`, literals and constants have marks too."""
+
+    def __init__(
+        self, rule: FlowRule | None, of_constant: Callable[[Var | Literal], int] | None = None
+    ) -> None:
+        self._rule, self._of_constant = rule, of_constant
+        self._stored = 0  # One mark for all Refs, since several names may stand for one.
+
+    def settled(self, jaxpr: Jaxpr | ClosedJaxpr, marks: Sequence[int]) -> list[int]:
+        """The results' marks. In a loop, a write also reaches the reads that stand before it."""
+        while True:
+            stored, results = self._stored, self._program(jaxpr, marks)
+            if stored == self._stored:
+                return results
+
+    def _program(self, closed: Jaxpr | ClosedJaxpr, marks: Sequence[int]) -> list[int]:
+        jaxpr, of_constant = opened(closed), self._of_constant
+        marked = {id(variable): mark for variable, mark in zip(jaxpr.invars, marks, strict=True)}
+
+        def read(atoms: Sequence[Var | Literal]) -> list[int]:
+            return [marked.get(id(v), of_constant(v) if of_constant else 0) for v in atoms]
+
+        for equation in jaxpr.eqns:
+            given = read(equation.invars)
+            if any(given) or of_constant or equation.effects:
+                results = self._operation(equation, given)
+                for place, variable in enumerate(equation.outvars):
+                    marked[id(variable)] = results[place % len(results)]
+        return read(jaxpr.outvars)
+
+    def _operation(self, equation: JaxprEqn, given: list[int]) -> list[int]:
+        """The mark of each result of an operation, or one mark for all."""
+        is_asked = any(given) or self._of_constant
+        ruled = self._rule(equation, given) if self._rule and is_asked else None
+        if ruled is None and (results := self._inside(equation, given)) is not None:
+            return results
+        mark = union(given) if ruled is None or not equation.outvars else ruled
+        if not has_effects(equation) or equation.primitive.name.startswith("debug"):
+            return [mark]
+        if equation.primitive.name not in ("new_ref", "get", "freeze"):
+            self._stored |= mark
+        return [mark | self._stored]
+
+    def _inside(self, equation: JaxprEqn, given: list[int]) -> list[int] | None:
+        """The marks of the results of a call, branch or loop."""
+        name, params, results = equation.primitive.name, equation.params, len(equation.outvars)
+        if not (inner := list(jaxprs_in_params(params))):
+            return None
+        chosen = getattr(equation.invars[0], "val", None) if given else None
+        if params.get("name") == "_where" and chosen is not None:
+            return [given[1] if chosen else given[2]]
+        if name == "cond":
+            inner = inner if chosen is None else [inner[int(chosen)]]
+            branches = [self._program(branch, given[1:]) for branch in inner]
+            self._stored |= given[0] * has_effects(equation)
+            return [union([given[0], *marks]) for marks in zip(*branches, strict=True)]
+        if name == "while":
+            fixed, start = params["cond_nconsts"], len(given) - results
+            carried = self._loop(params["body_jaxpr"], given[fixed:], start - fixed, results)
+            trips = union(self._program(params["cond_jaxpr"], given[:fixed] + carried))
+            self._stored |= trips * has_effects(equation)
+            return [mark | trips for mark in carried]
+        if name == "scan":
+            return self._loop(inner[0], given, *scan_counts(equation))
+        return self._program(inner[0], given) if is_call(equation) else None
+
+    def _loop(
+        self, body: Jaxpr | ClosedJaxpr, given: list[int], start: int, count: int
+    ) -> list[int]:
+        """The marks after any number of trips. `count` inputs from `start` on are carried."""
+        while True:
+            results, before = self._program(body, given), given[start : start + count]
+            carried = list(map(operator.or_, before, results))
+            if carried == before:
+                return carried + results[count:]
+            given = given[:start] + carried + given[start + count :]
+
+
+def _is_inexact(atom: Var | Literal) -> bool:
+    return is_inexact(atom.aval)
+
+
+def _same_rank(a: Var | Literal, b: Var | Literal) -> bool:
+    return len(shape_of(a)) == len(shape_of(b))
+
+
+# Which results of a traced call are probabilities, as after a softmax or a sigmoid.
+#
+# Each value gets the interval that it lies in whatever the inputs and weights. Logits have no
+# bounds, so a result that cannot leave 0..1 is a probability, however the module spells that.
+
+
+Chain = tuple[JaxprEqn, ...]
+"""An operation, and those that enclose it."""
+
+_SLACK = 1e-3  # A probability is often kept away from 0 by adding a little.
+_SQUASHING = re.compile("reduce_max|logsumexp|log_softmax|log_sigmoid")
+_KEEPING = (
+    *VIEWS,
+    *("dynamic_slice", "gather", "rev", "split", "copy", "stop_gradient", "sharding_constraint"),
+    *("reduce_max", "reduce_min", "name"),
+)
+
+
+class _Interval(NamedTuple):
+    """`role` is what intervals alone cannot show: the value's part in a softmax or a mixture."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    role: str = ""
+
+    @property
+    def is_in_unit(self) -> bool:
+        return self.low >= -_SLACK and self.high <= 1 + _SLACK
+
+    @property
+    def is_probability(self) -> bool:
+        return self.is_in_unit and self.low < self.high
+
+
+_ANY = _Interval()
+
+
+def are_probabilities(jaxpr: ClosedJaxpr) -> list[bool]:
+    """Whether each result varies, but only from 0 to 1."""
+    return [one.is_probability for one in _intervals(jaxpr, (), [])]
+
+
+def taken_for_logits(jaxpr: ClosedJaxpr) -> Chain | None:
+    """Where one of Optax's cross-entropies starts on probabilities, if anywhere."""
+    found: list[Chain] = []
+    _intervals(jaxpr, (), found)
+    return next(filter(_is_in_cross_entropy, found), None)
+
+
+def _is_in_cross_entropy(chain: Chain) -> bool:
+    sources: list[Any] = [equation.source_info for equation in chain]
+    if any("transpose" in str(source.name_stack) for source in sources):
+        return False  # A backward pass keeps the names, but has other operands.
+    frames = (frame for source in sources if source.traceback for frame in source.traceback.frames)
+    return any("optax" in f.file_name and "cross_entropy" in f.function_name for f in frames)
+
+
+def _intervals(
+    program: Jaxpr | ClosedJaxpr,
+    given: Sequence[_Interval],
+    squashed: list[Chain],
+    outer: Chain = (),
+) -> list[_Interval]:
+    """Those of the results. Each start of a softmax or sigmoid of probabilities is `squashed`."""
+    jaxpr = opened(program)
+    known = dict(zip(map(id, jaxpr.invars), given, strict=False))
+
+    def of(atom: Var | Literal) -> _Interval:
+        if isinstance(atom, Literal) and not shape_of(atom) and not np.iscomplexobj(atom.val):
+            return _Interval(float(atom.val), float(atom.val))
+        return known.get(id(atom), _ANY)
+
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, list(map(of, equation.invars))
+        inner, chain = list(jaxprs_in_params(equation.params)), (equation, *outer)
+        if _SQUASHING.search(str(equation.params.get("name", name))) and operands[0].is_probability:
+            squashed.append(chain)
+        if name == "cond":
+            branches = (_intervals(branch, operands[1:], squashed, chain) for branch in inner)
+            results = list(map(_hull, zip(*branches, strict=True)))
+        elif name == "scan":
+            results = _intervals(inner[0], (), squashed, chain)
+        elif is_call(equation):
+            results = _intervals(inner[0], operands, squashed, chain)
+        else:
+            results = [_result(equation, operands)] * len(equation.outvars)
+        known.update(zip(map(id, equation.outvars), results, strict=False))
+    return list(map(of, jaxpr.outvars))
+
+
+def _result(equation: JaxprEqn, operands: list[_Interval]) -> _Interval:
+    a, b, *_ = *operands, _ANY, _ANY
+    match equation.primitive.name:
+        case name if name in _KEEPING or (name == "abs" and a.low >= 0):
+            return a
+        case "logistic":
+            return _Interval(0, 1)
+        case "tanh":
+            return _Interval(-1, 1)
+        case "exp":
+            return _Interval(0, 1 if a.high <= 0 else math.inf, "exp")
+        case "log" if a.role == "sum":
+            return _Interval(role="logsumexp")
+        case "sub" if b.role == "logsumexp":
+            return _Interval(high=0)
+        case "div" if a.role in ("exp", "softmax", "share") and b.role == "sum":
+            return _Interval(0, 1, "softmax")
+        case "mul" | "dot_general" if "softmax" in (a.role, b.role) and _hull([a, b]).is_in_unit:
+            return _Interval(0, 1, "share")
+        case "reduce_sum" if a.role == "share":
+            return _Interval(0, 1, "sum")
+        case "reduce_sum" if a.low >= 0:
+            count = math.prod(shape_of(equation.invars[0])[i] for i in equation.params["axes"])
+            return _Interval(0, a.high * count, "sum")
+        case "add":
+            keeps_role = a.role == "logsumexp" or 0 <= b.low <= b.high <= _SLACK
+            return _Interval(a.low + b.low, a.high + b.high, a.role * keeps_role)
+        case "sub":
+            return _Interval(a.low - b.high, a.high - b.low)
+        case "mul" if min(a.low, b.low) >= 0:
+            return _Interval(a.low * b.low, a.high * b.high)
+        case "div" if a.low >= 0 and b.low > 0:
+            return _Interval(a.low / b.high, a.high / b.low)
+        case "max":
+            return _Interval(max(a.low, b.low), max(a.high, b.high))
+        case "min":
+            return _Interval(min(a.low, b.low), min(a.high, b.high))
+        case "clamp":
+            return _Interval(a.low, operands[2].high)
+        case "select_n":
+            return _hull(operands[1:])
+        case "concatenate" | "stack":
+            return _hull(operands)
+    return _ANY
+
+
+def _hull(cases: Sequence[_Interval]) -> _Interval:
+    lows, highs, roles = zip(*cases, strict=True)
+    return _Interval(min(lows), max(highs), max(roles))
+
+
+_MARK = re.compile(r"«(.*?)»")
+_LARGEST_ARRAY = 4096
+
+
+class Outline(NamedTuple):
+    """The distinct numbers in a part, and a checksum of its operations and their use of those."""
+
+    numbers: list[str]
+    checksum: int
+
+
+def part(name: str) -> contextlib.AbstractContextManager[None]:
+    """Mark what is traced in this block. Profilers show the name too."""
+    return jax.named_scope(f"«{name}»")
+
+
+def within(jaxpr: ClosedJaxpr, name: str) -> set[int]:
+    """The `id` of each operation in the part of this name."""
+    return {id(e) for e, outers in equations(jaxpr) if name in _marks((*outers, e))}
+
+
+def _marks(chain: Iterable[JaxprEqn]) -> list[str]:
+    return _MARK.findall("/".join(str(equation.source_info.name_stack) for equation in chain))
+
+
+def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:
+    """The outline of each marked part that bears on training."""
+    arrays = {id(name): a for name, a in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)}
+    found: dict[str, tuple[collections.Counter[str], set[str]]] = {}
+    outer: set[str] = set()
+    for equation, outers in equations(jaxpr):
+        marks = _marks((*outers, equation))
+        if not marks or any(mark.startswith("metric") for mark in marks):
+            continue
+        if equation.primitive.name == "add_any":  # Which term's gradient is added to which other.
+            continue
+        outer.update(mark for mark in marks if mark.startswith("optimizer") and mark != marks[-1])
+        numbers, rest = found.setdefault(marks[-1], (collections.Counter(), set()))
+        rest.add(equation.primitive.name)
+        if any(_is_seed(result.aval) for result in equation.outvars):
+            continue
+        for operand in equation.invars:
+            value = operand.val if isinstance(operand, Literal) else arrays.get(id(operand))
+            if value is None or not _is_setting(operand.aval):
+                continue
+            numbers[f"{_summary(value) if np.ndim(value) else float(value):.6g}"] += 1
+    # An optimizer that calls the loss has the batch's size among its numbers, so it is told apart.
+    return {
+        "loss-calling " * (name in outer) + name: _outline(*part) for name, part in found.items()
+    }
+
+
+def _outline(numbers: collections.Counter[str], operations: set[str]) -> Outline:
+    # The counts tell a weight decay of 0.1 from one of 0.001, though Adam has both numbers.
+    ordered = sorted(numbers, key=lambda number: np.nan_to_num(float(number)))
+    uses = sorted(operations), [numbers[number] for number in ordered]
+    return Outline(ordered, zlib.crc32(str(uses).encode()))
+
+
+def _summary(array: Any) -> float:
+    """A number that follows an array's values and their order. A checksum would follow rounding."""
+    values = np.nan_to_num(np.asarray(array, float).ravel(), posinf=1, neginf=-1)
+    return float(np.sum((abs(values) + values / 2) * np.linspace(1, 2, len(values))))
+
+
+def _is_seed(array: Any) -> bool:
+    """Unsigned numbers and keys are seeds, which may vary by process."""
+    kinds = (np.unsignedinteger, jax.dtypes.prng_key)
+    return hasattr(array, "dtype") and any(jax.dtypes.issubdtype(array.dtype, k) for k in kinds)
+
+
+def _is_setting(array: Any) -> bool:
+    kinds = (np.floating, np.signedinteger)
+    return array.size <= _LARGEST_ARRAY and any(
+        jax.dtypes.issubdtype(array.dtype, k) for k in kinds
+    )
+
+
+_COPIES = ("convert_element_type", "copy", "stage", "broadcast_in_dim", "slice", "squeeze")
+
+
+def state_use(call: Callable[[States], OutputStates], states: States) -> tuple[set[str], set[str]]:
+    """The paths of the states that reach the outputs, and of those that the call changes."""
+
+    def traced(states: States) -> PyTree:
+        with collect() as added:
+            out = call(states)
+        return out.states, out.preds, added
+
+    def computed(equation: JaxprEqn, marks: list[int]) -> int | None:
+        is_copy = equation.primitive.name in _COPIES or any(jaxprs_in_params(equation.params))
+        return None if is_copy else union(marks) | 1
+
+    bits = {path: 2 << place for place, path in enumerate(by_path(states))}
+    marks = flow(jax.make_jaxpr(traced)(states), list(bits.values()), computed)
+    outputs = union(marks[len(bits) :])
+    written = {path for path, mark in zip(bits, marks, strict=False) if mark != bits[path]}
+    return {path for path in bits if outputs & bits[path]}, written

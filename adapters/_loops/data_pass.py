@@ -1,0 +1,185 @@
+"""One pass over data: blocks go to the device, and Python looks in between calls."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Generator, Iterator
+from typing import Any, Self, TypeAlias
+
+import jax
+
+from adapters._core.devices import on_cpu
+from adapters._core.errors import NonFiniteError
+from adapters._data.source import Block, Position, Source
+from adapters._data.streams import prefetch
+from adapters._jaxpr.memory import out_of_memory
+from adapters._loops.collectors import Predictions, Totals
+from adapters._loops.head_start import HeadStart
+from adapters._runtime.engine import Engine
+from adapters._runtime.programs import PredictProgram, Program
+from adapters._sharding.batches import Rows, Split, global_blocks, send
+from adapters.callbacks._list import CallbackList
+from adapters.callbacks._progress import Progress
+
+Blocks: TypeAlias = Generator[Block, None, None]
+
+NO_LIMIT = 2**62
+_READ_AHEAD = 64
+
+
+class Pass:
+    """Feeds a collector, one `advance` at a time. Use it in a `with` block.
+
+    Args:
+        limit: How many batches to read, or None for the rest of the data.
+        first_step: The number by which a new round of the data is shuffled.
+        read_ahead: Whether a stream may be read before its batches are needed.
+        head_start: What begins the next pass early, if one is to follow.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        source: Source,
+        collector: Totals | Predictions,
+        callbacks: CallbackList,
+        progress: Progress,
+        *,
+        limit: int | None = None,
+        first_step: int = 0,
+        read_ahead: bool = True,
+        head_start: HeadStart | None = None,
+    ) -> None:
+        self._engine, self._source, self._collector = engine, source, collector
+        self._callbacks, self._progress, self._head_start = callbacks, progress, head_start
+        self._step_offset, self._start = first_step - collector.done, source.position()
+        self._block: Block | None = None
+        self._block_start, self._hurried = collector.done, threading.Event()
+        self.data_failed = False  # The only kind of error that reaches every process.
+        self._program: Program | None = None
+        self._version = engine.version
+
+        requested, self._rows = engine.settings.steps_per_execution, engine.rows
+        per_call = 1 if requested == "auto" else int(requested)
+        # A hook in one process cuts the calls of all.
+        self._hooked = any(engine.peers.gather(callbacks.wants_batches(collector.kind)))
+        self._most = per_call if self._hooked else NO_LIMIT
+        ahead = min(self._most, max(per_call, _READ_AHEAD)) if read_ahead else 1
+        blocks = source.blocks(limit, first_step, ahead)
+        threaded = read_ahead and source.prefetched and not engine.settings.eager
+        # A thread could read the inputs before a hook changes them, and the labels after.
+        threaded &= not (source.is_live and callbacks.may_change_data(within=collector.kind))
+        if threaded and engine.peers.count == 1 and not on_cpu():
+            blocks = _sent(blocks, self._rows, jax.default_device.value)
+        self._own_blocks = prefetch(blocks, self._hurried.is_set) if threaded else blocks
+        self._blocks: Iterator[Block | None] = self._own_blocks
+        if isinstance(self._rows, Split) and engine.peers.count > 1 and source.has_data:
+            own = self._own_blocks
+            self._blocks = global_blocks(own, engine.peers, self._rows, source.sample, self._start)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close()
+        if isinstance(error, Exception) and not isinstance(error, jax.errors.JaxRuntimeError):
+            with contextlib.suppress(NonFiniteError):  # A call in flight may have to be undone.
+                self._collector.settle()
+        if not isinstance(error, jax.errors.JaxRuntimeError) or self._program is None:
+            return
+        if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            explained = type(error)(out_of_memory(error, self._program.traced.jaxpr))
+            explained.__notes__ = getattr(error, "__notes__", [])
+            raise explained from error
+
+    def advance(self, most: int = NO_LIMIT) -> bool:
+        """Take up to `most` steps, or wait a moment for data. Return False at the data's end."""
+        if not self.has_batch:
+            try:
+                block = next(self._blocks)
+            except StopIteration:
+                upcoming = self._source.anticipate(self._step_offset + self._collector.done)
+                if self._head_start is not None and not self._hooked:
+                    self._head_start.begin(self._engine, upcoming)
+                self._collector.settle()  # Only now, so that the device worked meanwhile.
+                return False
+            except Exception:
+                self.data_failed = True
+                raise
+            if block is None:
+                return True
+            self._take(block)
+        if most:
+            self._call(most)
+        return True
+
+    @property
+    def has_batch(self) -> bool:
+        """Whether the pass is known to go on. `advance(0)` reads ahead to find out."""
+        return self._block is not None and self._used < self._block.steps
+
+    def is_stopped(self) -> bool:
+        """Whether a batch hook, in any process, has ended this evaluation or prediction."""
+        kind, peers = self._collector.kind, self._engine.peers
+        if stopped := self._hooked and any(peers.gather(self._callbacks.wants_to_stop(kind))):
+            self._collector.settle()
+        return stopped
+
+    def close(self, hurry: bool = False) -> None:
+        """Stop reading. In a hurry, do not wait for a stream that is stuck."""
+        if hurry:
+            self._hurried.set()
+        self._own_blocks.close()
+
+    def position(self) -> Position:
+        """Where the data stands after the steps that are done."""
+        return self._start if self._block is None else self._block.position_after(self._used)
+
+    @property
+    def _used(self) -> int:
+        return self._collector.done - self._block_start
+
+    def _take(self, block: Block) -> None:
+        """Find a block's program, check its labels, and move it to the devices."""
+        program = self._program_for(block)
+        if block.unchecked is not None and not isinstance(program, PredictProgram):
+            self._engine.checks.labels(program, self._engine.settings).on_arrival(block)
+        plan, most = program.traced.plan, min(self._most, program.pace.steps)
+        is_one_call = plan.fused and plan.trips is None and block.steps <= most
+        # A single call moves its arrays itself, and faster.
+        if block.sent is None and (isinstance(self._rows, Split) or not is_one_call):
+            block = send(block, self._rows)
+        self._block, self._block_start = block, self._collector.done
+
+    def _program_for(self, block: Block) -> Program:
+        self._program = self._engine.program(self._collector.program_type, block)
+        self._version = self._engine.version
+        return self._program
+
+    def _call(self, most: int) -> None:
+        block, program, collector = self._block, self._program, self._collector
+        assert block is not None and program is not None
+        if self._hooked:
+            self._callbacks.call(f"on_{collector.kind}_batch_begin", collector.done, {})
+        if self._version is not self._engine.version:  # A callback has assigned an optimizer, say.
+            program = self._program_for(block)
+        count = min(block.steps - self._used, most, self._most, program.pace.steps)
+        began = time.perf_counter()
+        collector.run(program, block, range(self._used, self._used + count))
+        # One call stays in flight, so that the device works while Python prepares the next.
+        collector.settle(keep=self._engine.peers.count == 1 and not program.pace.is_trial(count))
+        program.pace.adjust(count, time.perf_counter() - began)
+        if self._hooked:
+            logs = collector.batch_logs()
+            self._callbacks.call(f"on_{collector.kind}_batch_end", collector.done - 1, logs)
+        if self._progress.due():
+            self._progress.update(collector.done, collector.logs())
+
+
+def _sent(blocks: Blocks, rows: Rows, device: Any) -> Blocks:
+    """Send each block to the device, from the thread that reads ahead while the device works."""
+    with contextlib.closing(blocks):
+        for block in blocks:
+            with jax.default_device(device):
+                block = send(block, rows)
+            yield block

@@ -1,0 +1,1 @@
+"""The front that users see."""

@@ -1,0 +1,170 @@
+"""How a `Model` is deep-copied and pickled: its engine is made anew, around the same state."""
+
+import copy
+import copyreg
+import inspect
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from adapters._core import devices
+from adapters._core.batch import Batch
+from adapters._core.contract import calling_of
+from adapters._core.errors import listing, shortened
+from adapters._core.foreign import is_foreign
+from adapters._core.paths import by_path, map_by_path
+from adapters._core.trees import Array
+from adapters._core.wrapper import ByKeyword
+from adapters._model.base import up_to_date
+from adapters._runtime.engine import Engine, MakeSteps
+from adapters._runtime.initialize import StartingWeights
+from adapters._runtime.traced_step import Settings
+from adapters._step.state import TrainState
+
+Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+
+_REMEMBERED = (
+    "columns",
+    "passes",
+    "directions",
+    "origin",
+    "chosen_hyperparams",
+    "left_hyperparams",
+)
+"""What an engine has learned from its data, beside the state and the sample."""
+
+
+class Copying:
+    """The part of `Model` that makes another of it."""
+
+    _fixed: dict[str, Any]
+
+    def _share(self, other: "Copying", given: Mapping[str, Any], init: Callable[..., None]) -> None:
+        """Become a second handle on `other`: a Keras script may wrap its model twice."""
+        defaults = list(inspect.signature(init).parameters.values())[2:]
+        if changed := [one.name for one in defaults if given[one.name] is not one.default]:
+            raise TypeError(
+                f"This is a Model already, so it takes no {listing(changed)}. Call "
+                "model.compile(...), or wrap model.to_module()."
+            )
+        vars(self).update(vars(other))
+
+    @up_to_date
+    def __getstate__(self) -> dict[str, Any]:
+        # `_fixed` only serves `__setattr__`, so it keeps no value that is not an attribute too.
+        return vars(self) | {"_fixed": {name: vars(self).get(name, ...) for name in self._fixed}}
+
+
+class Unchanging(NamedTuple):
+    """The parts of an engine that are replaced but never written to, so a deep copy shares them."""
+
+    start: StartingWeights
+    settings: Settings
+    seed: int
+    state: TrainState | None
+    sample: Batch | None
+    born_infinite: frozenset[str]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> Reduced:
+        return Unchanging, (_starting_from_now(self.start, self.state), *self[1:])
+
+
+class _Options(dict[str, Any]):
+    """A deep copy shares Keras's objects. We never write on them, and few can copy themselves."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        memo.update({id(part): part for part in jax.tree.leaves(dict(self)) if is_foreign(part)})
+        return copy.deepcopy(dict(self), memo)
+
+
+def _starting_from_now(start: StartingWeights, state: TrainState | None) -> StartingWeights:
+    """The present params in place of any that were given, so that a pickle holds one set."""
+    if state is None:
+        return start
+    present = by_path(state.params)
+
+    def newest(path: str, given: Array) -> Array:
+        return (
+            present[path] if path in present and present[path].shape == np.shape(given) else given
+        )
+
+    return start.given(map_by_path(newest, start.params), None)
+
+
+def _reduce_engine(engine: Engine) -> Reduced:
+    """An engine pickles all but its steps, its compiled programs and its lock."""
+    make = engine.make_steps
+    state = engine.state.lend() if engine.built else None
+    infinite = engine.state.born_infinite if engine.built else frozenset()
+    kept = Unchanging(engine.start, engine.settings, engine.seed, state, engine.sample, infinite)
+    parts = {"module": engine.start, **engine.options, "trainer": make}
+    check = _PlainPickleCheck("Check", (), {"parts": parts | {"state": state, "data": kept.sample}})
+    remembered = {name: getattr(engine, name) for name in _REMEMBERED}
+    return _engine_from, (check, make, _Options(engine.options), kept, remembered)
+
+
+@devices.set_aside()
+def _engine_from(
+    check: object,
+    make: MakeSteps,
+    options: Mapping[str, Any],
+    kept: Unchanging,
+    remembered: Mapping[str, Any],
+) -> Engine:
+    engine = Engine(make, kept.start, kept.settings, kept.seed, **options)
+    if kept.state is not None:
+        engine.adopt(kept.state, kept.sample)
+        engine.state.born_infinite = kept.born_infinite
+    vars(engine).update(remembered)
+    return engine
+
+
+class _PlainPickleCheck(type):
+    """Goes first into a pickle, to name the part that would fail.
+
+    It is a class because only `pickle` itself asks `copyreg` about those. `deepcopy` and
+    cloudpickle, which can take a local function, have their own ways with a class and pass by.
+    """
+
+    parts: Mapping[str, object]
+
+
+def _reduce_check(check: _PlainPickleCheck) -> Reduced:
+    for name, part in check.parts.items():
+        try:
+            _Rehearsal(io.BytesIO()).dump(part)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            by_name = " give the optimizer by its name, such as 'adam'," * (name == "optimizer")
+            raise pickle.PicklingError(
+                f"The model's {name} cannot be pickled: {shortened(str(error))}. pickle and "
+                "joblib.dump take no lambda or local function, of which Optax's optimizers and "
+                f"many layers are made. Use cloudpickle.dump(model, file),{by_name} or keep the "
+                "model without its code: model.save(path)."
+            ) from error
+    return tuple, ()
+
+
+class _Rehearsal(pickle.Pickler):
+    """Pickles all but arrays, which may be large, and models, which have a check of their own."""
+
+    def persistent_id(self, obj: object) -> str | None:
+        if not isinstance(obj, jax.Array):
+            return "model" if isinstance(obj, Copying) else None
+        if not (obj.sharding.is_fully_addressable or obj.sharding.is_fully_replicated):
+            raise ValueError(
+                "The model's arrays are split across processes, so none of those can pickle it. "
+                "Call model.save(path) in all of them."
+            )
+        return "array"
+
+
+copyreg.pickle(Engine, _reduce_engine)
+copyreg.pickle(_PlainPickleCheck, _reduce_check)
+copyreg.pickle(ByKeyword, lambda adapter: (ByKeyword, (adapter.inner, calling_of(adapter))))

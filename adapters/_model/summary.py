@@ -1,0 +1,161 @@
+"""`summary` and `inspect`: from a model and the shapes of its inputs to a printed report."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+from jax.dtypes import canonicalize_dtype
+
+from adapters._core.batch import Batch, call_with
+from adapters._core.contract import Adapter
+from adapters._core.devices import is_first_process
+from adapters._core.errors import printable, width
+from adapters._core.foreign import ForeignOptimizer
+from adapters._core.injection import name_of
+from adapters._core.paths import by_path
+from adapters._core.trees import Params, PyTree, States, nbytes, shapes_of
+from adapters._core.wrapper import has_forward
+from adapters._jaxpr import memory
+from adapters._loops import inference
+from adapters._runtime.engine import Engine
+from adapters._saving.model_state import built_aside, known_batch
+from adapters._sharding.mesh_tracing import adapter_for, under
+
+
+class Summary(str):
+    """The text of a summary. It has been printed already, so a notebook does not echo it."""
+
+    def __repr__(self) -> str:
+        return f"<Summary of {len(self.splitlines())} lines>"
+
+    def _ipython_display_(self) -> None:
+        pass
+
+
+def summary(
+    adapter: Adapter, params: Params, states: States, batch: Batch, trainable: Collection[str]
+) -> Summary:
+    """Tabulate each layer's output, each weight and the totals, from the shapes of them all."""
+    kinds = dict.fromkeys(trainable, "trainable")
+    weights = [(path, kinds.get(path, "frozen"), leaf) for path, leaf in by_path(params).items()]
+    weights += [(path, "state", leaf) for path, leaf in by_path(states).items()]
+    rows = [[p, kind, str(tuple(w.shape)), str(w.dtype), *_sizes([w])] for p, kind, w in weights]
+    trained = [leaf for _, kind, leaf in weights if kind == "trainable"]
+    others = [leaf for _, kind, leaf in weights if kind != "trainable"]
+    groups = {"Trainable": trained, "Not trainable": others, "Total": trained + others}
+    totals = [[label, "", "", "", *_sizes(leaves)] for label, leaves in groups.items()]
+    outputs = _table(["Layer", "Output"], [_outputs(adapter, params, states, batch)], numeric=0)
+    header = ["Path", "Kind", "Shape", "Dtype", "Count", "Bytes"]
+    return Summary(f"{outputs}\n\n{_table(header, [rows, totals], numeric=2)}")
+
+
+def _outputs(adapter: Adapter, params: Params, states: States, batch: Batch) -> list[list[str]]:
+    rows: list[list[str]] = []
+
+    def trace(params: Params, states: States, batch: Batch) -> None:
+        # Read here, because returning a dict would sort the layers out of their calling order.
+        signature = adapter.input_signature()
+        outputs = dict(
+            call_with(adapter.layer_outputs(params, states), signature, batch.x, batch.y)
+        )
+        if "" not in outputs:
+            call = adapter.apply(params, states, False, jax.random.key(0))
+            outputs[""] = call_with(call, signature, batch.x, batch.y).preds
+        outputs["(model)"] = outputs.pop("")
+        rows.extend([path, _describe(output)] for path, output in outputs.items())
+
+    if batch.x is not None and has_forward(adapter):
+        jax.eval_shape(trace, params, states, batch)
+    return rows
+
+
+def _describe(output: PyTree) -> str:
+    if hasattr(output, "shape") and hasattr(output, "dtype"):
+        return f"{tuple(output.shape)} {output.dtype}"
+    if isinstance(output, tuple | list):
+        return "[" + ", ".join(map(_describe, output)) + "]"
+    parts = output if isinstance(output, Mapping) else by_path(output)
+    if output is None or (list(parts) == [""] and parts[""] is output):
+        return "None" if output is None else type(output).__name__
+    return "{" + ", ".join(f"{name}: {_describe(part)}" for name, part in parts.items()) + "}"
+
+
+def _sizes(leaves: Sequence[Any]) -> list[str]:
+    return [f"{sum(math.prod(leaf.shape) for leaf in leaves):,}", f"{nbytes(leaves):,}"]
+
+
+def _table(header: list[str], sections: list[list[list[str]]], numeric: int) -> str:
+    """Columns as wide as their widest cell; the last `numeric` of them are set to the right."""
+    blocks = [[list(map(printable, row)) for row in rows] for rows in ([header], *sections) if rows]
+    widths = [max(width(row[i]) for rows in blocks for row in rows) for i in range(len(header))]
+
+    def line(row: list[str]) -> str:
+        cells = []
+        for i, (cell, room) in enumerate(zip(row, widths, strict=True)):
+            space = " " * (room - width(cell))
+            cells.append(cell + space if i < len(row) - numeric else space + cell)
+        return "  ".join(cells).rstrip()
+
+    rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
+    return f"\n{rule}\n".join("\n".join(map(line, rows)) for rows in blocks)
+
+
+T = TypeVar("T")
+
+
+def print_summary(own: Engine, x: Any, y: Any) -> str:
+    engine = built_aside(own, optimizer=None) if x is None else own
+    batch = known_batch(engine) if x is None and y is None else _shapes(own, x, y)
+    state, placement = engine.abstract_state(batch), engine.placement
+    preprocess = engine.options["preprocess"]
+    if preprocess and (batch.x is not None or not engine.built):
+        batch = jax.eval_shape(partial(under, placement, preprocess.sample), batch)
+    adapter = adapter_for(placement, engine.start.adapter)
+    trainable = engine.recipe.freeze.trainable(state.params)
+    text = under(placement, summary, adapter, state.params, state.states, batch, trainable)
+    return _printed(text)
+
+
+def print_inspection(engine: Engine, x: Any, y: Any) -> memory.Inspection:
+    program = engine.abstract_program(_shapes(engine, x, y))
+    traced = program.traced
+    return _printed(memory.inspect(traced.jaxpr, program.lowered(), str(traced.plan)))
+
+
+def _shapes(engine: Engine, x: Any, y: Any) -> Batch:
+    """The shapes of a batch, parts of which may be given as shapes already."""
+    shapes = shapes_of(inference.read(engine, Batch(x, y))[0])
+    return jax.tree.map(lambda s: s.update(dtype=canonicalize_dtype(s.dtype)), shapes)
+
+
+def _printed(report: T) -> T:
+    if is_first_process():
+        print(report)
+    return report
+
+
+def describe(
+    kind: str, adapter: Adapter, options: Mapping[str, Any], params: Params, step: int
+) -> str:
+    """The `repr` of a model whose class is called `kind`."""
+    parts = [repr(adapter)]
+    for name in ("loss", "metrics", "optimizer"):
+        if options[name] is not None:
+            parts.append(f"{name}={_named(options[name])}")
+    if params is not None:
+        parts.append(f"{sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params)):,} params")
+    return printable(f"<{kind} of {', '.join(parts)}, step {step:,}>")
+
+
+def _named(given: Any) -> str:
+    if isinstance(given, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_named(item)}" for key, item in given.items()) + "}"
+    if type(given) is tuple or isinstance(given, list):
+        return "[" + ", ".join(map(_named, given)) + "]"
+    if given is None or isinstance(given, str | ForeignOptimizer):
+        return repr(given)
+    if type(given).__module__.startswith("optax"):  # Its optimizers do not know their names.
+        return "optax"
+    return name if isinstance(name := getattr(given, "name", None), str) else name_of(given)

@@ -1,0 +1,1 @@
+"""`load_weights`: weights from any tool, into a model."""

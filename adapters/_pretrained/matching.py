@@ -1,0 +1,275 @@
+"""Which of a model's arrays each name in a file stands for."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adapters._core.errors import listing, quoted, suggestion
+from adapters._core.trees import Array, is_array, is_key
+
+PARAMS, STATES, EMA = _GROUPS = ("params/", "states/", "ema_params/")
+BOX = "/value"
+"""How a path ends where the array is in an NNX variable, or in one of Linen's boxes."""
+# An NNX state holds its random streams. A model draws from its seed and step, and has none.
+_NNX_STREAM = re.compile(r"(.*/)?rngs/([^/]+/)?(key|count)(/value)?")
+
+
+class LoadReport(NamedTuple):
+    """What `load_weights` did, as lists of paths.
+
+    Args:
+        loaded: The model's weights that took their values from the file.
+        missing: The model's weights that the file lacks, and that keep their values.
+        unused: The file's entries that match nothing in the model.
+    """
+
+    loaded: list[str]
+    missing: list[str]
+    unused: list[str]
+
+
+class Match(NamedTuple):
+    """The entry `origin` of a file, which is called `name` in the model's terms."""
+
+    origin: str
+    name: str
+    target: str | None
+    """The array that it must fit: `name` itself, one that is tied to it, or None if unused."""
+
+
+def bare(name: str) -> str:
+    return name.partition("/")[2] if name.startswith(_GROUPS) else name
+
+
+def _is_average(name: str) -> bool:
+    return f"{name}/".startswith(EMA)
+
+
+def _is_spare(name: str) -> bool:
+    """Whether a model loses nothing by having no place for this entry."""
+    return _is_average(name) or bool(_NNX_STREAM.fullmatch(name))
+
+
+class Matcher:
+    """Matches the entries of the source called `label` to a model's `targets`.
+
+    With `exact`, a name that `rename` left alone has its prefix already, as in our own saves.
+    """
+
+    def __init__(
+        self, label: str, targets: Collection[str], tied: Collection[Sequence[str]], exact: bool
+    ) -> None:
+        self._label, self._targets, self._exact = label, targets, exact
+        self._ties = _ties(targets, tied)
+        self._known = {*targets, *self._ties}
+
+    def match(self, old: str, new: str) -> Match:
+        name = new if self._exact and new == old else self._resolve(old, new)
+        if name not in self._known and new.endswith(BOX):
+            unboxed = self._resolve(old, new.removesuffix(BOX))
+            name = unboxed if unboxed in self._known else name
+        target = name if name in self._targets else self._ties.get(name, [None])[0]
+        return Match(old, name, target)
+
+    def report(
+        self, matches: Sequence[Match], optional: Collection[str], aliases: Mapping[str, str]
+    ) -> LoadReport:
+        """What these matches fill and leave. Only tied weights may be given twice.
+
+        `aliases` gives the stored name for each other name that the file has for an entry.
+        """
+        matches = [m for m in matches if m.target or m.origin not in aliases]
+        used = {aliases[m.origin] for m in matches if m.origin in aliases}
+        matches = [m for m in matches if m.target or m.origin not in used]
+        origins: dict[str, str] = {}
+        for old, name, _ in matches:
+            stored = {aliases.get(origin, origin) for origin in (old, origins.get(name, old))}
+            is_shared = name in self._ties or (len(stored) == 1 and stored <= used)
+            if name in origins and not is_shared:
+                raise ValueError(
+                    f"Both {quoted(origins[name])} and {quoted(old)} in {self._label} land on "
+                    f"{quoted(name)}. Use rename to give one another name, or None to drop it."
+                )
+            origins[name] = old
+        filled = {target for name in origins for target in self._ties.get(name, [name])}
+        weights = [name for name in self._targets if not _is_average(name)]
+        return LoadReport(
+            loaded=[bare(name) for name in weights if name in filled],
+            missing=[bare(name) for name in weights if name not in filled and name not in optional],
+            unused=[bare(m.name) for m in matches if not m.target and not _is_spare(m.name)],
+        )
+
+    def require_fit(self, report: LoadReport) -> None:
+        _, missing, unused = report
+        if missing or unused:
+            hint = suggestion(unused[0], missing) if unused else ""
+            raise ValueError(
+                f"{self._label[0].upper()}{self._label[1:]} does not fit the model. Missing from "
+                f"the file: {listing(missing)}. Unused in the file: {listing(unused)}.{hint} "
+                "Pass rename=... to map names, or strict=False to load what fits."
+            )
+
+    def share(self, arrays: Iterable[tuple[Match, Array]]) -> dict[str, tuple[Match, Array]]:
+        """The entry that fills each target. One name of a tied weight fills all its copies."""
+        groups: dict[tuple[str, ...], list[tuple[Match, Array]]] = {}
+        for match, array in arrays:
+            groups.setdefault(self._ties.get(match.name, (match.name,)), []).append((match, array))
+        chosen = {}
+        for targets, entries in groups.items():
+            # An alias that repeats a copy's values says nothing new.
+            copies = [array for match, array in entries if match.name in targets]
+            kept = [
+                (match, array)
+                for match, array in entries
+                if match.name in targets or not any(_equal(array, copy) for copy in copies)
+            ]
+            for target in targets:
+                own = [entry for entry in kept if entry[0].name == target]
+                aliases = [entry for entry in kept if entry[0].name not in targets]
+                chosen[target] = self._agreed(target, own + aliases if own else kept)
+        return chosen
+
+    def _agreed(self, target: str, entries: list[tuple[Match, Array]]) -> tuple[Match, Array]:
+        (first, values), *others = entries
+        for other, array in others:
+            if not _equal(values, array):
+                raise ValueError(
+                    f"{quoted(first.origin)} and {quoted(other.origin)} in {self._label} have "
+                    f"different values, but both land on {quoted(bare(target))}, since the model "
+                    "ties them. Untie them in the model, or drop one with "
+                    f"rename={{{quoted(other.origin)}: None}}."
+                )
+        return first, values
+
+    def _resolve(self, old: str, new: str) -> str:
+        """The target or alias that a name stands for, or the name itself if there is none."""
+        if new in self._known:
+            return new
+        if old.startswith(EMA) and not new.startswith(_GROUPS):
+            return EMA + new
+        fits = [group + new for group in (PARAMS, STATES) if group + new in self._known]
+        fits = [name for name in fits if old.startswith(name.partition("/")[0] + "/")] or fits
+        if len(fits) > 1:
+            raise ValueError(
+                f"The name {new!r} is ambiguous: the model has both {fits[0]!r} and {fits[1]!r}. "
+                f"Choose one with rename={{{quoted(old)}: {fits[0]!r}}}."
+            )
+        return fits[0] if fits else new
+
+
+def _ties(
+    targets: Collection[str], tied: Collection[Sequence[str]]
+) -> Mapping[str, tuple[str, ...]]:
+    """For each name of a tied weight, with its prefix, the targets that are this weight."""
+    ties: dict[str, tuple[str, ...]] = {}
+    for paths in tied:
+        for groups in ((PARAMS, STATES), (EMA,)):
+            if copies := tuple(g + path for g in groups for path in paths if g + path in targets):
+                prefix = copies[0].removesuffix(bare(copies[0]))
+                aliases = [prefix + path for path in paths if path not in map(bare, copies)]
+                ties |= dict.fromkeys([*copies, *aliases], copies)
+    return ties
+
+
+@jax.jit
+def _equal(a: Array, b: Array) -> jax.Array:
+    return (a == b).all() if is_key(a) else jnp.array_equal(a, b, equal_nan=True)
+
+
+Rename = Mapping[str, str | None] | Callable[..., Any] | None
+
+
+class Renaming:
+    """A `rename` of the entries `names`, which sees their arrays too if it `takes_arrays`."""
+
+    def __init__(self, rename: Rename, names: Collection[str]) -> None:
+        if rename is None or isinstance(rename, Mapping):
+            rename = _lookup(rename or {}, names)
+        if not callable(rename):
+            raise TypeError(f"rename must be a dict of names or a function, got {rename!r}.")
+        self._rename: Callable[..., Any] = rename
+        self.takes_arrays = _takes_array(rename)
+
+    def name(self, old: str) -> str | None:
+        """An entry's new name, or None if it is dropped."""
+        match result := self._rename(old):
+            case None | (None, _):
+                return None
+            case str():
+                return result
+        raise _unclear(result, old)
+
+    def arrays(self, old: str, array: Array) -> list[tuple[str, Array]]:
+        """The named arrays that an entry becomes."""
+        pairs: Collection[Any]
+        match result := self._rename(old, array):
+            case None | str():
+                pairs = [(result, array)]
+            case (None | str(), _):
+                pairs = [result]
+            case Mapping():
+                pairs = result.items()
+            case [*pairs]:
+                pass
+            case _:
+                raise _unclear(result, old)
+        kept: list[tuple[str, Array]] = []
+        for pair in pairs:
+            match pair:
+                case (None, _):
+                    pass
+                case (str() as new, np.generic() as value):
+                    kept.append((new, np.asarray(value)))
+                case (str() as new, value) if is_array(value):
+                    kept.append((new, value))
+                case _:
+                    raise _unclear(result, old)
+        return kept
+
+
+def _unclear(result: object, old: str) -> TypeError:
+    return TypeError(
+        f"rename gave {quoted(result)} for {quoted(old)}. Return a name, or None to drop the "
+        "entry. A function of (name, array) may also return a pair (name, array), or, to split "
+        "the entry, a dict {name: array} or a list of pairs."
+    )
+
+
+def _takes_array(rename: Callable[..., Any]) -> bool:
+    try:
+        parameters = list(inspect.signature(rename).parameters.values())
+    except ValueError:  # Some built-in callables publish no signature.
+        return False
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        return True
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return any(p.default is p.empty or p.name == "array" for p in positional[1:2])
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    """The keys by which a dict can speak of an entry, the most exact first."""
+    return name, bare(name), name.removesuffix(BOX), bare(name).removesuffix(BOX)
+
+
+def _lookup(table: Mapping[str, str | None], names: Collection[str]) -> Callable[[str], Any]:
+    known = {key for name in names for key in _spellings(name)}
+    for old in table:
+        if old not in known:
+            raise ValueError(
+                f"rename has the key {old!r}, which is not in the file.{suggestion(old, known)} "
+                f"Its keys are the file's names: {listing(names)}."
+            )
+
+    def lookup(name: str) -> str | None:
+        if name in table or not name.startswith(EMA):
+            return next((table[key] for key in _spellings(name) if key in table), name)
+        # An average goes where its weight goes.
+        new = lookup(PARAMS + bare(name))
+        return None if new is None else EMA + bare(new)
+
+    return lookup

@@ -1,1 +1,0 @@
-"""A model to and from `_storage`."""

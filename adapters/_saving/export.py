@@ -1,0 +1,129 @@
+"""A prediction function as bytes that JAX alone can run."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+from jax.tree_util import DictKey, GetAttrKey
+
+from adapters._core.batch import Batch, count_rows, is_regular
+from adapters._core.devices import is_first_process
+from adapters._core.errors import import_extra
+from adapters._core.trees import Preds, PyTree, Shapes
+from adapters._jaxpr.batch_axes import growing_axes
+from adapters._runtime.engine import Engine
+from adapters._runtime.model_checks import check_prediction
+from adapters._saving import atomic, suffixes
+from adapters._sharding.placement import OnMesh
+
+_CONFIG_LOCK = threading.Lock()  # JAX's public switches are those of the whole process.
+
+
+def export(engine: Engine, path: atomic.PathLike) -> None:
+    """Write the prediction function, with the weights inside it."""
+    loan, steps, placement = engine.state.loan(), engine.steps, engine.placement
+    state = loan.state.replace(opt_state=None, loss_scale=None, remainders=None)
+    if isinstance(placement, OnMesh):  # The exported function runs on one device.
+        whole = jax.jit(lambda same: same, out_shardings=placement.replicated)
+        state = jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0)), whole(state))
+        steps = engine.steps_on(placement.on_one_device())
+    state = state.replace(rng=jax.random.fold_in(state.rng, 0))  # As for predict's first batch.
+    if engine.sample is None:
+        raise RuntimeError(
+            "The model has seen no inputs yet, or none since it was loaded. Call model.init(x)."
+        )
+    if engine.sample.x is None:
+        raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
+    check_prediction(steps, state, Batch(engine.sample.x))
+    if is_first_process():
+        _write(path, lambda x: steps.predict(state, Batch(x))[0], engine.sample.x)
+
+
+def _write(path: atomic.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) -> None:
+    """Write `predict`, for any batch size, as the bytes that `jax.export.deserialize` reads.
+
+    Custom pytree nodes among its inputs and outputs become plain dicts and tuples, and the items
+    of a tuple `x` become positional arguments. Inputs that differ in length keep their shapes.
+    """
+    import_extra("flatbuffers", "export", "Exporting a model")
+    target = atomic.resolve(path)
+    leaves, structure = jax.tree.flatten(x)
+    positions = _plain(jax.tree.unflatten(structure, range(len(leaves))))
+    positions = positions if type(x) is tuple else (positions,)
+
+    def exported(*args: PyTree) -> Preds:
+        given = dict(zip(jax.tree.leaves(positions), jax.tree.leaves(args), strict=True))
+        return _plain(predict(jax.tree.unflatten(structure, [given[i] for i in sorted(given)])))
+
+    def shapes(size: Any, growing: Collection[tuple[int, int]]) -> Shapes:
+        def one(index: int) -> jax.ShapeDtypeStruct:
+            sizes = enumerate(leaves[index].shape)
+            shape = [size if (index, axis) in growing else own for axis, own in sizes]
+            return jax.ShapeDtypeStruct(shape, leaves[index].dtype)
+
+        return jax.tree.map(one, positions)
+
+    function, [size], errors = jax.jit(exported), jax.export.symbolic_shape("batch"), []
+    for growing in growing_axes([leaf.shape for leaf in leaves]) if is_regular(x) else [set()]:
+        try:
+            jax.eval_shape(function, *(symbolic := shapes(size, growing)))
+            # A reshape to a fixed size passes that trace, and would fail only on the server.
+            jax.eval_shape(function, *shapes(count_rows(Batch(x)) + 1, growing))
+            break
+        except Exception as error:
+            errors.append(error)
+    else:
+        jax.eval_shape(function, *shapes(None, ()))  # A fault at any batch size speaks for itself.
+        raise ValueError(
+            "Cannot export: the module does not work with a symbolic batch size. Write it "
+            "without Python loops, branches or fixed sizes on axis 0, as in "
+            f"x.reshape(x.shape[0], -1). It raised {type(errors[0]).__name__}: {errors[0]}"
+        ) from errors[0]
+    with _without_source_locations():
+        data = _lower(function, symbolic).serialize()
+    suffixes.check_export(path)
+    with atomic.explained(target), atomic.staged(target) as new:
+        new.write_bytes(data)
+        atomic.commit(new, target)
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """JAX would give each operation its traceback, with the paths of this machine."""
+    wanted = {
+        "jax_include_full_tracebacks_in_locations": True,
+        "jax_traceback_in_locations_limit": 0,
+    }
+    with _CONFIG_LOCK, contextlib.ExitStack() as stack:
+        for name, value in wanted.items():
+            stack.callback(jax.config.update, name, getattr(jax.config, name))
+            jax.config.update(name, value)
+        yield
+
+
+def _lower(function: jax.stages.Wrapped, args: Shapes) -> jax.export.Exported:
+    """For CPU, CUDA and TPU, or for as many of them as JAX has rules for the operations."""
+    here = jax.export.default_export_platform()
+    for others in (("cpu", "cuda", "tpu"), ("cpu", "cuda"), ("cpu", "tpu"), ("cpu",), ()):
+        try:
+            return jax.export.export(function, platforms=sorted({here, *others}))(*args)
+        except (RuntimeError, ValueError) as error:  # How JAX says that a rule is missing.
+            failure = error
+    raise ValueError(
+        "Cannot export: the module uses an operation that JAX cannot serialize, such as a Python "
+        f"callback. Leave it out when not training. JAX raised: {failure}"
+    ) from failure
+
+
+def _plain(node: PyTree) -> PyTree:
+    """The same tree, made only of nodes that every process knows."""
+    if node is None or jax.tree_util.all_leaves([node]):
+        return node
+    children = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)[0]
+    named = all(isinstance(key, DictKey | GetAttrKey) for (key,), _ in children)
+    if isinstance(node, dict) or (children and named):
+        return {jax.tree_util.keystr(key, simple=True): _plain(child) for key, child in children}
+    items = [_plain(child) for _, child in children]
+    return items if isinstance(node, list) else tuple(items)

@@ -1,0 +1,261 @@
+"""Where the rows of a batch lie, on their way into a program and out of it."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from adapters._core.batch import Batch, count_rows, is_regular
+from adapters._core.devices import Processes
+from adapters._core.trees import Array, Preds, PyTree, Shapes, nbytes
+from adapters._data.source import Block, Position, capacity, pad
+
+
+class Unsplit:
+    """All rows on the default device, with the methods of `Split`."""
+
+    def sent(self, batch: Batch, axis: int = 0) -> Batch:
+        return jax.device_put(batch)
+
+    def travelling(self, shapes: Batch) -> Batch:
+        return shapes
+
+    def arrived(self, batch: Batch, like: Batch) -> Batch:
+        return batch
+
+    def leaving(self, preds: Preds, rows: int) -> Preds:
+        return preds
+
+    def returned(self, preds: Preds, like: Shapes, axis: int = 0) -> Preds:
+        return preds
+
+    def of_outputs(self, shapes: Shapes, rows: int, axis: int = 0) -> PyTree:
+        return None
+
+
+class Split:
+    """Rows split over some axes of a mesh. Arrays that do not have the rows are copied to each.
+
+    Between programs, JAX splits arrays only evenly. So rows that do not divide are padded for the
+    journey, and the program cuts the padding off before anything reads them.
+    """
+
+    def __init__(self, mesh: Mesh, axes: tuple[str, ...]) -> None:
+        self._mesh, self.axes = mesh, axes
+        self.parts = math.prod(mesh.shape[axis] for axis in axes)
+        self._copied = NamedSharding(mesh, PartitionSpec())
+
+    def sharding(self, axis: int = 0) -> NamedSharding:
+        return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, self.axes or None))
+
+    def sent(self, batch: Batch, axis: int = 0) -> Batch:
+        """Put a batch on the devices. If it is on the host, all processes must hold it alike."""
+        rows = count_rows(batch, axis)
+
+        def one(leaf: Array) -> jax.Array:
+            if _has(leaf, rows, axis) and rows % self.parts:
+                return put(np.pad(leaf, self._padding(leaf, axis)), self.sharding(axis))
+            return put(leaf, self._of(leaf, rows, axis))
+
+        return jax.tree.map(one, batch)
+
+    def travelling(self, shapes: Batch) -> Batch:
+        """The shapes and shardings of such a batch once it is `sent`."""
+        rows = count_rows(shapes)
+
+        def one(leaf: Shapes) -> Shapes:
+            padded = (rows + -rows % self.parts, *leaf.shape[1:])
+            shape = padded if _has(leaf, rows) else leaf.shape
+            return leaf.update(shape=shape, sharding=self._of(leaf, rows))
+
+        return jax.tree.map(one, shapes)
+
+    def arrived(self, batch: Batch, like: Batch) -> Batch:
+        """Inside a program, a batch that was `sent`, with the shapes that it had before."""
+        rows = count_rows(like)
+        shardings = jax.tree.map(lambda leaf: self._of(leaf, rows), like)
+        return jax.lax.with_sharding_constraint(unpadded(batch, like), shardings)
+
+    def leaving(self, preds: Preds, rows: int) -> Preds:
+        """Inside a program, outputs that can stay split until they have `returned`."""
+
+        def one(leaf: jax.Array) -> jax.Array:
+            is_uneven = _has(leaf, rows) and rows % self.parts
+            return jnp.pad(leaf, self._padding(leaf, 0)) if is_uneven else leaf
+
+        return jax.tree.map(one, preds)
+
+    def returned(self, preds: Preds, like: Shapes, axis: int = 0) -> Preds:
+        """On the host, outputs without the padding that they got on `leaving`."""
+        return unpadded(preds, like, axis)
+
+    def of_outputs(self, shapes: Shapes, rows: int, axis: int = 0) -> PyTree:
+        """The outputs' shardings, after `axis` leading axes. Each process gets all rows."""
+        if not self._copied.is_fully_addressable:
+            return self._copied
+        return jax.tree.map(
+            lambda s: self.sharding(axis) if _has(s, rows) else self._copied, shapes
+        )
+
+    def _of(self, leaf: Shapes, rows: int, axis: int = 0) -> NamedSharding:
+        return self.sharding(axis) if _has(leaf, rows, axis) else self._copied
+
+    def _padding(self, leaf: Array, axis: int) -> list[tuple[int, int]]:
+        return [(0, -size % self.parts * (own == axis)) for own, size in enumerate(leaf.shape)]
+
+
+Rows: TypeAlias = Unsplit | Split
+
+
+def send(block: Block, rows: Rows) -> Block:
+    """Start moving a block to the devices."""
+    if block.picks is None:
+        return block._replace(sent=(rows.sent(block.data, 1), None))
+    return block._replace(sent=(block.data, rows.sent(Batch(block.picks)).x))
+
+
+def unpadded(tree: PyTree, like: Shapes, axis: int = 0) -> PyTree:
+    """Arrays with as many rows on this axis as those of `like` have on their first."""
+
+    def one(leaf: Array, own: Shapes) -> Array:
+        is_padded = leaf.shape[axis:] != own.shape
+        return leaf[(*[slice(None)] * axis, slice(own.shape[0]))] if is_padded else leaf
+
+    return jax.tree.map(one, tree, like)
+
+
+def put(array: Array, sharding: Sharding | None) -> jax.Array:
+    """Place an array of which every process holds the same copy."""
+    if sharding is None:
+        return jnp.asarray(array)
+    if getattr(array, "sharding", None) == sharding:
+        return array  # type: ignore[return-value]
+    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, sharding)
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(put(jax.random.key_data(array), sharding))
+    array = np.asarray(array)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
+
+
+def _has(leaf: Shapes, rows: int, axis: int = 0) -> bool:
+    return leaf.shape[axis : axis + 1] == (rows,)
+
+
+def first_row(batch: Batch, peers: Processes) -> Batch:
+    """The first process's first row, so that all build the same model. Alone, the whole batch."""
+    if peers.count == 1:
+        return batch
+    _require_regular(batch, 0)
+    row = jax.tree.map(lambda leaf: np.asarray(leaf[:1]), batch)
+    _require_alike(peers.gather(_fingerprint(row, 1)))
+    return jax.tree.map(lambda rows: rows[0], multihost_utils.process_allgather(row))
+
+
+def global_blocks(
+    blocks: Iterator[Block | None],
+    peers: Processes,
+    split: Split,
+    sample: Batch,
+    position: Position,
+) -> Iterator[Block]:
+    """Join the batches of all processes, step by step, until none has any left.
+
+    Equal batches are joined in place. Where they differ in size, or a process has run out, the
+    rows are exchanged instead, so that each counts exactly once and nobody waits for ever.
+    """
+    ready = (block for block in blocks if block is not None)
+    block, used = peers.on_all(lambda: next(ready, None)), 0
+    data = jax.tree.map(lambda leaf: np.asarray(leaf)[None], sample)
+
+    def following() -> Block | None:
+        return next(ready, None) if block is not None and used == block.steps else block
+
+    while True:
+        new = peers.on_all(following)  # If one loader fails, all processes stop here.
+        if block is not None and new is not block:
+            position, block, used = block.position_after(used), new, 0
+        if block is not None:
+            data, position = block.data, block.position_after(used)
+        _require_regular(data, 1)
+        steps, rows = (block.steps - used, block.rows) if block else (0, 0)
+        in_place = bool(rows) and _holds_own_rows(split, rows)
+        own = [steps, rows, _fingerprint(data, 2), in_place]
+        all_steps, all_rows, shapes, all_in_place = np.array(peers.gather(own)).T
+        if not all_steps.any():
+            return
+        _require_alike(shapes)
+        start = int(all_rows[: jax.process_index()].sum())
+        unchecked = block.unchecked if block and not used else None
+        own_rows = slice(start, start + rows)
+        if all_in_place.all() and len(set(all_rows)) == 1:
+            length = capacity(nbytes(data) // len(jax.tree.leaves(data)[0]))
+            count = min(int(all_steps.min()), length)
+            joined = _join(data, slice(used, used + count), length, split)
+            yield Block(joined, None, count, position, unchecked, own_rows)
+        else:
+            count = 1
+            joined = _exchange(data, used if block else 0, all_rows)
+            # A process that has run out stays where it is, though the step counts.
+            stays = position | {"offset": position["offset"] - (block is None)}
+            yield Block(joined, None, 1, stays, unchecked, own_rows)
+        used += count
+
+
+def _fingerprint(data: Batch, leading: int) -> int:
+    leaves, structure = jax.tree.flatten(data)
+    text = str((structure, [(leaf.shape[leading:], leaf.dtype) for leaf in leaves]))
+    return zlib.crc32(text.encode())
+
+
+def _require_regular(data: Batch, axis: int) -> None:
+    if not is_regular(data, axis):
+        raise ValueError(
+            "Several processes join their batches row by row, but the arrays of this batch differ "
+            "in length. Give each a first axis of rows, such as one padded graph for each row, "
+            "and bind what all rows share to the module with functools.partial."
+        )
+
+
+def _require_alike(fingerprints: Iterable[int]) -> None:
+    if len(set(fingerprints)) > 1:
+        raise ValueError(
+            "The processes' batches differ in more than their number of rows. At each step, all "
+            "need the same structure, dtypes and row shape: pad sequences to a common length."
+        )
+
+
+def _holds_own_rows(split: Split, rows: int) -> bool:
+    """Whether this process's devices take exactly its share of an evenly split batch."""
+    total, start = rows * jax.process_count(), rows * jax.process_index()
+    if total % split.parts:
+        return False
+    parts = split.sharding().addressable_devices_indices_map((total,)).values()
+    held = {row for part in parts if part for row in range(*part[0].indices(total))}
+    return held == set(range(start, start + rows))
+
+
+def _join(data: Batch, steps: slice, length: int, split: Split) -> Batch:
+    def one(leaf: np.ndarray) -> jax.Array:
+        shape = length, leaf.shape[1] * jax.process_count(), *leaf.shape[2:]
+        own = pad(leaf[steps], length)
+        return jax.make_array_from_process_local_data(split.sharding(1), own, shape)
+
+    return jax.tree.map(one, data)
+
+
+def _exchange(data: Batch, step: int, all_rows: np.ndarray) -> Batch:
+    own = all_rows[jax.process_index()]
+
+    def one(leaf: np.ndarray) -> np.ndarray:
+        # Padded for the journey only.
+        parts = multihost_utils.process_allgather(pad(leaf[step, :own], all_rows.max()))
+        return np.concatenate([part[:n] for part, n in zip(parts, all_rows, strict=True)])[None]
+
+    return jax.tree.map(one, data)

@@ -1,0 +1,210 @@
+"""Tracing under the model's mesh, so that the constraints inside a module work."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeGuard, TypeVar
+
+import jax
+from jax.sharding import PartitionSpec
+
+from adapters._core import devices
+from adapters._core.added import Added, collect, pass_on
+from adapters._core.batch import Batch, count_rows
+from adapters._core.compat import traced_under
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, completed
+from adapters._core.paths import by_path, replace_by_path
+from adapters._core.trees import Params, Preds, PyTree, States, is_array, with_zeros
+from adapters._core.wrapper import Wrapper
+from adapters._sharding.placement import OnMesh, Placement, Specs, restricted
+from adapters._step.report import Report
+from adapters._step.state import TrainState
+from adapters._step.steps import Steps
+
+T = TypeVar("T")
+Given = dict[str, PyTree]
+"""The "params", "states", "rng" and "inputs" of a call."""
+
+
+def has_explicit_axes(placement: Placement) -> TypeGuard[OnMesh]:
+    return isinstance(placement, OnMesh) and bool(devices.explicit_axes(placement.given))
+
+
+def adapter_for(placement: Placement, adapter: Adapter) -> Adapter:
+    return _EitherAxes(adapter, placement) if has_explicit_axes(placement) else adapter
+
+
+def needs_explicit_axes(error: ValueError) -> bool:
+    """Whether a trace failed because its axes were automatic."""
+    return "Auto" in str(error)
+
+
+def with_explicit_axes(
+    placement: OnMesh, f: Callable[[PyTree], T], given: PyTree, specs: Specs
+) -> T:
+    """`f(given)` under the user's explicit axes. Arrays that have no spec are whole."""
+    axes = devices.explicit_axes(placement.given)
+    arrays = {path: leaf for path, leaf in by_path(given).items() if is_array(leaf)}
+    typed = {path: restricted(specs.get(path, PartitionSpec()), axes) for path in arrays}
+    run = jax.sharding.explicit_axes(lambda own: f(replace_by_path(given, own)), axes=axes)
+    try:
+        return run(arrays, in_sharding=(typed,))
+    except ValueError as error:
+        if "evenly divide" in str(error):
+            error.add_note(
+                "Explicit axes split rows only evenly. Choose a batch_size that the mesh divides, "
+                "and pass drop_remainder=True."
+            )
+        raise
+
+
+class _EitherAxes(Wrapper):
+    """Calls a module with automatic axes if it can, and else with the user's explicit ones.
+
+    JAX refuses `out_sharding=` and `reshard` under the former, and most gathers under the latter.
+    """
+
+    def __init__(self, inner: Adapter, placement: OnMesh) -> None:
+        super().__init__(inner)
+        self._placement = placement
+
+    def init(self, rng: jax.Array) -> Call:
+        def from_own_weights(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+            """Avoid the module's `init`, which computes with arrays whose axes may be explicit."""
+
+            def run(params: Params) -> Preds:
+                return self.apply(params, states, False, rng)(*args, **kwargs).preds
+
+            params, states = with_zeros(self.initial_weights())
+            params = completed(self.inner, params, rng, run)
+            return OutputStates(run(params), params, states)
+
+        def noting_shardings(params: None, states: None, rng: jax.Array) -> Call:
+            def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+                out = self.inner.init(rng)(*args, **kwargs)
+                for path, leaf in by_path({"params": out.params, "states": out.states}).items():
+                    if any(spec := jax.typeof(leaf).sharding.spec):
+                        self._placement.partitions.found[path] = spec
+                return out
+
+            return call
+
+        if self.initial_weights() is not None:
+            return from_own_weights
+        return self._either(noting_shardings, None, None, rng)
+
+    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        def make(params: Params, states: States, rng: jax.Array) -> Call:
+            return self.inner.apply(params, states, training, rng)
+
+        return self._either(make, params, states, rng)
+
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        def make(params: Params, states: States, rng: None) -> Callable[..., LayerOutputs]:
+            return self.inner.layer_outputs(params, states)
+
+        return self._either(make, params, states, None)
+
+    def _either(
+        self, make: Callable[..., Callable[..., T]], params: Params, states: States, rng: PyTree
+    ) -> Callable[..., T]:
+        def run(given: Given) -> tuple[T, Added]:
+            args, kwargs = given["inputs"]
+            with collect() as added:
+                return make(given["params"], given["states"], given["rng"])(*args, **kwargs), added
+
+        def call(*args: PyTree, **kwargs: PyTree) -> T:
+            given = {"params": params, "states": states, "rng": rng, "inputs": (args, kwargs)}
+            try:
+                result, added = run(given)
+            except ValueError as error:
+                if not needs_explicit_axes(error):
+                    raise
+                result, added = with_explicit_axes(self._placement, run, given, self._specs(given))
+            pass_on(added)
+            return result
+
+        return call
+
+    def _specs(self, given: Given) -> Specs:
+        """The weights are split as they lie, and the inputs by their rows."""
+        params, states, rows = given["params"], given["states"], count_rows(Batch(given["inputs"]))
+        if params is None and self._placement.partitions.rules:
+            return {}
+        split, specs = self._placement.rows(params, states), {}
+        for path, leaf in by_path(given["inputs"], "inputs").items():
+            if getattr(leaf, "shape", ())[:1] == (rows,) and rows % split.parts == 0:
+                specs[path] = split.sharding().spec
+        return specs | self._placement.partitions.of(params, states)
+
+
+def steps_for(placement: Placement, make: Callable[[Adapter], Steps], adapter: Adapter) -> Steps:
+    if not isinstance(placement, OnMesh):
+        return make(adapter)
+    return _UnderMesh(make(adapter_for(placement, adapter)), placement)
+
+
+def under(placement: Placement, f: Callable[..., T], *arguments: Any) -> T:
+    """`f(*arguments)` under the mesh with automatic axes, or as near to that as JAX allows."""
+    if not isinstance(placement, OnMesh):
+        return f(*arguments)
+    with traced_under(placement.mesh):
+        try:
+            return f(*arguments)
+        except ValueError as error:
+            if names := re.findall(r"Resource axis: (\S+) of", str(error)):
+                return _without_mesh(placement, names, lambda: f(*arguments))
+            if not (needs_explicit_axes(error) and has_explicit_axes(placement)):
+                raise
+        result = with_explicit_axes(placement, lambda given: f(*given), arguments, {})
+    placement.partitions.warn_once(
+        "explicit",
+        "A loss, metric or preprocess needs the mesh's explicit axes, so each device computes the "
+        "whole step. That happens if it reads a JAX array that was made under them. Make such a "
+        "constant with NumPy, or set a mesh with axis_types=(jax.sharding.AxisType.Auto, ...).",
+    )
+    return result
+
+
+def _without_mesh(placement: OnMesh, missing: list[str], f: Callable[[], T]) -> T:
+    """Flax leaves its constraints out when there is no mesh. JAX's own cannot do without."""
+    try:
+        with traced_under(devices.none()):
+            result = f()
+    except RuntimeError as error:
+        if "non-empty mesh" not in str(error):
+            raise
+        raise ValueError(placement.partitions.missing(missing, "an array")) from None
+    placement.partitions.warn_of_missing(missing, "some arrays")
+    return result
+
+
+class _UnderMesh:
+    """Other `Steps`, each traced `under` the mesh."""
+
+    def __init__(self, inner: Steps, placement: OnMesh) -> None:
+        self._inner, self._placement = inner, placement
+        self.adapter, self.recipe = inner.adapter, inner.recipe
+
+    def init(self, rng: jax.Array, batch: Batch) -> TrainState:
+        return under(self._placement, self._inner.init, rng, batch)
+
+    def start(self, rng: jax.Array, params: Params, states: States) -> TrainState:
+        return under(self._placement, self._inner.start, rng, params, states)
+
+    def restart(self, state: TrainState) -> TrainState:
+        return under(self._placement, self._inner.restart, state)
+
+    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
+        return under(self._placement, self._inner.fitted, state, to)
+
+    def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
+        return under(self._placement, self._inner.train, state, batch)
+
+    def test(self, state: TrainState, batch: Batch) -> Report:
+        return under(self._placement, self._inner.test, state, batch)
+
+    def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
+        return under(self._placement, self._inner.predict, state, batch)
+
+    def flush(self, state: TrainState) -> TrainState:
+        return under(self._placement, self._inner.flush, state)

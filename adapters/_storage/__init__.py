@@ -1,1 +1,0 @@
-"""Named arrays on disk: saved models, checkpoints and foreign weights."""

@@ -1,1 +1,0 @@
-"""What `load_weights` can read: one reader for each kind of source."""

@@ -1,1 +1,0 @@
-"""Recomputing activations in the backward pass instead of keeping them."""

@@ -1,0 +1,309 @@
+"""Flax linen."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from flax import core, errors, traverse_util
+from flax import linen as nn
+
+from adapters._core.added import add_loss, collect, pass_on
+from adapters._core.call_config import CallConfig, Flags, Modes, intercepting, is_loss_name
+from adapters._core.contract import LayerOutputs, ModuleInfo, OutputStates, Weights
+from adapters._core.errors import refuse
+from adapters._core.injection import Args, Kwargs, Request
+from adapters._core.paths import join, names_of
+from adapters._core.registry import loaded_type
+from adapters._core.trees import (
+    Params,
+    Preds,
+    PyTree,
+    States,
+    as_key,
+    cast_like,
+    named_key,
+    or_none,
+    strong,
+    with_zeros,
+)
+from adapters.backends._base import Backend
+from adapters.backends._layers import Recorder, grew
+from adapters.backends._modes import flag_defaults, mode_arguments
+from adapters.backends.flax import sharding
+
+
+def mutable(statistics: bool) -> core.DenyList:
+    """The collections that a call may change. Some modules train if "batch_stats" is one."""
+    never = ("params", "intermediates", "perturbations")
+    return core.DenyList(never if statistics else (*never, "batch_stats"))
+
+
+def fields_of(module: nn.Module) -> dict[str, Any]:
+    own = (field.name for field in dataclasses.fields(module) if field.init)
+    return {name: getattr(module, name) for name in own if name not in ("parent", "name")}
+
+
+def in_mode(module: nn.Module, modes: Modes, path: str = "") -> nn.Module:
+    """A copy with the flags set in its fields, its config objects and the modules that it holds."""
+    copies: dict[int, nn.Module] = {}  # A module that is held twice must stay one.
+
+    def copied(layer: nn.Module, path: str) -> nn.Module:
+        if id(layer) not in copies:
+            fields, mode = fields_of(layer), modes.of(path)
+            changes = {} if mode is None else Flags(modes.calling, mode).changes(layer, fields)
+            for name, value in (fields | changes).items():
+                if isinstance(value, nn.Module | Mapping | list | tuple):
+                    new = within(value, join(path, name))
+                    changes |= {} if new is value else {name: new}
+            copies[id(layer)] = layer.clone(**changes) if changes else layer
+        return copies[id(layer)]
+
+    def within(value: Any, path: str) -> Any:
+        leaves, structure = jax.tree.flatten_with_path(value, lambda v: isinstance(v, nn.Module))
+        new = [
+            copied(leaf, "_".join((path, *names_of(keys)))) if _is_unbound(leaf) else leaf
+            for keys, leaf in leaves
+        ]
+        same = all(a is b for a, (_, b) in zip(new, leaves, strict=True))
+        return value if same else jax.tree.unflatten(structure, new)
+
+    return copied(module, path)
+
+
+def _is_unbound(value: Any) -> bool:
+    return isinstance(value, nn.Module) and value.scope is None
+
+
+@contextlib.contextmanager
+def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
+    """Bring the mode to the layers that a call makes, as far as their makers leave it open."""
+    outermost: dict[str, nn.Module] = {}
+
+    def interceptor(method: Callable[..., PyTree], args: Args, kwargs: Kwargs, context: Any) -> Any:
+        layer = context.module
+        outermost.setdefault("layer", layer)
+        if modes.training and layer.scope is not None and not layer.is_initializing():
+            object.__setattr__(layer, "sow", functools.partial(_sow, layer, modes.calling))
+        # Linen also runs copies of layers outside their model, where they have no path.
+        if layer.scope is None or not (layer.path or layer is outermost["layer"]):
+            return method(*args, **kwargs)
+        path, function = join(place, *layer.path), context.orig_method.func
+        _set_fields(layer, modes, path)
+        if mode_args := mode_arguments(modes, path, layer, function):
+            args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
+        kwargs = _undecided(layer, modes, path, function, len(args)) | kwargs
+        if isinstance(layer, loaded_type("flax.nnx.bridge.ToLinen") or ()):
+            from adapters.backends.flax.nnx import made_in_mode
+
+            with made_in_mode(layer, modes, path):
+                return method(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    calling = modes.calling
+    wishes = calling.inference, calling.frozen, modes.held, calling.allow, *calling.inject.items()
+    key = modes.training, frozenset(modes.trusted), *wishes
+    with nn.intercept_methods(interceptor), intercepting(key):
+        yield
+
+
+def _sow(
+    layer: nn.Module, calling: CallConfig, col: str, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """Linen's `sow`, for all but a loss that would not be trained on."""
+    is_kept = layer.is_mutable_collection(col) and (is_loss_name(col) or calling.borrower)
+    if not is_kept and (is_loss_name(col) or is_loss_name(name)):
+        refuse(
+            "lost_state",
+            calling.allow,
+            f"{type(layer).__name__} sows {name!r} into {col!r}, from where it is not added to "
+            "the loss. Sow it into 'losses', and list that in the variable_axes of any nn.scan or "
+            "nn.vmap around it. To log it only, call adapters.add_metric.",
+        )
+    return type(layer).sow(layer, col, name, *args, **kwargs)
+
+
+def _set_fields(layer: nn.Module, modes: Modes, path: str) -> None:
+    """Set the flags that are at their default. Any other value was chosen by the layer's maker."""
+    mode, fields = modes.of(path), fields_of(layer)
+    flags = Flags(modes.calling, mode is not False).changes(layer, fields)
+    if flags or any(
+        v is None and modes.calling.flag(n, True) is not None for n, v in fields.items()
+    ):
+        modes.trusted.add(path)
+    for field in dataclasses.fields(layer) if flags and mode is not None else ():
+        name = field.name
+        is_open = name in modes.calling.inject or fields.get(name) is field.default
+        if name in flags and (modes.forced(path) or (is_open and modes.sets_open_flag(path, name))):
+            object.__setattr__(layer, name, flags[name])
+
+
+def _undecided(layer: nn.Module, modes: Modes, path: str, function: Any, count: int) -> Kwargs:
+    """The mode for each flag that is None as a field and as an argument, which linen refuses."""
+    open_ = [name for name, default in flag_defaults(function).items() if default is None]
+    mode = modes.of(path) is not False
+    flags = {n: modes.calling.flag(n, mode) for n in open_ if getattr(layer, n, False) is None}
+    if not any(value is not None for value in flags.values()):
+        return {}
+    given = list(inspect.signature(function).parameters)[1 : count + 1]
+    return {name: value for name, value in flags.items() if value is not None and name not in given}
+
+
+_NOT_STATE = ("params", "losses", "intermediates", "perturbations")
+_SCALES = nn.fp8_ops.OVERWRITE_WITH_GRADIENT
+
+
+class LinenAdapter(Backend):
+    """`params` is linen's "params" collection, and `states` holds the others by name."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(f"module {type(module).__name__!r}")
+        self._variables = None
+        if module.scope is not None:
+            module, variables = module.unbind()
+            self._variables = core.unfreeze(variables)
+        self._module, self._axis_rules = module, sharding.AxisRules()
+        self._streams = {"dropout", "default"}  # NNX, behind its bridge, falls back on "default".
+        self._always_writes = False  # Whether it updates its batch statistics in inference, too.
+
+    def to_module(self, params: Params, states: States) -> nn.Module:
+        rngs = {"params": jax.random.key(0)}  # Streams that are not named fall back on this one.
+        return self._in_mode(self._modes(False)).bind(_merge(params, states), rngs=rngs)
+
+    def initial_weights(self) -> Weights | None:
+        return _split(self._variables) if self._variables else None
+
+    def layer_path(self, state_path: str) -> str:
+        return state_path.partition("/")[2]
+
+    def _forward(self) -> Callable[..., Any]:
+        return self._bound_method(self._module)
+
+    def _declared(self) -> ModuleInfo:
+        declared = sharding.of_linen(self._axis_rules)
+        return dataclasses.replace(declared, is_overwritten=lambda p: p.startswith(f"{_SCALES}/"))
+
+    def _init(self, request: Request) -> OutputStates:
+        request = request._replace(initializing=False)
+        if (weights := self.initial_weights()) is not None:
+            params, states = with_zeros(weights)
+            return self._apply(params, states, request)._replace(states=states)
+        # In training mode, so that layers which only training uses get their weights.
+        preds, variables = self._run(None, request := request._replace(training=True))
+        params, states = _split(variables)
+        states = states and self._starting_states(params, states, request)
+        return OutputStates(preds, params, states)
+
+    def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
+        preds, changed = self._run(_merge(params, states), request)
+        if states is None:
+            return OutputStates(preds, params, None)
+        old, new = _flat(states), _flat(changed)
+        carried = (p for p in old if p in new and not is_loss_name(p[0]))
+        new = old | {p: new[p] for p in carried if not grew(old[p], new[p])}
+        return OutputStates(preds, params, traverse_util.unflatten_dict(cast_like(new, old)))
+
+    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
+        recorder = Recorder()
+        with nn.intercept_methods(recorder.interceptor(lambda layer: join(*layer.path))):
+            self._apply(params, states, request)
+        return recorder.outputs()
+
+    def _starting_states(self, params: Params, states: States, request: Request) -> States:
+        """The starting states, without what an init in training mode sowed or updated."""
+
+        def run(variables: PyTree, training: bool) -> dict[tuple[str, ...], Any]:
+            with collect():  # The first call has reported its losses and metrics.
+                return _flat(self._run(variables, request._replace(training=training))[1])
+
+        start = _flat(states)
+        if any(isinstance(value, tuple) for value in start.values()):
+            again = jax.eval_shape(lambda: run(_merge(params, states), True))
+            start = {path: old for path, old in start.items() if not grew(old, again.get(path))}
+        if start:  # A layer that never asks is_initializing() has already updated its statistics.
+            untouched = run(None, False)
+            start = cast_like({path: untouched.get(path, start[path]) for path in start}, start)
+        return or_none(traverse_util.unflatten_dict(start))
+
+    def _open_fields(self) -> list[str]:
+        """The module's mode fields that are None, and that no argument of the call will decide."""
+        if self._injector.asks("training") or self._injector.bound:
+            return []
+        empty = (name for name, value in fields_of(self._module).items() if value is None)
+        return [name for name in empty if self._calling.flag(name, True) is not None]
+
+    def _in_mode(self, modes: Modes) -> nn.Module:
+        flags = {name: self._calling.flag(name, modes.training) for name in self._open_fields()}
+        return in_mode(self._module, modes).clone(**flags)
+
+    def _run(self, variables: PyTree, request: Request) -> tuple[Preds, dict[str, PyTree]]:
+        """The output and the variables after one call, which makes them if given None."""
+        rng, initializing = request.rng, variables is None
+        # A loss that is sown with a `reduce_fn` must not add to that of the last call.
+        variables = {name: v for name, v in (variables or {}).items() if not is_loss_name(name)}
+        modes = self._modes(request.training, variables.get("params"), request.held)
+        modes = modes.without_exceptions() if initializing else modes
+        module = self._in_mode(modes)
+        args, bound = request.bind(self._injector, initializing=initializing)
+        for name, value in fields_of(module).items():  # Linen refuses a flag that is set twice.
+            is_set = isinstance(value, bool) and self._calling.flag(name, True) is not None
+            if is_set and name in self._injector.named and not self._injector.requires(name):
+                bound.pop(name, None)
+
+        def forward(module: nn.Module) -> Preds:
+            return self._method_of(module)(*args, **bound)
+
+        # Init falls back on "params", so its result must not depend on what apply has learned.
+        streams = {"dropout"} if initializing else set(self._streams)
+        while True:
+            rngs = {name: named_key(rng, name) for name in sorted(streams)}
+            try:
+                with collect() as added, intercepted(modes), self._axis_rules.entered():
+                    if initializing:
+                        rngs["params"] = as_key(rng)
+                        result = module.init_with_output(rngs, method=forward)
+                    else:
+                        open_ = mutable(request.training or self._always_writes)
+                        result = module.apply(variables, rngs=rngs, method=forward, mutable=open_)
+            except errors.ModifyScopeVariableError:
+                if request.training or self._always_writes:
+                    raise
+                self._always_writes = True
+            except errors.InvalidRngError as error:
+                # Linen names a missing stream only in this error. Its fallback on "params"
+                # would repeat one key across a scan that splits the stream by name.
+                missing = re.search(r'needs PRNG for "(.+?)"', str(error))
+                if missing is None or missing[1] in streams:
+                    raise
+                streams.add(missing[1])
+                self._streams = self._streams | streams
+            else:
+                pass_on(added)
+                _add_losses(result[1])
+                return result[0], core.unfreeze(result[1])
+
+
+def _add_losses(variables: Mapping[str, PyTree]) -> None:
+    """Add what was sown into "losses", "aux_loss" or the like."""
+    for (collection, *path), sown in _flat(variables).items():
+        for value in jax.tree.leaves(sown) if is_loss_name(collection) else ():
+            add_loss(path[-1], value)
+
+
+def _flat(tree: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+    return traverse_util.flatten_dict(tree)
+
+
+def _split(variables: Mapping[str, Any]) -> tuple[Any, Any]:
+    states = {path: value for path, value in _flat(variables).items() if path[0] not in _NOT_STATE}
+    states = {p: v for p, v in states.items() if not (is_loss_name(p[0]) and type(v) is tuple)}
+    weights = or_none(variables.get("params")), or_none(traverse_util.unflatten_dict(states))
+    return jax.tree.map(strong, weights)
+
+
+def _merge(params: Params, states: States) -> dict[str, Any]:
+    return {**(states or {}), **({} if params is None else {"params": params})}

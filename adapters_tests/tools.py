@@ -12,7 +12,11 @@ import numpy as np
 import optax
 
 import adapters
+from adapters._core.compat import enable_x64 as enable_x64
+from adapters._core.paths import by_path as by_path
+from adapters._core.trees import cast_floats as cast_floats
 from adapters._jaxpr import compile_cache
+from adapters._jaxpr.analysis import equations as equations
 
 ROOT = Path(__file__).parent.parent
 

@@ -34,6 +34,13 @@ class ModuleInfo:
     """What a module declares beyond its forward pass. Paths are those of its params or outputs.
 
     Attributes:
+        known_weights: Gives the params and states that it has without data, as arrays or shapes.
+        origins: Gives the origin of each param that has one. A shared weight has several paths.
+        frozen: Gives the paths of the params and states that the module itself has frozen.
+        lends_itself: Whether a loss that asks for `module` gets the framework's own object.
+        missing_in_version1: The paths of the weights that saves of format version 1 left out.
+        added_names: The names under which a wrapper adds params to a weight, as LoRA does.
+        added_settings: Gives the settings of each such wrapper, by its place in the params.
         compiled: The "loss", "loss_weights", "metrics" and "optimizer" that it brings along.
         read: Translates options into ours, reading the `inherited` ones as its framework would.
         inputs: The shapes of one row of its inputs, if it knows them without data.
@@ -52,6 +59,13 @@ class ModuleInfo:
         batch_axes: Gives the axes of a mesh over which a batch is to be split, if it knows.
     """
 
+    known_weights: Callable[[], "Weights"] = lambda: (None, None)
+    origins: Callable[[Params], dict[str, "WeightOrigin"]] = lambda params: {}
+    frozen: Callable[[Params], set[str]] = lambda params: set()
+    lends_itself: bool = False
+    missing_in_version1: tuple[str, ...] = ()
+    added_names: tuple[str, ...] = ()
+    added_settings: Callable[[Params], dict[str, dict[str, float]]] = lambda params: {}
     compiled: Options = dataclasses.field(default_factory=dict)
     read: Callable[[Options, Collection[str]], Options] = _as_given
     inputs: Shapes = None
@@ -67,6 +81,14 @@ class ModuleInfo:
     files: ForeignFiles | None = None
     annotations: Annotations = _none
     batch_axes: Callable[[], tuple[str, ...]] = tuple
+
+    def replace(self, **changes: Any) -> "ModuleInfo":
+        return dataclasses.replace(self, **changes)
+
+    def is_added(self, path: str, paths: Collection[str]) -> bool:
+        """Whether a wrapper added the param at `path` to one of the weights at `paths`."""
+        weight, _, name = path.rpartition("/")
+        return name in self.added_names and weight in paths
 
     def filled(self, given: Options) -> Options:
         """Replace each option that is None by the compiled one, and name those in "inherited"."""
@@ -215,10 +237,10 @@ class Adapter(ABC):
     def __repr__(self) -> str:
         return type(self).__name__
 
-    # Our own adapters override these. The functions below and in `wrapping.py` call them.
+    # Our own adapters override the rest.
 
-    def _starting_from(self, params: Params, states: States) -> "Adapter | None":
-        return None
+    def _info(self) -> ModuleInfo:
+        return ModuleInfo(known_weights=lambda: self.initial_weights() or (None, None))
 
     def _get_calling(self) -> CallConfig:
         return CallConfig()
@@ -226,80 +248,24 @@ class Adapter(ABC):
     def _with_calling(self, **changes: Any) -> "Adapter | None":
         return None
 
-    def _origins(self, params: Params) -> dict[str, WeightOrigin]:
-        return {}
+    def _starting_from(self, params: Params, states: States) -> "Adapter | None":
+        return None
 
-    def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
+    def _with_added_params(
+        self, params: Params, rng: jax.Array, run: Callable[[Params], Any]
+    ) -> Params:
+        """Add to the params of `initial_weights` those that need a key or a run: LoRA's factors."""
         return params
 
-    def _known_weights(self) -> Weights:
-        return self.initial_weights() or (None, None)
-
-    def _frozen(self, params: Params) -> set[str]:
-        return set()
-
-    def _once_unsaved(self) -> list[str]:
-        return []
-
-    def _lends_itself(self) -> bool:
-        return False
-
-    def _declared(self) -> ModuleInfo:
-        return ModuleInfo()
-
     def _refrozen(self, params: Params, states: States) -> "Refrozen":
+        """An adapter that follows what the user has since frozen or unfrozen on the module itself.
+
+        The weights come back sorted into its params and states. With no change, it is `self`.
+        """
         return self, params, states
 
 
 Refrozen: TypeAlias = tuple[Adapter, Params, States]
-
-
-def calling_of(adapter: Adapter) -> CallConfig:
-    return adapter._get_calling()  # noqa: SLF001
-
-
-def origins_of(adapter: Adapter, params: Params) -> dict[str, WeightOrigin]:
-    """The `WeightOrigin` of each param that has one, by path. A shared weight has several paths."""
-    return adapter._origins(params)  # noqa: SLF001
-
-
-def completed(
-    adapter: Adapter, params: Params, rng: jax.Array, run: Callable[[Params], Any]
-) -> Params:
-    """Add to the params of `initial_weights` those that need a key or a run: LoRA's factors."""
-    return adapter._completed(params, rng, run)  # noqa: SLF001
-
-
-def known_weights(adapter: Adapter) -> Weights:
-    """The part of its params and states that a module has without data, as arrays or shapes."""
-    return adapter._known_weights()  # noqa: SLF001
-
-
-def frozen_by(adapter: Adapter, params: Params) -> set[str]:
-    """The paths of the params and states that the module itself has frozen."""
-    return adapter._frozen(params)  # noqa: SLF001
-
-
-def once_unsaved(adapter: Adapter) -> list[str]:
-    """The paths of the weights that the first release did not see, and so left out of its saves."""
-    return adapter._once_unsaved()  # noqa: SLF001
-
-
-def lends_itself(adapter: Adapter) -> bool:
-    """Whether the adapter hands its framework's object to the `borrower` of its `CallConfig`."""
-    return adapter._lends_itself()  # noqa: SLF001
-
-
-def declared_by(adapter: Adapter) -> ModuleInfo:
-    return adapter._declared()  # noqa: SLF001
-
-
-def refrozen(adapter: Adapter, params: Params, states: States) -> Refrozen:
-    """An adapter that follows what the user has since frozen or unfrozen on the module itself.
-
-    The weights come back sorted into its params and states. With no change, it is the same adapter.
-    """
-    return adapter._refrozen(params, states)  # noqa: SLF001
 
 
 class BoundModule:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from adapters._core.compat import get_opaque_trace_state
-from adapters._core.contract import Adapter, OutputStates, calling_of, lends_itself
+from adapters._core.contract import Adapter, OutputStates
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array
 from adapters._core.wrapper import with_calling
 from adapters._jaxpr.analysis import state_use
@@ -29,7 +29,7 @@ class ModuleForLoss:
     keeps: bool = True
 
     def lend(self, borrower: Borrower[T]) -> T:
-        if lends_itself(self.adapter):
+        if self.adapter._info().lends_itself:
             # As the module's forward pass, the borrower gets its mode, keys, precision and remat.
             adapter = with_calling(self.adapter, borrower=borrower, args=(), keywords={})
             result, _, states = adapter.apply(self.params, self.states, self.training, self.rng)()
@@ -65,7 +65,7 @@ class _Calls:
             self.states = out.states
         elif lender.keeps and self.states is not None:  # From within a transform, they would leak.
             _, written = state_use(call, self.states)
-            calling_of(adapter).seen.lost.update((path, lender.training) for path in written)
+            adapter._get_calling().seen.lost.update((path, lender.training) for path in written)
         return out.preds
 
 

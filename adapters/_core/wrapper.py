@@ -16,17 +16,7 @@ from adapters._core.contract import (
     ModuleInfo,
     OutputStates,
     Refrozen,
-    WeightOrigin,
     Weights,
-    calling_of,
-    completed,
-    declared_by,
-    frozen_by,
-    known_weights,
-    lends_itself,
-    once_unsaved,
-    origins_of,
-    refrozen,
 )
 from adapters._core.injection import Injector, Request
 from adapters._core.trees import Params, PyTree, States, conform, with_zeros
@@ -36,13 +26,13 @@ T = TypeVar("T")
 
 def starting_from(adapter: Adapter, params: Params, states: States) -> Adapter:
     """The adapter's module, starting from the given weights where they are not None."""
-    own = adapter._starting_from(params, states)  # noqa: SLF001
+    own = adapter._starting_from(params, states)
     return Preset(adapter, params, states) if own is None else own
 
 
 def with_calling(adapter: Adapter, **changes: Any) -> Adapter:
     """An adapter of the same module, with some fields of its `CallConfig` changed."""
-    if (own := adapter._with_calling(**changes)) is not None:  # noqa: SLF001
+    if (own := adapter._with_calling(**changes)) is not None:
         return own
     calling = CallConfig(**changes)
     if calling.method is not None:
@@ -103,37 +93,24 @@ class Wrapper(Adapter):
         return self._around(starting_from(self.inner, params, states))
 
     def _get_calling(self) -> CallConfig:
-        return calling_of(self.inner)
+        return self.inner._get_calling()
 
     def _with_calling(self, **changes: Any) -> Adapter:
         return self._around(with_calling(self.inner, **changes)) if changes else self
 
-    def _origins(self, params: Params) -> dict[str, WeightOrigin]:
-        return origins_of(self.inner, params)
-
-    def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
-        return completed(self.inner, params, rng, run)
-
-    def _known_weights(self) -> Weights:
-        return known_weights(self.inner)
-
-    def _frozen(self, params: Params) -> set[str]:
-        return frozen_by(self.inner, params)
-
-    def _once_unsaved(self) -> list[str]:
-        return once_unsaved(self.inner)
-
-    def _lends_itself(self) -> bool:
-        return lends_itself(self.inner)
+    def _with_added_params(
+        self, params: Params, rng: jax.Array, run: Callable[[Params], Any]
+    ) -> Params:
+        return self.inner._with_added_params(params, rng, run)
 
     def __repr__(self) -> str:
         return repr(self.inner)
 
-    def _declared(self) -> ModuleInfo:
-        return declared_by(self.inner)
+    def _info(self) -> ModuleInfo:
+        return self.inner._info()
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
-        inner, params, states = refrozen(self.inner, params, states)
+        inner, params, states = self.inner._refrozen(params, states)
         return self if inner is self.inner else self._around(inner), params, states
 
 
@@ -211,15 +188,20 @@ class Preset(Wrapper):
         pairs = zip((params, states), self._given, strict=True)
         return Preset(self.inner, *(old if new is None else new for new, old in pairs))
 
-    def _known_weights(self) -> Weights:
-        (params, states), (own_params, own_states) = self._given, known_weights(self.inner)
-        return own_params if params is None else params, own_states if states is None else states
+    def _info(self) -> ModuleInfo:
+        inner = self.inner._info()
+
+        def known_weights() -> Weights:
+            (params, states), own = self._given, inner.known_weights()
+            return own[0] if params is None else params, own[1] if states is None else states
+
+        return inner.replace(known_weights=known_weights)
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
-        inner, params, states = refrozen(self.inner, params, states)
+        inner, params, states = self.inner._refrozen(params, states)
         if inner is self.inner:
             return self, params, states
-        _, *given = refrozen(self.inner, *(self.initial_weights() or self._given))
+        _, *given = self.inner._refrozen(*(self.initial_weights() or self._given))
         return Preset(inner, *given), params, states
 
     def _replace(self, params: Params, states: States) -> Weights:

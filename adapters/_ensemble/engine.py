@@ -16,7 +16,7 @@ from adapters._core.members import MemberNames
 from adapters._core.paths import by_path, join
 from adapters._core.trees import Array, Params, Shapes, States, is_inexact, is_key, seed_key
 from adapters._data.source import Columns, DataSpec, Shuffle, Source
-from adapters._ensemble.steps import MemberSteps, Stacked
+from adapters._ensemble.steps import MemberSteps, Reports, Stacked
 from adapters._jaxpr.compile_cache import on_host
 from adapters._runtime.engine import Engine, P
 from adapters._runtime.initialize import StartingWeights
@@ -24,7 +24,6 @@ from adapters._runtime.programs import TestProgram, TrainProgram
 from adapters._runtime.state_store import Leaves, StateStore, overlaid
 from adapters._sharding.batches import Split, put
 from adapters._sharding.placement import OneDevice, OnMesh, Placement, shapes_in_place
-from adapters._step.report import Reports
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 

@@ -12,9 +12,9 @@ import numpy as np
 from adapters._core.batch import Batch, PerMemberBatch
 from adapters._core.members import MemberNames
 from adapters._core.paths import by_path
-from adapters._core.trees import Preds, PyTree, States, select, shapes_of
+from adapters._core.trees import Preds, PyTree, States, select, shapes_of, static
 from adapters._ensemble.vectorize import TracedGroup
-from adapters._step.report import Accumulator, Report, Reports
+from adapters._step.report import Accumulator, Report
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
@@ -55,6 +55,28 @@ class Stacked(TrainState):
     @property
     def live(self) -> jax.Array:
         return (self.rest.step < self.until) & ~self.diverged
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Reports(Report):
+    """The reports of an ensemble's members. `values` are the stacked leaves of those reports.
+
+    Attributes:
+        each: The structure of each member's report.
+        kinds: One member for each kind of program among them.
+        finite: In training, whether any member is left that has not diverged.
+        live: In training, which members took this step.
+        failed: Which of those diverged in it.
+    """
+
+    each: tuple[Any, ...] = static(default=())
+    kinds: tuple[int, ...] = static(default=())
+    live: jax.Array | None = None
+    failed: jax.Array | None = None
+
+    def accumulator(self) -> Accumulator:
+        return MemberAccumulators(self)
 
 
 class _Results(NamedTuple):
@@ -202,11 +224,6 @@ def _comparable(result: PyTree) -> PyTree:
 
 
 _DIVERGED = -1
-
-
-def tally_of(like: Report) -> Accumulator:
-    """What adds up reports of these shapes."""
-    return MemberAccumulators(like) if isinstance(like, Reports) else Accumulator(like)
 
 
 class MemberAccumulators(Accumulator):

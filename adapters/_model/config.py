@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from adapters._core.contract import Adapter, declared_by
+from adapters._core.contract import Adapter
 from adapters._core.errors import allowed, check_choice, check_count
 from adapters._core.paths import require_shallow
 from adapters._core.wrapper import with_calling
@@ -34,7 +34,7 @@ def assemble(given: Mapping[str, Any]) -> Engine:
     trainer, options = _checked_trainer(given["trainer"]), _step_options(given)
     adapt = _adapting(given)
     adapter, seed = adapt(), given["seed"]
-    linked = declared_by(adapter).link(given["module"]) if may_link.get() else None
+    linked = adapter._info().link(given["module"]) if may_link.get() else None
     if linked and seed is None:
         # Each process draws other seeds, unless the script has set one.
         own_seeds = jax.process_count() == 1 or linked.seed is not None
@@ -45,7 +45,7 @@ def assemble(given: Mapping[str, Any]) -> Engine:
     placement = by_default(start.adapter) if sharding is None else OnMesh(sharding)
     eager = bool(given["run_eagerly"] or (linked and linked.is_eager))
     settings = Settings(placement, steps_per_execution, eager)
-    options, seed = declared_by(adapter).filled(options), _checked_seed(0 if seed is None else seed)
+    options, seed = adapter._info().filled(options), _checked_seed(0 if seed is None else seed)
     engine = Engine(partial(make_steps, trainer), start, settings, seed, **options)
     if linked:
         engine.link = Link(linked, adapt, follows_seed=given["seed"] is None)

@@ -8,7 +8,6 @@ import jax
 
 from adapters._core import devices
 from adapters._core.batch import Batch
-from adapters._core.contract import declared_by
 from adapters._core.devices import all_processes
 from adapters._core.errors import Allow, allowed, listing
 from adapters._core.trees import Params, Preds, PyTree, States
@@ -140,7 +139,7 @@ class Attributes:
         )
 
     def _wraps_keras(self) -> bool:
-        return declared_by(self._engine.start.adapter).describes_outputs
+        return self._engine.start.adapter._info().describes_outputs
 
     @property
     @up_to_date

@@ -13,7 +13,6 @@ import numpy as np
 
 from adapters._core import devices
 from adapters._core.batch import Batch
-from adapters._core.contract import calling_of
 from adapters._core.errors import listing, shortened
 from adapters._core.foreign import is_foreign
 from adapters._core.paths import by_path, map_by_path
@@ -167,4 +166,4 @@ class _Rehearsal(pickle.Pickler):
 
 copyreg.pickle(Engine, _reduce_engine)
 copyreg.pickle(_PlainPickleCheck, _reduce_check)
-copyreg.pickle(ByKeyword, lambda adapter: (ByKeyword, (adapter.inner, calling_of(adapter))))
+copyreg.pickle(ByKeyword, lambda adapter: (ByKeyword, (adapter.inner, adapter._get_calling())))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.contract import copies, declared_by, known_weights, origins_of
+from adapters._core.contract import copies
 from adapters._core.devices import is_first_process
 from adapters._core.errors import quoted, shortened
 from adapters._core.paths import replace_by_path
@@ -326,7 +326,7 @@ def _weights_to_fill(engine: Engine, own: Saved | None) -> tuple[dict[str, PyTre
     adapter = engine.start.adapter
     has_weights = adapter.initial_weights() is not None
     if own is None and not has_weights and unfilled(adapter):  # It cannot be built without them.
-        return dict(zip(_FIELDS, (*known_weights(adapter), None), strict=True)), None
+        return dict(zip(_FIELDS, (*adapter._info().known_weights(), None), strict=True)), None
     # The average, LoRA's factors and the weights of some modules exist only once it is built.
     if own is None or (has_weights and engine.recipe.ema is None and "lora" not in own.meta):
         return read_all(engine), None
@@ -364,7 +364,7 @@ def _already_there(
 
 def _tied(engine: Engine, params: PyTree, frozen: Collection[str]) -> list[list[str]]:
     """The groups of names for one weight. A copy that the save had frozen is no longer tied."""
-    origins = origins_of(engine.start.adapter, params)
+    origins = engine.start.adapter._info().origins(params)
     return copies({p: origin for p, origin in origins.items() if f"params/{p}" not in frozen})[0]
 
 
@@ -400,12 +400,12 @@ def suffix_of(path: object) -> str:
 
 def can_save_keras_file(engine: Engine, path: PathLike) -> bool:
     """Whether the name asks for a file of Keras's, and this model can give one."""
-    return bool(suffix_of(path) and declared_by(engine.start.adapter).files)
+    return bool(suffix_of(path) and engine.start.adapter._info().files)
 
 
 def save_keras_file(engine: Engine, path: PathLike) -> None:
     """Let Keras write the file. An older one survives a crash, as under `Model.save`."""
-    own, target = declared_by(engine.start.adapter).files, atomic.resolve(path)
+    own, target = engine.start.adapter._info().files, atomic.resolve(path)
     module = engine.link.module(engine) if engine.link else to_module(engine)
     if own and is_first_process():
         suffixes.check_keras(path, suffix := suffix_of(path))
@@ -423,7 +423,7 @@ def is_keras_file(engine: Engine, path: Any) -> bool:
 
 def load_keras_file(engine: Engine, path: Any, strict: bool, rename: Rename) -> LoadReport:
     """Take the file's weights, by way of a copy, so that an error changes nothing."""
-    own, file = declared_by(engine.start.adapter).files, atomic.resolve(path)
+    own, file = engine.start.adapter._info().files, atomic.resolve(path)
     assert own is not None
     params, states = own.read(to_module(engine), file)
     report = load_weights(engine, {"params": params, "states": states}, strict, rename)

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows, input_names, is_regular, label_input
-from adapters._core.contract import calling_of, declared_by, refrozen
 from adapters._core.devices import free_bytes
 from adapters._core.errors import listing, refuse, warn
 from adapters._core.members import MemberNames
@@ -122,7 +121,9 @@ class BaseEngine:
         Pass `regroup` if layers of the user's own module have been frozen or unfrozen.
         """
         start, options = (start or self.start).with_automatic_axes(), self.options | changes
-        if calling_of(start.adapter).optimized != (optimized := options["optimizer"] is not None):
+        if start.adapter._get_calling().optimized != (
+            optimized := options["optimizer"] is not None
+        ):
             start = start._replace(adapter=with_calling(start.adapter, optimized=optimized))
         steps = self._steps_for(self.placement, start, options)
         if self.built:
@@ -150,7 +151,7 @@ class BaseEngine:
     def recompile(self, **changes: Any) -> None:
         """Like `configure`, and follow what the user has frozen or unfrozen on their module."""
         old, start = self.start, self.start.refrozen()
-        regroup = None if start is old else lambda *weights: refrozen(old.adapter, *weights)[1:]
+        regroup = None if start is old else lambda *weights: old.adapter._refrozen(*weights)[1:]
         self.configure(start, regroup, **changes)
 
     def unbuild(self) -> None:
@@ -599,7 +600,7 @@ class Engine(BaseEngine):
         return False
 
     def _require_nothing_skipped(self, kind: str) -> None:
-        if skipped := declared_by(self.start.adapter).skipped(kind):
+        if skipped := self.start.adapter._info().skipped(kind):
             refuse(
                 "skipped_override",
                 self.recipe.allow,
@@ -644,7 +645,7 @@ class Engine(BaseEngine):
         except Exception:  # In whatever way it fails, these are inputs of another kind.
             return
         if preprocess.fingerprint(Batch(batch.x)) is not None:
-            name = calling_of(self.start.adapter).method
+            name = self.start.adapter._get_calling().method
             refuse(
                 "other_preprocess",
                 self.recipe.allow,

@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.sharding import Mesh
 
 from adapters._core import devices
-from adapters._core.contract import Adapter, Weights, known_weights, refrozen
+from adapters._core.contract import Adapter, Weights
 from adapters._core.devices import is_large
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Array, Params, PyTree, States, conform, is_abstract, is_float
@@ -148,7 +148,7 @@ class StartingWeights(NamedTuple):
 
     def with_automatic_axes(self) -> "StartingWeights":
         """Move any weights on a mesh with explicit axes to automatic ones, which steps can use."""
-        weights = known_weights(self.adapter)
+        weights = self.adapter._info().known_weights()
         own = filter(None, map(devices.mesh_of, jax.tree.leaves(weights)))
         mesh = next(filter(devices.explicit_axes, own), None)
         return (
@@ -159,7 +159,7 @@ class StartingWeights(NamedTuple):
 
     def refrozen(self) -> "StartingWeights":
         """Follow what is now frozen on the user's module. Returns `self` if nothing changed."""
-        new = StartingWeights(*refrozen(*self))
+        new = StartingWeights(*self.adapter._refrozen(self.params, self.states))
         return self if new.adapter is self.adapter else new
 
     def assigned(self, **fields: PyTree) -> "StartingWeights":

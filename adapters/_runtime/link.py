@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.contract import Adapter, Options, Weights, declared_by
+from adapters._core.contract import Adapter, Options, Weights
 from adapters._core.foreign import LinkedModule
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params, States, is_abstract, seed_key
@@ -177,7 +177,7 @@ class Link:
         watched = state.paths, state.fixed, optimizer, has_stepped, engine.recipe.use_ema
         if not _are_same(self._watched, watched):
             is_unchanged = self.linked.changed(with_trainable=True) is None
-            declared_by(engine.start.adapter).build(self.linked.module)
+            engine.start.adapter._info().build(self.linked.module)
             dtypes = self.linked.watch(state.paths, optimizer, has_stepped)
             self._targets = {p: (state.paths[_source(engine, p)], dtypes[p]) for p in dtypes}
             self._watched, self._written = watched, ()
@@ -193,7 +193,7 @@ class Link:
     def _adapt_again(self, engine: Engine, compiled: Collection[str], given: Options) -> None:
         """Follow the module's layers, and those of its `compiled` options. The weights stay."""
         start, old = StartingWeights(self._adapt()), engine.start
-        own = declared_by(start.adapter).compiled
+        own = start.adapter._info().compiled
         names = {*compiled, *["loss_weights"] * ("loss" in compiled)}
         options = {name: own[name] for name in names} | given
         options["inherited"] = engine.options["inherited"] | names

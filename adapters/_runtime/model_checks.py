@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from adapters._core import module_for_loss
 from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import LIKE_A_MODE
-from adapters._core.contract import Adapter, calling_of, declared_by, frozen_by
+from adapters._core.contract import Adapter
 from adapters._core.errors import listing, refuse
 from adapters._core.paths import above, by_path
 from adapters._core.trees import (
@@ -156,7 +156,7 @@ class ModeChecks:
             return
         with live.borrowed() as present:
             state = shapes_of(present)
-        batch, seen = traced.batch_shapes, calling_of(steps.adapter).seen
+        batch, seen = traced.batch_shapes, steps.adapter._get_calling().seen
         if seen.unlogged and kind is not PredictProgram:
             refuse(
                 "lost_state",
@@ -302,7 +302,7 @@ def _check_statistics(trace: _Trace, steps: Steps, state: TrainState) -> None:
     )
     changed = moved if report.states is None else _changed(trace, state) | moved
     _refuse_lost(steps, True, changed | held)
-    still = set(filter(declared_by(adapter).is_overwritten, states)) - held
+    still = set(filter(adapter._info().is_overwritten, states)) - held
     if still and still.isdisjoint(moved):
         refuse(
             "lost_state",
@@ -334,7 +334,7 @@ def _check_statistics(trace: _Trace, steps: Steps, state: TrainState) -> None:
 
 def _is_kept_on_purpose(adapter: Adapter, statistics: Iterable[jax.Array]) -> bool:
     """Whether statistics were learnt before, and no flag could be the mode: a way to fine-tune."""
-    has_flags = _arguments(adapter) or calling_of(adapter).seen.flags
+    has_flags = _arguments(adapter) or adapter._get_calling().seen.flags
     return not has_flags and any(leaf.min() != leaf.max() for leaf in statistics)
 
 
@@ -362,7 +362,7 @@ def _learning(steps: Steps, state: TrainState) -> dict[str, dict[str, Any]]:
     adapter, recipe, params = steps.adapter, steps.recipe, by_path(state.params)
     if not (statistics := statistics_by_layer(state.states, adapter.layer_path)):
         return {}
-    calling, frozen = calling_of(adapter), frozen_by(adapter, state.params)
+    calling, frozen = adapter._get_calling(), adapter._info().frozen(state.params)
     sizes: dict[str, list[int]] = {layer_of(path): [] for path in params}
     for path in recipe.freeze.trainable(state.params) - recipe.constants.stopped:
         sizes[layer_of(path)].append(params[path].size)
@@ -382,7 +382,7 @@ def _learning(steps: Steps, state: TrainState) -> dict[str, dict[str, Any]]:
 
 def _refuse_lost(steps: Steps, training: bool, kept: set[str]) -> None:
     """A call inside a transform loses nothing that another call of the same step keeps."""
-    lost = {path for path, mode in calling_of(steps.adapter).seen.lost if mode == training}
+    lost = {path for path, mode in steps.adapter._get_calling().seen.lost if mode == training}
     if lost := lost - kept:
         refuse(
             "lost_state",
@@ -395,7 +395,7 @@ def _refuse_lost(steps: Steps, training: bool, kept: set[str]) -> None:
 
 def _is_in_module(adapter: Adapter, mask: JaxprEqn) -> bool:
     """Whether the module that a loss calls drew a mask, and not the loss itself."""
-    code = calling_of(adapter).seen.code
+    code = adapter._get_calling().seen.code
     traceback: Any = mask.source_info.traceback
     return any(
         (frame.file_name, frame.function_start_line) in code
@@ -411,7 +411,7 @@ def _arguments(adapter: Adapter) -> dict[str, bool]:
 
 def _possible_modes(adapter: Adapter) -> dict[str, bool]:
     """The booleans that may keep dropout off. An attribute such as `use_dropout` is a setting."""
-    seen = calling_of(adapter).seen
+    seen = adapter._get_calling().seen
     own = {
         name: value
         for name, value in seen.flags.items()
@@ -443,7 +443,9 @@ def _check_dropout_is_on(
         meaning = "deterministic" if value else "training"
 
         def loss(state: TrainState, batch: Batch, wish: Any = (flag, meaning)) -> PyTree:
-            other = with_calling(adapter, inject=dict([*calling_of(adapter).inject.items(), wish]))
+            other = with_calling(
+                adapter, inject=dict([*adapter._get_calling().inject.items(), wish])
+            )
             batch = batch if before is None else before.sample(batch, True)
             return None, Forward(other, objective, state, batch, True).loss(state.params)
 
@@ -458,7 +460,7 @@ def _check_dropout_is_on(
 
 def _advice(adapter: Adapter) -> str:
     """How to name the flag that sets the mode, with those that it could be."""
-    flags = list(dict.fromkeys([*_arguments(adapter), *sorted(calling_of(adapter).seen.flags)]))
+    flags = list(dict.fromkeys([*_arguments(adapter), *sorted(adapter._get_calling().seen.flags)]))
     return (
         f"Name the flag that sets the mode{f' (of {listing(flags, 8)})' if flags else ''}, as in "
         f"Model(..., inject={{{[*flags, 'my_flag'][0]!r}: 'training'}}), or with 'deterministic' "
@@ -468,7 +470,7 @@ def _advice(adapter: Adapter) -> str:
 
 def _inference(adapter: Adapter, paths: list[str]) -> str:
     """The argument that puts the layer of the first state in inference mode."""
-    layer, known = layer_of(adapter.layer_path(paths[0])), calling_of(adapter).seen.layers
+    layer, known = layer_of(adapter.layer_path(paths[0])), adapter._get_calling().seen.layers
     layer = next((one for one in (layer, *above(layer)) if one in known), "")
     return f"Model(..., inference={layer or '*'!r})"
 

@@ -23,7 +23,7 @@ from adapters._core.devices import on_cpu, require_room
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, Preds, PyTree, Shapes, fold, nbytes
 from adapters._data.source import Block, capacity
-from adapters._ensemble.steps import Stacked, tally_of
+from adapters._ensemble.steps import Stacked
 from adapters._jaxpr.analysis import is_callback
 from adapters._jaxpr.memory import split_after
 from adapters._runtime import output_axes
@@ -90,7 +90,7 @@ class TrainProgram:
         watched = guard.Watched.of(recipe, inputs.state, paths) if rolls_back else None
         self.traced = traced = Traced(step, settings, inputs, trains=True)
         self.report = traced.shapes[1]
-        self.tally = tally_of(self.report)
+        self.tally = self.report.accumulator()
         self._fixed = inputs.fixed
         self.start: Carry = settings.placement.replicate(Carry(self.tally.empty, np.int32(-1)))
         self._before: Callable[..., Leaves] | None = None
@@ -280,7 +280,7 @@ class TestProgram:
 
         self.traced = traced = Traced(step, settings, inputs)
         places, self.report = traced.shapes
-        self.tally = tally = tally_of(self.report)
+        self.tally = tally = self.report.accumulator()
         self.pace = settings.pace(traced.plan.steps)
         self.start: Carry = settings.placement.replicate(Carry(tally.empty, changed={}))
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from adapters._core.contract import Adapter, once_unsaved
+from adapters._core.contract import Adapter
 from adapters._core.paths import map_by_path
 from adapters._core.trees import Shapes, cast_like, is_narrow, widen, with_zeros
 from adapters._runtime.engine import Engine
@@ -25,7 +25,11 @@ RUN_DEFAULTS: dict[str, Any] = {
 
 def unsaved_paths(saved: Saved | None, adapter: Adapter) -> list[str]:
     """The paths of the module's variables that the save's version left out."""
-    return once_unsaved(adapter) if saved is not None and saved.version == 1 else []
+    return (
+        list(adapter._info().missing_in_version1)
+        if saved is not None and saved.version == 1
+        else []
+    )
 
 
 def as_saved(engine: Engine, template: TrainState, saved: Saved) -> TrainState:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.contract import Adapter, completed, declared_by
+from adapters._core.contract import Adapter
 from adapters._core.devices import all_processes
 from adapters._core.errors import NonFiniteError, listing, refuse
 from adapters._core.paths import by_path, map_by_path, replace_by_path
@@ -138,7 +138,7 @@ def without_inputs(engine: Engine, saved: Saved) -> Start:
 
     def start(key: jax.Array) -> TrainState:
         params, states = with_zeros(weights)
-        params = completed(adapter, params, key, lambda params: None)
+        params = adapter._with_added_params(params, key, lambda params: None)
         # With no call to look at, only the save knows the shapes of LoRA's factors.
         paths = by_path(params, "params")
         factors = {name: shape for name, shape in saved.shapes.items() if is_factor(name, paths)}
@@ -392,14 +392,16 @@ def built_aside(engine: Engine, **changes: Any) -> Engine:
     if engine.built:
         return engine
     adapter, other, key = engine.start.adapter, engine.another(**changes), seed_key(engine.seed)
-    inputs, weights = declared_by(adapter).inputs, adapter.initial_weights()
+    inputs, weights = adapter._info().inputs, adapter.initial_weights()
     if inputs is not None and engine.options["preprocess"] is None:
         other.build(Batch(jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), inputs)))
         return other
     if weights is None:
         return engine
     require_values(adapter)
-    whole = jax.eval_shape(lambda key: completed(adapter, weights[0], key, lambda _: None), key)
+    whole = jax.eval_shape(
+        lambda key: adapter._with_added_params(weights[0], key, lambda _: None), key
+    )
     if len(jax.tree.leaves(whole)) > len(jax.tree.leaves(weights[0])):
         return engine  # The shapes of LoRA's factors follow from a call.
     other.adopt(other.compute(other.steps.start, key, *weights))

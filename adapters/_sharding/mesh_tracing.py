@@ -11,7 +11,7 @@ from adapters._core import devices
 from adapters._core.added import Added, collect, pass_on
 from adapters._core.batch import Batch, count_rows
 from adapters._core.compat import traced_under
-from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates, completed
+from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params, Preds, PyTree, States, is_array, with_zeros
 from adapters._core.wrapper import Wrapper
@@ -75,7 +75,7 @@ class _EitherAxes(Wrapper):
                 return self.apply(params, states, False, rng)(*args, **kwargs).preds
 
             params, states = with_zeros(self.initial_weights())
-            params = completed(self.inner, params, rng, run)
+            params = self.inner._with_added_params(params, rng, run)
             return OutputStates(run(params), params, states)
 
         def noting_shardings(params: None, states: None, rng: jax.Array) -> Call:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from adapters._core.contract import Adapter, Annotations, ModuleInfo, declared_by, known_weights
+from adapters._core.contract import Adapter, Annotations, ModuleInfo
 from adapters._core.devices import (
     Axes,
     Processes,
@@ -232,11 +232,13 @@ class OnMesh:
 
     def for_module(self, adapter: Adapter) -> Self:
         """The same mesh and rules, with the module's own sharding for all other weights."""
-        declared = declared_by(adapter)
+        declared = adapter._info()
         partitions = Partitions(self.mesh, self.partitions.rules, declared.annotations)
         partitions.found = dict(self.partitions.found)
         if self._name is None:  # "data" and "fsdp" say where each array goes, wherever it was.
-            weights = by_path(dict(zip(("params", "states"), known_weights(adapter), strict=True)))
+            weights = by_path(
+                dict(zip(("params", "states"), adapter._info().known_weights(), strict=True))
+            )
             partitions.found |= {p: a.sharding.spec for p, a in weights.items() if mesh_of(a)}
         return self._with(partitions=partitions, _batch_axes=declared.batch_axes)
 
@@ -320,7 +322,7 @@ Placement: TypeAlias = OneDevice | OnMesh
 
 def by_default(adapter: Adapter) -> Placement:
     """Without `sharding=`: the mesh that the user has set, or the one that the weights are on."""
-    own = filter(None, map(mesh_of, jax.tree.leaves(known_weights(adapter))))
+    own = filter(None, map(mesh_of, jax.tree.leaves(adapter._info().known_weights())))
     mesh = of_user() or next(own, None)
     return OneDevice() if mesh is None else OnMesh(mesh)
 

@@ -24,10 +24,6 @@ from adapters._core.contract import (
     Call,
     OutputStates,
     Weights,
-    calling_of,
-    completed,
-    declared_by,
-    known_weights,
 )
 from adapters._core.errors import listing
 from adapters._core.module_for_loss import Called, FirstCall, ModuleForLoss
@@ -126,7 +122,7 @@ class Forward:
         return out, added
 
     def _outputs(self, preds: Preds, added: Added) -> OutputInfo:
-        declared, known = declared_by(self.adapter), self.objective.endings
+        declared, known = self.adapter._info(), self.objective.endings
         if preds is None:
             return OutputInfo()
         if self.objective.follows_outputs and self.training not in known:
@@ -236,7 +232,11 @@ def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch:
     except Called as first:
         inputs, named = with_zeros((first.inputs, first.named))
         # Only the forward pass is sure to make every weight.
-        if calling_of(first.adapter).is_side_call and batch.x is not None and has_forward(adapter):
+        if (
+            first.adapter._get_calling().is_side_call
+            and batch.x is not None
+            and has_forward(adapter)
+        ):
             return _from_inputs(adapter, key, batch)
         with collect():
             return with_calling(first.adapter, is_side_call=False).init(key)(*inputs, **named)[1:]
@@ -249,7 +249,7 @@ def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch:
 
 def unfilled(adapter: Adapter) -> list[str]:
     """The paths of the weights that are only shapes. In `first_weights`, zeros stand for them."""
-    parts = map(by_path, known_weights(adapter))
+    parts = map(by_path, adapter._info().known_weights())
     return [path for part in parts for path, weight in part.items() if is_abstract(weight)]
 
 
@@ -268,7 +268,7 @@ def _completed(
         state = TrainState(params, weights[1], None, jnp.int32(0), key, ema_params=params)
         return Forward(adapter, objective, state, batch, training=True)(params)
 
-    return completed(adapter, weights[0], key, run), weights[1]
+    return adapter._with_added_params(weights[0], key, run), weights[1]
 
 
 def _from_inputs(adapter: Adapter, key: jax.Array, batch: Batch) -> Weights:

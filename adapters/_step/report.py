@@ -85,24 +85,9 @@ class Report:
             for value, (key, index, place) in zip(self.values, self.keys, strict=True)
         }
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Reports(Report):
-    """The reports of an ensemble's members. `values` are the stacked leaves of those reports.
-
-    Attributes:
-        each: The structure of each member's report.
-        kinds: One member for each kind of program among them.
-        finite: In training, whether any member is left that has not diverged.
-        live: In training, which members took this step.
-        failed: Which of those diverged in it.
-    """
-
-    each: tuple[Any, ...] = static(default=())
-    kinds: tuple[int, ...] = static(default=())
-    live: jax.Array | None = None
-    failed: jax.Array | None = None
+    def accumulator(self) -> "Accumulator":
+        """What adds up reports of this one's shapes."""
+        return Accumulator(self)
 
 
 def figures_of(readings: Mapping[str, BatchSums]) -> dict[str, LogValue]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from adapters._core.contract import Adapter, calling_of, copies, frozen_by, origins_of
+from adapters._core.contract import Adapter, copies
 from adapters._core.errors import listing
 from adapters._core.paths import (
     all_nearby,
@@ -61,7 +61,7 @@ class Freeze:
     def trainable(self, params: Params) -> set[str]:
         """The paths that get a gradient. Integer leaves cannot."""
         floats = (p for p, a in by_path(params).items() if is_inexact(a))
-        own = frozen_by(self._adapter, params)
+        own = self._adapter._info().frozen(params)
         return {path for path in floats if not (self.selects(path) or path in own)}
 
     def frozen(self, params: Params) -> set[str]:
@@ -69,7 +69,7 @@ class Freeze:
 
     def held(self, params: Params, states: States) -> set[str]:
         """The paths of the states of frozen layers."""
-        own = frozen_by(self._adapter, params)
+        own = self._adapter._info().frozen(params)
         if not (own or self._patterns or self._predicate):
             return set()
         among_frozen = all_nearby({p: p in own or self.selects(p) for p in by_path(params)})
@@ -129,7 +129,7 @@ class Constants:
             return set()
         read = _read_by_loss(forward, idle)
         stopped = read - nonzero
-        unused = idle - read - nonzero if calling_of(forward.adapter).method else set()
+        unused = idle - read - nonzero if forward.adapter._get_calling().method else set()
         self.doubtful |= read & nonzero
         self.stopped |= stopped
         self.unused |= unused
@@ -183,7 +183,7 @@ class Ties:
 
     @classmethod
     def among(cls, paths: Collection[str], adapter: Adapter, params: Params) -> Self:
-        origins = origins_of(adapter, params)
+        origins = adapter._info().origins(params)
         groups, doubtful = copies({p: origin for p, origin in origins.items() if p in paths})
         if doubtful:
             raise ValueError(

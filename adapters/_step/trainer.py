@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.compat import get_opaque_trace_state
-from adapters._core.contract import Adapter, calling_of, declared_by
+from adapters._core.contract import Adapter
 from adapters._core.errors import Allow, allowed, check_choice, check_count
 from adapters._core.paths import by_path
 from adapters._core.registry import adapt, adapt_with
@@ -145,7 +145,7 @@ class Trainer:
             self.adapter = with_calling(
                 self.adapter, frozen=frozen.selects, held=frozen.selects_state
             )
-        calling_of(self.adapter).seen.lost.clear()  # Other losses may have left these.
+        self.adapter._get_calling().seen.lost.clear()  # Other losses may have left these.
         if allow:
             self.adapter = with_calling(self.adapter, allow=allow)
         if precision not in (None, "float32"):
@@ -278,7 +278,7 @@ def make_steps(
     **options: Any,
 ) -> Steps:
     """The steps for the options of a `Model`. A subclass's constructor takes only `options`."""
-    options = declared_by(adapter).read(options, inherited)
+    options = adapter._info().read(options, inherited)
     weights = options.pop("loss_weights")
     if weights is not None or ("loss" in inherited and options["loss"] is not None):
         options["loss"] = WeightedLosses(options["loss"], weights, "loss" in inherited)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from adapters._core.contract import Adapter, declared_by
+from adapters._core.contract import Adapter
 from adapters._core.errors import listing, refuse
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import (
@@ -229,7 +229,7 @@ def gradients(recipe: StepConfig, forward: Forward) -> tuple[dict[str, Params], 
 
 def _overwritten(adapter: Adapter, weights: PyTree) -> set[str]:
     """The paths whose "gradient" is their next value, as that of an fp8 scale is."""
-    return set(filter(declared_by(adapter).is_overwritten, by_path(weights)))
+    return set(filter(adapter._info().is_overwritten, by_path(weights)))
 
 
 def whole_gradient(
@@ -263,7 +263,7 @@ def optimize(
 
 def _constrained(adapter: Adapter, params: Params, paths: set[str]) -> Params:
     """The params, with these brought back within the limits that their module sets."""
-    constraints, weights = declared_by(adapter).constraints, by_path(params)
+    constraints, weights = adapter._info().constraints, by_path(params)
     limited = {path: constraints[path](weights[path]) for path in paths & constraints.keys()}
     return cast_like(replace_by_path(params, limited), params) if limited else params
 

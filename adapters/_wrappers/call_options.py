@@ -7,7 +7,7 @@ import jax
 
 from adapters._core.added import collect
 from adapters._core.call_config import SYNONYMS, MatchedNames, selects_layer
-from adapters._core.contract import Adapter, Call, OutputStates, calling_of
+from adapters._core.contract import Adapter, Call, OutputStates
 from adapters._core.errors import check_choice, listing, suggestion
 from adapters._core.paths import globs
 from adapters._core.registry import adapt_with
@@ -68,14 +68,14 @@ class Checked(Wrapper):
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             out = self.inner.apply(params, states, training, rng)(*args, **kwargs)
-            if training and calling_of(self).borrower:  # Then it may never have had an init.
+            if training and self._get_calling().borrower:  # Then it may never have had an init.
                 self._check()
             return out
 
         return call
 
     def _check(self) -> None:
-        calling = calling_of(self)
+        calling = self._get_calling()
         for own in calling.inject.keys() - calling.seen.names:
             raise ValueError(
                 f"inject names {own!r}, which is neither an argument of the module nor a flag "
@@ -89,7 +89,7 @@ class Checked(Wrapper):
             )
 
     def _unmet(self) -> list[str]:
-        calling = calling_of(self)
+        calling = self._get_calling()
         layers = calling.seen.layers
         unmatched = [p for p in calling.inference if not any(selects_layer(p, a) for a in layers)]
         return [*unmatched, *(calling.inject.keys() - calling.seen.names)]

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core import contract, wrapper
+from adapters._core import wrapper
 from adapters._core.batch import call_with, label_input
 from adapters._core.call_config import CallConfig
 from adapters._core.contract import (
@@ -22,16 +22,13 @@ from adapters._core.contract import (
     Refrozen,
     WeightOrigin,
     Weights,
-    declared_by,
-    frozen_by,
-    once_unsaved,
-    origins_of,
 )
 from adapters._core.errors import listing, suggestion
 from adapters._core.paths import by_path, join
 from adapters._core.registry import adapt
 from adapters._core.trees import Params, PyTree, States, named_key, select, shapes_of
 from adapters._core.wrapper import with_calling
+from adapters._wrappers.lora.adapter import scales
 
 _P = inspect.Parameter
 _FOR_ALL_STAGES = ("inject", "inference", "frozen", "held", "allow", "seen")
@@ -186,7 +183,7 @@ class Chain(Adapter):
         found: dict[str, WeightOrigin] = {}
         for name, stage in self.stages.items():
             own, first = _of(name, params, None)[0], self._firsts[name]
-            origins = origins_of(stage, own)
+            origins = stage._info().origins(own)
             for path in by_path(own):
                 if first != name and _same_shapes(own, params[first]):
                     found[join(name, path)] = found[join(first, path)]
@@ -195,23 +192,18 @@ class Chain(Adapter):
             found = {join(name, alias): origin for alias, origin in origins.items()} | found
         return found
 
-    def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Params:
+    def _with_added_params(
+        self, params: Params, rng: jax.Array, run: Callable[[Params], Any]
+    ) -> Params:
         def one(name: str) -> Params:
             stage, key = self.stages[name], named_key(rng, self._firsts[name])
-            return contract.completed(stage, params[name], key, lambda p: run(params | {name: p}))
+            return stage._with_added_params(params[name], key, lambda p: run(params | {name: p}))
 
         return params and {name: one(name) for name in params}
 
-    def _known_weights(self) -> Weights:
-        return _by_stage({name: contract.known_weights(s) for name, s in self.stages.items()})
-
-    def _frozen(self, params: Params) -> set[str]:
-        own = {n: frozen_by(stage, _of(n, params, None)[0]) for n, stage in self.stages.items()}
-        return {join(name, path) for name, paths in own.items() for path in paths}
-
-    def _declared(self) -> ModuleInfo:
+    def _info(self) -> ModuleInfo:
         """The first stage's inputs and the last one's outputs. Compiled options are left out."""
-        each = {name: declared_by(stage) for name, stage in self.stages.items()}
+        each = {name: stage._info() for name, stage in self.stages.items()}
         first, last = (list(each.values())[end] for end in (0, -1))
 
         def annotations(weights: PyTree) -> dict[str, jax.sharding.PartitionSpec]:
@@ -222,7 +214,18 @@ class Chain(Adapter):
             name, _, rest = path.partition("/")
             return name in each and each[name].is_overwritten(rest)
 
+        def frozen(params: Params) -> set[str]:
+            return {join(n, p) for n, d in each.items() for p in d.frozen(_of(n, params, None)[0])}
+
         return ModuleInfo(
+            known_weights=lambda: _by_stage({n: d.known_weights() for n, d in each.items()}),
+            origins=self._origins,
+            frozen=frozen,
+            missing_in_version1=tuple(
+                join(n, p) for n, d in each.items() for p in d.missing_in_version1
+            ),
+            added_names=tuple(name for d in each.values() for name in d.added_names),
+            added_settings=scales,
             inputs=first.inputs,
             constraints={join(n, p): f for n, d in each.items() for p, f in d.constraints.items()},
             is_overwritten=is_overwritten,
@@ -233,14 +236,11 @@ class Chain(Adapter):
         )
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
-        each = {n: contract.refrozen(s, *_of(n, params, states)) for n, s in self.stages.items()}
+        each = {n: s._refrozen(*_of(n, params, states)) for n, s in self.stages.items()}
         if all(each[name][0] is stage for name, stage in self.stages.items()):
             return self, params, states
         other = Chain({name: new[0] for name, new in each.items()}, self._firsts, self._calling)
         return other, *_by_stage({name: new[1:] for name, new in each.items()})
-
-    def _once_unsaved(self) -> list[str]:
-        return [join(name, p) for name, stage in self.stages.items() for p in once_unsaved(stage)]
 
     def _shared_states(
         self, name: str, new: States, states: dict[str, States]

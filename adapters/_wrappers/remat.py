@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from adapters._core.contract import Adapter, Call, calling_of, frozen_by
+from adapters._core.contract import Adapter, Call
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, States, is_inexact
 from adapters._core.wrapper import Wrapper
@@ -323,7 +323,7 @@ class Remat(Wrapper):
         self._policy = policy
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        calling, frozen = calling_of(self), frozen_by(self, params)
+        calling, frozen = self._get_calling(), self._info().frozen(params)
         leaves = by_path(params).items()
         trainable = {p: leaf for p, leaf in leaves if not (p in frozen or calling.is_frozen(p))}
         weights = list(trainable.values())

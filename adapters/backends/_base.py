@@ -15,7 +15,7 @@ import numpy as np
 from adapters._core.added import collect, pass_on
 from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import CallConfig, Modes, from_framework
-from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
+from adapters._core.contract import Adapter, Call, LayerOutputs, ModuleInfo, OutputStates
 from adapters._core.errors import listing, refuse, suggestion
 from adapters._core.injection import Injector, Request
 from adapters._core.paths import by_path, join, replace_by_path
@@ -192,8 +192,8 @@ class Backend(Adapter):
     def _get_calling(self) -> CallConfig:
         return self._calling
 
-    def _lends_itself(self) -> bool:
-        return self._holds_weights
+    def _info(self) -> ModuleInfo:
+        return super()._info().replace(lends_itself=self._holds_weights)
 
     def _with_calling(self, **changes: Any) -> Self:
         other = copy.copy(self)

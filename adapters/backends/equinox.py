@@ -13,7 +13,7 @@ import jax
 from adapters._core.added import collect, pass_on
 from adapters._core.batch import is_regular
 from adapters._core.call_config import MODULE_NAMES, CallConfig, Modes
-from adapters._core.contract import LayerOutputs, OutputStates, WeightOrigin, Weights
+from adapters._core.contract import LayerOutputs, ModuleInfo, OutputStates, Weights
 from adapters._core.errors import listing
 from adapters._core.injection import Args, Kwargs, Request
 from adapters._core.paths import by_path, join, replace_by_path
@@ -191,8 +191,8 @@ class EquinoxAdapter(Backend):
             return module
         return super()._method_of(_owner(module))
 
-    def _origins(self, params: Params) -> dict[str, WeightOrigin]:
-        return self._held
+    def _info(self) -> ModuleInfo:
+        return super()._info().replace(origins=lambda params: self._held)
 
     def _init(self, request: Request) -> OutputStates:
         params, states = with_zeros(self._weights)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from adapters._core.batch import input_names, label_input
 from adapters._core.call_config import MODULE_NAMES, Modes
-from adapters._core.contract import Adapter, OutputStates, WeightOrigin, Weights
+from adapters._core.contract import Adapter, ModuleInfo, OutputStates, Weights
 from adapters._core.injection import Injector, Request, name_of, without_partial
 from adapters._core.paths import by_path, join, map_by_path, names_of, parts_of, replace_by_path
 from adapters._core.registry import factory_for, loaded_type, unknown_module
@@ -64,8 +64,8 @@ class PytreeAdapter(Backend):
     def _forward(self) -> Callable[..., Any]:
         return self._method_of(self._module)
 
-    def _origins(self, params: Params) -> dict[str, WeightOrigin]:
-        return self._held
+    def _info(self) -> ModuleInfo:
+        return super()._info().replace(origins=lambda params: self._held)
 
     def _init(self, request: Request) -> OutputStates:
         params, states = with_zeros(self._weights)
@@ -134,8 +134,8 @@ class FunctionAdapter(_Plain):
         makes_states = self._states is None and self._injector.asks("states")
         return None if self._params is None or makes_states else (self._params, self._states)
 
-    def _known_weights(self) -> Weights:
-        return self._params, self._states
+    def _info(self) -> ModuleInfo:
+        return super()._info().replace(known_weights=lambda: (self._params, self._states))
 
     def _forward(self) -> Callable[..., Any]:
         return self._method_of(self._f)

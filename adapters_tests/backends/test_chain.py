@@ -5,8 +5,7 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.paths import by_path
-from adapters._wrappers.chain import chain
+from adapters import chain
 from adapters_tests import zoo
 from adapters_tests.backends.calls import (
     KEY,
@@ -18,6 +17,7 @@ from adapters_tests.backends.calls import (
     run,
     start,
 )
+from adapters_tests.tools import by_path
 from adapters_tests.zoo.function import classifier, dropper, linear, reporter
 
 

@@ -8,9 +8,9 @@ import pytest
 import adapters
 from adapters._core.paths import by_path, matches
 from adapters._core.trees import cast_floats, is_float, shapes_of
-from adapters._jaxpr.analysis import equations
 from adapters.testing import check_adapter
 from adapters_tests.backends.calls import KEY, OTHER_KEY, X, assert_close, jit, reported, start
+from adapters_tests.tools import equations
 
 
 def test_every_case_keeps_the_contract(family):

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._core.paths import by_path
-from adapters._core.trees import cast_floats
 from adapters.backends.equinox import EquinoxAdapter
 from adapters_tests.backends.calls import KEY, X, assert_close, jit, layer_shapes, run, start
+from adapters_tests.tools import by_path, cast_floats
 from adapters_tests.zoo import equinox as zoo
 
 

@@ -9,9 +9,9 @@ import pytest
 import adapters
 from adapters._core.added import collect
 from adapters._core.batch import call_with
-from adapters._core.trees import cast_floats
 from adapters.backends.haiku import HaikuAdapter
 from adapters_tests.backends.calls import KEY, X, assert_close, jit, layer_shapes, run, start
+from adapters_tests.tools import cast_floats
 from adapters_tests.zoo import haiku as zoo
 
 every_form = pytest.mark.parametrize(

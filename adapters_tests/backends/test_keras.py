@@ -12,9 +12,7 @@ from keras import layers
 
 import adapters
 from adapters._core.added import collect
-from adapters._core.paths import by_path
-from adapters._core.trees import cast_floats
-from adapters._jaxpr.analysis import equations
+from adapters_tests.tools import by_path, cast_floats, equations
 from adapters_tests.zoo import keras as zoo
 
 KEY = jax.random.key(0)

@@ -7,7 +7,7 @@ import pytest
 
 import adapters
 from adapters import nn
-from adapters._core.paths import by_path
+from adapters_tests.tools import by_path
 
 KEY = jax.random.key(0)
 X = np.linspace(-1, 2, 12, dtype="float32").reshape(3, 4)

@@ -5,7 +5,6 @@ import pytest
 from flax import nnx
 
 import adapters
-from adapters._core.paths import by_path
 from adapters_tests.backends.calls import (
     KEY,
     OTHER_KEY,
@@ -16,6 +15,7 @@ from adapters_tests.backends.calls import (
     run,
     start,
 )
+from adapters_tests.tools import by_path
 from adapters_tests.zoo import nnx as zoo
 
 ONES = jnp.ones((6, 64))

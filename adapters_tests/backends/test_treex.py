@@ -11,10 +11,7 @@ import pytest
 
 import adapters
 from adapters._core.added import collect
-from adapters._core.paths import by_path
-from adapters._core.trees import cast_floats
-from adapters._jaxpr.analysis import equations
-from adapters_tests.tools import same_bits
+from adapters_tests.tools import by_path, cast_floats, equations, same_bits
 from adapters_tests.zoo import treex as zoo
 from adapters_tests.zoo.treex import tx
 

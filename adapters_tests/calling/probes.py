@@ -4,7 +4,7 @@ import numpy as np
 import optax
 
 import adapters
-from adapters._core.paths import by_path
+from adapters_tests.tools import by_path
 
 X = np.random.default_rng(0).normal(size=(6, 4)).astype("float32")
 Y = np.random.default_rng(1).normal(size=(6, 4)).astype("float32")

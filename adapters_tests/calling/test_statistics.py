@@ -9,9 +9,8 @@ import pytest
 
 import adapters
 from adapters import OutputStates, nn
-from adapters._core.paths import by_path
 from adapters_tests.calling.probes import model_of
-from adapters_tests.tools import assert_close, points, same_bits
+from adapters_tests.tools import assert_close, by_path, points, same_bits
 from adapters_tests.zoo import function
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -7,9 +7,8 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.paths import by_path
 from adapters_tests.calling.probes import X, Y, dense, model_of
-from adapters_tests.tools import ROOT, assert_close, points, same_bits
+from adapters_tests.tools import ROOT, assert_close, by_path, points, same_bits
 from adapters_tests.zoo import function
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -5,8 +5,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from adapters._core.compat import enable_x64
-from adapters_tests.tools import identity
+from adapters_tests.tools import enable_x64, identity
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

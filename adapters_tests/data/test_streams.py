@@ -8,8 +8,15 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.compat import enable_x64
-from adapters_tests.tools import assert_close, batches, classifier, identity, linear, points
+from adapters_tests.tools import (
+    assert_close,
+    batches,
+    classifier,
+    enable_x64,
+    identity,
+    linear,
+    points,
+)
 from adapters_tests.zoo import function
 
 X, Y = points(40)

@@ -7,8 +7,7 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.compat import enable_x64
-from adapters_tests.tools import assert_close, linear, points, same_bits
+from adapters_tests.tools import assert_close, enable_x64, linear, points, same_bits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

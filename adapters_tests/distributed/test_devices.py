@@ -7,7 +7,6 @@ import pytest
 
 import adapters
 from adapters import nn
-from adapters._core.paths import by_path
 from adapters._core.trees import nbytes
 from adapters_tests.calling.test_batches import PARAMS, STREAM, network
 from adapters_tests.tools import (
@@ -15,6 +14,7 @@ from adapters_tests.tools import (
     CrashAt,
     assert_close,
     batches,
+    by_path,
     classifier,
     identity,
     points,

@@ -13,13 +13,13 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import adapters
-from adapters._core.paths import by_path
 from adapters.callbacks import LambdaCallback
 from adapters_tests.distributed.annotated import DRAW, NNX, RULES, Linen, X, Y
 from adapters_tests.tools import (
     Crash,
     CrashAt,
     assert_close,
+    by_path,
     classifier,
     identity,
     points,

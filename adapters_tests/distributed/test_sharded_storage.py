@@ -11,7 +11,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import adapters
 from adapters import DamagedFileError
-from adapters._core.compat import enable_x64
 from adapters._pretrained.load_weights import import_weights
 from adapters._saving import atomic, orbax_io
 from adapters._saving.archive import open_saved, save
@@ -25,6 +24,7 @@ from adapters_tests.storage.helpers import (
     noise,
     read_all,
 )
+from adapters_tests.tools import enable_x64
 
 W = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
 

@@ -3,9 +3,9 @@
 import pytest
 from sklearn.utils import estimator_checks
 
-from adapters._core.compat import enable_x64
 from adapters.sklearn import Classifier, Regressor
 from adapters_tests.estimators.nets import Linear
+from adapters_tests.tools import enable_x64
 
 ESTIMATORS = [kind(Linear, epochs=40, learning_rate=0.05) for kind in (Classifier, Regressor)]
 

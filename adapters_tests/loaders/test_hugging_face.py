@@ -10,9 +10,17 @@ import pytest
 import torch
 
 import adapters
-from adapters._core.compat import enable_x64
 from adapters_tests.released import programs
-from adapters_tests.tools import Crash, CrashAt, assert_close, identity, linear, points, same_bits
+from adapters_tests.tools import (
+    Crash,
+    CrashAt,
+    assert_close,
+    enable_x64,
+    identity,
+    linear,
+    points,
+    same_bits,
+)
 
 X, _ = points(40)
 T = X[:, 0] * 2

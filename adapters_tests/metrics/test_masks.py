@@ -26,7 +26,7 @@ class MaskingNans(adapters.Adapter):
 
         return call
 
-    def _declared(self):
+    def _info(self):
         return ModuleInfo(describes_outputs=True)
 
 

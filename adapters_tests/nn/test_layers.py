@@ -5,8 +5,7 @@ import pytest
 
 import adapters
 from adapters import nn
-from adapters._core.trees import cast_floats
-from adapters._jaxpr.analysis import equations
+from adapters_tests.tools import cast_floats, equations
 
 KEY = jax.random.key(0)
 IMAGE = np.arange(32, dtype="float32").reshape(2, 4, 4, 1)

@@ -7,7 +7,7 @@ import pytest
 
 import adapters
 from adapters import nn
-from adapters._core.paths import by_path
+from adapters_tests.tools import by_path
 
 X = np.full((6, 4), 100, "float32")
 

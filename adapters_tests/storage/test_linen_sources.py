@@ -12,10 +12,9 @@ import pytest
 
 import adapters
 from adapters import DamagedFileError
-from adapters._core.paths import by_path
 from adapters._pretrained.detect import open_weights
 from adapters_tests.storage.helpers import assert_same
-from adapters_tests.tools import same_bits
+from adapters_tests.tools import by_path, same_bits
 
 X = np.ones((2, 3), np.float32)
 ODD_TREE = {

@@ -10,7 +10,6 @@ import pytest
 
 import adapters
 from adapters._jaxpr import compile_cache
-from adapters._jaxpr.analysis import equations
 from adapters._runtime import engine
 from adapters_tests.tools import (
     Crash,
@@ -18,6 +17,7 @@ from adapters_tests.tools import (
     assert_close,
     batches,
     classifier,
+    equations,
     linear,
     points,
     same_bits,

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 
 import adapters
 from adapters._core.paths import by_path, matches
-from adapters._jaxpr.analysis import equations
 from adapters.callbacks import EarlyStopping, LambdaCallback
 from adapters_tests.tools import (
     Crash,
@@ -17,6 +16,7 @@ from adapters_tests.tools import (
     assert_close,
     batches,
     classifier,
+    equations,
     leaves,
     points,
     same_bits,

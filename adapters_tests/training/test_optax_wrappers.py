@@ -6,8 +6,7 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.paths import by_path
-from adapters_tests.tools import assert_close, linear, points
+from adapters_tests.tools import assert_close, by_path, linear, points
 
 X, _ = points(8)
 

@@ -11,8 +11,15 @@ import pytest
 import safetensors.numpy
 
 import adapters
-from adapters._core.paths import by_path
-from adapters_tests.tools import assert_close, classifier, linear, points, same_bits, weights
+from adapters_tests.tools import (
+    assert_close,
+    by_path,
+    classifier,
+    linear,
+    points,
+    same_bits,
+    weights,
+)
 from adapters_tests.zoo import function
 
 X, Y = points(16)

@@ -6,8 +6,7 @@ import numpy as np
 
 import adapters
 from adapters._core.paths import by_path, map_by_path
-from adapters._jaxpr.analysis import equations
-from adapters_tests.tools import assert_close
+from adapters_tests.tools import assert_close, equations
 
 KEY = jax.random.key(0)
 

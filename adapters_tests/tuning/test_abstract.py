@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import adapters
-from adapters._core.paths import by_path
-from adapters_tests.tools import assert_close, points, same_bits
+from adapters_tests.tools import assert_close, by_path, points, same_bits
 from adapters_tests.zoo import function
 
 X, Y = points(16)

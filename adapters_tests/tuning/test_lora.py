@@ -7,8 +7,7 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.paths import by_path
-from adapters_tests.tools import Crash, CrashAt, assert_close, points, same_bits, weights
+from adapters_tests.tools import Crash, CrashAt, assert_close, by_path, points, same_bits, weights
 from adapters_tests.tuning.merged_form import KEY, factors_of, merged, with_random_b
 from adapters_tests.zoo import by_batch, frozen_body, function
 

@@ -8,9 +8,8 @@ import optax
 from jax.example_libraries import stax
 
 import adapters
-from adapters import OutputStates
+from adapters import OutputStates, chain
 from adapters._core.wrapper import starting_from
-from adapters._wrappers.chain import chain
 from adapters.metrics import Mean
 from adapters_tests.zoo import methods_and_attributes
 

@@ -13,14 +13,12 @@ from adapters._core.contract import (
     Adapter,
     Call,
     LayerOutputs,
+    ModuleInfo,
     OutputStates,
     Refrozen,
     WeightOrigin,
     Weights,
-    calling_of,
     copies,
-    frozen_by,
-    origins_of,
 )
 from adapters._core.errors import check_count, check_number, listing
 from adapters._core.paths import (
@@ -64,9 +62,9 @@ class Selection:
     def __init__(
         self, adapter: Adapter, params: Params, paths: Sequence[str], train: Sequence[str]
     ) -> None:
-        self._weights, self._already_frozen = by_path(params), frozen_by(adapter, params)
+        self._weights, self._already_frozen = by_path(params), adapter._info().frozen(params)
         self._firsts = {path: path for path in self._weights}
-        for names in copies(origins_of(adapter, params))[0]:
+        for names in copies(adapter._info().origins(params))[0]:
             if held := [name for name in names if name in self._weights]:
                 self._firsts |= dict.fromkeys(names, held[0])
         matrices = [name for name, path in self._firsts.items() if _is_matrix(self._weights[path])]
@@ -328,7 +326,7 @@ class Lora(Wrapper):
             def run(params: Params) -> Preds:
                 return self.apply(params, states, True, rng)(*args, **kwargs).preds
 
-            return OutputStates(preds, self._completed(own, rng, run), states)
+            return OutputStates(preds, self._with_added_params(own, rng, run), states)
 
         return call
 
@@ -374,7 +372,9 @@ class Lora(Wrapper):
         other.initial_weights()  # A pattern that does not fit these is reported now.
         return other
 
-    def _completed(self, params: Params, rng: jax.Array, run: Callable[[Params], Any]) -> Tuned:
+    def _with_added_params(
+        self, params: Params, rng: jax.Array, run: Callable[[Params], Any]
+    ) -> Tuned:
         own, _ = taken_apart(params)
         weights, firsts = by_path(own), self._selection(own).matrices
         found = self._uses(own, [path for path in firsts if weights[path].ndim > 2], run)
@@ -386,6 +386,11 @@ class Lora(Wrapper):
         made = conform("params", self._given, made) if self._given else made
         return Tuned(own, made, self._rank, self._alpha)
 
+    def _info(self) -> ModuleInfo:
+        return self.inner._info().replace(
+            origins=self._origins, frozen=self._frozen, added_names=NAMES, added_settings=scales
+        )
+
     def _frozen(self, params: Tuned) -> set[str]:
         return self._selection(params.own).frozen
 
@@ -394,7 +399,7 @@ class Lora(Wrapper):
         return self, params, states
 
     def _origins(self, params: Params) -> dict[str, WeightOrigin]:
-        found = dict(origins_of(self.inner, taken_apart(params)[0]))
+        found = dict(self.inner._info().origins(taken_apart(params)[0]))
         for group in copies(found)[0]:  # The factors of tied weights are tied too.
             for name in NAMES:
                 found |= dict.fromkeys((join(path, name) for path in group), WeightOrigin(object()))
@@ -420,7 +425,7 @@ class Lora(Wrapper):
 
     def _told_what_is_frozen(self, params: Tuned) -> Adapter:
         """The inner adapter, whose parts with nothing to train keep their mode, as if frozen."""
-        calling = calling_of(self.inner)
+        calling = self.inner._get_calling()
         frozen = self._frozen(params) - {path.rpartition("/")[0] for path in params.factors}
         still = {join(calling.place, path) for path in frozen}
         by_user = calling.frozen or (lambda path: False)

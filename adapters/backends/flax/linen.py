@@ -183,9 +183,9 @@ class LinenAdapter(Backend):
     def _forward(self) -> Callable[..., Any]:
         return self._bound_method(self._module)
 
-    def _declared(self) -> ModuleInfo:
-        declared = sharding.of_linen(self._axis_rules)
-        return dataclasses.replace(declared, is_overwritten=lambda p: p.startswith(f"{_SCALES}/"))
+    def _info(self) -> ModuleInfo:
+        info = sharding.of_linen(super()._info(), self._axis_rules)
+        return info.replace(is_overwritten=lambda path: path.startswith(f"{_SCALES}/"))
 
     def _init(self, request: Request) -> OutputStates:
         request = request._replace(initializing=False)

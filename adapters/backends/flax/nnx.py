@@ -1,7 +1,6 @@
 """Flax NNX."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import re
@@ -281,20 +280,18 @@ class NNXAdapter(Backend):
     def _forward(self) -> Callable[..., Any]:
         return self._bound_method(self._module)
 
-    def _origins(self, params: Params) -> dict[str, WeightOrigin]:
-        return self._held | self._aliases
-
-    def _declared(self) -> ModuleInfo:
-        declared = sharding.of_nnx(self._axes, self._axis_rules)
+    def _info(self) -> ModuleInfo:
         kinds = {path: type(self._variables[path]).__name__ for path in self._states}
         scales = {join(*p) for p, kind in kinds.items() if kind == fp8_ops.OVERWRITE_WITH_GRADIENT}
-        return dataclasses.replace(declared, is_overwritten=scales.__contains__)
+        return sharding.of_nnx(super()._info(), self._axes, self._axis_rules).replace(
+            known_weights=self._known_weights,
+            origins=lambda params: self._held | self._aliases,
+            missing_in_version1=tuple(join(*p) for paths in self._kinds.values() for p in paths),
+            is_overwritten=scales.__contains__,
+        )
 
     def _known_weights(self) -> Weights:
         return nested(self._params), nested(self._states)
-
-    def _once_unsaved(self) -> list[str]:
-        return [join(*path) for paths in self._kinds.values() for path in paths]
 
     def _init(self, request: Request) -> OutputStates:
         values = {p: with_zeros(v) for p, v in (self._params | self._states).items()}

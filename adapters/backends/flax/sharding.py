@@ -44,7 +44,7 @@ class AxisRules:
         return PartitionSpec(*(dict(rules[::-1]).get(name, name) for name in names))
 
 
-def of_linen(rules: AxisRules) -> ModuleInfo:
+def of_linen(info: ModuleInfo, rules: AxisRules) -> ModuleInfo:
     """The sharding that a linen module declares, in the boxes of `nn.with_partitioning`."""
 
     def is_box(node: PyTree) -> bool:
@@ -60,10 +60,12 @@ def of_linen(rules: AxisRules) -> ModuleInfo:
                 specs |= dict.fromkeys(by_path(box, join(*names_of(keys))), spec)
         return specs
 
-    return ModuleInfo(annotations=annotations, batch_axes=rules.batch_axes)
+    return info.replace(annotations=annotations, batch_axes=rules.batch_axes)
 
 
-def of_nnx(metadata: Mapping[str, Mapping[str, Any]], rules: AxisRules) -> ModuleInfo:
+def of_nnx(
+    info: ModuleInfo, metadata: Mapping[str, Mapping[str, Any]], rules: AxisRules
+) -> ModuleInfo:
     """The sharding that an NNX module declares, from what `nnx_metadata` found on it."""
 
     def annotations(weights: PyTree) -> dict[str, PartitionSpec]:
@@ -72,7 +74,7 @@ def of_nnx(metadata: Mapping[str, Mapping[str, Any]], rules: AxisRules) -> Modul
 
         return {path: one(**annotation) for path, annotation in metadata.items()}
 
-    return ModuleInfo(annotations=annotations, batch_axes=rules.batch_axes)
+    return info.replace(annotations=annotations, batch_axes=rules.batch_axes)
 
 
 def nnx_metadata(variables: Mapping[tuple[Any, ...], Any]) -> dict[str, dict[str, Any]]:

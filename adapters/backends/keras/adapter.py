@@ -1,7 +1,6 @@
 """The adapter of Keras's layers and models."""
 
 import copy
-import dataclasses
 import functools
 import inspect
 import keyword
@@ -20,7 +19,6 @@ from adapters._core.contract import (
     ModuleInfo,
     OutputStates,
     Refrozen,
-    WeightOrigin,
     Weights,
 )
 from adapters._core.errors import listing, suggestion
@@ -195,32 +193,32 @@ class KerasAdapter(Backend):
         method = self._method_of(self._model)
         return method.call if isinstance(method, keras.Layer) else method
 
-    def _lends_itself(self) -> bool:
-        return self._has_variables
-
     @property
     def _has_variables(self) -> bool:
         """Whether the model came built, or we have built it for some inputs."""
         return self._built or bool(self._builds)
 
-    def _origins(self, params: Params) -> dict[str, WeightOrigin]:
-        return self._original.origins
-
-    def _declared(self) -> ModuleInfo:
+    def _info(self) -> ModuleInfo:
         compiled = self._compiled
-        always = ModuleInfo(
-            read=compiled.read,
-            constraints=self._constraints,
-            is_overwritten=self._overwritten.__contains__,
-            describes_outputs=True,
-            link=self._link,
-            build=self._build_alike,
-            files=KerasFiles() if isinstance(self._model, keras.Model) else None,
+        always = (
+            super()
+            ._info()
+            .replace(
+                origins=lambda params: self._original.origins,
+                frozen=self._frozen,
+                lends_itself=self._has_variables,
+                read=compiled.read,
+                constraints=self._constraints,
+                is_overwritten=self._overwritten.__contains__,
+                describes_outputs=True,
+                link=self._link,
+                build=self._build_alike,
+                files=KerasFiles() if isinstance(self._model, keras.Model) else None,
+            )
         )
         if self._calling.method is not None:  # What it was compiled with is meant for `call`.
             return always
-        return dataclasses.replace(
-            always,
+        return always.replace(
             compiled=compiled.options,
             inputs=input_shapes(self._model),
             output_names=compiled.output_names,

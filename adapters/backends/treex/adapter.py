@@ -11,7 +11,14 @@ from treex import contexts
 
 from adapters._core.added import add_loss, add_metric, collect
 from adapters._core.call_config import Flags, Modes
-from adapters._core.contract import LayerOutputs, OutputStates, WeightOrigin, Weights, copies
+from adapters._core.contract import (
+    LayerOutputs,
+    ModuleInfo,
+    OutputStates,
+    WeightOrigin,
+    Weights,
+    copies,
+)
 from adapters._core.errors import listing
 from adapters._core.injection import Args, Kwargs, Request
 from adapters._core.paths import by_path, join, names_of, replace_by_path
@@ -82,8 +89,12 @@ class TreexAdapter(Backend):
     def _forward(self) -> Callable[..., Any]:
         return self._bound_method(self._module)
 
-    def _lends_itself(self) -> bool:
-        return self._built or bool(self._builds)
+    def _info(self) -> ModuleInfo:
+        return (
+            super()
+            ._info()
+            .replace(origins=self._origins, lends_itself=self._built or bool(self._builds))
+        )
 
     def _origins(self, params: Params) -> dict[str, WeightOrigin]:
         """Ties are found by the layers' identity, as a module may have no arrays until init."""

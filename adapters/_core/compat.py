@@ -6,7 +6,9 @@ takes that framework's module or object as an argument.
 
 import contextlib
 import dataclasses
+import enum
 import importlib
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import ModuleType
@@ -22,6 +24,21 @@ T = TypeVar("T")
 Context = contextlib.AbstractContextManager[Any]
 VariableKind = Literal["hijax", "ref"]
 """The kinds of NNX variable that are changed in place."""
+
+
+class JaxError(enum.Enum):
+    """The errors that only their text tells apart. A group captures the name of an axis."""
+
+    OUT_OF_MEMORY = "RESOURCE_EXHAUSTED|Out of memory"
+    NEEDS_EXPLICIT_AXES = "Auto"
+    NEEDS_MESH = "non-empty mesh"
+    UNEVEN_SPLIT = "evenly divide"
+    MISSING_MESH_AXIS = r"Resource axis: (\S+) of"
+    UNBOUND_AXIS = r"unbound axis name: (\S+?)\.?(?:\s|$)"
+    BATCHED_OUTPUT = "out_axes"
+
+    def found_in(self, error: BaseException) -> list[str]:
+        return re.findall(self.value, str(error))
 
 
 def _moved(name: str, new: str, old: str) -> Any:

@@ -11,15 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from adapters._core.devices import on_cpu
 from adapters._core.trees import PyTree, Shapes, is_key, shapes_of
-from adapters._jaxpr.analysis import calls_python, equations, has_effects, opened
-from adapters._jaxpr.compile_cache import likenesses, on_host, snapshot
+from adapters._jaxpr import analysis
+from adapters._jaxpr.analysis import AnyJaxpr, opened
+from adapters._jaxpr.compile_cache import on_host, program_keys, snapshot
 from adapters._jaxpr.rewrite import CUSTOM, Values, bind, entered, is_control_flow
-
-Programs = Sequence[Jaxpr | ClosedJaxpr]
 
 
 class TracedGroup:
@@ -38,7 +37,7 @@ class TracedGroup:
         self._programs, self.results = map(list, zip(*traces, strict=True))
         self._own, self._shared = jax.tree.leaves(own), jax.tree.leaves(shared)
         kinds: dict[Hashable, list[int]] = {}
-        for number, (form, _) in enumerate(likenesses(self._programs, _may_vary)):
+        for number, (form, _) in enumerate(program_keys(self._programs, _may_vary)):
             kinds.setdefault(form, []).append(number)
         self.kinds = list(kinds.values())
 
@@ -46,28 +45,23 @@ class TracedGroup:
         """The leaves of all the results, stacked. `own` may be `spread` over devices."""
         if len(self.kinds) == 1:
             return _mapped(self._programs, self._own, self._shared, spread)
-        parts = [
-            _mapped([self._programs[i] for i in kind], _at(self._own, kind), self._shared, spread)
-            for kind in self.kinds
-        ]
-        joined = [jnp.concatenate(leaves) for leaves in zip(*parts, strict=True)]
-        return _at(joined, np.argsort(np.concatenate(self.kinds)).tolist())
+        parts = []
+        for kind in self.kinds:
+            own = [leaf[np.array(kind)] for leaf in self._own]
+            parts.append(_mapped([self._programs[i] for i in kind], own, self._shared, spread))
+        order = np.argsort(np.concatenate(self.kinds))
+        return [jnp.concatenate(leaves)[order] for leaves in zip(*parts, strict=True)]
 
 
 def _is_vectorized(program: ClosedJaxpr, spread: bool) -> bool:
     """Whether to run the members under `vmap`, and not in a loop."""
-    operations = [equation for equation, _ in equations(program)]
-    if calls_python(program) or any(map(has_effects, program.eqns)):
+    operations = [equation for equation, _ in analysis.equations(program)]
+    if analysis.calls_python(program) or any(map(analysis.has_effects, program.eqns)):
         return False
-    if any(map(_draws_otherwise_under_vmap, operations)):
-        return False
+    if any(is_key(v.aval) and "rbg" in v.aval.str_short() for e in operations for v in e.invars):
+        return False  # Under `vmap`, keys of these kinds would all draw from the first member's.
     has_convolution = any(one.primitive.name == "conv_general_dilated" for one in operations)
     return spread or not (has_convolution and on_cpu())
-
-
-def _draws_otherwise_under_vmap(equation: JaxprEqn) -> bool:
-    """Under `vmap`, keys of the "rbg" kinds would all draw from the first member's key."""
-    return any(is_key(one.aval) and "rbg" in one.aval.str_short() for one in equation.invars)
 
 
 def _mapped(
@@ -84,57 +78,44 @@ def _mapped(
     return jax.lax.scan(lambda _, member: (None, one(member)), None, members, unroll=4)[1]
 
 
-def _at(leaves: Values, numbers: list[int]) -> list[jax.Array]:
-    return [leaf[np.array(numbers)] for leaf in leaves]
-
-
 def _may_vary(equation: JaxprEqn) -> bool:
     return is_control_flow(equation) or equation.primitive.name in CUSTOM
 
 
-def _run_as(programs: Programs, member: jax.Array, *arguments: Any) -> Values:
+def _run_as(programs: Sequence[AnyJaxpr], member: jax.Array, *arguments: Any) -> Values:
     """Run the first of these programs of one form, with the constants of number `member`."""
-    jaxprs = list(map(opened, programs))
-    constants = zip(*(getattr(program, "consts", ()) for program in programs), strict=True)
-    given = [
-        _looked_up(each, member, name.aval)
-        for each, name in zip(constants, jaxprs[0].constvars, strict=True)
-    ]
-    names = [*jaxprs[0].constvars, *jaxprs[0].invars]
-    values = dict(zip(map(id, names), [*given, *arguments], strict=True))
+    constants = zip(*map(_constants_in, programs), strict=True)
+    alike = zip(*(opened(program).eqns for program in programs), strict=True)
+    return analysis.interpret(
+        programs[0],
+        arguments,
+        lambda _, operands: _one(next(alike), member, operands),
+        lambda atom, _: _looked_up(next(constants), member, atom.aval),
+    )
 
-    def read(*atoms: Any) -> Any:
-        if isinstance(first := atoms[0], Literal):
-            return _looked_up([atom.val for atom in atoms], member, first.aval)
-        return values[id(first)]
 
-    for each in zip(*(jaxpr.eqns for jaxpr in jaxprs), strict=True):
-        operands = list(map(read, *(equation.invars for equation in each)))
-        values.update(zip(map(id, each[0].outvars), _one(each, member, operands), strict=True))
-    return list(map(read, *(jaxpr.outvars for jaxpr in jaxprs)))
+def _constants_in(program: AnyJaxpr) -> list[Any]:
+    """Those outside inner programs, in the order in which `interpret` asks for them."""
+    jaxpr = opened(program)
+    atoms = *(v for equation in jaxpr.eqns for v in equation.invars), *jaxpr.outvars
+    return [*getattr(program, "consts", ()), *(v.val for v in atoms if isinstance(v, Literal))]
 
 
 def _one(each: Sequence[JaxprEqn], member: jax.Array, operands: Values) -> Values:
     """Run one operation for a member. `each` holds that operation from every program."""
     first = each[0]
-    inner = list(zip(*(_programs_in(equation) for equation in each), strict=True))
+    inner = list(zip(*map(analysis.programs_in, each), strict=True))
     if all(program is programs[0] for programs in inner for program in programs):
         return bind(first, operands)
     if not _may_vary(first):  # Their constants are equal now, but the first's may yet be changed.
         return bind(first, operands, **{key: snapshot(v) for key, v in first.params.items()})
 
-    def run(program: Jaxpr | ClosedJaxpr, *given: Any) -> Values:
+    def run(program: AnyJaxpr, *given: Any) -> Values:
         return _run_as(next(all_ for all_ in inner if all_[0] is program), member, *given)
 
     if first.primitive.name in CUSTOM:  # The step has taken its derivative already.
         return run(first.params["call_jaxpr"], *operands)
     return entered(first, run, operands)
-
-
-def _programs_in(equation: JaxprEqn) -> Programs:
-    """The programs inside an operation, with the constants that `jaxprs_in_params` drops."""
-    values = (v for p in equation.params.values() for v in (p if type(p) is tuple else [p]))
-    return [value for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
 
 
 def _looked_up(constants: Sequence[Any], member: jax.Array, like: Shapes) -> Any:

@@ -1,7 +1,8 @@
-"""Reading traced programs."""
+"""Reading traced programs: the loop over their operations, and the analyses built on it."""
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,19 +12,18 @@ import re
 import sysconfig
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from adapters._core.added import collect
-from adapters._core.compat import jaxprs_in_params
 from adapters._core.contract import OutputStates
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, States, is_inexact
 
-PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 REFS = ("new_ref", "get", "swap", "addupdate", "freeze")
 VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
 """The operations that change only the shape or the dtype of their operand."""
@@ -40,32 +40,77 @@ _LINEAR = (
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
-_STEP_FILE = os.path.join(_PACKAGE, "_runtime", "traced.py")
+_RUNTIME = os.path.join(_PACKAGE, "_runtime", "")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
-FlowRule = Callable[[JaxprEqn, list[int]], int | None]
+V = TypeVar("V")
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
+Atom: TypeAlias = Var | Literal
+Nesting: TypeAlias = tuple[JaxprEqn, ...]
+"""Operations that lie one inside the other."""
+Operate: TypeAlias = Callable[[JaxprEqn, list[V]], Sequence[V]]
+"""Gives an operation's results from its operands."""
+Constant: TypeAlias = Callable[[Atom, Any], V]
+"""Gives what stands for a literal or a constant, from its variable and its value."""
+FlowRule: TypeAlias = Callable[[JaxprEqn, list[int]], int | None]
 """Gives one mark for an operation's results from its inputs' marks; None leaves that to `flow`."""
 
 
-def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
+class Environment(Generic[V]):
+    """What each variable of a program holds: an array, or what an analysis knows about one."""
+
+    def __init__(
+        self, program: AnyJaxpr, arguments: Iterable[V], constant: Constant[V] | None = None
+    ) -> None:
+        jaxpr, self._constant = opened(program), constant or (lambda atom, value: value)
+        consts = itertools.zip_longest(jaxpr.constvars, getattr(program, "consts", ()))
+        self._values = {variable: self._constant(variable, value) for variable, value in consts}
+        self.write(jaxpr.invars, arguments)
+
+    def read(self, atoms: Iterable[Atom]) -> list[V]:
+        values, constant = self._values, self._constant
+        return [constant(v, v.val) if isinstance(v, Literal) else values[v] for v in atoms]
+
+    def write(self, names: Iterable[Var], values: Iterable[V]) -> None:
+        self._values.update(zip(names, values, strict=True))
+
+    def run(self, part: Iterable[JaxprEqn], step: Operate[V], results: Iterable[Atom]) -> list[V]:
+        for equation in part:
+            self.write(equation.outvars, step(equation, self.read(equation.invars)))
+        return self.read(results)
+
+
+def interpret(
+    program: AnyJaxpr, arguments: Iterable[V], step: Operate[V], constant: Constant[V] | None = None
+) -> list[V]:
+    """A program's results, if `step` gives those of each of its outermost operations."""
+    jaxpr = opened(program)
+    return Environment(program, arguments, constant).run(jaxpr.eqns, step, jaxpr.outvars)
+
+
+def opened(program: AnyJaxpr) -> Jaxpr:
     return program.jaxpr if isinstance(program, ClosedJaxpr) else program
 
 
-def shape_of(variable: Var | Literal) -> tuple[int, ...]:
+def shape_of(variable: Atom) -> tuple[int, ...]:
     return getattr(variable.aval, "shape", ())
 
 
-def variables(atoms: Iterable[Var | Literal]) -> Iterator[Var]:
+def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
     return (atom for atom in atoms if not isinstance(atom, Literal))
 
 
-def equations(
-    jaxpr: Jaxpr | ClosedJaxpr, outer: tuple[JaxprEqn, ...] = ()
-) -> Iterator[tuple[JaxprEqn, tuple[JaxprEqn, ...]]]:
+def programs_in(equation: JaxprEqn) -> list[AnyJaxpr]:
+    """The programs directly inside an operation, with their constants."""
+    values = (v for p in equation.params.values() for v in (p if isinstance(p, tuple) else [p]))
+    return [value for value in values if isinstance(value, AnyJaxpr)]
+
+
+def equations(jaxpr: AnyJaxpr, outer: Nesting = ()) -> Iterator[tuple[JaxprEqn, Nesting]]:
     """Every operation at any depth, with the operations that enclose it."""
     for equation in jaxpr.eqns:
         yield equation, outer
-        for inner in jaxprs_in_params(equation.params):
+        for inner in programs_in(equation):
             yield from equations(inner, (*outer, equation))
 
 
@@ -100,7 +145,7 @@ def source_of(chain: Sequence[JaxprEqn]) -> str | None:
         traceback: Any = equation.source_info.traceback
         for frame in traceback.frames if traceback else ():
             name = frame.file_name
-            if name == _STEP_FILE:
+            if name.startswith(_RUNTIME):
                 break  # What lies further out is only the call of fit or inspect.
             if name.startswith((*_OURS, "<frozen")):
                 continue
@@ -111,9 +156,7 @@ def source_of(chain: Sequence[JaxprEqn]) -> str | None:
     return library
 
 
-def flow(
-    jaxpr: Jaxpr | ClosedJaxpr, marks: Sequence[int], rule: FlowRule | None = None
-) -> list[int]:
+def flow(jaxpr: AnyJaxpr, marks: Sequence[int], rule: FlowRule | None = None) -> list[int]:
     """Which inputs reach each result. A mark is a set of bits, and a value has its sources' bits.
 
     Where an operation is not understood, all its inputs count as reaching all its results. What
@@ -125,92 +168,88 @@ def flow(
 def may_be_nonzero(jaxpr: ClosedJaxpr, given: Sequence[bool]) -> list[bool]:
     """For each float result, False if it is sure to be 0 when only the `given` inputs are not."""
 
-    def of_constant(atom: Var | Literal) -> int:
-        return int(_is_inexact(atom) and (not isinstance(atom, Literal) or np.any(atom.val)))
+    def constant(atom: Atom, value: Any) -> int:
+        return int(is_inexact(atom.aval) and (not isinstance(atom, Literal) or np.any(value)))
 
     def rule(equation: JaxprEqn, marks: list[int]) -> int | None:
-        name = equation.primitive.name
+        name, are_inexact = equation.primitive.name, [is_inexact(v.aval) for v in equation.invars]
         if name in ("cond", "scan", "while") or is_call(equation):
             return None
-        if equation.outvars and not any(map(_is_inexact, equation.outvars)):
+        if equation.outvars and not any(is_inexact(v.aval) for v in equation.outvars):
             return 0
-        if name in ("mul", *PRODUCTS):
-            return int(all(itertools.compress(marks, map(_is_inexact, equation.invars))))
+        if name in ("mul", *MATMULS):
+            return int(all(itertools.compress(marks, are_inexact)))
         if name == "div":
             return marks[0]
-        return union(marks) if name in _LINEAR and any(map(_is_inexact, equation.invars)) else 1
+        return union(marks) if name in _LINEAR and any(are_inexact) else 1
 
-    return list(map(bool, _Flow(rule, of_constant).settled(jaxpr, given)))
+    return list(map(bool, _Flow(rule, constant).settled(jaxpr, given)))
 
 
 def is_call(equation: JaxprEqn) -> bool:
     """Whether an operation just runs one program on its operands."""
-    name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+    name, inner = equation.primitive.name, map(opened, programs_in(equation))
     is_named = name in ("jit", "shard_map") or name.startswith("remat") or name.endswith("call")
     counts = [(len(one.invars), len(one.outvars)) for one in inner]
     return is_named and counts == [(len(equation.invars), len(equation.outvars))]
 
 
-def union(marks: Sequence[int]) -> int:
+def union(marks: Iterable[int]) -> int:
     return functools.reduce(operator.or_, marks, 0)
 
 
 def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
     """How many operands of a scan are fixed, and how many are carried: those keep their rank."""
-    [body] = jaxprs_in_params(scan.params)
-    pairs = (scan.invars, body.invars), (scan.outvars, body.outvars)
-    end, carried = (sum(map(_same_rank, *pair)) for pair in pairs)
+    body = opened(scan.params["jaxpr"])
+    end, carried = (
+        sum(len(shape_of(a)) == len(shape_of(b)) for a, b in zip(*pair, strict=True))
+        for pair in ((scan.invars, body.invars), (scan.outvars, body.outvars))
+    )
     return end - carried, carried
 
 
+def gathered_axes(gather: JaxprEqn) -> dict[int, int]:
+    """The axes of a gather's result that come from its table, each with the table's axis."""
+    numbers = gather.params["dimension_numbers"]
+    gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
+    kept = (axis for axis in range(len(shape_of(gather.invars[0]))) if axis not in gone)
+    return dict(zip(numbers.offset_dims, kept, strict=True))
+
+
+@dataclasses.dataclass
 class _Flow:
-    """One run of `flow`. With `of_constant`, literals and constants have marks too."""
+    """One run of `flow`. With `constant`, literals and constants have marks too."""
 
-    def __init__(
-        self, rule: FlowRule | None, of_constant: Callable[[Var | Literal], int] | None = None
-    ) -> None:
-        self._rule, self._of_constant = rule, of_constant
-        self._stored = 0  # One mark for all Refs, since several names may stand for one.
+    rule: FlowRule | None
+    constant: Constant[int] | None = None
+    stored: int = 0  # One mark for all Refs, since several names may stand for one.
 
-    def settled(self, jaxpr: Jaxpr | ClosedJaxpr, marks: Sequence[int]) -> list[int]:
+    def settled(self, jaxpr: AnyJaxpr, marks: Sequence[int]) -> list[int]:
         """The results' marks. In a loop, a write also reaches the reads that stand before it."""
         while True:
-            stored, results = self._stored, self._program(jaxpr, marks)
-            if stored == self._stored:
+            stored, results = self.stored, self._program(jaxpr, marks)
+            if stored == self.stored:
                 return results
 
-    def _program(self, closed: Jaxpr | ClosedJaxpr, marks: Sequence[int]) -> list[int]:
-        jaxpr, of_constant = opened(closed), self._of_constant
-        marked = {id(variable): mark for variable, mark in zip(jaxpr.invars, marks, strict=True)}
-
-        def read(atoms: Sequence[Var | Literal]) -> list[int]:
-            return [marked.get(id(v), of_constant(v) if of_constant else 0) for v in atoms]
-
-        for equation in jaxpr.eqns:
-            given = read(equation.invars)
-            if any(given) or of_constant or equation.effects:
-                results = self._operation(equation, given)
-                for place, variable in enumerate(equation.outvars):
-                    marked[id(variable)] = results[place % len(results)]
-        return read(jaxpr.outvars)
+    def _program(self, program: AnyJaxpr, marks: Sequence[int]) -> list[int]:
+        return interpret(program, marks, self._operation, self.constant or (lambda *_: 0))
 
     def _operation(self, equation: JaxprEqn, given: list[int]) -> list[int]:
-        """The mark of each result of an operation, or one mark for all."""
-        is_asked = any(given) or self._of_constant
-        ruled = self._rule(equation, given) if self._rule and is_asked else None
-        if ruled is None and (results := self._inside(equation, given)) is not None:
+        name, is_reached = equation.primitive.name, any(given) or self.constant
+        ruled = self.rule(equation, given) if self.rule and is_reached else None
+        enters = ruled is None and (is_reached or equation.effects)
+        if enters and (results := self._inside(equation, given)) is not None:
             return results
         mark = union(given) if ruled is None or not equation.outvars else ruled
-        if not has_effects(equation) or equation.primitive.name.startswith("debug"):
-            return [mark]
-        if equation.primitive.name not in ("new_ref", "get", "freeze"):
-            self._stored |= mark
-        return [mark | self._stored]
+        if has_effects(equation) and not name.startswith("debug"):
+            self.stored |= 0 if name in ("new_ref", "get", "freeze") else mark
+            mark |= self.stored
+        return [mark] * len(equation.outvars)
 
     def _inside(self, equation: JaxprEqn, given: list[int]) -> list[int] | None:
         """The marks of the results of a call, branch or loop."""
         name, params, results = equation.primitive.name, equation.params, len(equation.outvars)
-        if not (inner := list(jaxprs_in_params(params))):
+        if not (inner := programs_in(equation)):
             return None
         chosen = getattr(equation.invars[0], "val", None) if given else None
         if params.get("name") == "_where" and chosen is not None:
@@ -218,21 +257,19 @@ class _Flow:
         if name == "cond":
             inner = inner if chosen is None else [inner[int(chosen)]]
             branches = [self._program(branch, given[1:]) for branch in inner]
-            self._stored |= given[0] * has_effects(equation)
+            self.stored |= given[0] * has_effects(equation)
             return [union([given[0], *marks]) for marks in zip(*branches, strict=True)]
         if name == "while":
             fixed, start = params["cond_nconsts"], len(given) - results
             carried = self._loop(params["body_jaxpr"], given[fixed:], start - fixed, results)
             trips = union(self._program(params["cond_jaxpr"], given[:fixed] + carried))
-            self._stored |= trips * has_effects(equation)
+            self.stored |= trips * has_effects(equation)
             return [mark | trips for mark in carried]
         if name == "scan":
             return self._loop(inner[0], given, *scan_counts(equation))
         return self._program(inner[0], given) if is_call(equation) else None
 
-    def _loop(
-        self, body: Jaxpr | ClosedJaxpr, given: list[int], start: int, count: int
-    ) -> list[int]:
+    def _loop(self, body: AnyJaxpr, given: list[int], start: int, count: int) -> list[int]:
         """The marks after any number of trips. `count` inputs from `start` on are carried."""
         while True:
             results, before = self._program(body, given), given[start : start + count]
@@ -242,22 +279,32 @@ class _Flow:
             given = given[:start] + carried + given[start + count :]
 
 
-def _is_inexact(atom: Var | Literal) -> bool:
-    return is_inexact(atom.aval)
+_COPIES = ("convert_element_type", "copy", "stage", "broadcast_in_dim", "slice", "squeeze")
 
 
-def _same_rank(a: Var | Literal, b: Var | Literal) -> bool:
-    return len(shape_of(a)) == len(shape_of(b))
+def state_use(call: Callable[[States], OutputStates], states: States) -> tuple[set[str], set[str]]:
+    """The paths of the states that reach the outputs, and of those that the call changes."""
+
+    def traced(states: States) -> PyTree:
+        with collect() as added:
+            out = call(states)
+        return out.states, out.preds, added
+
+    def computed(equation: JaxprEqn, marks: list[int]) -> int | None:
+        is_copy = equation.primitive.name in _COPIES or programs_in(equation)
+        return None if is_copy else union(marks) | 1
+
+    bits = {path: 2 << place for place, path in enumerate(by_path(states))}
+    marks = flow(jax.make_jaxpr(traced)(states), list(bits.values()), computed)
+    outputs = union(marks[len(bits) :])
+    written = {path for path, mark in zip(bits, marks, strict=False) if mark != bits[path]}
+    return {path for path in bits if outputs & bits[path]}, written
 
 
 # Which results of a traced call are probabilities, as after a softmax or a sigmoid.
 #
 # Each value gets the interval that it lies in whatever the inputs and weights. Logits have no
 # bounds, so a result that cannot leave 0..1 is a probability, however the module spells that.
-
-
-Chain = tuple[JaxprEqn, ...]
-"""An operation, and those that enclose it."""
 
 _SLACK = 1e-3  # A probability is often kept away from 0 by adding a little.
 _SQUASHING = re.compile("reduce_max|logsumexp|log_softmax|log_sigmoid")
@@ -292,14 +339,14 @@ def are_probabilities(jaxpr: ClosedJaxpr) -> list[bool]:
     return [one.is_probability for one in _intervals(jaxpr, (), [])]
 
 
-def taken_for_logits(jaxpr: ClosedJaxpr) -> Chain | None:
+def taken_for_logits(jaxpr: ClosedJaxpr) -> Nesting | None:
     """Where one of Optax's cross-entropies starts on probabilities, if anywhere."""
-    found: list[Chain] = []
+    found: list[Nesting] = []
     _intervals(jaxpr, (), found)
     return next(filter(_is_in_cross_entropy, found), None)
 
 
-def _is_in_cross_entropy(chain: Chain) -> bool:
+def _is_in_cross_entropy(chain: Nesting) -> bool:
     sources: list[Any] = [equation.source_info for equation in chain]
     if any("transpose" in str(source.name_stack) for source in sources):
         return False  # A backward pass keeps the names, but has other operands.
@@ -308,36 +355,27 @@ def _is_in_cross_entropy(chain: Chain) -> bool:
 
 
 def _intervals(
-    program: Jaxpr | ClosedJaxpr,
-    given: Sequence[_Interval],
-    squashed: list[Chain],
-    outer: Chain = (),
+    program: AnyJaxpr, given: Sequence[_Interval], squashed: list[Nesting], outer: Nesting = ()
 ) -> list[_Interval]:
     """Those of the results. Each start of a softmax or sigmoid of probabilities is `squashed`."""
-    jaxpr = opened(program)
-    known = dict(zip(map(id, jaxpr.invars), given, strict=False))
 
-    def of(atom: Var | Literal) -> _Interval:
-        if isinstance(atom, Literal) and not shape_of(atom) and not np.iscomplexobj(atom.val):
-            return _Interval(float(atom.val), float(atom.val))
-        return known.get(id(atom), _ANY)
+    def constant(atom: Atom, value: Any) -> _Interval:
+        is_number = isinstance(atom, Literal) and not shape_of(atom) and not np.iscomplexobj(value)
+        return _Interval(float(value), float(value)) if is_number else _ANY
 
-    for equation in jaxpr.eqns:
-        name, operands = equation.primitive.name, list(map(of, equation.invars))
-        inner, chain = list(jaxprs_in_params(equation.params)), (equation, *outer)
+    def step(equation: JaxprEqn, operands: list[_Interval]) -> list[_Interval]:
+        name, chain = equation.primitive.name, (equation, *outer)
+        inner = programs_in(equation)
         if _SQUASHING.search(str(equation.params.get("name", name))) and operands[0].is_probability:
             squashed.append(chain)
         if name == "cond":
             branches = (_intervals(branch, operands[1:], squashed, chain) for branch in inner)
-            results = list(map(_hull, zip(*branches, strict=True)))
-        elif name == "scan":
-            results = _intervals(inner[0], (), squashed, chain)
-        elif is_call(equation):
-            results = _intervals(inner[0], operands, squashed, chain)
-        else:
-            results = [_result(equation, operands)] * len(equation.outvars)
-        known.update(zip(map(id, equation.outvars), results, strict=False))
-    return list(map(of, jaxpr.outvars))
+            return list(map(_hull, zip(*branches, strict=True)))
+        if name == "scan" or is_call(equation):
+            return _intervals(inner[0], () if name == "scan" else operands, squashed, chain)
+        return [_result(equation, operands)] * len(equation.outvars)
+
+    return interpret(program, given or [_ANY] * len(opened(program).invars), step, constant)
 
 
 def _result(equation: JaxprEqn, operands: list[_Interval]) -> _Interval:
@@ -391,6 +429,8 @@ def _hull(cases: Sequence[_Interval]) -> _Interval:
     return _Interval(min(lows), max(highs), max(roles))
 
 
+# Named parts of a step, whose outlines tell a resumed run what has changed.
+
 _MARK = re.compile(r"«(.*?)»")
 _LARGEST_ARRAY = 4096
 
@@ -430,13 +470,13 @@ def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:
         outer.update(mark for mark in marks if mark.startswith("optimizer") and mark != marks[-1])
         numbers, rest = found.setdefault(marks[-1], (collections.Counter(), set()))
         rest.add(equation.primitive.name)
-        if any(_is_seed(result.aval) for result in equation.outvars):
-            continue
+        if any(_is_of(v.aval, np.unsignedinteger, jax.dtypes.prng_key) for v in equation.outvars):
+            continue  # Seeds may vary by process.
         for operand in equation.invars:
-            value = operand.val if isinstance(operand, Literal) else arrays.get(id(operand))
-            if value is None or not _is_setting(operand.aval):
-                continue
-            numbers[f"{_summary(value) if np.ndim(value) else float(value):.6g}"] += 1
+            value: Any = operand.val if isinstance(operand, Literal) else arrays.get(id(operand))
+            is_small = value is not None and np.size(value) <= _LARGEST_ARRAY
+            if is_small and _is_of(operand.aval, np.floating, np.signedinteger):
+                numbers[f"{_summary(value) if np.ndim(value) else float(value):.6g}"] += 1
     # An optimizer that calls the loss has the batch's size among its numbers, so it is told apart.
     return {
         "loss-calling " * (name in outer) + name: _outline(*part) for name, part in found.items()
@@ -456,36 +496,5 @@ def _summary(array: Any) -> float:
     return float(np.sum((abs(values) + values / 2) * np.linspace(1, 2, len(values))))
 
 
-def _is_seed(array: Any) -> bool:
-    """Unsigned numbers and keys are seeds, which may vary by process."""
-    kinds = (np.unsignedinteger, jax.dtypes.prng_key)
+def _is_of(array: Any, *kinds: Any) -> bool:
     return hasattr(array, "dtype") and any(jax.dtypes.issubdtype(array.dtype, k) for k in kinds)
-
-
-def _is_setting(array: Any) -> bool:
-    kinds = (np.floating, np.signedinteger)
-    return array.size <= _LARGEST_ARRAY and any(
-        jax.dtypes.issubdtype(array.dtype, k) for k in kinds
-    )
-
-
-_COPIES = ("convert_element_type", "copy", "stage", "broadcast_in_dim", "slice", "squeeze")
-
-
-def state_use(call: Callable[[States], OutputStates], states: States) -> tuple[set[str], set[str]]:
-    """The paths of the states that reach the outputs, and of those that the call changes."""
-
-    def traced(states: States) -> PyTree:
-        with collect() as added:
-            out = call(states)
-        return out.states, out.preds, added
-
-    def computed(equation: JaxprEqn, marks: list[int]) -> int | None:
-        is_copy = equation.primitive.name in _COPIES or any(jaxprs_in_params(equation.params))
-        return None if is_copy else union(marks) | 1
-
-    bits = {path: 2 << place for place, path in enumerate(by_path(states))}
-    marks = flow(jax.make_jaxpr(traced)(states), list(bits.values()), computed)
-    outputs = union(marks[len(bits) :])
-    written = {path for path, mark in zip(bits, marks, strict=False) if mark != bits[path]}
-    return {path for path in bits if outputs & bits[path]}, written

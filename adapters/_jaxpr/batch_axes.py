@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from adapters._core.compat import jaxprs_in_params
+from adapters._jaxpr import analysis
 from adapters._jaxpr.analysis import flow, has_effects, is_call, scan_counts, shape_of, union
 
 Shape = tuple[int, ...]
@@ -99,14 +99,14 @@ class _Marks:
             return mark | _LOST if is_over_rows else None
         if name == "cond" or (is_call(equation) and name != "shard_map"):
             return None
-        has_body = any(jaxprs_in_params(equation.params)) and not name.startswith("scatter")
+        has_body = analysis.programs_in(equation) and not name.startswith("scatter")
         if has_body or has_effects(equation):
             return mark | _LOST
         if name == "concatenate" and (whole := _end_to_end(equation, found)):
             return mark | self.of(whole)
         for operand, place in found:
             moved = _moved(equation, operand, place)
-            mark |= _LOST if moved is None else union(list(map(self.of, moved)))
+            mark |= _LOST if moved is None else union(map(self.of, moved))
         return mark
 
 
@@ -141,7 +141,7 @@ def _moved(equation: JaxprEqn, operand: int, place: Place) -> list[Place] | None
         numbers = params["dimension_numbers"]
         target = numbers.out_spec[operand] if axis == numbers[operand][0] else None
     elif name == "gather":
-        target = _gathered(params["dimension_numbers"], operand, axis, len(old), len(new))
+        target = _gathered(equation, operand, axis)
     elif name == "reshape" or (name.startswith("scatter") and operand):
         target = None
     if target is None or any(shape[target : target + 1] != (old[axis],) for shape in results):
@@ -158,16 +158,15 @@ def _reshaped(place: Place, old: Shape, new: Shape) -> list[Place] | None:
     return None
 
 
-def _gathered(numbers: Any, operand: int, axis: int, old: int, new: int) -> int | None:
+def _gathered(gather: JaxprEqn, operand: int, axis: int) -> int | None:
     """The result's axis for an axis of a gather's table, which is operand 0, or of its indices."""
-    if not operand and axis in numbers.operand_batching_dims:
-        paired = numbers.start_indices_batching_dims[numbers.operand_batching_dims.index(axis)]
-        operand, axis = 1, paired
-    if operand:
-        return dict(enumerate(a for a in range(new) if a not in numbers.offset_dims)).get(axis)
-    gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
-    kept = [other for other in range(old) if other not in gone]
-    return dict(zip(kept, numbers.offset_dims, strict=True)).get(axis)
+    numbers, of_table = gather.params["dimension_numbers"], analysis.gathered_axes(gather)
+    if not operand and axis not in numbers.operand_batching_dims:
+        return next((new for new, old in of_table.items() if old == axis), None)
+    if not operand:
+        axis = numbers.start_indices_batching_dims[numbers.operand_batching_dims.index(axis)]
+    of_indices = (a for a in range(len(shape_of(gather.outvars[0]))) if a not in of_table)
+    return dict(enumerate(of_indices)).get(axis)
 
 
 def _end_to_end(equation: JaxprEqn, found: list[tuple[int, Place]]) -> Place | None:

@@ -1,4 +1,8 @@
-"""When two traced programs are the same, or the same but for their constants."""
+"""When two traced programs are the same, and compiling those once for all models of a process.
+
+Each model traces its own Python, and the result is the key. So whatever changes what a step
+computes, be it a global variable or an edited function, also finds another program.
+"""
 
 import contextlib
 import contextvars
@@ -11,10 +15,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from adapters._core.trees import PyTree, is_key
-from adapters._jaxpr.analysis import calls_python, opened
+from adapters._jaxpr.analysis import AnyJaxpr, Atom, calls_python, interpret, opened
 
 T = TypeVar("T")
 
@@ -38,18 +42,53 @@ class ProgramKey(NamedTuple):
     constants: list[Any]
 
 
-def likenesses(
-    programs: Sequence[ClosedJaxpr], may_vary: Callable[[JaxprEqn], bool] = lambda equation: True
+def program_keys(
+    programs: Sequence[AnyJaxpr], may_vary: Callable[[JaxprEqn], bool] = lambda equation: True
 ) -> list[ProgramKey]:
-    """Each program's likeness. Where an operation may not vary, its constants are in the form."""
-    known: dict[int, ProgramKey] = {}
+    """Each program's key. Inside an operation that may not vary, constants count as form."""
+    named = functools.cache(repr)
 
-    def of(closed: Jaxpr | ClosedJaxpr) -> ProgramKey:
-        if id(closed) not in known:
-            known[id(closed)] = _likeness(closed, of, may_vary)
-        return known[id(closed)]
+    @functools.cache
+    def key(program: AnyJaxpr) -> ProgramKey:
+        constants: list[Any] = []
+        body: list[Hashable] = []
 
-    return list(map(of, programs))
+        def constant(atom: Atom, value: Any) -> Any:
+            constants.append(value)
+            return type(atom), len(constants), atom.aval
+
+        def setting(value: Any, within: JaxprEqn) -> object:
+            if isinstance(value, tuple | list):
+                return tuple(setting(part, within) for part in value)
+            if not isinstance(value, AnyJaxpr):
+                return _hashable(value)
+            form, own = key(value)
+            constants.extend(own if may_vary(within) else ())
+            return form if may_vary(within) else (form, digest(own))
+
+        def step(e: JaxprEqn, operands: list[Any]) -> list[Any]:
+            ignored = _FOR_DERIVATIVES.get(e.primitive.name, ())
+            params = [(k, setting(v, e)) for k, v in e.params.items() if k not in ignored]
+            shapes = tuple(result.aval for result in e.outvars)
+            body.append((e.primitive, named(e.ctx), shapes, *params, *operands))
+            return [(len(body), place) for place in range(len(shapes))]
+
+        inputs = tuple(variable.aval for variable in opened(program).invars)
+        results = interpret(program, range(len(inputs)), step, constant)
+        return ProgramKey((inputs, len(constants), tuple(body), *results), constants)
+
+    return list(map(key, programs))
+
+
+def _hashable(value: Any) -> object:
+    """A hashable form of an operation's setting. An unhashable setting equals no other."""
+    if isinstance(value, float | complex | np.ndarray | np.generic):
+        return np.shape(value), np.result_type(value), digest([value])
+    try:
+        hash(value)
+    except TypeError:
+        return object()
+    return type(value), value
 
 
 def digest(constants: list[Any]) -> bytes:
@@ -66,19 +105,15 @@ def on_host(constant: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(constant) if is_typed else constant)
 
 
-def snapshot(value: T) -> T:
+def snapshot(value: T, copies: dict[int, Any] | None = None) -> T:
     """A program or a constant with arrays of its own, which no change to the originals reaches.
 
     A trace only refers to a NumPy array, and on a CPU a JAX array may share the memory of one.
     """
-    copies: dict[int, Any] = {}
-
-    def of(old: Any) -> Any:
-        if id(old) not in copies:
-            copies[id(old)] = old, _copied(old, of)  # Kept, or another object could take its id.
-        return copies[id(old)][1]
-
-    return of(value)
+    copies = {} if copies is None else copies
+    if id(value) not in copies:  # The original is kept, or another object could take its id.
+        copies[id(value)] = value, _copied(value, functools.partial(snapshot, copies=copies))
+    return copies[id(value)][1]
 
 
 def _copied(old: Any, of: Callable[[Any], Any]) -> Any:
@@ -91,7 +126,7 @@ def _copied(old: Any, of: Callable[[Any], Any]) -> Any:
         return Literal(of(old.val), old.aval)
     if type(old) in (tuple, list):
         return type(old)(map(of, old))
-    if isinstance(old, Jaxpr | ClosedJaxpr):
+    if isinstance(old, AnyJaxpr):
         jaxpr = opened(old)
         equations = [
             one.replace(invars=of(one.invars), params={k: of(v) for k, v in one.params.items()})
@@ -102,74 +137,17 @@ def _copied(old: Any, of: Callable[[Any], Any]) -> Any:
     return copy.deepcopy(old) if hasattr(old, "__array__") else old
 
 
-def _likeness(
-    closed: Jaxpr | ClosedJaxpr,
-    of: Callable[[Jaxpr | ClosedJaxpr], ProgramKey],
-    may_vary: Callable[[JaxprEqn], bool],
-) -> ProgramKey:
-    jaxpr, constants = opened(closed), list(getattr(closed, "consts", ()))
-    numbers: dict[int, int] = {}
-    named = functools.cache(repr)
-
-    def atom(one: Var | Literal) -> Hashable:
-        if isinstance(one, Literal):
-            constants.append(one.val)
-            return one.aval
-        if id(one) in numbers:
-            return numbers[id(one)]
-        numbers[id(one)] = len(numbers)
-        return (one.aval,)
-
-    def setting(value: Any, within: JaxprEqn) -> Hashable:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            inner = of(value)
-            if not may_vary(within):
-                return inner.form, digest(inner.constants)
-            constants.extend(inner.constants)
-            return inner.form
-        if isinstance(value, tuple | list):
-            return tuple(setting(part, within) for part in value)
-        return _plain(value)
-
-    def operation(equation: JaxprEqn) -> Hashable:
-        ignored = _FOR_DERIVATIVES.get(equation.primitive.name, ())
-        params = [(k, setting(v, equation)) for k, v in equation.params.items() if k not in ignored]
-        return equation.primitive, named(equation.ctx), *params, *map(atom, equation.invars)
-
-    inputs = tuple(map(atom, [*jaxpr.constvars, *jaxpr.invars]))
-    body = tuple((operation(e), *map(atom, e.outvars)) for e in jaxpr.eqns)
-    return ProgramKey((len(jaxpr.constvars), inputs, body, *map(atom, jaxpr.outvars)), constants)
-
-
-def _plain(value: Any) -> object:
-    """A hashable form of an operation's setting. An unhashable setting equals no other."""
-    if isinstance(value, float | complex | np.ndarray | np.generic):
-        return np.shape(value), np.result_type(value), digest([value])
-    try:
-        hash(value)
-    except TypeError:
-        return object()
-    return type(value), value
-
-
-# Compiled programs, shared by all models of a process whose traced programs are the same.
-#
-# Each model traces its own Python, and the result is the key. So whatever changes what a step
-# computes, be it a global variable or an edited function, also finds another program.
-
-
 _MOST_PROGRAMS = 64
 _MOST_CONSTANT_BYTES = 2**22  # A shared program outlives its model, and keeps its constants alive.
 
 
 @jax.tree_util.register_static
 class _Context:
-    """Stands for the settings of JAX that bear on a trace, such as the precision of products."""
+    """Stands for the settings of JAX that bear on a trace, such as the precision of matmuls."""
 
 
 # JAX traces this once for each such context, and gives the same object from then on.
 _context = jax.jit(lambda: _Context())
-
 
 # A shared program may be traced only for the shapes and the context that it was found for.
 _is_found = contextvars.ContextVar("is_found", default=False)
@@ -220,17 +198,19 @@ class CachedJit:
         jaxpr = traced.jaxpr
         if jaxpr.effects or calls_python(jaxpr):
             return self._own
-        [(form, constants)] = likenesses([jaxpr])
-        if not _may_outlive_model(constants):
+        [(form, constants)] = program_keys([jaxpr])
+        size = sum(getattr(constant, "nbytes", 0) for constant in constants)
+        are_local = all(getattr(c, "is_fully_addressable", True) for c in constants)
+        if size > _MOST_CONSTANT_BYTES or not are_local:
             return self._own
         options, layout = jax.tree.flatten(self._options)
         around = _context.eval_shape(), jax.tree.structure(arguments), layout, *options
         key, results = (form, digest(constants), around), jax.tree.structure(traced.out_info)
-        return _compiled(_Program(key, results, jaxpr, self._name, self._options))
+        return _compiled(_CacheEntry(key, results, jaxpr, self._name, self._options))
 
 
 @dataclasses.dataclass(unsafe_hash=True)
-class _Program:
+class _CacheEntry:
     key: Hashable
     results: Any
     jaxpr: ClosedJaxpr = dataclasses.field(compare=False)
@@ -239,7 +219,7 @@ class _Program:
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _compiled(program: _Program) -> jax.stages.Wrapped:
+def _compiled(program: _CacheEntry) -> jax.stages.Wrapped:
     # JAX reads the constants again for each device or call, and their owner may have changed them.
     program.jaxpr = snapshot(program.jaxpr)
 
@@ -252,9 +232,3 @@ def _compiled(program: _Program) -> jax.stages.Wrapped:
 
     run.__name__ = program.name
     return jax.jit(run, **program.options)
-
-
-def _may_outlive_model(constants: list[Any]) -> bool:
-    arrays = [constant for constant in constants if isinstance(constant, jax.Array)]
-    size = sum(getattr(constant, "nbytes", 0) for constant in constants)
-    return size <= _MOST_CONSTANT_BYTES and all(array.is_fully_addressable for array in arrays)

@@ -1,4 +1,4 @@
-"""How many bytes a traced program holds as it runs, and where it is cheapest to interrupt."""
+"""How many bytes a traced program holds as it runs, and the report of `Model.inspect`."""
 
 import dataclasses
 import itertools
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from adapters._core.compat import jaxprs_in_params
-from adapters._jaxpr.analysis import equations, source_of, variables, without_dead_code
+from adapters._jaxpr import analysis
+from adapters._jaxpr.analysis import AnyJaxpr, equations, variables
 
 _SYMBOLIC_LENGTH = 32  # Stands for an axis of any length, such as an exported model's batch.
+_SHOWN = 10
 
 
 def length_of(axis: Any) -> int:
@@ -21,9 +22,8 @@ def length_of(axis: Any) -> int:
 
 def size_of(variable: Var) -> int:
     array: Any = variable.aval
-    if not hasattr(array, "dtype"):
-        return 0
-    return math.prod(map(length_of, array.shape)) * array.dtype.itemsize
+    is_array = hasattr(array, "dtype")
+    return math.prod(map(length_of, array.shape)) * array.dtype.itemsize if is_array else 0
 
 
 def live_bytes(
@@ -42,12 +42,12 @@ def live_bytes(
     return list(itertools.accumulate(changes[:-1]))
 
 
-def peak_bytes(jaxpr: Jaxpr) -> int:
+def peak_bytes(program: AnyJaxpr) -> int:
     """The most that a program holds beside its arguments, if the compiler merged nothing."""
-    jaxpr = without_dead_code(jaxpr)
+    jaxpr = analysis.without_dead_code(analysis.opened(program))
 
     def own(equation: JaxprEqn) -> int:
-        inside = map(peak_bytes, jaxprs_in_params(equation.params))
+        inside = map(peak_bytes, analysis.programs_in(equation))
         return max([sum(map(size_of, equation.outvars)), *inside])
 
     pairs = zip(live_bytes(jaxpr.eqns, variables(jaxpr.outvars)), jaxpr.eqns, strict=False)
@@ -60,7 +60,7 @@ def split_after(closed: ClosedJaxpr, selects: Callable[[JaxprEqn], bool]) -> tup
     Both take its constants and arguments. The second also takes the results of the first, which
     are as few bytes as they can be.
     """
-    jaxpr = without_dead_code(closed.jaxpr)
+    jaxpr = analysis.without_dead_code(closed.jaxpr)
     selected = {id((*outer, e)[0]) for e, outer in equations(jaxpr) if selects(e)}
     earliest = max((i + 1 for i, e in enumerate(jaxpr.eqns) if id(e) in selected), default=0)
     live = live_bytes(jaxpr.eqns, variables(jaxpr.outvars), _cost_of_passing)
@@ -77,9 +77,6 @@ def split_after(closed: ClosedJaxpr, selects: Callable[[JaxprEqn], bool]) -> tup
 def _cost_of_passing(variable: Var) -> int:
     """Only an array can go from one program to the next, and a `Ref` cannot."""
     return size_of(variable) if isinstance(variable.aval, jax.core.ShapedArray) else 2**62
-
-
-_SHOWN = 10
 
 
 class Intermediate(NamedTuple):
@@ -157,17 +154,15 @@ def intermediates(jaxpr: Any) -> list[Intermediate]:
     found: dict[Any, Intermediate] = {}
     for equation, outers in equations(jaxpr):
         operation = equation.primitive.name
-        if list(jaxprs_in_params(equation.params)) and operation != "scan":
+        if analysis.programs_in(equation) and operation != "scan":
             continue  # Its results are listed where they are made; only a scan stacks new ones.
-        for variable in equation.outvars:
-            aval: Any = variable.aval
-            if not getattr(aval, "shape", ()):
-                continue
-            source = source_of([equation, *reversed(outers)]) or "the training step"
+        for variable in filter(analysis.shape_of, equation.outvars):
+            source = analysis.source_of([equation, *reversed(outers)]) or "the training step"
             inside = tuple(o.primitive.name for o in outers if o.primitive.name != "jit")
-            size = math.prod(aval.shape) * aval.dtype.itemsize
-            array = Intermediate(aval.shape, str(aval.dtype), size, operation, source, inside)
-            found.setdefault((array.shape, array.dtype, source, inside), array)
+            aval: Any = variable.aval
+            shape, dtype = aval.shape, str(aval.dtype)
+            array = Intermediate(shape, dtype, size_of(variable), operation, source, inside)
+            found.setdefault((shape, dtype, source, inside), array)
     return sorted(found.values(), key=lambda array: -array.bytes)
 
 

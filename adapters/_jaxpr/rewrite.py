@@ -3,27 +3,24 @@
 import collections
 import contextlib
 import functools
+import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.lax import ConvDimensionNumbers
 
-from adapters._core.compat import (
-    bind_primitive,
-    jaxprs_in_params,
-    set_current_trace,
-    take_current_trace,
-)
+from adapters._core import compat
 from adapters._core.devices import on_cpu
 from adapters._core.trees import PyTree, is_float, is_inexact, select
-from adapters._jaxpr.analysis import REFS, equations, opened, scan_counts
+from adapters._jaxpr import analysis
+from adapters._jaxpr.analysis import AnyJaxpr, Operate
 
 T = TypeVar("T")
 Values = Sequence[Any]
@@ -46,7 +43,7 @@ class RewriteRule(NamedTuple):
 
     selects: Callable[[JaxprEqn], bool]
     replace: Callable[[JaxprEqn, Values], Values]
-    between: Callable[[Stretch], Values] = lambda stretch: stretch()
+    between: Callable[[Stretch], Values] = operator.call
 
 
 class StandIn(ABC):
@@ -110,9 +107,9 @@ def retraced(
     return jax.tree.unflatten(structures[0], leaves)
 
 
-def evaluate(jaxpr: Jaxpr | ClosedJaxpr, rule: RewriteRule, *arguments: Any) -> Values:
+def evaluate(program: AnyJaxpr, rule: RewriteRule, *arguments: Any) -> Values:
     """A program's results under the rule, in the dtypes that they were traced with."""
-    return _as_traced(opened(jaxpr).outvars, _evaluate(jaxpr, rule, arguments))
+    return _as_traced(analysis.opened(program).outvars, _evaluate(program, rule, arguments))
 
 
 def bind(equation: JaxprEqn, operands: Values, **changes: Any) -> Values:
@@ -120,67 +117,59 @@ def bind(equation: JaxprEqn, operands: Values, **changes: Any) -> Values:
     primitive, source = equation.primitive, equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
-        results = bind_primitive(primitive, operands, equation.params | changes)
+        results = compat.bind_primitive(primitive, operands, equation.params | changes)
     return results if primitive.multiple_results else [results]
 
 
-def _evaluate(closed: Jaxpr | ClosedJaxpr, rule: RewriteRule, arguments: Values) -> Values:
-    jaxpr = opened(closed)
-    given = [*getattr(closed, "consts", ()), *arguments]
-    values = dict(zip(map(id, [*jaxpr.constvars, *jaxpr.invars]), given, strict=True))
-    uses = _uses(jaxpr.eqns) + collections.Counter(map(id, jaxpr.outvars))
+class Segment(NamedTuple):
+    """Operations that `step` runs one by one, inside one transform such as `jax.checkpoint`."""
 
-    def read(variables: Sequence[Var | Literal]) -> Values:
-        return [v.val if isinstance(v, Literal) else values[id(v)] for v in variables]
-
-    def run(stretch: list[JaxprEqn], kept: list[Var]) -> Values:
-        for equation in stretch:
-            results = _one(equation, rule, read(equation.invars))
-            values.update(zip(map(id, equation.outvars), results, strict=True))
-        return read(kept)
-
-    for part in _parts(jaxpr.eqns, rule):
-        if isinstance(part, list):
-            inside = _uses(part)
-            made = [v for e in part for v in e.outvars if uses[id(v)] > inside[id(v)]]
-            results = rule.between(functools.partial(run, part, made))
-        else:
-            made, results = part.outvars, _one(part, rule, read(part.invars))
-        values.update(zip(map(id, made), results, strict=True))
-    return read(jaxpr.outvars)
+    equations: Sequence[JaxprEqn]
+    step: Operate[Any] = bind
+    around: Callable[[Stretch], Values] = operator.call
 
 
-def _uses(operations: Sequence[JaxprEqn]) -> collections.Counter[int]:
-    return collections.Counter(id(v) for equation in operations for v in equation.invars)
+def run_segments(program: AnyJaxpr, arguments: Values, segments: Sequence[Segment]) -> Values:
+    """A program's results, from segments that hold all the operations that they need."""
+    values, results = analysis.Environment(program, arguments), analysis.opened(program).outvars
+    uses = _uses(e for segment in segments for e in segment.equations)
+    uses.update(map(id, results))
+    for equations, step, around in segments:
+        inside = _uses(equations)
+        made = [v for e in equations for v in e.outvars if uses[id(v)] > inside[id(v)]]
+        values.write(made, around(functools.partial(values.run, equations, step, made)))
+    return values.read(results)
 
 
-def _parts(
-    operations: Sequence[JaxprEqn], rule: RewriteRule
-) -> Iterator[JaxprEqn | list[JaxprEqn]]:
-    """Yield loops, effects and the rule's operations singly, and the rest in stretches.
+def _uses(equations: Iterable[JaxprEqn]) -> collections.Counter[int]:
+    return collections.Counter(id(v) for equation in equations for v in equation.invars)
+
+
+def _evaluate(program: AnyJaxpr, rule: RewriteRule, arguments: Values) -> Values:
+    """Loops, effects and the rule's operations run singly, and the rest in stretches.
 
     A stretch is put off until one of those reads its results, which makes it as long as can be.
     """
-    stretch: list[JaxprEqn] = []
-    for equation in operations:
+    step, segments, stretch = functools.partial(_step, rule), [], []
+    for equation in analysis.opened(program).eqns:
         is_loop = equation.primitive.name in ("scan", "while")
         if not (is_loop or equation.effects or _concerns(equation, rule)):
             stretch.append(equation)
             continue
         if _uses([equation]).keys() & {id(v) for earlier in stretch for v in earlier.outvars}:
-            yield stretch
+            segments.append(Segment(stretch, step, rule.between))
             stretch = []
-        yield equation
-    if stretch:
-        yield stretch
+        segments.append(Segment([equation], step))
+    segments += [Segment(stretch, step, rule.between)] if stretch else []
+    return run_segments(program, arguments, segments)
 
 
 def _concerns(equation: JaxprEqn, rule: RewriteRule) -> bool:
-    within = (e for inner in jaxprs_in_params(equation.params) for e, _ in equations(inner))
+    within = (e for inner in analysis.programs_in(equation) for e, _ in analysis.equations(inner))
     return rule.selects(equation) or any(map(rule.selects, within))
 
 
-def _one(equation: JaxprEqn, rule: RewriteRule, operands: Values) -> Values:
+def _step(rule: RewriteRule, equation: JaxprEqn, operands: Values) -> Values:
     name, params = equation.primitive.name, equation.params
     if rule.selects(equation):
         with equation.ctx.manager:  # It may have been traced under other axes of a mesh.
@@ -190,7 +179,7 @@ def _one(equation: JaxprEqn, rule: RewriteRule, operands: Values) -> Values:
         return results
     enters = _concerns(equation, rule) or (stand_ins and name not in CUSTOM)
     if enters and name in CUSTOM and not _is_special(equation):
-        return _DERIVED[name](equation, rule, list(_as_traced(equation.invars, operands)))
+        return _with_derivative(equation, rule)(*_as_traced(equation.invars, operands))
     if not (enters and is_control_flow(equation)):
         return _unchanged(equation, *operands)
     if name in _CALLS:
@@ -247,16 +236,15 @@ def _as_traced(variables: Sequence[Any], values: Values) -> Values:
 def _remat(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
     params = equation.params
     body = functools.partial(run, params["jaxpr"])
-    if params["differentiated"]:  # All it does now is keep the compiler from reusing results.
-        return body(
-            *(jax.lax.optimization_barrier(operands) if params["prevent_cse"] else operands)
-        )
-    options = {"policy": params["policy"], "prevent_cse": params["prevent_cse"]}
-    return jax.checkpoint(body, **options)(*operands)
+    if not params["differentiated"]:
+        options = {"policy": params["policy"], "prevent_cse": params["prevent_cse"]}
+        return jax.checkpoint(body, **options)(*operands)
+    # All it does now is keep the compiler from reusing results.
+    return body(*(jax.lax.optimization_barrier(operands) if params["prevent_cse"] else operands))
 
 
 def _scan(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
-    params, (start, count) = equation.params, scan_counts(equation)
+    params, (start, count) = equation.params, analysis.scan_counts(equation)
 
     def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Values]:
         results = run(params["jaxpr"], *operands[:start], *carry, *slices)
@@ -279,40 +267,37 @@ def _while(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
 
 
 def _cond(equation: JaxprEqn, run: Run, operands: list[Any]) -> Values:
-    def taken(branch: ClosedJaxpr, *given: Any) -> Values:
-        return _arrays(run(branch, *given))
-
-    branches = [functools.partial(taken, branch) for branch in equation.params["branches"]]
+    branches = [lambda *given, b=b: _arrays(run(b, *given)) for b in equation.params["branches"]]
     return jax.lax.switch(operands[0], branches, *operands[1:])
 
 
-def _custom_jvp(equation: JaxprEqn, rule: RewriteRule, operands: list[Any]) -> Values:
-    own = functools.partial(_unchanged, equation)
-    f = jax.custom_jvp(lambda *given: evaluate(equation.params["call_jaxpr"], rule, *given))
-    f.defjvp(lambda given, tangents: rewritten(lambda: jax.jvp(own, given, tangents), rule))
-    return f(*operands)
+_ENCLOSING = {"remat2": _remat, "scan": _scan, "while": _while, "cond": _cond}
 
 
-def _custom_vjp(equation: JaxprEqn, rule: RewriteRule, operands: list[Any]) -> Values:
+def _with_derivative(equation: JaxprEqn, rule: RewriteRule) -> Run:
+    """A function with a custom derivative, with both under the rule."""
     own = functools.partial(_unchanged, equation)
-    f = jax.custom_vjp(lambda *given: evaluate(equation.params["call_jaxpr"], rule, *given))
-    f.defvjp(
+
+    def call(*given: Any) -> Values:
+        return evaluate(equation.params["call_jaxpr"], rule, *given)
+
+    if equation.primitive.name == "custom_jvp_call":
+        forward = jax.custom_jvp(call)
+        forward.defjvp(lambda *given: rewritten(lambda: jax.jvp(own, *given), rule))
+        return forward
+    backward = jax.custom_vjp(call)
+    backward.defvjp(
         lambda *given: rewritten(lambda: jax.vjp(own, *given), rule),
         lambda pull_back, cotangents: rewritten(lambda: pull_back(cotangents), rule),
     )
-    return f(*operands)
-
-
-_ENCLOSING = {"remat2": _remat, "scan": _scan, "while": _while, "cond": _cond}
-_DERIVED = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
+    return backward
 
 
 def _derivative_closes_over_values(equation: JaxprEqn) -> bool:
     """Whether a custom derivative closes over tracers, which are gone when JAX traces it later."""
     if equation.primitive.name not in CUSTOM or equation.params["symbolic_zeros"]:
         return False
-    params, fixed = equation.params, equation.params["num_consts"]
-    [function] = jaxprs_in_params(params)
+    function, fixed = analysis.opened(equation.params["call_jaxpr"]), equation.params["num_consts"]
     if os.path.dirname(jax.__file__) + os.sep in function.debug_info.func_src_info:
         return False
 
@@ -335,13 +320,13 @@ def _tangent_like(value: Any) -> Any:
 
 def _one_by_one(f: Callable[[], T], rule: RewriteRule) -> T:
     """`f()` with no trace of its own, so `print` and `if` see values if the caller has them."""
-    with take_current_trace() as outer:
+    with compat.take_current_trace() as outer:
         pass
 
     class OneByOne(jax.core.Trace):
         def process_primitive(self, primitive: Primitive, operands: Values, params: Any) -> Any:
-            with set_current_trace(outer), jax.disable_jit(False):
-                if primitive.name in REFS:  # A Ref cannot leave a trace.
+            with compat.set_current_trace(outer), jax.disable_jit(False):
+                if primitive.name in analysis.REFS:  # A Ref cannot leave a trace.
                     return primitive.bind(*operands, **params)
                 return rewritten(lambda: primitive.bind(*operands, **params), plain)
 
@@ -349,7 +334,7 @@ def _one_by_one(f: Callable[[], T], rule: RewriteRule) -> T:
     for name in dir(outer):
         if name.startswith(("process_", "stage_")) and name != "process_primitive":
             setattr(trace, name, getattr(outer, name))
-    with set_current_trace(trace):
+    with compat.set_current_trace(trace):
         return f()
 
 
@@ -378,16 +363,16 @@ def _channels_last(rank: int) -> ConvDimensionNumbers:
 
 
 def _rearranged(equation: JaxprEqn, operands: Values) -> Values:
+    def moved(array: jax.Array, places: Sequence[int], to: Sequence[int]) -> jax.Array:
+        return jax.lax.transpose(array, np.take(places, np.argsort(to)).tolist())
+
     own = equation.params["dimension_numbers"]
     fast = _channels_last(len(own.lhs_spec))
-    given = map(_moved, operands, own, fast)
-    [result] = bind(equation, list(given), dimension_numbers=fast)
-    return [_moved(result, fast.out_spec, own.out_spec)]
+    [result] = bind(equation, list(map(moved, operands, own, fast)), dimension_numbers=fast)
+    return [moved(result, fast.out_spec, own.out_spec)]
 
 
-def _moved(array: jax.Array, places: Sequence[int], to: Sequence[int]) -> jax.Array:
-    return jax.lax.transpose(array, np.take(places, np.argsort(to)).tolist())
-
+# Undoing a change without a branch.
 
 Keep = Callable[[jax.Array, jax.Array], jax.Array]
 """Selects between a new array and the old one."""
@@ -411,10 +396,9 @@ def selected(condition: jax.Array, change: Callable[[T], T], old: T) -> T:
     """Like `when`, with no branch, before which a step would have to hold all its gradients."""
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         return jax.lax.cond(condition, change, lambda same: same, old)
-    structure: Any
     leaves, structure = jax.tree.flatten(old)
     keeps = [keep_if(condition)] * len(leaves)
-    return structure.unflatten(run_selected(trace_change(change, old), leaves, keeps))
+    return jax.tree.unflatten(structure, run_selected(trace_change(change, old), leaves, keeps))
 
 
 def keep_if(condition: jax.Array) -> Keep:
@@ -428,10 +412,7 @@ def trace_change(change: Callable[..., T], old: T, *others: PyTree) -> ClosedJax
 
 
 def run_selected(
-    program: ClosedJaxpr,
-    given: Sequence[jax.Array],
-    keeps: Sequence[Keep],
-    late: Container[int] = (),
+    program: ClosedJaxpr, given: Values, keeps: Sequence[Keep], late: Container[int] = ()
 ) -> list[jax.Array]:
     """The results, as each of `keeps` selects between one and the argument in the same place.
 
@@ -439,22 +420,15 @@ def run_selected(
     the selection. If the weights read the moments from before their selection, the compiler would
     have to keep the old moments beside the new ones.
     """
-    jaxpr = program.jaxpr
-    known = dict(
-        zip(map(id, jaxpr.constvars + jaxpr.invars), [*program.consts, *given], strict=True)
-    )
-    places = {id(result): i for i, result in enumerate(jaxpr.outvars) if i not in late}
+    places = {id(result): i for i, result in enumerate(program.jaxpr.outvars) if i not in late}
     chosen = set()
 
-    def read(variable: PyTree) -> jax.Array:
-        return variable.val if isinstance(variable, Literal) else known[id(variable)]
+    def kept(variable: Any, new: jax.Array) -> jax.Array:
+        chosen.add(place := places.get(id(variable)))
+        return new if place is None else keeps[place](new, given[place])
 
-    for equation in jaxpr.eqns:
-        results = bind(equation, list(map(read, equation.invars)))
-        for name, result in zip(map(id, equation.outvars), results, strict=True):
-            if (place := places.get(name)) is not None:
-                result = keeps[place](result, given[place])
-                chosen.add(place)
-            known[name] = result
-    final = enumerate(zip(map(read, jaxpr.outvars), given, strict=False))
+    def step(equation: JaxprEqn, operands: Values) -> Values:
+        return list(map(kept, equation.outvars, bind(equation, operands)))
+
+    final = enumerate(zip(analysis.interpret(program, given, step), given, strict=False))
     return [new if i in chosen or new is old else keeps[i](new, old) for i, (new, old) in final]

@@ -4,7 +4,7 @@ import bisect
 import collections
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import jax
@@ -24,18 +24,7 @@ from adapters._jaxpr.analysis import flow, source_of, taken_for_logits
 from adapters._runtime.programs import TestProgram, TrainProgram
 from adapters._runtime.state_store import Leaves, StateStore
 from adapters._runtime.traced_step import Settings
-from adapters._scoring.labels import (
-    Amounts,
-    Binary,
-    Classes,
-    Decisions,
-    LabelKind,
-    Rates,
-    Signs,
-    has_classes,
-)
-from adapters._scoring.scorer import Scorer
-from adapters._sharding.batches import unpadded
+from adapters._scoring import labels as kinds
 from adapters._sharding.mesh_tracing import has_explicit_axes, under
 from adapters._step.objective import Objective
 from adapters._step.pairing import pick
@@ -59,42 +48,40 @@ _FAULTS = {
 
 def check_labels(scored: Iterable[Scored], batch: Batch, origin: RowOrigin | None = None) -> None:
     """Let each loss and metric judge its labels. A label with weight 0 may be anything."""
-    for scorer, output, y_pred, _ in scored:
-        given, weights = pick(batch.y, output), pick(batch.sample_weight, output)
+
+    def path_of(labels: Array) -> str:
+        return next(path for path, leaf in by_path(batch.y, "y").items() if leaf is labels)
+
+    for one in scored:
+        given, weights = pick(batch.y, one.output), pick(batch.sample_weight, one.output)
         if not hasattr(given, "shape"):
             continue
-        if given.dtype.kind in "iu" and type(scorer.label_kind) in (LabelKind, Amounts, Rates):
-            require_digits(
-                _path_of(given, batch), given, origin or RowOrigin({})
-            )  # They become floats.
-        fault = functools.partial(_fault, scorer, y_pred)
-        if (error := fault(labels := np.asarray(given))) is None:
-            continue
-        if hasattr(weights, "shape") and weights.shape == labels.shape[: weights.ndim]:
+        become_floats = type(one.scorer.label_kind) in (kinds.LabelKind, kinds.Amounts, kinds.Rates)
+        if become_floats and given.dtype.kind in "iu":
+            require_digits(path_of(given), given, origin or RowOrigin({}))
+        error = _fault(one, labels := np.asarray(given))
+        if error and hasattr(weights, "shape") and weights.shape == labels.shape[: weights.ndim]:
             labels = np.where(np.asarray(weights).T != 0, labels.T, np.zeros((), labels.dtype)).T
-            if (error := fault(labels)) is None:
-                continue
-        if origin is not None and labels.ndim:
-            cell = origin.cell(_path_of(given, batch), labels, _first_fault(fault, labels))
+            error = _fault(one, labels)
+        if error and origin is not None and labels.ndim:
+            cell = origin.cell(path_of(given), labels, _first_fault(one, labels))
             error.add_note(f"The first label at fault: {cell}.")
-        raise error
+        if error:
+            raise error
 
 
-def _path_of(labels: Array, batch: Batch) -> str:
-    return next(path for path, leaf in by_path(batch.y, "y").items() if leaf is labels)
-
-
-def _fault(scorer: Scorer, y_pred: jax.ShapeDtypeStruct, labels: np.ndarray) -> ValueError | None:
+def _fault(scored: Scored, labels: np.ndarray) -> ValueError | None:
     try:
-        scorer.check_labels(labels, y_pred)
+        scored.scorer.check_labels(labels, scored.y_pred)
     except ValueError as error:
         return error
     return None
 
 
-def _first_fault(fault: Callable[[np.ndarray], ValueError | None], labels: np.ndarray) -> Index:
+def _first_fault(scored: Scored, labels: np.ndarray) -> Index:
     """The first row of labels that is refused, and the cell in it if one is not finite."""
-    row = bisect.bisect(range(len(labels)), False, key=lambda n: bool(fault(labels[: n + 1])))
+    rows = range(len(labels))
+    row = bisect.bisect(rows, False, key=lambda n: bool(_fault(scored, labels[: n + 1])))
     bad = ~np.isfinite(labels[row])
     return (row, *first_of(bad)) if bad.any() or bad.size == 1 else (row,)
 
@@ -103,16 +90,13 @@ def check_predictions(
     program: TrainProgram | TestProgram, settings: Settings, state: StateStore, batch: Batch
 ) -> None:
     """Raise if the predictions are not the logits, probabilities or rates that a loss needs."""
-    if program.traced.jaxpr and (found := taken_for_logits(program.traced.jaxpr)):
+    traced, split, shapes = program.traced, program.traced.split, program.report.preds
+    if traced.jaxpr and (found := taken_for_logits(traced.jaxpr)):
         raise ValueError(
             f"Optax's cross-entropy (at {source_of(found)}) takes logits, but gets the "
             "probabilities of a softmax or sigmoid. Leave that out of the module, or pass "
             "loss='crossentropy' or 'binary_crossentropy', which take either."
         )
-    if program.report.preds is None:
-        return
-
-    traced, split = program.traced, program.traced.split
 
     def forward(leaves: Leaves, batch: Batch) -> Preds:
         report = traced.call(leaves, traced.arrived(batch), np.int32(0))[1]
@@ -120,18 +104,15 @@ def check_predictions(
 
     @functools.cache
     def preds() -> Preds:
-        compiled = settings.compile(forward, split.of_outputs(program.report.preds, traced.rows))
-        return unpadded(
-            jax.device_get(state.call(compiled, split.sent(batch))), program.report.preds
-        )
+        compiled = settings.compile(forward, split.of_outputs(shapes, traced.rows))
+        return split.returned(jax.device_get(state.call(compiled, split.sent(batch))), shapes)
 
-    for scorer, output, _, is_probability in program.report.scored:
+    def y_pred(output: str | None) -> np.ndarray:
+        return np.asarray(pick(preds(), output), np.float32)
 
-        def y_pred(output: str | None = output) -> np.ndarray:
-            return np.asarray(pick(preds(), output), np.float32)
-
+    for scorer, output, _, is_probability in () if shapes is None else program.report.scored:
         if scorer.label_kind and not is_probability:
-            scorer.label_kind.check_predictions(scorer.label, y_pred)
+            scorer.label_kind.check_predictions(scorer.label, functools.partial(y_pred, output))
 
 
 def not_finite(state: StateStore, causes: list[str], number: int, fault: str) -> NonFiniteError:
@@ -192,7 +173,7 @@ _FEW_CLASSES = 32
 _LARGE_SHARE = 0.03
 
 
-class _Census(NamedTuple):
+class _ClassCounts(NamedTuple):
     """The scored rows of one side of the split. A row of tokens may have many classes."""
 
     rows: int
@@ -200,12 +181,13 @@ class _Census(NamedTuple):
     only: collections.Counter[int]  # By class, the rows that have no other.
 
 
-def check_split(scored: Iterable[Scored], kept: Batch, held_out: Batch, peers: Processes) -> None:
+def check_split(scored: Iterable[Scored], parts: Iterable[Batch], processes: Processes) -> None:
     """Raise if the order of the rows keeps a class from training, or leaves one to validate on."""
+    kept, held_out = parts
     for one in {one.output: one for one in scored if _is_classified(one, kept)}.values():
         sides = [_classes(one, part) for part in (kept, held_out)]
-        train, held = (_census(*side, peers) for side in sides)
-        chances = peers.gather(_chance_of_order(np.concatenate([classes for _, classes in sides])))
+        train, held = (_count_classes(rows, classes, processes) for rows, classes in sides)
+        chances = processes.gather(_chance_of_order(np.concatenate([side[1] for side in sides])))
         if fault := _split_fault(train, held, is_sorted=sum(chances) < _UNLIKELY):
             output = f" of {quoted(str(one.output))}" if one.output else ""
             raise ValueError(
@@ -216,7 +198,7 @@ def check_split(scored: Iterable[Scored], kept: Batch, held_out: Batch, peers: P
             )
 
 
-def _split_fault(train: _Census, held: _Census, is_sorted: bool) -> str | None:
+def _split_fault(train: _ClassCounts, held: _ClassCounts, is_sorted: bool) -> str | None:
     rows, classes = train.rows + held.rows, len(train.having | held.having)
     if not train.rows or not held.rows or classes < 2:
         return None
@@ -243,20 +225,18 @@ def _is_classified(scored: Scored, batch: Batch) -> bool:
     if not is_array(labels) or not hasattr(scored.y_pred, "shape"):
         return False
     if (kind := scored.scorer.label_kind) is not None:
-        return isinstance(kind, Binary | Classes | Decisions | Signs)
+        return isinstance(kind, kinds.Binary | kinds.Classes | kinds.Decisions | kinds.Signs)
     # The user's own function: only whole numbers beside rows of scores show that.
-    by_number = has_classes(scored.y_pred) and labels.ndim == scored.y_pred.ndim - 1
+    by_number = kinds.has_classes(scored.y_pred) and labels.ndim == scored.y_pred.ndim - 1
     return by_number and labels.dtype.kind in "iub"
 
 
-def _classes(scored: Scored, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+def _classes(scored: Scored, batch: Batch) -> tuple[np.ndarray, ...]:
     """Each class that is scored in a row, once: the numbers of the rows, and the classes."""
-    labels, weights = (
-        np.asarray(pick(batch.y, scored.output)),
-        pick(batch.sample_weight, scored.output),
-    )
-    is_yes_or_no = isinstance(scored.scorer.label_kind, Binary | Signs)
-    is_wide = has_classes(scored.y_pred) and labels.shape[1:] == scored.y_pred.shape[1:]
+    labels = np.asarray(pick(batch.y, scored.output))
+    weights = pick(batch.sample_weight, scored.output)
+    is_yes_or_no = isinstance(scored.scorer.label_kind, kinds.Binary | kinds.Signs)
+    is_wide = kinds.has_classes(scored.y_pred) and labels.shape[1:] == scored.y_pred.shape[1:]
     if is_wide and not is_yes_or_no:
         labels, is_wide = np.where(labels.any(-1), labels.argmax(-1), -1), False
     ignored = scored.scorer.ignore_label
@@ -271,8 +251,7 @@ def _classes(scored: Scored, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     if is_wide:  # Each column is a class, and a row with none has the class after the last.
         found = ((labels > 0) & counts).reshape(len(labels), -1, labels.shape[-1]).any(1)
         has_none = counts.reshape(len(labels), -1).any(1) & ~found.any(1)
-        rows, classes = np.column_stack([found, has_none]).nonzero()
-        return rows, classes
+        return np.column_stack([found, has_none]).nonzero()
     numbers = np.where(counts, labels > 0 if is_yes_or_no else labels, np.int8(-1))
     numbers = np.sort(numbers.reshape(len(labels), -1))
     is_first = numbers >= 0
@@ -280,17 +259,17 @@ def _classes(scored: Scored, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     return is_first.nonzero()[0], numbers[is_first].astype(int)
 
 
-def _census(rows: np.ndarray, classes: np.ndarray, peers: Processes) -> _Census:
+def _count_classes(rows: np.ndarray, classes: np.ndarray, processes: Processes) -> _ClassCounts:
     """The counts of all processes together."""
     sizes = np.bincount(rows)
 
     def counted(some: np.ndarray) -> collections.Counter[int]:
-        shares = peers.gather([a.tolist() for a in np.unique(some, return_counts=True)])
+        shares = processes.gather([a.tolist() for a in np.unique(some, return_counts=True)])
         each = (collections.Counter(dict(zip(*share, strict=True))) for share in shares)
         return sum(each, collections.Counter())
 
-    total = sum(peers.gather(int(np.count_nonzero(sizes))))
-    return _Census(total, counted(classes), counted(classes[sizes[rows] == 1]))
+    total = sum(processes.gather(int(np.count_nonzero(sizes))))
+    return _ClassCounts(total, counted(classes), counted(classes[sizes[rows] == 1]))
 
 
 def _chance_of_order(classes: np.ndarray) -> float:
@@ -311,34 +290,31 @@ class LabelChecks:
     def __init__(
         self, program: TrainProgram | TestProgram, preprocess: Preprocess | None, settings: Settings
     ) -> None:
-        self._scored = scored = program.report.scored
-        self._peers = settings.placement.peers
-        self._check = functools.partial(check_labels, scored)
-        self._are_raw = preprocess is None or not any(one.scorer.label_kind for one in scored)
-        self._are_classes = False
-        if preprocess is None or self._are_raw:
+        self._scored, self._processes = program.report.scored, settings.placement.peers
+        self._check = functools.partial(check_labels, self._scored)
+        self._are_raw, self._are_classes = True, False
+        if preprocess is None or not any(one.scorer.label_kind for one in self._scored):
             return
         training, placement = isinstance(program, TrainProgram), settings.placement
         # One device will do, unless `preprocess` may hold arrays that are typed by the whole mesh.
-        if self._peers.count > 1 or not has_explicit_axes(placement):
+        if self._processes.count > 1 or not has_explicit_axes(placement):
             placement = placement.on_one_device()
 
         def labels(batch: Batch) -> Batch:
             return under(placement, preprocess.sample, batch, training)._replace(x=None)
 
-        def look(batch: Batch) -> None:
-            result = labels(batch)
-            self._are_raw = are_same(batch[1:], result)
-            kinds = (leaf.dtype for leaf in jax.tree.leaves(result.y))
-            self._are_classes = any(jnp.issubdtype(kind, jnp.integer) for kind in kinds)
+        def if_changed(batch: Batch) -> Batch | None:
+            return None if are_same(batch[1:], result := labels(batch)) else result
 
         def of_block(data: Batch, picks: Array | None) -> Batch:
             if picks is None:
                 return jax.lax.map(labels, data)
             return jax.lax.map(lambda rows: labels(jax.tree.map(lambda a: a[rows], data)), picks)
 
-        if not settings.eager and self._peers.count == 1:
-            jax.eval_shape(look, program.traced.batch_shapes)
+        can_trace = not settings.eager and self._processes.count == 1
+        new = jax.eval_shape(if_changed, program.traced.batch_shapes) if can_trace else Batch(None)
+        self._are_raw, made = new is None, jax.tree.leaves(new and new.y)
+        self._are_classes = any(jnp.issubdtype(leaf.dtype, jnp.integer) for leaf in made)
         settings = settings._replace(placement=placement)
         self._of_batch = settings.compile(labels, placement.replicated)
         self._of_block = placement.jit(of_block, placement.replicated, ())
@@ -348,7 +324,7 @@ class LabelChecks:
         if self._are_raw:
             source.check_with(self._check)
             if source.split is not None:
-                check_split(self._scored, *source.split, self._peers)
+                check_split(self._scored, source.split, self._processes)
             return
         self._check(jax.device_get(self._of_batch(source.sample)))
         # Computing all labels twice is worth it for classes, of which one may be out of range.
@@ -369,7 +345,9 @@ class LabelChecks:
         self._check(jax.tree.map(rows, self._of_block(block.data, block.picks)))
 
 
-def mean_weights(source: Source, ignore_label: int | None, peers: Processes) -> dict[str, float]:
+def mean_weights(
+    source: Source, ignore_label: int | None, processes: Processes
+) -> dict[str, float]:
     """By path, the mean of the weights that count, if all are at hand. Raises if none counts."""
     is_weighted, parts = source.sample.sample_weight is not None, source.all_labels()
     ignores = ignore_label is not None and is_array(source.sample.y)
@@ -388,7 +366,7 @@ def mean_weights(source: Source, ignore_label: int | None, peers: Processes) -> 
                 break
         return {path: pair.tolist() for path, pair in sums.items()}
 
-    shares = peers.gather(peers.on_all(add_up))
+    shares = processes.gather(processes.on_all(add_up))
     totals = {path: np.sum([share[path] for share in shares], axis=0) for path in shares[0]}
     if not any(count for _, count in totals.values()):
         causes = ["has a weight of 0"] * is_weighted
@@ -408,14 +386,14 @@ def require_classes(
 ) -> None:
     """Raise if `class_weight` names a class that outputs of this shape cannot have."""
     has_scores = shape and shape[-1] > 1 and math.prod(labels.shape[1:]) < math.prod(shape[1:])
-    if any(isinstance(kind, Binary | Signs) for kind in objective.loss_kinds):
+    if any(isinstance(kind, kinds.Binary | kinds.Signs) for kind in objective.loss_kinds):
         count = 2
     elif shape and (objective.wants_classes or (has_scores and labels.dtype.kind in "iu")):
         count = shape[-1]
     else:
         return
     exempt = {objective.ignore_label, *np.unique(labels).tolist()}
-    exempt |= {-1 for kind in objective.loss_kinds if isinstance(kind, Signs)}
+    exempt |= {-1 for kind in objective.loss_kinds if isinstance(kind, kinds.Signs)}
     if unknown := [key for key in classes if not 0 <= key < count and key not in exempt]:
         raise ValueError(
             f"class_weight names {listing(unknown)}, but the classes are numbered from 0 to "

@@ -1,11 +1,12 @@
-"""Refusing a mode that did not reach the module, from what its traced steps do."""
+"""Checks on a model's traced steps: that its mode reaches it, and that its inputs suit 16 bits."""
 
 import contextlib
+import functools
 import inspect
 import math
 import re
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,26 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from adapters._core import module_for_loss
+from adapters._core import module_for_loss, trees
 from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import LIKE_A_MODE
-from adapters._core.contract import Adapter
 from adapters._core.errors import listing, refuse
 from adapters._core.paths import above, by_path
-from adapters._core.trees import (
-    PyTree,
-    is_float,
-    is_key,
-    is_named_statistic,
-    layer_of,
-    shapes_of,
-    statistics_by_layer,
-)
+from adapters._core.trees import PyTree, is_float, is_key, layer_of, shapes_of
 from adapters._core.wrapper import with_calling
 from adapters._jaxpr import analysis
-from adapters._jaxpr.analysis import PRODUCTS, equations, flow, shape_of, source_of, union
+from adapters._jaxpr.analysis import MATMULS, equations, flow, shape_of, source_of, union
 from adapters._jaxpr.rewrite import RewriteRule, Values, bind, evaluate
-from adapters._runtime.programs import PredictProgram, Program, TestProgram, TrainProgram
+from adapters._runtime.programs import PredictProgram, Program, TrainProgram
 from adapters._runtime.state_store import Leaves, StateStore, changes
 from adapters._runtime.traced_step import Traced
 from adapters._step import preprocess
@@ -41,6 +33,53 @@ from adapters._step.report import Report
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
+_SETTING = re.compile(r"^(use|has|with|add|apply|enable)_|drop")
+
+
+class ModeChecks:
+    """Looks at each kind of step until it has passed, and again when the steps are made anew."""
+
+    def __init__(self, before: preprocess.Preprocess | None) -> None:
+        self._preprocess = before
+        self._passed = weakref.WeakKeyDictionary[Steps, set[tuple[type, bool]]]()
+
+    def check(self, program: Program, steps: Steps, store: StateStore, samples: bool) -> None:
+        """`samples` says that the caller wants random predictions."""
+        kind, traced, passed = type(program), program.traced, self._passed.setdefault(steps, set())
+        if (kind, samples) in passed:
+            return
+        with store.borrowed() as present:
+            modes = _Modes(steps, shapes_of(present))
+        seen, batch = modes.calling.seen, traced.batch_shapes
+        if seen.unlogged and kind is not PredictProgram:
+            modes.refuse_lost_state(
+                f"The module updates its own metrics {listing(sorted(seen.unlogged))}, which would "
+                "not be logged: only a keras.metrics.Mean is. Pass them in metrics= instead."
+            )
+        trace = None if traced.jaxpr is None else _Trace(traced.jaxpr, traced.shapes)
+        # Whoever debugs eagerly expects real arrays, so a module is traced only if it has a mode.
+        if not trace and (modes.state.states is not None or seen.has_dropout or seen.takes_key):
+            trace = _try_trace(traced.flat_step, jax.tree.leaves(modes.state), batch)
+        if trace and kind is TrainProgram:
+            with store.borrowed() as present:
+                _Modes(steps, present).check_statistics(trace)
+            modes.check_dropout_is_on(trace, batch, self._preprocess)
+        elif trace:
+            modes.check_inference(trace, samples)
+        passed.add((kind, samples))
+
+
+def check_prediction(steps: Steps, state: TrainState, batch: Batch) -> None:
+    """Refuse what `predict` would."""
+
+    def step(state: TrainState, batch: Batch, number: jax.Array) -> PyTree:
+        preds, states = steps.predict(state, Batch(batch.x))
+        return changes(state, states, steps.recipe.allow), preds
+
+    if trace := _try_trace(step, state := shapes_of(state), batch):
+        _Modes(steps, state).check_inference(trace, False)
+
+
 # What a value is made from. The bits above these belong to the sources that `Evidence` follows.
 INPUTS, PARAMS, STATES, NOISE, _UNIFORM = (1 << bit for bit in range(5))
 DATA = INPUTS | PARAMS | NOISE
@@ -48,7 +87,7 @@ DIRECT, APPLIED, READ = 1, 2, 4
 """How a source reaches a value: through no sum; as a mask or a statistic; in any way."""
 
 _THRESHOLDS = ("lt", "le", "gt", "ge", "floor")
-_SUMS = ("reduce_sum", "reduce_max", "reduce_min", *PRODUCTS)
+_SUMS = ("reduce_sum", "reduce_max", "reduce_min", *MATMULS)
 _NORMALISING = {"sub": 1, "div": 1, "sqrt": 0, "rsqrt": 0}  # The operand that is the statistic.
 
 
@@ -90,6 +129,11 @@ class Evidence:
             if (like is None or size in sizes) and self.reaches(source, how, mark):
                 yield source
 
+    def by_batch(self, states: dict[str, Any], new: dict[str, int], outputs: int) -> set[str]:
+        """The states that take in a statistic of the batch by which the outputs are normalised."""
+        applied, paths = set(self.sums(APPLIED, outputs)), states.keys() & new
+        return {p for p in paths if applied.intersection(self.sums(DIRECT, new[p], states[p]))}
+
     def rule(self, equation: JaxprEqn, marks: list[int]) -> int | None:
         name, mark = equation.primitive.name, union(marks)
         if name in _THRESHOLDS and is_float(equation.invars[0].aval):
@@ -125,9 +169,8 @@ class Evidence:
     def _sum(self, equation: JaxprEqn, mark: int) -> int:
         rank = len(shape_of(equation.invars[0]))
         is_by_row = rank > 1 and tuple(equation.params["axes"]) == (rank - 1,)
-        if not (self._follows_sums and mark & (DATA | _UNIFORM)):
-            return 0
-        if is_by_row and equation.primitive.name != "psum":
+        follows = self._follows_sums and mark & (DATA | _UNIFORM)
+        if not follows or (is_by_row and equation.primitive.name != "psum"):
             return 0
         self._sums[id(equation)] = math.prod(shape_of(equation.outvars[0]))
         return self.follow(id(equation))
@@ -137,52 +180,6 @@ def _is_sampler(equation: JaxprEqn) -> bool:
     """Whether this is the call of a function of `jax.random`, such as `_normal`."""
     is_private = equation.primitive.name == "jit" and equation.params["name"].startswith("_")
     return is_private and is_key(equation.invars[0].aval) and len(equation.outvars) == 1
-
-
-_SETTING = re.compile(r"^(use|has|with|add|apply|enable)_|drop")
-
-
-class ModeChecks:
-    """Looks at each kind of step until it has passed, and again when the steps are made anew."""
-
-    def __init__(self, before: preprocess.Preprocess | None) -> None:
-        self._preprocess = before
-        self._passed = weakref.WeakKeyDictionary[Steps, set[tuple[type, bool]]]()
-
-    def check(self, program: Program, steps: Steps, live: StateStore, samples: bool) -> None:
-        """`samples` says that the caller wants random predictions."""
-        kind, traced, passed = type(program), program.traced, self._passed.setdefault(steps, set())
-        if (kind, samples) in passed:
-            return
-        with live.borrowed() as present:
-            state = shapes_of(present)
-        batch, seen = traced.batch_shapes, steps.adapter._get_calling().seen
-        if seen.unlogged and kind is not PredictProgram:
-            refuse(
-                "lost_state",
-                steps.recipe.allow,
-                f"The module updates its own metrics {listing(sorted(seen.unlogged))}, which would "
-                "not be logged: only a keras.metrics.Mean is. Pass them in metrics= instead.",
-            )
-        trace: _Trace | None = None
-        if traced.jaxpr is not None:
-            trace = _Trace(traced.jaxpr, traced.shapes)
-        # Whoever debugs eagerly expects real arrays, so a module is traced only if it has a mode.
-        elif state.states is not None or seen.has_dropout or seen.takes_key:
-            trace = _try_trace(kind, steps, state, batch)
-        if trace and kind is TrainProgram:
-            with live.borrowed() as present:
-                _check_statistics(trace, steps, present)
-            _check_dropout_is_on(trace, steps, state, batch, self._preprocess)
-        elif trace:
-            _check_inference(trace, steps, state, samples)
-        passed.add((kind, samples))
-
-
-def check_prediction(steps: Steps, state: TrainState, batch: Batch) -> None:
-    """Refuse what `predict` would."""
-    if trace := _try_trace(PredictProgram, steps, state := shapes_of(state), batch):
-        _check_inference(trace, steps, state, False)
 
 
 class _Trace(NamedTuple):
@@ -208,6 +205,12 @@ class _Trace(NamedTuple):
         marks += [INPUTS] * (len(self.jaxpr.in_avals) - len(marks) - 1) + [NOISE]
         return _like(self.shapes, flow(self.jaxpr, marks, evidence.rule))
 
+    def changed_states(self) -> set[str]:
+        """In training, those that the module does not give back as they came, such as a counter."""
+        given = set(map(id, self.jaxpr.jaxpr.invars))
+        report = _like(self.shapes, self.jaxpr.jaxpr.outvars)[1]
+        return {path for path, result in by_path(report.states).items() if id(result) not in given}
+
     def of_module(self, masks: list[JaxprEqn]) -> list[JaxprEqn]:
         """The masks that `preprocess` did not draw. Hiding tokens looks just like dropout."""
         exempt = analysis.within(self.jaxpr, preprocess.SCOPE) if masks else set()
@@ -218,261 +221,202 @@ def _like(tree: PyTree, leaves: Iterable[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _traced(step: Any, state: TrainState, batch: Batch) -> _Trace | None:
+def _try_trace(step: Callable[..., PyTree], state: PyTree, batch: Batch) -> _Trace | None:
     """None if the step needs real arrays. Any other fault shows where the step itself runs."""
-    try:
-        trace = jax.make_jaxpr(lambda state, batch, _: step(state, batch), return_shape=True)
+    with contextlib.suppress(Exception):
+        trace = jax.make_jaxpr(lambda *given: step(*given), return_shape=True)
         return _Trace(*trace(state, batch, jnp.int32(0)))
-    except Exception:
-        return None
+    return None
 
 
-def _try_trace(kind: type, steps: Steps, state: TrainState, batch: Batch) -> _Trace | None:
-    def step(state: TrainState, batch: Batch) -> PyTree:
-        if kind is TrainProgram:
-            new, report = steps.train(state, batch)
-            return jax.tree.leaves(new), report
-        if kind is TestProgram:
-            report = steps.test(state, batch)
-            return changes(state, report.states, steps.recipe.allow), report
-        preds, states = steps.predict(state, Batch(batch.x))
-        return changes(state, states, steps.recipe.allow), preds
+class _Modes:
+    """The checks that training mode and inference mode reach the module of these steps."""
 
-    return _traced(step, state, batch)
+    def __init__(self, steps: Steps, state: TrainState) -> None:
+        self.adapter, self.config, self.state = steps.adapter, steps.recipe, state
+        self.calling, self.layer_path = steps.adapter._get_calling(), steps.adapter.layer_path
+        self.statistics = trees.statistics_by_layer(state.states, self.layer_path)
 
-
-def _check_inference(trace: _Trace, steps: Steps, state: TrainState, samples: bool) -> None:
-    adapter, allow, states = steps.adapter, steps.recipe.allow, by_path(state.states)
-    paths = [path.removeprefix("states").removeprefix("/") for path in by_path(state)]
-    _refuse_lost(steps, False, {paths[place] for place in trace.shapes[0]})
-    if not (trace.shapes[0] or trace.draws):
-        return
-    changed, result = trace.marks(state, evidence := Evidence(bool(trace.shapes[0])))
-    is_report = isinstance(result, Report)
-    preds = union(jax.tree.leaves(result.preds if is_report else result))
-    outputs = preds | union(jax.tree.leaves(result.values) if is_report else [])
-    new = {paths[place]: mark for place, mark in changed.items()}
-    named = {path for own in _learning(steps, state).values() for path in own}
-    named = {path for path in named if is_named_statistic(adapter.layer_path(path))}
-    updated = {path for path in named if new.get(path, 0) & INPUTS}
-    if moving := sorted(updated | _by_batch(evidence, states, new, outputs)):
-        refuse(
-            "batch_statistics",
-            allow,
-            f"Prediction updates the batch statistics {listing(moving, 4)}, so their layers are "
-            f"still in training mode, and a row's output depends on its batch. {_advice(adapter)} "
-            f"To keep them in inference mode throughout, pass {_inference(adapter, moving)}.",
+    def check_inference(self, trace: _Trace, samples: bool) -> None:
+        state, is_changing = self.state, bool(trace.shapes[0])
+        paths = [path.removeprefix("states").removeprefix("/") for path in by_path(state)]
+        self._refuse_transformed(False, {paths[place] for place in trace.shapes[0]})
+        if not (is_changing or trace.draws):
+            return
+        changed, result = trace.marks(state, evidence := Evidence(is_changing))
+        is_report = isinstance(result, Report)
+        preds = union(jax.tree.leaves(result.preds if is_report else result))
+        outputs = preds | union(jax.tree.leaves(result.values) if is_report else [])
+        new = {paths[place]: mark for place, mark in changed.items()}
+        named = filter(self._is_named, (path for own in self._learning() for path in own))
+        updated = {path for path in named if new.get(path, 0) & INPUTS}
+        self._refuse_statistics(
+            updated | evidence.by_batch(by_path(state.states), new, outputs),
+            "Prediction updates the batch statistics {paths}, so their layers are still in "
+            "training mode, and a row's output depends on its batch. {advice} To keep them in "
+            "inference mode throughout, pass {inference}.",
         )
-    drawn = [mask for mask in evidence.masks(outputs) if _is_in_module(adapter, mask)]
-    if not samples and (masks := trace.of_module(evidence.masks(preds) + drawn)):
-        where = f" (at {line})" if (line := source_of(masks)) else ""
-        refuse(
-            "dropout",
-            allow,
-            f"Prediction still runs dropout{where}, so the module is not in inference mode. "
-            f"{_advice(adapter)} A layer that inference= names never drops. For Monte Carlo "
-            "dropout, pass predict(seed=).",
-        )
-
-
-def _check_statistics(trace: _Trace, steps: Steps, state: TrainState) -> None:
-    if state.states is None:
-        return
-    adapter = steps.adapter
-    states = {path: leaf for path, leaf in by_path(state.states).items() if is_float(leaf)}
-    statistics = statistics_by_layer(state.states, adapter.layer_path)
-    followed = {path for own in statistics.values() for path in own}
-    leaves, report = trace.marks(state, evidence := Evidence(bool(states)), followed)
-    outputs = union(jax.tree.leaves(report.values))
-    kept = by_path(_like(state, leaves).states)
-    left = kept if report.states is None else by_path(report.states)
-    moved = {p for p in kept if left[p] & DATA or any(evidence.sums(DIRECT, kept[p]))}
-    held = steps.recipe.freeze.held(state.params, state.states)
-
-    def stop(paths: Iterable[str], message: str) -> None:
-        if paths := sorted(paths):
-            text = message.format(listing(paths, 4), _inference(adapter, paths), _advice(adapter))
-            refuse("batch_statistics", steps.recipe.allow, text)
-
-    stop(
-        _by_batch(evidence, {path: states[path] for path in held & states.keys()}, left, outputs),
-        "The statistics {0} are frozen, but their layers still normalise by the batch in training, "
-        "so prediction would see other features. Put those layers in inference mode with {1}, or "
-        "leave them unfrozen.",
-    )
-    changed = moved if report.states is None else _changed(trace, state) | moved
-    _refuse_lost(steps, True, changed | held)
-    still = set(filter(adapter._info().is_overwritten, states)) - held
-    if still and still.isdisjoint(moved):
-        refuse(
-            "lost_state",
-            steps.recipe.allow,
-            f"The train_step leaves the fp8 scales {listing(sorted(still), 2)} at their first "
-            "values. Call super().train_step, or replace them with their gradients.",
-        )
-    for own in _learning(steps, state).values():
-        used = [path for path in own if evidence.reaches(path, APPLIED, outputs)]
-        is_norm = len(used) > 1 or any(is_named_statistic(adapter.layer_path(p)) for p in used)
-        is_still = is_norm and (moved | held).isdisjoint(own)
-        stop(
-            own if is_still and not _is_kept_on_purpose(adapter, own.values()) else (),
-            "Training leaves the batch statistics {0} untouched, so their layers are not in "
-            "training mode. {2} If they should stay as they are, freeze them, or pass {1}.",
-        )
-    unstored = set(evidence.sums(APPLIED, outputs))
-    unstored -= set(evidence.sums(DIRECT, union([*left.values(), *kept.values()])))
-    for own in statistics.values() if unstored else ():
-        is_idle = not any(p in moved or evidence.reaches(p, READ, outputs) for p in own)
-        fitting = (evidence.sums(APPLIED, outputs, a) for a in own.values() if a.size > 1)
-        stop(
-            own if is_idle and any(map(unstored.intersection, fitting)) else (),
-            "Training normalises by the batch but never updates the statistics {0}, which "
-            "prediction runs on. Let the module or the loss return its new state, and call the "
-            "module outside any JAX transform. To train on them as they are, pass {1}.",
-        )
-
-
-def _is_kept_on_purpose(adapter: Adapter, statistics: Iterable[jax.Array]) -> bool:
-    """Whether statistics were learnt before, and no flag could be the mode: a way to fine-tune."""
-    has_flags = _arguments(adapter) or adapter._get_calling().seen.flags
-    return not has_flags and any(leaf.min() != leaf.max() for leaf in statistics)
-
-
-def _changed(trace: _Trace, state: TrainState) -> set[str]:
-    """The states that the module does not give back as they came, such as a counter."""
-    jaxpr, given = trace.jaxpr.jaxpr, {id(variable) for variable in trace.jaxpr.jaxpr.invars}
-    report = _like(trace.shapes, jaxpr.outvars)[1]
-    return {path for path, variable in by_path(report.states).items() if id(variable) not in given}
-
-
-def _by_batch(
-    evidence: Evidence, states: dict[str, Any], new: dict[str, int], out: int
-) -> set[str]:
-    """The states that take in a statistic of the batch by which the outputs are normalised."""
-    applied = set(evidence.sums(APPLIED, out))
-    stored = {path: evidence.sums(DIRECT, new[path], states[path]) for path in states.keys() & new}
-    return {path for path, sums in stored.items() if applied.intersection(sums)}
-
-
-def _learning(steps: Steps, state: TrainState) -> dict[str, dict[str, Any]]:
-    """The statistics of the normalisation layers that are meant to train, by layer.
-
-    Such a layer has params of the same shape. Without them, a mean only scales the inputs.
-    """
-    adapter, recipe, params = steps.adapter, steps.recipe, by_path(state.params)
-    if not (statistics := statistics_by_layer(state.states, adapter.layer_path)):
-        return {}
-    calling, frozen = adapter._get_calling(), adapter._info().frozen(state.params)
-    sizes: dict[str, list[int]] = {layer_of(path): [] for path in params}
-    for path in recipe.freeze.trainable(state.params) - recipe.constants.stopped:
-        sizes[layer_of(path)].append(params[path].size)
-
-    def learns(layer: str, own: dict[str, Any]) -> bool:
-        if layer not in sizes:
-            return any("batch_stats/" in path for path in own) and not calling.is_frozen(layer)
-        # The whole module has other params too, so there it takes both a scale and a bias.
-        return sum(map(sizes[layer].count, {leaf.size for leaf in own.values()})) > (not layer)
-
-    return {
-        layer: own
-        for layer, own in statistics.items()
-        if learns(layer, own) and frozen.isdisjoint(own) and not calling.in_inference(layer)
-    }
-
-
-def _refuse_lost(steps: Steps, training: bool, kept: set[str]) -> None:
-    """A call inside a transform loses nothing that another call of the same step keeps."""
-    lost = {path for path, mode in steps.adapter._get_calling().seen.lost if mode == training}
-    if lost := lost - kept:
-        refuse(
-            "lost_state",
-            steps.recipe.allow,
-            "The loss calls the module only inside a JAX transform (jit, vmap, scan, checkpoint "
-            f"or grad), from where its changes to {listing(sorted(lost), 4)} cannot be kept. Call "
-            "it once outside the transform. For jax.checkpoint, pass Model(..., remat=True).",
-        )
-
-
-def _is_in_module(adapter: Adapter, mask: JaxprEqn) -> bool:
-    """Whether the module that a loss calls drew a mask, and not the loss itself."""
-    code = adapter._get_calling().seen.code
-    traceback: Any = mask.source_info.traceback
-    return any(
-        (frame.file_name, frame.function_start_line) in code
-        or (frame.file_name == module_for_loss.__file__ and frame.function_name.endswith("make"))
-        for frame in (traceback.frames if traceback else ())
-    )
-
-
-def _arguments(adapter: Adapter) -> dict[str, bool]:
-    signature = adapter.input_signature() or inspect.Signature()
-    return {p.name: p.default for p in signature.parameters.values() if isinstance(p.default, bool)}
-
-
-def _possible_modes(adapter: Adapter) -> dict[str, bool]:
-    """The booleans that may keep dropout off. An attribute such as `use_dropout` is a setting."""
-    seen = adapter._get_calling().seen
-    own = {
-        name: value
-        for name, value in seen.flags.items()
-        if LIKE_A_MODE.search(name) or (seen.has_dropout and not _SETTING.search(name))
-    }
-    return {} if seen.takes_mode else own | _arguments(adapter)
-
-
-def _check_dropout_is_on(
-    trace: _Trace,
-    steps: Steps,
-    state: TrainState,
-    batch: Batch,
-    before: preprocess.Preprocess | None,
-) -> None:
-    """If training runs no dropout, refuse a flag that would start it when taken for the mode."""
-    adapter, objective = steps.adapter, steps.recipe.objective
-
-    def drops(trace: _Trace | None) -> bool:
-        if trace is None or not trace.draws:
-            return False
-        _, report = trace.marks(state, evidence := Evidence(False))
-        masks = trace.of_module(evidence.masks(union(jax.tree.leaves(report))))
-        return any(not objective.calls_module or _is_in_module(adapter, m) for m in masks)
-
-    if not (flags := _possible_modes(adapter)) or drops(trace):
-        return
-    for flag, value in flags.items():
-        meaning = "deterministic" if value else "training"
-
-        def loss(state: TrainState, batch: Batch, wish: Any = (flag, meaning)) -> PyTree:
-            other = with_calling(
-                adapter, inject=dict([*adapter._get_calling().inject.items(), wish])
+        drawn = list(filter(self._is_in_module, evidence.masks(outputs)))
+        if not samples and (masks := trace.of_module(evidence.masks(preds) + drawn)):
+            where = f" (at {line})" if (line := source_of(masks)) else ""
+            message = (
+                f"Prediction still runs dropout{where}, so the module is not in inference mode. "
+                f"{self._advice()} A layer that inference= names never drops. For Monte Carlo "
+                "dropout, pass predict(seed=)."
             )
+            refuse("dropout", self.config.allow, message)
+
+    def check_statistics(self, trace: _Trace) -> None:
+        """Check a training step. This reads the values of the states."""
+        if (state := self.state).states is None:
+            return
+        states = {path: leaf for path, leaf in by_path(state.states).items() if is_float(leaf)}
+        followed = {path for own in self.statistics.values() for path in own}
+        leaves, report = trace.marks(state, evidence := Evidence(bool(states)), followed)
+        outputs = union(jax.tree.leaves(report.values))
+        kept = by_path(_like(state, leaves).states)
+        left = kept if report.states is None else by_path(report.states)
+        moved = {p for p in kept if left[p] & DATA or any(evidence.sums(DIRECT, kept[p]))}
+        held = self.config.freeze.held(state.params, state.states)
+        self._refuse_statistics(
+            evidence.by_batch({path: states[path] for path in held & states.keys()}, left, outputs),
+            "The statistics {paths} are frozen, but their layers still normalise by the batch in "
+            "training, so prediction would see other features. Put those layers in inference mode "
+            "with {inference}, or leave them unfrozen.",
+        )
+        self._refuse_transformed(True, trace.changed_states() | moved | held)
+        scales = set(filter(self.adapter._info().is_overwritten, states)) - held
+        if scales and scales.isdisjoint(moved):
+            self.refuse_lost_state(
+                f"The train_step leaves the fp8 scales {listing(sorted(scales), 2)} at their first "
+                "values. Call super().train_step, or replace them with their gradients."
+            )
+        for own in self._learning():
+            used = [path for path in own if evidence.reaches(path, APPLIED, outputs)]
+            is_norm = len(used) > 1 or any(map(self._is_named, used))
+            if is_norm and (moved | held).isdisjoint(own) and not self._is_fine_tuning(own):
+                self._refuse_statistics(
+                    own,
+                    "Training leaves the batch statistics {paths} untouched, so their layers are "
+                    "not in training mode. {advice} If they should stay as they are, freeze them, "
+                    "or pass {inference}.",
+                )
+        unstored = set(evidence.sums(APPLIED, outputs))
+        unstored -= set(evidence.sums(DIRECT, union([*left.values(), *kept.values()])))
+        for own in self.statistics.values() if unstored else ():
+            is_idle = not any(p in moved or evidence.reaches(p, READ, outputs) for p in own)
+            fitting = (evidence.sums(APPLIED, outputs, a) for a in own.values() if a.size > 1)
+            self._refuse_statistics(
+                own if is_idle and any(map(unstored.intersection, fitting)) else (),
+                "Training normalises by the batch but never updates the statistics {paths}, which "
+                "prediction runs on. Let the module or the loss return its new state, and call the "
+                "module outside any JAX transform. To train on them as they are, pass {inference}.",
+            )
+
+    def check_dropout_is_on(
+        self, trace: _Trace, batch: Batch, before: preprocess.Preprocess | None
+    ) -> None:
+        """If training runs no dropout, refuse a flag that would start it if taken for the mode."""
+        objective, seen = self.config.objective, self.calling.seen
+
+        def drops(trace: _Trace | None) -> bool:
+            if trace is None or not trace.draws:
+                return False
+            _, report = trace.marks(self.state, evidence := Evidence(False))
+            masks = trace.of_module(evidence.masks(union(jax.tree.leaves(report))))
+            return any(not objective.calls_module or self._is_in_module(mask) for mask in masks)
+
+        def loss(mode: dict[str, str], state: TrainState, batch: Batch, _: jax.Array) -> PyTree:
+            other = with_calling(self.adapter, inject={**self.calling.inject, **mode})
             batch = batch if before is None else before.sample(batch, True)
             return None, Forward(other, objective, state, batch, True).loss(state.params)
 
-        if drops(_traced(loss, state, batch)):
-            refuse(
-                "dropout",
-                steps.recipe.allow,
-                f"The flag {flag!r} keeps the module's dropout off in training too. If it sets "
-                f"the mode, pass Model(..., inject={{{flag!r}: {meaning!r}}}).",
+        flags = {  # An attribute such as `use_dropout` is a setting, and no mode.
+            name: value
+            for name, value in seen.flags.items()
+            if LIKE_A_MODE.search(name) or (seen.has_dropout and not _SETTING.search(name))
+        }
+        if seen.takes_mode or not (flags := flags | self._boolean_arguments()) or drops(trace):
+            return
+        for flag, value in flags.items():
+            mode = {flag: "deterministic" if value else "training"}
+            if drops(_try_trace(functools.partial(loss, mode), self.state, batch)):
+                message = (
+                    f"The flag {flag!r} keeps the module's dropout off in training too. If it sets "
+                    f"the mode, pass Model(..., inject={mode})."
+                )
+                refuse("dropout", self.config.allow, message)
+
+    def refuse_lost_state(self, message: str) -> None:
+        refuse("lost_state", self.config.allow, message)
+
+    def _refuse_transformed(self, training: bool, kept: set[str]) -> None:
+        """A call inside a transform loses nothing that another call of the same step keeps."""
+        if lost := {path for path, mode in self.calling.seen.lost if mode == training} - kept:
+            self.refuse_lost_state(
+                "The loss calls the module only inside a JAX transform (jit, vmap, scan, "
+                f"checkpoint or grad), from where its changes to {listing(sorted(lost), 4)} cannot "
+                "be kept. Call it once outside the transform. For jax.checkpoint, pass "
+                "Model(..., remat=True)."
             )
 
+    def _refuse_statistics(self, paths: Iterable[str], message: str) -> None:
+        """Refuse these states, if any. `{inference}` puts the first one's layer in that mode."""
+        if paths := sorted(paths):
+            layer = layer_of(self.layer_path(paths[0]))
+            known = (one for one in (layer, *above(layer)) if one in self.calling.seen.layers)
+            fix = f"Model(..., inference={next(known, '') or '*'!r})"
+            text = message.format(paths=listing(paths, 4), inference=fix, advice=self._advice())
+            refuse("batch_statistics", self.config.allow, text)
 
-def _advice(adapter: Adapter) -> str:
-    """How to name the flag that sets the mode, with those that it could be."""
-    flags = list(dict.fromkeys([*_arguments(adapter), *sorted(adapter._get_calling().seen.flags)]))
-    return (
-        f"Name the flag that sets the mode{f' (of {listing(flags, 8)})' if flags else ''}, as in "
-        f"Model(..., inject={{{[*flags, 'my_flag'][0]!r}: 'training'}}), or with 'deterministic' "
-        "if it is True in inference."
-    )
+    def _advice(self) -> str:
+        """How to name the flag that sets the mode, with those that it could be."""
+        flags = list(dict.fromkeys([*self._boolean_arguments(), *sorted(self.calling.seen.flags)]))
+        return (
+            f"Name the flag that sets the mode{f' (of {listing(flags, 8)})' if flags else ''}, as "
+            f"in Model(..., inject={{{[*flags, 'my_flag'][0]!r}: 'training'}}), or with "
+            "'deterministic' if it is True in inference."
+        )
 
+    def _boolean_arguments(self) -> dict[str, bool]:
+        parameters = (self.adapter.input_signature() or inspect.Signature()).parameters
+        return {name: p.default for name, p in parameters.items() if isinstance(p.default, bool)}
 
-def _inference(adapter: Adapter, paths: list[str]) -> str:
-    """The argument that puts the layer of the first state in inference mode."""
-    layer, known = layer_of(adapter.layer_path(paths[0])), adapter._get_calling().seen.layers
-    layer = next((one for one in (layer, *above(layer)) if one in known), "")
-    return f"Model(..., inference={layer or '*'!r})"
+    def _is_named(self, path: str) -> bool:
+        return trees.is_named_statistic(self.layer_path(path))
+
+    def _is_fine_tuning(self, statistics: dict[str, jax.Array]) -> bool:
+        """Whether statistics were learnt before, and no flag could be the mode that holds them."""
+        has_flags = self._boolean_arguments() or self.calling.seen.flags
+        return not has_flags and any(leaf.min() != leaf.max() for leaf in statistics.values())
+
+    def _learning(self) -> Iterator[dict[str, Any]]:
+        """The statistics of each normalisation layer that is meant to train.
+
+        Such a layer has params of the same shape. Without them, a mean only scales the inputs.
+        """
+        if not self.statistics:
+            return
+        params, frozen = by_path(self.state.params), self.adapter._info().frozen(self.state.params)
+        sizes: dict[str, list[int]] = {layer_of(path): [] for path in params}
+        for path in self.config.freeze.trainable(self.state.params) - self.config.constants.stopped:
+            sizes[layer_of(path)].append(params[path].size)
+        for layer, own in self.statistics.items():
+            if layer in sizes:  # The whole module has other params too, so it needs two that fit.
+                learns = sum(map(sizes[layer].count, {a.size for a in own.values()})) > (not layer)
+            else:
+                learns = any("batch_stats/" in p for p in own) and not self.calling.is_frozen(layer)
+            if learns and frozen.isdisjoint(own) and not self.calling.in_inference(layer):
+                yield own
+
+    def _is_in_module(self, mask: JaxprEqn) -> bool:
+        """Whether the module that a loss calls drew a mask, and not the loss itself."""
+        traceback: Any = mask.source_info.traceback
+        return any(
+            (f.file_name, f.function_start_line) in self.calling.seen.code
+            or (f.file_name == module_for_loss.__file__ and f.function_name.endswith("make"))
+            for f in (traceback.frames if traceback else ())
+        )
 
 
 _ENOUGH_ROWS = 8
@@ -492,7 +436,7 @@ class PrecisionChecks:
 
 
 def _check_inputs(traced: Traced[Any], state: StateStore, batch: Batch, dtype: np.dtype) -> None:
-    """Only values show which columns meet a product, so the step is run as far as the first."""
+    """Only values show which columns meet a matmul, so the step is run as far as the first."""
     inputs, jaxpr = by_path(Batch(batch.x)), traced.jaxpr
     at_risk = {path: _at_risk(np.asarray(leaf), dtype) for path, leaf in inputs.items()}
     if not any(marks := [int(len(at_risk.get(path, ())) > 0) for path in by_path(batch)]):
@@ -523,7 +467,7 @@ def _check_inputs(traced: Traced[Any], state: StateStore, batch: Batch, dtype: n
         other = f"If that does no harm, round them yourself: x.astype(jnp.{dtype}).astype(float)."
         other = "Or pass precision='bfloat16'." if np.isinf(rounded) else other
         raise ValueError(
-            f"{path} holds {value:.10g}, which reaches a matrix product unscaled, where "
+            f"{path} holds {value:.10g}, which reaches a matmul unscaled, where "
             f"{dtype} makes it {rounded:.10g}. Standardize such features first, as in "
             f"x = (x - x.mean(0)) / x.std(0), or give that layer precision='highest'. {other}"
         )
@@ -548,7 +492,7 @@ def _at_risk(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _first_casts(jaxpr: ClosedJaxpr, marks: list[int], dtype: np.dtype) -> set[int]:
-    """The casts to `dtype` that marked values reach before any product, and not as indices."""
+    """The casts to `dtype` that marked values reach before any matmul, and not as indices."""
     found = set()
 
     def rule(equation: JaxprEqn, given: list[int]) -> int | None:
@@ -558,7 +502,7 @@ def _first_casts(jaxpr: ClosedJaxpr, marks: list[int], dtype: np.dtype) -> set[i
             return 0
         if name in ("gather", "dynamic_slice"):
             return given[0]
-        return 0 if name in (*PRODUCTS, "eq", "ne", "lt", "le", "gt", "ge") else None
+        return 0 if name in (*MATMULS, "eq", "ne", "lt", "le", "gt", "ge") else None
 
     flow(jaxpr, marks, rule)
     return found

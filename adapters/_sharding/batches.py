@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +16,8 @@ from adapters._core.trees import Array, Preds, PyTree, Shapes, nbytes
 from adapters._data.source import Block, Position, capacity, pad
 
 
-class Unsplit:
-    """All rows on the default device, with the methods of `Split`."""
+class Rows:
+    """All rows on the default device. `Split` says what each method is for."""
 
     def sent(self, batch: Batch, axis: int = 0) -> Batch:
         return jax.device_put(batch)
@@ -39,11 +38,11 @@ class Unsplit:
         return None
 
 
-class Split:
+class Split(Rows):
     """Rows split over some axes of a mesh. Arrays that do not have the rows are copied to each.
 
-    Between programs, JAX splits arrays only evenly. So rows that do not divide are padded for the
-    journey, and the program cuts the padding off before anything reads them.
+    Between programs, JAX splits arrays only evenly. So rows that do not divide are padded in
+    transit, and the program cuts the padding off before anything reads them.
     """
 
     def __init__(self, mesh: Mesh, axes: tuple[str, ...]) -> None:
@@ -110,9 +109,6 @@ class Split:
         return [(0, -size % self.parts * (own == axis)) for own, size in enumerate(leaf.shape)]
 
 
-Rows: TypeAlias = Unsplit | Split
-
-
 def send(block: Block, rows: Rows) -> Block:
     """Start moving a block to the devices."""
     if block.picks is None:
@@ -148,19 +144,19 @@ def _has(leaf: Shapes, rows: int, axis: int = 0) -> bool:
     return leaf.shape[axis : axis + 1] == (rows,)
 
 
-def first_row(batch: Batch, peers: Processes) -> Batch:
+def first_row(batch: Batch, processes: Processes) -> Batch:
     """The first process's first row, so that all build the same model. Alone, the whole batch."""
-    if peers.count == 1:
+    if processes.count == 1:
         return batch
     _require_regular(batch, 0)
     row = jax.tree.map(lambda leaf: np.asarray(leaf[:1]), batch)
-    _require_alike(peers.gather(_fingerprint(row, 1)))
+    _require_alike(processes.gather(_fingerprint(row, 1)))
     return jax.tree.map(lambda rows: rows[0], multihost_utils.process_allgather(row))
 
 
 def global_blocks(
     blocks: Iterator[Block | None],
-    peers: Processes,
+    processes: Processes,
     split: Split,
     sample: Batch,
     position: Position,
@@ -171,14 +167,14 @@ def global_blocks(
     rows are exchanged instead, so that each counts exactly once and nobody waits for ever.
     """
     ready = (block for block in blocks if block is not None)
-    block, used = peers.on_all(lambda: next(ready, None)), 0
+    block, used = processes.on_all(lambda: next(ready, None)), 0
     data = jax.tree.map(lambda leaf: np.asarray(leaf)[None], sample)
 
     def following() -> Block | None:
         return next(ready, None) if block is not None and used == block.steps else block
 
     while True:
-        new = peers.on_all(following)  # If one loader fails, all processes stop here.
+        new = processes.on_all(following)  # If one loader fails, all processes stop here.
         if block is not None and new is not block:
             position, block, used = block.position_after(used), new, 0
         if block is not None:
@@ -187,7 +183,7 @@ def global_blocks(
         steps, rows = (block.steps - used, block.rows) if block else (0, 0)
         in_place = bool(rows) and _holds_own_rows(split, rows)
         own = [steps, rows, _fingerprint(data, 2), in_place]
-        all_steps, all_rows, shapes, all_in_place = np.array(peers.gather(own)).T
+        all_steps, all_rows, shapes, all_in_place = np.array(processes.gather(own)).T
         if not all_steps.any():
             return
         _require_alike(shapes)
@@ -251,10 +247,10 @@ def _join(data: Batch, steps: slice, length: int, split: Split) -> Batch:
 
 
 def _exchange(data: Batch, step: int, all_rows: np.ndarray) -> Batch:
+    """One batch of all processes' rows. Those are padded only in transit."""
     own = all_rows[jax.process_index()]
 
     def one(leaf: np.ndarray) -> np.ndarray:
-        # Padded for the journey only.
         parts = multihost_utils.process_allgather(pad(leaf[step, :own], all_rows.max()))
         return np.concatenate([part[:n] for part, n in zip(parts, all_rows, strict=True)])[None]
 

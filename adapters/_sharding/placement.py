@@ -9,27 +9,15 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from adapters._core.contract import Adapter, Annotations, ModuleInfo
-from adapters._core.devices import (
-    Axes,
-    Processes,
-    SingleProcess,
-    all_processes,
-    automatic,
-    explicit_axes,
-    is_host,
-    mesh_of,
-    names_in,
-    of_user,
-    typed_for,
-)
+from adapters._core import devices
+from adapters._core.contract import Adapter, ModuleInfo
+from adapters._core.devices import Axes, Processes, SingleProcess, automatic, mesh_of, names_in
 from adapters._core.errors import check_count, listing, warn
 from adapters._core.paths import by_path, first_matches, join, matches
 from adapters._core.trees import Params, PyTree, Shapes, States, shapes_of
 from adapters._jaxpr.compile_cache import CachedJit
-from adapters._sharding.batches import Split, Unsplit, put
+from adapters._sharding.batches import Rows, Split, put
 from adapters._step.state import TrainState
-from adapters._wrappers.lora.adapter import is_factor
 
 Specs = dict[str, PartitionSpec]
 """By the path in the whole state, which starts with "params" or "states"."""
@@ -42,18 +30,18 @@ class Partitions:
         found: How the module's arrays were split when they were given or made.
     """
 
-    def __init__(self, mesh: Mesh, rules: Mapping[str, Any], annotations: Annotations) -> None:
-        self._sizes, self._annotations = dict(mesh.shape), annotations
+    def __init__(self, mesh: Mesh, rules: Mapping[str, Any], info: ModuleInfo) -> None:
+        self._sizes, self.info = dict(mesh.shape), info
         self.rules = {pattern: self._rule(pattern, spec) for pattern, spec in rules.items()}
         self.found: Specs = {}
         self._warned: set[str] = set()
 
     def of(self, params: Params, states: States) -> Specs:
         """The spec of each weight that a rule names, or that its module splits on this mesh."""
-        shapes, ruled = by_path(params, "params") | by_path(states, "states"), self._ruled(params)
+        shapes, ruled = _by_state_path(params, states), self._ruled(params)
         own = {path: spec for path, spec in self.found.items() if self._lacks(spec) == []}
         for field, tree in (("params", params), ("states", states)):
-            own |= {join(field, path): spec for path, spec in self._annotations(tree).items()}
+            own |= {join(field, path): spec for path, spec in self.info.annotations(tree).items()}
         own = {path: spec for path, spec in own.items() if path in shapes and path not in ruled}
         if lacking := {path: names for path, spec in own.items() if (names := self._lacks(spec))}:
             paths = listing((path.partition("/")[2] for path in lacking), 3)
@@ -76,7 +64,6 @@ class Partitions:
         self.warn_once("missing", f"{self.missing(names, what)} {outcome}")
 
     def warn_once(self, kind: str, message: str) -> None:
-        """Warn, once for each kind of trouble."""
         if kind not in self._warned:
             self._warned.add(kind)
             warn(message)
@@ -117,10 +104,11 @@ class Partitions:
 
     def _ruled(self, params: Params) -> Specs:
         weights = by_path(params)
-        owners = first_matches("sharding", list(self.rules), list(weights))
-        # A rule for a matrix is none for LoRA's factors, which are small and lie below its path.
-        owners = {p: rule for p, rule in owners.items() if not _is_for_parent(rule, p, weights)}
-        for path, pattern in owners.items():
+        specs = {}
+        for path, pattern in first_matches("sharding", list(self.rules), list(weights)).items():
+            # A rule for a weight is none for the small params that a wrapper adds below its path.
+            if self.info.is_added(path, weights) and matches(pattern, path.rpartition("/")[0]):
+                continue
             spec, shape = self.rules[pattern], weights[path].shape
             if not _divides(self._parts(spec), shape):
                 raise ValueError(
@@ -128,7 +116,8 @@ class Partitions:
                     f"{self._parts(spec)} parts, as {spec} asks on the mesh {self._sizes}. "
                     "Narrow the pattern, split another axis, or change the sizes."
                 )
-        return {join("params", path): self.rules[pattern] for path, pattern in owners.items()}
+            specs[join("params", path)] = spec
+        return specs
 
 
 def restricted(spec: PartitionSpec, names: tuple[str, ...]) -> PartitionSpec:
@@ -141,12 +130,12 @@ def restricted(spec: PartitionSpec, names: tuple[str, ...]) -> PartitionSpec:
     return PartitionSpec(*map(kept, spec))
 
 
+def _by_state_path(params: Params, states: States) -> dict[str, Any]:
+    return by_path(params, "params") | by_path(states, "states")
+
+
 def _divides(parts: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return len(parts) <= len(shape) and not any(n % k for n, k in zip(shape, parts, strict=False))
-
-
-def _is_for_parent(pattern: str, path: str, params: Mapping[str, Shapes]) -> bool:
-    return is_factor(path, params) and matches(pattern, path.rpartition("/")[0])
 
 
 T = TypeVar("T")
@@ -167,8 +156,8 @@ class OneDevice:
     def of_state(self, state: TrainState) -> list[None]:
         return [None] * len(jax.tree.leaves(state))
 
-    def rows(self, params: Params, states: States) -> Unsplit:
-        return Unsplit()
+    def rows(self, params: Params, states: States) -> Rows:
+        return Rows()
 
     def replicate(self, tree: PyTree) -> PyTree:
         return jax.device_put(tree)
@@ -210,10 +199,10 @@ class OnMesh:
             )
         self.given = mesh if isinstance(mesh, Mesh) else _of_sizes(mesh)
         self.mesh = automatic(self.given)
-        self.partitions = Partitions(self.mesh, rules, ModuleInfo().annotations)
-        self._batch_axes = ModuleInfo().batch_axes
+        self.partitions = Partitions(self.mesh, rules, ModuleInfo())
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.peers, self._is_host = all_processes(), is_host(list(self.mesh.devices.flat))
+        self.peers = devices.all_processes()
+        self._is_host = devices.is_host(list(self.mesh.devices.flat))
         config = jax.config.values
         cached = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
         if cached and self.peers.count > 1 and self._is_host:
@@ -227,20 +216,17 @@ class OnMesh:
         """Devices do not pickle, and the process that reads this may have others."""
         if self._name is not None:
             return OnMesh, (self._name,)
-        axes = self.given.axis_names, explicit_axes(self.given)
+        axes = self.given.axis_names, devices.explicit_axes(self.given)
         return _on_same_devices, (self.mesh.device_ids, *axes, self.partitions.rules)
 
     def for_module(self, adapter: Adapter) -> Self:
         """The same mesh and rules, with the module's own sharding for all other weights."""
-        declared = adapter._info()
-        partitions = Partitions(self.mesh, self.partitions.rules, declared.annotations)
+        partitions = Partitions(self.mesh, self.partitions.rules, info := adapter._info())
         partitions.found = dict(self.partitions.found)
         if self._name is None:  # "data" and "fsdp" say where each array goes, wherever it was.
-            weights = by_path(
-                dict(zip(("params", "states"), adapter._info().known_weights(), strict=True))
-            )
+            weights = _by_state_path(*info.known_weights())
             partitions.found |= {p: a.sharding.spec for p, a in weights.items() if mesh_of(a)}
-        return self._with(partitions=partitions, _batch_axes=declared.batch_axes)
+        return self._with(partitions=partitions)
 
     def of_state(self, state: TrainState) -> list[NamedSharding]:
         """A sharding for each leaf. Moments, averages and gradient sums lie like their weight."""
@@ -260,7 +246,7 @@ class OnMesh:
 
     def rows(self, params: Params, states: States) -> Split:
         """Split rows over the mesh axes named for that, or else over those that split no weight."""
-        names, own = self.mesh.axis_names, self._batch_axes()
+        names, own = self.mesh.axis_names, self.partitions.info.batch_axes()
         if own and set(own) <= set(names):
             return Split(self.mesh, own)
         specs = self.partitions.of(params, states).values()
@@ -274,7 +260,7 @@ class OnMesh:
 
     def for_user(self, tree: PyTree) -> PyTree:
         """Arrays of the state, as they can be used under the mesh that the user has set."""
-        return tree if (mesh := of_user()) is None else typed_for(mesh, tree)
+        return tree if (mesh := devices.of_user()) is None else devices.typed_for(mesh, tree)
 
     def constrain(self, tree: T, shardings: PyTree) -> T:
         return jax.lax.with_sharding_constraint(tree, shardings)
@@ -285,13 +271,13 @@ class OnMesh:
 
     def jit(self, f: Function[T], shardings: PyTree, donate: Sequence[int]) -> Function[T]:
         """Compile `f`, whose results have these shardings."""
-        program = CachedJit(f, out_shardings=shardings, donate_argnums=donate)
-        return _Awaited(program) if self._is_host else program
+        kind = _AwaitedJit if self._is_host else CachedJit
+        return kind(f, out_shardings=shardings, donate_argnums=donate)
 
     def on_one_device(self) -> Self:
         """A mesh with the same axes, each of size 1."""
-        devices = np.full((1,) * self.mesh.devices.ndim, self.mesh.local_devices[0])
-        given = Mesh(devices, self.given.axis_names, self.given.axis_types)
+        one = np.full((1,) * self.mesh.devices.ndim, self.mesh.local_devices[0])
+        given = Mesh(one, self.given.axis_names, self.given.axis_types)
         mesh = automatic(given)
         return self._with(given=given, mesh=mesh, replicated=NamedSharding(mesh, PartitionSpec()))
 
@@ -302,19 +288,15 @@ class OnMesh:
 
     def _largest_axis(self, shape: tuple[int, ...]) -> PartitionSpec:
         even = [axis for axis, size in enumerate(shape) if size and size % self.mesh.size == 0]
-        if not even:
-            return PartitionSpec()
-        return PartitionSpec(*[None] * max(even, key=shape.__getitem__), "data")
+        axis = max(even, key=shape.__getitem__, default=None)
+        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "data")
 
 
-class _Awaited:
+class _AwaitedJit(CachedJit):
     """A program whose calls are waited for: on a CPU, many collectives in flight deadlock."""
 
-    def __init__(self, program: CachedJit) -> None:
-        self._program, self.lower = program, program.lower
-
     def __call__(self, *arguments: PyTree) -> PyTree:
-        return jax.block_until_ready(self._program(*arguments))
+        return jax.block_until_ready(super().__call__(*arguments))
 
 
 Placement: TypeAlias = OneDevice | OnMesh
@@ -323,7 +305,7 @@ Placement: TypeAlias = OneDevice | OnMesh
 def by_default(adapter: Adapter) -> Placement:
     """Without `sharding=`: the mesh that the user has set, or the one that the weights are on."""
     own = filter(None, map(mesh_of, jax.tree.leaves(adapter._info().known_weights())))
-    mesh = of_user() or next(own, None)
+    mesh = devices.of_user() or next(own, None)
     return OneDevice() if mesh is None else OnMesh(mesh)
 
 
@@ -335,14 +317,11 @@ def shapes_in_place(state: TrainState, placement: Placement) -> TrainState:
 
 
 def _on_same_devices(
-    ids: np.ndarray,
-    names: tuple[str, ...],
-    explicit: tuple[str, ...],
-    rules: Mapping[str, PartitionSpec],
+    ids: np.ndarray, names: tuple[str, ...], explicit: tuple[str, ...], rules: Specs
 ) -> Placement:
-    devices = {device.id: device for device in jax.devices()}
-    if devices.keys() >= set(ids.flat):
-        same = np.reshape([devices[number] for number in ids.flat], ids.shape)
+    here = {device.id: device for device in jax.devices()}
+    if here.keys() >= set(ids.flat):
+        same = np.reshape([here[number] for number in ids.flat], ids.shape)
         kinds = tuple(AxisType.Explicit if name in explicit else AxisType.Auto for name in names)
         return OnMesh((Mesh(same, names, kinds), rules))
     warn(
@@ -363,6 +342,6 @@ def _of_sizes(mesh: Mapping[str, int]) -> Mesh:
             f"The mesh {dict(mesh)} needs {math.prod(sizes)} devices, but there are "
             f"{jax.device_count()}. Choose sizes whose product is {jax.device_count()}."
         )
-    if (ambient := of_user()) is not None and dict(ambient.shape) == dict(mesh):
+    if (ambient := devices.of_user()) is not None and dict(ambient.shape) == dict(mesh):
         return ambient
     return jax.make_mesh(tuple(sizes), tuple(mesh), (AxisType.Auto,) * len(sizes))

@@ -1,6 +1,5 @@
-"""Mixed precision: products in 16 bits, and all else as the module wrote it."""
+"""Mixed precision: matmuls in 16 bits, and all else as the module wrote it."""
 
-import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
@@ -14,12 +13,16 @@ from adapters._core.contract import Adapter, Call, OutputStates
 from adapters._core.paths import replace_by_path
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_float, widen
 from adapters._core.wrapper import Wrapper
-from adapters._jaxpr.analysis import PRODUCTS
+from adapters._jaxpr.analysis import MATMULS
 from adapters._jaxpr.rewrite import RewriteRule, Stretch, Values, bind, rewritten
 
 Results: TypeAlias = tuple[Preds, States, Added]
 Forward: TypeAlias = Callable[..., Results]
 """One call of a module, as a function of some of its weights."""
+
+CHOICES = (None, "float32", "bfloat16", "float16")
+# Results that are small, or dear to compute again. "lt" makes a dropout mask from random bits.
+_KEPT = (*MATMULS, "reduce_sum", "reduce_max", "lt", "sort", "top_k", "pure_callback")
 
 
 def call_under(
@@ -47,25 +50,18 @@ def call_under(
     return call
 
 
-CHOICES = (None, "float32", "bfloat16", "float16")
-
-# Results that are small, or dear to compute again. "lt" makes a dropout mask from random bits.
-_KEPT = (*PRODUCTS, "reduce_sum", "reduce_max", "lt", "sort", "top_k", "pure_callback")
-
-
 class HalfPrecision(Wrapper):
-    """Runs the module's products in 16 bits. Predictions are widened; states keep their dtypes."""
+    """Runs the module's matmuls in 16 bits. Predictions are widened; states keep their dtypes."""
 
     def __init__(self, inner: Adapter, dtype: str) -> None:
         super().__init__(inner)
         self._dtype = dtype
-        self._rule = RewriteRule(
-            _may_round, functools.partial(_product, jnp.dtype(dtype)), _recomputed
-        )
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
+        rule = RewriteRule(_may_round, self._matmul, _recomputed)
+
         def rounded(forward: Forward) -> Results:
-            preds, new_states, added = rewritten(forward, self._rule)
+            preds, new_states, added = rewritten(forward, rule)
             return widen(preds), cast_like(new_states, states), added
 
         return call_under(rounded, lambda p: self.inner.apply(p, states, training, rng), params)
@@ -74,10 +70,15 @@ class HalfPrecision(Wrapper):
     def stages(self) -> dict[str, Adapter]:
         return {name: HalfPrecision(stage, self._dtype) for name, stage in super().stages.items()}
 
+    def _matmul(self, equation: JaxprEqn, operands: Values) -> Values:
+        dtype = jnp.dtype(self._dtype)
+        given = [*(jnp.asarray(factor).astype(dtype) for factor in operands[:2]), *operands[2:]]
+        return bind(equation, given, preferred_element_type=dtype, precision=None)
+
 
 def _may_round(equation: JaxprEqn) -> bool:
-    """Whether this is a product of wide floats that sums over something, at no chosen precision."""
-    if equation.primitive.name not in PRODUCTS or not is_float(equation.outvars[0].aval):
+    """Whether this is a matmul of wide floats that sums over something, at no chosen precision."""
+    if equation.primitive.name not in MATMULS or not is_float(equation.outvars[0].aval):
         return False
     factors: list[Any] = [factor.aval for factor in equation.invars[:2]]
     is_wide = any(is_float(factor) and factor.dtype.itemsize > 2 for factor in factors)
@@ -102,13 +103,8 @@ def _asks_for_precision(equation: JaxprEqn) -> bool:
     return asked is not None and getattr(asked, "name", "") != default
 
 
-def _product(dtype: jnp.dtype, equation: JaxprEqn, operands: Values) -> Values:
-    factors = [jnp.asarray(factor).astype(dtype) for factor in operands[:2]]
-    return bind(equation, [*factors, *operands[2:]], preferred_element_type=dtype, precision=None)
-
-
 def _recomputed(stretch: Stretch) -> Values:
-    """Run what lies between products so that the backward pass redoes it from 16-bit results."""
+    """Run what lies between matmuls so that the backward pass redoes it from 16-bit results."""
     return jax.checkpoint(stretch, policy=_is_kept)()
 
 

@@ -7,7 +7,6 @@ import pytest
 
 import adapters
 from adapters import nn
-from adapters._core.trees import nbytes
 from adapters_tests.calling.test_batches import PARAMS, STREAM, network
 from adapters_tests.tools import (
     Crash,
@@ -69,7 +68,8 @@ def test_fsdp_leaves_each_device_a_quarter_from_the_start():
         state = whole_state(model)
         for tree in (state.params, state.opt_state):
             on_one = jax.tree.map(lambda leaf: leaf.addressable_data(3), tree)
-            assert nbytes(on_one) / nbytes(tree) == pytest.approx(0.25, abs=0.01)
+            held, whole = (sum(a.nbytes for a in jax.tree.leaves(t)) for t in (on_one, tree))
+            assert held / whole == pytest.approx(0.25, abs=0.01)
 
 
 def test_many_steps_share_a_call_and_the_batch_is_split():

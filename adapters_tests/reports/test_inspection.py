@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import adapters
-from adapters_tests.tools import ROOT, classifier, points, same_bits
+from adapters_tests.tools import ROOT, classifier, linear, points, same_bits
 
 HUGE = """
 import os, resource, jax, jax.numpy as jnp, optax, adapters
@@ -73,6 +73,12 @@ def test_arrays_are_found_inside_control_flow_with_the_users_line(name):
     maker, offset = (wide, 2) if name == "custom" else (outer, 1)
     line = f"{__file__}:{inspect.getsourcelines(maker)[1] + offset}"
     assert any(source == line and name in inside + "custom" for source, inside in places)
+
+
+def test_the_optimizers_arrays_are_not_blamed_on_the_call_of_inspect():
+    report = linear(optimizer=optax.adam(0.1)).inspect(np.ones((8, 4)), np.ones(8))
+    assert any(a.source.startswith("optax") for a in report.arrays)
+    assert not any(a.source.startswith(__file__) for a in report.arrays)
 
 
 @pytest.mark.costly

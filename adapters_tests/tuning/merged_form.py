@@ -5,10 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import adapters
-from adapters._core.paths import by_path, map_by_path
-from adapters_tests.tools import assert_close, equations
+from adapters_tests.tools import assert_close, by_path, equations
 
 KEY = jax.random.key(0)
+
+
+def map_by_path(f, tree):
+    return jax.tree.structure(tree).unflatten(f(*pair) for pair in by_path(tree).items())
 
 
 def factors_of(params):

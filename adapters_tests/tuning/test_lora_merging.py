@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._core.paths import by_path, map_by_path
-from adapters_tests.tools import assert_close, points
+from adapters_tests.tools import assert_close, by_path, points
+from adapters_tests.tuning.merged_form import map_by_path
 
 X, _ = points(8)
 BASE = {"w": jnp.ones((4, 4), jnp.bfloat16)}

@@ -51,7 +51,12 @@ def check_adapter(module: Any, *inputs: Any) -> None:
     """
     # An accelerator's default precision would let compiled and eager results drift apart.
     with jax.default_matmul_precision("highest"):
-        _Check(module, inputs).run()
+        check = _Check(module, inputs)
+        start = check.check_init()
+        expected = {mode: check.check_apply(start, mode) for mode in (True, False)}
+        check.check_transforms(start, expected)
+        with check.rule("to_module"):
+            check.adapter.to_module(start.params, expected[True].states)
 
 
 class _Broken(Exception):
@@ -66,13 +71,6 @@ class _Check:
         # Only arrays pass through transforms: a string or a Python number stays as it is.
         self.leaves, self.structure = jax.tree.flatten(inputs)
         self.data = [jnp.asarray(leaf) if is_array(leaf) else None for leaf in self.leaves]
-
-    def run(self) -> None:
-        start = self.check_init()
-        expected = {mode: self.check_apply(start, mode) for mode in (True, False)}
-        self.check_transforms(start, expected)
-        with self.rule("to_module"):
-            self.adapter.to_module(start.params, expected[True].states)
 
     def init(self, key: jax.Array, data: Any) -> Any:
         return self.adapter.init(key)(*self.inputs(data))
@@ -125,9 +123,7 @@ class _Check:
             _same("init", _compiled(self.init, self.key, self.data), start)
             if not isinstance(self.module, Adapter):  # A loaded model is applied with no init.
                 self.adapter = adapt(self.module)
-            both = _compiled(
-                lambda *a: {mode: self.apply(*a, mode=mode) for mode in expected}, *arguments
-            )
+            both = _compiled(lambda a: {m: self.apply(*a, mode=m) for m in expected}, arguments)
             _same("apply, by training mode,", both, expected)
         with self.rule("grad"):
             self.check_grad(*arguments)

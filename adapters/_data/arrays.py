@@ -1,9 +1,8 @@
-"""Data that is held whole: in memory, on a device or in a memory map."""
+"""Data that is held whole (in memory, on a device or in a memory map), and its shuffle."""
 
 import functools
-import itertools
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -11,34 +10,23 @@ import numpy as np
 from adapters._core.batch import Batch, PerMemberBatch, count_rows
 from adapters._core.devices import on_cpu
 from adapters._core.trees import PyTree, nbytes
+from adapters._data import source
 from adapters._data.cell_errors import RowOrigin, nonfinite_cells
 from adapters._data.convert import check_digits, narrow
-from adapters._data.source import (
-    CHECKED_BYTES,
-    Block,
-    Check,
-    Options,
-    Orders,
-    Position,
-    Shuffle,
-    Source,
-    capacity,
-    pad,
-)
+from adapters._data.source import Block, Blocks, Check, Options, Position, Source
 from adapters._data.weights import check_weights, with_class_weight
 
+SAMPLED_ROWS = 64
 _SLICE_ROWS = 2**16
 _MANY_BATCHES_BYTES = 2**21  # Small, since the first block travels while the device is idle.
-SAMPLED_ROWS = 64
 _CPU_ROOM = 2**30  # A CPU does not say how much memory it has left.
+
+Order = Callable[[slice], np.ndarray]
+"""The numbers of the rows at some places of a shuffled pass."""
 
 
 def take(batch: Batch, rows: slice | np.ndarray) -> Batch:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
-
-
-def _copied(batch: Batch) -> Batch:
-    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)
 
 
 def checksum(tree: PyTree, crc: int = 0) -> int:
@@ -53,8 +41,7 @@ class ArraySource(Source):
     steps: int
 
     def __init__(self, data: Batch, batch_size: int, options: Options, origin: RowOrigin) -> None:
-        leaves = jax.tree.leaves(data)
-        self.rows = count_rows(data)
+        self.rows, self.lanes = count_rows(data), options.lanes
         if self.rows == 0:
             raise ValueError("The data is empty: x has 0 rows. Pass at least one.")
         if options.drop_remainder and self.rows < batch_size:
@@ -70,17 +57,16 @@ class ArraySource(Source):
         self._options, self._class_weight = options, options.class_weight
         self._origin, self.split = origin, options.kept and (options.kept, data)
         self._offset = self._pass_step = 0
-        self._shuffles: Sequence[Shuffle] = ()
-        self._shuffled: tuple[int, Orders] | None = None
-        self.lanes = options.lanes
+        # The keys are in the model's state, so they are read once, when it has been built.
+        self._shuffles = functools.cache(options.shuffle or list)
+        self._orders: dict[int, list[Order]] = {}  # The latest pass's, by its first step.
 
-        self._is_mapped = any(isinstance(leaf, np.memmap) for leaf in leaves)
-        self._may_reside = options.may_reside and not self._is_mapped
+        self._is_mapped = any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(data))
+        self._may_reside, self._copies = options.may_reside and not self._is_mapped, False
         self._resident: Batch | None = None
-        self._may_change = False
         self._data = data if self._may_reside else jax.tree.map(np.asarray, data)
-        size = nbytes(leaves) // self.rows * self._batch_size * self.lanes
-        most = max(capacity(size), capacity(size, _MANY_BATCHES_BYTES, 1024))
+        size = nbytes(data) // self.rows * self._batch_size * self.lanes
+        most = max(source.capacity(size), source.capacity(size, _MANY_BATCHES_BYTES, 1024))
         # Powers of four: few enough sizes to compile, however many lengths of data arrive.
         self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
 
@@ -92,12 +78,12 @@ class ArraySource(Source):
 
     def expect_changes(self, may_copy: bool) -> None:
         """Before `reside`: the user's arrays may be written to while a pass reads them."""
-        self._may_change, self.is_live = True, not may_copy
+        self._copies, self.is_live = may_copy, not may_copy
         self._may_reside &= may_copy
 
     def reside(self, room: int | None) -> None:
         # On a CPU, JAX shares the memory of an array that happens to be aligned.
-        own = _copied if self._may_change and not self.is_live else lambda batch: batch
+        own = _copied if self._copies else lambda batch: batch
         on_host = [leaf for leaf in jax.tree.leaves(self._data) if isinstance(leaf, np.ndarray)]
         if not self._may_reside or nbytes(on_host) > (_CPU_ROOM if room is None else room):
             self._data = own(jax.tree.map(np.asarray, self._data))
@@ -109,14 +95,14 @@ class ArraySource(Source):
     def first(self) -> Batch:
         return self._read(slice(self._batch_size))
 
-    def blocks(self, limit: int | None, step: int, most_ahead: int) -> Generator[Block, None, None]:
+    def blocks(self, limit: int | None, step: int, most_ahead: int) -> Blocks:
         left = self.steps - self._offset
         if limit is not None:
             left = limit if self._options.repeats else min(limit, left)
         while left:
             if self._offset in (0, self.steps):
                 self._offset, self._pass_step = 0, step
-            block = self._block(self._offset, self._order(self._pass_step), left)
+            block = self._block(self._offset, self._orders_from(self._pass_step), left)
             self._offset += block.steps
             left, step = left - block.steps, step + block.steps
             yield block
@@ -126,24 +112,34 @@ class ArraySource(Source):
     def anticipate(self, step: int) -> Block | None:
         if self._offset:
             return None
-        order = self._order(step)
-        return None if self._resident is None else self._block(0, order, self.steps)
+        orders = self._orders_from(step)
+        return None if self._resident is None else self._block(0, orders, self.steps)
+
+    def rewind(self) -> None:
+        self._offset = 0
 
     def check_with(self, check: Check) -> None:
-        for start, labels in zip(itertools.count(0, _SLICE_ROWS), self.all_labels()):
-            check(labels, self._origin.part(slice(start, start + _SLICE_ROWS)))
+        for rows, labels in zip(self._slices(_SLICE_ROWS), self.all_labels(), strict=True):
+            check(labels, self._origin.part(rows))
 
     def all_labels(self) -> Iterator[Batch]:
         labels = jax.tree.map(np.asarray, self._data._replace(x=None))  # `first` saw the inputs.
-        for start in range(0, self.rows, _SLICE_ROWS):
-            part = take(labels, slice(start, start + _SLICE_ROWS))
-            yield with_class_weight(part, self._class_weight)
+        for rows in self._slices(_SLICE_ROWS):
+            yield with_class_weight(take(labels, rows), self._class_weight)
 
     def at_hand(self) -> Iterator[Block]:
         offset = 0
         while offset < self.steps:
-            yield (block := self._block(offset, None, self.steps))
+            yield (block := self._block(offset, [], self.steps))
             offset += block.steps
+
+    def nonfinite_cells(self) -> dict[str, str]:
+        size = max(source.CHECKED_BYTES * self.rows // max(nbytes(self._data), 1), 1)
+        found: dict[str, str] = {}
+        for rows in self._slices(size):
+            part = take(self._data, rows) if size < self.rows else self._data
+            found = dict(nonfinite_cells(part, self._origin.part(rows))) | found
+        return found
 
     @functools.cached_property
     def fingerprint(self) -> int:  # type: ignore[override]
@@ -151,11 +147,10 @@ class ArraySource(Source):
 
     def identity(self) -> dict[str, int]:
         def sampled(part: Batch) -> Batch:
-            return take(part, slice(None, None, 1 + nbytes(part) // CHECKED_BYTES))
+            return take(part, slice(None, None, 1 + nbytes(part) // source.CHECKED_BYTES))
 
-        inputs, rest = sampled(Batch(self._data.x)), sampled(self._data._replace(x=None))
-        rest = with_class_weight(rest, self._class_weight)
-        parts = narrow(rest._replace(x=inputs.x))._asdict()
+        labels = with_class_weight(sampled(self._data._replace(x=None)), self._class_weight)
+        parts = narrow(labels._replace(x=sampled(Batch(self._data.x)).x))._asdict()
         return {name: checksum(part) for name, part in parts.items()}
 
     def position(self) -> Position:
@@ -166,45 +161,73 @@ class ArraySource(Source):
         self._offset, self._pass_step = position["offset"], position.get("pass_step", 0)
         return iter(())
 
-    def rewind(self) -> None:
-        self._offset = 0
+    def _slices(self, size: int) -> Iterator[slice]:
+        return (slice(start, start + size) for start in range(0, self.rows, size))
 
-    def nonfinite_cells(self) -> dict[str, str]:
-        size = max(CHECKED_BYTES * self.rows // max(nbytes(self._data), 1), 1)
-        found: dict[str, str] = {}
-        for rows in (slice(start, start + size) for start in range(0, self.rows, size)):
-            part = take(self._data, rows) if size < self.rows else self._data
-            found = dict(nonfinite_cells(part, self._origin.part(rows))) | found
-        return found
-
-    def _order(self, step: int) -> Orders | None:
-        if self._options.shuffle is None:
-            return None
-        if self._shuffled is None or self._shuffled[0] != step:
-            self._shuffles = self._shuffles or self._options.shuffle()
-            self._shuffled = step, Orders(self.rows, self._shuffles, step)
-        return self._shuffled[1]
+    def _orders_from(self, step: int) -> list[Order]:
+        """Each lane's order for the pass that starts at this step. None without shuffling."""
+        if step not in self._orders:
+            # A member that holds its weights may be far behind, and any order will do for it.
+            seeds = ([*key, max(step + lead, 0)] for key, lead in self._shuffles())
+            self._orders = {step: [_permutation(self.rows, seed) for seed in seeds]}
+        return self._orders[step]
 
     def _read(self, rows: slice | np.ndarray) -> Batch:
         data = with_class_weight(take(self._data, rows), self._class_weight)
         is_view = self.is_live and isinstance(rows, slice)
         return narrow(_copied(data) if is_view else data, self._origin.part(rows))
 
-    def _block(self, offset: int, order: Orders | None, most: int) -> Block:
+    def _block(self, offset: int, orders: list[Order], most: int) -> Block:
         steps = min(self._full_steps - offset, self._capacity, most)
         start, size, length = offset * self._batch_size, self._batch_size, self._capacity
         if steps == 0:  # The short last batch runs at its own size: no row is ever padded.
             steps, size, length = 1, self.rows - start, 1
-        stop = start + steps * size
-        rows = slice(start, stop) if order is None else order.batches(start, stop, size)
-        origin = self._origin.part(rows)
-        kind, size = (
-            (PerMemberBatch, size * self.lanes) if order and self.lanes > 1 else (Batch, size)
-        )
-        if self._resident is not None:
-            numbers = np.arange(start, stop) if isinstance(rows, slice) else rows
-            picks = pad(numbers.astype(np.int32).reshape(steps, size), length)
-            return Block(kind(*self._resident), picks, steps, self.position(), origin=origin)
-        data = self._read(rows)
-        data = jax.tree.map(lambda a: pad(a.reshape(steps, size, *a.shape[1:]), length), data)
-        return Block(kind(*data), None, steps, self.position(), origin=origin)
+        places, kind = slice(start, start + steps * size), Batch
+        rows = orders[0](places) if len(orders) == 1 else places
+        if len(orders) > 1:  # Each step has a batch from each lane.
+            rows = np.hstack([order(places).reshape(steps, size) for order in orders]).ravel()
+            kind, size = PerMemberBatch, size * self.lanes
+
+        def by_step(array: np.ndarray) -> np.ndarray:
+            return source.pad(array.reshape(steps, size, *array.shape[1:]), length)
+
+        if self._resident is None:
+            data, picks = jax.tree.map(by_step, self._read(rows)), None
+        else:
+            numbers = np.arange(start, places.stop) if isinstance(rows, slice) else rows
+            data, picks = self._resident, by_step(numbers.astype(np.int32))
+        return Block(kind(*data), picks, steps, self.position(), origin=self._origin.part(rows))
+
+
+def _copied(batch: Batch) -> Batch:
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)
+
+
+def _permutation(rows: int, seed: Sequence[int]) -> Order:
+    """A permutation of `range(rows)`. Beyond 2**16 rows it is computed, and not held in memory."""
+    random, bits = np.random.default_rng(seed), (rows - 1).bit_length()
+    if rows <= 2**16:
+        return random.permutation(rows).__getitem__
+    round_keys = random.integers(2**63, size=6, dtype=np.uint64)
+
+    def scramble(values: np.ndarray) -> np.ndarray:
+        """A Feistel network: a keyed permutation of all numbers of as many bits as `rows`."""
+        high_bits, low_bits = bits // 2, bits - bits // 2
+        high, low = values >> low_bits, values & ((1 << low_bits) - 1)
+        for key in round_keys:
+            mixed = (low ^ key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> 32)) * np.uint64(0xD6E8FEB86659FD93)
+            high, low = low, high ^ (mixed >> (64 - high_bits))
+            high_bits, low_bits = low_bits, high_bits
+        return (high << low_bits) | low
+
+    def order(places: slice) -> np.ndarray:
+        found = scramble(np.arange(places.start, places.stop, dtype=np.uint64))
+        # Scrambling again until a value lands in range keeps the mapping one to one.
+        outside = np.flatnonzero(found >= rows)
+        while outside.size:
+            found[outside] = scramble(found[outside])
+            outside = outside[found[outside] >= rows]
+        return found.astype(np.int64)
+
+    return order

@@ -1,5 +1,6 @@
 """Pointing at one cell of the user's data: its column, its value and its row."""
 
+import itertools
 import numbers
 import re
 import sys
@@ -11,25 +12,21 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.errors import listing, printable, quoted
 from adapters._core.paths import by_path
-from adapters._core.trees import Array, PyTree, is_array, is_inexact
+from adapters._core.trees import Array, is_array, is_inexact
 
 Index = tuple[int, ...]
 
+_GENERAL = "Encode it, fill its missing values, or leave it out."
+_FOR_LABELS = "Drop unlabelled rows, and number the classes: np.unique(y, return_inverse=True)."
+
 
 class RowOrigin(NamedTuple):
-    """Where some arrays came from.
+    """Where some arrays came from."""
 
-    Attributes:
-        columns: The names of each array's columns, by its path, if it was a frame or a series.
-        rows: The number that each row has in the user's data.
-        batches: For a stream, whose rows have no numbers, how many batches lie end to end here.
-        title: What to call the data, unless it is the `x` and `y` of the call.
-    """
-
-    columns: dict[str, list[str]]
-    rows: range | np.ndarray = range(sys.maxsize)
-    batches: int = 0
-    title: str = ""
+    columns: dict[str, list[str]]  # By path, the column names of each former frame or series.
+    rows: range | np.ndarray = range(sys.maxsize)  # The number of each row in the user's data.
+    batches: int = 0  # In a stream, whose rows have no numbers: how many batches lie end to end.
+    title: str = ""  # What to call the data, unless it is the `x` and `y` of the call.
 
     def part(self, rows: slice | np.ndarray) -> Self:
         """The origin of some of these rows."""
@@ -69,86 +66,58 @@ def nonfinite_cells(batch: Batch, origin: RowOrigin) -> Iterator[tuple[str, str]
     for path, leaf in by_path(batch).items():
         if not is_inexact(leaf) or np.isfinite(leaf).all():
             continue
-        bad = ~np.isfinite(leaf := np.atleast_1d(leaf))
-        counted = _with_weight(bad, _weights_of(path, batch.sample_weight))
-        # A label without weight may be anything. An input may still reach other rows.
-        bad = counted if counted.any() or path.partition("/")[0] == "y" else bad
+        bad, own = ~np.isfinite(leaf := np.atleast_1d(leaf)), batch.sample_weight
+        weights: Any = own.get(path.removeprefix("y/")) if isinstance(own, Mapping) else own
+        if is_array(weights) and weights.shape == bad.shape[: weights.ndim]:
+            counted = (bad.T & (np.asarray(weights).T != 0)).T
+            # A label without weight may be anything. An input may still reach other rows.
+            bad = counted if counted.any() or _is_label(path) else bad
         if bad.any():
             index, names = first_of(bad), origin.columns.get(path, [])
-            yield path, origin.cell(path, leaf, index) + _other_columns(names, bad, index)
-
-
-def _other_columns(names: list[str], bad: np.ndarray, shown: Index) -> str:
-    places = np.flatnonzero(bad.any(0)) if bad.shape[1:] == (len(names),) else ()
-    others = [names[place] for place in places if place != shown[1]]
-    return f", and there is more of that in {listing(others, 8)}" if others else ""
-
-
-def _weights_of(path: str, sample_weight: PyTree) -> Any:
-    if isinstance(sample_weight, Mapping):
-        return sample_weight.get(path.removeprefix("y/"))
-    return sample_weight
-
-
-def _with_weight(marked: np.ndarray, weights: Any) -> np.ndarray:
-    if not is_array(weights) or weights.shape != marked.shape[: weights.ndim]:
-        return marked
-    return (marked.T & (np.asarray(weights).T != 0)).T
-
-
-_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d[\d.]{0,30},\d+\s*")
-_GENERAL = "Encode it, fill its missing values, or leave it out."
-_FOR_LABELS = (
-    "Drop the rows that have no label, and number the classes: "
-    "classes, y = np.unique(y, return_inverse=True)."
-)
+            places = np.flatnonzero(bad.any(0)) if bad.shape[1:] == (len(names),) else ()
+            others = [names[place] for place in places if place != index[1]]
+            more = f", and there is more of that in {listing(others, 8)}" if others else ""
+            yield path, origin.cell(path, leaf, index) + more
 
 
 def not_numbers(path: str, array: np.ndarray, origin: RowOrigin) -> TypeError:
     """The error, with the cell most likely to blame: one is enough to make a column text."""
-    found, advice = "", _GENERAL
+    found, advice = "", ""
     if array.size:
-        place, advice = _culprit(array.ravel())
+        place, advice = _culprit(array.ravel()) if array.dtype.kind in "OUT" else (0, "")
         index = tuple(map(int, np.unravel_index(place, array.shape)))
         cell = array[index]
         found = f", such as {quoted(str(cell) if isinstance(cell, str) else cell)}"
         found += f" in {origin.row(array, index)}" if index else ""
-    if advice == _GENERAL and path.partition("/")[0] == "y":
-        advice = _FOR_LABELS
     return TypeError(
         f"{origin.subject(path)} holds text or objects (dtype {array.dtype}){found}, but a model "
-        f"needs numbers. {advice}"
+        f"needs numbers. {advice or (_FOR_LABELS if _is_label(path) else _GENERAL)}"
     )
 
 
 def _culprit(cells: np.ndarray) -> tuple[int, str]:
-    """The place of the first cell that cannot be read as a number, and what to do about it."""
-    if cells.dtype.kind not in "OUT":
-        return 0, _GENERAL
-    place = next((i for i, cell in enumerate(cells) if not _reads_as_number(cell)), None)
-    if place is None:
+    """The place of the first cell that is no number, and any advice that fits it in particular."""
+    bad = (place for place, cell in enumerate(cells) if not _reads_as_number(cell))
+    if (first := next(bad, None)) is None:
         return 0, "Every cell reads as one: convert them, as with .astype(float) or .cast(float)."
-    if not isinstance(cells[place], str):  # A gap is to blame only where there is no text.
-        words = (i for i, c in enumerate(cells) if isinstance(c, str) and not _reads_as_number(c))
-        place = next(words, place)
-    cell = cells[place]
-    if not isinstance(cell, str):
-        return place, _GENERAL
-    if _DECIMAL_COMMA.fullmatch(cell):
+    # A gap is to blame only where there is no text.
+    place = next((i for i in itertools.chain([first], bad) if isinstance(cells[i], str)), None)
+    if place is None:
+        return first, ""
+    if re.fullmatch(r"\s*[-+]?\d[\d.]{0,30},\d+\s*", cells[place]):
         return place, (
             "If the comma marks decimals, read the file with pd.read_csv(..., decimal=','); "
             "if thousands, with thousands=','."
         )
-    if ";" in cell:
+    if ";" in cells[place]:
         return place, f"If semicolons part the file's columns, read it with sep=';'. {_GENERAL}"
     some = cells[:: 1 + len(cells) // 1000]
-    if 2 * sum(isinstance(c, str) and _reads_as_number(c) for c in some) >= len(some):
-        return place, (
-            "Most other cells read as numbers. Mend this one, or read such cells as gaps with "
-            "pd.read_csv(..., na_values=[...]) and fill those. If it is a heading, skip the "
-            "file's title with skiprows=."
-        )
-    return place, _GENERAL
+    if 2 * sum(isinstance(cell, str) and _reads_as_number(cell) for cell in some) < len(some):
+        return place, ""
+    return place, (
+        "Most other cells read as numbers. Mend this one, or read such cells as gaps with "
+        "pd.read_csv(..., na_values=[...]) and fill those. Skip a title row with skiprows=."
+    )
 
 
 def _reads_as_number(cell: Any) -> bool:
@@ -159,3 +128,7 @@ def _reads_as_number(cell: Any) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _is_label(path: str) -> bool:
+    return path.partition("/")[0] == "y"

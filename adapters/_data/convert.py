@@ -1,27 +1,45 @@
-"""Arrays, lists, tensors and data frames, turned into checked arrays."""
+"""Arrays, lists, tensors and data frames, as checked arrays of the dtypes that JAX computes in."""
 
 import decimal
 import functools
 import itertools
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.batch import Batch
-from adapters._core.errors import listing
-from adapters._core.paths import by_path, join, map_by_path
-from adapters._core.trees import Array, is_key
+from adapters._core.batch import LABEL_KEYS, Batch, Keys, Rest
+from adapters._core.errors import listing, suggestion
+from adapters._core.paths import by_path, join, map_by_path, names_of
+from adapters._core.registry import loaded_type
+from adapters._core.trees import Array, is_array, is_key
 from adapters._data.cell_errors import RowOrigin, first_of, not_numbers
-from adapters._data.source import DataSpec
+from adapters._data.source import NOT_INPUTS, DataSpec
+
+
+def is_instance(value: Any, *class_names: str) -> bool:
+    """Like `isinstance`, for other libraries' classes, which it does not import."""
+    return any(isinstance(value, loaded_type(name) or ()) for name in class_names)
 
 
 def is_array_like(value: Any) -> bool:
     """Whether this is one array or column, from any library."""
     return hasattr(value, "__array__") or hasattr(value, "toarray")
+
+
+def is_frame(value: Any) -> bool:
+    """Whether this is a pandas, polars or similar data frame."""
+    if type(value).__name__ == "LazyFrame":
+        raise TypeError("Got a lazy data frame, which has no rows yet. Pass frame.collect().")
+    return hasattr(type(value), "columns") and not isinstance(value, Mapping | tuple)
+
+
+def is_series(value: Any) -> bool:
+    """Whether this is a column of a data frame."""
+    return hasattr(type(value), "to_numpy") and hasattr(type(value), "name")
 
 
 def holds_values(value: Any) -> bool:
@@ -38,9 +56,73 @@ def holds_values(value: Any) -> bool:
     return isinstance(first, numbers.Number | np.generic | str | list | range)
 
 
-def is_series(value: Any) -> bool:
-    """Whether this is a column of a data frame."""
-    return hasattr(type(value), "to_numpy") and hasattr(type(value), "name")
+def is_one_part(value: Any) -> bool:
+    """Whether this is read whole, although JAX might take it for a container."""
+    return is_frame(value) or holds_values(value)
+
+
+def convert(batch: Batch, spec: DataSpec, whole: bool = False) -> Batch:
+    """Make every leaf an array of numbers. Copies no array.
+
+    All need the same rows, unless this is one `whole` batch that nobody will cut up.
+    """
+    if batch.x is not None and all(part is None or _is_plain(part, batch.x) for part in batch):
+        return batch
+
+    def one(keys: Any, leaf: Any) -> Any:
+        path = join(*names_of(keys))
+        if is_frame(leaf):
+            return read_frame(path, leaf, spec)
+        if is_series(leaf) and leaf.name not in (None, ""):
+            spec.origin.columns[path] = [str(leaf.name)]
+        return as_array(path, leaf.to_numpy() if is_series(leaf) else leaf, spec.origin)
+
+    converted = jax.tree.map_with_path(one, Batch(*map(_as_dict, batch)), is_leaf=is_one_part)
+    if not jax.tree.leaves(converted.x):
+        raise ValueError(f"x is empty: it holds no array. Got {batch.x!r}.")
+    require_one_order(batch._asdict())
+    if not whole:
+        _require_same_rows(converted)
+    return converted
+
+
+def _is_plain(part: Any, x: Any) -> bool:
+    """Whether `part` and `x` are NumPy arrays with the same rows, and `part` holds numbers."""
+    plain = type(part) is type(x) is np.ndarray and part.dtype.kind in "fiub"
+    return plain and part.ndim > 0 and part.shape[:1] == x.shape[:1]
+
+
+def _as_dict(part: Any) -> Any:
+    """A structured array or any other mapping as a dict, which JAX can walk."""
+    if isinstance(part, np.ndarray) and part.dtype.names:
+        return {field: part[field] for field in part.dtype.names}
+    return dict(part) if isinstance(part, Mapping) and not isinstance(part, dict) else part
+
+
+def _require_same_rows(batch: Batch) -> None:
+    leaves = by_path(batch)
+    if scalars := [path for path, leaf in leaves.items() if leaf.ndim == 0]:
+        raise ValueError(
+            f"{scalars[0]} is a single value, but data needs a first axis of rows. Write "
+            "x[None] for one row, or bind a constant to the module with functools.partial."
+        )
+    if len({leaf.shape[0] for leaf in leaves.values()}) == 1:
+        return
+    sizes = [f"{path} has {leaf.shape[0]}" for path, leaf in leaves.items()]
+    shown = sizes if len(sizes) <= 8 else [*sizes[:7], f"{sizes[-1]} (of {len(sizes)} arrays)"]
+    fix = (
+        "If this is one whole batch, such as a graph, pass a list of batches: [(x, y)] or "
+        "[(x, y, sample_weight)]. Bind an array that all rows share with functools.partial."
+    )
+    if type(batch.x) in (list, tuple) and len(batch.x) > 8:
+        fix = (
+            "If each item is one example, such as a graph, join and pad them into batches, and "
+            "pass a list of (x, y, sample_weight)."
+        )
+    raise ValueError(
+        f"The data has parts of different lengths: {', '.join(shown)}. "
+        f"Each needs the same number of rows on its first axis. {fix}"
+    )
 
 
 def as_array(path: str, value: Any, origin: RowOrigin) -> Any:
@@ -52,62 +134,235 @@ def as_array(path: str, value: Any, origin: RowOrigin) -> Any:
         raise TypeError(f"{path} is a sparse matrix. Pass {path}.toarray(), or dense batches.")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{path} has masked values. Fill them, and give them sample_weight 0.")
-    if hasattr(value, "detach"):
-        value = from_tensor(value.detach().cpu())
+    value = from_tensor(value) if hasattr(value, "detach") else value
     try:
-        array = value if isinstance(value, np.memmap) else _stacked(np.asarray(value))
+        array = value if isinstance(value, np.memmap) else _stacked(value)
     except ValueError as error:
         raise ValueError(
             f"{origin.subject(path)} has rows of different lengths. Pad them to one length, "
             "or pass a function that yields batches."
         ) from error
-    if array.dtype == object and _holds_decimals(array):
+    if array.dtype == object and set(map(type, array.flat)) - {int, float} == {decimal.Decimal}:
         return array.astype(float)
     if array.dtype.kind in "OUSTMm" or array.dtype.names:
         raise not_numbers(path, array, origin)
     return array
 
 
-def _holds_decimals(array: np.ndarray) -> bool:
-    kinds = set(map(type, array.flat))
-    return decimal.Decimal in kinds and kinds <= {decimal.Decimal, int, float}
-
-
 def from_tensor(tensor: Any) -> np.ndarray:
     """PyTorch gives NumPy no bfloat16 or 8-bit floats, so those cross as float32."""
-    name = str(tensor.dtype).removeprefix("torch.")
+    tensor, name = tensor.detach().cpu(), str(tensor.dtype).removeprefix("torch.")
     if name.startswith(("bfloat", "float8")):
         return tensor.float().numpy().astype(jnp.dtype(name))
     return tensor.numpy()
 
 
-def _stacked(array: np.ndarray) -> np.ndarray:
-    """Stack a column of lists, which comes as an array with one object for each row."""
+def _stacked(value: Any) -> np.ndarray:
+    """Like `np.asarray`, but it also stacks a column of lists, which has an object in each row."""
+    array = np.asarray(value)
     if array.dtype != object or array.ndim != 1 or not len(array):
         return array
-    if not all(isinstance(row, np.ndarray | list) for row in array):
-        return array
-    return np.stack([_stacked(np.asarray(row)) for row in array])
+    are_lists = all(isinstance(row, np.ndarray | list) for row in array)
+    return np.stack([_stacked(row) for row in array]) if are_lists else array
 
+
+# Frames.
+
+
+def as_table(frame: Any) -> Any:
+    """Any library's frame as one of Narwhals, which is slow to import."""
+    import narwhals
+
+    if type(frame).__name__ == "RecordBatch":
+        return narwhals.from_arrow(frame, backend="pyarrow")
+    return narwhals.from_native(frame, eager_only=True)
+
+
+def index_columns(data: Any) -> set[str]:
+    """The keys of a dict or the columns of a frame under which Arrow has stored a pandas index."""
+    names, stored = data, []
+    if not isinstance(data, Mapping):
+        names = (table := as_table(data)).columns
+        if table.implementation.is_pyarrow():
+            stored = (table.to_native().schema.pandas_metadata or {}).get("index_columns", [])
+    return {name for name in names if str(name).startswith("__index_level_") or name in stored}
+
+
+def read_frame(path: str, frame: Any, spec: DataSpec) -> Any:
+    """A dict of the columns if the model names them, or else a matrix in the order first seen."""
+    table = as_table(frame)
+    index = index_columns(table).difference(spec.columns.get(path, ()), spec.inputs, spec.outputs)
+    labels = {str(label): label for label in table.columns if label not in index}
+    if path == "x":
+        wanted = [name for name in spec.required_inputs if name != spec.label_input]
+        by_name = len(wanted) > 1 or len(labels.keys() & spec.inputs) > 1
+    else:
+        wanted, by_name = [], "/" not in path and not labels.keys().isdisjoint(spec.outputs)
+    wanted = wanted if by_name else spec.columns.get(path, list(labels))
+    if missing := [name for name in wanted if name not in labels]:
+        raise ValueError(
+            f"{path} lacks the column {listing(missing)}. The model reads {listing(wanted)}, "
+            f"and this frame has {listing(labels)}."
+        )
+    if not (by_name or wanted):
+        raise ValueError(f"{path} is empty: the frame has no columns.")
+    origins = {
+        k: spec.origin._replace(columns={path: [k]}) for k in (labels if by_name else wanted)
+    }
+    columns = {
+        k: as_array(path, table.get_column(labels[k]).to_numpy(), origins[k]) for k in origins
+    }
+    if by_name:
+        spec.origin.columns.update({join(path, name): [name] for name in labels})
+        return columns
+    matrix = np.stack(list(columns.values()), axis=1)
+    for name, values in columns.items() if matrix.dtype == float else ():
+        # Beyond 2**53, the matrix itself has lost what a later check would look for.
+        if values.dtype.kind in "iu" and values.max(initial=0) > 2**53:
+            require_digits(path, values, origins[name])
+    spec.columns[path] = spec.origin.columns[path] = list(wanted)
+    return matrix
+
+
+def require_one_order(parts: Mapping[str, Any]) -> None:
+    """Raise if pandas objects among these arguments have one index in two orders."""
+    distinct: dict[str, Any] = {}  # The columns of one frame count as one.
+    for name, part in parts.items():
+        for keys, leaf in jax.tree.leaves_with_path(_as_dict(part), holds_values):
+            own = leaf.to_native() if hasattr(type(leaf), "to_native") else leaf
+            if hasattr(type(own), "iloc") and not any(map(own.index.equals, distinct.values())):
+                distinct[name + jax.tree_util.keystr(keys)] = own.index
+    for (first, a), (second, b) in itertools.combinations(distinct.items(), 2):
+        if len(a) != len(b) or a.nlevels != b.nlevels or not a[:1].isin(b).all():
+            continue
+        ours, theirs = map(a.unique().get_indexer, (a, b))
+        if (ours != theirs).any() and np.array_equal(np.sort(ours), np.sort(theirs)):
+            prepare = "" if a.is_unique else "give each row an index of its own, then "
+            raise ValueError(
+                f"{first} and {second} have the same pandas index in different orders, as after "
+                f"sorting or shuffling one of them. To pair their rows by index, {prepare}pass "
+                f"{second}.loc[{first}.index]. To pair them by position, pass {second}.to_numpy()."
+            )
+
+
+# Labels and weights that are named by their keys in a dict, or their columns in a frame.
+
+
+def take_labels(batch: Batch, spec: DataSpec) -> Batch:
+    """The batch, with the parts of `x` that `spec.keys` names as its labels and weights."""
+    if isinstance(x := _as_dict(batch.x), Rest) or (type(x) is np.ndarray and not any(spec.keys)):
+        return batch
+    have, index = [], set()
+    if isinstance(x, dict):
+        have, index = list(x), index_columns(x)
+    elif is_frame(x):
+        have = (table := as_table(x)).columns
+        # With lists in its cells it is a dict. Otherwise `read_frame` sees to the index.
+        if len(table) and any(isinstance(cell, list | np.ndarray) for cell in table.row(0)):
+            x, index = {str(one.name): one for one in table.iter_columns()}, index_columns(table)
+            have = list(x)
+    keys = _keys_for(batch, have, spec)
+    not_inputs = spec.columns.get(NOT_INPUTS, [])
+    gone = {*keys.names(), *(not_inputs if spec.predicting else ())}
+    if not ((gone or index) and have):
+        return batch._replace(x=x)
+
+    def picked(names: Any) -> Any:
+        if not isinstance(x, dict):
+            return table[names if isinstance(names, str) else list(names)]
+        return x[names] if isinstance(names, str) else {name: x[name] for name in names}
+
+    y, weights = (own if k is None else picked(k) for k, own in zip(keys, batch[1:], strict=True))
+    # Labels that the user did not name stay in `x`, where `preprocess=` may look for them.
+    if keys.y not in (None, spec.keys.y) and spec.preprocessed and isinstance(x, dict):
+        gone.remove(str(keys.y))
+    if gone and not spec.predicting:
+        spec.columns[NOT_INPUTS] = sorted(gone.union(not_inputs))
+    gone = (gone | index).intersection(have).difference(spec.inputs)
+    if isinstance(x, dict):
+        return Batch(Rest({name: x[name] for name in have if name not in gone}, keys), y, weights)
+    # Not `table[kept]`: pandas may number its columns, and a list of numbers selects rows.
+    return Batch(table.drop(list(gone)), y, weights)
+
+
+def _keys_for(batch: Batch, have: list[str], spec: DataSpec) -> Keys:
+    """The keys that apply to a batch whose `x` has the keys or columns `have`."""
+    keys, data = spec.keys, "the validation data" if spec.inherits_keys else "the data"
+    if spec.inherits_keys and batch.y is not None:
+        weights = keys._replace(y=None)
+        fills = batch.sample_weight is None and set(weights.names()) <= set(have)
+        return weights if fills else Keys()
+    for argument, names, part in zip(keys._fields, keys, batch[1:], strict=True):
+        if names is not None and (not have or part is not None):
+            found = f"its own {argument}" if have else f"a {type(batch.x).__name__} as x"
+            raise ValueError(
+                f"{argument}={names!r} names a key of a dict or a column of a frame, but {data} "
+                f"has {found}. Give it as one dict or frame, or leave that name out."
+            )
+        if missing := [name for name in Keys(names).names() if name not in have]:
+            raise ValueError(
+                f"{argument} names {missing[0]!r}, but {data} has no such key or column."
+                f"{suggestion(missing[0], have)} It has: {listing(have)}."
+            )
+    if keys.y is None and batch.y is None and spec.wants_labels and not spec.predicting:
+        return keys._replace(y=next((name for name in LABEL_KEYS if name in have), None))
+    return keys
+
+
+# From 64 bits to 32.
 
 _NARROW = frozenset(map(np.dtype, ("float32", "int32", "uint8", "bool")))
 _LARGE = 2**21  # Below this, float32 moves no number by more than 1/16.
 _GRAIN = 1 / 16  # Large numbers that differ by less than this differ only by noise.
 _FEW_VALUES = 2**14
+_ROWS, _ONE_BATCH = RowOrigin({}), RowOrigin({}, batches=1)
+
+
+def narrow(batch: Batch, origin: RowOrigin = _ROWS) -> Batch:
+    """Give host arrays the dtypes that JAX will use, refusing values that would not survive."""
+    if all(leaf.dtype in _NARROW for leaf in jax.tree.leaves(batch)):
+        return batch
+    return map_by_path(functools.partial(narrow_array, origin=origin), batch)
+
+
+def narrow_array(path: str, array: Any, origin: RowOrigin = _ONE_BATCH) -> Any:
+    if (dtype := jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))) == array.dtype:
+        return array
+    # Data that is held whole has been judged once, by all of its rows.
+    if origin.batches and _is_double(array) and not path.startswith("sample_weight"):
+        require_digits(path, array, origin)
+    if dtype.kind in "iu" and array.size:
+        low, high, limits = array.min(), array.max(), np.iinfo(dtype)
+        if low < limits.min or high > limits.max:
+            raise _overflow(path, array, low if low < limits.min else high, dtype, origin)
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype)
+    except FloatingPointError:
+        finite = array[np.isfinite(array)]
+        raise _overflow(path, array, finite[np.abs(finite).argmax()], dtype, origin) from None
+
+
+def _overflow(path: str, array: Array, value: Any, dtype: Any, origin: RowOrigin) -> ValueError:
+    found = f"{path} holds {value}"
+    if path in origin.columns:
+        found = origin.cell(path, array, first_of(np.asarray(array == value)))
+    return ValueError(
+        f"{found}, which would overflow {dtype}, the type that JAX computes in. "
+        'Rescale or renumber it, or call jax.config.update("jax_enable_x64", True) first.'
+    )
 
 
 def check_digits(batch: Batch, origin: RowOrigin) -> None:
     """Refuse float64 inputs and labels whose values float32 would not keep apart."""
-    if any(_is_double(leaf) for leaf in jax.tree.leaves(batch[:2])):
+    if any(map(_is_double, jax.tree.leaves(batch[:2]))):
         for path, leaf in by_path(Batch(batch.x, batch.y)).items():
             if _is_double(leaf):
                 require_digits(path, leaf, origin)
 
 
 def _is_double(array: Any) -> bool:
-    return (
-        isinstance(array, np.ndarray | jax.Array) and array.dtype.kind == "f" and array.itemsize > 4
-    )
+    return is_array(array) and array.dtype.kind == "f" and array.itemsize > 4
 
 
 def require_digits(path: str, array: Array, origin: RowOrigin) -> None:
@@ -158,238 +413,3 @@ def _spoiled_value(column: np.ndarray, dtype: np.dtype) -> float | None:
         or np.isclose(gaps, np.median(gaps), rtol=0.01).mean() > 0.75
     )
     return large[errors.argmax()].item() if is_coarse or merges else None
-
-
-def narrow(batch: Batch, origin: RowOrigin | None = None) -> Batch:
-    """Give host arrays the dtypes that JAX will use, refusing values that would not survive."""
-    if all(leaf.dtype in _NARROW for leaf in jax.tree.leaves(batch)):
-        return batch
-    if origin is not None and origin.batches:  # Arrays are judged once, by all of their rows.
-        check_digits(batch, origin)
-    return map_by_path(functools.partial(_narrowed, origin=origin), batch)
-
-
-def narrow_array(path: str, array: np.ndarray) -> np.ndarray:
-    """Like `narrow`, for one array that is all of the data."""
-    if array.dtype.kind == "f":
-        require_digits(path, array, RowOrigin({}))
-    return _narrowed(path, array, None)
-
-
-def _narrowed(path: str, array: Any, origin: RowOrigin | None) -> Any:
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-    if dtype == array.dtype:
-        return array
-    if dtype.kind in "iu" and array.size:
-        low, high, limits = array.min(), array.max(), np.iinfo(dtype)
-        if low < limits.min or high > limits.max:
-            raise _overflow(path, array, low if low < limits.min else high, dtype, origin)
-    try:
-        with np.errstate(over="raise"):
-            return array.astype(dtype)
-    except FloatingPointError:
-        finite = array[np.isfinite(array)]
-        largest = finite[np.abs(finite).argmax()]
-        raise _overflow(path, array, largest, dtype, origin) from None
-
-
-def _overflow(
-    path: str, array: Array, value: Any, dtype: np.dtype, origin: RowOrigin | None
-) -> ValueError:
-    found = f"{path} holds {value}"
-    if origin is not None and path in origin.columns:
-        found = origin.cell(path, array, first_of(np.asarray(array == value)))
-    return ValueError(
-        f"{found}, which would overflow {dtype}, the type that JAX computes in. "
-        'Rescale or renumber it, or call jax.config.update("jax_enable_x64", True) first.'
-    )
-
-
-if TYPE_CHECKING:
-    import narwhals
-
-
-def is_frame(value: Any) -> bool:
-    """Whether this is a pandas, polars or similar data frame."""
-    if type(value).__name__ == "LazyFrame":
-        raise TypeError("Got a lazy data frame, which has no rows yet. Pass frame.collect().")
-    return hasattr(type(value), "columns") and not isinstance(value, Mapping | tuple)
-
-
-def as_table(frame: Any) -> "narwhals.DataFrame[Any]":
-    import narwhals
-
-    if type(frame).__name__ == "RecordBatch":
-        return narwhals.from_arrow(frame, backend="pyarrow")
-    return narwhals.from_native(frame, eager_only=True)
-
-
-def index_columns(data: Any) -> set[str]:
-    """The keys of a dict or the columns of a frame under which Arrow has stored a pandas index."""
-    names: Iterable[Any] = data
-    stored: list[Any] = []
-    if not isinstance(data, Mapping):
-        table = as_table(data)
-        names = table.columns
-        if table.implementation.is_pyarrow():
-            stored = (table.to_native().schema.pandas_metadata or {}).get("index_columns", [])
-    return {name for name in names if str(name).startswith("__index_level_") or name in stored}
-
-
-def require_one_order(parts: Mapping[str, Any]) -> None:
-    """Raise if pandas objects among these arguments have one index in two orders."""
-    distinct: dict[str, Any] = {}  # The columns of one frame count as one.
-    for name, part in parts.items():
-        tree = dict(part) if isinstance(part, Mapping) else part
-        for keys, leaf in jax.tree.leaves_with_path(tree, holds_values):
-            own = leaf.to_native() if hasattr(type(leaf), "to_native") else leaf
-            if hasattr(type(own), "iloc") and not any(map(own.index.equals, distinct.values())):
-                distinct[name + jax.tree_util.keystr(keys)] = own.index
-    for (first, a), (second, b) in itertools.combinations(distinct.items(), 2):
-        if _is_reordering(a, b):
-            align = f"pass {second}.loc[{first}.index]"
-            align = align if a.is_unique else "give each row an index of its own, then " + align
-            raise ValueError(
-                f"{first} and {second} have the same pandas index in different orders, as after "
-                f"sorting or shuffling one of them. To pair their rows by index, {align}. To pair "
-                f"them by position, pass {second}.to_numpy()."
-            )
-
-
-def _is_reordering(a: Any, b: Any) -> bool:
-    """Whether two indexes have the same entries, each as often, in another order."""
-    if len(a) != len(b) or a.nlevels != b.nlevels or not a[:1].isin(b).all():
-        return False
-    entries = a.unique()
-    ours, theirs = entries.get_indexer(a), entries.get_indexer(b)
-    return (ours != theirs).any() and np.array_equal(np.sort(ours), np.sort(theirs))
-
-
-def unnested(frame: Any) -> Any:
-    """A frame with lists in its cells as a dict of columns. Any other frame stays as it is."""
-    table = as_table(frame)
-    first = table.row(0) if len(table) else ()
-    if not any(isinstance(cell, list | np.ndarray) for cell in first):
-        return frame
-    return {str(column.name): column for column in table.iter_columns()}
-
-
-def read_series(path: str, series: Any, layout: DataSpec) -> Any:
-    if series.name not in (None, ""):
-        layout.origin.columns[path] = [str(series.name)]
-    return as_array(path, series.to_numpy(), layout.origin)
-
-
-def read_frame(path: str, frame: Any, layout: DataSpec) -> Any:
-    """A dict of the columns if the model names them, or else a matrix in the order first seen."""
-    table = as_table(frame)
-    unwanted = index_columns(table).difference(
-        layout.columns.get(path, ()), layout.inputs, layout.outputs
-    )
-    labels = {str(label): label for label in table.columns if label not in unwanted}
-
-    def column(name: str) -> Any:
-        origin = layout.origin._replace(columns={path: [name]})
-        return as_array(path, table.get_column(labels[name]).to_numpy(), origin)
-
-    if path == "x":
-        named = [name for name in layout.inputs if name in labels]
-        wanted = [name for name in layout.required_inputs if name != layout.label_input]
-        by_name = len(wanted) > 1 or len(named) > 1
-    else:
-        by_name = "/" not in path and any(name in labels for name in layout.outputs)
-        wanted = []
-    if not by_name:
-        wanted = layout.columns.get(path, list(labels))
-    if missing := [name for name in wanted if name not in labels]:
-        raise ValueError(
-            f"{path} lacks the column {listing(missing)}. The model reads {listing(wanted)}, "
-            f"and this frame has {listing(labels)}."
-        )
-    if by_name:
-        layout.origin.columns.update({join(path, name): [name] for name in labels})
-        return {name: column(name) for name in labels}
-    if not wanted:
-        raise ValueError(f"{path} is empty: the frame has no columns.")
-    columns = {name: column(name) for name in wanted}
-    matrix = np.stack(list(columns.values()), axis=1)
-    for name, values in columns.items() if matrix.dtype == float else ():
-        # Beyond 2**53, the matrix itself has lost what a later check would look for.
-        if values.dtype.kind in "iu" and values.max(initial=0) > 2**53:
-            require_digits(path, values, layout.origin._replace(columns={path: [name]}))
-    layout.columns[path] = layout.origin.columns[path] = list(wanted)
-    return matrix
-
-
-_MOST_SHOWN = 8
-
-
-def convert(batch: Batch, layout: DataSpec, whole: bool = False) -> Batch:
-    """Make every leaf an array of numbers. Copies no array.
-
-    All need the same rows, unless this is one `whole` batch that nobody will cut up.
-    """
-    if all(part is None or _is_plain(part, batch.x) for part in batch) and batch.x is not None:
-        return batch
-    converted = Batch(*(_part(*named, layout) for named in zip(Batch._fields, batch, strict=True)))
-    leaves = by_path(converted)
-    if not jax.tree.leaves(converted.x):
-        raise ValueError(f"x is empty: it holds no array. Got {batch.x!r}.")
-    require_one_order({"x": batch.x, "y": batch.y, "sample_weight": batch.sample_weight})
-    if whole:
-        return converted
-    for path, leaf in leaves.items():
-        if leaf.ndim == 0:
-            raise ValueError(
-                f"{path} is a single value, but data needs a first axis of rows. Write "
-                "x[None] for one row, or bind a constant to the module with functools.partial."
-            )
-    if len({leaf.shape[0] for leaf in leaves.values()}) > 1:
-        raise _different_lengths({path: leaf.shape[0] for path, leaf in leaves.items()}, batch.x)
-    return converted
-
-
-def _different_lengths(lengths: Mapping[str, int], x: Any) -> ValueError:
-    paths = list(lengths)
-    shown = paths if len(paths) <= _MOST_SHOWN else [*paths[: _MOST_SHOWN - 1], paths[-1]]
-    sizes = ", ".join(f"{path} has {lengths[path]}" for path in shown)
-    more = f" (of {len(paths)} arrays)" * (shown is not paths)
-    fix = (
-        "If this is one whole batch, such as a graph, pass a list of batches: [(x, y)] or "
-        "[(x, y, sample_weight)]. Bind an array that all rows share to the module with "
-        "functools.partial."
-    )
-    if isinstance(x, list | tuple) and not hasattr(x, "_fields") and len(x) > _MOST_SHOWN:
-        fix = (
-            "If each item is one example, such as a graph, join and pad them into batches, and "
-            "pass a list of (x, y, sample_weight)."
-        )
-    return ValueError(
-        f"The data has parts of different lengths: {sizes}{more}. "
-        f"Each needs the same number of rows on its first axis. {fix}"
-    )
-
-
-def _is_plain(part: Any, x: Any) -> bool:
-    """Whether `part` and `x` are NumPy arrays with the same rows, and `part` holds numbers."""
-    plain = type(part) is type(x) is np.ndarray and part.dtype.kind in "fiub"
-    return plain and part.ndim > 0 and part.shape[:1] == x.shape[:1]
-
-
-def _part(name: str, tree: Any, layout: DataSpec) -> Any:
-    def is_leaf(node: Any) -> bool:
-        return is_frame(node) or holds_values(node)
-
-    def one(keys: Any, leaf: Any) -> Any:
-        path = join(name, jax.tree_util.keystr(keys, simple=True, separator="/"))
-        if is_frame(leaf):
-            return read_frame(path, leaf, layout)
-        if is_series(leaf):
-            return read_series(path, leaf, layout)
-        return as_array(path, leaf, layout.origin)
-
-    if isinstance(tree, Mapping) and not isinstance(tree, dict):
-        tree = dict(tree)
-    if isinstance(tree, np.ndarray) and tree.dtype.names:
-        tree = {field: tree[field] for field in tree.dtype.names}
-    return jax.tree.map_with_path(one, tree, is_leaf=is_leaf)

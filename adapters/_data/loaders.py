@@ -1,8 +1,9 @@
-"""Other libraries' loaders: their epochs and workers, and refusing those that yield single rows."""
+"""Users' streams, such as PyTorch, Grain and Keras loaders: their epochs, workers and states."""
 
 import base64
+import collections
+import contextlib
 import copy
-import functools
 import gc
 import itertools
 import json
@@ -10,22 +11,28 @@ import random
 import sys
 import time
 import weakref
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 
-from adapters._core.batch import Batch, count_rows, is_regular
-from adapters._core.registry import loaded_type
-from adapters._core.trees import is_array
-from adapters._data import hugging_face
-from adapters._data.convert import from_tensor, narrow
-from adapters._data.source import CHECKED_BYTES, DataSpec, Position
+from adapters._core.batch import Batch, as_batch
+from adapters._core.paths import require_shallow
+from adapters._core.trees import nbytes
+from adapters._data import hugging_face, streams
+from adapters._data.arrays import checksum
+from adapters._data.convert import from_tensor, is_frame, is_instance
+from adapters._data.source import CHECKED_BYTES, Blocks, Options, Position, Source
+from adapters._data.streams import END, FlatBatch, Stream, StreamSource
+from adapters._data.weights import with_class_weight
 
-_PARTS = ("sampler", "batch_sampler", "dataset")
-RESET_MIDWAY = (
+_PARTS = "sampler", "batch_sampler", "dataset"
+_SAMPLED_VALUES = 2**14
+_SMALL_STATE = 2**16
+_PATIENCE = 20  # Reading a larger state gets at most one part in so many of the time.
+_RESET_MIDWAY = (
     "A DataLoader with persistent_workers=True has one iterator, which a second reader resets "
     "midway through a pass. Pass the DataLoader itself, and not an iterator or a generator over "
     "it. Or make a second DataLoader for the other reader."
@@ -34,23 +41,371 @@ RESET_MIDWAY = (
 # The epoch that we last set on each loader, by `id`. Any other number in it is the user's.
 _told: dict[int, int] = {}
 # Who reads the persistent workers of each loader, by its `id`.
-_readers = weakref.WeakValueDictionary[int, Any]()
+_readers = weakref.WeakValueDictionary[int, Source]()
 
 
-class Epochs:
-    """Numbers a loader's passes from `first`, or from where the user has set it."""
+class LoaderSource(StreamSource):
+    """A user's stream.
 
-    def __init__(self, loader: Any, first: int) -> None:
-        chosen = (part.epoch for part in _listeners(loader) if _is_set_by_user(part))
-        self.first = next(chosen, first)
+    It resumes by its iterator's `set_state`, as Grain's does, or by its `load_state_dict`, or else
+    by being read again up to the position.
+    """
 
-    def announce(self, loader: Any, passes: int) -> None:
-        """Call `set_epoch` on whatever shuffles by it, unless a callback has just done so."""
-        number = self.first + passes
-        for part in _listeners(loader):
-            if not _is_set_by_user(part) or part.epoch == number:
-                part.set_epoch(number)
-                _told[id(part)] = number
+    is_from_user = True
+
+    def __init__(self, stream: Stream, options: Options) -> None:
+        super().__init__(stream.data, stream.spec, options)
+        self.steps, self._first_epoch = self._length(), options.first_epoch
+        if options.first_epoch is not None:
+            chosen = (part.epoch for part in _listeners(stream.data) if _is_set_by_user(part))
+            self._first_epoch = next(chosen, options.first_epoch)
+        self._given: Any = None  # The data, or what its function last returned.
+        self.loader: Any = None  # That, or a copy with workers of its own.
+        self.workers: Any = None  # The iterator of persistent workers behind ours, if any.
+        self._workers_pass: object = None
+        self._iterator_state: Position = {}
+        self._state_dict: _StateDict | None = None
+        self._restored, self._discarded = False, 0
+
+    def all_labels(self) -> Iterator[Batch] | None:
+        return self._labels_of_list() if type(self._data) is list else None
+
+    def require_own_workers(self, others: Iterable[Source]) -> None:
+        theirs = (other.workers for other in others if isinstance(other, LoaderSource))
+        if self.workers is not None and any(self.workers is other for other in theirs):
+            raise ValueError(_RESET_MIDWAY)
+
+    def identity(self) -> dict[str, int]:
+        found = {} if (length := self._length()) is None else {"the number of batches": length}
+        if rows := _rows_of(self._data):
+            found["the loader's rows"] = checksum(rows)
+        if type(self._data) is not list:  # Other streams may draw at random.
+            return found
+        sums: dict[str, int] = {}
+        with contextlib.suppress(TypeError, ValueError):  # A bad batch raises when its turn comes.
+            stride = 1 + nbytes(self.sample) * len(self._data) // CHECKED_BYTES
+            for flat in map(self._flatten, self._data[::stride]):
+                for name, part in flat.batch()._asdict().items() if flat.leaves else ():
+                    sums[name] = checksum(part, sums.get(name, 0))
+            found |= {f"the batches' {name}": crc for name, crc in sums.items()}
+        return found
+
+    def position(self) -> Position:
+        position = super().position()
+        if self._iterator is not None:
+            if self._offset and not self._ahead:  # Or else the state that we have is as good.
+                self._iterator_state = self._read_iterator_state()
+            position |= self._iterator_state
+        if (own := self._state_dict) is not None:
+            # The list grows with the batches of the block that begins here.
+            position["snapshots"] = own.snapshots = own.snapshots[-1:]
+        return position
+
+    def restore(self, position: Position, others: Iterable[Source]) -> None:
+        saved, own, offset = position.get("loader"), self._state_dict, self._offset
+        theirs = (other.loader for other in others if isinstance(other, LoaderSource))
+        if saved is None or own is None or (start := own.latest) is None:
+            return
+        if any(_share_randomness(self.loader, other) for other in theirs):
+            return
+        # A state may be another loader's, or lack a shuffle buffer or a random generator. So it
+        # must give the very batch that once followed it, or the loader is put back.
+        undo = _saved_randomness(self.loader)
+        with contextlib.suppress(Exception):
+            self._passes, self._offset = saved["passes"], saved["offset"]
+            own.load(saved["state"], self._begin_pass)
+            self._restored = _sampled_checksum(self._peek_flat()) == saved["checksum"]
+        if self._restored:
+            own.snapshots = [saved]
+            return
+        self._passes, self._offset = 0, offset
+        own.undo.close()
+        own.load(start, self._begin_pass)
+        self._peek()
+        undo.close()
+
+    def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
+        while count != 0 and self._is_before(until):
+            self._open()
+            if not self._is_stateful and self._skip():
+                count = count and count - 1
+                yield
+                continue
+            if self.one_shot or (self._is_stateful and count and until):
+                return
+            goes_on = count and self._offset and self._options.repeats
+            self._next_pass()
+            if not goes_on:
+                return
+
+    def seek(self, position: Position) -> Iterator[None]:
+        if "passes" not in position:
+            return
+        self._open()
+        while self._passes < position["passes"] and not self.one_shot:
+            self._next_pass()
+            self._open()
+        if self._is_stateful and "state" in position:
+            state = position["state"]
+            self._iterator.set_state(base64.b64decode(state) if position["encoded"] else state)
+            self._ahead, self._offset = [], position["state_offset"]
+        self._had_rows = position["offset"] > 0
+        while self._offset < position["offset"] and self._skip():
+            yield
+
+    def how_it_resumed(self) -> str:
+        if self._is_stateful:
+            return "The stream was restored from its iterator's own state."
+        if self._restored:
+            return "The stream was restored from its own state_dict."
+        return (
+            f"No state restores the stream, so it was skipped ahead by {self._discarded} batches."
+        )
+
+    @property
+    def _is_stateful(self) -> bool:
+        return hasattr(self._iterator, "set_state")
+
+    def _length(self) -> int | None:
+        try:
+            length = len(self._data)
+        except (TypeError, OverflowError, NotImplementedError):
+            return None
+        return length if length < 2**40 else None  # An endless Grain data set claims sys.maxsize.
+
+    def _is_before(self, until: Position | None) -> bool:
+        here = self._passes, self._offset
+        return until is None or here < (until.get("passes", 0), until["offset"])
+
+    def _open(self) -> None:
+        if self._iterator is not None:
+            return
+        data = self._data
+        if callable(data) and not hasattr(data, "__iter__"):
+            data = hugging_face.as_batches(data(), self._spec)
+        is_same = isinstance(data, hugging_face.Batches) and data == self._given
+        if not (is_same or data is self._given):
+            self._given = self.loader = data
+            # Persistent workers have one iterator, which each `iter` resets and returns.
+            is_persistent = getattr(data, "persistent_workers", False)
+            if is_persistent and _readers.setdefault(id(data), self) is not self:
+                self.loader = copy.copy(data)
+                self.loader._iterator = None  # noqa: SLF001
+            # A state cannot bring back a later loader of a function's.
+            keeps_state = self._options.tracks_state and not self._passes and _has_state(data)
+            self._state_dict = _StateDict(self.loader) if keeps_state else None
+        self._begin_pass()
+
+    def _begin_pass(self) -> None:
+        if self._first_epoch is not None:
+            _set_epoch(self.loader, self._first_epoch + self._passes)
+        self._iterator, self._ahead, self.workers = self._iterate(self.loader), [], None
+        self._iterator_state = self._read_iterator_state()
+
+    def _iterate(self, data: Any) -> Iterator[Any]:
+        if hasattr(data, "as_numpy_iterator"):
+            data = data.as_numpy_iterator()
+        elif hasattr(data, "__getitem__") and not hasattr(data, "__iter__"):
+            data = map(data.__getitem__, range(len(data)))
+        if hasattr(data, "shape") or isinstance(data, Mapping) or not hasattr(data, "__iter__"):
+            raise TypeError(
+                f"The data function returned {type(data).__name__}, not an iterable of batches. "
+                "Make it a generator that yields (x, y), or pass arrays directly."
+            )
+        return iter(data)
+
+    def _read_iterator_state(self) -> Position:
+        if not (self._options.tracks_state and hasattr(self._iterator, "get_state")):
+            return {}
+        encoded = isinstance(state := self._iterator.get_state(), bytes)
+        state = base64.b64encode(state).decode() if encoded else state
+        return {"state": state, "encoded": encoded, "state_offset": self._offset}
+
+    def _peek(self) -> Any:
+        # Persistent workers get a new `_sampler_iter` whenever a reader resets them.
+        if self.workers is not None and _sampler_of(self.workers) is not self._workers_pass:
+            if self._offset or self.one_shot:
+                raise ValueError(_RESET_MIDWAY)
+            self._iterator = None
+            self._open()
+        if self._ahead:
+            return self._ahead[0]
+        if self._state_dict is not None:
+            self._state_dict.read(self._iterator)
+        item = super()._peek()
+        if not self._offset:
+            self.workers = _persistent_iterator(self._iterator)
+        if self.workers is not None:
+            self._workers_pass = _sampler_of(self.workers)
+        return item
+
+    def _use(self, batch: FlatBatch) -> None:
+        if (own := self._state_dict) is not None and own.latest is not None:
+            snapshot = {"state": own.latest, "checksum": _sampled_checksum(batch)}
+            own.snapshots.append({"passes": self._passes, "offset": self._offset} | snapshot)
+        self._ahead, self._offset = [], self._offset + 1
+
+    def _skip(self) -> bool:
+        """Pass over one item without converting it, if there is one."""
+        found, self._ahead = self._peek() is not END, []
+        self._offset, self._discarded = self._offset + found, self._discarded + found
+        return found
+
+    def _first_with_rows(self) -> Batch:
+        self._open()
+        require_shallow(batch=self._peek())
+        batch, loader = super()._first_with_rows(), self.loader
+        fix = "Join each part of the rows with np.stack and pass those arrays, or yield batches."
+        if is_instance(loader, "torch.utils.data.Dataset"):
+            fix = "Pass torch.utils.data.DataLoader(data, batch_size=32, shuffle=True)."
+        elif isinstance(loader, hugging_face.Batches):
+            fix = "Pass the data set itself, with batch_size=32."
+        elif hasattr(loader, "batch"):
+            fix = "Pass data.batch(32)."
+        is_batched = is_frame(as_batch(self._ahead[0]).x) or _makes_batches(loader)
+        streams.require_batches(self._data, batch, self._spec, is_batched, fix)
+        return batch
+
+    def _labels_of_list(self) -> Iterator[Batch]:
+        for kind, alike in itertools.groupby(map(self._flatten, self._data), lambda one: one.kind):
+            while kind and (some := [one.batch()[1:] for one in itertools.islice(alike, 256)]):
+                labels = jax.tree.map(lambda *parts: streams.merge_rows(np.array(parts)), *some)
+                yield with_class_weight(Batch(None, *labels), self._options.class_weight)
+
+
+class PyDatasetSource(LoaderSource):
+    """Keras's `PyDataset`, also called `Sequence`: batches by index, and hooks around each epoch.
+
+    The hooks come in Keras's order, which decides the batches of a data set that reshuffles: Keras
+    resets the data with an extra `on_epoch_end` before a fit, and before each evaluation. A hook
+    may use the model, so it runs on the caller's thread, while nothing is being read.
+    """
+
+    def __init__(self, stream: Stream, options: Options) -> None:
+        super().__init__(stream, options)
+        self._trains, self._within_epoch = options.first_epoch is not None, False
+        self._key: list[int] | None = None  # Known once the model is built.
+        self._unshuffled_pass: int | None = None
+
+    def first(self) -> Batch:
+        if self._spec.predicting:
+            self._begin_epoch()
+            return super().first()
+        # Keras too builds from a look at the first batch, and reads it again after the hooks.
+        batch = super().first()
+        self._stop_reading()
+        self._offset = 0
+        if self._trains:
+            self._data.on_epoch_end()
+        return batch
+
+    def blocks(self, limit: int | None, step: int, most_ahead: int) -> Blocks:
+        self._begin_epoch()
+        return self._then_stop_reading(super().blocks(limit, step, most_ahead))
+
+    def anticipate(self, step: int) -> None:
+        self._end_epoch()
+
+    def position(self) -> Position:
+        return super().position() | {"shuffled": self._is_shuffled}
+
+    def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
+        if self._is_before(until):
+            self._begin_epoch()
+            yield from super().discard(count, until)
+            # Under `steps_per_epoch`, the rest of a pass is only a part of an epoch.
+            if count or not self._options.repeats:
+                self._end_epoch()
+
+    def seek(self, position: Position) -> Iterator[None]:
+        if position["offset"] and not position.get("shuffled"):  # As format versions 1 and 2 are.
+            self._unshuffled_pass = position.get("passes")
+        if self._is_before(position):
+            self._begin_epoch()
+        yield from super().seek(position)
+
+    @property
+    def _is_shuffled(self) -> bool:
+        return self._options.shuffle is not None and self._passes != self._unshuffled_pass
+
+    def _begin_epoch(self) -> None:
+        if self._options.shuffle is not None:
+            self._key = [*self._options.shuffle()[0].key]
+        if not (self._trains or self._spec.predicting):
+            self._data.on_epoch_end()
+        elif self._within_epoch:
+            return
+        self._data.on_epoch_begin()
+        self._within_epoch, self.steps = True, self._length()
+
+    def _end_epoch(self) -> None:
+        self._stop_reading()
+        # Without `steps_per_epoch` an epoch is a whole pass, even if `max_steps` paused it.
+        if not (self._trains and self._offset and not self._options.repeats):
+            self._within_epoch = False
+            self._data.on_epoch_end()
+
+    def _length(self) -> int | None:
+        try:
+            return self._data.num_batches
+        except NotImplementedError:  # Keras's own `__iter__` takes that for endless.
+            return None
+
+    def _iterate(self, data: Any) -> Iterator[Any]:
+        length, start = self._length(), self._offset
+        indices: Iterable[int] = itertools.count(start) if length is None else range(start, length)
+        if length is not None and self._key is not None and self._is_shuffled:
+            seed = [*self._key, (self._options.first_epoch or 0) + self._passes]
+            indices = np.random.default_rng(seed).permutation(length)[start:].tolist()
+        # A data set that was written for processes need not be safe on threads.
+        if data.workers <= 1 or data.use_multiprocessing:
+            yield from (data[index] for index in indices)
+            return
+        read = streams.with_jax_settings(data.__getitem__)
+        pool = ThreadPoolExecutor(data.workers, "adapters-worker")
+        coming: collections.deque[Future[Any]] = collections.deque()
+        try:
+            for index in indices:
+                coming.append(pool.submit(read, index))
+                if len(coming) >= max(data.max_queue_size, data.workers):
+                    yield coming.popleft().result()
+            while coming:
+                yield coming.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _then_stop_reading(self, blocks: Blocks) -> Blocks:
+        try:
+            yield from blocks
+        finally:
+            self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        """End the workers and drop what they have read ahead. The next read goes on from here."""
+        if self._iterator is not None:
+            self._iterator.close()
+        self._iterator, self._ahead = None, []
+
+
+def _makes_batches(loader: Any) -> bool:
+    """Whether the loader itself says that it makes batches."""
+    if isinstance(loader, hugging_face.Batches):
+        return loader.size is not None
+    if is_instance(loader, "torch.utils.data.DataLoader"):
+        return loader.batch_sampler is not None or hasattr(loader.sampler, "batch_size")
+    if is_instance(loader, "grain.DataLoader"):
+        return any("Batch" in type(op).__name__ for op in vars(loader).get("_operations", ()))
+    if is_instance(loader, "grain.MapDataset", "grain.IterDataset"):
+        return "Batch" in type(loader).__name__ or any(map(_makes_batches, loader.parents))
+    return is_instance(loader, "keras.utils.PyDataset")
+
+
+def _set_epoch(loader: Any, number: int) -> None:
+    """Call `set_epoch` on whatever shuffles by it, unless a callback has just done so."""
+    for part in _listeners(loader):
+        if not _is_set_by_user(part) or part.epoch == number:
+            part.set_epoch(number)
+            _told[id(part)] = number
 
 
 def _listeners(loader: Any, depth: int = 3) -> list[Any]:
@@ -67,268 +422,105 @@ def _is_set_by_user(part: Any) -> bool:
     return type(epoch) is int and epoch not in (0, _told.get(id(part)))
 
 
-def own_workers(loader: Any, reader: Any) -> Any:
-    """The loader, or a copy with workers of its own if another `reader` has its persistent ones.
-
-    Such a loader has one iterator, which each `iter` resets and returns.
-    """
-    if not getattr(loader, "persistent_workers", False):
-        return loader
-    if _readers.setdefault(id(loader), reader) is not reader:
-        loader = copy.copy(loader)
-        loader._iterator = None  # noqa: SLF001
-    return loader
-
-
-def persistent_iterator(iterator: Any, depth: int = 3) -> Any:
+def _persistent_iterator(iterator: Any, depth: int = 3) -> Any:
     """The iterator of persistent workers that this one is, or that it loops over. Else None."""
-    if _is(iterator, "torch.utils.data.dataloader._BaseDataLoaderIter"):
+    if is_instance(iterator, "torch.utils.data.dataloader._BaseDataLoaderIter"):
         return iterator if vars(iterator).get("_persistent_workers") else None
     is_wrapper = isinstance(iterator, Iterator) or (type(iterator) is tuple and len(iterator) < 9)
     if not (depth and is_wrapper and "torch" in sys.modules):
         return None
-    found = (persistent_iterator(part, depth - 1) for part in gc.get_referents(iterator))
+    found = (_persistent_iterator(part, depth - 1) for part in gc.get_referents(iterator))
     return next((one for one in found if one is not None), None)
 
 
-def current_pass(persistent: Any) -> object:
-    """An object that is replaced whenever persistent workers are reset."""
-    return vars(persistent).get("_sampler_iter")
+def _sampler_of(workers: Any) -> object:
+    return vars(workers).get("_sampler_iter")
 
 
-def fold(loader: Any) -> list[Any]:
+def _rows_of(loader: Any) -> list[Any]:
     """Arrays that say which rows a PyTorch loader reads, as far as it does not compute them."""
     data: Any = getattr(loader, "dataset", None)
     found = []
-    if _is(getattr(loader, "sampler", None), "torch.utils.data.SubsetRandomSampler"):
+    if is_instance(getattr(loader, "sampler", None), "torch.utils.data.SubsetRandomSampler"):
         found.append(np.sort(loader.sampler.indices).astype(np.int64))
-    while _is(data, "torch.utils.data.Subset"):
+    while is_instance(data, "torch.utils.data.Subset"):
         found.append(np.sort(data.indices).astype(np.int64))
         data = data.dataset
-    if _is(data, "torch.utils.data.TensorDataset"):
-        samples = (one[:: 1 + one.nbytes // CHECKED_BYTES] for one in data.tensors)
-        found += [from_tensor(one.detach().cpu()) for one in samples]
+    if is_instance(data, "torch.utils.data.TensorDataset"):
+        found += [from_tensor(one[:: 1 + one.nbytes // CHECKED_BYTES]) for one in data.tensors]
     return found
 
 
-def share_randomness(loader: Any, other: Any) -> bool:
+def _has_state(loader: Any) -> bool:
+    is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    parts = loader, getattr(loader, "dataset", None)
+    return is_stateful and not any(map(hugging_face.drops_examples, parts))
+
+
+class _StateDict:
+    """Reads and loads the state of a loader. Make it just before the loader's first pass."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader, self._due = loader, 0.0
+        self.latest: str | None = None  # The state before the last item was drawn.
+        self.snapshots: list[dict[str, Any]] = []  # Such states, each with its batch's checksum.
+        # torchdata's state leaves out a number that each pass draws from a user's generator.
+        generator = getattr(loader, "generator", None)
+        self._generator = generator if hasattr(generator, "set_state") else None
+        self.undo = _saved_randomness(loader)  # Puts back what the first state may leave out.
+        self.undo.callback(_attributes(loader).update, dict(_attributes(loader)))
+
+    def read(self, iterator: Any) -> None:
+        """Note the state, unless it is too soon, or only pickle could save it."""
+        self.latest, began = None, time.monotonic()
+        if began < self._due:
+            return
+        # A torchdata loader answers for its newest iterator, which may be that of a validation.
+        owner = iterator if hasattr(iterator, "state_dict") else self._loader
+        with contextlib.suppress(Exception):  # It need not have one at all times.
+            state = [owner.state_dict(), self._generator and self._generator.get_state()]
+            self.latest = json.dumps(_encoded(state))
+            if len(self.latest) > _SMALL_STATE:
+                self._due = began + _PATIENCE * (time.monotonic() - began)
+
+    def load(self, text: str, begin: Callable[[], None]) -> None:
+        """Load a state, and `begin` the pass that it is for."""
+        state, of_generator = _decoded(json.loads(text))
+        self._loader.load_state_dict(state)
+        begin()
+        if self._generator is not None:
+            self._generator.set_state(of_generator)
+
+
+def _share_randomness(loader: Any, other: Any) -> bool:
     generator = getattr(loader, "generator", None)
     if generator is not None and generator is getattr(other, "generator", None):
         return True
     return getattr(loader, "sampler", loader) is getattr(other, "sampler", other)
 
 
-def require_batches(data: Any, loader: Any, first: Batch, layout: DataSpec, is_frame: bool) -> None:
-    """Raise if a stream's `first` item is a single row, or could as well be one as a batch.
-
-    `loader` is the user's `data`, or what it returned if it is a function. A function states that
-    the items are batches, which only evidence overrules.
-    """
-    ranks = [leaf.ndim for leaf in jax.tree.leaves(first.x)]
-    is_flat = max(leaf.ndim for leaf in jax.tree.leaves(first[:2])) == 1
-    is_whole = type(data) is list and len(data) == 1
-    doubt = "are single rows"
-    if _is(data, "torch.utils.data.TensorDataset") or _is_a_row(first):
-        otherwise = ""
-    elif is_frame or _batches(loader):
-        return
-    elif [rank + 1 for rank in ranks] == layout.input_ranks:
-        otherwise = " The model was built on inputs with one more axis."
-    elif {*ranks} == {1} and not is_whole and _has_features(first, layout):
-        otherwise = " The module's weights take that axis for features. One feature is x[:, None]."
-    elif ranks == layout.input_ranks:
-        return
-    elif sign := _sign_of_tokens(first):
-        otherwise = f" {sign}. If they are batches all the same, call model.init(x) on one first."
-    elif is_flat and is_regular(first.x) and layout.batch_size not in (None, count_rows(first)):
-        otherwise = f" If they are batches, leave out batch_size={layout.batch_size}."
-        otherwise += "" if callable(data) else " And pass lambda: iter(data)."
-    elif callable(data) or is_whole:
-        return
-    elif _is_dataset_of_rows(data, first) or (is_flat and _could_be_tokens(first.x)):
-        otherwise = " If they are batches, pass a function that gives them: lambda: iter(data)."
-        doubt = "could be single rows"
-    else:
-        return
-    fix = "Join each part of the rows with np.stack and pass those arrays, or yield batches."
-    if _is(loader, "torch.utils.data.Dataset"):
-        fix = "Pass torch.utils.data.DataLoader(data, batch_size=32, shuffle=True)."
-    elif isinstance(loader, hugging_face.Batches):
-        fix = "Pass the data set itself, with batch_size=32."
-    elif hasattr(loader, "batch"):
-        fix = "Pass data.batch(32)."
-    shapes = tuple(jax.tree.map(np.shape, part) for part in first[:2] if part is not None)
-    raise ValueError(
-        f"The items of {layout.origin.title or 'x'}, a {type(data).__name__}, have the shapes "
-        f"{shapes} and {doubt}, but a stream must give batches. {fix}{otherwise}"
-    )
-
-
-def _is(value: Any, kind: str) -> bool:
-    return isinstance(value, loaded_type(kind) or ())
-
-
-def _is_grain(data: Any) -> bool:
-    return _is(data, "grain.MapDataset") or _is(data, "grain.IterDataset")
-
-
-def _batches(loader: Any) -> bool:
-    """Whether the loader itself says that it makes batches."""
-    if isinstance(loader, hugging_face.Batches):
-        return loader.size is not None
-    if _is(loader, "torch.utils.data.DataLoader"):
-        return loader.batch_sampler is not None or hasattr(loader.sampler, "batch_size")
-    if _is(loader, "grain.DataLoader"):
-        return any("Batch" in type(op).__name__ for op in vars(loader).get("_operations", ()))
-    if _is_grain(loader):
-        return "Batch" in type(loader).__name__ or any(map(_batches, loader.parents))
-    return _is(loader, "keras.utils.PyDataset")
-
-
-def _has_features(first: Batch, layout: DataSpec) -> bool:
-    return is_regular(first.x) and layout.reads_features(narrow(Batch(first.x, first.y)))
-
-
-def _is_dataset_of_rows(data: Any, first: Batch) -> bool:
-    """Whether this is a kind of data that gives rows as a rule, or dicts of single numbers."""
-    if isinstance(first.x, Mapping) and not any(leaf.ndim for leaf in jax.tree.leaves(first.x)):
-        return True
-    return (_is(data, "torch.utils.data.Dataset") or _is_grain(data)) and is_regular(first.x)
-
-
-def _sign_of_tokens(first: Batch) -> str:
-    """What shows that an item is one text, if anything does."""
-    if isinstance(first.x, Mapping) and np.ndim(first.x.get("input_ids", 0)) == 1:
-        return "A 1-D input_ids is one text"
-    y = np.asarray(first.y if is_array(first.y) else ())
-    if y.ndim == 1 and y.dtype.kind in "iu" and len(y) > 4 and (y[:-1] != y[0]).any():
-        inputs = (x for x in jax.tree.leaves(first.x) if x.shape == y.shape)
-        if any(np.array_equal(np.asarray(x)[1:], y[:-1]) for x in inputs):
-            return "Labels that are the inputs shifted by one belong to one text"
-    return ""
-
-
-def _could_be_tokens(x: Any) -> bool:
-    """Whether flat inputs are integers, but for masks, and not a graph's nodes and edges."""
-    arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(x) if leaf.ndim]
-    ids = [a for a in arrays if a.dtype.kind in "iu" and len(a) > 1]
-    if not ids or any(a.dtype.kind not in "iu" and not np.isin(a, (0, 1)).all() for a in arrays):
-        return False
-    if not (is_regular(arrays) or isinstance(x, Mapping) or type(x) in (tuple, list)):
-        return False
-    # Senders and receivers have one length, and are places in an array of another.
-    return not any(
-        len(a) == len(b) != len(nodes) > np.max([a, b], initial=0)
-        for a, b in itertools.combinations(ids, 2)
-        for nodes in arrays
-    )
-
-
-def _is_a_row(batch: Batch) -> bool:
-    """Whether only a single row has such shapes. A graph, with its uneven arrays, is a batch."""
-    inputs, y = jax.tree.leaves(batch.x), batch.y
-    if all(leaf.ndim == 0 for leaf in inputs):
-        return is_array(y)
-    if not (is_array(y) and y.ndim <= 1 and (len(inputs) == 1 or is_regular(inputs))):
-        return False
-    if y.ndim == 0:
-        return True
-    is_one_hot = y.dtype.kind == "f" and np.count_nonzero(y) == 1 == y.sum()
-    fits = any(len(y) in leaf.shape[:2] for leaf in inputs)
-    return not fits and len(inputs) == 1 and (inputs[0].ndim == 1 or len(y) == 1 or is_one_hot)
-
-
-_SAMPLED_VALUES = 2**14
-_SMALL_STATE = 2**16
-_PATIENCE = 20  # Reading a larger state gets at most one part in so many of the time.
-
-
-class Snapshot(TypedDict):
-    """A loader's state before one batch, and that batch's checksum. The keys are saved."""
-
-    passes: int
-    offset: int
-    state: str
-    checksum: int
-
-
-class LoaderState:
-    """Reads and loads the state of a loader. Make it just before the loader's first pass."""
-
-    def __init__(self, loader: Any) -> None:
-        self.loader, self._due = loader, 0.0
-        # torchdata's state leaves out a number that each pass draws from a user's generator.
-        generator = getattr(loader, "generator", None)
-        self._generator = generator if hasattr(generator, "set_state") else None
-        self._first_attributes = dict(_attributes(loader))
-        self._restore_first_randomness = self.randomness()
-
-    @classmethod
-    def of(cls, loader: Any) -> "LoaderState | None":
-        is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        parts = loader, getattr(loader, "dataset", None)
-        is_whole = is_stateful and not any(map(hugging_face.drops_examples, parts))
-        return cls(loader) if is_whole else None
-
-    def read(self, iterator: Any) -> str | None:
-        """The state, unless it is too soon, or it holds objects that only pickle could save."""
-        if (began := time.monotonic()) < self._due:
-            return None
-        # A torchdata loader answers for its newest iterator, which may be that of a validation.
-        owner = iterator if hasattr(iterator, "state_dict") else self.loader
-        try:
-            state = [owner.state_dict(), self._generator and self._generator.get_state()]
-            text = json.dumps(_encoded(state))
-        except Exception:  # A loader need not have a state at all times. Then it is replayed.
-            return None
-        if len(text) > _SMALL_STATE:
-            self._due = began + _PATIENCE * (time.monotonic() - began)
-        return text
-
-    def load(self, text: str, begin: Callable[[], None]) -> None:
-        """Load a state, and `begin` the pass that it is for."""
-        state, of_generator = _decoded(json.loads(text))
-        self.loader.load_state_dict(state)
-        begin()
-        if self._generator is not None:
-            self._generator.set_state(of_generator)
-
-    def rewind(self, first: str, begin: Callable[[], None]) -> None:
-        """Go back to the `first` state, and to what such a state may leave out."""
-        _attributes(self.loader).update(self._first_attributes)
-        self._restore_first_randomness()
-        self.load(first, begin)
-
-    def randomness(self) -> Callable[[], None]:
-        """A function that puts the global random generators, and the loader's, back as they are."""
-        owners = self.loader, *(getattr(self.loader, name, None) for name in ("dataset", "sampler"))
-        held = [value for owner in owners for value in _attributes(owner).values()]
-        torch = sys.modules.get("torch")
-        kinds = np.random.RandomState, torch.Generator if torch else ()
-        steps = []
-        for one in (random, np.random, *([torch.default_generator] if torch else ()), *held):
-            if one is random or type(one) is random.Random:
-                steps.append(functools.partial(one.setstate, one.getstate()))
-            elif one is np.random or isinstance(one, kinds):
-                steps.append(functools.partial(one.set_state, one.get_state()))
-            elif isinstance(one, np.random.Generator):
-                bits = one.bit_generator
-                steps.append(functools.partial(setattr, bits, "state", bits.state))
-
-        def restore() -> None:
-            for step in steps:
-                step()
-
-        return restore
+def _saved_randomness(loader: Any) -> contextlib.ExitStack:
+    """Closing this puts the global random generators, and the loader's, back as they are now."""
+    owners = loader, getattr(loader, "dataset", None), getattr(loader, "sampler", None)
+    torch = sys.modules.get("torch")
+    shared: list[Any] = [random, np.random, torch and torch.default_generator]
+    undo = contextlib.ExitStack()
+    for one in shared + [value for owner in owners for value in _attributes(owner).values()]:
+        if one is random or type(one) is random.Random:
+            undo.callback(one.setstate, one.getstate())
+        elif one is np.random or is_instance(one, "numpy.random.RandomState", "torch.Generator"):
+            undo.callback(one.set_state, one.get_state())
+        elif isinstance(one, np.random.Generator):
+            undo.callback(setattr, one.bit_generator, "state", one.bit_generator.state)
+    return undo
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
     return getattr(owner, "__dict__", {})
 
 
-def checksum(leaves: list[Any]) -> int:
-    samples = (np.asarray(a).flat[:: 1 + a.size // _SAMPLED_VALUES].tobytes() for a in leaves)
-    return zlib.crc32(b"".join(samples))
+def _sampled_checksum(batch: FlatBatch) -> int:
+    return checksum([np.asarray(a).flat[:: 1 + a.size // _SAMPLED_VALUES] for a in batch.leaves])
 
 
 def to_save(position: Position) -> Position:

@@ -1,82 +1,34 @@
-"""Data that arrives a batch at a time."""
+"""Data that arrives a batch at a time: stacking it into blocks, and reading it on a thread."""
 
-import base64
 import contextlib
 import dataclasses
 import itertools
 import math
 import queue
+import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from adapters._core import devices
-from adapters._core.batch import Batch, as_batch, count_rows
-from adapters._core.compat import Context, enable_x64
-from adapters._core.paths import require_shallow
-from adapters._core.trees import PyTree, nbytes
-from adapters._data import arrays, hugging_face, loaders
+from adapters._core.batch import Batch, as_batch, count_rows, is_regular
+from adapters._core.compat import enable_x64
+from adapters._core.trees import is_array, nbytes
+from adapters._data import source
 from adapters._data.cell_errors import RowOrigin, nonfinite_cells
-from adapters._data.convert import convert, is_frame, narrow
-from adapters._data.loaders import LoaderState, Snapshot, checksum
-from adapters._data.named_parts import Naming
-from adapters._data.source import (
-    CHECKED_BYTES,
-    Block,
-    Check,
-    DataSpec,
-    Options,
-    Position,
-    Source,
-    capacity,
-)
+from adapters._data.convert import convert, is_instance, narrow, take_labels
+from adapters._data.source import Block, Blocks, Check, DataSpec, Options, Position, Source
 from adapters._data.weights import check_weights, with_class_weight
 
-_FILL_SECONDS = 0.05
-"""A slow stream hands over a block that is not full, rather than keep the device waiting."""
+T = TypeVar("T")
 
-Kind: TypeAlias = tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]
-"""A batch's pytree structure, and the shape and dtype of each leaf. Batches of one kind stack."""
-
-
-class BlockBuffer:
-    """A block being filled. Batches are copied as they come: a loader may reuse its arrays."""
-
-    def __init__(self, kind: Kind, length: int, position: Position) -> None:
-        self.kind, self.position, self.steps = kind, position, 0
-        self.buffers = [np.zeros((length, *shape), dtype) for shape, dtype in kind[1]]
-        self._deadline = time.monotonic() + _FILL_SECONDS
-
-    def add(self, leaves: list[Any]) -> bool:
-        """Add a batch, and say whether the block is ready."""
-        for buffer, leaf in zip(self.buffers, leaves, strict=True):
-            buffer[self.steps] = leaf
-        self.steps += 1
-        return self.steps == len(self.buffers[0]) or time.monotonic() > self._deadline
-
-
-def rows_of_all(stacked: np.ndarray) -> np.ndarray:
-    """The rows of all batches on one axis. A scalar counts as a batch of one row."""
-    return stacked.reshape(math.prod(stacked.shape[:2]), *stacked.shape[2:])
-
-
-def restacked(merged: PyTree, stacked: PyTree, length: int) -> PyTree:
-    """Undo `rows_of_all` for a part of a batch. Class weights may have made or widened one."""
-    scalars = [leaf.ndim == 1 for leaf in jax.tree.leaves(stacked)]
-    leaves, structure = jax.tree.flatten(merged)
-    pairs = itertools.zip_longest(leaves, scalars)
-    new = [
-        a if scalar else a.reshape(length, len(a) // length, *a.shape[1:]) for a, scalar in pairs
-    ]
-    return jax.tree.unflatten(structure, new)
-
-
-_END = object()
-_MANY_BATCHES = 256
+_FILL_SECONDS = 0.05  # A slow stream's block goes out part full, so that the device does not wait.
+_POLL_SECONDS = 0.1
+_JOIN_SECONDS = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,416 +36,300 @@ class Stream:
     """An iterable of batches, or a function that returns one, as the user passed it."""
 
     data: Any
-    naming: Naming
+    spec: DataSpec
 
 
-class _Shortcut(NamedTuple):
-    """Items of the kind `raw` need no converting: their leaves at `places` make a batch."""
+@dataclasses.dataclass(slots=True)
+class FlatBatch:
+    """A converted item. Those of one `kind` stack. One without rows has no leaves and no kind."""
 
-    raw: Kind
-    converted: Kind
-    places: list[int]
+    leaves: list[Any]
+    kind: Any = None  # Its pytree structure, and the shape and dtype of each leaf.
+
+    def batch(self) -> Batch:
+        return jax.tree.unflatten(self.kind[0], self.leaves)
+
+
+END = FlatBatch([])
 
 
 class StreamSource(Source):
-    """A `Stream`, or an iterable of our own whose items are known to be batches."""
+    """Stacks the batches of one of our own iterables. `LoaderSource` reads those of users."""
 
-    prefetched = True
+    prefetched, is_from_user = True, False
 
-    def __init__(self, data: Any, layout: DataSpec, options: Options) -> None:
-        self.is_from_user = isinstance(data, Stream)
-        stream = data if isinstance(data, Stream) else Stream(data, Naming())
-        data, self._naming = stream.data, stream.naming
-        layout = dataclasses.replace(layout, origin=layout.origin._replace(batches=1))
-        self._data, self._layout, self._options = data, layout, options
-        first = options.first_epoch
-        self._epochs = None if first is None else loaders.Epochs(data, first)
-        self.one_shot = isinstance(data, Iterator)
-        self.steps = self._length()
-        self._had_rows = False
-        self._iterator: Any = None
-        self._given: Any = None  # The data, or what its function last returned.
-        self._loader: Any = None  # What we read for that.
-        self._workers: Any = None  # The persistent iterator behind ours, and its pass.
-        self._workers_pass: object = None
-        self._loader_state: LoaderState | None = None
-        self._state_before: str | None = None  # The loader's, before the last item was drawn.
-        self._snapshots: list[Snapshot] = []
-        self._restored = False
+    def __init__(self, data: Any, spec: DataSpec, options: Options) -> None:
+        self._data, self._options, self.one_shot = data, options, isinstance(data, Iterator)
+        self._spec = dataclasses.replace(spec, origin=spec.origin._replace(batches=1))
         self._mesh = devices.of_user()
-        self._ahead: list[Any] = []  # The item that `first` drew, until it is drawn again.
-        self._start_state: Position = {}
-        self._passes = self._offset = self._discarded = 0
-        self._shortcut: _Shortcut | None = None
+        self._iterator: Any = None
+        self._ahead: list[Any] = []  # The item that has been drawn but not used, if any.
+        self._passes, self._offset, self._had_rows = 0, 0, False
+        # A kind of item that needs no converting, its kind as a batch, and its leaves' order there.
+        self._shortcut: tuple[Any, Any, list[int]] = (), None, []
         self._nonfinite: dict[str, str] = {}
 
     def first(self) -> Batch:
-        if self._iterator is None:
+        batch = self._first_with_rows()
+        check_weights(batch.sample_weight, self._spec.origin)
+        return self._prepare(jax.tree.map(np.array, batch), self._spec.origin)
+
+    def blocks(self, limit: int | None, step: int, most_ahead: int) -> Blocks:
+        left = sys.maxsize if limit is None else limit
+        while left:
             self._open()
-        while True:
-            if (item := self._draw()) is _END:
-                raise self._empty()
-            self._ahead = [item]
-            if self.is_from_user:
-                require_shallow(batch=item)
-            batch = self._convert(item)
-            if count_rows(batch):
-                if self.is_from_user:
-                    framed = is_frame(as_batch(item).x)
-                    loaders.require_batches(self._data, self._loader, batch, self._layout, framed)
-                check_weights(batch.sample_weight, self._layout.origin)
-                return self._prepare(jax.tree.map(np.array, batch), self._layout.origin)
-            self._skip()
-
-    def blocks(self, limit: int | None, step: int, most_ahead: int) -> Generator[Block, None, None]:
-        stack, count = None, 0
-        try:
-            while count != limit:
-                if self._iterator is None:
-                    self._open()
-                # An iterator's own state can only be read before the batch is drawn.
-                position = self.position() if stack is None else None
-                batch = self._draw()
-                if batch is _END:
-                    missing = limit - count if limit is not None and self._options.repeats else 0
-                    self._end_pass(missing)
-                    if not missing:
-                        break
-                    if stack is not None:
-                        full, stack = stack, None
-                        yield self._finish(full)
-                    continue
-                leaves, kind = self._flatten(batch)
-                if self._state_before is not None:
-                    self._snapshots.append(self._snapshot(self._state_before, leaves))
-                self._offset += 1
-                if stack is not None and stack.kind != kind:
-                    full, stack = stack, None
-                    position = full.position | {"offset": self._offset - 1}
-                    yield self._finish(full)
-                if leaves is None:  # A batch without rows is no step.
-                    continue
-                count, self._had_rows = count + 1, True
-                if stack is None:
-                    assert position is not None
-                    stack = BlockBuffer(kind, capacity(nbytes(leaves), most=most_ahead), position)
-                if stack.add(leaves):
-                    full, stack = stack, None
-                    yield self._finish(full)
-        except Exception:
-            if stack is not None:  # The batches before a failure still count.
-                yield self._finish(stack)
-            raise
-        if stack is not None:
-            yield self._finish(stack)
-
-    def check_with(self, check: Check) -> None:
-        check(self.sample, self._layout.origin)
-
-    def all_labels(self) -> Iterator[Batch] | None:
-        return self._labels_of_list() if type(self._data) is list else None
-
-    def _labels_of_list(self) -> Iterator[Batch]:
-        flat = (self._flatten(item) for item in self._data)
-        for kind, alike in itertools.groupby(flat, key=lambda pair: pair[1]):
-            while kind is not None and (some := list(itertools.islice(alike, _MANY_BATCHES))):
-                each = (jax.tree.unflatten(kind[0], leaves or ())[1:] for leaves, _ in some)
-                labels = jax.tree.map(lambda *parts: rows_of_all(np.array(parts)), *each)
-                yield with_class_weight(Batch(None, *labels), self._options.class_weight)
-
-    def position(self) -> Position:
-        own = self._start_state if self._offset == 0 else self._own_state()
-        own = own if self._iterator else {}
-        if self._loader_state is not None:
-            # The list grows with the batches of the block that begins here.
-            self._snapshots = self._snapshots[-1:]
-            own = own | {"snapshots": self._snapshots}
-        return {"offset": self._offset, "passes": self._passes, **own}
-
-    def restore(self, position: Position, others: Iterable[Source]) -> None:
-        """Right after `first`, jump ahead by the loader's `state_dict` if that is sound.
-
-        A state may lack a shuffle buffer or a random generator. So it must give the very batch
-        that once followed it, or the loader is put back. `others` are the run's other sources.
-        """
-        saved, own, start = position.get("loader"), self._loader_state, self._state_before
-        theirs = (other._loader for other in others if isinstance(other, StreamSource))  # noqa: SLF001
-        if saved is None or own is None or start is None:
-            return
-        if any(loaders.share_randomness(own.loader, other) for other in theirs):
-            return
-        restore_randomness, offset = own.randomness(), self._offset
-        with contextlib.suppress(Exception):  # It may be the state of another loader.
-            self._passes, self._offset = saved["passes"], saved["offset"]
-            own.load(saved["state"], self._begin_pass)
-            self._ahead = [self._draw()]
-            self._restored = checksum(self._flatten(self._ahead[0])[0] or []) == saved["checksum"]
-        if self._restored:
-            self._snapshots = [saved]
-            return
-        self._passes, self._offset = 0, offset
-        own.rewind(start, self._begin_pass)
-        self._ahead = [self._draw()]
-        restore_randomness()
-
-    def discard(self, count: int | None, until: Position | None) -> Iterator[None]:
-        while count != 0 and self._is_before(until):
-            if self._iterator is None:
-                self._open()
-            if not self._is_stateful and self._skip():
-                count = count and count - 1
-                yield
-                continue
-            if self.one_shot or (self._is_stateful and count and until):
-                return
-            goes_on = count and self._offset and self._options.repeats
-            self._next_pass()
-            if not goes_on:
-                return
-
-    def require_own_workers(self, others: Iterable[Source]) -> None:
-        """After `first`: raise if reading any of the `others` would reset this stream."""
-        theirs = [other._workers for other in others if isinstance(other, StreamSource)]  # noqa: SLF001
-        if self._workers is not None and any(self._workers is other for other in theirs):
-            raise ValueError(loaders.RESET_MIDWAY)
-
-    def seek(self, position: Position) -> Iterator[None]:
-        if "passes" not in position:
-            return
-        while self._passes < position["passes"] and not self.one_shot:
-            if self._iterator is None:
-                self._open()
-            self._next_pass()
-        if self._iterator is None:
-            self._open()
-        if self._is_stateful and "state" in position:
-            state = position["state"]
-            self._iterator.set_state(base64.b64decode(state) if position["encoded"] else state)
-            self._ahead, self._offset = [], position["state_offset"]
-        self._had_rows = position["offset"] > 0
-        while self._offset < position["offset"] and self._skip():
-            yield
-
-    def how_it_resumed(self) -> str:
-        if self._is_stateful:
-            return "The stream was restored from its iterator's own state."
-        if self._restored:
-            return "The stream was restored from its own state_dict."
-        return (
-            f"No state restores the stream, so it was skipped ahead by {self._discarded} batches."
-        )
-
-    def identity(self) -> dict[str, int]:
-        length = self._length()
-        found = {} if length is None else {"the number of batches": length}
-        if fold := loaders.fold(self._data):
-            found["the loader's rows"] = arrays.checksum(fold)
-        # Other streams may draw at random. A bad batch raises once training gets there.
-        with contextlib.suppress(TypeError, ValueError):
-            found |= self._checksums() if type(self._data) is list else {}
-        return found
-
-    def _checksums(self) -> dict[str, int]:
-        sums: dict[str, int] = {}
-        stride = 1 + nbytes(self.sample) * len(self._data) // CHECKED_BYTES
-        for leaves, kind in map(self._flatten, self._data[::stride]):
-            for name, part in (
-                jax.tree.unflatten(kind[0], leaves)._asdict().items() if leaves else ()
-            ):
-                key = f"the batches' {name}"
-                sums[key] = arrays.checksum(part, sums.get(key, 0))
-        return sums
+            # An iterator's own state can only be read before the batch is drawn.
+            position, batch = self.position(), self._peek_flat()
+            if batch is END:
+                left = left if limit and self._options.repeats else 0
+                self._end_pass(missing=left)
+            elif not batch.leaves:  # A batch without rows is no step.
+                self._use(batch)
+            else:
+                length = source.capacity(nbytes(batch.leaves), most=most_ahead)
+                buffers = [np.zeros((length, *leaf.shape), leaf.dtype) for leaf in batch.leaves]
+                stack, self._had_rows = FlatBatch(buffers, batch.kind), True
+                try:
+                    self._fill(stack, min(length, left))
+                except Exception:  # The batches before a failure still count.
+                    yield self._block(stack, position)
+                    raise
+                left -= self._offset - position["offset"]
+                yield self._block(stack, position)
 
     def rewind(self) -> None:
         if self._offset and not self.one_shot:
             self._next_pass()
 
-    def _length(self) -> int | None:
-        try:
-            length = len(self._data)
-        except (TypeError, OverflowError, NotImplementedError):
-            return None
-        return length if length < 2**40 else None  # An endless Grain data set claims sys.maxsize.
+    def check_with(self, check: Check) -> None:
+        check(self.sample, self._spec.origin)
 
-    def _is_before(self, until: Position | None) -> bool:
-        here = self._passes, self._offset
-        return until is None or here < (until.get("passes", 0), until["offset"])
+    def nonfinite_cells(self) -> dict[str, str]:
+        return self._nonfinite
 
-    def _next_pass(self) -> None:
-        self._iterator, self._ahead = None, []
-        self._passes, self._offset, self._had_rows = self._passes + 1, 0, False
+    def position(self) -> Position:
+        return {"offset": self._offset, "passes": self._passes}
 
     def _open(self) -> None:
-        data = self._data
-        if callable(data) and not hasattr(data, "__iter__"):
-            data = hugging_face.as_batches(data(), self._layout, self._naming.keys.names())
-        is_same = isinstance(data, hugging_face.Batches) and data == self._given
-        if not (is_same or data is self._given):
-            self._given, self._loader = data, loaders.own_workers(data, self)
-            # A state cannot bring back a later loader of a function's.
-            keeps_state = self._options.tracks_state and not self._passes
-            self._loader_state = LoaderState.of(self._loader) if keeps_state else None
-        self._begin_pass()
+        """Begin a pass, unless one is under way."""
+        if self._iterator is None:
+            self._iterator = iter(self._data)
 
-    def _begin_pass(self) -> None:
-        if self._epochs is not None:
-            self._epochs.announce(self._loader, self._passes)
-        self._iterator, self._ahead, self._workers = self._iterate(self._loader), [], None
-        self._start_state = self._own_state()
+    def _peek(self) -> Any:
+        """The next item or `END`, made under the user's mesh on whichever thread."""
+        if not self._ahead and self._mesh is None:
+            self._ahead.append(next(self._iterator, END))
+        elif not self._ahead:
+            with jax.set_mesh(self._mesh):
+                self._ahead.append(next(self._iterator, END))
+        return self._ahead[0]
 
-    def _snapshot(self, state: str, leaves: list[Any] | None) -> Snapshot:
-        return Snapshot(
-            passes=self._passes, offset=self._offset, state=state, checksum=checksum(leaves or [])
-        )
-
-    def _iterate(self, data: Any) -> Iterator[Any]:
-        if hasattr(data, "as_numpy_iterator"):
-            data = data.as_numpy_iterator()
-        elif hasattr(data, "__getitem__") and not hasattr(data, "__iter__"):
-            data = map(data.__getitem__, range(len(data)))
-        if hasattr(data, "shape") or isinstance(data, Mapping) or not hasattr(data, "__iter__"):
-            raise TypeError(
-                f"The data function returned {type(data).__name__}, not an iterable of batches. "
-                "Make it a generator that yields (x, y), or pass arrays directly."
-            )
-        return iter(data)
-
-    def _own_state(self) -> Position:
-        if not (self._options.tracks_state and hasattr(self._iterator, "get_state")):
-            return {}
-        state = self._iterator.get_state()
-        encoded = isinstance(state, bytes)
-        state = base64.b64encode(state).decode() if encoded else state
-        return {"state": state, "encoded": encoded, "state_offset": self._offset}
-
-    @property
-    def _is_stateful(self) -> bool:
-        return hasattr(self._iterator, "set_state")
-
-    def _draw(self) -> Any:
-        """The next item or `_END`, made under the user's mesh on whichever thread."""
-        if (
-            self._workers is not None
-            and loaders.current_pass(self._workers) is not self._workers_pass
-        ):
-            self._begin_again()
-        if self._ahead:
-            return self._ahead.pop()
-        own = self._loader_state
-        self._state_before = None if own is None else own.read(self._iterator)
-        with devices.entered(self._mesh):
-            item = next(self._iterator, _END)
-        if not self._offset:
-            self._workers = loaders.persistent_iterator(self._iterator)
-        if self._workers is not None:
-            self._workers_pass = loaders.current_pass(self._workers)
+    def _peek_flat(self) -> FlatBatch:
+        if type(item := self._peek()) is not FlatBatch:
+            item = self._ahead[0] = self._flatten(item)
         return item
 
-    def _begin_again(self) -> None:
-        """Start the pass anew, because another reader has reset the workers behind it."""
-        if self._offset or self.one_shot:
-            raise ValueError(loaders.RESET_MIDWAY)
-        self._open()
+    def _use(self, batch: FlatBatch) -> None:
+        """Move past the item that is ahead."""
+        self._ahead, self._offset = [], self._offset + 1
 
-    def _skip(self) -> bool:
-        """Pass over one batch, if there is one."""
-        found = self._draw() is not _END
-        self._offset, self._discarded = self._offset + found, self._discarded + found
-        return found
+    def _first_with_rows(self) -> Batch:
+        self._open()
+        while (item := self._peek()) is not END:
+            if count_rows(batch := self._convert(item)):
+                return batch
+            self._use(FlatBatch([]))
+        raise ValueError(_EMPTY)
 
     def _end_pass(self, missing: int) -> None:
         if not self._had_rows:
-            raise self._empty()
+            raise ValueError(_EMPTY)
         if self.one_shot and missing:
             raise ValueError(
                 f"The iterator ran out after {self._offset} batches, {missing} short of the "
                 "steps asked for (by steps_per_epoch, max_steps or validation_steps). Ask for "
                 "fewer, or pass a function that returns a new iterator."
             )
-        self.steps = self._offset
+        self.steps, self._ahead = self._offset, []
         self.rewind()
 
-    def _empty(self) -> ValueError:
-        return ValueError(
-            "The data is empty: it gave no batch with rows. If it is a generator that was "
-            "used up, pass a function that returns a new one each time."
-        )
+    def _next_pass(self) -> None:
+        self._iterator, self._ahead = None, []
+        self._passes, self._offset, self._had_rows = self._passes + 1, 0, False
 
-    def _convert(self, raw: Any) -> Batch:
-        batch = self._naming.split(as_batch(raw), self._layout)
-        if not self._layout.predicting:
-            return convert(batch, self._layout, whole=True)
-        inputs = convert(Batch(batch.x), self._layout, whole=True)
+    def _convert(self, item: Any) -> Batch:
+        batch = take_labels(as_batch(item), self._spec)
+        if not self._spec.predicting:
+            return convert(batch, self._spec, whole=True)
+        inputs = convert(Batch(batch.x), self._spec, whole=True)
         # Only the labels tell how many rows a graph has, so empty weights keep their count.
         rows = count_rows(batch._replace(x=inputs.x))
         counter = None if rows == count_rows(inputs) else np.zeros((rows, 0), np.float32)
         return inputs._replace(sample_weight=counter)
 
-    def _flatten(self, raw: Any) -> tuple[list[Any] | None, Any]:
-        """The arrays of an item as a batch, and their `Kind`. Both are None if it has no rows."""
-        leaves, structure = jax.tree.flatten(raw)
-        plain = all(type(leaf) is np.ndarray for leaf in leaves)
-        seen = (structure, [(leaf.shape, leaf.dtype) for leaf in leaves]) if plain else None
-        if (shortcut := self._shortcut) is not None and shortcut.raw == seen:
-            return [leaves[place] for place in shortcut.places], shortcut.converted
-        converted, structure = jax.tree.flatten(batch := self._convert(raw))
-        kind = (structure, [(leaf.shape, leaf.dtype) for leaf in converted])
+    def _flatten(self, item: Any) -> FlatBatch:
+        given, structure = jax.tree.flatten(item)
+        seen = structure, [(leaf.shape, leaf.dtype) for leaf in given if type(leaf) is np.ndarray]
+        known, kind, order = self._shortcut
+        if seen == known:
+            return FlatBatch([given[place] for place in order], kind)
+        leaves, structure = jax.tree.flatten(batch := self._convert(item))
         if not count_rows(batch):
-            return None, None
-        places = {id(leaf): place for place, leaf in enumerate(leaves)}
-        if seen and len(places) == len(leaves) and all(id(leaf) in places for leaf in converted):
-            self._shortcut = _Shortcut(seen, kind, [places[id(leaf)] for leaf in converted])
-        return converted, kind
+            return FlatBatch([])
+        kind = (structure, [(leaf.shape, leaf.dtype) for leaf in leaves])
+        places = {id(leaf): place for place, leaf in enumerate(given) if type(leaf) is np.ndarray}
+        if len(places) == len(given) and all(id(leaf) in places for leaf in leaves):
+            self._shortcut = seen, kind, [places[id(leaf)] for leaf in leaves]
+        return FlatBatch(leaves, kind)
+
+    def _fill(self, stack: FlatBatch, most: int) -> None:
+        """Copy in the next batches of this kind, each at once: a loader may reuse its arrays."""
+        deadline = time.monotonic() + _FILL_SECONDS
+        for step in range(most):
+            if (batch := self._peek_flat()).kind != stack.kind:
+                return
+            for buffer, leaf in zip(stack.leaves, batch.leaves, strict=True):
+                buffer[step] = leaf
+            self._use(batch)
+            if time.monotonic() > deadline:
+                return
+
+    def _block(self, stack: FlatBatch, position: Position) -> Block:
+        """Check and cast the batches since `position` together, which costs a step very little."""
+        steps, length = self._offset - position["offset"], len(stack.leaves[0])
+        for buffer in stack.leaves if self._options.class_weight else ():
+            buffer[steps:] = buffer[0]  # Zeros would not pass for one-hot labels.
+        stacked, origin = stack.batch(), self._spec.origin._replace(batches=length)
+        rows = self._prepare(jax.tree.map(merge_rows, stacked), origin)
+        if origin.title and not self._nonfinite:  # A validation's batches are gone when it ends.
+            self._nonfinite = dict(nonfinite_cells(rows, origin))
+        unchecked = jax.tree.map(lambda a: a[: steps * len(a) // length], rows._replace(x=None))
+        # The weights come last, and class weights may have made or widened them.
+        leaves, structure = jax.tree.flatten(rows)
+        leaves = [
+            new if np.ndim(old) == 1 else new.reshape(length, len(new) // length, *new.shape[1:])
+            for new, old in itertools.zip_longest(leaves, stack.leaves)
+        ]
+        data, origin = jax.tree.unflatten(structure, leaves), origin._replace(batches=steps)
+        return Block(data, None, steps, position, unchecked, origin=origin)
 
     def _prepare(self, batch: Batch, origin: RowOrigin) -> Batch:
         check_weights(batch.sample_weight, origin, are_typical=False)
         return narrow(with_class_weight(batch, self._options.class_weight), origin)
 
-    def nonfinite_cells(self) -> dict[str, str]:
-        return self._nonfinite
 
-    def _finish(self, stack: BlockBuffer) -> Block:
-        """Convert a block's rows all at once, which costs a step next to nothing."""
-        for buffer in stack.buffers if self._options.class_weight else ():
-            buffer[stack.steps :] = buffer[0]  # Zeros would not pass for one-hot labels.
-        stacked, length = jax.tree.unflatten(stack.kind[0], stack.buffers), len(stack.buffers[0])
-        origin = self._layout.origin._replace(batches=length)
-        batch = self._prepare(jax.tree.map(rows_of_all, stacked), origin)
-        if origin.title and not self._nonfinite:  # A validation's batches are gone when it ends.
-            self._nonfinite = dict(nonfinite_cells(batch, origin))
-        labels = batch._replace(x=None)
-        unchecked = jax.tree.map(lambda rows: rows[: stack.steps * len(rows) // length], labels)
-        data = Batch(*map(restacked, batch, stacked, [length] * len(batch)))
-        origin = origin._replace(batches=stack.steps)
-        return Block(data, None, stack.steps, stack.position, unchecked, origin=origin)
+_EMPTY = (
+    "The data is empty: it gave no batch with rows. If it is a generator that was used up, pass "
+    "a function that returns a new one each time."
+)
 
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_POLL_SECONDS = 0.1
-_DEPTH = 2
-_JOIN_SECONDS = 10.0
-_SETTINGS: dict[str, Callable[[Any], Context]] = {
-    "jax_enable_x64": enable_x64,
-    "jax_default_device": jax.default_device,
-    "jax_default_matmul_precision": jax.default_matmul_precision,
-    "jax_default_prng_impl": jax.default_prng_impl,
-    "jax_threefry_partitionable": jax.threefry_partitionable,
-    "jax_numpy_dtype_promotion": jax.numpy_dtype_promotion,
-    "jax_numpy_rank_promotion": jax.numpy_rank_promotion,
-}
+def merge_rows(stacked: np.ndarray) -> np.ndarray:
+    """The rows of all batches on one axis. A scalar counts as a batch of one row."""
+    return stacked.reshape(math.prod(stacked.shape[:2]), *stacked.shape[2:])
 
 
-def with_jax_settings(f: Callable[P, T]) -> Callable[P, T]:
+def require_batches(data: Any, first: Batch, spec: DataSpec, is_batched: bool, fix: str) -> None:
+    """Raise if a stream's `first` item is a single row, or could as well be one as a batch.
+
+    Unless its loader says that it `is_batched`, that is judged by shapes. If the user's `data` is
+    a function, it states that the items are batches, which only evidence overrules.
+    """
+    ranks = [leaf.ndim for leaf in jax.tree.leaves(first.x)]
+    is_flat = max(leaf.ndim for leaf in jax.tree.leaves(first[:2])) == 1
+    is_whole = type(data) is list and len(data) == 1
+    are_vectors = {*ranks} == {1} and is_regular(first.x)
+    doubt = "are single rows"
+    if is_instance(data, "torch.utils.data.TensorDataset") or _is_a_row(first):
+        otherwise = ""
+    elif is_batched:
+        return
+    elif [rank + 1 for rank in ranks] == spec.input_ranks:
+        otherwise = " The model was built on inputs with one more axis."
+    elif are_vectors and not is_whole and spec.reads_features(narrow(Batch(first.x, first.y))):
+        otherwise = " The module's weights take that axis for features. One feature is x[:, None]."
+    elif ranks == spec.input_ranks:
+        return
+    elif sign := _sign_of_tokens(first):
+        otherwise = f" {sign}. If they are batches all the same, call model.init(x) on one first."
+    elif is_flat and is_regular(first.x) and spec.batch_size not in (None, count_rows(first)):
+        otherwise = f" If they are batches, leave out batch_size={spec.batch_size}."
+        otherwise += "" if callable(data) else " And pass lambda: iter(data)."
+    elif callable(data) or is_whole:
+        return
+    elif _is_dataset_of_rows(data, first.x) or (is_flat and _could_be_tokens(first.x)):
+        otherwise = " If they are batches, pass a function that gives them: lambda: iter(data)."
+        doubt = "could be single rows"
+    else:
+        return
+    shapes = tuple(jax.tree.map(np.shape, part) for part in first[:2] if part is not None)
+    raise ValueError(
+        f"The items of {spec.origin.title or 'x'}, a {type(data).__name__}, have the shapes "
+        f"{shapes} and {doubt}, but a stream must give batches. {fix}{otherwise}"
+    )
+
+
+def _is_a_row(batch: Batch) -> bool:
+    """Whether only a single row has such shapes. A graph, with its uneven arrays, is a batch."""
+    inputs, y = jax.tree.leaves(batch.x), batch.y
+    if not is_array(y):
+        return False
+    if all(leaf.ndim == 0 for leaf in inputs) or (y.ndim == 0 and is_regular(inputs)):
+        return True
+    if y.ndim != 1 or len(inputs) > 1 or len(y) in inputs[0].shape[:2]:
+        return False
+    is_one_hot = y.dtype.kind == "f" and np.count_nonzero(y) == 1 == y.sum()
+    return inputs[0].ndim == 1 or len(y) == 1 or is_one_hot
+
+
+def _is_dataset_of_rows(data: Any, x: Any) -> bool:
+    """Whether this is a kind of data that gives rows as a rule, or dicts of single numbers."""
+    if isinstance(x, Mapping) and not any(leaf.ndim for leaf in jax.tree.leaves(x)):
+        return True
+    kinds = "torch.utils.data.Dataset", "grain.MapDataset", "grain.IterDataset"
+    return is_instance(data, *kinds) and is_regular(x)
+
+
+def _sign_of_tokens(first: Batch) -> str:
+    """What shows that an item is one text, if anything does."""
+    if isinstance(first.x, Mapping) and np.ndim(first.x.get("input_ids", 0)) == 1:
+        return "A 1-D input_ids is one text"
+    y = np.asarray(first.y if is_array(first.y) else ())
+    if y.ndim == 1 and y.dtype.kind in "iu" and len(y) > 4 and (y[:-1] != y[0]).any():
+        inputs = (x for x in jax.tree.leaves(first.x) if x.shape == y.shape)
+        if any(np.array_equal(np.asarray(x)[1:], y[:-1]) for x in inputs):
+            return "Labels that are the inputs shifted by one belong to one text"
+    return ""
+
+
+def _could_be_tokens(x: Any) -> bool:
+    """Whether flat inputs are integers, but for masks, and not a graph's nodes and edges."""
+    arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(x) if leaf.ndim]
+    ids = [a for a in arrays if a.dtype.kind in "iu" and len(a) > 1]
+    if not ids or any(a.dtype.kind not in "iu" and not np.isin(a, (0, 1)).all() for a in arrays):
+        return False
+    if not (is_regular(arrays) or isinstance(x, Mapping) or type(x) in (tuple, list)):
+        return False
+    # Senders and receivers have one length, and are places in an array of another.
+    return not any(
+        len(a) == len(b) != len(nodes) > np.max([a, b], initial=0)
+        for a, b in itertools.combinations(ids, 2)
+        for nodes in arrays
+    )
+
+
+def with_jax_settings(f: Callable[..., T]) -> Callable[..., T]:
     """`f` for another thread, under the settings that JAX's context managers give this one."""
-    settings = [(context, getattr(jax.config, name)) for name, context in _SETTINGS.items()]
+    names = ["default_device", "default_matmul_precision", "default_prng_impl"]
+    names += ["threefry_partitionable", "numpy_dtype_promotion", "numpy_rank_promotion"]
+    contexts = {name: getattr(jax, name) for name in names} | {"enable_x64": enable_x64}
+    values = {name: getattr(jax.config, f"jax_{name}") for name in contexts}
 
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+    def call(*args: Any) -> T:
         with contextlib.ExitStack() as stack:
-            for context, value in settings:
-                stack.enter_context(context(value))
-            return f(*args, **kwargs)
+            for name, context in contexts.items():
+                stack.enter_context(context(values[name]))
+            return f(*args)
 
     return call
 
@@ -504,43 +340,39 @@ def prefetch(items: Iterator[T], hurried: Callable[[], bool]) -> Generator[T | N
     An exception arrives in its turn, with its traceback. Closing the generator ends the thread,
     and waits for the item in the making unless `hurried()`.
     """
-    ready: queue.Queue[tuple[bool, Any]] = queue.Queue(_DEPTH)
+    ready: queue.Queue[Any] = queue.Queue(2)
     closed = threading.Event()
 
+    @with_jax_settings
     def produce() -> None:
         try:
-            for item in items:
-                ready.put((True, item))
+            for item in itertools.chain(items, [END]):
+                ready.put(item)
                 if closed.is_set():
                     return
-            ready.put((False, None))
         except BaseException as error:
-            ready.put((False, error))
+            ready.put(error)
 
     # A daemon, since a generator that is stuck in a read cannot be made to return.
-    thread = threading.Thread(
-        target=with_jax_settings(produce), name="adapters-prefetch", daemon=True
-    )
+    thread = threading.Thread(target=produce, name="adapters-prefetch", daemon=True)
     thread.start()
-    interrupted = False
+    patience = _JOIN_SECONDS
     try:
         while True:
             try:
-                is_item, value = ready.get(timeout=_POLL_SECONDS)
+                item = ready.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                yield None
-                continue
-            if is_item:
-                yield value
-            elif value is None:
+                item = None
+            if item is END:
                 return
-            else:
-                raise value
+            if isinstance(item, BaseException):
+                raise item
+            yield item
     except KeyboardInterrupt:
-        interrupted = True
+        patience = _POLL_SECONDS
         raise
     finally:
         closed.set()
         while not ready.empty():
             ready.get_nowait()  # Make room for the thread's last item.
-        thread.join(_POLL_SECONDS if interrupted or hurried() else _JOIN_SECONDS)
+        thread.join(_POLL_SECONDS if hurried() else patience)

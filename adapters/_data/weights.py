@@ -1,4 +1,4 @@
-"""The checks of `sample_weight`."""
+"""`sample_weight` and `class_weight`: checking them, and multiplying one into the other."""
 
 import collections
 import numbers
@@ -14,6 +14,8 @@ from adapters._core.errors import check_number
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, is_array
 from adapters._data.cell_errors import RowOrigin, first_of
+
+Shape = tuple[int, ...]
 
 _RANGE = 1e25
 
@@ -46,14 +48,11 @@ def require_summable(name: str, largest: float) -> None:
         )
 
 
-Shape = tuple[int, ...]
-
-
 class Balanced(NamedTuple):
     """`class_weight="balanced"`, with the rows to count: this process's share of them."""
 
     data: Batch
-    peers: Processes
+    processes: Processes
 
 
 def is_balanced(class_weight: Any) -> bool:
@@ -90,7 +89,7 @@ class ClassWeights:
         weights = np.where(self._keys[places] == labels, self._weights[places], np.float32(1))
         return batch._replace(sample_weight=_times(weights, batch.sample_weight))
 
-    def _balanced(self, data: Batch, peers: Processes) -> dict[Any, float]:
+    def _balanced(self, data: Batch, processes: Processes) -> dict[Any, float]:
         """scikit-learn's `rows / (classes * rows of the class)`. A row counts as its weight."""
 
         def count() -> list[tuple[float, float]]:
@@ -103,7 +102,7 @@ class ClassWeights:
             return list(zip(classes.tolist(), sums.tolist(), strict=True))
 
         totals: dict[Any, float] = collections.defaultdict(float)
-        for share in peers.gather(peers.on_all(count)):
+        for share in processes.gather(processes.on_all(count)):
             for label, total in share:
                 totals[label] += total
         rows = sum(totals.values())
@@ -126,18 +125,13 @@ class ClassWeights:
         elif labels.ndim > 1 and labels.shape[-1] == 1:
             labels = labels[..., 0]
         if labels.dtype.kind == "f" and (labels % 1 > 0).any():
-            raise ValueError(
-                "class_weight needs class labels, but y has fractions. Use sample_weight."
-            )
+            raise ValueError("class_weight needs classes, but y has fractions. Use sample_weight.")
         return labels
 
     def _is_one_hot(self, labels: np.ndarray, weights: PyTree, shape: Shape | None) -> bool:
         if labels.ndim < 2 or labels.shape[-1] == 1 or len(shape or labels.shape) != labels.ndim:
             return False
-        if (
-            is_array(weights)
-            and weights.shape == labels.shape[: min(weights.ndim, labels.ndim - 1)]
-        ):
+        if is_array(weights) and weights.shape == labels.shape[:-1][: weights.ndim]:
             labels = labels[np.asarray(weights) != 0]
         looks_it = labels.min(initial=0) >= 0 and np.allclose(labels.sum(-1), 1, atol=1e-3)
         return bool(self._wants_classes or looks_it)

@@ -134,7 +134,7 @@ def to_module(f: Callable[..., Any]) -> type[Module]:
 
 def label_of(module: Module) -> str:
     """How errors refer to a module."""
-    _, path = run.places.get(id(module), (module, ())) if (run := current.get()) else (module, ())
+    path = run.places[id(module)][1] if (run := current.get()) and id(module) in run.places else ()
     return f"module {join(*path) or module.name!r}"
 
 
@@ -152,18 +152,16 @@ def call_method(module: Module, method: Callable[..., Any], args: Args, kwargs: 
     run, path = module._locate()  # noqa: SLF001
     calling = run.modes.calling
     calling.seen.note(module, method)
-    injector = Injector(
-        method, label_of(module), CallConfig(inject=calling.inject, seen=calling.seen)
-    )
-    training = run.is_training(path)
-    offer: dict[str, Any] = {"training": training, "initializing": run.initializing}
+    config = CallConfig(inject=calling.inject, seen=calling.seen)
+    injector = Injector(method, label_of(module), config)
     try:
         bound = inspect.signature(method).bind_partial(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"The arguments of {label_of(module)} do not fit call: {error}.") from None
     given = bound.arguments
     lacks_key = any(may_take_key(p) for name, p in injector.named.items() if name not in given)
-    offer["rng"] = run.next_key(path) if injector.asks("rng") or lacks_key else None
+    rng = run.next_key(path) if injector.asks("rng") or lacks_key else None
+    offer = {"training": run.is_training(path), "initializing": run.initializing, "rng": rng}
     if run.modes.forced(join(*path)):
         flags = {name: calling.flag(name, False) for name in given}
         given.update({name: flag for name, flag in flags.items() if flag is not None})
@@ -180,9 +178,7 @@ def call_method(module: Module, method: Callable[..., Any], args: Args, kwargs: 
     return output
 
 
-def _in_mode(
-    run: Run, module: Module, path: Path, method: Callable[..., Any]
-) -> Callable[..., Any]:
+def _in_mode(run: Run, module: Module, path: Path, method: Any) -> Callable[..., Any]:
     """The method, of a copy of the module if there are flags to set."""
     mode = run.modes.of(join(*path))
     changes = {} if mode is None else Flags(run.modes.calling, mode).changes(module)
@@ -191,7 +187,7 @@ def _in_mode(
     other = object.__new__(type(module))
     vars(other).update(vars(module) | changes)
     run.places[id(other)] = other, path
-    return method.__func__.__get__(other)  # type: ignore[attr-defined]
+    return method.__func__.__get__(other)
 
 
 def _checked_name(name: Any) -> str:
@@ -202,17 +198,14 @@ def _checked_name(name: Any) -> str:
 
 def _place_attributes(run: Run, module: Module, path: Path) -> None:
     """Name submodules in the order of their attributes, whichever of them a call goes on to use."""
-    names: set[str] = set()
-    placed = []
+    placed: dict[str, Module] = {}
     for child in _modules_in(vars(module), set()):
         if id(child) not in run.places:
-            name = unused_name(child.name, names)
-            names.add(name)
+            placed[name := unused_name(child.name, placed)] = child
             run.places[id(child)] = child, (*path, name)
-            placed.append((child, (*path, name)))
-    run.held[path] = run.held.get(path, set()) | names
-    for child, child_path in placed:
-        _place_attributes(run, child, child_path)
+    run.held[path] = run.held.get(path, set()) | placed.keys()
+    for name, child in placed.items():
+        _place_attributes(run, child, (*path, name))
 
 
 def _modules_in(value: Any, seen: set[int]) -> Iterator[Module]:

@@ -12,7 +12,14 @@ from adapters.nn._module import Module
 
 
 class _Norm(Module):
-    def __init__(self, epsilon: float, use_scale: bool, use_bias: bool, name: str | None) -> None:
+    def __init__(
+        self,
+        *,
+        epsilon: float = 1e-6,
+        use_scale: bool = True,
+        use_bias: bool = True,
+        name: str | None = None,
+    ) -> None:
         super().__init__(name=name)
         check_number("epsilon", epsilon, finite=False)
         self.epsilon, self.use_scale, self.use_bias = epsilon, use_scale, use_bias
@@ -50,7 +57,7 @@ class BatchNorm(_Norm):
         use_bias: bool = True,
         name: str | None = None,
     ) -> None:
-        super().__init__(epsilon, use_scale, use_bias, name)
+        super().__init__(epsilon=epsilon, use_scale=use_scale, use_bias=use_bias, name=name)
         check_number("The momentum of BatchNorm", momentum, 0, 1)
         self.momentum = momentum
 
@@ -76,16 +83,6 @@ class LayerNorm(_Norm):
         use_bias: Whether to learn an offset for each feature.
         name: Its name in paths.
     """
-
-    def __init__(
-        self,
-        *,
-        epsilon: float = 1e-6,
-        use_scale: bool = True,
-        use_bias: bool = True,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(epsilon, use_scale, use_bias, name)
 
     def call(self, x: Any) -> jax.Array:
         x = with_axes(self, x, 2, "(batch, ..., features)")

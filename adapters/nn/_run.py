@@ -78,9 +78,7 @@ class Run:
         self._draws[stream] += 1
         return jax.random.fold_in(named_key(self.request.rng, stream), self._draws[stream])
 
-    def read(
-        self, label: str, path: Path, initializer: Callable[[], Any], trainable: bool
-    ) -> jax.Array:
+    def read(self, label: str, path: Path, make: Callable[[], Any], trainable: bool) -> jax.Array:
         """The weight at `path`, made first if this run initializes."""
         self._expire_traces()
         what, store = ("params", self.params) if trainable else ("states", self.states)
@@ -88,7 +86,7 @@ class Run:
             self._check_unused(label, path)
             # Made outside any scan or remat that is open, the weight outlives it.
             with set_current_trace(self._trace):
-                store[path] = self._make(path, initializer)
+                store[path] = self._make(path, make)
             return store[path]
         if path not in store:
             known = [join(*other) for other in store]
@@ -97,7 +95,7 @@ class Run:
                 f"{suggestion(join(*path), known)} They hold: {listing(known)}. Pass the {what} "
                 "that init gave, and make every parameter while the model initializes."
             )
-        needed = jax.eval_shape(lambda: self._make(path, initializer)).shape
+        needed = jax.eval_shape(lambda: self._make(path, make)).shape
         if np.shape(store[path]) != needed:
             raise ValueError(
                 f"{label} needs {join(*path)!r} with shape {needed}, but it has shape "
@@ -132,10 +130,10 @@ class Run:
         if self._making is None and self.in_transform():
             Run.generation += 1
 
-    def _make(self, path: Path, initializer: Callable[[], Any]) -> jax.Array:
+    def _make(self, path: Path, make: Callable[[], Any]) -> jax.Array:
         before, self._making = self._making, f"{join(*path)}="
         try:
-            return strong(initializer())
+            return strong(make())
         finally:
             self._making = before
 

@@ -107,9 +107,8 @@ class Conv(Module):
 
     def call(self, x: Any) -> jax.Array:
         x = with_axes(self, x, 3, _LAYOUT)
-        size, strides, dilation = (
-            _per_axis(self, argument, x) for argument in ("kernel_size", "strides", "dilation")
-        )
+        size, strides = _per_axis(self, "kernel_size", x), _per_axis(self, "strides", x)
+        dilation = _per_axis(self, "dilation", x)
         if x.shape[-1] % self.groups or self.features % self.groups:
             raise ValueError(
                 f"{label_of(self)} has groups={self.groups}, which must divide both its "

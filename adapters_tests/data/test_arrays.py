@@ -1,6 +1,7 @@
 from decimal import Decimal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -8,7 +9,6 @@ import pytest
 import scipy.sparse
 
 import adapters
-from adapters._data.source import Order
 from adapters_tests.tools import assert_close, identity, linear, points, same_bits
 
 X, _ = points(40)
@@ -131,14 +131,32 @@ def test_a_list_of_rows_takes_labels_in_a_dict_of_lists():
     assert model.evaluate(list(X), {"a": (T + 1).tolist()}, verbose=0)["loss"] == pytest.approx(1)
 
 
+def shuffled_orders(rows, epochs):
+    """The rows of each epoch, in the order in which the module gets them."""
+
+    def record(x, params, states):
+        return adapters.OutputStates(params * x, params, jnp.concatenate([states, x])[-rows:])
+
+    weights = {"params": np.float32(0), "states": np.zeros(rows, "int32")}
+    model = adapters.Model(record, lambda y_pred: 0 * y_pred, optimizer="sgd", **weights)
+    for _ in range(epochs):
+        model.fit(np.arange(rows), batch_size=9999, verbose=0)
+        yield np.array(model.states)
+
+
 @pytest.mark.parametrize("rows", [1, 1000, 2**16 + 1, 300_000])
 def test_a_shuffle_uses_each_row_once_and_mixes_well(rows):
-    order = Order(rows, [0, 1])
-    whole = np.concatenate([order.slice(i, min(i + 9999, rows)) for i in range(0, rows, 9999)])
-    np.testing.assert_array_equal(np.sort(whole), np.arange(rows))
-    if rows > 1:
-        for other in (np.arange(rows), np.roll(whole, 1), Order(rows, [0, 2]).slice(0, rows)):
-            assert abs(np.corrcoef(whole, other)[0, 1]) < 4 / np.sqrt(rows)
+    first, second = shuffled_orders(rows, 2)
+    np.testing.assert_array_equal(np.sort(first), np.arange(rows))
+    for other in (np.arange(rows), np.roll(first, 1), second) if rows > 1 else ():
+        assert abs(np.corrcoef(first, other)[0, 1]) < 4 / np.sqrt(rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "start"), [(1000, [459, 206, 222, 162]), (300_000, [226150, 169054, 271371, 94612])]
+)
+def test_a_shuffle_is_the_one_that_saved_runs_go_on_in(rows, start):
+    assert next(shuffled_orders(rows, 1))[:4].tolist() == start
 
 
 def test_steps_per_epoch_reads_on_and_drop_remainder_drops():

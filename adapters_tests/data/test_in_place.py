@@ -7,7 +7,6 @@ import polars as pl
 import pytest
 
 import adapters
-from adapters._loops import watching
 from adapters.callbacks import LambdaCallback
 from adapters_tests.tools import assert_close, linear, points
 
@@ -92,11 +91,15 @@ def test_a_shuffle_midway_keeps_each_row_with_its_label(kind, tmp_path):
     assert history["loss"] + history["val_loss"] == pytest.approx([0] * 4, abs=1e-5)
 
 
+class Large(np.ndarray):
+    """Claims to have over 1 GiB."""
+
+    nbytes = 2**30 + 1
+
+
 @pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_end"])
-def test_arrays_too_large_to_copy_stay_together_too(hook, monkeypatch):
-    monkeypatch.setattr(watching, "_LARGE_BYTES", 256)
-    monkeypatch.setattr(watching, "_SAMPLED_BYTES", 64)
-    x, y = KINDS["aligned x"](None)
+def test_arrays_too_large_to_copy_stay_together_too(hook):
+    x, y = placed(X, 0).view(Large), T.astype(float)
     options = {"epochs": 3, "shuffle": False, "callbacks": [shuffler(x, y, hook)]}
     assert still().fit(x, y, **options, **QUIET).history["loss"] == pytest.approx([0] * 3, abs=1e-5)
 

@@ -6,7 +6,6 @@ import polars as pl
 import pytest
 
 import adapters
-from adapters._data import convert
 from adapters_tests.tools import identity, linear, points
 
 X, _ = points(12)
@@ -39,12 +38,11 @@ def test_nor_is_it_an_input_in_a_dict():
     assert loss(data, None) == loss([data, data], None) == pytest.approx(0, abs=1e-6)
 
 
-def test_a_model_that_was_trained_on_it_still_reads_it(tmp_path, monkeypatch):
+def test_a_model_that_was_trained_on_it_still_reads_it(tmp_path):
     frame, loaded = pd.DataFrame({"a": T, STORED: np.arange(12.0)}), identity()
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(convert, "index_columns", lambda _: set())
-        (model := identity()).init(frame)
-        model.save(tmp_path / "f")
+    model = adapters.Model(lambda x, __index_level_0__=None: x)  # It asks for the index.
+    model.init(frame)
+    model.save(tmp_path / "f")
     loaded.load(tmp_path / "f")
     assert (loaded.predict(frame) == frame.to_numpy("float32")).all()
 

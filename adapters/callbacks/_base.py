@@ -9,6 +9,7 @@ from adapters._core.errors import listing, suggestion
 from adapters._core.monitored import scalar
 
 Logs = dict[str, Any]
+Hook = Callable[..., Any] | None
 
 
 class Callback:
@@ -34,29 +35,21 @@ class Callback:
     _recording: tuple[Callable[..., None], ...] = ()
     """The class's `on_log`, if it leaves the model alone at a log that has no validation."""
     _period = 0
-    """Every so many batches, their figures go to `_on_period`, whatever `log_every` is."""
+    """Every so many batches, their metrics go to `_on_period`, whatever `log_every` is."""
 
     def set_model(self, model: Any) -> None:
-        """Receive the model, before any hook.
-
-        Args:
-            model: Kept as `self.model`.
-        """
+        """Keep the model as `self.model`, before any hook."""
         self.model = model
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Receive the call's settings, before any hook.
-
-        Args:
-            params: Kept as `self.params`.
-        """
+        """Keep the call's settings as `self.params`, before any hook."""
         self.params = params
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         """Run when `fit` starts."""
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        """Run when `fit` ends without an exception, with the last epoch's figures."""
+        """Run when `fit` ends without an exception, with the last epoch's metrics."""
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         """Run before an epoch, and again if it is resumed midway."""
@@ -65,7 +58,7 @@ class Callback:
         """Run after an epoch and its validation. Keys that you add to `logs` reach the history."""
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
-        """Run at each log by step, with `model.step` and the figures since the last log.
+        """Run at each log by step, with `model.step` and the metrics since the last log.
 
         Under `log_every` or `validate_every`, each validation comes here too: with the log if it
         falls on one, or else alone. Keys that you add to `logs` reach `history.steps`.
@@ -76,7 +69,7 @@ class Callback:
         self.on_batch_begin(batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        """Run after a training batch, with the figures so far; by default, call `on_batch_end`."""
+        """Run after a training batch, with the metrics so far; by default, call `on_batch_end`."""
         self.on_batch_end(batch, logs)
 
     def on_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
@@ -89,13 +82,13 @@ class Callback:
         """Run when `evaluate` or a validation starts."""
 
     def on_test_end(self, logs: Logs | None = None) -> None:
-        """Run when `evaluate` or a validation ends, with its figures."""
+        """Run when `evaluate` or a validation ends, with its metrics."""
 
     def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         """Run before a batch of `evaluate` or of a validation."""
 
     def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        """Run after a batch of `evaluate` or of a validation, with the figures so far."""
+        """Run after a batch of `evaluate` or of a validation, with the metrics so far."""
 
     def on_predict_begin(self, logs: Logs | None = None) -> None:
         """Run when `predict` starts."""
@@ -117,11 +110,7 @@ class Callback:
         return {}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Carry on from a checkpoint; a resumed `fit` calls this after `on_train_begin`.
-
-        Args:
-            state: What `get_state` gave.
-        """
+        """Carry on from what `get_state` gave. A resumed `fit` calls it after `on_train_begin`."""
 
     def _on_period(self, step: int, logs: Logs) -> None: ...
 
@@ -135,13 +124,8 @@ class Callback:
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 
 
-def is_validation(logs: Logs) -> bool:
-    """Whether these logs hold the figures of a validation."""
-    return any(key.startswith("val_") for key in map(str, logs))
-
-
 def is_validation_alone(logs: Logs) -> bool:
-    """Whether a log has no training figures, which would come first."""
+    """Whether a log has no training metrics, which would come first."""
     return str(next(iter(logs), "")).startswith("val_")
 
 
@@ -151,24 +135,18 @@ def scalars(logs: Logs | None) -> dict[str, float]:
 
 
 def of_member(logs: Logs, number: int, count: int) -> Logs:
-    """One member's own figures, from an ensemble's. Others that a callback added stay whole."""
-
-    def own(value: Any) -> Any:
-        figure = value[number] if _is_by_member(value, count) else value
-        return figure.item() if isinstance(figure, np.generic) else figure
-
-    return {key: own(value) for key, value in logs.items()}
+    """One member's own metrics, from an ensemble's. Others that a callback added stay whole."""
+    own = {key: one[number] if _is_by_member(one, count) else one for key, one in logs.items()}
+    return {key: one.item() if isinstance(one, np.generic) else one for key, one in own.items()}
 
 
 def with_member_keys(logs: Logs | None, params: dict[str, Any]) -> Logs:
-    """For a file, an ensemble's figures with a key for each member: "loss/0" and so on."""
-    if not (count := len(params.get("members", ()))):
-        return logs or {}
+    """For a file, an ensemble's metrics with a key for each member: "loss/0" and so on."""
+    count = len(params.get("members", ()))
     found: Logs = {}
-    digits = len(str(count - 1))
     for key, value in (logs or {}).items():
-        if _is_by_member(value, count):
-            found |= {f"{key}/{number:0{digits}}": own for number, own in enumerate(value)}
+        if count and _is_by_member(value, count):
+            found |= {f"{key}/{n:0{len(str(count - 1))}}": own for n, own in enumerate(value)}
         else:
             found[key] = value
     return found
@@ -176,9 +154,6 @@ def with_member_keys(logs: Logs | None, params: dict[str, Any]) -> Logs:
 
 def _is_by_member(value: Any, count: int) -> bool:
     return (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == count
-
-
-Hook = Callable[..., Any] | None
 
 
 class LambdaCallback(Callback):

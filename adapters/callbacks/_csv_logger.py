@@ -1,24 +1,25 @@
-"""A row of figures for each epoch or each log, in a CSV file."""
+"""A row of metrics for each epoch or each log, in a CSV file."""
 
+import contextlib
 import csv
 import io
 import os
-from collections.abc import Iterable
+import shutil
+import tempfile
 from typing import IO, Any
 
 from adapters._core.devices import is_first_process
 from adapters._core.errors import listing, printable
 from adapters._core.paths import unused_name
-from adapters._saving import atomic
 from adapters.callbacks._base import Callback, Logs, with_member_keys
 
 _ABSENT = "NA"
 
 
 class CSVLogger(Callback):
-    """Write each epoch's figures to a CSV file.
+    """Write each epoch's metrics to a CSV file.
 
-    The columns are `epoch`, counted from 0, and the log keys in alphabetical order. A figure
+    The columns are `epoch`, counted from 0, and the log keys in alphabetical order. A value
     that an epoch lacks is `NA`. A resumed `fit` carries the file on, with each epoch once.
     Under `log_every` or `validate_every` there is a row for each log, and `step` for `epoch`.
 
@@ -41,7 +42,6 @@ class CSVLogger(Callback):
         self._rows, self._index = 0, "epoch"  # The file's row count, and its first column.
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._close()
         self._rewinding = bool(self.params.get("resumed"))
         self._index = "step" if "log_every" in self.params else "epoch"
         if not is_first_process():
@@ -51,23 +51,25 @@ class CSVLogger(Callback):
         keep = self.append or self._rewinding
         self._header, rows, whole = self._read() if keep else ([], [], True)
         self._rows = len(rows)
-        self._keys: tuple[str, ...] | None = None
         self._open("a" if keep else "w")
         if not whole:
-            self._rewrite(self._header, rows)
+            self._rewrite(rows)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         # Not in set_state: a finished run that is run again must leave the file alone.
         if self._rewinding and self._file is not None:
             self._rewinding = False
-            self._drop_rows_to_be_repeated(epoch)
+            kept = self._before_checkpoint(rows := self._read()[1], epoch)
+            self._rows = len(kept)
+            if len(kept) < len(rows):
+                self._rewrite(kept)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if self._index == "epoch":
-            self._add_row(epoch, with_member_keys(logs, self.params))
+            self._add_row(epoch, logs)
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
-        self._add_row(step, with_member_keys(logs, self.params))
+        self._add_row(step, logs)
 
     _recording = (on_log,)
 
@@ -80,54 +82,39 @@ class CSVLogger(Callback):
     def set_state(self, state: dict[str, Any]) -> None:
         self._rows = state["rows"]
 
-    def _close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
-
-    def _add_row(self, index: int, logs: Logs) -> None:
+    def _add_row(self, index: int, logs: Logs | None) -> None:
         if self._file is None:
             return
-        if tuple(logs) != self._keys:
-            self._arrange(tuple(logs))
-        self._write([[index, *(_cell(logs.get(key)) for key in self._key_of_column)]])
+        logs, row = with_member_keys(logs, self.params), {self._index: index}
+        for key in sorted(logs, key=str):
+            row[unused_name(_cell(str(key)), row)] = _cell(logs[key])
+        if not row.keys() <= set(self._header):
+            old, rows, _ = self._read()
+            self._header = [self._index, *sorted({*row, *self._header} - {self._index})]
+            if old:
+                self._rewrite([self._in_order(dict(zip(old, one, strict=False))) for one in rows])
+            else:
+                self._write(self._file, [self._header])
+        self._write(self._file, [self._in_order(row)])
         self._rows += 1
 
-    def _drop_rows_to_be_repeated(self, epoch: int) -> None:
-        """Remove what the interrupted run wrote after its checkpoint."""
-        header, rows, _ = self._read()
-        if self._index == "step":
-            stop, step = self._rows, self.model.step
-            while stop < len(rows) and rows[stop][0].isdecimal() and int(rows[stop][0]) >= step:
-                stop, step = stop + 1, int(rows[stop][0])
-            kept = rows[: self._rows] + rows[stop:]
-        elif self.append:  # Other runs' rows may stand before and after this one's.
-            start = stop = self._rows
-            while stop < len(rows) and rows[stop][0] == str(epoch + stop - start):
-                stop += 1
-            kept = rows[:start] + rows[stop:]
-        else:
-            kept = [row for row in rows if not (row[0].isdecimal() and int(row[0]) >= epoch)]
-        self._rows = len(kept)
-        if len(kept) < len(rows):
-            self._rewrite(header, kept)
+    def _in_order(self, row: dict[str, Any]) -> list[Any]:
+        return [row.get(column, _ABSENT) for column in self._header]
 
-    def _arrange(self, keys: tuple[str, ...]) -> None:
-        """Give each key its column, widening the file for keys that are new."""
-        key_of: dict[str, Any] = {self._index: None}
-        for key in sorted(keys, key=str):
-            key_of[unused_name(_text(str(key)), key_of)] = key
-        if not key_of.keys() <= set(self._header):
-            header = [self._index, *sorted((key_of.keys() | set(self._header)) - {self._index})]
-            if self._header and os.path.isfile(self._path):
-                old, rows, _ = self._read()
-                named = [dict(zip(old, row, strict=False)) for row in rows]
-                self._rewrite(header, [[row.get(c, _ABSENT) for c in header] for row in named])
-            else:
-                self._write([header])
-            self._header = header
-        self._keys = keys
-        self._key_of_column: list[Any] = [key_of.get(column) for column in self._header[1:]]
+    def _before_checkpoint(self, rows: list[list[str]], epoch: int) -> list[list[str]]:
+        """The rows, without those that the interrupted run wrote after its checkpoint."""
+        indices = [int(row[0]) if row[0].isdecimal() else -1 for row in rows]
+        start = stop = self._rows  # Other runs' rows may stand before and after this one's.
+        if self._index == "step":
+            step = self.model.step
+            while stop < len(rows) and indices[stop] >= step:
+                stop, step = stop + 1, indices[stop]
+        elif self.append:
+            while stop < len(rows) and indices[stop] == epoch + stop - start:
+                stop += 1
+        else:
+            return [row for row, index in zip(rows, indices, strict=True) if index < epoch]
+        return rows[:start] + rows[stop:]
 
     def _read(self) -> tuple[list[str], list[list[str]], bool]:
         """The file's header and rows, and whether its last line was complete."""
@@ -154,37 +141,42 @@ class CSVLogger(Callback):
             )
         return lines[0] if lines else [], lines[1:], whole
 
-    def _open(self, mode: str) -> None:
-        self._file = open(self._path, mode, encoding="utf-8", newline="")  # noqa: SIM115
-        self._writer = csv.writer(self._file, delimiter=self.separator)
-
-    def _write(self, rows: Iterable[list[Any]]) -> None:
-        assert self._file is not None
-        self._writer.writerows(rows)
-        self._file.flush()
-
-    def _rewrite(self, header: list[str], rows: list[list[str]]) -> None:
+    def _rewrite(self, rows: list[list[str]]) -> None:
         """Replace the file in one move, so that a kill leaves the old rows or the new ones."""
-        with atomic.staged(target := atomic.resolve(self._path)) as draft:
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                lines = [header, *rows] if header else []
-                csv.writer(file, delimiter=self.separator).writerows(lines)
+        target = os.path.realpath(self._path)
+        with tempfile.TemporaryDirectory(".tmp", ".csv-", os.path.dirname(target)) as folder:
+            new = os.path.join(folder, "new")
+            with open(new, "w", encoding="utf-8", newline="") as file:
+                self._write(file, [self._header, *rows] if self._header else [])
+                os.fsync(file.fileno())
+            with contextlib.suppress(OSError):  # Some mounts have no permissions.
+                old = os.stat(target)
+                os.chmod(new, old.st_mode & ~0o070)  # Until it has the same group.
+                if os.stat(new).st_gid != old.st_gid:
+                    shutil.chown(new, group=old.st_gid)
+                os.chmod(new, old.st_mode)
             self._close()
-            atomic.commit(draft, target)
+            os.replace(new, target)
         self._open("a")
+
+    def _write(self, file: IO[str], rows: list[list[Any]]) -> None:
+        csv.writer(file, delimiter=self.separator).writerows(rows)
+        file.flush()
+
+    def _open(self, mode: str) -> None:
+        self._close()
+        self._file = open(self._path, mode, encoding="utf-8", newline="")  # noqa: SIM115
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
 
 def _cell(value: Any) -> Any:
-    if type(value) is float:
+    """A number, or text that neither a terminal nor a spreadsheet takes for a command."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, int | float):
         return value
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if value is None:
-        return _ABSENT
-    return value if isinstance(value, int | float) else _text(str(value))
-
-
-def _text(text: str) -> str:
-    """Text that neither a terminal nor a spreadsheet takes for a command."""
-    text = printable(text, keep="\n")
+    text = _ABSENT if value is None else printable(str(value), keep="\n")
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

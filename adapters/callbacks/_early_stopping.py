@@ -1,11 +1,11 @@
-"""Stopping when a figure no longer improves."""
+"""Stopping when a metric no longer improves."""
 
 from typing import Any
 
 from adapters._core.errors import check_count
 from adapters._core.paths import by_path, replace_by_path
 from adapters.callbacks._base import Logs
-from adapters.callbacks._monitor import Monitoring, check_figure
+from adapters.callbacks._monitor import Monitoring, check_value
 from adapters.callbacks._progress import say
 
 # Assigning params resets ema_params, so the order matters.
@@ -13,7 +13,7 @@ _WEIGHTS = ("params", "states", "ema_params")
 
 
 class EarlyStopping(Monitoring):
-    """End `fit` when a figure has stopped improving.
+    """End `fit` when a metric has stopped improving.
 
     In a run by steps, each validation counts as an epoch in all that follows.
 
@@ -36,8 +36,6 @@ class EarlyStopping(Monitoring):
     """
 
     _saved = ("best", "best_epoch", "stopped_epoch", "wait")
-    wait: int
-    _weights: dict[str, dict[str, Any]]
 
     def __init__(
         self,
@@ -53,13 +51,15 @@ class EarlyStopping(Monitoring):
         super().__init__(monitor, mode, min_delta)
         self.patience = check_count("patience", patience, 0)
         self.verbose = verbose
-        self.baseline = None if baseline is None else check_figure("baseline", baseline)
+        self.baseline = None if baseline is None else check_value("baseline", baseline)
         self.restore_best_weights = restore_best_weights
         self.start_from_epoch = check_count("start_from_epoch", start_from_epoch, 0)
-        self._reset()
+        self.wait = self.best_epoch = self.stopped_epoch = 0
+        self._weights: dict[str, dict[str, Any]] = {}
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._reset()
+        self.best, self._weights = None, {}
+        self.wait = self.best_epoch = self.stopped_epoch = 0
 
     def _take_turn(self, epoch: int, logs: Logs, when: str) -> None:
         if epoch < self.start_from_epoch:
@@ -81,12 +81,10 @@ class EarlyStopping(Monitoring):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self.verbose and self.stopped_epoch:
-            say(
-                f"Stopped after {self._named(self.stopped_epoch)}: "
-                f"{self.monitor} no longer improves."
-            )
-        if self._restore() and self.verbose:
-            say(self._restored())
+            last = self._named(self.stopped_epoch)
+            say(f"Stopped after {last}: {self.monitor} no longer improves.")
+        if (restored := self._restore()) and self.verbose:
+            say(restored)
         super().on_train_end(logs)
 
     def get_state(self) -> dict[str, Any]:
@@ -95,47 +93,35 @@ class EarlyStopping(Monitoring):
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         if self._is_own(state) and self.restore_best_weights:
-            self._weights = {name: self._by_path(name, w) for name, w in state["weights"].items()}
+            for name, saved in state["weights"].items():
+                if not isinstance(saved, dict):  # Before format version 3, in the model's order.
+                    saved = dict(zip(by_path(getattr(self.model, name)), saved, strict=False))
+                self._weights[name] = saved
         # More epochs alone would not have kept an unbroken run from stopping here.
         if self.stopped_epoch and self.wait >= self.patience:
             self.model.stop_training = True
         if not self.model.stop_training:
             self.stopped_epoch = 0
 
-    def _by_path(self, name: str, saved: dict[str, Any] | list[Any]) -> dict[str, Any]:
-        """Before format version 3, a checkpoint listed the arrays in the model's order."""
-        if isinstance(saved, dict):
-            return saved
-        return dict(zip(by_path(getattr(self.model, name)), saved, strict=False))
-
-    def _restore(self) -> bool:
-        """Assign the best weights, if any. Freezing a Keras layer moves them among the fields."""
+    def _restore(self) -> str | None:
+        """Assign the best weights, if there are any, and return a sentence that says so."""
         if not self._weights:
-            return False
+            return None
+        # Freezing a Keras layer moves its weights between the two.
         either = self._weights["states"] | self._weights["params"]
         for name in _WEIGHTS:
-            if present := by_path(tree := getattr(self.model, name)):
-                setattr(
-                    self.model, name, replace_by_path(tree, present | either | self._weights[name])
-                )
-        return True
-
-    def _restored(self) -> str:
+            if by_path(tree := getattr(self.model, name)):
+                setattr(self.model, name, replace_by_path(tree, either | self._weights[name]))
         best = f"{self.monitor} was {self.best:.5g}"
         return f"Restored the weights of {self._named(self.best_epoch)}, where {best}."
 
     def _after_nonfinite(self, error: Exception) -> None:
-        if self._restore():
-            error.add_note(f"EarlyStopping: {self._restored()}")
+        if restored := self._restore():
+            error.add_note(f"EarlyStopping: {restored}")
 
     def _named(self, turn: int) -> str:
         by_steps = "validation" if self.params.get("do_validation") else "log"
         return f"{by_steps if self._by_steps else 'epoch'} {turn + 1}"
-
-    def _reset(self) -> None:
-        self.best = None
-        self.wait = self.best_epoch = self.stopped_epoch = 0
-        self._weights = {}
 
     def _close(self) -> None:
         self._weights = {}  # A copy of the weights would otherwise stay on the device.

@@ -1,7 +1,8 @@
-"""Setting the learning rate at the start of each epoch."""
+"""The callbacks that set the learning rate."""
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -30,17 +31,7 @@ class LearningRateScheduler(Callback):
         self.schedule, self.verbose = schedule, verbose
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        if (old := self.model.learning_rate) is None:
-            raise ValueError(
-                "LearningRateScheduler needs to set the learning rate, which this optimizer does "
-                "not expose. Give it by its name, such as 'adam', or make it like this: "
-                "optax.inject_hyperparams(optax.adam)(1e-3)."
-            )
-        new: dict[str, float] | float
-        if isinstance(old, dict):
-            new = {pattern: self._next(epoch, rate) for pattern, rate in old.items()}
-        else:
-            new = self._next(epoch, old)
+        new = _map_rates(lambda rate: self._next(epoch, rate), _exposed_rate(self))
         self.model.learning_rate = new
         if self.verbose:
             say(f"The learning rate of epoch {epoch + 1} is {new}.")
@@ -53,7 +44,7 @@ class LearningRateScheduler(Callback):
 
 
 class ReduceLROnPlateau(Monitoring):
-    """Lower the learning rate when a figure has stopped improving.
+    """Lower the learning rate when a metric has stopped improving.
 
     The optimizer must expose a constant rate: `"adam"`, a Keras optimizer, or
     `optax.inject_hyperparams(optax.adam)(1e-3)`. With several optimizers, each one's rate is
@@ -96,17 +87,10 @@ class ReduceLROnPlateau(Monitoring):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.best, self.wait, self.cooldown_counter = None, 0, 0
-        rate = self.model.learning_rate
-        if rate is None:
-            raise ValueError(
-                "ReduceLROnPlateau needs to set the learning rate, which this optimizer does not "
-                "expose. Make it like this: optax.inject_hyperparams(optax.adam)(1e-3)."
-            )
-        self.model.learning_rate = rate  # A schedule is refused now, not at the first plateau.
+        self.model.learning_rate = _exposed_rate(self)  # A schedule is refused now, not later.
 
     def _take_turn(self, turn: int, logs: Logs, when: str) -> None:
-        value = self._read(logs)
-        if value is None:
+        if (value := self._read(logs)) is None:
             return
         if self.cooldown_counter:
             self.cooldown_counter, self.wait = self.cooldown_counter - 1, 0
@@ -119,21 +103,30 @@ class ReduceLROnPlateau(Monitoring):
 
     def _reduce(self, when: str) -> None:
         old = self.model.learning_rate
-        new: dict[str, float] | float
-        if isinstance(old, dict):
-            new = {pattern: self._lowered(rate) for pattern, rate in old.items()}
-            shown = ", ".join(f"{rate:.4g} for {pattern!r}" for pattern, rate in new.items())
-        else:
-            new = self._lowered(old)
-            shown = f"{new:.4g}"
-        if new == old:
+        if (new := _map_rates(self._lowered, old)) == old:
             return
         self.model.learning_rate = new
         self.cooldown_counter, self.wait = self.cooldown, 0
         if self.verbose:
-            say(f"Lowered the learning rate to {shown} after {when}.")
+            rates = new.items() if isinstance(new, dict) else [(None, new)]
+            shown = (f"{rate:.4g}" + (f" for {glob!r}" if glob else "") for glob, rate in rates)
+            say(f"Lowered the learning rate to {', '.join(shown)} after {when}.")
 
     def _lowered(self, rate: float) -> float:
         # The optimizer holds the rate in 32 bits, which may round min_lr up.
         at_floor = np.float32(rate) <= np.float32(self.min_lr)
         return rate if at_floor else max(rate * self.factor, self.min_lr)
+
+
+def _exposed_rate(callback: Callback) -> float | dict[str, float]:
+    if (rate := callback.model.learning_rate) is None:
+        raise ValueError(
+            f"{type(callback).__name__} needs to set the learning rate, which this optimizer does "
+            "not expose. Give it by its name, such as 'adam', or make it like this: "
+            "optax.inject_hyperparams(optax.adam)(1e-3)."
+        )
+    return rate
+
+
+def _map_rates(f: Callable[[float], float], rate: float | dict[str, float]) -> Any:
+    return {glob: f(own) for glob, own in rate.items()} if isinstance(rate, dict) else f(rate)

@@ -29,20 +29,14 @@ class CallbackList:
         self.call("set_params", params)
 
     def call(self, hook: str, *args: Any) -> None:
-        around = getattr(self._model, "_in_hook", None)
-        if around is None or all(type(callback) is History for callback in self.callbacks):
-            return self._call(hook, *args)
-        with around("_batch_" in hook):
-            self._call(hook, *args)
-
-    def _call(self, hook: str, *args: Any) -> None:
-        for callback in self.callbacks:
-            method = getattr(callback, hook, None)
-            if method is None and hook in _ALIASES:
-                method = getattr(callback, _ALIASES[hook], None)
-            if method is not None:
-                with devices.restored():
-                    method(*args)
+        only_history = all(type(callback) is History for callback in self.callbacks)
+        around = None if only_history else getattr(self._model, "_in_hook", None)
+        with around("_batch_" in hook) if around else contextlib.nullcontext():
+            for callback in self.callbacks:
+                name = hook if getattr(callback, hook, None) else _ALIASES.get(hook, hook)
+                if (method := getattr(callback, name, None)) is not None:
+                    with devices.restored():
+                        method(*args)
 
     def begin(self, kind: str) -> None:
         """Start a pass of "test" or "predict", which no earlier request to stop applies to."""
@@ -73,8 +67,8 @@ class CallbackList:
         return any(acts) or wants_batches(theirs, within)
 
     def monitored(self) -> list[Monitored]:
-        """The logs that the callbacks act on."""
-        return [log for one in self.callbacks for log in _monitored_by(one)]
+        """The logs that the callbacks act on. An ensemble's `Members` has a list of them."""
+        return jax.tree.leaves([getattr(one, "_monitored", None) for one in self.callbacks])
 
     @contextlib.contextmanager
     def restoring_best(self) -> Iterator[None]:
@@ -86,7 +80,7 @@ class CallbackList:
             raise
 
     def periods(self) -> set[int]:
-        """The numbers of batches whose figures some callback wants, apart from the logs."""
+        """The numbers of batches whose metrics some callback wants, apart from the logs."""
         return {callback._period for callback in self._ours()}  # noqa: SLF001
 
     def call_period(self, batches: int, step: int, logs: Logs) -> None:
@@ -97,7 +91,7 @@ class CallbackList:
     def get_state(self, *, live: bool = False) -> dict[str, Any]:
         """The states of the callbacks, in a list for each class name.
 
-        With `live`, a history lends its growing lists instead of copying them: use them at once.
+        With `live`, a history gives its growing lists instead of copies: use them at once.
         """
         groups = self._by_class().items()
         return {name: [_state_of(each, live) for each in group] for name, group in groups}
@@ -132,11 +126,6 @@ def _is_users(callback: Any) -> bool:
     # A translated callback and an ensemble's `Members` hold others, in these attributes.
     held = jax.tree.leaves([vars(callback).get(name) for name in ("_callback", "_own")])
     return kind.__name__ == "LambdaCallback" or any(map(_is_users, held))
-
-
-def _monitored_by(callback: Any) -> list[Monitored]:
-    """An ensemble's `Members` has a list, and a callback of any other kind one or none."""
-    return jax.tree.leaves(getattr(callback, "_monitored", None))
 
 
 def _has_hooks(value: Any) -> bool:

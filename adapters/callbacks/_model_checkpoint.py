@@ -2,11 +2,12 @@
 
 import os
 import string
+from contextlib import nullcontext
 from typing import Any
 
 from adapters._core.errors import NonFiniteError, check_count, listing, suggestion
 from adapters.callbacks._base import Logs
-from adapters.callbacks._monitor import Monitoring, check_figure
+from adapters.callbacks._monitor import Monitoring, check_value
 from adapters.callbacks._progress import say
 
 
@@ -51,19 +52,18 @@ class ModelCheckpoint(Monitoring):
             list(string.Formatter().parse(self.filepath))
         except ValueError as error:
             raise self._bad_template(error) from None
-        self.verbose = verbose
+        self.verbose, self.save_freq = verbose, save_freq
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
-        self.save_freq = save_freq
         if save_freq != "epoch":
             check_count('save_freq, unless it is "epoch",', save_freq)
             if save_best_only and monitor.startswith("val_"):
                 raise ValueError(
                     f"save_freq={save_freq} saves between batches, where {monitor!r} is not "
                     "known. Leave save_freq out, and pass fit(..., validate_every=...) to "
-                    'validate by batches. Or monitor a training figure such as "loss".'
+                    'validate by batches. Or monitor a training metric such as "loss".'
                 )
         if initial_value_threshold is not None:
-            self.best = check_figure("initial_value_threshold", initial_value_threshold)
+            self.best = check_value("initial_value_threshold", initial_value_threshold)
         self._epoch = self._batches = 0
 
     def set_params(self, params: dict[str, Any]) -> None:
@@ -108,20 +108,16 @@ class ModelCheckpoint(Monitoring):
                 "learning rate, or pass on_nonfinite='skip'.",
                 self.model.step,
             )
-        if best is None:
-            self._write(path)
-        else:
-            with self.model._best_files.saving(path, self.monitor, best):  # noqa: SLF001
-                self._write(path)
+        files = self.model._best_files  # noqa: SLF001
+        with nullcontext() if best is None else files.saving(path, self.monitor, best):
+            if self.save_weights_only:
+                self.model._save(path, weights_only=True)  # noqa: SLF001
+            else:
+                self.model.save(path)
+        if best is not None:
             self.best = best  # Only now, so that a failed save does not raise the bar.
         if self.verbose:
             say(f"Saved {path}{reason}.")
-
-    def _write(self, path: str) -> None:
-        if self.save_weights_only:
-            self.model._save(path, weights_only=True)  # noqa: SLF001
-        else:
-            self.model.save(path)
 
     def _path(self, fields: dict[str, Any]) -> str:
         try:

@@ -1,4 +1,4 @@
-"""What the callbacks that follow one figure share."""
+"""What the callbacks that follow one metric share."""
 
 import functools
 import math
@@ -6,9 +6,9 @@ from typing import Any
 
 from adapters._core.errors import check_choice, check_number
 from adapters._core.monitored import Monitored
-from adapters.callbacks._base import Callback, Logs, is_validation, is_validation_alone, scalars
+from adapters.callbacks._base import Callback, Logs, is_validation_alone, scalars
 
-check_figure = functools.partial(check_number, low=-math.inf, finite=False)
+check_value = functools.partial(check_number, low=-math.inf, finite=False)
 
 
 class Monitoring(Callback):
@@ -22,25 +22,24 @@ class Monitoring(Callback):
     """The log that it acts on in this `fit`, if any."""
     _saved: tuple[str, ...] = ("best",)
     """The attributes that a checkpoint keeps. These names are the saved format."""
+    _by_steps = False
 
     def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f"monitor must be a key of the logs, such as 'loss', got {monitor!r}.")
         check_choice("mode", mode, ("auto", "min", "max"))
         self.monitor, self.mode = monitor, mode
-        self.min_delta = abs(check_figure("min_delta", min_delta))
+        self.min_delta = abs(check_value("min_delta", min_delta))
         self.best: float | None = None
-        self._higher: bool | None = None
-        self._by_steps = False
-        self._turns = 0
-        self._trained: Logs = {}  # The latest training figures, for a validation that comes alone.
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
-        self._higher, validates = None, params.get("do_validation", False)
-        self._monitored = Monitored(type(self).__name__, self.monitor, validates)
+        validates = params.get("do_validation", False)
         by_logs = {"max_steps", "log_every"} <= params.keys() and not validates
-        self._by_steps, self._turns, self._trained = "validate_every" in params or by_logs, 0, {}
+        self._monitored = Monitored(type(self).__name__, self.monitor, validates)
+        self._by_steps, self._turns = "validate_every" in params or by_logs, 0
+        self._higher: bool | None = None
+        self._trained: Logs = {}  # The latest training metrics, for a validation that comes alone.
         self._recording = () if by_logs else (Monitoring.on_log,)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -53,7 +52,8 @@ class Monitoring(Callback):
         if not is_validation_alone(logs):
             self._trained = scalars(logs)
         is_known = self._trained or self.monitor.startswith("val_") or self.monitor in logs
-        if is_known and (is_validation(logs) or not self.params.get("do_validation")):
+        validated = any(str(key).startswith("val_") for key in logs)
+        if is_known and (validated or not self.params.get("do_validation")):
             self._turns += 1
             self._take_turn(self._turns - 1, self._trained | logs, f"step {step}")
 
@@ -81,7 +81,7 @@ class Monitoring(Callback):
         raise NotImplementedError
 
     def _is_own(self, state: dict[str, Any]) -> bool:
-        """Whether a state followed the same figure; the best of another one would mislead."""
+        """Whether a state followed the same metric; the best of another one would mislead."""
         opposed = {state["mode"], self.mode} == {"min", "max"}
         return state["monitor"] == self.monitor and not opposed
 
@@ -90,25 +90,18 @@ class Monitoring(Callback):
         assert self._monitored is not None
         if (value := self._monitored.read(logs)) is None:
             return None
+        if self._higher is None and self.mode != "auto":
+            self._higher = self.mode == "max"
+        elif self._higher is None:
+            self._higher = self.model._higher_is_better(self.monitor)  # noqa: SLF001
         if self._higher is None:
-            self._higher = self._direction()
+            raise ValueError(
+                f"{self._monitored.label} cannot tell whether higher or lower is better. "
+                'Pass mode="max" or mode="min".'
+            )
         return value if self._monitored.counts(value, self._higher) else None
 
     def _improves(self, value: float, on: float | None) -> bool:
         if on is None:
             return not math.isnan(value)
         return value - self.min_delta > on if self._higher else value + self.min_delta < on
-
-    def _direction(self) -> bool:
-        if self.mode != "auto":
-            return self.mode == "max"
-        higher = self.model._higher_is_better(self.monitor)  # noqa: SLF001
-        if higher is None:
-            raise ValueError(
-                f"{self._label()} cannot tell whether higher or lower is better. "
-                'Pass mode="max" or mode="min".'
-            )
-        return higher
-
-    def _label(self) -> str:
-        return f"{type(self).__name__}(monitor={self.monitor!r})"

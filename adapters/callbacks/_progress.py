@@ -1,13 +1,15 @@
-"""When the progress bar is drawn, and the line that each epoch or log leaves behind."""
+"""The progress bar, and the line that each epoch or log leaves behind."""
 
 import contextlib
 import contextvars
+import functools
 import math
 import os
-import re
 import sys
+import threading
+import time
+import warnings
 from collections.abc import Callable, Iterator
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -16,352 +18,146 @@ from adapters._core.devices import is_first_process
 from adapters._core.errors import check_choice, printable, width
 from adapters.callbacks._base import Logs, scalars
 
-# Standard output: whole lines, and one unfinished line that is drawn over and over.
-#
-# A carriage return is the only control character used, since notebooks understand it too.
-
-
-_speaker = contextvars.ContextVar("speaker", default="")
-_drawn = 0
-"""The width of the unfinished line."""
-
-
-def is_live() -> bool:
-    """Whether a line can be redrawn: in a terminal or a notebook, but not in a log file."""
-    if _in_notebook(sys.stdout):
-        return _is_watched()
-    in_terminal = hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
-    return in_terminal and os.environ.get("TERM") != "dumb"
-
-
-def encodable(text: str) -> str:
-    """The text, with escapes for the characters that the output's encoding lacks."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def columns() -> int:
-    """How wide the unfinished line may be. One that wrapped could not be drawn over."""
-    if _in_notebook(sys.stdout):
-        return 110
-    try:
-        return (os.get_terminal_size(sys.stdout.fileno()).columns or 80) - 1
-    except (AttributeError, OSError, ValueError):
-        return 79
-
-
-def fold(parts: list[str]) -> list[str]:
-    """Join parts into lines that fit a terminal, which would itself break in mid-number."""
-    whole = "  ".join(parts)
-    if _in_notebook(sys.stdout) or width(whole) <= (room := columns()):
-        return [whole]
-    lines = parts[:1]
-    for part in parts[1:]:
-        if width(longer := f"{lines[-1]}  {part}") <= room:
-            lines[-1] = longer
-        else:
-            lines.append(f"    {part}")
-    return lines
-
-
-def draw(line: str) -> None:
-    """Replace the unfinished line."""
-    global _drawn
-    line, room = encodable(printable(line)), columns()
-    line = line[:room]
-    while width(line) > room:
-        line = line[:-1]
-    size = width(line)
-    _write("\r" + line + " " * (min(_drawn, room) - size))
-    _drawn = size
-
-
-def erase() -> None:
-    if _drawn:
-        _write(_eraser())
-
-
-def say(line: str) -> None:
-    """Print a whole line, in place of the unfinished one."""
-    if is_first_process():
-        _write(_eraser() + encodable(printable(_speaker.get() + line)) + "\n")
-
-
-@contextlib.contextmanager
-def speaking_for(name: str) -> Iterator[None]:
-    """In this block, each line starts with the name."""
-    token = _speaker.set(f"{name}: ")
-    try:
-        yield
-    finally:
-        _speaker.reset(token)
-
-
-def _eraser() -> str:
-    global _drawn
-    size, _drawn = _drawn, 0
-    return "\r" + " " * min(size, columns()) + "\r" if size else ""
-
-
-def _in_notebook(stream: object) -> bool:
-    kernel = sys.modules.get("ipykernel.iostream")
-    return kernel is not None and isinstance(stream, kernel.OutStream)
-
-
-def _is_watched() -> bool:
-    """Whether a person runs this cell. nbconvert and papermill would store every frame of a bar.
-
-    They differ from a notebook's front end in telling the kernel that nobody can type.
-    """
-    shell = sys.modules["IPython"].get_ipython()
-    request = shell.get_parent() if hasattr(shell, "get_parent") else {}
-    return bool(request.get("content", {}).get("allow_stdin", True))
-
-
-def _write(text: str) -> None:
-    stream = sys.stdout
-    if stream is None:
-        return
-    stream.write(text)
-    if not _in_notebook(stream):  # A kernel flushes on a timer; doing it here waits on a thread.
-        stream.flush()
-
-
-_BAR_CELLS = 12
-_NUMBER_CELLS = 7
-_RATE_CELLS = len("9999 steps/s")
-_TIME_CELLS = len("59m59s left")
-
-
-def bar(
-    title: str,
-    done: int,
-    steps: int | None,
-    step_seconds: float | None,
-    seconds_left: float | None,
-    logs: Logs | None,
-    by_member: bool,
-) -> str:
-    """A line that fits the terminal.
-
-    Each part is padded to its widest text, so that no value decides what is shown, or where.
-    """
-    room = columns()
-    line = f"{title}  {_count(done, steps, with_graphic=room >= 70)}"
-    pace = _short_rate(step_seconds) if step_seconds else ""
-    left = "" if seconds_left is None else f"{duration(seconds_left)} left"
-    parts = {"rate": pace.rjust(_RATE_CELLS)} | ({"left": left.rjust(_TIME_CELLS)} if steps else {})
-    paces = list(parts)  # The last matters most: the time left, if the length is known.
-    for label, value in _labelled(logs, by_member):
-        cells = 2 * _NUMBER_CELLS + len(" to ") if np.ndim(value) else _NUMBER_CELLS
-        parts[label] = label + _text(label, value, _short_number).ljust(cells)
-    labels = list(parts)[len(paces) :]
-    by_importance = [*labels[:1], paces[-1], *labels[1:2], *paces[:-1], *labels[2:]]
-    room -= width(line)
-    for name in by_importance:
-        if (cells := 2 + width(encodable(parts[name]))) <= room:
-            room -= cells
-        else:
-            del parts[name]
-    return "  ".join([line, *parts.values()]).rstrip()
-
-
-def figures(logs: Logs | None, by_member: bool) -> list[str]:
-    """Each figure that is one number, or one for each member, as "loss: 0.1234"."""
-    return [label + _text(label, value, _number) for label, value in _labelled(logs, by_member)]
-
-
-def rate(step_seconds: float) -> str:
-    if step_seconds >= 1:
-        return f"{step_seconds:.{int(step_seconds < 100)}f} s/step"
-    per_second = 1 / max(step_seconds, 1e-9)
-    return f"{per_second:.{int(per_second < 10)}f} steps/s"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 0.00995:
-        return f"{seconds * 1000:.1f}ms"
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f}ms"
-    if seconds < 59.95:
-        return f"{seconds:.1f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes < 60:
-        return f"{minutes}m{rest:02}s"
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours < 100 else f"{hours // 24}d"
-
-
-def _count(done: int, steps: int | None, with_graphic: bool) -> str:
-    if not steps:
-        return f"step {done:<6}"
-    full, empty = "━─" if encodable("━─") == "━─" else "=."
-    graphic = (full * min(_BAR_CELLS * done // steps, _BAR_CELLS)).ljust(_BAR_CELLS, empty)
-    return f"{graphic} " * with_graphic + f"{done:>{len(str(steps))}}/{steps}"
-
-
-def _labelled(logs: Logs | None, by_member: bool) -> Iterator[tuple[str, Any]]:
-    values: Logs = scalars(logs)
-    if by_member:
-        values |= {key: own for key, own in (logs or {}).items() if np.ndim(own) == 1}
-    return ((f"{printable(str(key))}: ", value) for key, value in values.items())
-
-
-def _text(label: str, value: Any, number: Callable[[float], str]) -> str:
-    """A number, or the lowest and the highest of the members that have one."""
-    number = "{:.0f}".format if label == "skipped_steps: " else number
-    if isinstance(value, float):
-        return number(value)
-    known = [own for own in value if not math.isnan(own)] or [math.nan]
-    return " to ".join(dict.fromkeys(number(end(known)) for end in (min, max)))
-
-
-def _number(value: float) -> str:
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
-
-
-def _short_number(value: float) -> str:
-    """The value with as many decimals as fit its place in the bar."""
-    kind = "e" if "e" in _number(value) else "f"
-    texts = (re.sub("(e.)0", r"\1", f"{value:.{digits}{kind}}") for digits in (4, 3, 2, 1, 0))
-    return next(text for text in texts if len(text) <= _NUMBER_CELLS)
-
-
-def _short_rate(step_seconds: float) -> str:
-    text = rate(step_seconds)
-    is_fast = len(text) > _RATE_CELLS and step_seconds < 1
-    return f"{1e-3 / step_seconds:.0f}k steps/s" if is_fast else text
-
-
 _REDRAW_SECONDS = 0.1
 _QUIET_PREDICT_SECONDS = 1.0
 # A first epoch that is shorter may be mostly compilation, and says little about the rest.
-_TELLING_FIRST_EPOCH_SECONDS = 30.0
+_TYPICAL_FIRST_EPOCH_SECONDS = 30.0
 _TITLES = {"train": "Train", "test": "Evaluate", "predict": "Predict", "validate": "Validate"}
+_METER = "{desc}  {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
+_METER_CELLS = len("  100%|#####| /, ")
+
+_prefix = contextvars.ContextVar("prefix", default="")
+_visible: Any = None
+"""The bar on the last line. Bars take turns there, since a notebook cannot move the cursor up."""
 
 
 class Progress:
-    """Shows one call of the `kind` "train", "test" or "predict", with `verbose` as in `Model`."""
+    """Shows one call, whose `kind` is a key of `_TITLES`, with `verbose` as in `Model`."""
 
     def __init__(
         self, verbose: Any, kind: str, epochs: int | None = None, by_member: bool = False
     ) -> None:
         check_choice("verbose", verbose, ("auto", 0, 1, 2))
-        self._verbose, self._kind, self._epochs = verbose, kind, epochs
-        self._prints, self._by_member = verbose != 0, by_member
+        self._verbose, self._kind, self._epochs, self._by_member = verbose, kind, epochs, by_member
         self._only_if_slow = verbose == "auto" and kind == "predict"
-        # None until it matters: asking the terminal would show in a prediction of one row.
-        self._live: bool | None = None if verbose in ("auto", 1) else False
-        self._drew = False
+        self._bar: Any = None
         self._next_draw = math.inf
-        self._finished = 0
-        self._ended: float | None = None
-        self._epoch_seconds: float | None = None
+        self._ended: float | None = None  # When the last pass did.
+        self._epoch_seconds = 0.0
         self._logged: Logs = {}  # Once there are logs by step, the bar shows the latest.
 
     def start(self, epoch: int | None, steps: int | None, done: int = 0) -> None:
         """Begin a pass of `steps` batches, of which a resumed run has already `done` some."""
-        self._epoch, self._steps, self._skipped = epoch, steps, done
-        self._started = perf_counter()
-        self._first_update: tuple[float, int] | None = None
-        if self._live is False:
-            return
-        self._next_draw = self._started + (
-            _QUIET_PREDICT_SECONDS if self._only_if_slow else _REDRAW_SECONDS
-        )
-        if not (self._only_if_slow or self._finished) and self._is_live():
-            self._draw(done)  # Something to see while the step compiles.
+        self._title, self._epochs_left = _TITLES[self._kind], 0
+        if epoch is not None:
+            self._title = f"Epoch {_count(epoch + 1, self._epochs)}"
+            self._epochs_left = max((self._epochs or 0) - epoch - 1, 0)
+        self._steps, self._skipped, self._started = steps, done, time.perf_counter()
+        wait = _QUIET_PREDICT_SECONDS if self._only_if_slow else _REDRAW_SECONDS
+        self._next_draw = self._started + wait
+        # The first pass is timed from its first update on, which leaves compilation out.
+        self._timed_from = None if self._ended is None else (self._started, done)
+        if self._ended is None and not self._only_if_slow and self._has_bar:
+            self._draw(done, [])  # Something to see while the step compiles.
 
     def due(self) -> bool:
-        return perf_counter() >= self._next_draw and self._is_live()
+        """Whether it is time to `update` the bar."""
+        return time.perf_counter() >= self._next_draw and self._has_bar
 
     def update(self, done: int, logs: Logs | None) -> None:
-        if not self._is_live():
-            return
-        now = perf_counter()
+        now = time.perf_counter()
         self._next_draw = now + _REDRAW_SECONDS
-        # The pace is taken from the first update on, which leaves compilation out.
-        since, before = self._first_update = self._first_update or (now, done)
-        if self._finished:
-            since, before = self._started, self._skipped
-        step_seconds = (now - since) / (done - before) if done > before else None
-        latest = {key: self._logged.get(key, value) for key, value in (logs or {}).items()}
-        self._draw(done, step_seconds, latest)
+        since, before = self._timed_from = self._timed_from or (now, done)
+        parts = self._metrics({k: self._logged.get(k, value) for k, value in (logs or {}).items()})
+        if done > before:
+            step_seconds = (now - since) / (done - before)
+            parts.append(_rate(step_seconds))
+            if self._steps:
+                later = self._epochs_left * (self._epoch_seconds or self._steps * step_seconds)
+                left = max(self._steps - done, 0) * step_seconds + later
+                parts.insert(0, f"{_duration(left)} left")
+        self._draw(done, parts)
 
     def finish(self, done: int, logs: Logs | None) -> None:
-        """End the pass, with a line that stays."""
-        self._next_draw = math.inf
-        if not self._prints or (self._only_if_slow and not self._drew):
-            return
-        now = perf_counter()
+        """End the pass, with a line that stays. A validation's metrics join those of training."""
+        now, was_quick = time.perf_counter(), self._only_if_slow and self._bar is None
         seconds = now - self._started
-        parts = [self._title(), f"{done} step{'s' * (done != 1)}", duration(seconds)]
-        if done > self._skipped:
-            parts.append(rate(seconds / (done - self._skipped)))
+        self.close()
         if self._ended is not None:  # From end to end, so callbacks and checkpoints count.
             last = now - self._ended
             self._epoch_seconds = 0.7 * (self._epoch_seconds or last) + 0.3 * last
-        elif seconds >= _TELLING_FIRST_EPOCH_SECONDS and not self._skipped:
+        elif seconds >= _TYPICAL_FIRST_EPOCH_SECONDS and not self._skipped:
             self._epoch_seconds = seconds
-        self._ended, self._finished = now, self._finished + 1
-        parts += figures(logs, self._by_member)
-        if (left := self._epochs_left() * (self._epoch_seconds or 0)) >= 1:
-            parts.append(f"({duration(left)} left)")
+        self._ended = now
+        if not self._verbose or was_quick or self._kind == "validate":
+            return
+        parts = [self._title, f"{done} step{'s' * (done != 1)}", _duration(seconds)]
+        if done > self._skipped:
+            parts.append(_rate(seconds / (done - self._skipped)))
+        parts += self._metrics(logs)
+        if (left := self._epochs_left * self._epoch_seconds) >= 1:
+            parts.append(f"({_duration(left)} left)")
         self._say(parts)
 
     def log(self, step: int, logs: Logs) -> None:
         """Leave a line for a log by step."""
-        if self._prints:
+        if self._verbose:
             self._logged |= logs
-            self._say([*self._before_log(step), *figures(logs, self._by_member)])
+            self._say([*self._before_log(step), *self._metrics(logs)])
 
     def for_validation(self) -> "Progress":
-        return _ValidationProgress(self._verbose, "validate", by_member=self._by_member)
+        return Progress(self._verbose, "validate", by_member=self._by_member)
 
     def note(self, text: str) -> None:
         """Print a line between the epochs' lines."""
-        if self._prints:
+        if self._verbose:
             say(text)
 
     def close(self) -> None:
-        """Remove a bar that an exception left unfinished."""
-        self._next_draw = math.inf
-        if self._drew:
-            erase()
+        """Remove the bar."""
+        bar, self._bar, self._next_draw = self._bar, None, math.inf
+        if bar is not None:
+            bar.total = None  # A notebook would keep, in red, a bar that is short of its total.
+            bar.close()
+
+    @functools.cached_property
+    def _has_bar(self) -> bool:
+        """Found out late, since asking the terminal would slow a prediction of one row."""
+        return self._verbose in ("auto", 1) and _can_redraw() and is_first_process()
+
+    def _draw(self, done: int, parts: list[str]) -> None:
+        global _visible
+        if _visible is not None and _visible is not self._bar:
+            _visible.clear()
+        if self._bar is None:
+            self._bar = _open_bar(self._title, self._steps, done)
+        _visible, parts = self._bar, list(map(_escaped, parts))
+        taken = len(self._title) + _METER_CELLS + 2 * len(str(self._steps or done))
+        while parts and taken + width(", ".join(parts)) > _columns():
+            parts.pop()  # tqdm would cut in mid-number.
+        self._bar.n, self._bar.ncols = done, _columns()
+        self._bar.set_postfix_str(", ".join(parts))
 
     def _before_log(self, step: int) -> list[str]:
-        """The parts of a log's line that come before its figures."""
         return [f"Step {step}"]
 
+    def _metrics(self, logs: Logs | None) -> list[str]:
+        """Each log that is one number, or one for each member, as "loss: 0.1234"."""
+        values: Logs = scalars(logs)
+        if self._by_member:
+            values |= {key: own for key, own in (logs or {}).items() if np.ndim(own) == 1}
+        return [f"{printable(str(key))}: {_value(key, value)}" for key, value in values.items()]
+
     def _say(self, parts: list[str]) -> None:
-        for line in fold(parts) if self._is_live() else ["  ".join(parts)]:
-            say(line)
-
-    def _is_live(self) -> bool:
-        if self._live is None:
-            self._live = is_live() and is_first_process()
-        return self._live
-
-    def _epochs_left(self) -> int:
-        if self._epoch is None or self._epochs is None:
-            return 0
-        return max(self._epochs - self._epoch - 1, 0)
-
-    def _title(self) -> str:
-        if self._epoch is None:
-            return _TITLES[self._kind]
-        if self._epochs is None:
-            return f"Epoch {self._epoch + 1}"
-        return "Epoch " + f"{self._epoch + 1}/{self._epochs}".ljust(2 * len(str(self._epochs)) + 1)
-
-    def _draw(self, done: int, step_seconds: float | None = None, logs: Logs | None = None) -> None:
-        left = None
-        if step_seconds and self._steps:
-            later = self._epochs_left() * (self._epoch_seconds or self._steps * step_seconds)
-            left = max(self._steps - done, 0) * step_seconds + later
-        line = bar(self._title(), done, self._steps, step_seconds, left, logs, self._by_member)
-        draw(line)
-        self._drew = True
+        """Print a line, folded between its parts if a terminal would break it in mid-number."""
+        room = _columns() if self._has_bar and not _in_notebook() else math.inf
+        line = parts[0]
+        for part in parts[1:]:
+            if width(f"{line}  {part}") > room:
+                say(line)
+                line = "  "
+            line += f"  {part}"
+        say(line)
 
 
 class StepProgress(Progress):
@@ -383,21 +179,112 @@ class StepProgress(Progress):
         super().update(self._step(), logs)
 
     def finish(self, done: int, logs: Logs | None) -> None:
-        if self._prints and not self._has_logs:
-            self._say([*self._before_log(self._step()), *figures(logs, self._by_member)])
+        if self._verbose and not self._has_logs:
+            self._say([*self._before_log(self._step()), *self._metrics(logs)])
 
     def _before_log(self, step: int) -> list[str]:
-        now, (since, before) = perf_counter(), self._last_line or (self._started, step)
+        now, (since, before) = time.perf_counter(), self._last_line or (self._started, step)
         self._last_line = now, step
-        title = "Step " + f"{step}/{self._max_steps}".ljust(2 * len(str(self._max_steps)) + 1)
-        pace = [rate((now - since) / (step - before))] if step > before else []
-        return [title, duration(now - self._started), *pace]
+        pace = [_rate((now - since) / (step - before))] if step > before else []
+        return [f"Step {_count(step, self._max_steps)}", _duration(now - self._started), *pace]
 
 
-class _ValidationProgress(Progress):
-    """A bar that leaves no line, since the figures join those of training."""
+def say(line: str) -> None:
+    """Print a line, in place of any bar."""
+    if _visible is not None:
+        _visible.clear()
+    if is_first_process():  # A notebook's kernel flushes on a timer; doing it here would wait.
+        print(_escaped(_prefix.get() + line), flush=not _in_notebook())
 
-    def finish(self, done: int, logs: Logs | None) -> None:
-        self._finished, self._drew, drew = self._finished + 1, False, self._drew
-        if drew:
-            erase()
+
+@contextlib.contextmanager
+def speaking_for(name: str) -> Iterator[None]:
+    """In this block, each line starts with the name."""
+    token = _prefix.set(f"{name}: ")
+    try:
+        yield
+    finally:
+        _prefix.reset(token)
+
+
+@functools.cache
+def _tqdm() -> Any:
+    """tqdm, without its thread, and without its process lock, which fixes the start method."""
+    with warnings.catch_warnings(action="ignore"):  # In a notebook, it asks for ipywidgets.
+        from tqdm.auto import tqdm
+
+    own: Any = type("tqdm", (tqdm,), {"monitor_interval": 0})
+    own.set_lock(threading.RLock())
+    return own
+
+
+def _open_bar(title: str, steps: int | None, done: int) -> Any:
+    layout = _METER if steps else "{desc}  step {n_fmt}{postfix}"
+    columns = None if _in_notebook() else _columns()  # A widget would read it as pixels.
+    # Left to measure a terminal that reports no size, tqdm would hide the bar.
+    place = {"file": sys.stdout, "position": 0, "nrows": 20, "ncols": columns, "leave": False}
+    return _tqdm()(desc=title, total=steps, initial=done, bar_format=layout, **place)
+
+
+def _can_redraw() -> bool:
+    """Whether a person watches the output, in a terminal or a notebook."""
+    if not _in_notebook():
+        return getattr(sys.stdout, "isatty", bool)() and os.environ.get("TERM") != "dumb"
+    # nbconvert and papermill, which would store every frame, tell the kernel that nobody can type.
+    shell = sys.modules["IPython"].get_ipython()
+    request = shell.get_parent() if hasattr(shell, "get_parent") else {}
+    return bool(request.get("content", {}).get("allow_stdin", True))
+
+
+def _in_notebook() -> bool:
+    kernel = sys.modules.get("ipykernel.iostream")
+    return kernel is not None and isinstance(sys.stdout, kernel.OutStream)
+
+
+def _columns() -> int:
+    """How wide a line may be. A bar that wrapped could not be drawn over."""
+    if _in_notebook():
+        return 110
+    try:
+        return (os.get_terminal_size(sys.stdout.fileno()).columns or 80) - 1
+    except (AttributeError, OSError, ValueError):
+        return 79
+
+
+def _escaped(text: str) -> str:
+    """The text, with control characters and those that the output's encoding lacks spelled out."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _count(number: int, total: int | None) -> str:
+    return str(number) if total is None else f"{number}/{total}".ljust(2 * len(str(total)) + 1)
+
+
+def _value(key: str, value: Any) -> str:
+    """A number, or the lowest and the highest of the members that have one."""
+    if not isinstance(value, float):
+        known = [float(own) for own in value if not math.isnan(own)] or [math.nan]
+        return " to ".join(dict.fromkeys(_value(key, end(known)) for end in (min, max)))
+    if key == "skipped_steps":
+        return f"{value:.0f}"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
+
+
+def _rate(step_seconds: float) -> str:
+    if step_seconds >= 1:
+        return f"{step_seconds:.{int(step_seconds < 100)}f} s/step"
+    per_second = 1 / max(step_seconds, 1e-9)
+    return f"{per_second:.{int(per_second < 10)}f} steps/s"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{int(seconds < 0.00995)}f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m{rest:02}s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours < 100 else f"{hours // 24}d"

@@ -17,9 +17,9 @@ _FLUSH_SECONDS = 1.0
 
 
 class TensorBoard(Callback):
-    """Write the figures as TensorBoard events. Needs the `tensorboard` extra, not TensorFlow.
+    """Write the metrics as TensorBoard events. Needs the `tensorboard` extra, not TensorFlow.
 
-    The runs `train` and `validation` under `log_dir` get `epoch_<key>` for each figure that is
+    The runs `train` and `validation` under `log_dir` get `epoch_<key>` for each metric that is
     one number, against the epoch's index. Each log by step goes to the run `batches`, as
     `batch_<key>` against `model.step`.
 
@@ -27,7 +27,7 @@ class TensorBoard(Callback):
         log_dir: The folder to point TensorBoard at.
         histogram_freq: Every this many epochs, write a histogram of each parameter; 0 for never.
         write_steps_per_second: Whether to write each epoch's pace, validation included.
-        update_freq: "epoch"; or "batch" or a number of batches, to write the figures of every so
+        update_freq: "epoch"; or "batch" or a number of batches, to write the metrics of every so
             many to the run `batches`, whatever `log_every` is.
     """
 
@@ -59,29 +59,23 @@ class TensorBoard(Callback):
             self._began = int(self.model.step), time.perf_counter()
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
-        wanted = "val_" if self._period else ""  # Training figures then come by update_freq.
+        wanted = "val_" if self._period else ""  # Training metrics then come by update_freq.
         self._on_period(step, {k: v for k, v in (logs or {}).items() if k.startswith(wanted)})
 
     _recording = (on_log,)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        train: Logs = {}
-        validation: Logs = {}
-        for key, value in with_member_keys(logs, self.params).items():
-            run = validation if key.startswith("val_") else train
-            run[f"epoch_{key.removeprefix('val_')}"] = value
+        logs = with_member_keys(logs, self.params)
+        validation = {k.removeprefix("val_"): logs.pop(k) for k in [*logs] if k.startswith("val_")}
         if self.write_steps_per_second:
             step, since = self._began
-            pace = (int(self.model.step) - step) / (time.perf_counter() - since)
-            train["epoch_steps_per_second"] = pace
-        values = _scalars(train)
+            logs["steps_per_second"] = (int(self.model.step) - step) / (time.perf_counter() - since)
+        values = _scalars("epoch", logs)
         if self.histogram_freq and epoch % self.histogram_freq == 0:
-            model = self.model
-            values += _histograms(
-                [m.params for m in model] if "members" in self.params else model.params
-            )
+            is_ensemble, model = "members" in self.params, self.model
+            values += _histograms([one.params for one in model] if is_ensemble else model.params)
         self._write("train", epoch, values)
-        self._write("validation", epoch, _scalars(validation))
+        self._write("validation", epoch, _scalars("epoch", validation))
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._close()
@@ -92,14 +86,11 @@ class TensorBoard(Callback):
         return {}
 
     def _on_period(self, step: int, logs: Logs) -> None:
-        figures = {
-            f"batch_{key}": value for key, value in with_member_keys(logs, self.params).items()
-        }
-        self._write("batches", step, _scalars(figures))
+        self._write("batches", step, _scalars("batch", with_member_keys(logs, self.params)))
 
     def _close(self) -> None:
         while self._runs:
-            self._runs.popitem()[1].close()
+            self._runs.popitem()[1].writer.close()
 
     def _write(self, name: str, step: int, values: list[Any]) -> None:
         if values and is_first_process():
@@ -124,7 +115,7 @@ class _Run:
         # Readers skip the first mark in a folder, so the first run there leaves one too.
         self._mark = resumed or not (os.path.isdir(folder) and os.listdir(folder))
         # Files are read in the order of their names, which otherwise change once a second.
-        self._writer = EventsWriter(os.path.join(folder, "events"), f".{time.time_ns()}")
+        self.writer = EventsWriter(os.path.join(folder, "events"), f".{time.time_ns()}")
         self._next_flush = 0.0
 
     def write(self, step: int, values: list[Any]) -> None:
@@ -133,21 +124,18 @@ class _Run:
         when = {"wall_time": time.time(), "step": step}
         if self._mark:
             self._mark = False
-            self._writer.write_event(Event(**when, session_log={"status": SessionLog.START}))
-        self._writer.write_event(Event(**when, summary={"value": values}))
+            self.writer.write_event(Event(**when, session_log={"status": SessionLog.START}))
+        self.writer.write_event(Event(**when, summary={"value": values}))
         if time.monotonic() >= self._next_flush:
             self.flush()
 
     def flush(self) -> None:
-        self._writer.flush()
+        self.writer.flush()
         self._next_flush = time.monotonic() + _FLUSH_SECONDS
 
-    def close(self) -> None:
-        self._writer.close()
 
-
-def _scalars(figures: Logs) -> list[Any]:
-    return [{"tag": tag, "simple_value": value} for tag, value in scalars(figures).items()]
+def _scalars(prefix: str, logs: Logs) -> list[Any]:
+    return [{"tag": f"{prefix}_{key}", "simple_value": one} for key, one in scalars(logs).items()]
 
 
 def _histograms(params: Any) -> list[Any]:

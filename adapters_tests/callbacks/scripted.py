@@ -1,4 +1,4 @@
-"""Plays chosen figures to callbacks, in the order that `fit` calls them."""
+"""Plays chosen logs to callbacks, in the order that `fit` calls them."""
 
 import copy
 import types
@@ -19,6 +19,12 @@ def holder(**attributes):
         _require_writable=lambda path: None,
         _higher_is_better=lambda key: directions.get(key.removeprefix("val_")),
     )
+
+
+def slowed_by(callbacks):
+    """The kinds of pass that would return to Python after each batch."""
+    group = CallbackList(callbacks, None, {})
+    return [kind for kind in ("train", "test", "predict") if group.wants_batches(kind)]
 
 
 def val_losses(*values):

@@ -103,6 +103,13 @@ def test_another_kind_of_file_is_not_appended_to(tmp_path):
         CSVLogger(path, separator=", ")
 
 
+def test_a_wider_file_stays_behind_its_link(path, tmp_path):
+    path.parent.mkdir()
+    (link := tmp_path / "link.csv").symlink_to(path)
+    play(CSVLogger(link), EPOCHS)
+    assert link.is_symlink() and rows(path)[0] == ["epoch", "loss", "val_loss"]
+
+
 def test_only_the_first_process_writes(path, monkeypatch):
     monkeypatch.setattr("jax.process_index", lambda: 1)
     assert len(play(CSVLogger(path), EPOCHS)) == 4

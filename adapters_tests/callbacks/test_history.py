@@ -61,5 +61,5 @@ def test_holds_plain_numbers_and_pickles_without_the_model():
 
 
 def test_nothing_to_plot():
-    with pytest.raises(ValueError, match="no figures"):
+    with pytest.raises(ValueError, match="no metrics"):
         History().plot()

@@ -1,4 +1,4 @@
-"""The same figures, played to our callbacks and to Keras's, lead to the same decisions."""
+"""The same metrics, played to our callbacks and to Keras's, lead to the same decisions."""
 
 import types
 

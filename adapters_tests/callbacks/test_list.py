@@ -4,9 +4,10 @@ import pytest
 
 from adapters import callbacks
 from adapters.callbacks import Callback, LambdaCallback, ModelCheckpoint, TensorBoard
-from adapters.callbacks._list import CallbackList
+from adapters_tests.callbacks.scripted import slowed_by
+from adapters_tests.tools import linear, points
 
-KINDS = ("train", "test", "predict")
+X, Y = points(8)
 
 
 class Counter(Callback):
@@ -20,16 +21,17 @@ class Counter(Callback):
         self.count = state["count"]
 
 
-def wanted(given):
-    return [kind for kind in KINDS if CallbackList(given, None, {}).wants_batches(kind)]
+def fit(given, **options):
+    model = linear()
+    model.fit(X, Y, batch_size=4, verbose=0, callbacks=given, **options)
+    return model
 
 
-def test_takes_none_one_or_many_and_hands_out_model_and_params():
-    one = Counter()
-    assert CallbackList(None, "model", {}).callbacks == []
-    for given in (one, [one], (one,), iter([one])):
-        assert CallbackList(given, "model", {"epochs": 2}).callbacks == [one]
-    assert (one.model, one.params) == ("model", {"epochs": 2})
+@pytest.mark.parametrize("form", [lambda one: one, lambda one: [one], lambda one: iter((one,))])
+def test_one_or_many_get_the_model_and_the_params(form):
+    model = fit(form(one := Counter()), epochs=2)
+    assert one.model is model
+    assert one.params.items() >= {"epochs": 2, "steps": 2, "verbose": 0}.items()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def test_takes_none_one_or_many_and_hands_out_model_and_params():
 )
 def test_refuses_what_is_not_a_callback(given, message):
     with pytest.raises(TypeError, match=message):
-        CallbackList(given, None, {})
+        fit(given)
 
 
 def test_built_ins_leave_batches_fused_unless_their_arguments_need_them():
@@ -57,9 +59,9 @@ def test_built_ins_leave_batches_fused_unless_their_arguments_need_them():
         TensorBoard(),
         LambdaCallback(on_epoch_end=print),
     ]
-    assert wanted(plain) == []
-    assert wanted(ModelCheckpoint("model", save_freq=3)) == ["train"]
-    assert wanted(TensorBoard(update_freq="batch")) == []
+    assert slowed_by(plain) == []
+    assert slowed_by(ModelCheckpoint("model", save_freq=3)) == ["train"]
+    assert slowed_by(TensorBoard(update_freq="batch")) == []
 
 
 def test_a_batch_hook_is_noticed_wherever_it_is_set():
@@ -67,41 +69,37 @@ def test_a_batch_hook_is_noticed_wherever_it_is_set():
         def on_train_batch_end(self, batch, logs=None):
             pass
 
-    assert wanted(Child("model")) == ["train"]
-    assert wanted(LambdaCallback(on_batch_begin=print)) == ["train"]
-    assert wanted(LambdaCallback(on_test_batch_end=print)) == ["test"]
-    assert wanted(LambdaCallback(on_predict_batch_begin=print)) == ["predict"]
+    assert slowed_by(Child("model")) == ["train"]
+    assert slowed_by(LambdaCallback(on_batch_begin=print)) == ["train"]
+    assert slowed_by(LambdaCallback(on_test_batch_end=print)) == ["test"]
+    assert slowed_by(LambdaCallback(on_predict_batch_begin=print)) == ["predict"]
 
 
 @pytest.mark.parametrize("base", [Callback, object])
-def test_the_short_batch_hook_is_called_once(base):
+def test_the_short_batch_hook_is_called_once(base, tmp_path):
     seen = []
 
     class Short(base):
         def on_batch_end(self, batch, logs=None):
             seen.append(batch)
 
-    group = CallbackList(Short(), None, {})
-    group.call("on_train_batch_end", 3, {})
-    group.call("on_test_batch_end", 4, {})
-    group.set_state(group.get_state())
-    group.close()
-    assert seen == [3]
-    assert wanted(Short()) == ["train"]
+    fit(Short(), validation_data=(X, Y), checkpoint_dir=tmp_path)
+    assert seen == [0, 1]
+    assert slowed_by(Short()) == ["train"]
 
 
-def test_states_are_matched_by_class_and_order():
-    state = CallbackList([Counter(1), callbacks.History(), Counter(2)], None, {}).get_state()
-    later = [callbacks.EarlyStopping(), Counter(), Counter(), Counter(9)]
-    CallbackList(later, None, {}).set_state(state)
+def test_states_are_matched_by_class_and_order(tmp_path):
+    fit([Counter(1), callbacks.History(), Counter(2)], checkpoint_dir=tmp_path)
+    later = [callbacks.EarlyStopping("loss"), Counter(), Counter(), Counter(9)]
+    fit(later, epochs=2, checkpoint_dir=tmp_path)
     assert [counter.count for counter in later[1:]] == [1, 2, 9]
 
 
-def test_a_state_must_be_a_dict():
+def test_a_state_must_be_a_dict(tmp_path):
     counter = Counter()
     counter.get_state = lambda: 3
     with pytest.raises(TypeError, match=r"Counter.get_state\(\) must return a dict, got 3"):
-        CallbackList(counter, None, {}).get_state()
+        fit(counter, checkpoint_dir=tmp_path)
 
 
 def test_a_failing_close_does_not_keep_others_open():
@@ -112,7 +110,7 @@ def test_a_failing_close_does_not_keep_others_open():
             closed.append(1 / self.count)
 
     with pytest.raises(ZeroDivisionError):
-        CallbackList([Holding(1), Holding(0), Holding(1)], None, {}).close()
+        fit([Holding(1), Holding(0), Holding(1)])
     assert closed == [1, 1]
 
 

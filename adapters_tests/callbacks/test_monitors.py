@@ -46,7 +46,7 @@ def test_early_stopping_resumes_from_any_epoch_and_stays_stopped():
     assert len(play(EarlyStopping(patience=3), epochs, resume=checkpoint)) == 1
 
 
-def test_the_best_of_another_figure_is_not_resumed():
+def test_the_best_of_another_metric_is_not_resumed():
     epochs = [{"loss": 0.1, "f1": f1} for f1 in (0.0, 0.05, 0.01)]
     stopper = EarlyStopping("f1", patience=9)
     play(stopper, epochs, resume=play(EarlyStopping("loss"), epochs)[0])

@@ -19,7 +19,7 @@ def read(folder):
     }
 
 
-def test_figures_go_to_two_runs_with_no_thread(tmp_path):
+def test_metrics_go_to_two_runs_with_no_thread(tmp_path):
     epochs = [logs | {"matrix": np.eye(2), "a b": 2.0} for logs in val_losses(None, 3)]
     before, during = threading.active_count(), []
     count = LambdaCallback(on_epoch_end=lambda *_: during.append(threading.active_count()))
@@ -44,7 +44,7 @@ def test_a_resumed_run_shows_each_epoch_once(tmp_path):
     ("own", "fit"),
     [({"update_freq": 2}, {}), ({}, {"log_every": 2}), ({"update_freq": 2}, {"log_every": 3})],
 )
-def test_figures_by_step_are_those_of_their_own_batches(own, fit, tmp_path):
+def test_metrics_by_step_are_those_of_their_own_batches(own, fit, tmp_path):
     x = np.float32([8, 8, 0, 0])[:, None] * np.ones(4)
     fit = fit | {"batch_size": 1, "shuffle": False, "callbacks": [TensorBoard(tmp_path, **own)]}
     linear(lambda x, y_pred: x[:, 0] + 0 * y_pred).fit(x, validation_data=x, **fit)

@@ -11,7 +11,6 @@ import pytest
 from keras import layers
 
 import adapters
-from adapters._core.added import collect
 from adapters_tests.tools import by_path, cast_floats, equations
 from adapters_tests.zoo import keras as zoo
 
@@ -126,19 +125,17 @@ def test_regularizers_and_add_loss_are_summed_as_keras_sums_them():
     activity = layers.ActivityRegularization(l1=0.01)  # From Keras 3.14, a mean over the rows.
     activity(y)
     expected = 0.01 * (kernel**2).sum() + float(activity.losses[0]) + abs(y).mean(-1).sum()
-    adapter = adapters.adapt(net)
-    with collect() as extras:
-        adapter.apply(*adapter.initial_weights(), True, KEY)(X)
-    assert extras.losses == {"regularization": pytest.approx(expected, rel=1e-5)}
+    logs = adapters.Model(net, "mse").test_on_batch(X, y)
+    assert logs["regularization"] == pytest.approx(expected, rel=1e-5)
     assert len(net.losses) == 1  # Only the weight's: the call left nothing on the user's model.
 
 
 def test_add_loss_works_on_an_adapter_that_has_to_build_first():
     params = {"dense": {"kernel": np.ones((4, 3), "float32"), "bias": np.zeros(3, "float32")}}
-    with collect() as extras:
-        adapters.adapt(zoo.reporter()).apply(params, None, True, KEY)(X)
-    assert list(extras.losses) == ["activity"]
-    np.testing.assert_allclose(extras.losses["activity"], X.sum(-1) ** 2, rtol=1e-5)
+    apply = adapters.adapt(zoo.reporter()).apply(params, None, True, KEY)
+    model, weights = adapters.Model(lambda x: apply(x).preds), np.arange(6.0)
+    logs = model.test_on_batch(X, sample_weight=weights)
+    assert logs["loss"] == pytest.approx(np.average(X.sum(-1) ** 2, weights=weights), rel=1e-5)
 
 
 def test_masks_follow_the_key_and_differ_between_layers():
@@ -179,7 +176,7 @@ def test_an_optional_input_may_be_left_out(name):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_16_bit_params_give_16_bit_products(dtype):
+def test_16_bit_params_give_16_bit_matmuls(dtype):
     net = zoo.classifier(0.5)
     adapter = adapters.adapt(net)
     _, params, states = jax.eval_shape(adapter.init(KEY), X)
@@ -188,8 +185,8 @@ def test_16_bit_params_give_16_bit_products(dtype):
         return adapter.apply(cast_floats(params, dtype), states, True, KEY)(x.astype(dtype))
 
     jaxpr, out = jax.make_jaxpr(call, return_shape=True)(params, states, X)
-    products = [e for e, _ in equations(jaxpr) if e.primitive.name == "dot_general"]
-    assert [v.aval.dtype for e in products for v in e.invars] == [dtype] * 4
+    matmuls = [e for e, _ in equations(jaxpr) if e.primitive.name == "dot_general"]
+    assert [v.aval.dtype for e in matmuls for v in e.invars] == [dtype] * 4
     assert out.states == states and net.layers[0].compute_dtype == "float32"
 
 

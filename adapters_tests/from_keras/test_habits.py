@@ -51,7 +51,7 @@ def test_a_scheduler_that_cannot_work_fails_before_the_first_step():
         assert model.step == 0
 
 
-def test_figures_come_as_a_list_or_alone():
+def test_metrics_come_as_a_list_or_alone():
     errors = X.sum(1) - Y
     expected = [(errors**2).mean(), abs(errors).mean()]
     both = linear(metrics="mae").evaluate(X, Y, verbose=0, return_dict=False)

@@ -8,12 +8,54 @@ from typing import Any
 import jax
 import keras
 import numpy as np
+from keras.callbacks import EarlyStopping, LearningRateScheduler, ModelCheckpoint, ReduceLROnPlateau
 
 from adapters._core.devices import is_first_process
 from adapters._core.monitored import Monitored
 from adapters._core.paths import by_path, join, replace_by_path
-from adapters.backends.keras.copies import weight_paths
-from adapters.backends.keras.optimizer import ModelsOptimizer, OptimizerView, exposed_rate
+from adapters.backends.keras.copies import weights_of
+from adapters.backends.keras.optimizer import ModelsOptimizer, Rate
+
+_REPLACEMENTS = {
+    "TensorBoard": "adapters.callbacks.TensorBoard",
+    "BackupAndRestore": "fit(..., checkpoint_dir=...)",
+    "OrbaxCheckpoint": "fit(..., checkpoint_dir=...) or adapters.callbacks.ModelCheckpoint",
+    "SwapEMAWeights": "Model(..., ema=0.99), which also validates with the average,",
+}
+"""What to use in place of each callback that reaches into Keras's own loop."""
+
+_MONITORS = EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
+_PROGRESS = ("best", "best_epoch", "best_weights", "wait", "stopped_epoch", "cooldown_counter")
+
+
+class OptimizerView:
+    """What a Keras callback sees of an optimizer that is not Keras's."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @property
+    def learning_rate(self) -> Rate:
+        return Rate(_exposed_rate(self._model), self)
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self._model.learning_rate = float(value)
+
+    @property
+    def iterations(self) -> keras.Variable:
+        return keras.Variable(self._model.step, dtype="int32", trainable=False, name="iteration")
+
+
+def _exposed_rate(model: Any) -> float:
+    if not isinstance(rate := model.learning_rate, float):
+        raise TypeError(
+            "Keras's callbacks need one learning rate to read and set, and this optimizer exposes "
+            f"{'none' if rate is None else 'several'}. Give it by its name, such as 'adam', or "
+            "as optax.inject_hyperparams(optax.adam)(1e-3). For several, use the "
+            "ReduceLROnPlateau or LearningRateScheduler of adapters.callbacks."
+        )
+    return rate
 
 
 class ModelView:
@@ -48,7 +90,7 @@ class ModelView:
     def keras_model(self) -> keras.Layer | None:
         if not isinstance(module := self._module(), keras.Layer):
             return None
-        vars(self)["_as_lent"] = _values(module)
+        vars(self)["_given"] = [(p, one, one.value) for p, one in weights_of(module).items()]
         return module
 
     def get_weights(self) -> list[np.ndarray]:
@@ -56,43 +98,29 @@ class ModelView:
         return list(map(np.array, self.in_order(self._weights())))
 
     def set_weights(self, weights: list[np.ndarray]) -> None:
-        if len(weights) != len(self._order):
+        if len(weights) != len(self.order):
             raise ValueError(
-                f"set_weights got {len(weights)} arrays, but the model has {len(self._order)}. "
+                f"set_weights got {len(weights)} arrays, but the model has {len(self.order)}. "
                 "Pass a list like that of get_weights()."
             )
         self.settle()
-        self._assign(self.named(weights))
-
-    def named(self, weights: list[Any]) -> dict[str, Any]:
-        """A list like that of `get_weights`, by the paths that its arrays now have."""
-        present = self._weights()
-        return {_among(present, path): one for path, one in zip(self._order, weights, strict=True)}
+        self._assign(dict(zip(self.order, weights, strict=True)))
 
     def in_order(self, weights: dict[str, Any]) -> list[Any]:
-        return [weights[_among(weights, path)] for path in self._order]
-
-    def save(self, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
-        self._write("save", path, *args, **options)
-
-    def save_weights(self, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
-        self._write("save_weights", path, *args, **options)
+        return [weights[_among(weights, path)] for path in self.order]
 
     def settle(self) -> None:
-        module, before = vars(self).pop("keras_model", None), vars(self).pop("_as_lent", {})
-        now = {} if module is None else _values(module)
-        if changed := {path: value for path, value in now.items() if value is not before[path]}:
-            ours = self._weights()
-            self._assign({_among(ours, join("states", p)): value for p, value in changed.items()})
+        vars(self).pop("keras_model", None)
+        given = vars(self).pop("_given", ())
+        if changed := {join("states", p): v.value for p, v, old in given if v.value is not old}:
+            self._assign(changed)
 
     @functools.cached_property
-    def _order(self) -> list[str]:
-        """Keras's order of the weights, where the model has exactly those."""
+    def order(self) -> list[str]:
+        """The paths of the weights. They are in Keras's order if the model has exactly those."""
         ours, module = self._weights(), self._module()
-        if not isinstance(module, keras.Layer):
-            return list(ours)
-        paths = {id(w): join("states", *path) for path, w in weight_paths(module).items()}
-        theirs = [_among(ours, paths[id(weight)]) for weight in module.weights]
+        paths = weights_of(module, module.weights) if isinstance(module, keras.Layer) else {}
+        theirs = [_among(ours, join("states", path)) for path in paths]
         return theirs if sorted(theirs) == sorted(ours) else list(ours)
 
     def _module(self) -> Any:
@@ -107,10 +135,13 @@ class ModelView:
         return by_path(self._model.params, "params") | by_path(self._model.states, "states")
 
     def _assign(self, values: dict[str, Any]) -> None:
-        for field in ("params", "states"):
-            if any(path.partition("/")[0] == field for path in values):
-                tree = replace_by_path(getattr(self._model, field), self._weights() | values, field)
-                setattr(self._model, field, tree)
+        present = self._weights()
+        values = {_among(present, path): value for path, value in values.items()}
+        for name in ("params", "states"):
+            if any(path.partition("/")[0] == name for path in values):
+                setattr(
+                    self._model, name, replace_by_path(getattr(self._model, name), values, name)
+                )
 
     def _write(self, method: str, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         if (module := self.keras_model) is None or not os.fspath(path).endswith((".keras", ".h5")):
@@ -118,28 +149,14 @@ class ModelView:
         elif is_first_process():
             getattr(module, method)(path, *args, **options)
 
+    save = functools.partialmethod(_write, "save")
+    save_weights = functools.partialmethod(_write, "save_weights")
+
 
 def _among(paths: dict[str, Any], path: str) -> str:
     """A weight's path among these. Freezing its layer moves it from params to states."""
     field, _, rest = path.partition("/")
     return path if path in paths else join("states" if field == "params" else "params", rest)
-
-
-def _values(module: keras.Layer) -> dict[str, jax.Array]:
-    return {join(*path): weight.value for path, weight in weight_paths(module).items()}
-
-
-_REPLACEMENTS = {
-    "TensorBoard": "adapters.callbacks.TensorBoard",
-    "BackupAndRestore": "fit(..., checkpoint_dir=...)",
-    "OrbaxCheckpoint": "fit(..., checkpoint_dir=...) or adapters.callbacks.ModelCheckpoint",
-    "SwapEMAWeights": "Model(..., ema=0.99), which also validates with the average,",
-}
-"""What to use in place of each callback that reaches into Keras's own loop."""
-
-_SETS_RATE = keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler
-_MONITORS = keras.callbacks.EarlyStopping, keras.callbacks.ModelCheckpoint, _SETS_RATE[0]
-_PROGRESS = ("best", "best_epoch", "best_weights", "wait", "stopped_epoch", "cooldown_counter")
 
 
 def translate_callback(given: Any) -> Any:
@@ -158,6 +175,8 @@ class KerasCallback:
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback = callback
         self._monitored: Monitored | None = None
+        self._saves_best = isinstance(callback, ModelCheckpoint) and callback.save_best_only
+        self._saves_by_batch = self._saves_best and callback.save_freq != "epoch"
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if not name.startswith("on_") or self._is_idle(name):
@@ -180,15 +199,22 @@ class KerasCallback:
 
     def on_train_begin(self, logs: dict[str, Any]) -> None:
         callback, model = self._callback, self._model
-        if isinstance(callback, _SETS_RATE):
-            model.learning_rate = exposed_rate(model)  # A schedule is refused now.
-        if isinstance(callback, keras.callbacks.ModelCheckpoint) and self._view.keras_model is None:
+        if isinstance(callback, ReduceLROnPlateau | LearningRateScheduler):
+            model.learning_rate = _exposed_rate(model)  # A schedule is refused now.
+        if isinstance(callback, ModelCheckpoint) and self._view.keras_model is None:
             raise TypeError(
                 "Keras's ModelCheckpoint saves only a Keras model. Use "
                 "adapters.callbacks.ModelCheckpoint instead."
             )
         if isinstance(callback, _MONITORS) and callback.mode == "auto":
-            callback.mode = self._mode(callback.monitor)
+            # Keras would look only among its own compiled metrics.
+            higher = model._higher_is_better(callback.monitor)  # noqa: SLF001
+            if higher is None and not callback.monitor.endswith("loss"):
+                raise ValueError(
+                    f"{type(self).__name__} cannot tell whether a higher {callback.monitor!r} is "
+                    "better. Check that it is among the logs, and pass mode='max' or mode='min'."
+                )
+            callback.mode = "max" if higher else "min"
         if self._saves_best and callback.best is None:
             files, resumed = model._best_files, bool(callback.params.get("resumed"))  # noqa: SLF001
             callback.best = files.to_beat(os.fspath(callback.filepath), callback.monitor, resumed)
@@ -207,7 +233,7 @@ class KerasCallback:
         names = _PROGRESS if isinstance(callback, _MONITORS) else ()
         state = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
         if state.get("best_weights") is not None:
-            state["best_weights"] = self._view.named(state["best_weights"])
+            state["best_weights"] = dict(zip(self._view.order, callback.best_weights, strict=True))
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -222,20 +248,11 @@ class KerasCallback:
 
     def _after_nonfinite(self, error: Exception) -> None:
         callback = self._callback
-        is_asked = isinstance(callback, _MONITORS[0]) and callback.restore_best_weights
+        is_asked = isinstance(callback, EarlyStopping) and callback.restore_best_weights
         if is_asked and callback.best_weights is not None:
             self._run(self._view.set_weights, callback.best_weights)
-            error.add_note(
-                f"EarlyStopping: Restored the weights of epoch {callback.best_epoch + 1}."
-            )
-
-    @property
-    def _saves_best(self) -> bool:
-        return isinstance(self._callback, _MONITORS[1]) and self._callback.save_best_only
-
-    @property
-    def _saves_by_batch(self) -> bool:
-        return self._saves_best and self._callback.save_freq != "epoch"
+            best = callback.best_epoch + 1
+            error.add_note(f"EarlyStopping: Restored the weights of epoch {best}.")
 
     def _take_turn(self, hook: Callable[..., None], turn: int, logs: dict[str, Any]) -> None:
         """Keras would take a first NaN for the best, and save over the best without the key."""
@@ -259,18 +276,7 @@ class KerasCallback:
         callback, kind = self._callback, type(self._callback)
         if kind is keras.callbacks.TerminateOnNaN:  # Such a step raises NonFiniteError anyway.
             return True
-        if kind is keras.callbacks.ModelCheckpoint and name == "on_train_batch_end":
+        if kind is ModelCheckpoint and name == "on_train_batch_end":
             return callback.save_freq == "epoch"
         hook = getattr(callback, name, None)
         return getattr(hook, "__func__", hook) is getattr(keras.callbacks.Callback, name, None)
-
-    def _mode(self, monitor: str) -> str:
-        """Resolve mode="auto", for which Keras would look only among its own compiled metrics."""
-        is_loss = monitor.endswith("loss")
-        higher = self._model._higher_is_better(monitor)  # noqa: SLF001
-        if higher is None and not is_loss:
-            raise ValueError(
-                f"{type(self).__name__} cannot tell whether a higher {monitor!r} is better. Check "
-                "that it is among the logs, and pass mode='max' or mode='min'."
-            )
-        return "max" if higher else "min"

@@ -1,221 +1,45 @@
-"""What a Keras model was compiled with, and what that means in our terms."""
+"""A compiled Keras model: what its `compile` was given, and how it trains in place."""
 
-import dataclasses
+import contextlib
 import inspect
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FunctionType, NoneType
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import keras
 
-from adapters._core import added
-from adapters._core.call_config import MatchedNames
 from adapters._core.contract import Options
 from adapters._core.errors import refuse
-from adapters._core.paths import by_path
-from adapters._core.trees import Preds, PyTree, Shapes, cast_like, strong, with_zeros
-from adapters._scoring.labels import ADDED, LOSSES, OUTPUTS
-from adapters._scoring.scorer import LossArguments, Scorer, rows_of
-from adapters._scoring.terms import Measurable, Measure, Named
-from adapters._scoring.weighting import BatchSums, weigh_mean
+from adapters._core.foreign import Changed, ForeignOptimizer, LinkedModule
+from adapters._core.paths import join
+from adapters._scoring.terms import Measurable
 from adapters.backends.keras import private_api, scoring
-from adapters.backends.keras.copies import Copy, Original, refresh_normalization
-from adapters.backends.keras.optimizer import KerasOptimizer, translate_optimizer
-from adapters.backends.keras.private_api import compile_arguments, mask_of, outside_scope
-from adapters.backends.keras.scoring import KerasLoss
-from adapters.losses import Loss
-from adapters.metrics import Metric
+from adapters.backends.keras.copies import Original, Variables, weights_of
+from adapters.backends.keras.optimizer import (
+    KerasOptimizer,
+    translate_optimizer,
+    without_loss_scale,
+)
+from adapters.backends.keras.private_api import layers_of, value_of
 
-REGULARIZATION = "regularization"
-
-
-def reset_trackers(model: keras.Layer) -> None:
-    """Reset the model's own `Mean` metrics, so that after a call they hold that call's alone."""
-    with outside_scope():
-        for metric in filter(_is_mean, model.metrics):
-            metric.reset_state()
-
-
-def report(
-    model: keras.Layer, preds: Preds, scope: keras.StatelessScope, seen: MatchedNames
-) -> None:
-    """Add the losses, masks and tracked means of a call. Run this after it, still in its scope."""
-    regularized = [weight for weight in model.trainable_weights if weight.regularizer]
-    losses = scope.losses + [w.regularizer(scope.get_current_value(w)) for w in regularized]
-    if losses:
-        added.add_loss(REGULARIZATION, sum(jnp.sum(loss, dtype=float) for loss in losses))
-    added.set_masks({path: mask_of(output) for path, output in by_path(preds).items()})
-    for metric in {id(metric): metric for metric in model.metrics}.values():
-        if all(scope.get_current_value(variable) is None for variable in metric.variables):
-            continue
-        if _is_mean(metric):
-            added.add_metric(metric.name, metric.result())
-        else:
-            seen.unlogged.add(metric.name)
-
-
-def _is_mean(metric: keras.Metric) -> bool:
-    return type(metric).result is keras.metrics.Mean.result
-
-
-class ComputeLoss(Loss):
-    """The whole loss: `compute_loss` decides what becomes of regularizers and sample weights.
-
-    `loss` and `loss_weights` are those that `super().compute_loss` is to use.
-    """
-
-    def __init__(self, loss: Any, loss_weights: Any) -> None:
-        super().__init__(self._compute, name="compute_loss")
-        self._loss, self._loss_weights = loss, loss_weights
-
-    def _measure(self) -> Measure[Named]:
-        return super()._measure()._replace(absorbs=REGULARIZATION)
-
-    def _take(self, scorer: Scorer, offer: LossArguments, *, differentiated: bool = True) -> Named:
-        value = scorer.invoke({**offer, "added": offer[ADDED], "masks": offer[OUTPUTS].masks})
-        return {"": weigh_mean(value, rows_of(offer))}
-
-    def _compute(
-        self,
-        module: keras.Model,
-        x: PyTree,
-        y_pred: PyTree,
-        training: bool,
-        y_true: PyTree = None,
-        sample_weight: PyTree = None,
-        added: jax.Array | None = None,
-        masks: dict[str, jax.Array | None] | None = None,
-    ) -> jax.Array:
-        for path, output in by_path(y_pred).items():
-            private_api.set_mask(output, (masks or {}).get(path))
-        private_api.set_losses(module, [] if added is None else [added])
-        asks = "training" in inspect.signature(module.compute_loss).parameters
-        with private_api.leaving_variables_empty():
-            keras.Model.compile(module, None, self._loss, self._loss_weights)
-            mode = {"training": training} if asks else {}
-            return module.compute_loss(x, y_true, y_pred, sample_weight, **mode)
-
-
-class _Batch(NamedTuple):
-    """The arguments of one call, and all that it may read of the model.
-
-    Attributes:
-        tracked: The batch's loss, and the other means that Keras has updated by then, by name.
-    """
-
-    arguments: tuple[PyTree, PyTree, PyTree, PyTree]
-    masks: dict[str, jax.Array | None]
-    weights: list[jax.Array]
-    tracked: dict[str, jax.Array]
-    rows: jax.Array
-
-
-class _Total(NamedTuple):
-    variables: list[jax.Array]
-    logs: OrderedDict[str, jax.Array]
-
-
-class ComputeMetrics(Metric):
-    """Logs what the method returns. Its `super()` updates `metrics` and `weighted_metrics`."""
-
-    def __init__(self, metrics: Any, weighted_metrics: Any) -> None:
-        Measurable.__init__(self, lambda y_pred, y_true=None: None, "compute_metrics", None)
-        self._compiled = {"metrics": metrics, "weighted_metrics": weighted_metrics}
-
-    def _take(self, scorer: Scorer, offer: LossArguments) -> BatchSums:
-        models, losses = [], offer[LOSSES]
-
-        def weights_of(lent: dict[str, keras.Model]) -> list[jax.Array]:
-            models.append(lent["module"])
-            return [weight.value for weight in lent["module"].weights]
-
-        with added.collect():  # The forward pass has added the regularizers already.
-            weights = offer["module"].lend(weights_of)
-        tracked = {name: term.mean() for name, term in losses.logged.items()} | losses.added.metrics
-        tracked["loss"] = sum(term.mean() for term in losses.terms.values())
-        arguments = offer["x"], offer["y_true"], offer["y_pred"], offer["sample_weight"]
-        masks, rows = dict(offer[OUTPUTS].masks), rows_of(offer)
-        batch = _Batch(arguments, masks, weights, *jax.tree.map(_float, (tracked, rows)))
-        fold = _Compute(models[-1], {name: one for name, one in self._compiled.items() if one})
-        return BatchSums(batch, fold, keys=fold.directions(batch))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Compute:
-    """The `Fold` that carries the variables of all the model's metrics from batch to batch."""
-
-    model: keras.Model
-    compiled: dict[str, Any]
-
-    def start(self, like: Shapes) -> _Total:
-        def empty() -> _Total:
-            model, logs = self._reset(with_zeros(like))
-            return _total(model, logs)
-
-        return jax.jit(empty)()
-
-    def merge(self, total: _Total, measured: _Batch) -> _Total:
-        model, _ = self._reset(measured)
-        for variable, value in zip(model.metrics_variables, total.variables, strict=True):
-            variable.assign(value)
-        return cast_like(_total(model, _computed(model, measured)), total)
-
-    def finish(self, total: _Total, like: Shapes) -> PyTree:
-        return total.logs
-
-    def directions(self, batch: _Batch) -> tuple[tuple[str, bool | None], ...]:
-        metrics = self._reset(batch)[0].metrics
-        metrics += [inner for metric in metrics for inner in getattr(metric, "metrics", ())]
-        return tuple((metric.name, private_api.higher_is_better(metric)) for metric in metrics)
-
-    def _reset(self, batch: _Batch) -> tuple[keras.Model, dict[str, PyTree]]:
-        """A copy with empty metrics. It sees a batch first, as some make their variables then."""
-        model, compiled = Copy((self.model, self.compiled)).root
-        for weight, value in zip(model.weights, batch.weights, strict=True):
-            weight.assign(value)
-        refresh_normalization(model)
-        private_api.forget_compiled(model)
-        keras.Model.compile(model, None, **compiled)
-        model.reset_metrics()
-        logs = _computed(model, batch)
-        model.reset_metrics()
-        return model, logs
-
-
-def _computed(model: keras.Model, batch: _Batch) -> dict[str, PyTree]:
-    """Call the method, and leave out what it only passes on: the step logs those itself."""
-    for metric in model.metrics:
-        if isinstance(metric, keras.metrics.Mean) and metric.name in batch.tracked:
-            metric.update_state(batch.tracked[metric.name], sample_weight=batch.rows)
-    for path, output in by_path(batch.arguments[2]).items():
-        private_api.set_mask(output, batch.masks.get(path))
-    logs = model.compute_metrics(*batch.arguments)
-    return {key: value for key, value in logs.items() if key not in batch.tracked}
-
-
-def _total(model: keras.Model, logs: dict[str, PyTree]) -> _Total:
-    figures = OrderedDict((key, keras.ops.convert_to_tensor(one)) for key, one in logs.items())
-    return jax.tree.map(strong, _Total([one.value for one in model.metrics_variables], figures))
-
-
-def _float(value: Any) -> jax.Array:
-    return keras.ops.cast(value, "float32")
-
-
+_CONSTANTS = (bool, int, float, str, NoneType, FunctionType)
+_KERAS_SETS = {
+    *("stop_training", "stop_evaluating", "stop_predicting", "history"),
+    *("train_function", "test_function", "predict_function"),
+}
 _ONLY_OURS = {"params", "states", "module", "model", "apply", "batch", "grads"}
 """A function that asks for one of these was written for us, not for Keras."""
 
-_STEPS = {"train": "train_step", "test": "test_step", "predict": "predict_step"}
-_LOOPS = {
-    "train": ("fit", "train_on_batch", "make_train_function", "compute_loss_and_updates"),
-    "test": ("evaluate", "test_on_batch", "make_test_function", "compute_loss_and_updates"),
-    "predict": ("predict", "predict_on_batch", "make_predict_function"),
+_UPDATES = "compute_loss_and_updates"
+_METHODS = {
+    "train": ("train_step", "fit", "train_on_batch", "make_train_function", _UPDATES),
+    "test": ("test_step", "evaluate", "test_on_batch", "make_test_function", _UPDATES),
+    "predict": ("predict_step", "predict", "predict_on_batch", "make_predict_function"),
 }
-"""By the kind of step, the other methods that Keras would go through for a compiled model."""
-_HOOKS = ("compute_loss", "compute_metrics", "get_metrics_result", *_STEPS.values())
+"""By the kind of step, its method, and those that a compiled model would go through too."""
 
 
 class Compiled:
@@ -228,13 +52,15 @@ class Compiled:
 
     def __init__(self, copy: keras.Layer, model: keras.Layer, original: Original) -> None:
         self._original, self._class = original, type(model).__name__
-        hooks = {*_HOOKS, *itertools.chain(*_LOOPS.values() if is_compiled(model) else ())}
-        self._overridden = [name for name in hooks if _overrides(model, name)]
+        count = None if is_compiled(model) else 1
+        names = ["compute_loss", "compute_metrics", "get_metrics_result"]
+        names += [name for methods in _METHODS.values() for name in methods[:count]]
+        self._overridden = {name for name in names if _overrides(model, name)}
         self.output_names, self._outputs = _output_names(model)
         self.options: Options = {"loss": None} if "compute_loss" in self._overridden else {}
         if not is_compiled(model):
             return
-        self.options = compile_arguments(copy) | {"optimizer": None}
+        self.options = private_api.compile_arguments(copy) | {"optimizer": None}
         if weighted := self.options.pop("weighted_metrics"):
             both = {"metrics": self.options["metrics"], "weighted_metrics": weighted}
             self.options["metrics"] = both
@@ -243,14 +69,13 @@ class Compiled:
 
     def skipped(self, kind: str) -> list[str]:
         """The model's own methods that Keras would call for a step of this kind, and we cannot."""
-        names = (name for name in (_STEPS[kind], *_LOOPS[kind]) if name in self._overridden)
-        return [f"{self._class}.{name}" for name in names]
+        return [f"{self._class}.{name}" for name in _METHODS[kind] if name in self._overridden]
 
     def read(self, options: Options, inherited: Collection[str]) -> Options:
         """Turn the options into ours. Those that are `inherited` are read as Keras reads them."""
         loss, weights, metrics = (options[name] for name in ("loss", "loss_weights", "metrics"))
         if "loss" in inherited and "compute_loss" in self._overridden:
-            loss, weights = ComputeLoss(loss, weights), None
+            loss, weights = scoring.ComputeLoss(loss, weights), None
         elif "loss" in inherited:
             loss, weights = _each(_as_loss, self._by_output(loss)), self._by_output(weights)
         elif "compute_loss" in self._overridden:
@@ -260,25 +85,27 @@ class Compiled:
                 f"{self._class}.compute_loss would not be called, because Model was given a loss. "
                 "Leave that out, and give any loss that it needs to Keras's compile.",
             )
-        metrics = self._metrics(metrics, "metrics" in inherited)
-        optimizer, own = options["optimizer"], self._original.weights()
+        metrics, optimizer = self._metrics(metrics, "metrics" in inherited), options["optimizer"]
         if "optimizer" in inherited and isinstance(optimizer, str):
             optimizer = keras.optimizers.get(optimizer)
-        optimizer = _each(lambda one: translate_optimizer(one, own), optimizer)
-        changes = {"loss": loss, "loss_weights": weights, "metrics": metrics}
-        return options | changes | {"optimizer": optimizer}
+        optimizer = _each(lambda one: translate_optimizer(one, self._original.weights()), optimizer)
+        return dict(options, loss=loss, loss_weights=weights, metrics=metrics, optimizer=optimizer)
 
     def _metrics(self, given: Any, is_compiled: bool) -> Any:
         has_both = isinstance(given, Mapping) and "weighted_metrics" in given
         plain, weighted = (given["metrics"], given["weighted_metrics"]) if has_both else (given, ())
-        if not {"compute_metrics", "get_metrics_result"}.isdisjoint(self._overridden):
-            if is_compiled and is_keras_own("metrics", given):
-                return ComputeMetrics(plain, weighted)
-            return [*_as_list(given), ComputeMetrics(None, None)]
+        if self._overridden & {"compute_metrics", "get_metrics_result"}:
+            if is_compiled and _is_keras_own("metrics", given):
+                return scoring.ComputeMetrics(metrics=plain, weighted_metrics=weighted)
+            return [*_as_list(given), scoring.ComputeMetrics()]
         if not is_compiled:
             return given
-        plain = _each(_unweighted, self._by_output(plain))
-        return self._in_order(_each(_as_metric, _joined(plain, self._by_output(weighted))))
+        plain = _each(lambda one: scoring.Unweighted(_as_metric(one)), self._by_output(plain))
+        metrics = _each(_as_metric, _joined(plain, self._by_output(weighted)))
+        if isinstance(metrics, Mapping):  # Keras sorts the outputs, and their metrics, by name.
+            return {key: sorted(_as_list(metrics[key]), key=_name) for key in sorted(metrics)}
+        is_by_output = isinstance(metrics, list) and not self._outputs
+        return list(map(_as_list, metrics)) if is_by_output else metrics
 
     def _by_output(self, given: Any) -> Any:
         """A list or dict with an item for each output, as a dict by name or as the only item."""
@@ -290,23 +117,12 @@ class Compiled:
         kept = {name: given[name] for name in names if given.get(name) is not None}
         return kept if len(names) > 1 else kept.get(names[0])
 
-    def _in_order(self, metrics: Any) -> Any:
-        """Keras reads a list as one item for each output, and sorts their figures by name."""
-        if isinstance(metrics, list) and not self._outputs:
-            return list(map(_as_list, metrics))
-        if not isinstance(metrics, Mapping):
-            return metrics
-        return {
-            output: sorted(_as_list(metrics[output]), key=lambda one: getattr(one, "name", ""))
-            for output in sorted(metrics)
-        }
-
 
 def is_compiled(module: Any) -> bool:
     return isinstance(module, keras.Model) and module.compiled
 
 
-def is_keras_own(option: str, given: Any) -> bool:
+def _is_keras_own(option: str, given: Any) -> bool:
     """Whether Keras's `compile` could take this as that option."""
     if option == "optimizer":
         return isinstance(given, str | keras.Optimizer)
@@ -316,10 +132,8 @@ def is_keras_own(option: str, given: Any) -> bool:
 
 
 def _overrides(model: keras.Layer, method: str) -> bool:
-    if not isinstance(model, keras.Model):
-        return False
-    own = getattr(model, method)
-    return getattr(own, "__func__", own) is not getattr(keras.Model, method)
+    own = getattr(model, method) if isinstance(model, keras.Model) else None
+    return own is not None and getattr(own, "__func__", own) is not getattr(keras.Model, method)
 
 
 def _output_names(model: keras.Layer) -> tuple[dict[str, str], list[str]]:
@@ -333,13 +147,11 @@ def _output_names(model: keras.Layer) -> tuple[dict[str, str], list[str]]:
     output, names = model.output, list(model.output_names)
     if not keras.tree.is_nested(output):
         return {"": names[0]}, names
-    if len(output) != len(names):
-        return {}, []
-    if isinstance(output, Mapping):
+    if len(output) == len(names) and isinstance(output, Mapping):
         return {}, names if set(names) == set(output) else sorted(output)
-    if len(set(names)) < len(names):
-        return {}, []
-    return {str(place): name for place, name in enumerate(names)}, names
+    if len(output) == len(names) == len(set(names)):
+        return {str(place): name for place, name in enumerate(names)}, names
+    return {}, []
 
 
 def _each(change: Callable[[Any], Any], given: Any) -> Any:
@@ -361,58 +173,44 @@ def _joined(plain: Any, weighted: Any) -> Any:
     if isinstance(plain, Mapping) and isinstance(weighted, Mapping):
         outputs = {**plain, **weighted}
         return {name: _concatenated(plain.get(name), weighted.get(name)) for name in outputs}
-    if _are_per_output(plain, weighted):  # A subclassed model has no names for its outputs.
+    # A subclassed model has no names for its outputs. Only a list of lists shows that it has many.
+    are_lists = isinstance(plain, list | tuple) and isinstance(weighted, list | tuple)
+    nests = are_lists and any(isinstance(item, list | tuple) for item in (*plain, *weighted))
+    if nests and len(plain) == len(weighted):
         return list(map(_concatenated, plain, weighted))
     return _concatenated(plain, weighted)
 
 
-def _are_per_output(plain: Any, weighted: Any) -> bool:
-    """Whether both have an item for each output, which only a list among the items can show."""
-    if not (isinstance(plain, list | tuple) and isinstance(weighted, list | tuple)):
-        return False
-    has_lists = any(isinstance(item, list | tuple) for item in (*plain, *weighted))
-    return has_lists and len(plain) == len(weighted)
-
-
 def _concatenated(plain: Any, weighted: Any) -> list[Any]:
     """Both lists as one. As in Keras, a name that is in both gets the prefix "weighted_"."""
-    taken = {getattr(one, "name", None) for one in _as_list(plain)}
+    metrics = _as_list(plain)
+    taken = set(map(_name, metrics)) - {""}
+    for one in _as_list(weighted):
+        name = _name(_as_metric(one))
+        metrics.append(_as_metric(one, f"weighted_{name}") if name in taken else one)
+    return metrics
 
-    def renamed(one: Any) -> Any:
-        name = getattr(_as_metric(one), "name", "")
-        return _as_metric(one, f"weighted_{name}") if name in taken else one
 
-    return [*_as_list(plain), *map(renamed, _as_list(weighted))]
+def _name(metric: Any) -> str:
+    return getattr(metric, "name", "")
 
 
 def _as_loss(given: Any) -> Any:
     if isinstance(given, str):
-        own = _named(keras.losses.get, given)
-        return given if own is None else KerasLoss(own, given, compiled=True)
+        with contextlib.suppress(ValueError):  # A name that Keras lacks may be one of ours.
+            return scoring.KerasLoss(keras.losses.get(given), given, compiled=True)
     is_theirs = isinstance(given, keras.Loss) or _is_for_keras(given)
-    return KerasLoss(given, compiled=True) if is_theirs else given
-
-
-def _unweighted(given: Any) -> scoring.Unweighted:
-    return scoring.Unweighted(_as_metric(given))
+    return scoring.KerasLoss(given, compiled=True) if is_theirs else given
 
 
 def _as_metric(given: Any, name: str | None = None) -> Any:
-    if not isinstance(given, str):
-        is_theirs = isinstance(given, keras.Metric | keras.Loss) or _is_for_keras(given)
-        return scoring.translate_metric(given, name) if is_theirs else given
-    if given.lower() in ("accuracy", "acc"):
-        return scoring.KerasAccuracy(name or given)
-    own = _named(keras.metrics.get, given)
-    return given if own is None else scoring.translate_metric(own, name or given)
-
-
-def _named(get: Callable[[str], Any], name: str) -> Any:
-    """Keras's object of this name. If it has none, the name may be one of ours."""
-    try:
-        return get(name)
-    except ValueError:
-        return None
+    if isinstance(given, str):
+        if given.lower() in ("accuracy", "acc"):
+            return scoring.KerasAccuracy(name or given)
+        with contextlib.suppress(ValueError):
+            return scoring.translate_metric(keras.metrics.get(given), name or given)
+    is_theirs = isinstance(given, keras.Metric | keras.Loss) or _is_for_keras(given)
+    return scoring.translate_metric(given, name) if is_theirs else given
 
 
 def _is_for_keras(f: Any) -> bool:
@@ -424,3 +222,142 @@ def _is_for_keras(f: Any) -> bool:
         a.name for a in arguments if a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD
     ]
     return len(required) == 2 and _ONLY_OURS.isdisjoint(required)
+
+
+class LinkedModel(LinkedModule):
+    """The compiled model that a script goes on using beside the `Model` around it.
+
+    It notes the identity of each array and attribute, and so sees cheaply what was replaced.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self.module = model
+        self.watch(())
+        self.note()
+
+    @property
+    def seed(self) -> int | None:
+        return private_api.global_seed()
+
+    @property
+    def is_eager(self) -> bool:
+        return bool(self.module.run_eagerly)
+
+    def require_outside(self) -> None:
+        if private_api.in_scope():
+            raise TypeError(
+                "An adapters.Model was used inside a Keras layer, where Keras would neither train "
+                "nor save its weights. Give the layer the Keras model that you wrapped."
+            )
+
+    def watch(
+        self, paths: Collection[str], optimizer: ForeignOptimizer | None = None, build: bool = False
+    ) -> dict[str, str]:
+        own, found = without_loss_scale(self.module.optimizer), {}
+        for path, weight in weights_of(self.module).items():
+            found[join("params" if join("params", path) in paths else "states", path)] = weight
+        if isinstance(optimizer, KerasOptimizer) and optimizer.is_from(own):
+            found |= self._optimizer_variables(paths, optimizer) if build or own.built else {}
+        elif not paths and own is not None:
+            found |= {f"opt_state/{place}": one for place, one in enumerate(own.variables)}
+        self._variables: Variables = found
+        self._values = {path: value_of(variable) for path, variable in found.items()}
+        return {path: found[path].dtype for path in found if path in paths}
+
+    def write(self, values: Mapping[str, jax.Array]) -> None:
+        for path, value in values.items():
+            self._values[path] = private_api.set_value(self._variables[path], value)
+        for layer in self._normalizations:
+            layer.finalize_state()
+
+    def assigned(self) -> dict[str, jax.Array]:
+        new = {
+            path: array
+            for path, variable in self._variables.items()
+            # Keras empties the variables while its own loop runs.
+            if (array := value_of(variable)) is not self._values[path] and array is not None
+        }
+        self._values.update(new)
+        return new
+
+    def note(self) -> None:
+        self._layers = layers_of(self.module)
+        normalization = keras.layers.Normalization  # It computes with a copy of its weights.
+        self._normalizations = [one for one in self._layers if isinstance(one, normalization)]
+        self._parts = [*self._layers, *self.module.weights]
+        self._trainable = [part.trainable for part in self._parts]
+        self._held, self._known = self._attributes(), self._outline()
+
+    def changed(self, with_trainable: bool) -> Changed | None:
+        refrozen = with_trainable and self._trainable != [part.trainable for part in self._parts]
+        now, held = self._attributes(), self._held
+        if not refrozen and len(now) == len(held) and all(map(operator.is_, now, held)):
+            return None
+        names = [name for name, part in self._outline().items() if part != self._known[name]]
+        if refrozen or names:
+            compiled = [name for name in names if name not in ("tuning", "layers")]
+            return Changed(compiled, "tuning" in names)
+        self._held = now
+        return None
+
+    def owns(self, optimizer: Any) -> bool:
+        return isinstance(optimizer, KerasOptimizer) and optimizer.is_from(self.module.optimizer)
+
+    @contextlib.contextmanager
+    def compiled(self, given: Options, others: Options) -> Iterator[list[str]]:
+        model = self.module
+        now, before = private_api.compile_arguments(model), dict(vars(model))
+        if given.get("loss") is not None and "loss_weights" not in given and now["loss_weights"]:
+            raise ValueError(
+                f"The model has loss_weights={now['loss_weights']}, which Keras would drop for a "
+                "new loss. Pass them again to keep them, or pass loss_weights=None."
+            )
+        given = {k: v for k, v in given.items() if v is not None or k == "loss_weights"}
+        taken = {name: one for name, one in given.items() if _is_keras_own(name, one)}
+        if "metrics" in taken or "weighted_metrics" in others:
+            metrics = given.get("metrics")
+            is_one = not isinstance(metrics, list | tuple | dict | None)
+            taken |= {"metrics": [metrics] if is_one else metrics}
+            now["weighted_metrics"] = None
+        try:
+            model.compile(**now | taken | others)
+            yield list(taken)
+        except BaseException:
+            vars(model).update(before)
+            raise
+
+    def _optimizer_variables(self, paths: Collection[str], ours: KerasOptimizer) -> Variables:
+        """The variables of the user's optimizer, if they can hold our state. This builds it."""
+        model, inner = self.module, without_loss_scale(self.module.optimizer)
+        trained = private_api.trained_by(inner) if inner.built else model.trainable_weights
+        own = weights_of(model, trained)
+        if {join("params", path) for path in own} != {p for p in paths if p.startswith("params/")}:
+            return {}
+        places = [join("opt_state", place) for place in ours.places(own)]
+        if not places or not all(place in paths for place in places):  # As under `freeze=`.
+            return {}
+        if not inner.built:
+            model.optimizer.build(trained)
+            model.optimizer.built = inner.built = True
+        return dict(zip(places, inner.variables, strict=True))
+
+    def _attributes(self) -> list[Any]:
+        inner = without_loss_scale(self.module.optimizer)
+        own = (vars(one).values() for one in (*self._layers, inner) if one is not None)
+        return list(itertools.chain(*own, *map(private_api.children_of, self._layers)))
+
+    def _outline(self) -> dict[str, Any]:
+        """All that a trace depends on, apart from the values of the weights and `trainable`."""
+        model, optimizer = self.module, without_loss_scale(self.module.optimizer)
+        layers = [(one, one.dtype_policy.name, _settings(one)) for one in layers_of(model)]
+        return private_api.compiled_parts(model) | {
+            "optimizer": optimizer,
+            "tuning": (_settings(optimizer), id(private_api.rate_of(optimizer))),
+            "layers": (layers, list(map(id, model.weights))),
+        }
+
+
+def _settings(holder: Any) -> dict[str, Any]:
+    """The public attributes of a layer or an optimizer that a trace takes for constants."""
+    public = {k: v for k, v in getattr(holder, "__dict__", {}).items() if k[0] != "_"}
+    return {k: v for k, v in public.items() if isinstance(v, _CONSTANTS) and k not in _KERAS_SETS}

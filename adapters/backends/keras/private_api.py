@@ -3,40 +3,43 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import keras
-from keras.src.backend.common import global_state
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common import global_state, masking
+
+from adapters._core.paths import PyTree, by_path
+
+mask_of = masking.get_keras_mask
 
 
-def layers_of(layer: keras.Layer, *, recursive: bool = True) -> list[keras.Layer]:
-    """The layer, and then those in it. Only a `keras.Model` has `layers`."""
-    return layer._flatten_layers(recursive=recursive)
+def set_masks(outputs: PyTree, masks: Mapping[str, jax.Array | None]) -> None:
+    for path, output in by_path(outputs).items():
+        masking.set_keras_mask(output, masks.get(path))
+
+
+def layers_of(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer, and then all those in it. Only a `keras.Model` has `layers`."""
+    return layer._flatten_layers()
 
 
 def children_of(layer: keras.Layer) -> list[keras.Layer]:
     return layer._layers
 
 
-def made_trainable(layer: keras.Layer) -> list[keras.Variable]:
-    """The layer's own weights that are trained, or would be if it were not frozen."""
-    return layer._trainable_variables
+def trained_by(owner: keras.Layer | keras.Optimizer) -> list[keras.Variable]:
+    """The weights that an optimizer was built for, or a layer's own that train unless frozen."""
+    return owner._trainable_variables
 
 
 def accept_any_argument(layer: keras.Layer) -> None:
     layer._allow_non_tensor_positional_args = True
 
 
-def has_value(variable: keras.Variable) -> bool:
-    """False for a variable that was made in a stateless scope, and has only its initializer."""
-    return variable._value is not None
-
-
 def value_of(variable: keras.Variable) -> jax.Array | None:
-    """The array that a variable holds, whatever scope is open."""
+    """Its array, whatever scope is open. One that was made in a scope has none yet."""
     return variable._value
 
 
@@ -44,11 +47,6 @@ def set_value(variable: keras.Variable, value: jax.Array) -> jax.Array:
     """Like `assign`, without its checks, which would cost a small step most of its time."""
     variable._direct_assign(value)
     return variable._value
-
-
-def global_seed() -> int | None:
-    """What this thread last gave `keras.utils.set_random_seed`."""
-    return global_state.get_global_attribute("global_random_seed")
 
 
 def set_dtype(variable: keras.Variable, dtype: str) -> None:
@@ -60,17 +58,14 @@ def is_unseeded(initializer: keras.Initializer) -> bool:
     return getattr(initializer, "_init_seed", 0) is None
 
 
-def mask_of(array: object) -> jax.Array | None:
-    return get_keras_mask(array)
-
-
-def set_mask(array: jax.Array, mask: jax.Array | None) -> None:
-    set_keras_mask(array, mask)
+def compiled_parts(model: keras.Model) -> dict[str, Any]:
+    """The loss and the metrics as Keras holds them. Each `compile` that names one replaces it."""
+    return {"loss": model._compile_loss, "metrics": model._compile_metrics}
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """The objects that `compile` was given, or that it has kept from an earlier call."""
-    loss, metrics = compiled_parts(model)
+    loss, metrics = model._compile_loss, model._compile_metrics
     return {
         "optimizer": model.optimizer,
         "loss": loss and loss._user_loss,
@@ -78,11 +73,6 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
         "metrics": metrics and metrics._user_metrics,
         "weighted_metrics": metrics and metrics._user_weighted_metrics,
     }
-
-
-def compiled_parts(model: keras.Model) -> tuple[Any, Any]:
-    """The loss and the metrics as Keras holds them. Each `compile` that names one replaces it."""
-    return model._compile_loss, model._compile_metrics
 
 
 def forget_compiled(model: keras.Model) -> None:
@@ -108,20 +98,13 @@ def rate_of(optimizer: keras.Optimizer | None) -> object:
     return getattr(optimizer, "_learning_rate", None)
 
 
-def built_for(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return optimizer._trainable_variables
-
-
-def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """An optimizer's variables, without those of the optimizers that it wraps."""
-    return list(optimizer._variables)
-
-
-def forget(optimizer: keras.Optimizer, slots: list[keras.Variable]) -> None:
-    """Make an optimizer drop these slots, and its index of the weights that it was built for."""
-    optimizer._trainable_variables_indices.clear()
-    for slot in slots:
+def undo_build(optimizer: keras.Optimizer, built_twice: keras.Optimizer) -> None:
+    """Drop its count of steps and its slots. A copy that was built twice shows how many."""
+    before_build = 2 * len(optimizer._variables) - len(built_twice._variables)
+    for slot in optimizer._variables[before_build:]:
         optimizer._untrack_variable(slot)
+    optimizer._trainable_variables_indices.clear()
+    optimizer._variables[0].assign(0)
 
 
 def decay_exclusions(optimizer: keras.Optimizer) -> tuple[set[int], re.Pattern[str] | None]:
@@ -148,6 +131,11 @@ def allow_state_in_scope(layer: keras.layers.RNN) -> None:
 def _create_state(layer: keras.layers.RNN, batch_size: int) -> None:
     with jax.core.eval_context(), outside_scope():
         type(layer)._create_state_variables(layer, batch_size)
+
+
+def global_seed() -> int | None:
+    """What this thread last gave `keras.utils.set_random_seed`."""
+    return global_state.get_global_attribute("global_random_seed")
 
 
 def in_scope() -> bool:

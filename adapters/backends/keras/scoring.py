@@ -1,8 +1,9 @@
-"""Keras's losses: its formulas, under our weighting rule, or its own if they were compiled."""
+"""Keras's losses and metrics, and a model's own `compute_loss` and `compute_metrics`."""
 
 import dataclasses
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,22 +13,24 @@ import keras
 import numpy as np
 from jax.typing import DTypeLike
 
+from adapters._core import added
 from adapters._core.errors import warn
 from adapters._core.injection import name_of, without_partial
 from adapters._core.paths import snake_case
 from adapters._core.trees import PyTree, Shapes, cast_like, strong, with_zeros
-from adapters._scoring.labels import Binary, Classes, LabelKind, has_classes
-from adapters._scoring.scorer import LossArguments, Scorer
+from adapters._scoring.labels import ADDED, LOSSES, OUTPUTS, Binary, Classes, LabelKind, has_classes
+from adapters._scoring.scorer import LossArguments, Scorer, rows_of
 from adapters._scoring.sums import ratio
 from adapters._scoring.terms import Measurable, Measure, Named
-from adapters._scoring.weighting import ROWS, BatchSums, Masked, Weighted, spread
+from adapters._scoring.weighting import ROWS, BatchSums, Masked, Weighted, spread, weigh_mean
 from adapters.backends.keras import private_api
-from adapters.backends.keras.copies import Copy, require_jax
-from adapters.backends.keras.private_api import mask_of
+from adapters.backends.keras.copies import Copy, refresh_normalization, require_jax
 from adapters.losses import Loss
 from adapters.metrics import Metric
 from adapters.metrics._resolve import as_metric
 
+REGULARIZATION = "regularization"
+_WEIGHTED_BY_ROW = keras.metrics.Mean, keras.metrics.FBetaScore, keras.metrics.R2Score
 _ONE_LABEL_EACH = (
     *("mean_squared_error", "mean_absolute_error", "mean_absolute_percentage_error"),
     *("mean_squared_logarithmic_error", "huber", "log_cosh", "poisson", "cosine_similarity"),
@@ -49,7 +52,7 @@ class KerasLoss(Loss):
     One that is `compiled` divides as in Keras: by the count of its values, not by their weights.
     """
 
-    _per_output, _by_count = True, False
+    _per_output = True
 
     def __init__(self, given: Any, name: str | None = None, compiled: bool = False) -> None:
         require_jax()
@@ -57,7 +60,11 @@ class KerasLoss(Loss):
         self._given, is_object = given, isinstance(given, keras.Loss)
         self._call = given.call if is_object else given
         self._dtype: DTypeLike = given.dtype if is_object else float
-        self._is_built_in, reduces = is_built_in(given), is_object and _reduces_itself(given)
+        inner = without_partial(given)
+        owner = inner if inspect.isfunction(inner) else type(inner)
+        self._is_built_in = owner.__module__.startswith("keras.")
+        calls_plainly = type(given).__call__ is keras.Loss.__call__
+        reduces = is_object and (given.reduction == "sum" or not calls_plainly)
         name = name or getattr(given, "name", None) or name_of(given).strip("<>")
         super().__init__(self._reduced if reduces else self._values, name=name)
         if self._is_built_in and not reduces:
@@ -80,7 +87,7 @@ class KerasLoss(Loss):
             y_true = y_true[:, None]  # Keras does that for a function.
         values = self._call(*(jnp.asarray(part, self._dtype) for part in (y_true, y_pred)))
         is_masked_by_kind = self._label_kind and self._label_kind.ignore_label is not None
-        mask = None if is_masked_by_kind else mask_of(values)
+        mask = None if is_masked_by_kind else private_api.mask_of(values)
         return values if mask is None else Masked(values, mask)
 
     def _reduced(
@@ -90,15 +97,6 @@ class KerasLoss(Loss):
         if sample_weight is not None and is_mean and not self._by_count:
             sample_weight = ratio(sample_weight, sample_weight.mean())  # It divides by the count.
         return self._given(y_true, y_pred, sample_weight)
-
-
-def is_built_in(given: object) -> bool:
-    inner = without_partial(given)
-    return (inner if inspect.isfunction(inner) else type(inner)).__module__.startswith("keras.")
-
-
-def _reduces_itself(loss: keras.Loss) -> bool:
-    return loss.reduction == "sum" or type(loss).__call__ is not keras.Loss.__call__
 
 
 def _label_kind(loss: Any) -> LabelKind | None:
@@ -121,9 +119,6 @@ def _label_kind(loss: Any) -> LabelKind | None:
     return LabelKind() if name in _ONE_LABEL_EACH else None
 
 
-_WEIGHTED_BY_ROW = keras.metrics.Mean, keras.metrics.FBetaScore, keras.metrics.R2Score
-
-
 def translate_metric(given: Any, name: str | None = None) -> Any:
     """Ours for a Keras metric or loss, or for a function of labels and predictions by position."""
     if isinstance(given, keras.Loss):
@@ -139,11 +134,6 @@ class _Batch(NamedTuple):
     y_true: jax.Array
     y_pred: jax.Array
     sample_weight: jax.Array | None
-
-
-class _Total(NamedTuple):
-    variables: list[jax.Array]
-    figure: PyTree
 
 
 class KerasMetric(Metric):
@@ -164,20 +154,21 @@ class KerasMetric(Metric):
     ) -> PyTree:
         """Traced only to see which form of the labels the metric was written for."""
         batch = _Batch(y_true, y_pred, None)
-        return _total(_updated(Copy(self._metric_for(batch)).root, batch)).figure
+        return _update_metric(Copy(self._metric_for(batch)).root, batch)
 
     def _take(self, scorer: Scorer, offer: LossArguments) -> BatchSums:
         prepared, _ = scorer.prepare(offer)
         batch = _Batch(prepared["y_true"], prepared["y_pred"], prepared.get("sample_weight"))
         metric = self._metric_for(batch)
-        if batch.sample_weight is not None and _weighs_elements(metric):
+        base = next(cls for cls in type(metric).__mro__ if cls.__module__.startswith("keras."))
+        by_element = base is not keras.Metric and not issubclass(base, _WEIGHTED_BY_ROW)
+        if batch.sample_weight is not None and by_element:
             # Keras would match the weights with the last axes, and not the first.
-            labels = (
-                batch.y_true if getattr(metric, "sparse_y_true", True) else batch.y_true[..., 0]
-            )
-            weights = spread(scorer.label, batch.sample_weight, labels.shape)
-            batch = batch._replace(sample_weight=weights)
-        return BatchSums(batch, _UpdateState(metric), self.higher_is_better)
+            is_sparse = getattr(metric, "sparse_y_true", True)
+            shape = batch.y_true.shape if is_sparse else batch.y_true.shape[:-1]
+            batch = batch._replace(sample_weight=spread(scorer.label, batch.sample_weight, shape))
+        fold = _VariablesFold(functools.partial(_empty_metric, metric), _update_metric)
+        return BatchSums(batch, fold, self.higher_is_better)
 
 
 class KerasAccuracy(KerasMetric):
@@ -223,43 +214,150 @@ class _CutAtHalf(LabelKind):
             )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _UpdateState:
-    """The `Fold` that updates a metric with each batch."""
+class _Total(NamedTuple):
+    """A checkpoint holds the leaves in this order."""
 
-    metric: keras.Metric
+    variables: list[jax.Array]
+    result: PyTree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _VariablesFold:
+    """The `Fold` that carries the variables of Keras's metrics from batch to batch.
+
+    Attributes:
+        empty: Gives a reset copy of a metric or model, its variables and a result. It is shown a
+            batch, as some metrics make their variables only then.
+        update: Adds a batch to that copy, and gives the result so far.
+    """
+
+    empty: Callable[[Any], tuple[Any, list[keras.Variable], PyTree]]
+    update: Callable[[Any, Any], PyTree]
 
     def start(self, like: Shapes) -> _Total:
-        return jax.jit(lambda: _total(self._reset(with_zeros(like))))()
+        return jax.jit(lambda: self._total(*self.empty(with_zeros(like))[1:]))()
 
-    def merge(self, total: _Total, measured: _Batch) -> _Total:
-        metric = self._reset(measured)
-        for variable, value in zip(metric.variables, total.variables, strict=True):
+    def merge(self, total: _Total, measured: Any) -> _Total:
+        holder, variables, _ = self.empty(measured)
+        for variable, value in zip(variables, total.variables, strict=True):
             variable.assign(value)
-        return cast_like(_total(_updated(metric, measured)), total)
+        return cast_like(self._total(variables, self.update(holder, measured)), total)
 
     def finish(self, total: _Total, like: Shapes) -> PyTree:
-        return total.figure
+        return total.result
 
-    def _reset(self, batch: _Batch) -> keras.Metric:
-        """An empty copy. It is shown a batch first, as some metrics make their variables then."""
-        metric = Copy(self.metric).root
-        metric.reset_state()
-        _updated(metric, batch).reset_state()
-        return metric
+    def _total(self, variables: list[keras.Variable], result: PyTree) -> _Total:
+        return jax.tree.map(strong, _Total([variable.value for variable in variables], result))
 
 
-def _updated(metric: keras.Metric, batch: _Batch) -> keras.Metric:
+def _empty_metric(original: keras.Metric, batch: _Batch) -> tuple[Any, Any, PyTree]:
+    metric = Copy(original).root
+    metric.reset_state()
     metric.update_state(batch.y_true, batch.y_pred, sample_weight=batch.sample_weight)
-    return metric
+    metric.reset_state()
+    return metric, metric.variables, _arrays(metric.result())
 
 
-def _total(metric: keras.Metric) -> _Total:
-    figure = keras.tree.map_structure(keras.ops.convert_to_tensor, metric.result())
-    return jax.tree.map(strong, _Total([variable.value for variable in metric.variables], figure))
+def _update_metric(metric: keras.Metric, batch: _Batch) -> PyTree:
+    metric.update_state(batch.y_true, batch.y_pred, sample_weight=batch.sample_weight)
+    return _arrays(metric.result())
 
 
-def _weighs_elements(metric: keras.Metric) -> bool:
-    """Whether a metric is, or extends, one of Keras's that count hits and misses by element."""
-    own = next(cls for cls in type(metric).__mro__ if cls.__module__.startswith("keras."))
-    return own is not keras.Metric and not issubclass(own, _WEIGHTED_BY_ROW)
+def _arrays(result: PyTree) -> PyTree:
+    return keras.tree.map_structure(keras.ops.convert_to_tensor, result)
+
+
+class ComputeLoss(Loss):
+    """The whole loss: `compute_loss` decides what becomes of regularizers and sample weights.
+
+    `loss` and `loss_weights` are those that `super().compute_loss` is to use.
+    """
+
+    def __init__(self, loss: Any, loss_weights: Any) -> None:
+        super().__init__(self._compute, name="compute_loss")
+        self._loss, self._loss_weights = loss, loss_weights
+
+    def _measure(self) -> Measure[Named]:
+        return super()._measure()._replace(absorbs=REGULARIZATION)
+
+    def _take(self, scorer: Scorer, offer: LossArguments, *, differentiated: bool = True) -> Named:
+        value = scorer.invoke({**offer, "added": offer[ADDED], "masks": offer[OUTPUTS].masks})
+        return {"": weigh_mean(value, rows_of(offer))}
+
+    def _compute(
+        self,
+        module: keras.Model,
+        x: PyTree,
+        y_pred: PyTree,
+        training: bool,
+        y_true: PyTree = None,
+        sample_weight: PyTree = None,
+        added: jax.Array | None = None,
+        masks: dict[str, jax.Array | None] | None = None,
+    ) -> jax.Array:
+        private_api.set_masks(y_pred, masks or {})
+        private_api.set_losses(module, [] if added is None else [added])
+        asks = "training" in inspect.signature(module.compute_loss).parameters
+        with private_api.leaving_variables_empty():
+            keras.Model.compile(module, None, self._loss, self._loss_weights)
+            mode = {"training": training} if asks else {}
+            return module.compute_loss(x, y_true, y_pred, sample_weight, **mode)
+
+
+class _ModelBatch(NamedTuple):
+    """The arguments of one call of `compute_metrics`, and all that it may read of the model."""
+
+    arguments: tuple[PyTree, PyTree, PyTree, PyTree]
+    masks: dict[str, jax.Array | None]
+    weights: list[jax.Array]
+    tracked: dict[str, jax.Array]  # The loss, and the other means that Keras has updated by then.
+    rows: jax.Array
+
+
+class ComputeMetrics(Metric):
+    """Logs what the method returns. Its `super()` updates the metrics that were `compiled`."""
+
+    def __init__(self, **compiled: Any) -> None:
+        Measurable.__init__(self, lambda y_pred, y_true=None: None, "compute_metrics", None)
+        self._compiled = {name: metrics for name, metrics in compiled.items() if metrics}
+
+    def _take(self, scorer: Scorer, offer: LossArguments) -> BatchSums:
+        models, losses = [], offer[LOSSES]
+
+        def weights_of(given: dict[str, keras.Model]) -> list[jax.Array]:
+            models.append(given["module"])
+            return [weight.value for weight in given["module"].weights]
+
+        with added.collect():  # The forward pass has added the regularizers already.
+            weights = offer["module"].lend(weights_of)
+        tracked = {name: term.mean() for name, term in losses.logged.items()} | losses.added.metrics
+        tracked["loss"] = sum(term.mean() for term in losses.terms.values())
+        floats = jax.tree.map(lambda one: keras.ops.cast(one, "float32"), (tracked, rows_of(offer)))
+        arguments = offer["x"], offer["y_true"], offer["y_pred"], offer["sample_weight"]
+        batch = _ModelBatch(arguments, dict(offer[OUTPUTS].masks), weights, *floats)
+        fold = _VariablesFold(functools.partial(self._empty, models[-1]), self._update)
+        metrics = fold.empty(batch)[0].metrics
+        metrics += [inner for metric in metrics for inner in getattr(metric, "metrics", ())]
+        keys = tuple((metric.name, private_api.higher_is_better(metric)) for metric in metrics)
+        return BatchSums(batch, fold, keys=keys)
+
+    def _empty(self, original: keras.Model, batch: _ModelBatch) -> tuple[Any, Any, PyTree]:
+        model, compiled = Copy((original, self._compiled)).root
+        for weight, value in zip(model.weights, batch.weights, strict=True):
+            weight.assign(value)
+        refresh_normalization(model)
+        private_api.forget_compiled(model)
+        keras.Model.compile(model, None, **compiled)
+        model.reset_metrics()
+        logs = self._update(model, batch)
+        model.reset_metrics()
+        return model, model.metrics_variables, logs
+
+    def _update(self, model: keras.Model, batch: _ModelBatch) -> PyTree:
+        """Call the method, and leave out what it only passes on: the step logs those itself."""
+        for metric in model.metrics:
+            if isinstance(metric, keras.metrics.Mean) and metric.name in batch.tracked:
+                metric.update_state(batch.tracked[metric.name], sample_weight=batch.rows)
+        private_api.set_masks(batch.arguments[2], batch.masks)
+        logs, array = model.compute_metrics(*batch.arguments), keras.ops.convert_to_tensor
+        return OrderedDict((k, array(one)) for k, one in logs.items() if k not in batch.tracked)

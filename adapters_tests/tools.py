@@ -1,6 +1,7 @@
 """Data, tiny models and comparisons that many tests share."""
 
 import contextlib
+import fnmatch
 import os
 import re
 import subprocess
@@ -58,6 +59,11 @@ def linear(loss="mse", metrics=None, optimizer=None, **options):
 
 def identity(loss=None, metrics=None, **options):
     return adapters.Model(lambda x: x, loss, metrics, **options)
+
+
+def matches(pattern, path):
+    """Whether a glob names a path, or a layer above it."""
+    return any(fnmatch.fnmatchcase(path, glob) for glob in (pattern, f"{pattern}/*"))
 
 
 def leaves(tree):

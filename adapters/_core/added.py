@@ -1,15 +1,17 @@
 """Losses and metrics that a module reports from inside its call."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from adapters._core.compat import get_opaque_trace_state
 from adapters._core.paths import unused_name
+
+T = TypeVar("T")
 
 
 class Added(NamedTuple):
@@ -48,6 +50,24 @@ def suspended() -> Iterator[None]:
     with collect():
         _open.set((None, None))
         yield
+
+
+@contextlib.contextmanager
+def unless_it_fails() -> Iterator[None]:
+    """Keep what is added in this block only if it ends without an error."""
+    with collect() as added:
+        yield
+    pass_on(added)
+
+
+def with_added(f: Callable[..., T]) -> Callable[..., tuple[T, Added]]:
+    """Make `f` also return what it adds, so that this can leave a transform."""
+
+    def call(*args: Any) -> tuple[T, Added]:
+        with collect() as added:
+            return f(*args), added
+
+    return call
 
 
 def pass_on(added: Added) -> None:

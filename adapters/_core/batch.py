@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from adapters._core.call_config import may_take_labels
-from adapters._core.errors import listing, suggestion
+from adapters._core.errors import listing, noted, suggestion
 from adapters._core.trees import PyTree
 
 Names = str | tuple[str, ...] | None
 
 LABEL_KEYS = ("labels", "label")
+_P = inspect.Parameter
 
 
 class Keys(NamedTuple):
@@ -51,15 +52,6 @@ class Rest(dict[str, Any]):
         return cls(zip(static[0], parts, strict=True), static[1])
 
 
-def without_labels(x: Mapping[str, Any], inputs: Iterable[str]) -> dict[str, Any]:
-    """`x`, less any labels that are not among a module's inputs."""
-    unwanted = set(LABEL_KEYS).difference(inputs)
-    return {key: value for key, value in x.items() if key not in unwanted}
-
-
-_P = inspect.Parameter
-
-
 class Batch(NamedTuple):
     """The rows of one step.
 
@@ -75,7 +67,7 @@ class Batch(NamedTuple):
 
 
 class PerMemberBatch(Batch):
-    """A batch for each member of an ensemble, laid end to end."""
+    """Several batches, one for each of a stack of models, laid end to end."""
 
 
 def as_batch(value: Any) -> Batch:
@@ -157,43 +149,55 @@ def with_labels(
         return f
     (names, required), parameter = input_names(signature), signature.parameters[name]
     place = names.index(name)
+    note = (
+        f"The module takes the labels as {name!r}, and got None, since this call has none. "
+        "Pass that input as a part of x, or predict with another method=."
+    )
 
     def call(*args: PyTree, **kwargs: PyTree) -> Any:
         needed = sum(other not in kwargs for other in required)
         if name in kwargs or (len(args) > place and len(args) >= needed):
             return f(*args, **kwargs)
-        try:
+        with noted(note, TypeError, AttributeError, ValueError, when=y is None):
             if len(args) > place and parameter.kind is not _P.KEYWORD_ONLY:
                 return f(*args[:place], y, *args[place:], **kwargs)
             return f(*args, **kwargs, **{name: y})
-        except (TypeError, AttributeError, ValueError) as error:
-            if y is None:
-                error.add_note(
-                    f"The module takes the labels as {name!r}, and got None, since this call has "
-                    "none. Pass that input as a part of x, or predict with another method=."
-                )
-            raise
 
     return call
 
 
 def _call_on(f: Callable[..., Any], signature: inspect.Signature | None, x: Any) -> Any:
+    if type(x) is tuple:
+        note = (
+            f"x is a tuple, so its {len(x)} parts were passed as inputs. "
+            "If one of them is the labels, pass it apart: fit(x, y)."
+        )
+        with noted(note, TypeError, when=len(x) > len(input_names(signature)[0])):
+            return f(*x)
     if not isinstance(x, list | Mapping):
-        return _by_position(f, signature, x) if type(x) is tuple else f(x)
+        return f(x)
     signature = inspect.signature(f) if signature is None else signature
-    names, required = input_names(signature)
-    if isinstance(x, list):
-        return f(*x) if len(required) > 1 else _as_list(f, x)
+    if isinstance(x, Mapping):
+        return _call_on_dict(f, signature, x)
+    if len(input_names(signature)[1]) > 1:
+        return f(*x)
+    note = (
+        f"The module got x as one list of {len(x)} inputs. If those are parts of one array or "
+        "table, join them first, as with np.concatenate or pd.concat."
+    )
+    with noted(note, TypeError, AttributeError):
+        return f(x)
 
-    unknown = [key for key in x if key not in names]
-    if not unknown:
-        return f(**x)
-    takes_keywords = any(p.kind is _P.VAR_KEYWORD for p in signature.parameters.values())
-    takes_args = any(p.kind is _P.VAR_POSITIONAL for p in signature.parameters.values())
+
+def _call_on_dict(f: Callable[..., Any], signature: inspect.Signature, x: Mapping[str, Any]) -> Any:
+    names, required = input_names(signature)
+    kinds = {p.kind for p in signature.parameters.values()}
     # f(*args, **kwargs) is a container such as Sequential, which wants one positional input.
-    if takes_keywords and set(required) <= x.keys() and (names or not takes_args):
+    takes_any = _P.VAR_KEYWORD in kinds and (names or _P.VAR_POSITIONAL not in kinds)
+    unknown = [key for key in x if key not in names]
+    if not unknown or (takes_any and set(required) <= x.keys()):
         return f(**x)
-    inputs = without_labels(x, names)
+    inputs = {key: value for key, value in x.items() if key in names or key not in LABEL_KEYS}
     strays = [key for key in unknown if key in inputs]
     complaint = (
         f"x has the key {(strays or unknown)[0]!r}, which matches no input of the module."
@@ -217,31 +221,8 @@ def _call_on(f: Callable[..., Any], signature: inspect.Signature | None, x: Any)
         raise ValueError(f"{complaint} Passed whole, the dict gave: {error}") from error
 
 
-def _as_list(f: Callable[..., Any], x: list[Any]) -> Any:
-    try:
-        return f(x)
-    except (TypeError, AttributeError) as error:
-        error.add_note(
-            f"The module got x as one list of {len(x)} inputs. If those are parts of one array or "
-            "table, join them first, as with np.concatenate or pd.concat."
-        )
-        raise
-
-
 def _strictly(f: Callable[..., Any], x: Mapping[str, Any]) -> Any:
     """`f(x)`, with an error where JAX only warns that it was given a dict for an array."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".* requires ndarray .*dict", DeprecationWarning)
         return f(x)
-
-
-def _by_position(f: Callable[..., Any], signature: inspect.Signature | None, x: Any) -> Any:
-    try:
-        return f(*x)
-    except TypeError as error:
-        if len(x) > len(input_names(signature)[0]):
-            error.add_note(
-                f"x is a tuple, so its {len(x)} parts were passed as inputs. "
-                "If one of them is the labels, pass it apart: fit(x, y)."
-            )
-        raise

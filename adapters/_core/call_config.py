@@ -7,7 +7,7 @@ import functools
 import inspect
 import numbers
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -49,13 +49,6 @@ class Labels:
 def meaning(name: str) -> str:
     """The name on offer of which this is a synonym, or else the name itself."""
     return _MEANING.get(name, name)
-
-
-def mode_value(name: str, training: bool) -> bool | None:
-    """What a flag called `name` holds in this mode, or None if the name is not a mode flag."""
-    if meaning(name) != "training":
-        return None
-    return not training if name in NEGATED else training
 
 
 def is_loss_name(name: str) -> bool:
@@ -136,7 +129,7 @@ class CallConfig:
         held: Whether it selects a state, by the state's own path.
         optimized: Whether there is an optimizer, and this module is all that it trains.
         for_losses: Whether the losses call the module themselves, so it may lack a forward pass.
-        borrower: A function that is handed the module, and runs in place of the forward pass.
+        borrower: A loss that is handed the module, and runs in place of the forward pass.
         own_seeds: Whether its initializers keep the seeds that its framework gave them.
         allow: The refusals that the user has lifted.
         place: The module's path in the whole model: its stage in a chain, or else "".
@@ -161,10 +154,16 @@ class CallConfig:
 
     def flag(self, name: str, training: bool) -> bool | None:
         """What an argument or attribute holds in this mode, or None if it is no mode flag."""
-        value = mode_value(self.inject.get(name, name.lstrip("_")), training)
-        if value is not None and name in self.inject:
+        spelled = self.inject.get(name, name.lstrip("_"))
+        if meaning(spelled) != "training":
+            return None
+        if name in self.inject:
             self.seen.names.add(name)
-        return value
+        return not training if spelled in NEGATED else training
+
+    def flags(self, names: Iterable[str], training: bool) -> dict[str, bool]:
+        """The mode flags among these names, with what each holds in this mode."""
+        return {name: on for name in names if (on := self.flag(name, training)) is not None}
 
     def in_inference(self, layer: str) -> bool:
         """Whether `inference=` selects a layer of this module."""
@@ -205,9 +204,10 @@ class Modes:
         """Whether a layer must not train though its caller tells it to."""
         return self.calling.in_inference(layer) or layer in self.held
 
-    def sets_open_flag(self, layer: str, flag: str) -> bool:
-        """Whether to set a flag that the layer's caller left open: not below a trusted layer."""
-        return flag in self.calling.inject or self.trusted.isdisjoint(above(layer))
+    def may_set(self, layer: str, flag: str, is_open: bool = True) -> bool:
+        """Whether a flag is ours to set: forced, or left open and not below a trusted layer."""
+        is_ours = flag in self.calling.inject or self.trusted.isdisjoint(above(layer))
+        return (is_open and is_ours) or self.forced(layer)
 
     def without_exceptions(self) -> "Modes":
         """A copy that ignores `inference=` and `freeze`, so that all layers have one mode."""
@@ -221,7 +221,8 @@ def selects_layer(pattern: str, layer: str) -> bool:
     return matches(pattern, layer) or matches(pattern, layer + "/")
 
 
-_FRAMEWORKS = ("flax", "haiku", "equinox", "keras", "treex", "treeo", "adapters")
+FRAMEWORKS = {"adapters"}
+"""The packages whose classes are not the user's own. The backends add theirs."""
 _DEPTH = 5  # Two config objects within each other, each of which may keep its settings in a dict.
 _PLAIN = (type(None), str, numbers.Number, enum.Enum, jax.Array, np.ndarray, np.dtype, ModuleType)
 
@@ -256,7 +257,7 @@ class Flags(NamedTuple):
 
 
 def from_framework(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in _FRAMEWORKS
+    return cls.__module__.partition(".")[0] in FRAMEWORKS
 
 
 def parts(value: Any) -> Mapping[Any, Any]:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -21,14 +21,6 @@ Annotations: TypeAlias = Callable[[PyTree], dict[str, PartitionSpec]]
 """Takes the params or the states, and gives each annotated weight's partition spec by path."""
 
 
-def _as_given(options: Options, inherited: Collection[str]) -> Options:
-    return options
-
-
-def _none(weights: PyTree) -> dict[str, PartitionSpec]:
-    return {}
-
-
 @dataclasses.dataclass(frozen=True)
 class ModuleInfo:
     """What a module declares beyond its forward pass. Paths are those of its params or outputs.
@@ -39,7 +31,7 @@ class ModuleInfo:
         frozen: Gives the paths of the params and states that the module itself has frozen.
         lends_itself: Whether a loss that asks for `module` gets the framework's own object.
         missing_in_version1: The paths of the weights that saves of format version 1 left out.
-        added_names: The names under which a wrapper adds params to a weight, as LoRA does.
+        added_names: The names under which a wrapper adds params to a weight.
         added_settings: Gives the settings of each such wrapper, by its place in the params.
         compiled: The "loss", "loss_weights", "metrics" and "optimizer" that it brings along.
         read: Translates options into ours, reading the `inherited` ones as its framework would.
@@ -67,7 +59,7 @@ class ModuleInfo:
     added_names: tuple[str, ...] = ()
     added_settings: Callable[[Params], dict[str, dict[str, float]]] = lambda params: {}
     compiled: Options = dataclasses.field(default_factory=dict)
-    read: Callable[[Options, Collection[str]], Options] = _as_given
+    read: Callable[[Options, Collection[str]], Options] = lambda options, inherited: options
     inputs: Shapes = None
     constraints: Mapping[str, Callable[[jax.Array], jax.Array]] = dataclasses.field(
         default_factory=dict
@@ -79,7 +71,7 @@ class ModuleInfo:
     link: Callable[[Any], LinkedModule | None] = lambda module: None
     build: Callable[[Any], None] = lambda module: None
     files: ForeignFiles | None = None
-    annotations: Annotations = _none
+    annotations: Annotations = lambda weights: {}
     batch_axes: Callable[[], tuple[str, ...]] = tuple
 
     def replace(self, **changes: Any) -> "ModuleInfo":
@@ -109,7 +101,7 @@ class WeightOrigin(NamedTuple):
     weight: object
     layer: object = None
     name: str = ""
-    all: tuple[Any, ...] = ()
+    all: Sequence[Any] = ()
 
 
 def copies(origins: Mapping[str, WeightOrigin]) -> tuple[list[list[str]], list[list[str]]]:
@@ -254,7 +246,7 @@ class Adapter(ABC):
     def _with_added_params(
         self, params: Params, rng: jax.Array, run: Callable[[Params], Any]
     ) -> Params:
-        """Add to the params of `initial_weights` those that need a key or a run: LoRA's factors."""
+        """Add to the params those of a wrapper that need a key or a run."""
         return params
 
     def _refrozen(self, params: Params, states: States) -> "Refrozen":

@@ -1,4 +1,4 @@
-"""The kind of device that steps run on, and its memory. Nothing else asks JAX about either."""
+"""Where steps run: the kind of device and its memory, the ambient mesh, and the processes."""
 
 import builtins
 import contextlib
@@ -106,9 +106,8 @@ def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
 
 
 def names_in(axes: Axes) -> tuple[str, ...]:
-    return (
-        (axes,) if isinstance(axes, str) else tuple(axes) if isinstance(axes, tuple | list) else ()
-    )
+    several = isinstance(axes, tuple | list)
+    return tuple(axes or ()) if several else (axes,) if isinstance(axes, str) else ()
 
 
 def explicit_axes(mesh: Mesh) -> tuple[str, ...]:
@@ -144,28 +143,16 @@ T = TypeVar("T")
 _SHORT_MESSAGE = 256
 
 
-class SingleProcess:
-    """One process, with the methods of `MultiProcess`."""
-
-    count, index = 1, 0
-
-    def gather(self, value: T) -> list[T]:
-        return [value]
-
-    def on_all(self, f: Callable[[], T]) -> T:
-        return f()
-
-    on_first = on_all
-
-
-class MultiProcess:
-    """Several processes, which must all make the same calls."""
+class Processes:
+    """Processes that must all make the same calls."""
 
     def __init__(self) -> None:
         self.count, self.index = jax.process_count(), jax.process_index()
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, which must be JSON."""
+        if self.count == 1:
+            return [value]
         text = json.dumps(value).encode()
         message = len(text).to_bytes(8, "little") + text
         rows = _exchange(message, _SHORT_MESSAGE)
@@ -196,12 +183,16 @@ class MultiProcess:
         return results[0]
 
 
-Processes: TypeAlias = SingleProcess | MultiProcess
+class SingleProcess(Processes):
+    """This process alone, whatever others there are."""
+
+    def __init__(self) -> None:
+        self.count, self.index = 1, 0
 
 
 def all_processes() -> Processes:
     """All the processes of this run."""
-    return MultiProcess() if jax.process_count() > 1 else SingleProcess()
+    return Processes()
 
 
 def is_first_process() -> bool:

@@ -1,5 +1,6 @@
 """Errors, warnings and the wording that they share."""
 
+import contextlib
 import difflib
 import importlib
 import inspect
@@ -9,7 +10,7 @@ import numbers
 import reprlib
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -124,6 +125,17 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module}, which does not import ({error}). "
             f'Install it with: pip install "jax-adapters[{extra}]"'
         ) from error
+
+
+@contextlib.contextmanager
+def noted(note: str, *kinds: type[Exception], when: bool = True) -> Iterator[None]:
+    """Add a note to an error of one of these kinds from the block."""
+    try:
+        yield
+    except kinds as error:
+        if when:
+            error.add_note(note)
+        raise
 
 
 def package_of(frame: FrameType) -> str:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
 import jax
 
@@ -15,12 +15,8 @@ from adapters._core.trees import Params, PyTree, States
 Kind: TypeAlias = Literal["loss", "metric", "optimizer", "callback"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
-_translators: dict[tuple[str, Kind], str] = {}
-
-
-def register_translator(package: str, kind: Kind, function: str) -> None:
-    """Register a function by its name, `module:function`, so that nothing is imported yet."""
-    _translators[package, kind] = function
+TRANSLATORS: dict[tuple[str, Kind], str] = {}
+"""For a package's objects, their translator as `module:function`. The backends fill this in."""
 
 
 def translated(kind: Kind, given: Any) -> Any:
@@ -37,8 +33,8 @@ def _translator(kind: Kind, given: Any) -> str | None:
     inner = without_partial(given)
     for owner in (inner, *type(inner).__mro__):
         package = str(getattr(owner, "__module__", "")).partition(".")[0]
-        if (package, kind) in _translators:
-            return _translators[package, kind]
+        if (package, kind) in TRANSLATORS:
+            return TRANSLATORS[package, kind]
     return None
 
 
@@ -76,13 +72,11 @@ class ForeignOptimizer(ABC):
         """What `model.optimizer` gives: an object whose learning rate is the model's."""
 
 
-class ForeignFiles(ABC):
+class ForeignFiles(Protocol):
     """The files in which a framework keeps a module from `to_module`."""
 
-    @abstractmethod
     def write(self, module: Any, path: Path) -> None: ...
 
-    @abstractmethod
     def read(self, module: Any, path: Path) -> tuple[Params, States]:
         """Load the file into the module, and return its weights."""
 
@@ -99,25 +93,21 @@ class Changed(NamedTuple):
     is_tuned: bool
 
 
-class LinkedModule(ABC):
+class LinkedModule(Protocol):
     """The user's own `module`, which they expect to train in place. Paths are a `TrainState`'s."""
 
     module: Any
 
     @property
-    @abstractmethod
     def seed(self) -> int | None:
         """The framework's global seed, if one was set."""
 
     @property
-    @abstractmethod
     def is_eager(self) -> bool: ...
 
-    @abstractmethod
     def require_outside(self) -> None:
         """Raise if another module of the framework is running, which would not train this one."""
 
-    @abstractmethod
     def watch(
         self, paths: Collection[str], optimizer: ForeignOptimizer | None = None, build: bool = False
     ) -> dict[str, str]:
@@ -126,26 +116,20 @@ class LinkedModule(ABC):
         Its optimizer is built for good, so that waits for `build`.
         """
 
-    @abstractmethod
     def write(self, values: Mapping[str, jax.Array]) -> None: ...
 
-    @abstractmethod
     def assigned(self) -> dict[str, jax.Array]:
         """The arrays that the user has put in its variables since we last looked or wrote."""
 
-    @abstractmethod
     def changed(self, with_trainable: bool) -> Changed | None:
         """What has changed since `note`."""
 
-    @abstractmethod
     def note(self) -> None:
         """Take the module as it now is for known."""
 
-    @abstractmethod
     def owns(self, optimizer: Any) -> bool:
         """Whether one of ours stands for the module's own optimizer."""
 
-    @abstractmethod
     def compiled(
         self, given: dict[str, Any], others: dict[str, Any]
     ) -> AbstractContextManager[list[str]]:

@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from adapters._core.call_config import (
-    LIKE_A_MODE,
-    MODULE_NAMES,
-    NEGATED,
-    SYNONYMS,
-    CallConfig,
-    Labels,
-    may_take_key,
-    meaning,
-)
+from adapters._core import call_config
+from adapters._core.call_config import MODULE_NAMES, NEGATED, CallConfig, may_take_key, meaning
 from adapters._core.errors import listing, suggestion
 from adapters._core.trees import is_array, is_key, named_key
 
@@ -100,7 +92,8 @@ class Injector:
         self._takes_args = _P.VAR_POSITIONAL in kinds
         self.takes_kwargs = _P.VAR_KEYWORD in kinds
         self._fill_kwargs = fill_kwargs and self.takes_kwargs
-        calling.seen.takes_key |= self.asks("rng") or any(map(may_take_key, self.named.values()))
+        self.takes_key = self.asks("rng") or any(map(may_take_key, self.named.values()))
+        calling.seen.takes_key |= self.takes_key
 
     def __reduce__(self) -> tuple[Callable[..., "Injector"], Args]:
         # A function pickles by its name, though its defaults and annotations may not.
@@ -124,7 +117,7 @@ class Injector:
 
         def as_input(p: inspect.Parameter) -> inspect.Parameter:
             if meaning(self._spelled.get(p.name, "")) == "y_true":
-                return p.replace(annotation=Labels)
+                return p.replace(annotation=call_config.Labels)
             is_optional = p.name in self.named and may_take_key(p)
             return p.replace(kind=_P.KEYWORD_ONLY, default=None) if is_optional else p
 
@@ -200,7 +193,7 @@ class Injector:
         unfilled = [p for own, p in self.named.items() if own not in values]
         if not unfilled:
             return
-        spellings = [s for name in offer for s in (name, *SYNONYMS.get(name, ()))]
+        spellings = [s for name in offer for s in (name, *call_config.SYNONYMS.get(name, ()))]
         for p in self._unfilled(values):
             advice = (
                 " Pass several inputs as a tuple or a dict, or say what it stands for, as in "
@@ -227,7 +220,7 @@ class Injector:
         """The name that an argument nearly has, if its value would otherwise go to no argument."""
         close = difflib.get_close_matches(p.name, spellings, n=1, cutoff=0.9)
         close = close if len(p.name) > 5 and close != [p.name] else []
-        if isinstance(p.default, bool) and LIKE_A_MODE.search(p.name):
+        if isinstance(p.default, bool) and call_config.LIKE_A_MODE.search(p.name):
             close = ["training" if "train" in p.name else "inference"]
         name = meaning(close[0]) if close else ""
         is_taken = self.asks(name) or name in map(meaning, self.bound)

@@ -8,18 +8,18 @@ import jax
 
 from adapters._core.compat import get_opaque_trace_state
 from adapters._core.contract import Adapter, OutputStates
-from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array
+from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array, shapes_of
 from adapters._core.wrapper import with_calling
 from adapters._jaxpr.analysis import state_use
 
 T = TypeVar("T")
-Borrower = Callable[[dict[str, Any]], T]
+LossFn = Callable[[dict[str, Any]], T]
 """Takes a dict with the "module", and any "rngs" or "states" that a call of it needs."""
 
 
 @dataclasses.dataclass
 class ModuleForLoss:
-    """Lends a module, in one mode, to losses. If `keeps` is set, their calls update `states`."""
+    """Gives a module, in one mode, to losses. If `keeps` is set, their calls update `states`."""
 
     adapter: Adapter
     params: Params
@@ -28,44 +28,44 @@ class ModuleForLoss:
     rng: jax.Array
     keeps: bool = True
 
-    def lend(self, borrower: Borrower[T]) -> T:
+    def lend(self, loss_fn: LossFn[T]) -> T:
         if self.adapter._info().lends_itself:
-            # As the module's forward pass, the borrower gets its mode, keys, precision and remat.
-            adapter = with_calling(self.adapter, borrower=borrower, args=(), keywords={})
+            # As the module's forward pass, the loss gets its mode, keys, precision and remat.
+            adapter = with_calling(self.adapter, borrower=loss_fn, args=(), keywords={})
             result, _, states = adapter.apply(self.params, self.states, self.training, self.rng)()
         else:
             calls = _Calls(self)
-            result, states = borrower({"module": _Callable(self.adapter, calls)}), calls.states
+            result, states = loss_fn({"module": _Callable(self.adapter, calls)}), calls.states
         if self.keeps:
             self.states = cast_like(states, self.states)
         return result
 
     def on_trial(self, **changes: Any) -> "ModuleForLoss":
-        """A copy whose `states` its borrowers do not update."""
+        """A copy whose `states` the losses do not update."""
         return dataclasses.replace(self, keeps=False, **changes)
 
 
 class _Calls:
     """Calls of a module that is a pure function, each with the states that the last one left."""
 
-    def __init__(self, lender: ModuleForLoss) -> None:
-        self._lender, self.states, self._count = lender, lender.states, 0
+    def __init__(self, module: ModuleForLoss) -> None:
+        self._module, self.states, self._count = module, module.states, 0
         self._trace = get_opaque_trace_state()
 
     def make(self, adapter: Adapter, *args: PyTree, **kwargs: PyTree) -> Preds:
-        lender, self._count = self._lender, self._count + 1
-        rng = lender.rng if self._count == 1 else jax.random.fold_in(lender.rng, self._count)
-        mode = kwargs.pop("training", lender.training), kwargs.pop("rng", rng)
+        module, self._count = self._module, self._count + 1
+        rng = module.rng if self._count == 1 else jax.random.fold_in(module.rng, self._count)
+        mode = kwargs.pop("training", module.training), kwargs.pop("rng", rng)
 
         def call(states: States) -> OutputStates:
-            return adapter.apply(lender.params, states, *mode)(*args, **kwargs)
+            return adapter.apply(module.params, states, *mode)(*args, **kwargs)
 
         out = call(self.states)
         if get_opaque_trace_state() == self._trace:
             self.states = out.states
-        elif lender.keeps and self.states is not None:  # From within a transform, they would leak.
+        elif module.keeps and self.states is not None:  # From within a transform, they would leak.
             _, written = state_use(call, self.states)
-            adapter._get_calling().seen.lost.update((path, lender.training) for path in written)
+            adapter._get_calling().seen.lost.update((path, module.training) for path in written)
         return out.preds
 
 
@@ -101,14 +101,11 @@ class FirstCall:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, self._trace = adapter, get_opaque_trace_state()
 
-    def lend(self, borrower: Borrower[T]) -> T:
-        return borrower({"module": _Callable(self._adapter, self)})
+    def lend(self, loss_fn: LossFn[T]) -> T:
+        return loss_fn({"module": _Callable(self._adapter, self)})
 
     def make(self, adapter: Adapter, *args: PyTree, **kwargs: PyTree) -> Preds:
-        def outside(leaf: Any) -> Any:
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array(leaf) else leaf
-
         inputs = args, {name: v for name, v in kwargs.items() if name not in ("training", "rng")}
         if get_opaque_trace_state() != self._trace:
-            inputs = jax.tree.map(outside, inputs)
+            inputs = jax.tree.map(lambda a: shapes_of(a) if is_array(a) else a, inputs)
         raise Called(adapter, *inputs)

@@ -1,4 +1,4 @@
-"""The log that a callback monitors, read alike for our callbacks and for Keras's."""
+"""The log that a callback monitors, read alike for our callbacks and for translated ones."""
 
 import math
 import numbers
@@ -37,7 +37,7 @@ class Monitored:
             raise ValueError(
                 f"{self.label} needs one number, but the logs hold a "
                 f"{type(logs[self.key]).__name__} of shape {np.shape(logs[self.key])}. "
-                "Monitor a figure that is a scalar."
+                "Monitor a value that is a scalar."
             )
         self.seen = True
         return value

@@ -1,8 +1,8 @@
 """Which adapter serves which kind of module."""
 
 import functools
-import importlib
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,7 +19,8 @@ Factory = TypeVar("Factory", bound=Callable[[Any], Adapter])
 _registered: dict[type, Callable[[Any], Adapter]] = {
     BoundModule: lambda bound: starting_from(bound.adapter, bound.params, bound.states)
 }
-_deferred: dict[str, str] = {}
+DEFERRED: dict[str, str] = {}
+"""The backends' factories by type, both as dotted names, so that nothing is imported early."""
 
 
 def register_adapter(module_type: type) -> Callable[[Factory], Factory]:
@@ -43,11 +44,6 @@ def register_adapter(module_type: type) -> Callable[[Factory], Factory]:
     return decorate
 
 
-def register_deferred(module_type: str, factory: str) -> None:
-    """Register by dotted names, so that neither side is imported before it is needed."""
-    _deferred[module_type] = factory
-
-
 def loaded_type(name: str) -> type | None:
     """The class with this dotted name, if its module is already imported."""
     module, _, attribute = name.rpartition(".")
@@ -65,7 +61,7 @@ def adapt(obj: Any) -> Adapter:
 
 
 def adapt_with(obj: Any, **changes: Any) -> Adapter:
-    """Like `adapt`, with these fields of its `Calling`."""
+    """Like `adapt`, with these fields of its `CallConfig`."""
     if isinstance(obj, type):
         raise TypeError(
             f"Got the class {obj.__name__}, but a model needs an instance. "
@@ -82,7 +78,7 @@ def adapt_with(obj: Any, **changes: Any) -> Adapter:
 
 
 def _taken_apart(obj: Any) -> tuple[Any, dict[str, Any]]:
-    """The module in a partial or a bound method, with fields for its `Calling`; else `obj`."""
+    """The module in a partial or a bound method, with fields for its `CallConfig`."""
     module = obj
     found: dict[str, Any] = {}
     while type(module) is functools.partial:
@@ -107,15 +103,14 @@ def _is_module(obj: Any) -> bool:
 
 def factory_for(obj: Any) -> Callable[[Any], Adapter]:
     """What is registered for the most specific type of `obj`."""
-    deferred = {loaded_type(name): factory for name, factory in _deferred.items()}
+    deferred = {loaded_type(name): factory for name, factory in DEFERRED.items()}
     # An abstract base class may claim a type that does not inherit from it.
     virtual = [cls for cls in _registered if cls is not object and isinstance(obj, cls)]
     for cls in (*type(obj).__mro__[:-1], *virtual, object):
         if cls in _registered:
             return _registered[cls]
         if cls in deferred:
-            module, _, attribute = deferred[cls].rpartition(".")
-            return getattr(importlib.import_module(module), attribute)
+            return pkgutil.resolve_name(deferred[cls])
     raise unknown_module(obj)
 
 

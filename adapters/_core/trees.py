@@ -13,7 +13,7 @@ import numpy as np
 
 from adapters._core.compat import enable_x64
 from adapters._core.errors import listing
-from adapters._core.paths import PyTree, above, by_path, replace_by_path
+from adapters._core.paths import PyTree, by_path, replace_by_path
 
 
 def is_key(array: Any) -> bool:
@@ -30,11 +30,10 @@ def as_key(rng: Any) -> jax.Array:
 
 
 def fold(rng: Any, number: Any) -> jax.Array:
-    """`fold_in` for one key, or for each of an ensemble's."""
+    """`fold_in` for one key, or for each of a vector of keys."""
     key = as_key(rng)
-    return (jax.vmap(jax.random.fold_in, (0, None)) if key.ndim else jax.random.fold_in)(
-        key, number
-    )
+    fold_in = jax.vmap(jax.random.fold_in, (0, None)) if key.ndim else jax.random.fold_in
+    return fold_in(key, number)
 
 
 def named_key(rng: Any, name: str) -> jax.Array:
@@ -70,13 +69,18 @@ def is_abstract(value: Any) -> bool:
     return isinstance(value, jax.ShapeDtypeStruct)
 
 
+def is_weight(value: Any) -> bool:
+    return is_array(value) or is_abstract(value)
+
+
 def with_zeros(tree: PyTree) -> Any:
     """Replace each `ShapeDtypeStruct` with an array of zeros."""
+    return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype) if is_abstract(a) else a, tree)
 
-    def one(leaf: Any) -> Any:
-        return jnp.zeros(leaf.shape, leaf.dtype) if is_abstract(leaf) else leaf
 
-    return jax.tree.map(one, tree)
+def shallow_copy(tree: PyTree) -> Any:
+    """New containers around the same leaves, for a receiver who may write into them."""
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def is_float(array: Any) -> bool:
@@ -99,8 +103,12 @@ def strong(value: Any) -> Any:
 
 
 def or_none(tree: PyTree) -> Any:
-    """`tree`, or None when it has no leaves."""
     return tree if jax.tree.leaves(tree) else None
+
+
+def as_weights(params: Params, states: States) -> tuple[Params, States]:
+    """Weights as an adapter gives them: strongly typed, and None for a part that is empty."""
+    return jax.tree.map(strong, (or_none(params), or_none(states)))
 
 
 def shapes_of(tree: PyTree) -> Any:
@@ -213,9 +221,3 @@ def statistics_by_layer(
         elif all(sum(size > 1 for size in leaf.shape) <= 1 for leaf in own.values()):
             found[layer] = own
     return found
-
-
-def outer_layers(params: Params, states: States, layer_path: Callable[[str], str]) -> set[str]:
-    """The layers that hold other layers with weights."""
-    paths = [*by_path(params), *map(layer_path, by_path(states))]
-    return {outer for path in paths for outer in above(layer_of(path))}

@@ -4,24 +4,17 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import jax
 
 from adapters._core.call_config import CallConfig
-from adapters._core.contract import (
-    Adapter,
-    Call,
-    LayerOutputs,
-    ModuleInfo,
-    OutputStates,
-    Refrozen,
-    Weights,
-)
+from adapters._core.contract import Adapter, Call, ModuleInfo, OutputStates, Refrozen, Weights
 from adapters._core.injection import Injector, Request
 from adapters._core.trees import Params, PyTree, States, conform, with_zeros
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def starting_from(adapter: Adapter, params: Params, states: States) -> Adapter:
@@ -50,32 +43,30 @@ def has_forward(adapter: Adapter) -> bool:
     return True
 
 
+def _delegated(method: Method) -> Method:
+    name = method.__name__
+    return cast(Method, lambda self, *args, **kwargs: getattr(self.inner, name)(*args, **kwargs))
+
+
 class Wrapper(Adapter):
     """An adapter that delegates every method to `inner`. Subclasses override some."""
 
     def __init__(self, inner: Adapter) -> None:
         self.inner = inner
 
-    def init(self, rng: jax.Array) -> Call:
-        return self.inner.init(rng)
+    init = _delegated(Adapter.init)
+    apply = _delegated(Adapter.apply)
+    to_module = _delegated(Adapter.to_module)
+    initial_weights = _delegated(Adapter.initial_weights)
+    input_signature = _delegated(Adapter.input_signature)
+    layer_path = _delegated(Adapter.layer_path)
+    layer_outputs = _delegated(Adapter.layer_outputs)
+    _info = _delegated(Adapter._info)
+    _get_calling = _delegated(Adapter._get_calling)
+    _with_added_params = _delegated(Adapter._with_added_params)
 
-    def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        return self.inner.apply(params, states, training, rng)
-
-    def to_module(self, params: Params, states: States) -> Any:
-        return self.inner.to_module(params, states)
-
-    def initial_weights(self) -> Weights | None:
-        return self.inner.initial_weights()
-
-    def input_signature(self) -> inspect.Signature | None:
-        return self.inner.input_signature()
-
-    def layer_path(self, state_path: str) -> str:
-        return self.inner.layer_path(state_path)
-
-    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
-        return self.inner.layer_outputs(params, states)
+    def __repr__(self) -> str:
+        return repr(self.inner)
 
     @property
     def stages(self) -> dict[str, Adapter]:
@@ -92,22 +83,8 @@ class Wrapper(Adapter):
     def _starting_from(self, params: Params, states: States) -> Adapter:
         return self._around(starting_from(self.inner, params, states))
 
-    def _get_calling(self) -> CallConfig:
-        return self.inner._get_calling()
-
     def _with_calling(self, **changes: Any) -> Adapter:
         return self._around(with_calling(self.inner, **changes)) if changes else self
-
-    def _with_added_params(
-        self, params: Params, rng: jax.Array, run: Callable[[Params], Any]
-    ) -> Params:
-        return self.inner._with_added_params(params, rng, run)
-
-    def __repr__(self) -> str:
-        return repr(self.inner)
-
-    def _info(self) -> ModuleInfo:
-        return self.inner._info()
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
         inner, params, states = self.inner._refrozen(params, states)
@@ -144,7 +121,7 @@ class ByKeyword(Wrapper):
     def input_signature(self) -> inspect.Signature:
         return self._injector.inputs()
 
-    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., Any]:
         call = self.inner.layer_outputs(params, states)
         return self._given(call, Request((), {}, False, jax.random.key(0)))
 
@@ -185,17 +162,11 @@ class Preset(Wrapper):
         return None if any(part is None for part in self._given) else self._given
 
     def _starting_from(self, params: Params, states: States) -> Adapter:
-        pairs = zip((params, states), self._given, strict=True)
-        return Preset(self.inner, *(old if new is None else new for new, old in pairs))
+        return Preset(self.inner, *_either((params, states), self._given))
 
     def _info(self) -> ModuleInfo:
         inner = self.inner._info()
-
-        def known_weights() -> Weights:
-            (params, states), own = self._given, inner.known_weights()
-            return own[0] if params is None else params, own[1] if states is None else states
-
-        return inner.replace(known_weights=known_weights)
+        return inner.replace(known_weights=lambda: _either(self._given, inner.known_weights()))
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
         inner, params, states = self.inner._refrozen(params, states)
@@ -210,3 +181,8 @@ class Preset(Wrapper):
             params if given_params is None else conform("params", given_params, params),
             states if given_states is None else conform("states", given_states, states),
         )
+
+
+def _either(given: Weights, otherwise: Weights) -> Weights:
+    params, states = (b if a is None else a for a, b in zip(given, otherwise, strict=True))
+    return params, states

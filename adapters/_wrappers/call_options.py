@@ -20,7 +20,7 @@ _ON_OFFER = ("training", "rng", "rngs", "initializing", "y_true", "params", "sta
 def adapt_with_options(
     module: Any, method: Any, inject: Any, inference: Any, **more: Any
 ) -> Adapter:
-    """The adapter for the arguments of `Model`. `more` holds other fields of its `Calling`."""
+    """The adapter for the arguments of `Model`. `more` holds other fields of its `CallConfig`."""
     if method is not None:
         more["method"] = method_name(method)
     if inject is not None:
@@ -56,7 +56,7 @@ class Checked(Wrapper):
     def init(self, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             out = self.inner.init(rng)(*args, **kwargs)
-            if self._unmet():
+            if self._mismatch():
                 # Some layers run only in training, and an init may pay no heed to `inference`.
                 with collect():
                     self.inner.apply(out.params, out.states, True, rng)(*args, **kwargs)
@@ -75,21 +75,21 @@ class Checked(Wrapper):
         return call
 
     def _check(self) -> None:
+        if message := self._mismatch():
+            raise ValueError(message)
+
+    def _mismatch(self) -> str | None:
         calling = self._get_calling()
         for own in calling.inject.keys() - calling.seen.names:
-            raise ValueError(
+            return (
                 f"inject names {own!r}, which is neither an argument of the module nor a flag "
                 "(True or False) of its layers or their config objects. Check its spelling."
             )
-        for pattern in self._unmet():
-            layers = sorted(calling.seen.layers - {""})
-            raise ValueError(
-                f"inference pattern {pattern!r} matches no layer.{suggestion(pattern, layers)} "
-                f"The layers are: {listing(layers)}."
-            )
-
-    def _unmet(self) -> list[str]:
-        calling = self._get_calling()
-        layers = calling.seen.layers
-        unmatched = [p for p in calling.inference if not any(selects_layer(p, a) for a in layers)]
-        return [*unmatched, *(calling.inject.keys() - calling.seen.names)]
+        for pattern in calling.inference:
+            if not any(selects_layer(pattern, layer) for layer in calling.seen.layers):
+                layers = sorted(calling.seen.layers - {""})
+                return (
+                    f"inference pattern {pattern!r} matches no layer.{suggestion(pattern, layers)} "
+                    f"The layers are: {listing(layers)}."
+                )
+        return None

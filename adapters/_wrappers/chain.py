@@ -9,26 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adapters._core import wrapper
+from adapters._core import contract
 from adapters._core.batch import call_with, label_input
 from adapters._core.call_config import CallConfig
-from adapters._core.contract import (
-    Adapter,
-    BoundModule,
-    Call,
-    LayerOutputs,
-    ModuleInfo,
-    OutputStates,
-    Refrozen,
-    WeightOrigin,
-    Weights,
-)
-from adapters._core.errors import listing, suggestion
+from adapters._core.contract import Adapter, Call, ModuleInfo, OutputStates, WeightOrigin, Weights
+from adapters._core.errors import listing, noted, suggestion
 from adapters._core.paths import by_path, join
 from adapters._core.registry import adapt
 from adapters._core.trees import Params, PyTree, States, named_key, select, shapes_of
-from adapters._core.wrapper import with_calling
-from adapters._wrappers.lora.adapter import scales
+from adapters._core.wrapper import starting_from, with_calling
 
 _P = inspect.Parameter
 _FOR_ALL_STAGES = ("inject", "inference", "frozen", "held", "allow", "seen")
@@ -59,11 +48,8 @@ def chain(**stages: Any) -> "Chain":
             stage = functools.partial(stage.func, *stage.args, **stage.keywords)
         if not name or "/" in name:
             raise ValueError(f"A stage's name is one part of a path, with no '/', got {name!r}.")
-        try:
+        with noted(f"In stage {name!r} of the chain.", Exception):
             adapted[name] = adapt(stage)
-        except Exception as error:
-            error.add_note(f"In stage {name!r} of the chain.")
-            raise
     placed = {name: with_calling(stage, place=name) for name, stage in adapted.items()}
     return Chain(placed, firsts, CallConfig())
 
@@ -80,23 +66,23 @@ class Chain(Adapter):
         return f"chain({', '.join(f'{name}={stage!r}' for name, stage in self.stages.items())})"
 
     def init(self, rng: jax.Array) -> Call:
-        return self._through(lambda name, stage: stage.init(named_key(rng, self._firsts[name])))
+        def run(name: str, /, *args: PyTree, **kwargs: PyTree) -> OutputStates:
+            return self.stages[name].init(named_key(rng, self._firsts[name]))(*args, **kwargs)
+
+        return lambda *args, **kwargs: self._through(run, args, kwargs)
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             latest = dict(states or {})
 
-            def applied(name: str, stage: Adapter) -> Call:
-                def run(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-                    mode = not self._calling.in_inference(name) and training
-                    key = named_key(rng, name)
-                    out = stage.apply(*_of(name, params, latest), mode, key)(*args, **kwargs)
-                    latest.update(self._shared_states(name, out.states, latest))
-                    return out
+            def run(name: str, /, *args: PyTree, **kwargs: PyTree) -> OutputStates:
+                mode = not self._calling.in_inference(name) and training
+                f = self.stages[name].apply(*_of(name, params, latest), mode, named_key(rng, name))
+                out = f(*args, **kwargs)
+                latest.update(self._shared_states(name, out.states, latest))
+                return out
 
-                return run
-
-            out = self._through(applied)(*args, **kwargs)
+            out = self._through(run, args, kwargs)
             return out._replace(states=out.states and latest)
 
         return call
@@ -120,22 +106,18 @@ class Chain(Adapter):
         name, _, rest = state_path.partition("/")
         return join(name, self.stages[name].layer_path(rest))
 
-    def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
-        def call(*args: PyTree, **kwargs: PyTree) -> LayerOutputs:
+    def layer_outputs(self, params: Params, states: States) -> Callable[..., contract.LayerOutputs]:
+        def call(*args: PyTree, **kwargs: PyTree) -> contract.LayerOutputs:
             outputs = {}
 
-            def recording(name: str, stage: Adapter) -> Call:
-                def run(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-                    weights = _of(name, params, states)
-                    for path, output in stage.layer_outputs(*weights)(*args, **kwargs).items():
-                        outputs[join(name, path)] = output
-                    out = stage.apply(*weights, False, jax.random.key(0))(*args, **kwargs)
-                    outputs[name] = out.preds
-                    return out
+            def run(name: str, /, *args: PyTree, **kwargs: PyTree) -> OutputStates:
+                stage, weights = self.stages[name], _of(name, params, states)
+                outputs.update(_joined({name: stage.layer_outputs(*weights)(*args, **kwargs)}))
+                out = stage.apply(*weights, False, jax.random.key(0))(*args, **kwargs)
+                outputs[name] = out.preds
+                return out
 
-                return run
-
-            self._through(recording)(*args, **kwargs)
+            self._through(run, args, kwargs)
             return outputs
 
         return call
@@ -155,9 +137,8 @@ class Chain(Adapter):
                     )
         stages = dict(self.stages)
         for name, stage in self.stages.items():
-            weights = _of(name, params, states)
-            if any(part is not None for part in weights):
-                stages[name] = wrapper.starting_from(stage, *weights)
+            if any(part is not None for part in _of(name, params, states)):
+                stages[name] = starting_from(stage, *_of(name, params, states))
         return Chain(stages, self._firsts, self._calling)
 
     def _get_calling(self) -> CallConfig:
@@ -182,14 +163,14 @@ class Chain(Adapter):
     def _origins(self, params: Params) -> dict[str, WeightOrigin]:
         found: dict[str, WeightOrigin] = {}
         for name, stage in self.stages.items():
-            own, first = _of(name, params, None)[0], self._firsts[name]
+            own, first = (params or {}).get(name), self._firsts[name]
             origins = stage._info().origins(own)
             for path in by_path(own):
                 if first != name and _same_shapes(own, params[first]):
                     found[join(name, path)] = found[join(first, path)]
                 else:
                     found[join(name, path)] = origins.get(path) or WeightOrigin(object())
-            found = {join(name, alias): origin for alias, origin in origins.items()} | found
+            found = _joined({name: origins}) | found
         return found
 
     def _with_added_params(
@@ -206,45 +187,37 @@ class Chain(Adapter):
         each = {name: stage._info() for name, stage in self.stages.items()}
         first, last = (list(each.values())[end] for end in (0, -1))
 
-        def annotations(weights: PyTree) -> dict[str, jax.sharding.PartitionSpec]:
-            own = {name: d.annotations(_of(name, weights, None)[0]) for name, d in each.items()}
-            return {join(n, path): spec for n, specs in own.items() for path, spec in specs.items()}
+        def merged(get: Callable[[ModuleInfo, PyTree], Any], weights: PyTree = None) -> dict:
+            return _joined({n: get(info, (weights or {}).get(n)) for n, info in each.items()})
 
         def is_overwritten(path: str) -> bool:
             name, _, rest = path.partition("/")
             return name in each and each[name].is_overwritten(rest)
 
-        def frozen(params: Params) -> set[str]:
-            return {join(n, p) for n, d in each.items() for p in d.frozen(_of(n, params, None)[0])}
-
         return ModuleInfo(
-            known_weights=lambda: _by_stage({n: d.known_weights() for n, d in each.items()}),
+            known_weights=lambda: _by_stage({n: i.known_weights() for n, i in each.items()}),
             origins=self._origins,
-            frozen=frozen,
-            missing_in_version1=tuple(
-                join(n, p) for n, d in each.items() for p in d.missing_in_version1
-            ),
-            added_names=tuple(name for d in each.values() for name in d.added_names),
-            added_settings=scales,
-            inputs=first.inputs,
-            constraints={join(n, p): f for n, d in each.items() for p, f in d.constraints.items()},
+            frozen=lambda params: set(merged(lambda i, p: dict.fromkeys(i.frozen(p)), params)),
+            missing_in_version1=tuple(merged(lambda i, _: dict.fromkeys(i.missing_in_version1))),
+            added_names=tuple(name for info in each.values() for name in info.added_names),
+            added_settings=functools.partial(merged, lambda i, own: i.added_settings(own)),
+            annotations=functools.partial(merged, lambda i, own: i.annotations(own)),
+            constraints=merged(lambda i, _: i.constraints),
             is_overwritten=is_overwritten,
+            inputs=first.inputs,
             output_names=last.output_names,
             describes_outputs=last.describes_outputs,
-            annotations=annotations,
             batch_axes=first.batch_axes,
         )
 
-    def _refrozen(self, params: Params, states: States) -> Refrozen:
+    def _refrozen(self, params: Params, states: States) -> contract.Refrozen:
         each = {n: s._refrozen(*_of(n, params, states)) for n, s in self.stages.items()}
         if all(each[name][0] is stage for name, stage in self.stages.items()):
             return self, params, states
         other = Chain({name: new[0] for name, new in each.items()}, self._firsts, self._calling)
         return other, *_by_stage({name: new[1:] for name, new in each.items()})
 
-    def _shared_states(
-        self, name: str, new: States, states: dict[str, States]
-    ) -> dict[str, States]:
+    def _shared_states(self, name: str, new: States, states: States) -> dict[str, States]:
         """A stage's new states, shared with the stages of its module whose states were equal."""
         old, changed = states.get(name), {name: new}
         twins = (n for n in states if n != name and self._firsts[n] == self._firsts[name])
@@ -254,27 +227,21 @@ class Chain(Adapter):
                 changed[other] = select(jnp.array(equal, bool).all(), new, theirs)
         return changed
 
-    def _through(self, function_of: Callable[[str, Adapter], Call]) -> Call:
-        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            x: Any = None
-            weights: dict[str, Weights] = {}
-            y = kwargs.get("y_true")
-            for name, stage in self.stages.items():
-                f, signature = function_of(name, stage), stage.input_signature()
-                if not weights and self.input_signature() != signature:
-                    kwargs.pop("y_true", None)  # Those were for a later stage.
-                try:
-                    out = call_with(f, signature, x, y) if weights else f(*args, **kwargs)
-                except Exception as error:
-                    error.add_note(f"In stage {name!r} of the chain.")
-                    raise
-                x, weights[name] = out.preds, (out.params, out.states)
-            return OutputStates(x, *_by_stage(weights))
-
-        return call
+    def _through(self, run: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OutputStates:
+        """Call `run(name, *inputs)` for each stage in turn, on the output of the one before."""
+        x, y = None, kwargs.get("y_true")
+        weights: dict[str, Weights] = {}
+        for name, stage in self.stages.items():
+            f, signature = functools.partial(run, name), stage.input_signature()
+            if not weights and self.input_signature() != signature:
+                kwargs.pop("y_true", None)  # Those were for a later stage.
+            with noted(f"In stage {name!r} of the chain.", Exception):
+                out = call_with(f, signature, x, y) if weights else f(*args, **kwargs)
+            x, weights[name] = out.preds, (out.params, out.states)
+        return OutputStates(x, *_by_stage(weights))
 
 
-class BoundChain(BoundModule):
+class BoundChain(contract.BoundModule):
     """A chain with its weights: call it on inputs, wrap it in a new `Model`, or take it apart."""
 
     adapter: Chain
@@ -286,6 +253,11 @@ class BoundChain(BoundModule):
         return {name: stage.to_module(*_of(name, *weights)) for name, stage in stages.items()}
 
 
+def _joined(by_stage: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """What each stage has by path, under paths that start with the stage's name."""
+    return {join(name, path): v for name, own in by_stage.items() for path, v in own.items()}
+
+
 def _of(name: str, params: Params, states: States) -> Weights:
     return (params or {}).get(name), (states or {}).get(name)
 
@@ -295,9 +267,6 @@ def _same_shapes(a: PyTree, b: PyTree) -> bool:
 
 
 def _by_stage(weights: dict[str, Weights]) -> Weights:
-    params = {name: pair[0] for name, pair in weights.items()}
-    states = {name: pair[1] for name, pair in weights.items()}
-    return (
-        params if any(part is not None for part in params.values()) else None,
-        states if any(part is not None for part in states.values()) else None,
-    )
+    parts = ({name: pair[place] for name, pair in weights.items()} for place in (0, 1))
+    params, states = (p if any(own is not None for own in p.values()) else None for p in parts)
+    return params, states

@@ -1,54 +1,47 @@
 """Reaching the layers inside a module: their calls, precision, outputs and sown values."""
 
+import collections
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from adapters._core import trees
 from adapters._core.compat import get_opaque_trace_state
 from adapters._core.contract import WeightOrigin
 from adapters._core.injection import Args, Kwargs, Request
-from adapters._core.paths import by_path, join
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    Shapes,
-    cast_floats,
-    is_array,
-    is_float,
-    require_fit,
-    shapes_of,
-    widen,
-    with_zeros,
-)
+from adapters._core.paths import above, by_path, join, names_of
+from adapters._core.trees import Params, PyTree, Shapes, is_array, is_float, shapes_of
 
+T = TypeVar("T")
+Path = tuple[str, ...]
 Layers = list[tuple[str, Any]]
 """The layers of a module, itself included, each with its path."""
 Around = Callable[..., Any]
 """`around(layer, call, *args, **kwargs)` runs in place of `call(layer, *args, **kwargs)`."""
 
 
-def origins_in(
-    layers: Iterable[tuple[str, Any]], weights: Mapping[str, Any]
-) -> dict[str, WeightOrigin]:
+def layers_in(tree: PyTree, is_layer: Callable[[Any], bool], path: str = "") -> Iterator[Any]:
+    """A module that is a pytree, and each layer within it, with their paths."""
+    yield path, tree
+    for keys, child in jax.tree.leaves_with_path(tree, lambda n: n is not tree and is_layer(n)):
+        if is_layer(child):
+            yield from layers_in(child, is_layer, join(path, *names_of(keys)))
+
+
+def origins_in(layers: Iterable[Any], weights: Mapping[str, Any]) -> dict[str, WeightOrigin]:
     """The `WeightOrigin` of each weight by path: the innermost of these layers that holds it."""
     by_place = dict(layers)
-    held: dict[str, dict[str, Any]] = {}
-    for path, weight in weights.items():
-        place = path.rpartition("/")[0]
-        while place not in by_place:
-            place = place.rpartition("/")[0]
-        held.setdefault(place, {})[path] = weight
-    origins = {}
-    for place, own in held.items():
-        siblings = tuple(own.values())
-        for path, weight in own.items():
-            origins[path] = WeightOrigin(
-                weight, by_place[place], path.removeprefix(place), siblings
-            )
-    return origins
+    places = {path: next(p for p in (*above(path), "") if p in by_place) for path in weights}
+    held = collections.defaultdict(list)
+    for path, place in places.items():
+        held[place].append(weights[path])
+    return {
+        path: WeightOrigin(weights[path], by_place[place], path.removeprefix(place), held[place])
+        for path, place in places.items()
+    }
 
 
 def intercept(layer: Any, around: Around) -> None:
@@ -91,24 +84,13 @@ def in_float32(call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any
     Left alone, it would round its statistics to 16 bits, or widen every layer after it.
     """
     x = args[0] if args else kwargs.get("x", kwargs.get("inputs"))
-    args, kwargs = widen((args, kwargs))
+    args, kwargs = trees.widen((args, kwargs))
     out = call(*args, **kwargs)
     if not is_float(x):
         return out
     if isinstance(out, tuple):
-        return cast_floats(out[0], jnp.result_type(x)), *out[1:]
-    return cast_floats(out, jnp.result_type(x))
-
-
-def run_in_float32(layers: Layers, batch_norm: type) -> None:
-    """Route the calls of each `batch_norm`, which nobody else holds, through `in_float32`."""
-    for _, layer in layers:
-        if isinstance(layer, batch_norm):
-            intercept(layer, _in_float32)
-
-
-def _in_float32(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
-    return in_float32(functools.partial(call, layer), *args, **kwargs)
+        return trees.cast_floats(out[0], jnp.result_type(x)), *out[1:]
+    return trees.cast_floats(out, jnp.result_type(x))
 
 
 class Recorder:
@@ -150,14 +132,7 @@ class Recorder:
         """What was recorded, in order, with zeros where only the shape could be kept."""
         # Emptied, since the classes that `watch` made outlive the trace.
         recorded, self._outputs = self._outputs, {}
-        return {
-            path: jax.tree.map(lambda x: x if is_array(x) else jnp.zeros(x.shape, x.dtype), output)
-            for path, output in recorded.items()
-        }
-
-
-Path = tuple[str, ...]
-T = TypeVar("T")
+        return {path: trees.with_zeros(output) for path, output in recorded.items()}
 
 
 def nested(flat: Mapping[Path, Any]) -> dict[str, Any] | None:
@@ -171,15 +146,10 @@ def nested(flat: Mapping[Path, Any]) -> dict[str, Any] | None:
     return tree or None
 
 
-def shallow_copy(tree: PyTree) -> PyTree:
-    """New containers around the same leaves, for a receiver who may write into them."""
-    return jax.tree.map(lambda leaf: leaf, tree)
-
-
 def matched(what: str, tree: PyTree, slots: Mapping[Path, Any]) -> dict[Path, Any]:
     """The leaf of `tree` for each slot, checked against the slot's shape."""
     given = by_path(tree)
-    require_fit(what, given, {join(*path): slot for path, slot in slots.items()})
+    trees.require_fit(what, given, {join(*path): slot for path, slot in slots.items()})
     return {path: given[join(*path)] for path in slots}
 
 
@@ -230,7 +200,7 @@ class Builds(Generic[T]):
     def make_again(self, call: Callable[[Request], object]) -> None:
         """After unpickling: make each earlier call again, with a function that `get`s its form."""
         while self._pickled:
-            args, kwargs = with_zeros(self._pickled.pop(0))
+            args, kwargs = trees.with_zeros(self._pickled.pop(0))
             call(Request(args, kwargs, False, jax.random.key(0)))
 
     def latest(self) -> T:

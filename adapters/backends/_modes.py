@@ -9,7 +9,7 @@ from typing import Any
 from adapters._core.call_config import Flags, Modes, from_framework
 from adapters._core.injection import Args, Kwargs
 from adapters._core.trees import PyTree
-from adapters.backends._layers import Layers, intercept
+from adapters.backends._layers import Layers, in_float32, intercept
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ def mode_arguments(modes: Modes, path: str, layer: Any, function: Any) -> ModeAr
         modes.trusted.add(path)
         # A frozen layer keeps its default, but a flag that has none must get something.
         is_open = default is inspect.Parameter.empty or None not in (default, mode)
-        if forced or (is_open and modes.sets_open_flag(path, name)):
+        if modes.may_set(path, name, is_open):
             values.append((name, value))
     return ModeArguments(tuple(values), forced) if values else None
 
@@ -75,11 +75,18 @@ def set_flags(layers: Layers, modes: Modes) -> None:
             Flags(modes.calling, mode, identities).set(layer)
 
 
-def pass_modes(layers: Layers, modes: Modes) -> None:
-    """Give the mode to the calls of inner layers, which nobody else holds, as an argument."""
+def pass_modes(layers: Layers, modes: Modes, keep_float32: type | tuple[()] = ()) -> None:
+    """Give the mode to the calls of inner layers, which nobody else holds, as an argument.
+
+    Layers of the class `keep_float32` are also routed through `in_float32`.
+    """
     for path, layer in layers:
-        is_inner = path or modes.calling.borrower  # A loss is a caller like any other.
-        if not (is_inner and callable(layer)):
-            continue
-        if around := mode_arguments(modes, path, layer, type(layer).__call__):
+        is_inner = callable(layer) and (path or modes.calling.borrower)  # A loss is a caller too.
+        if is_inner and (around := mode_arguments(modes, path, layer, type(layer).__call__)):
             intercept(layer, around)
+        if isinstance(layer, keep_float32):
+            intercept(layer, _in_float32)
+
+
+def _in_float32(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
+    return in_float32(functools.partial(call, layer), *args, **kwargs)

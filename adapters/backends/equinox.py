@@ -4,116 +4,28 @@ import copy
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
 
 import equinox as eqx
 import jax
 
-from adapters._core.added import collect, pass_on
-from adapters._core.batch import is_regular
-from adapters._core.call_config import MODULE_NAMES, CallConfig, Modes
-from adapters._core.contract import LayerOutputs, ModuleInfo, OutputStates, Weights
+from adapters._core import trees
+from adapters._core.added import pass_on, with_added
+from adapters._core.call_config import CallConfig, Modes
+from adapters._core.contract import LayerOutputs, OutputStates
 from adapters._core.errors import listing
-from adapters._core.injection import Args, Kwargs, Request
+from adapters._core.injection import Request
 from adapters._core.paths import by_path, join, replace_by_path
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    States,
-    as_key,
-    cast_like,
-    is_abstract,
-    is_float,
-    is_inexact,
-    or_none,
-    strong,
-    with_zeros,
-)
+from adapters._core.trees import Params, PyTree, States, cast_like, is_float
 from adapters.backends._base import Backend, is_bound
-from adapters.backends._layers import (
-    Recorder,
-    intercept,
-    is_mixed,
-    origins_in,
-    run_in_float32,
-    shallow_copy,
-)
+from adapters.backends._layers import Layers, Recorder, intercept, is_mixed, layers_in, origins_in
 from adapters.backends._modes import pass_modes, set_flags
-
-_BATCH = "batch"
-_WHOLE = "adapters.EquinoxAdapter(module, batched=True)"
-
-
-def per_row(
-    label: str, call: Callable[..., PyTree], axis: Hashable, key: jax.Array, inputs: PyTree
-) -> tuple[PyTree, PyTree]:
-    """The outputs of `call(key, args, kwargs)` for all rows, and the one state that they give."""
-    rows, shared = eqx.partition(inputs, lambda leaf: eqx.is_array(leaf) and leaf.ndim > 0)
-    if not jax.tree.leaves(rows):
-        raise ValueError(
-            f"{label} is called once for each row, but no input has rows. Pass a batch, "
-            f"or call it on the inputs whole with {_WHOLE}."
-        )
-    if not is_regular(rows):
-        raise ValueError(
-            f"{label} is called once for each row, but its inputs have the lengths "
-            f"{listing(leaf.shape[0] for leaf in jax.tree.leaves(rows))}. For a graph or another "
-            f"whole batch, pass {_WHOLE}. Bind an array that all rows share with functools.partial."
-        )
-
-    def one(key: jax.Array, row: PyTree) -> PyTree:
-        with collect() as added:
-            out, changed = call(key, *eqx.combine(row, shared))
-        return out, added, changed
-
-    keys = jax.random.split(key, (jax.tree.leaves(rows)[0].shape[0],))
-    try:
-        out, added, changed = jax.vmap(one, out_axes=(0, 0, None), axis_name=axis)(keys, rows)
-    except (ValueError, TypeError, IndexError) as error:
-        if "out_axes" in str(error):
-            error.add_note(
-                f"If the state of {label} differs from row to row, average it with "
-                f"jax.lax.pmean(value, {axis!r}), or write the module for a whole batch and "
-                f"pass {_WHOLE}."
-            )
-        else:
-            error.add_note(
-                f"{label} is called on one row at a time. If it takes a whole batch, pass {_WHOLE}."
-            )
-        raise
-    pass_on(added)
-    return out, changed
-
-
-def _axis_names(layer: Any) -> tuple[Hashable, ...]:
-    names = vars(layer).get("axis_name")
-    return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
-
-
-def bind_axis_names(layers: list[Any], missed: Collection[str]) -> Hashable:
-    """The name for the axis of rows. If the layers use several, they are all given one."""
-    names = {name for layer in layers for name in _axis_names(layer)} | set(missed)
-    if len(names) == 1:
-        return names.pop()
-    for layer in layers:
-        if _axis_names(layer) and callable(layer):
-            intercept(layer, _over_rows)
-    return _BATCH
-
-
-def _over_rows(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
-    """Call a layer with the rows standing for each axis that the module itself has not named."""
-    names = tuple(dict.fromkeys(n if is_bound(n) else _BATCH for n in _axis_names(layer)))
-    layer = copy.copy(layer)
-    object.__setattr__(layer, "axis_name", names[0] if len(names) == 1 else names)
-    return call(layer, *args, **kwargs)
-
 
 __all__ = ["EquinoxAdapter"]
 
-T = TypeVar("T")
-_Out = tuple[PyTree, dict[str, PyTree]]
+_BATCH = "batch"
+_WHOLE = "adapters.EquinoxAdapter(module, batched=True)"
 
 
 class EquinoxAdapter(Backend):
@@ -138,27 +50,29 @@ class EquinoxAdapter(Backend):
             )
         super().__init__(f"module {type(_owner(module)).__name__!r}")
         self._bound_name = None if _owner(module) is module else module.__name__
-        self._calling = CallConfig(method=self._bound_name)
-        self._batched = batched
+        self._calling, self._batched = CallConfig(method=self._bound_name), batched
         self._indices: dict[str, eqx.nn.StateIndex] = {}
-        layers = list(_layers(module))
-        for path, layer in layers:
+        for path, layer in (layers := _layers(module)):
             if _is_index(layer) and all(layer.marker != i.marker for i in self._indices.values()):
                 self._indices[path] = layer
-        self._takes_state = bool(self._indices) or self._is_pair
-        values = self._starting_state(module, state)
-        if self._indices:
-            module = eqx.nn.delete_init_state(module)
-        params, self._rest = eqx.partition(
-            module, lambda leaf: _is_weight(leaf) and is_inexact(leaf)
-        )
+        self._offered += ("states",) if self._indices or self._is_pair else ()
+        try:
+            values = self._values(eqx.nn.State(module) if state is None else state)
+        except (ValueError, KeyError) as error:
+            problem = "a state that is used up or another module's" if self._is_pair else "no state"
+            raise ValueError(
+                f"{self._label} has stateful layers, and came with {problem}. Pass both results "
+                f"of eqx.nn.make_with_state({type(module).__name__})(...): Model((module, state))."
+            ) from error
+        module = eqx.nn.delete_init_state(module) if self._indices else module
+        params, self._rest = eqx.partition(module, lambda a: _is_weight(a) and trees.is_inexact(a))
         buffers = by_path(eqx.filter(self._rest, _is_weight))
-        self._weights = jax.tree.map(strong, (or_none(params), or_none(values | buffers)))
-        self._held = origins_in(layers, by_path(params))
+        self._weights = trees.as_weights(params, values | buffers)
+        origins = self._weight_origins = origins_in(layers, by_path(params))
         for path, shared in layers:
             for alias, own in _shared_names(shared) if isinstance(shared, eqx.nn.Shared) else ():
-                if origin := self._held.get(join(path, "pytree", own)):
-                    self._held[join(path, "pytree", alias)] = origin
+                if origin := origins.get(join(path, "pytree", own)):
+                    origins[join(path, "pytree", alias)] = origin
 
     def to_module(self, params: Params, states: States) -> Any:
         module = self._build(params, states, Modes(self._calling, False))
@@ -170,9 +84,6 @@ class EquinoxAdapter(Backend):
                 object.__setattr__(layer, "init", state.get(layer))
         return module
 
-    def initial_weights(self) -> Weights:
-        return shallow_copy(self._weights)
-
     def input_signature(self) -> inspect.Signature:
         called = not (self._calling.method or self._calling.for_losses)
         if self._indices and called and not self._injector.asks("states"):
@@ -180,7 +91,7 @@ class EquinoxAdapter(Backend):
                 f"{self._label} has stateful layers, but no argument called 'state'. "
                 "Write __call__(self, x, state) and return (output, state)."
             )
-        return self._injector.inputs((*MODULE_NAMES, *["states"] * self._takes_state))
+        return super().input_signature()
 
     def _forward(self) -> Callable[..., Any]:
         return self._method_of(self._rest)
@@ -191,40 +102,64 @@ class EquinoxAdapter(Backend):
             return module
         return super()._method_of(_owner(module))
 
-    def _info(self) -> ModuleInfo:
-        return super()._info().replace(origins=lambda params: self._held)
+    def _takes_whole_batch(self) -> bool:
+        """A loss that calls the module brings its own `vmap`."""
+        return self._batched or self._calling.borrower is not None
 
-    def _init(self, request: Request) -> OutputStates:
-        params, states = with_zeros(self._weights)
-        return OutputStates(self._run(params, states, request)[0], params, states)
+    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
+        return dict(self._apply(params, states, request, record=True).preds)
 
-    def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
-        preds, changed = self._run(params, states, request)
+    def _apply(
+        self, params: Params, states: States, request: Request, record: bool = False
+    ) -> OutputStates:
+        """With `record`, the predictions are the outputs of the layers."""
+        modes = self._modes(request.training, params, request.held)
+
+        def run(module: eqx.Module) -> tuple[PyTree, dict[str, PyTree]]:
+            layers = _layers(module)
+            pass_modes(layers, modes, eqx.nn.BatchNorm if is_mixed(params, states) else ())
+
+            def call(request: Request) -> tuple[PyTree, dict[str, PyTree]]:
+                recorder = Recorder()
+                for path, layer in layers if record else ():
+                    recorder.watch(path, layer, lambda out: _without_state(out)[0])
+                out, changed = self._call(module, states, request)
+                return OrderedDict(recorder.outputs()) if record else out, changed
+
+            if self._takes_whole_batch():
+                return call(request._replace(rng=trees.as_key(request.rng)))
+            return _per_row(self._label, call, _row_axis(layers, self._axis_names), request)
+
+        module = self._build(params, states, modes)
+        try:
+            preds, changed = run(module)
+        except (TypeError, AttributeError):
+            # Some modules unwrap their own paramax wrappers. The others leave that to the loop.
+            paramax = sys.modules.get("paramax")
+            if paramax is None or not paramax.contains_unwrappables(module):
+                raise
+            preds, changed = run(paramax.unwrap(self._build(params, states, modes)))
         new = None if states is None else cast_like({**states, **changed}, dict(states))
         return OutputStates(preds, params, new)
 
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        return dict(self._run(params, states, request, record=True)[0])
-
-    def _over_axes(self, run: Callable[[Request], T], request: Request) -> T:
-        """In a call for each row, `bind_axis_names` gives the name to the axis of rows instead."""
-        return super()._over_axes(run, request) if self._takes_whole_batch else run(request)
-
-    @property
-    def _takes_whole_batch(self) -> bool:
-        """A loss that borrows the module brings its own `vmap`."""
-        return self._batched or self._calling.borrower is not None
-
-    def _starting_state(self, module: eqx.Module, state: Any) -> dict[str, Any]:
+    def _call(self, module: Any, states: States, request: Request) -> tuple[PyTree, PyTree]:
+        """The output, and the new value of each `StateIndex`."""
+        state = self._state(_CastingState, states)
+        offer = {"states": state} if "states" in self._offered else {}
+        args, bound = request.bind(self._injector, rng=request.rng, **offer)
+        if isinstance(module, eqx.nn.Dropout | eqx.nn.MultiheadAttention):
+            bound.pop("deterministic", None)  # Their deprecated spelling of `inference`.
+        out, returned = _without_state(self._method_of(module)(*args, **bound))
         try:
-            state = eqx.nn.State(module) if state is None else state
-            return {path: state.get(index) for path, index in self._indices.items()}
-        except (ValueError, KeyError) as error:
-            problem = "a state that is used up or another module's" if self._is_pair else "no state"
+            return out, self._values(state if returned is None else returned)
+        except ValueError as error:
             raise ValueError(
-                f"{self._label} has stateful layers, and came with {problem}. Pass both results "
-                f"of eqx.nn.make_with_state({type(module).__name__})(...): Model((module, state))."
+                f"{self._label} changed its state but did not return the newest one. "
+                "End __call__ with: return output, state"
             ) from error
+
+    def _values(self, state: eqx.nn.State) -> dict[str, PyTree]:
+        return {path: state.get(index) for path, index in self._indices.items()}
 
     def _state(self, cls: Any, states: States) -> eqx.nn.State:
         """A new `State`, since each can be used only once."""
@@ -235,58 +170,69 @@ class EquinoxAdapter(Backend):
         """A new module that shares no layer with any other."""
         module = replace_by_path(self._rest, states or {})
         module = module if params is None else eqx.combine(params, module)
-        set_flags(list(_layers(module)), modes)
+        set_flags(_layers(module), modes)
         return module
 
-    def _run(self, params: Params, states: States, request: Request, record: bool = False) -> _Out:
-        """The output, or with `record` each layer's, and the new value of each `StateIndex`."""
-        modes = self._modes(request.training, params, request.held)
-        module = self._build(params, states, modes)
-        rest = states, modes, request, is_mixed(params, states), record
-        try:
-            return self._run_built(module, *rest)
-        except (TypeError, AttributeError):
-            # Some modules unwrap their own paramax wrappers. The others leave that to the loop.
-            paramax = sys.modules.get("paramax")
-            if paramax is None or not paramax.contains_unwrappables(module):
-                raise
-            return self._run_built(paramax.unwrap(self._build(params, states, modes)), *rest)
 
-    def _run_built(
-        self, module: Any, states: States, modes: Modes, request: Request, mixed: bool, record: bool
-    ) -> _Out:
-        layers = list(_layers(module))
-        pass_modes(layers, modes)
-        if mixed:
-            run_in_float32(layers, eqx.nn.BatchNorm)
+def _per_row(label: str, call: Callable[[Request], Any], axis: Hashable, request: Request) -> Any:
+    """The outputs of `call` for all rows, and the one state that they give."""
+    inputs = request.args, request.kwargs
+    rows, shared = eqx.partition(inputs, lambda leaf: eqx.is_array(leaf) and leaf.ndim > 0)
+    if not (lengths := [leaf.shape[0] for leaf in jax.tree.leaves(rows)]):
+        raise ValueError(
+            f"{label} is called once for each row, but no input has rows. Pass a batch, "
+            f"or call it on the inputs whole with {_WHOLE}."
+        )
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"{label} is called once for each row, but its inputs have the lengths "
+            f"{listing(lengths)}. For a graph or another whole batch, pass {_WHOLE}. Bind an "
+            "array that all rows share with functools.partial."
+        )
 
-        def call(key: jax.Array, args: Args, kwargs: Kwargs) -> Any:
-            recorder, own = Recorder(), request._replace(args=args, kwargs=kwargs, rng=key)
-            for path, layer in layers if record else ():
-                recorder.watch(path, layer, lambda out: _without_state(out)[0])
-            out, changed = self._call(module, states, own)
-            return OrderedDict(recorder.outputs()) if record else out, changed
+    def one(key: jax.Array, row: PyTree) -> PyTree:
+        args, kwargs = eqx.combine(row, shared)
+        return call(request._replace(args=args, kwargs=kwargs, rng=key))
 
-        if self._takes_whole_batch:
-            return call(as_key(request.rng), request.args, request.kwargs)
-        axis = bind_axis_names([layer for _, layer in layers], self._axis_names)
-        return per_row(self._label, call, axis, as_key(request.rng), (request.args, request.kwargs))
+    mapped = jax.vmap(with_added(one), out_axes=((0, None), 0), axis_name=axis)
+    keys = jax.random.split(trees.as_key(request.rng), (lengths[0],))
+    try:
+        result, added = mapped(keys, rows)
+    except (ValueError, TypeError, IndexError) as error:
+        note = f"{label} is called on one row at a time. If it takes a whole batch, pass {_WHOLE}."
+        if "out_axes" in str(error):
+            note = (
+                f"If the state of {label} differs from row to row, average it with jax.lax.pmean("
+                f"value, {axis!r}), or write the module for a whole batch and pass {_WHOLE}."
+            )
+        error.add_note(note)
+        raise
+    pass_on(added)
+    return result
 
-    def _call(self, module: Any, states: States, request: Request) -> _Out:
-        state = self._state(_CastingState, states)
-        offer = {"states": state} if self._takes_state else {}
-        args, bound = request.bind(self._injector, rng=request.rng, **offer)
-        if isinstance(module, eqx.nn.Dropout | eqx.nn.MultiheadAttention):
-            bound.pop("deterministic", None)  # Their deprecated spelling of `inference`.
-        out, returned = _without_state(self._method_of(module)(*args, **bound))
-        state = state if returned is None else returned
-        try:
-            return out, {path: state.get(index) for path, index in self._indices.items()}
-        except ValueError as error:
-            raise ValueError(
-                f"{self._label} changed its state but did not return the newest one. "
-                "End __call__ with: return output, state"
-            ) from error
+
+def _axis_names(layer: Any) -> tuple[Hashable, ...]:
+    names = vars(layer).get("axis_name")
+    return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
+
+
+def _row_axis(layers: Layers, unbound: Collection[str]) -> Hashable:
+    """The name for the axis of rows. If the layers use several, they are all given one."""
+    names = {name for _, layer in layers for name in _axis_names(layer)} | set(unbound)
+    if len(names) == 1:
+        return names.pop()
+    for _, layer in layers:
+        if _axis_names(layer) and callable(layer):
+            intercept(layer, _over_rows)
+    return _BATCH
+
+
+def _over_rows(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
+    """Call a layer with the rows standing for each axis that the module itself has not named."""
+    names = tuple(dict.fromkeys(n if is_bound(n) else _BATCH for n in _axis_names(layer)))
+    layer = copy.copy(layer)
+    object.__setattr__(layer, "axis_name", names[0] if len(names) == 1 else names)
+    return call(layer, *args, **kwargs)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -295,10 +241,9 @@ class _CastingState(eqx.nn.State):
 
     def set(self, item: eqx.nn.StateIndex, value: Any) -> eqx.nn.State:
         def cast(new: PyTree, old: PyTree) -> Any:
-            return cast_like(new, old) if is_float(strong(new)) == is_float(old) else new
+            return cast_like(new, old) if is_float(trees.strong(new)) == is_float(old) else new
 
-        old = self.get(item)
-        structure: Any = jax.tree.structure(old)
+        structure: Any = jax.tree.structure(old := self.get(item))
         if structure == jax.tree.structure(value):
             value = jax.tree.map(cast, value, old)
         return _converted(_CastingState, super().set(item, value))
@@ -315,43 +260,32 @@ def _converted(cls: Any, state: eqx.nn.State) -> eqx.nn.State:
 def _without_state(out: PyTree) -> tuple[Any, eqx.nn.State | None]:
     """Split `(output, state)`, or `(output, other, ..., state)`, into outputs and state."""
     parts = out if type(out) is tuple else ()
-    found = [part for part in parts if isinstance(part, eqx.nn.State)]
-    if not found:
+    if not (found := [part for part in parts if isinstance(part, eqx.nn.State)]):
         return out, None
     rest = tuple(part for part in parts if not isinstance(part, eqx.nn.State))
     return rest[0] if len(rest) == 1 else rest, found[-1]
 
 
-def _is_weight(leaf: Any) -> bool:
-    return eqx.is_array(leaf) or is_abstract(leaf)
-
-
 def _shared_names(shared: eqx.nn.Shared) -> list[tuple[str, str]]:
     """Each place that a `Shared` fills in, with the path of the array that it puts there."""
-    found: list[tuple[str, str]] = []
 
-    def look(shared: eqx.nn.Shared) -> None:
+    def look(shared: eqx.nn.Shared) -> list[tuple[str, str]]:
         held = {id(a): path for path, a in by_path(shared.pytree).items() if eqx.is_array(a)}
-        found.extend((path, held[id(a)]) for path, a in by_path(shared()).items() if id(a) in held)
+        return [(path, held[id(a)]) for path, a in by_path(shared()).items() if id(a) in held]
 
-    eqx.filter_eval_shape(look, shared)
-    return found
+    return eqx.filter_eval_shape(look, shared)
+
+
+def _is_weight(leaf: Any) -> bool:
+    return eqx.is_array(leaf) or trees.is_abstract(leaf)
 
 
 def _is_index(node: Any) -> bool:
     return isinstance(node, eqx.nn.StateIndex)
 
 
-def _layers(module: eqx.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A module and every module within it, by path."""
-    yield path, module
-    children, _ = jax.tree.flatten_with_path(
-        module, is_leaf=lambda node: node is not module and isinstance(node, eqx.Module)
-    )
-    for keys, child in children:
-        if isinstance(child, eqx.Module):
-            name = jax.tree_util.keystr(keys, simple=True, separator="/")
-            yield from _layers(child, join(path, name))
+def _layers(module: eqx.Module) -> Layers:
+    return list(layers_in(module, lambda node: isinstance(node, eqx.Module)))
 
 
 def _owner(module: eqx.Module) -> eqx.Module:

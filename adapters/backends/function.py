@@ -5,34 +5,26 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from adapters._core import trees
 from adapters._core.batch import input_names, label_input
 from adapters._core.call_config import MODULE_NAMES, Modes
 from adapters._core.contract import Adapter, ModuleInfo, OutputStates, Weights
 from adapters._core.injection import Injector, Request, name_of, without_partial
-from adapters._core.paths import by_path, join, map_by_path, names_of, parts_of, replace_by_path
+from adapters._core.paths import by_path, map_by_path, parts_of, replace_by_path
 from adapters._core.registry import factory_for, loaded_type, unknown_module
-from adapters._core.trees import (
-    Params,
-    PyTree,
-    States,
-    as_key,
-    cast_like,
-    is_abstract,
-    is_array,
-    named_key,
-    or_none,
-    strong,
-    with_zeros,
-)
+from adapters._core.trees import Params, PyTree, States, as_key, is_weight, shallow_copy, strong
 from adapters.backends._base import Backend
-from adapters.backends._layers import Layers, origins_in, shallow_copy
+from adapters.backends._layers import Layers, layers_in, origins_in
 from adapters.backends._modes import pass_modes, set_flags
+
+_LIKE_PARAMS = re.compile(
+    r"(?i)(^|_)(p|ws?|theta|weights?|params?|parameters|variables|net|model)$"
+)
 
 
 class PytreeAdapter(Backend):
@@ -44,32 +36,17 @@ class PytreeAdapter(Backend):
     def __init__(self, module: Any) -> None:
         super().__init__(f"module {name_of(module)!r}")
         self._module = shallow_copy(module)
-        arrays = {
-            path: leaf
-            for path, leaf in by_path(module).items()
-            if is_array(leaf) or is_abstract(leaf)
-        }
-        params = {p: a for p, a in arrays.items() if jnp.issubdtype(a.dtype, jnp.inexact)}
+        arrays = {path: leaf for path, leaf in by_path(module).items() if is_weight(leaf)}
+        params = {path: leaf for path, leaf in arrays.items() if trees.is_inexact(leaf)}
         states = {path: leaf for path, leaf in arrays.items() if path not in params}
-        part = map_by_path(lambda path, _: params.get(path), module)
-        self._weights = jax.tree.map(strong, (or_none(part), or_none(states)))
-        self._held = origins_in(_nodes(module), params)
+        self._weights = trees.as_weights(map_by_path(lambda p, _: params.get(p), module), states)
+        self._weight_origins = origins_in(layers_in(module, _is_node), params)
 
     def to_module(self, params: Params, states: States) -> Any:
         return self._build(params, states, Modes(self._calling, False))
 
-    def initial_weights(self) -> Weights:
-        return shallow_copy(self._weights)
-
     def _forward(self) -> Callable[..., Any]:
         return self._method_of(self._module)
-
-    def _info(self) -> ModuleInfo:
-        return super()._info().replace(origins=lambda params: self._held)
-
-    def _init(self, request: Request) -> OutputStates:
-        params, states = with_zeros(self._weights)
-        return self._apply(params, states, request)
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         modes = self._modes(request.training, params, request.held)
@@ -84,28 +61,19 @@ class PytreeAdapter(Backend):
         return module
 
 
+def _is_node(value: Any) -> bool:
+    return not jax.tree_util.all_leaves([value])
+
+
 def _layers(module: Any) -> Layers:
     """The nodes that have attributes, as lists and dicts do not."""
-    return [(path, node) for path, node in _nodes(module) if hasattr(node, "__dict__")]
-
-
-def _nodes(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A pytree and each node within it, by path."""
-    yield path, tree
-    for keys, child in jax.tree.flatten_with_path(tree, lambda node: node is not tree)[0]:
-        if not jax.tree_util.all_leaves([child]):
-            yield from _nodes(child, join(path, *names_of(keys)))
-
-
-_NAMES = (*MODULE_NAMES, "params", "states")
-_LIKE_PARAMS = re.compile(
-    r"(^|_)(p|ws?|theta|weights?|params?|parameters|variables|net|model)$", re.I
-)
+    return [(path, node) for path, node in layers_in(module, _is_node) if hasattr(node, "__dict__")]
 
 
 class _Plain(Backend):
     """A function, which has no layers."""
 
+    _offered = (*MODULE_NAMES, "params", "states")
     _holds_weights = False
     _has_methods = False
 
@@ -113,12 +81,23 @@ class _Plain(Backend):
         return frozenset()
 
     def input_signature(self) -> inspect.Signature:
-        name = self._calling.method
-        if name is not None and not self._has_methods:
+        if (name := self._calling.method) is not None and not self._has_methods:
             raise TypeError(
                 f"method={name!r} was given, but {self._label} has no methods. Leave method out."
             )
-        return self._injector.inputs(_NAMES)
+        return super().input_signature()
+
+    def _outcome(self, out: PyTree, params: Params, states: States) -> OutputStates:
+        """What the function returned, as `OutputStates` whose states keep their structure."""
+        if not isinstance(out, OutputStates):
+            return OutputStates(out, params, states)
+        before: Any = jax.tree.structure(states)
+        if before != (after := jax.tree.structure(out.states)):
+            raise ValueError(
+                f"{self._label} was given states of structure {before} but returned {after}. "
+                "States must keep the structure that they have when the function initializes."
+            )
+        return OutputStates(out.preds, params, trees.cast_like(out.states, states))
 
 
 class FunctionAdapter(_Plain):
@@ -141,7 +120,7 @@ class FunctionAdapter(_Plain):
         return self._method_of(self._f)
 
     def _init(self, request: Request) -> OutputStates:
-        params, states = with_zeros((self._params, self._states))
+        params, states = trees.with_zeros((self._params, self._states))
         try:
             out = self._call(params, states, request)
         except (TypeError, AttributeError, ValueError) as error:
@@ -158,7 +137,7 @@ class FunctionAdapter(_Plain):
         return OutputStates(out.preds, *jax.tree.map(strong, (params, states)))
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
-        return _outcome(self._label, self._call(params, states, request), params, states)
+        return self._outcome(self._call(params, states, request), params, states)
 
     def _starting_from(self, params: Params, states: States) -> Adapter:
         other = copy.copy(self)
@@ -227,32 +206,18 @@ class PairAdapter(_Plain):
         weights = made[1:] if isinstance(made, OutputStates) else (made, None)
         params, states = jax.tree.map(strong, weights)
         preds = self._apply(params, states, request._replace(initializing=False)).preds
-        return OutputStates(preds, params, or_none(states))
+        return OutputStates(preds, params, trees.or_none(states))
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
-        key = named_key(request.rng, "apply")
+        key = trees.named_key(request.rng, "apply")
         args, kwargs = request.bind(self._injector, rng=key, states=shallow_copy(states))
         if self._injector.takes_kwargs and not self._injector.asks("rng") and self._is_stax:
             kwargs["rng"] = key  # Where stax looks for it.
-        return _outcome(self._label, self._f(shallow_copy(params), *args, **kwargs), params, states)
-
-
-def _outcome(label: str, out: PyTree, params: Params, states: States) -> OutputStates:
-    """What a function returned, as `OutputStates` whose states keep their structure."""
-    if not isinstance(out, OutputStates):
-        return OutputStates(out, params, states)
-    before: Any = jax.tree.structure(states)
-    after = jax.tree.structure(out.states)
-    if before != after:
-        raise ValueError(
-            f"{label} was given states of structure {before} but returned {after}. "
-            "States must keep the structure that they have when the function initializes."
-        )
-    return OutputStates(out.preds, params, cast_like(out.states, states))
+        return self._outcome(self._f(shallow_copy(params), *args, **kwargs), params, states)
 
 
 def _holds_arrays(obj: Any, seen: set[int]) -> bool:
-    if is_array(obj):
+    if trees.is_array(obj):
         return True
     if id(obj) in seen or isinstance(obj, type) or inspect.isroutine(obj) or inspect.ismodule(obj):
         return False
@@ -263,10 +228,10 @@ def _holds_arrays(obj: Any, seen: set[int]) -> bool:
 
 def _is_pytree_of_weights(obj: Any) -> bool:
     """Whether an object of a class of its own has arrays, and shows them all to JAX."""
-    if type(obj) in (dict, list, tuple) or jax.tree_util.all_leaves([obj]):
+    if type(obj) in (dict, list, tuple) or not _is_node(obj):
         return False
     leaves = jax.tree.leaves(obj)
-    others = [leaf for leaf in leaves if not (is_array(leaf) or is_abstract(leaf))]
+    others = [leaf for leaf in leaves if not is_weight(leaf)]
     hidden = any(_holds_arrays(leaf, set()) for leaf in others)
     is_handed_them = callable(obj) and any(map(Injector(obj, "").asks, ("params", "states")))
     return len(others) < len(leaves) and not (hidden or is_handed_them)

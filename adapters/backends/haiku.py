@@ -16,42 +16,117 @@ from adapters._core.contract import LayerOutputs, OutputStates
 from adapters._core.errors import listing, suggestion
 from adapters._core.injection import Args, Injector, Kwargs, Request, name_of
 from adapters._core.paths import by_path
-from adapters._core.trees import Params, PyTree, States, as_key, cast_like, or_none, strong
+from adapters._core.trees import Params, PyTree, States, as_key, as_weights, cast_like
 from adapters.backends._base import Backend
 from adapters.backends._layers import Recorder, in_float32, is_mixed
 from adapters.backends._modes import mode_arguments
 
-MULTI = (hk.MultiTransformed, hk.MultiTransformedWithState)
+__all__ = ["HaikuAdapter"]
+
+_SINGLE = (hk.Transformed, hk.TransformedWithState)
+_MULTI = (hk.MultiTransformed, hk.MultiTransformedWithState)
 _FORWARD_NAMES = ("", "forward", "apply", "__call__", "call")
 
 
-class Form(NamedTuple):
+class _Function(NamedTuple):
     """A function as the user wrote it, and transformed to take its inputs as `(args, kwargs)`."""
 
     original: Callable[..., Any]
     pure: hk.TransformedWithState
 
 
-def form_of(f: Any, method: str | None) -> Form:
-    """The form of `f`, or of the function of a `multi_transform` that `method` names."""
-    if isinstance(f, MULTI):
-        chosen = _choose(list(by_path(f.apply)), method)
-        return _form_in_multi(f, lambda template, functions: by_path(functions)[chosen])
+class HaikuAdapter(Backend):
+    """Adapts a Haiku function. `params` and `states` are Haiku's own two dicts.
+
+    Args:
+        f: A function that uses Haiku modules, or what `hk.transform`, `hk.multi_transform`, their
+            forms with state or `hk.without_apply_rng` made of one.
+    """
+
+    _holds_weights = False
+
+    def __init__(self, f: Any) -> None:
+        if not isinstance(f, _SINGLE + _MULTI) and (not callable(f) or isinstance(f, type)):
+            raise TypeError(
+                f"HaikuAdapter needs a function or a transformed function, got {f!r}. "
+                "Write adapters.HaikuAdapter(lambda x: MyModule(...)(x))."
+            )
+        self._f = f
+        super().__init__(f"Haiku function {name_of((self._template or self._function(None))[0])!r}")
+
+    @functools.cached_property
+    def _function(self) -> Callable[[str | None], _Function]:
+        return functools.cache(functools.partial(_function_of, self._f))
+
+    @functools.cached_property
+    def _template(self) -> _Function | None:
+        """The function of a `multi_transform` that makes all the weights."""
+        return _in_multi(self._f, None) if isinstance(self._f, _MULTI) else None
+
+    def _forward(self) -> Callable[..., Any]:
+        return self._function(self._calling.method).original
+
+    def _init(self, request: Request) -> OutputStates:
+        # In training mode throughout, because only then does BatchNorm make its statistics.
+        request, modes = request._replace(training=True), self._modes(True).without_exceptions()
+        f, injector = self._template or self._function(self._calling.method), self._injector
+        if self._template is not None:
+            side = dataclasses.replace(self._calling, is_side_call=True)
+            injector = Injector(f.original, self._label, side)
+        # The call below reports the same losses and metrics.
+        with collect(), hk.intercept_methods(functools.partial(_in_mode, modes, False)):
+            params, states = as_weights(*f.pure.init(as_key(request.rng), *request.bind(injector)))
+        for layer, state in (states or {}).items():
+            if state.keys() == {"average", "counter", "hidden"}:  # It has seen the first batch.
+                state["average"] = jnp.full_like(state["average"], int(layer.endswith("/var_ema")))
+        preds = self._apply(params, states, request._replace(initializing=False)).preds
+        return OutputStates(preds, params, states)
+
+    def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
+        pure, arguments = self._function(self._calling.method).pure, request.bind(self._injector)
+        modes = self._modes(request.training, params, request.held)
+        with hk.intercept_methods(functools.partial(_in_mode, modes, is_mixed(params, states))):
+            preds, new = pure.apply(params or {}, states or {}, as_key(request.rng), *arguments)
+        new = states and {layer: {n: new[layer][n] for n in states[layer]} for layer in states}
+        return OutputStates(preds, params, cast_like(new, states))
+
+    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
+        recorder = Recorder()
+        with hk.intercept_methods(recorder.interceptor(lambda layer: layer.module_name)):
+            self._apply(params, states, request)
+        return recorder.outputs()
+
+
+def _in_mode(modes: Modes, mixed: bool, call: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
+    """An interceptor that brings the mode to each module, which every call makes anew."""
+    layer = context.module
+    if context.method_name != "__init__" and hasattr(layer, "module_name"):
+        path = layer.module_name
+        if (mode := modes.of(path)) is not None:
+            own = {name: v for name, v in parts(layer).items() if modes.may_set(path, name)}
+            Flags(modes.calling, mode).set(layer, own)
+        function = getattr(context.orig_method, "func", None)
+        if mode_args := mode_arguments(modes, path, layer, function):
+            args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
+    if mixed and isinstance(layer, hk.BatchNorm) and context.method_name == "__call__":
+        return in_float32(call, *args, **kwargs)
+    return call(*args, **kwargs)
+
+
+def _function_of(f: Any, method: str | None) -> _Function:
+    """`f`, or the function of a `multi_transform` that `method` names."""
+    if isinstance(f, _MULTI):
+        return _in_multi(f, _choose(list(by_path(f.apply)), method))
     if method is not None:
         raise TypeError(
             f"method={method!r} was given, but a Haiku function has no methods. Pass the result "
             "of hk.multi_transform, whose functions are chosen by their keys."
         )
-    if isinstance(f, hk.Transformed | hk.TransformedWithState):
+    if isinstance(f, _SINGLE):
         # Only the original shows what functools.partial has bound.
         original = getattr(f.init, "_original_fn", functools.partial(f.init, None))
-        return Form(original, _with_state_and_rng(f))
-    return Form(f, hk.transform_with_state(lambda args, kwargs: f(*args, **kwargs)))
-
-
-def template_of(f: Any) -> Form:
-    """The function of a `multi_transform` that makes all the weights."""
-    return _form_in_multi(f, lambda template, functions: template)
+        return _Function(original, _with_state_and_rng(f))
+    return _Function(f, hk.transform_with_state(lambda args, kwargs: f(*args, **kwargs)))
 
 
 def _choose(names: list[str], method: str | None) -> str:
@@ -69,16 +144,19 @@ def _choose(names: list[str], method: str | None) -> str:
     return usual[0] if method is None else method
 
 
-def _form_in_multi(multi: Any, pick: Callable[[Any, Any], Callable[..., Any]]) -> Form:
-    """The form of `pick(template, functions)`, from the user's factory: Haiku hides signatures."""
+def _in_multi(multi: Any, name: str | None) -> _Function:
+    """A function by name, or else the template, from the user's factory: Haiku hides signatures."""
     init = multi.init
     while not hasattr(init, "_original_fn"):
         init = inspect.getclosurevars(init).nonlocals["f"].init
     factory, found = inspect.getclosurevars(init._original_fn).nonlocals["f"], []
-    look = hk.transform_with_state(lambda: found.append(pick(*factory())))
-    jax.eval_shape(look.init, jax.random.key(0))
-    pure = hk.transform_with_state(lambda args, kwargs: pick(*factory())(*args, **kwargs))
-    return Form(found[0], pure)
+
+    def pick() -> Callable[..., Any]:
+        template, functions = factory()
+        return template if name is None else by_path(functions)[name]
+
+    jax.eval_shape(hk.transform_with_state(lambda: found.append(pick())).init, jax.random.key(0))
+    return _Function(found[0], hk.transform_with_state(lambda args, kw: pick()(*args, **kw)))
 
 
 def _with_state_and_rng(f: Any) -> hk.TransformedWithState:
@@ -99,105 +177,3 @@ def _with_state_and_rng(f: Any) -> hk.TransformedWithState:
         return call(f.apply, [params] + [state] * has_state + [rng] * has_rng, *inputs)
 
     return hk.TransformedWithState(lambda rng, *inputs: call(f.init, [rng], *inputs), apply)
-
-
-__all__ = ["HaikuAdapter"]
-
-
-class HaikuAdapter(Backend):
-    """Adapts a Haiku function. `params` and `states` are Haiku's own two dicts.
-
-    Args:
-        f: A function that uses Haiku modules, or what `hk.transform`, `hk.multi_transform`, their
-            forms with state or `hk.without_apply_rng` made of one.
-    """
-
-    _holds_weights = False
-
-    def __init__(self, f: Any) -> None:
-        transformed = isinstance(f, (hk.Transformed, hk.TransformedWithState, *MULTI))
-        if not transformed and (not callable(f) or isinstance(f, type)):
-            raise TypeError(
-                f"HaikuAdapter needs a function or a transformed function, got {f!r}. "
-                "Write adapters.HaikuAdapter(lambda x: MyModule(...)(x))."
-            )
-        self._f = f
-        super().__init__(f"Haiku function {name_of((self._template or self._form_of(None))[0])!r}")
-
-    @functools.cached_property
-    def _form_of(self) -> Callable[[str | None], Form]:
-        return functools.cache(functools.partial(form_of, self._f))
-
-    @functools.cached_property
-    def _template(self) -> Form | None:
-        return template_of(self._f) if isinstance(self._f, MULTI) else None
-
-    @property
-    def _form(self) -> Form:
-        return self._form_of(self._calling.method)
-
-    def _forward(self) -> Callable[..., Any]:
-        return self._form.original
-
-    def _init(self, request: Request) -> OutputStates:
-        # In training mode throughout, because only then does BatchNorm make its statistics.
-        request, form, injector = request._replace(training=True), self._form, self._injector
-        modes = self._modes(True).without_exceptions()
-        if self._template is not None:
-            side = dataclasses.replace(self._calling, is_side_call=True)
-            form, injector = self._template, Injector(self._template.original, self._label, side)
-        # The call below reports the same losses and metrics.
-        with collect(), hk.intercept_methods(functools.partial(_in_mode, modes)):
-            made = form.pure.init(as_key(request.rng), *request.bind(injector))
-        params, states = jax.tree.map(strong, made)
-        params, states = or_none(params), or_none(_starting_states(states))
-        preds = self._apply(params, states, request._replace(initializing=False)).preds
-        return OutputStates(preds, params, states)
-
-    def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
-        def keep_precision(method: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
-            is_norm = isinstance(context.module, hk.BatchNorm) and context.method_name == "__call__"
-            if is_norm and is_mixed(params, states):
-                return in_float32(method, *args, **kwargs)
-            return method(*args, **kwargs)
-
-        arguments, rng = request.bind(self._injector), as_key(request.rng)
-        in_mode = functools.partial(_in_mode, self._modes(request.training, params, request.held))
-        with hk.intercept_methods(keep_precision), hk.intercept_methods(in_mode):
-            preds, new = self._form.pure.apply(params or {}, states or {}, rng, *arguments)
-        if states is None:
-            return OutputStates(preds, params, None)
-        new = {layer: {name: new[layer][name] for name in states[layer]} for layer in states}
-        return OutputStates(preds, params, cast_like(new, states))
-
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        recorder = Recorder()
-        with hk.intercept_methods(recorder.interceptor(lambda layer: layer.module_name)):
-            self._apply(params, states, request)
-        return recorder.outputs()
-
-
-def _in_mode(modes: Modes, method: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
-    """An interceptor that brings the mode to each module, which every call makes anew."""
-    layer = context.module
-    if context.method_name != "__init__" and hasattr(layer, "module_name"):
-        path = layer.module_name
-        if (mode := modes.of(path)) is not None:
-            own = {
-                n: v
-                for n, v in parts(layer).items()
-                if modes.sets_open_flag(path, n) or modes.forced(path)
-            }
-            Flags(modes.calling, mode).set(layer, own)
-        function = getattr(context.orig_method, "func", None)
-        if mode_args := mode_arguments(modes, path, layer, function):
-            args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
-    return method(*args, **kwargs)
-
-
-def _starting_states(states: dict[str, Any]) -> dict[str, Any]:
-    """Reset each moving average, in which Haiku's init leaves the first batch's statistics."""
-    for layer, state in states.items():
-        if state.keys() == {"average", "counter", "hidden"}:
-            state["average"] = jnp.full_like(state["average"], int(layer.endswith("/var_ema")))
-    return states

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 import adapters
-from adapters._core.added import collect
 
 KEY, OTHER_KEY = jax.random.key(0), jax.random.key(1)
 X = np.random.default_rng(0).normal(size=(6, 4)).astype("float32")
@@ -26,16 +25,9 @@ def run(module, *inputs, training=True, key=KEY):
     return jit(adapter.apply(params, states, training, key))(*inputs)
 
 
-def reported(module, *inputs):
-    """The output of one call in training mode, and what it added."""
-    adapter, params, states = start(module, *inputs)
-
-    @jit
-    def call():
-        with collect() as extras:
-            return adapter.apply(params, states, True, KEY)(*inputs).preds, extras
-
-    return call()
+def with_weights(f, params=None, states=None):
+    """An adapter that starts from these weights."""
+    return adapters.adapt(adapters.adapt(f).to_module(params, states))
 
 
 def layer_shapes(module, *inputs):

@@ -13,7 +13,6 @@ from adapters_tests.backends.calls import (
     assert_close,
     jit,
     layer_shapes,
-    reported,
     run,
     start,
 )
@@ -72,7 +71,8 @@ def test_given_params_go_to_their_stage_and_the_others_make_their_own():
 
 def test_losses_of_one_name_from_two_stages_both_count():
     stages = chain(a=reporter(), pad=lambda x: jnp.pad(x, ((0, 0), (0, 1))), b=reporter())
-    assert list(reported(stages, X)[1].losses) == ["activity", "activity_1"]
+    logs = adapters.Model(stages).test_on_batch(X)
+    assert logs["loss"] == pytest.approx(logs["activity"] + logs["activity_1"])
 
 
 @pytest.mark.costly

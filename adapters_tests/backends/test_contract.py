@@ -3,14 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import adapters
-from adapters._core.paths import by_path, matches
-from adapters._core.trees import cast_floats, is_float, shapes_of
 from adapters.testing import check_adapter
-from adapters_tests.backends.calls import KEY, OTHER_KEY, X, assert_close, jit, reported, start
-from adapters_tests.tools import equations
+from adapters_tests.backends.calls import KEY, OTHER_KEY, X, assert_close, jit, start
+from adapters_tests.tools import by_path, cast_floats, equations, matches
+
+
+def is_float(leaf):
+    return jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def test_every_case_keeps_the_contract(family):
@@ -52,14 +55,16 @@ def test_dropout_follows_the_mode_the_key_and_the_row(family):
 
 
 def test_added_losses_and_metrics_come_out_per_row(family):
-    preds, extras = reported(family.reporter(), X)
-    assert_close(extras.losses, {"activity": np.mean(np.square(preds), axis=1)})
-    assert_close(extras.metrics, {"size": np.mean(np.abs(preds), axis=1)})
+    model, weights = adapters.Model(family.reporter(), optimizer=optax.sgd(0.1)), np.arange(6.0)
+    preds = model.predict(X)
+    logs = model.train_on_batch(X, sample_weight=weights)
+    assert_close(logs["activity"], np.average(np.square(preds).mean(axis=1), weights=weights))
+    assert_close(logs["size"], np.average(np.abs(preds).mean(axis=1), weights=weights))
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
-def test_16_bit_params_give_16_bit_products_and_float32_states(family, half, training):
+def test_16_bit_params_give_16_bit_matmuls_and_float32_states(family, half, training):
     adapter = adapters.adapt(family.classifier(0.5))
     _, params, states = jax.eval_shape(adapter.init(KEY), X)
 
@@ -67,9 +72,9 @@ def test_16_bit_params_give_16_bit_products_and_float32_states(family, half, tra
         return adapter.apply(cast_floats(params, half), states, training, KEY)(x.astype(half))
 
     program, out = jax.make_jaxpr(call, return_shape=True)(params, states, X)
-    products = [e for e, _ in equations(program) if e.primitive.name == "dot_general"]
-    assert [[v.aval.dtype for v in e.invars] for e in products] == [[half, half]] * 2
-    assert shapes_of(out.states) == shapes_of(states)
+    matmuls = [e for e, _ in equations(program) if e.primitive.name == "dot_general"]
+    assert [[v.aval.dtype for v in e.invars] for e in matmuls] == [[half, half]] * 2
+    assert jax.tree.map(jax.typeof, out.states) == jax.tree.map(jax.typeof, states)
 
 
 def test_statistics_stand_under_their_layer(family):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters.backends.equinox import EquinoxAdapter
+from adapters import EquinoxAdapter
 from adapters_tests.backends.calls import KEY, X, assert_close, jit, layer_shapes, run, start
 from adapters_tests.tools import by_path, cast_floats
 from adapters_tests.zoo import equinox as zoo

@@ -9,8 +9,7 @@ from jax.example_libraries import stax
 
 import adapters
 from adapters import OutputStates
-from adapters._core.wrapper import starting_from
-from adapters_tests.backends.calls import KEY, X, assert_close, run, start
+from adapters_tests.backends.calls import KEY, X, assert_close, run, start, with_weights
 from adapters_tests.zoo.function import linear
 
 
@@ -43,7 +42,7 @@ def test_states_that_the_function_makes_are_not_known_before_init():
     def f(params, x, state):
         return counter(linear(params, x), state)
 
-    adapter = starting_from(adapters.adapt(f), {"w": X[:4]}, None)
+    adapter = with_weights(f, {"w": X[:4]})
     assert adapter.initial_weights() is None
     assert run(adapter, X).states == {"n": 1}
 
@@ -54,7 +53,7 @@ def test_writing_into_the_arguments_changes_nothing_outside():
         return OutputStates(x, None, states)
 
     pair = (lambda key: OutputStates(None, None, {"n": 0}), lambda _, x, states: f(x, states))
-    for module in (starting_from(adapters.adapt(f), None, {"n": 0}), pair):
+    for module in (with_weights(f, states={"n": 0}), pair):
         adapter, params, states = start(module, X)
         assert adapter.apply(params, states, True, KEY)(X).states == {"n": 1}
         assert states == {"n": 0}

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._core.added import collect
-from adapters._core.batch import call_with
-from adapters.backends.haiku import HaikuAdapter
+from adapters import HaikuAdapter
 from adapters_tests.backends.calls import KEY, X, assert_close, jit, layer_shapes, run, start
 from adapters_tests.tools import cast_floats
 from adapters_tests.zoo import haiku as zoo
@@ -33,10 +31,10 @@ def shift(x, is_training=False):
 @every_form
 def test_every_form_gets_the_mode_and_inputs_by_name(wrap):
     adapter, params, states = start(wrap(shift), X)
+    by_name = adapters.chain(named=lambda x: {"x": x}, shift=adapter)
     assert params == {"~": {"by": 1}} and states is None
     for training in (True, False):
-        f = adapter.apply(params, states, training, KEY)
-        assert_close(call_with(f, adapter.input_signature(), {"x": X}).preds, X + training)
+        assert_close(by_name.apply({"shift": params}, None, training, KEY)(X).preds, X + training)
 
 
 @every_form
@@ -59,15 +57,6 @@ def test_init_gives_haikus_own_params_and_statistics_of_0_and_1():
     assert_close(params, jit(lambda: net.init(KEY, X, True)[0])())
     np.testing.assert_array_equal(states["batch_norm/~/mean_ema"]["average"], 0)
     np.testing.assert_array_equal(states["batch_norm/~/var_ema"]["average"], 1)
-
-
-def test_init_reports_each_loss_once():
-    def names():
-        with collect() as extras:
-            adapters.adapt(zoo.reporter()).init(KEY)(X)
-        return extras.losses
-
-    assert list(jax.eval_shape(names)) == ["activity"]
 
 
 def test_statistics_keep_float32_precision_under_16_bit_params():

@@ -5,14 +5,12 @@ import numpy as np
 import pytest
 
 import adapters
-from adapters._core.added import collect
 from adapters_tests.backends.calls import (
     KEY,
     X,
     assert_close,
     jit,
     layer_shapes,
-    reported,
     run,
     start,
 )
@@ -52,13 +50,11 @@ def test_any_stream_works_on_a_new_adapter_and_is_split_by_a_scan():
 
 
 def test_sown_losses_count_and_sown_values_are_not_state():
-    adapter = adapters.adapt(Sower())
-    with collect() as at_init:
-        states = adapter.init(KEY)(X).states
-    assert list(states) == ["kept"]
-    for extras in (at_init, reported(Sower(), X)[1]):
-        assert_close(extras.losses, {"penalty": X.sum(), "penalty_1": X.max()})
-        assert_close(extras.metrics, {"least": X.min()})
+    model = adapters.Model(Sower())
+    logs = model.test_on_batch(X)
+    assert list(model.states) == ["kept"]
+    sown = {"penalty": X.sum(), "penalty_1": X.max(), "least": X.min()}
+    assert_close(dict(logs), {"loss": X.sum() + X.max(), **sown})
 
 
 def test_a_module_bound_to_sown_values_keeps_its_structure():

@@ -10,7 +10,6 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import adapters
-from adapters._core.compat import is_of_kind
 from adapters_tests.backends.calls import X, assert_close, run
 from adapters_tests.calling.probes import in_both_modes, model_of
 from adapters_tests.tools import ROOT, same_bits
@@ -79,6 +78,11 @@ def of_kind(kind, module):
     if kind == "hijax":
         pytest.skip("Flax has no hijax variables before 0.12.1.")
     return nnx.to_refs(module)
+
+
+def is_of_kind(variable, kind):
+    older = {"hijax": "is_hijax", "ref": "has_ref"}[kind]
+    return getattr(variable, kind if hasattr(variable, kind) else older, False)
 
 
 @pytest.mark.parametrize("kind", ["hijax", "ref"])

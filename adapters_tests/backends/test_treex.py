@@ -10,7 +10,6 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.added import collect
 from adapters_tests.tools import by_path, cast_floats, equations, same_bits
 from adapters_tests.zoo import treex as zoo
 from adapters_tests.zoo.treex import tx
@@ -53,19 +52,19 @@ def test_only_treex_sees_the_missing_names():
 
 
 @pytest.mark.costly
-def test_importing_too_early_names_the_fix_and_can_be_retried():
+def test_there_is_no_import_hook_until_asked_and_an_early_import_can_be_retried():
     output = run("""
-        import adapters
+        import sys, adapters
+        print("hooks", [hook for hook in sys.meta_path if hook.__module__.startswith("adapters")])
         try:
             import treex
-        except ImportError as error:
-            print(error)
+        except ImportError:
+            print("too early")
         adapters.enable_treex()
         import treex
         print("leaves", treex.Dropout(0.5).copy().rate)
     """)
-    assert "Call adapters.enable_treex() before the first import of treex" in output
-    assert "leaves 0.5" in output
+    assert "hooks []\ntoo early\nleaves 0.5" in output
 
 
 @pytest.mark.costly
@@ -150,10 +149,10 @@ class Logger(tx.Module):
 def test_states_start_unmoved_and_logs_are_reported():
     states = init(Logger()).states
     assert states == {"calls": 0}
-    with collect() as extras:
-        assert adapters.adapt(Logger()).apply(None, states, True, KEY)(X).states == {"calls": 1}
-    assert extras.losses == {"penalty": pytest.approx((X**2).mean())}
-    assert extras.metrics == {"peak": 2}
+    assert adapters.adapt(Logger()).apply(None, states, True, KEY)(X).states == {"calls": 1}
+    penalty = pytest.approx((X**2).mean())
+    logs = adapters.Model(Logger()).test_on_batch(X)
+    assert dict(logs) == {"loss": penalty, "penalty": penalty, "peak": 2}
 
 
 def test_a_state_that_appears_late_is_an_error():

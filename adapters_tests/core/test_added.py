@@ -1,10 +1,12 @@
+"""What `init` adds, and how blocks nest, no public call shows: so this imports `collect`."""
+
 import threading
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from adapters import add_loss, add_metric
+from adapters import adapt, add_loss, add_metric
 from adapters._core.added import collect, pass_on
 
 
@@ -45,6 +47,26 @@ def test_another_thread_adds_nothing_here():
         thread.start()
         thread.join()
     assert not extras.losses
+
+
+def losses_of_init(module):
+    def names():
+        with collect() as added:
+            adapt(module).init(jax.random.key(0))(jnp.ones((6, 4)))
+        return added.losses
+
+    return list(jax.eval_shape(names))
+
+
+def test_init_reports_each_loss_once(family):
+    assert losses_of_init(family.reporter()) == ["activity"]
+
+
+@pytest.mark.backend("linen")
+def test_init_reports_each_sown_loss_once():
+    from adapters_tests.backends.test_linen import Sower
+
+    assert losses_of_init(Sower()) == ["penalty", "penalty_1"]
 
 
 def test_the_name_comes_first():

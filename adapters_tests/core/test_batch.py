@@ -1,7 +1,14 @@
+import jax
+import numpy as np
 import pytest
 
-from adapters import Batch
-from adapters._core.batch import as_batch, call_with
+from adapters import Batch, chain
+from adapters_tests.tools import identity
+
+
+def call_with(f, x):
+    """A stage of a chain gets the output of the one before as a module gets `x`."""
+    return chain(give=lambda: x, take=f).apply(None, None, False, jax.random.key(0))().preds
 
 
 def two(image, mask=None):
@@ -23,18 +30,19 @@ def two(image, mask=None):
     ],
 )
 def test_inputs_become_arguments(f, x, expected):
-    assert call_with(f, None, x) == expected
+    assert call_with(f, x) == expected
 
 
 def test_a_key_that_matches_nothing_is_named():
     with pytest.raises(ValueError, match=r"'maks'.*Did you mean 'mask'"):
-        call_with(two, None, {"image": 1, "maks": 2})
+        call_with(two, {"image": 1, "maks": 2})
     with pytest.raises(ValueError, match=r"'imgae'.*Did you mean 'image'.*Passed whole"):
-        call_with(lambda image: image + 1, None, {"imgae": 1})
+        call_with(lambda image: image + 1, {"imgae": 1})
 
 
 def test_a_batch_has_one_to_three_parts():
-    assert as_batch({"a": 1}) == Batch({"a": 1})
-    assert as_batch([1, 2]) == Batch(1, 2, None)
+    x, model = np.ones((2, 1), "float32"), identity("mse")
+    assert identity().predict(iter([{"x": x}])).tolist() == x.tolist()
+    assert model.evaluate(iter([[x, 3 * x]]), verbose=0)["loss"] == 4
     with pytest.raises(ValueError, match="has 4 parts"):
-        as_batch((1, 2, 3, 4))
+        model.evaluate(iter([(x, x, x, x)]), verbose=0)

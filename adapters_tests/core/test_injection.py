@@ -1,17 +1,17 @@
 import functools
 import inspect
 
+import jax
 import pytest
 
+from adapters import adapt
 from adapters import inject_dependencies as inject
-from adapters._core.injection import Injector
-
-OFFER = {"training": True, "rng": "KEY", "states": "STATES"}
 
 
 def call(f, *args, **kwargs):
-    args, kwargs = Injector(f, "f").bind(args, kwargs, OFFER)
-    return f(*args, **kwargs)
+    """What a function returns in training, with "KEY" in the place of a key."""
+    out = adapt(f).apply(None, "STATES", True, jax.random.key(0))(*args, **kwargs).preds
+    return jax.tree.map(lambda leaf: "KEY" if isinstance(leaf, jax.Array) else leaf, out)
 
 
 @pytest.mark.parametrize(

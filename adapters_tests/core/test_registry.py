@@ -3,11 +3,17 @@ import abc
 import pytest
 
 import adapters
-from adapters._core.wrapper import Wrapper
+
+
+class Holder(adapters.Adapter):
+    init = apply = None
+
+    def __init__(self, inner):
+        self.inner = inner
 
 
 def serve(module_type):
-    return adapters.register_adapter(module_type)(type("Served", (Wrapper,), {}))
+    return adapters.register_adapter(module_type)(type("Served", (Holder,), {}))
 
 
 def test_the_most_specific_class_wins_in_any_order():

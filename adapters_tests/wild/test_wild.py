@@ -5,8 +5,7 @@ import optax
 import pytest
 
 import adapters
-from adapters._core.paths import by_path, matches
-from adapters_tests.tools import leaves, same_bits
+from adapters_tests.tools import by_path, leaves, matches, same_bits
 from adapters_tests.wild import on_equinox, on_flax, on_haiku, on_keras
 
 CASES = [*on_haiku.CASES, *on_equinox.CASES, *on_flax.CASES, *on_keras.CASES]

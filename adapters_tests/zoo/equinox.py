@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import optax
 
 import adapters
-from adapters.backends.equinox import EquinoxAdapter
+from adapters import EquinoxAdapter
 from adapters_tests.zoo import methods_and_attributes
 
 BODY = ["hidden", "norm"]

@@ -9,7 +9,6 @@ from jax.example_libraries import stax
 
 import adapters
 from adapters import OutputStates, chain
-from adapters._core.wrapper import starting_from
 from adapters.metrics import Mean
 from adapters_tests.zoo import methods_and_attributes
 
@@ -130,7 +129,10 @@ CASES = {
         lambda a, b: {"sum": a[:, :2] + b, "parts": (a, b)},
         (X, X[:, :2]),
     ),
-    "given params": lambda: (starting_from(adapters.adapt(linear), {"w": X[:4]}, None), (X,)),
+    "given params": lambda: (
+        adapters.adapt(adapters.adapt(linear).to_module({"w": X[:4]}, None)),
+        (X,),
+    ),
     "init and apply": lambda: (
         (lambda key, x: {"w": jax.random.normal(key, (4, 8))}, linear),
         (X,),

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import optax
 
 import adapters
-from adapters.backends.haiku import HaikuAdapter
+from adapters import HaikuAdapter
 from adapters_tests.zoo import methods_and_attributes
 
 BODY = ["linear", "batch_norm"]

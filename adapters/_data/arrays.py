@@ -165,7 +165,7 @@ class ArraySource(Source):
         return (slice(start, start + size) for start in range(0, self.rows, size))
 
     def _orders_from(self, step: int) -> list[Order]:
-        """Each lane's order for the pass that starts at this step. None without shuffling."""
+        """Each lane's order for the pass that starts at this step. Empty without shuffling."""
         if step not in self._orders:
             # A member that holds its weights may be far behind, and any order will do for it.
             seeds = ([*key, max(step + lead, 0)] for key, lead in self._shuffles())

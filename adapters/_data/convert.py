@@ -355,7 +355,7 @@ def _overflow(path: str, array: Array, value: Any, dtype: Any, origin: RowOrigin
 
 def check_digits(batch: Batch, origin: RowOrigin) -> None:
     """Refuse float64 inputs and labels whose values float32 would not keep apart."""
-    if any(map(_is_double, jax.tree.leaves(batch[:2]))):
+    if any(map(_is_double, jax.tree.leaves(batch[:2]))):  # Paths take longer to make.
         for path, leaf in by_path(Batch(batch.x, batch.y)).items():
             if _is_double(leaf):
                 require_digits(path, leaf, origin)

@@ -23,28 +23,16 @@ Data = Batch | Stream | Transformed
 """The user's data: one batch of all its rows, a stream, or rows that a transform is yet to make."""
 
 
-def read(
-    x: Any,
-    y: Any,
-    sample_weight: Any,
-    spec: DataSpec,
-    whole: bool = False,
-    inherited: Keys | None = None,
-) -> Data:
-    """Read a call's arguments. `whole` is as for `convert`.
-
-    If `y` and `sample_weight` name no keys, the training data's apply, which are `inherited`.
-    """
+def read(x: Any, y: Any, sample_weight: Any, spec: DataSpec, whole: bool = False) -> Data:
+    """Read a call's arguments. `whole` is as for `convert`."""
     if x is None and y is None and sample_weight is None and not spec.predicting:
         return Batch(None)
     require_shallow(x=x, y=y, sample_weight=sample_weight)
     # Beside an array, a list of words is more likely labels that are yet to be numbered.
     are_labels = isinstance(y, list) and is_array_like(x) and not is_frame(x)
     if not are_labels and any(keys := keys_in(y, sample_weight)):
-        spec = dataclasses.replace(spec, keys=keys)
+        spec = dataclasses.replace(spec, keys=keys, inherits_keys=False)
         y, sample_weight = None if keys.y else y, None if keys.sample_weight else sample_weight
-    elif inherited and any(inherited):
-        spec = dataclasses.replace(spec, keys=inherited, inherits_keys=True)
     has_labels = y is not None or sample_weight is not None
     x = hugging_face.readable(x, spec, are_rows=has_labels)
     y, sample_weight = (hugging_face.readable(part, spec) for part in (y, sample_weight))
@@ -78,12 +66,12 @@ def keys_in(y: Any, sample_weight: Any) -> Keys:
 
 
 def read_validation(data: Any, spec: DataSpec, inherited: Keys) -> Data:
-    """Like `read`, for `validation_data`: `(x, y)`, `(x, y, sample_weight)`, or `x` alone."""
+    """Read `(x, y)`, `(x, y, sample_weight)` or `x`, by the training data's keys or its own."""
     is_pair = isinstance(data, list) and 1 < len(data) <= 3 and is_array_like(data[-1])
     if is_pair and (names := _shared_columns(data)):  # Frames that bring their labels are batches.
         is_pair = spec.wants_labels and names.isdisjoint([*inherited.names(), *LABEL_KEYS])
     batch = as_batch(data) if is_pair or isinstance(data, tuple) else Batch(data)
-    return read(*batch, spec, inherited=inherited)
+    return read(*batch, dataclasses.replace(spec, keys=inherited, inherits_keys=True))
 
 
 def with_labels(data: Batch | Transformed) -> Batch:

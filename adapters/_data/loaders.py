@@ -93,7 +93,7 @@ class LoaderSource(StreamSource):
     def position(self) -> Position:
         position = super().position()
         if self._iterator is not None:
-            if self._offset and not self._ahead:  # Or else the state that we have is as good.
+            if self._offset and not self._ahead:  # It must not be past an item that is unused.
                 self._iterator_state = self._read_iterator_state()
             position |= self._iterator_state
         if (own := self._state_dict) is not None:
@@ -222,8 +222,7 @@ class LoaderSource(StreamSource):
         return {"state": state, "encoded": encoded, "state_offset": self._offset}
 
     def _peek(self) -> Any:
-        # Persistent workers get a new `_sampler_iter` whenever a reader resets them.
-        if self.workers is not None and _sampler_of(self.workers) is not self._workers_pass:
+        if self.workers is not None and _pass_of(self.workers) is not self._workers_pass:
             if self._offset or self.one_shot:
                 raise ValueError(_RESET_MIDWAY)
             self._iterator = None
@@ -236,7 +235,7 @@ class LoaderSource(StreamSource):
         if not self._offset:
             self.workers = _persistent_iterator(self._iterator)
         if self.workers is not None:
-            self._workers_pass = _sampler_of(self.workers)
+            self._workers_pass = _pass_of(self.workers)
         return item
 
     def _use(self, batch: FlatBatch) -> None:
@@ -433,7 +432,8 @@ def _persistent_iterator(iterator: Any, depth: int = 3) -> Any:
     return next((one for one in found if one is not None), None)
 
 
-def _sampler_of(workers: Any) -> object:
+def _pass_of(workers: Any) -> object:
+    """An object that is replaced whenever a reader resets these persistent workers."""
     return vars(workers).get("_sampler_iter")
 
 

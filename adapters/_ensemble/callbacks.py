@@ -160,6 +160,9 @@ class Members(Callback):
             self._lists[number].set_state(state["callbacks"][number])
         self._hold()
 
+    def _before_steps(self) -> None:
+        self._hold()  # A resumed epoch has put back the checkpoint's `until`.
+
     def _after_nonfinite(self, error: Exception) -> None:
         told = Exception()  # A note for each member would bury the error.
         for own in self._lists:
@@ -187,7 +190,7 @@ class Members(Callback):
             return
         try:
             with speaking_for(f"Member {number}"):
-                self._engine.roster.noted(number, self._lists[number].call)(hook, *arguments)
+                self._engine.names.noted(number, self._lists[number].call)(hook, *arguments)
         except NonFiniteError as error:
             if len(self._diverged | {number}) == len(self._models):
                 raise
@@ -214,7 +217,7 @@ class Members(Callback):
             self._diverged.add(number)
             step = self._engine.state.number("rest/step")[number]
             warn(
-                f"The ensemble's {self._engine.roster.name(number)} has diverged: {reason} at "
+                f"The ensemble's {self._engine.names.name(number)} has diverged: {reason} at "
                 f"step {step}. It trains no further, and the others go on."
             )
 

@@ -12,16 +12,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from adapters._core.batch import Batch, PerMemberBatch
 from adapters._core.contract import Adapter
 from adapters._core.errors import warn
-from adapters._core.members import MemberNames
 from adapters._core.paths import by_path, join
 from adapters._core.trees import Array, Params, Shapes, States, is_inexact, is_key, seed_key
 from adapters._data.source import Columns, DataSpec, Shuffle, Source
+from adapters._ensemble.members import MemberNames
 from adapters._ensemble.steps import MemberSteps, Reports, Stacked
 from adapters._jaxpr.compile_cache import on_host
+from adapters._runtime.config import ModelConfig
 from adapters._runtime.engine import Engine, P
 from adapters._runtime.initialize import StartingWeights
-from adapters._runtime.programs import TestProgram, TrainProgram
-from adapters._runtime.state_store import Leaves, StateStore, overlaid
+from adapters._runtime.programs import TrainProgram
+from adapters._runtime.state_store import Access, Leaves, StateStore, overlaid
 from adapters._sharding.batches import Split, put
 from adapters._sharding.placement import OneDevice, OnMesh, Placement, shapes_in_place
 from adapters._step.state import TrainState
@@ -95,8 +96,10 @@ def stacked(members: Sequence[StateStore], shared: frozenset[str]) -> TrainState
 class StackedStore(StateStore):
     """The live `Stacked` state. A member that diverged may rightly have spoiled its own weights."""
 
-    def __init__(self, state: Stacked, placement: Placement, shared: frozenset[str]) -> None:
-        super().__init__(state, placement, _Frozen(shared))
+    def __init__(
+        self, state: Stacked, placement: Placement, shared: frozenset[str], access: Access
+    ) -> None:
+        super().__init__(state, placement, _Frozen(shared), access)
 
     def spoiled(self, field: str) -> list[str]:
         return []
@@ -150,15 +153,14 @@ class EnsembleEngine(Engine):
     A member may be changed at any time, as by a callback. Then the stack is made anew.
     """
 
-    roster: MemberNames
-
-    def __init__(self, members: Sequence[Engine], roster: MemberNames) -> None:
-        self._members, self._first = members, members[0]
+    def __init__(self, members: Sequence[Engine], names: MemberNames) -> None:
+        self._members, self._first, self.names = members, members[0], names
+        self.member_labels, self.member_values = names.labels, names.columns
         self._made_for: object = None
         self._versions: list[tuple[object, int]] = []
-        first = self._first
-        super().__init__(first.make_steps, first.start, first.settings, first.seed, **first.options)
-        self.roster = roster
+        super().__init__(self._first.config, self._first.start, self._first.placement)
+        for engine in (self, *members):
+            engine.share_lock(self._first)
 
     @property
     def members(self) -> Sequence[Engine]:
@@ -166,7 +168,8 @@ class EnsembleEngine(Engine):
 
     @property
     def state(self) -> StackedStore:
-        self._follow_members()
+        if self._take_snapshot is None:
+            self._follow_members()
         assert isinstance(self._state, StackedStore)
         return self._state
 
@@ -178,10 +181,12 @@ class EnsembleEngine(Engine):
         for member in self._members:
             member.follow_mesh()
 
-    def for_method(self, name: str) -> Engine:
+    def for_method(self, name: str | None) -> Engine:
+        if name is None:
+            return self
         members = [member.for_method(name) for member in self._members]
         if name not in self._by_method or self._by_method[name].members != members:
-            self._by_method[name] = EnsembleEngine(members, self.roster)
+            self._by_method[name] = EnsembleEngine(members, self.names)
         return self._by_method[name]
 
     def keep_columns(self, columns: Columns) -> None:
@@ -203,36 +208,37 @@ class EnsembleEngine(Engine):
     def prepare(self, kind: type[P], source: Source, layout: DataSpec, samples: bool = False) -> P:
         """Build every member. All get the same data, so one for each kind of program checks it."""
         self._require_options()
-        self._first.prepare(kind, source, layout, samples)
-        for number, member in enumerate(self._members[1:], 1):
-            self.roster.noted(number, member.get_ready)(kind, source.sample)
-        if kind is TrainProgram:
-            self._share_mean_weights(self._first)
         batch = source.sample
-        if source.lanes > 1:
-            batch = PerMemberBatch(
-                *jax.tree.map(lambda leaf: np.concatenate([leaf] * source.lanes), batch)
-            )
-        self._follow_members()
-        program = self._program(kind, batch, 0, None, lambda: batch)
-        if isinstance(program, TrainProgram | TestProgram) and isinstance(program.report, Reports):
-            for number in program.report.kinds[1:]:
-                self.roster.noted(number, self._members[number].prepare)(kind, source, layout)
+        with self.lock:
+            self._first.prepare(kind, source, layout, samples)
+            for number, member in enumerate(self._members[1:], 1):
+                self.names.noted(number, member.get_ready)(kind, batch)
+            if kind is TrainProgram:
+                self._share_mean_weights(self._first)
+            report = getattr(self.first_program(kind, source), "report", None)
+            for number in report.kinds[1:] if isinstance(report, Reports) else ():
+                self.names.noted(number, self._members[number].prepare)(kind, source, layout)
                 if kind is TrainProgram:  # Its loss may bring weights that the first's does not.
                     self._share_mean_weights(self._members[number])
-            self._follow_members()
-            program = self._program(kind, batch, 0, None, lambda: batch)
+            program = self.first_program(kind, source)
         self.keep_columns(layout.columns)
         self.directions |= self._first.directions
         for member in self._members:  # The names of validation sets are learned later.
             member.directions = self.directions
         return program
 
+    def first_program(self, kind: type[P], source: Source) -> P:
+        batch, lanes = source.sample, source.lanes
+        if lanes > 1:
+            batch = PerMemberBatch(*jax.tree.map(lambda a: np.concatenate([a] * lanes), batch))
+        self._follow_members()
+        return self._program(kind, batch, 0, None, lambda: batch)
+
     def waiting(self, held_too: bool = False) -> int:
         if "rest/pending/batches" not in self.state.paths:
             return 0
         names = ["rest/pending/batches", "rest/step", "until", "diverged"]
-        batches, steps, until, diverged = map(np.array, self.state.numbers(names))
+        batches, steps, until, diverged = (np.array(self.state.number(name)) for name in names)
         return int(batches.max(where=~diverged & (held_too | (steps < until)), initial=0))
 
     def has_lost_members(self) -> bool:
@@ -254,14 +260,14 @@ class EnsembleEngine(Engine):
 
     def _require_options(self) -> None:
         for number, member in enumerate(self._members):
-            if member.settings.eager:
+            if member.config.run_eagerly:
                 raise ValueError(
-                    f"An Ensemble is always compiled, but {self.roster.name(number)} has "
+                    f"An Ensemble is always compiled, but {self.names.name(number)} has "
                     f"run_eagerly=True. To debug that one alone, call ensemble[{number}].fit(...)."
                 )
             if member.recipe.accumulate_steps != self._first.recipe.accumulate_steps:
                 raise ValueError(
-                    f"The members step together, but {self.roster.name(number)} has other "
+                    f"The members step together, but {self.names.name(number)} has other "
                     "accumulate_steps than the first. Make an Ensemble for each number."
                 )
 
@@ -272,14 +278,15 @@ class EnsembleEngine(Engine):
             self.adopt(new)
 
     def _shuffles(self) -> list[Shuffle]:
-        keys, steps, step = self.state.numbers(["rng", "rest/step", "step"])
+        keys, steps, step = map(self.state.number, ("rng", "rest/step", "step"))
         return [Shuffle(key, own - step) for key, own in zip(keys, steps, strict=True)]
 
     def _follow_members(self) -> None:
-        if self._versions != self._present_versions():
-            self._stack()
-        elif any(member.state.is_at_hand for member in self._members):
-            self._release()
+        with self.lock:
+            if self._versions != self._present_versions():
+                self._stack()
+            elif any(member.state.is_at_hand for member in self._members):
+                self._release()
 
     def _present_versions(self) -> list[tuple[object, int]]:
         return [(member.version, member.state.version) for member in self._members]
@@ -288,7 +295,7 @@ class EnsembleEngine(Engine):
         """Stack the members' states. The programs last, unless a member was reconfigured."""
         states = [member.state for member in self._members]
         likes = [shapes_in_place(m.abstract_state(Batch(None)), m.placement) for m in self._members]
-        self.roster.require_alike("states", likes)
+        self.names.require_alike("states", likes)
         shared = shared_paths(states)
         members = stacked(states, shared)
         standing = members.step.min(), np.full_like(members.step, FOR_EVER), members.step < 0
@@ -299,17 +306,18 @@ class EnsembleEngine(Engine):
         if made_for == self._made_for:
             return self.adopt(whole)
         self._remake(likes, shared)
-        self._state, self._made_for = StackedStore(whole, self.placement, shared), made_for
+        self._state = StackedStore(whole, self.placement, shared, self._access)
+        self._made_for = made_for
         self._release()
 
     def _remake(self, likes: list[TrainState], shared: frozenset[str]) -> None:
         first, self._state, self._made_for, self._likes = self._first, None, None, likes
-        self.options, self.sample = first.options, first.sample
+        self.config, self.sample = first.config, first.sample
         placement = placement_of(len(likes), first.placement, shared)
-        self._place(first.settings._replace(placement=placement), first.start)
+        self._place(placement, first.start)
         # Building is left to the members, so these steps lack the methods for that.
         steps, spread = list(map(_steps_alone, self._members)), isinstance(placement, OnMesh)
-        self.steps = MemberSteps(steps, likes, self.roster, shared, spread)  # type: ignore[assignment]
+        self.steps = MemberSteps(steps, likes, self.names, shared, spread)  # type: ignore[assignment]
 
     def _release(self) -> None:
         """Let the members drop their own arrays, which the stack is about to leave behind."""
@@ -318,7 +326,7 @@ class EnsembleEngine(Engine):
             member.state.defer(functools.partial(self._state.member, number, like))
         self._versions = self._present_versions()
 
-    def _steps_for(self, placement: Placement, start: StartingWeights, options: Any) -> Steps:
+    def _make_steps(self, config: ModelConfig, start: StartingWeights, on: Placement) -> Steps:
         return self._first.steps
 
 

@@ -7,9 +7,9 @@ from typing import Any, overload
 
 from adapters._core.devices import all_processes
 from adapters._core.errors import check_choice, listing, suggestion
-from adapters._core.members import MemberNames, values_by_name
 from adapters._ensemble.callbacks import Copies, Members, is_for_each
 from adapters._ensemble.engine import EnsembleEngine
+from adapters._ensemble.members import MemberNames, values_by_name
 from adapters._model.base import BaseModel, entry_point, short_traceback
 from adapters._model.model import Model
 from adapters._runtime.link import may_link
@@ -46,12 +46,12 @@ class Ensemble(BaseModel, Sequence[Model]):
         if all_processes().count > 1:
             raise ValueError("An Ensemble runs in one process. Give each process one of its own.")
         named = values_by_name(values)
-        self._roster = roster = MemberNames(named)
+        self._names = names = MemberNames(named)
         apart = contextvars.copy_context()
         apart.run(may_link.set, False)
         self._models = [
-            apart.run(roster.noted(i, build), **{name: own[i] for name, own in named.items()})
-            for i in range(len(roster))
+            apart.run(names.noted(i, build), **{name: own[i] for name, own in named.items()})
+            for i in range(len(names))
         ]
         self._require_own_models()
         self._engine = self._new_engine()
@@ -70,7 +70,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         return self._models[number]
 
     def __repr__(self) -> str:
-        return f"<Ensemble of {len(self)} members, by {', '.join(self._roster.columns)}>"
+        return f"<Ensemble of {len(self)} members, by {', '.join(self._names.columns)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         # The members hold all there is, and each knows how to be copied.
@@ -140,7 +140,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         return self[(max if higher else min)(known, key=values.__getitem__)]
 
     def _new_engine(self) -> EnsembleEngine:
-        return EnsembleEngine([model._engine for model in self._models], self._roster)  # noqa: SLF001
+        return EnsembleEngine([model._engine for model in self._models], self._names)  # noqa: SLF001
 
     def _copies_of(self, callback: Any) -> list[Any]:
         """Each member's copy. Every `fit` gets the same ones: they may keep a best figure."""
@@ -154,11 +154,11 @@ class Ensemble(BaseModel, Sequence[Model]):
             if not isinstance(model, Model):
                 raise TypeError(
                     f"build must return an adapters.Model, but gave {type(model).__name__} for "
-                    f"{self._roster.name(number)}. Wrap the module: Model(module, loss, ...)."
+                    f"{self._names.name(number)}. Wrap the module: Model(module, loss, ...)."
                 )
             if id(model._engine) in seen:  # noqa: SLF001
                 raise ValueError(
-                    f"build returned an earlier member again for {self._roster.name(number)}. "
+                    f"build returned an earlier member again for {self._names.name(number)}. "
                     "Make a new Model in each call."
                 )
             seen.add(id(model._engine))  # noqa: SLF001

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.batch import Batch, PerMemberBatch
-from adapters._core.members import MemberNames
 from adapters._core.paths import by_path
 from adapters._core.trees import Preds, PyTree, States, select, shapes_of, static
+from adapters._ensemble.members import MemberNames
 from adapters._ensemble.vectorize import TracedGroup
 from adapters._step.report import Accumulator, Report
 from adapters._step.state import TrainState
@@ -112,11 +112,11 @@ class MemberSteps:
         self,
         steps: Sequence[Steps],
         likes: Sequence[TrainState],
-        roster: MemberNames,
+        names: MemberNames,
         shared: frozenset[str],
         spread: bool,
     ) -> None:
-        self._steps, self._likes, self._roster, self._spread = steps, likes, roster, spread
+        self._steps, self._likes, self._names, self._spread = steps, likes, names, spread
         self.adapter, self.recipe = steps[0].adapter, steps[0].recipe
         self._places = [place for place, path in enumerate(by_path(likes[0])) if path not in shared]
 
@@ -202,10 +202,10 @@ class MemberSteps:
             member = jax.tree.unflatten(jax.tree.structure(self._likes[number]), leaves)
             return step(self._steps[number], member, own[1] or shared[1], *own[2])
 
-        calls = [self._roster.noted(i, functools.partial(call, i)) for i in range(count)]
+        calls = [self._names.noted(i, functools.partial(call, i)) for i in range(count)]
         alike = TracedGroup(calls, own, (arrays, None if lanes else batch))
         firsts, likes = zip(*alike.results, strict=True)
-        self._roster.require_alike("results", list(map(_comparable, likes)))
+        self._names.require_alike("results", list(map(_comparable, likes)))
         results, split = alike.run(self._spread), len(firsts[0])
         kinds = tuple(kind[0] for kind in alike.kinds)
         return _Results(results[:split], results[split:], list(likes), kinds)

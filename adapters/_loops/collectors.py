@@ -1,6 +1,7 @@
 """What a pass keeps of the calls that it makes: totals, or outputs."""
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,8 @@ import numpy as np
 
 from adapters._core.errors import listing, warn
 from adapters._core.paths import by_path
-from adapters._core.trees import Preds, Shapes, is_inexact, named_key
+from adapters._core.trees import Array, Preds, PyTree, Shapes, is_inexact, named_key
 from adapters._data.source import Block, Position
-from adapters._loops.head_start import HeadStart
-from adapters._loops.windows import Window
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
 from adapters._runtime.output_axes import Axes
@@ -26,6 +25,7 @@ from adapters._runtime.programs import (
 )
 from adapters._runtime.state_store import Changes
 from adapters._runtime.traced_step import Carry
+from adapters._sharding.placement import Placement
 from adapters._step.report import FAULTS, Accumulator
 from adapters.callbacks._base import Logs
 
@@ -115,66 +115,88 @@ def _all_equal(stacked: np.ndarray, first: np.ndarray) -> bool:
     return np.allclose(stacked.astype(complex), wide, 0, tolerance * size, equal_nan=True)
 
 
-class SavedTotals(NamedTuple):
-    """The totals of an unfinished epoch, as a checkpoint holds them."""
+@dataclasses.dataclass
+class Window:
+    """The sums of a run's batches after number `since`, for a log every so many batches."""
 
-    done: int
-    keys: list[str]
-    sums: list[np.ndarray]
+    every: int
+    since: int = 0
+    tally: Accumulator | None = None
+    sums: PyTree = None
+
+    def close(self, batches: int) -> Logs:
+        """Return the logs up to this batch of the run, and start again from there."""
+        logs = {} if self.tally is None else self.tally.read(self.sums, batches - self.since)
+        self.since, self.tally, self.sums = batches, None, None
+        return logs
+
+    def saved(self) -> dict[str, Any]:
+        """What a checkpoint holds. The keys are the saved format."""
+        keys = self.tally.keys if self.tally else []
+        sums = [np.array(leaf) for leaf in jax.tree.leaves(self.sums)]
+        return {"every": self.every, "since": self.since, "keys": keys, "totals": sums}
+
+    def resume(
+        self, saved: list[dict[str, Any]], batches: int, tally: Accumulator, placement: Placement
+    ) -> None:
+        """Go on from a saved window like this one. Failing that, open at the run's `batches`."""
+        self.since = batches
+        for one in saved:
+            if one["every"] == self.every and tally.fits(one["keys"], one["totals"]):
+                sums = placement.replicate(one["totals"])
+                self.since, self.tally = min(one["since"], batches), tally
+                self.sums = jax.tree.unflatten(jax.tree.structure(tally.empty), sums)
 
 
 class Totals:
-    """The figures of a pass of the `kind` "train" or "test", after `done` batches.
-
-    It adds each batch to the `windows` too, which outlast it.
+    """The metrics of a pass of the `kind` "train" or "test", after `done` batches.
 
     Attributes:
-        failed_at: Where the data stood before a step that was not finite.
-        resumable: Whether a run could go on from these totals and the state, even after an error.
+        windows: It adds each batch to these too, and they outlast a pass.
+        position: Where the data stands after those batches.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        kind: str,
-        windows: Sequence[Window] = (),
-        head_start: HeadStart | None = None,
-    ) -> None:
-        self._engine, self._windows, self._head_start = engine, windows, head_start
-        self.kind, self.done = kind, 0
+    def __init__(self, engine: Engine, kind: str, windows: Sequence[Window] = ()) -> None:
+        self._engine, self.kind, self.windows = engine, kind, windows
         self.program_type: type[Any] = TrainProgram if kind == "train" else TestProgram
+        self.position: Position = {}
+        self._in_flight = collections.deque[tuple[Carry, Block, int, Undo | None]]()
+        self._is_whole = True
+        self.reset()
+
+    def reset(self) -> None:
+        """Start on another pass."""
         self._first: TrainProgram | TestProgram | None = None
         self._carry = Carry(None)
-        self.failed_at: Position | None = None
-        self.resumable, self._unmeasured = True, 0
-        self._in_flight: collections.deque[tuple[Carry, Block, int, Undo | None]] = (
-            collections.deque()
-        )
+        self.done = self._unmeasured = 0
 
     def run(self, program: Any, block: Block, part: range) -> None:
         """Start the calls for a part of a block."""
         if self._first is None:
             self._first, self._carry = program, program.start
-        for tally in (self._first.tally, *(window.tally for window in self._windows)):
+        for tally in (self._first.tally, *(window.tally for window in self.windows)):
             _require_same_logs(tally, program.tally)
         state, carry = self._engine.state, self._carry
-        if self._windows:
-            recent = (w.sums if w.tally else program.start.totals for w in self._windows)
+        if self.windows:
+            recent = (w.sums if w.tally else program.start.totals for w in self.windows)
             carry = carry._replace(recent=tuple(recent))
         updates, is_training = state.updates, isinstance(program, TrainProgram)
         undo = program.undoing(state, carry, block, part, self.done) if is_training else None
         try:
-            early = self._head_start and self._head_start.take(program, state, carry, block, part)
-            self._keep(early or program.run(state, carry, block, part, self.done), program.tally)
+            self._keep(program.run(state, carry, block, part, self.done), program.tally)
             self._in_flight.append((self._carry, block, self.done - part.start, undo))
-            self.done += len(part)
+            self.done, self.position = self.done + len(part), block.position_after(part.stop)
         except BaseException:
-            self.resumable = state.updates == updates
+            self._is_whole = state.updates == updates
             raise
+
+    def is_resumable(self) -> bool:
+        """After an error, whether a run could go on from these totals and the state."""
+        return self._is_whole and self._engine.state.params_are_finite()
 
     def _keep(self, carry: Carry, tally: Accumulator) -> None:
         self._carry = carry
-        for window, sums in zip(self._windows, carry.recent, strict=True):
+        for window, sums in zip(self.windows, carry.recent, strict=True):
             window.tally, window.sums = tally, sums
 
     def settle(self, keep: int = 0) -> None:
@@ -189,10 +211,10 @@ class Totals:
                     code = self._carry.failed
                 number, fault = divmod(code, len(FAULTS))
                 self._in_flight.clear()
-                self.done, self.failed_at = number, block.position_after(number - block_start)
+                self.done, self.position = number, block.position_after(number - block_start)
                 causes = data_checks.nonfinite_values(block, number - block_start)
                 # Members that met the same bad rows earlier would stay lost in a resumed run.
-                self.resumable = not self._engine.has_lost_members()
+                self._is_whole = not self._engine.has_lost_members()
                 raise data_checks.not_finite(self._engine.state, causes, number, FAULTS[fault])
 
     def logs(self) -> Logs:
@@ -206,30 +228,36 @@ class Totals:
     def changed(self) -> Changes:
         return self._carry.changed or {}
 
-    def saved(self) -> SavedTotals:
+    def saved(self) -> tuple[list[str], list[Array]]:
+        """The log keys and the sums, as a checkpoint holds them."""
         self.settle()
-        sums = [np.array(leaf) for leaf in jax.tree.leaves(self._carry.totals)]
-        return SavedTotals(self.done, self._first.tally.keys if self._first else [], sums)
+        sums: list[Array] = [np.array(leaf) for leaf in jax.tree.leaves(self._carry.totals)]
+        return self._first.tally.keys if self._first else [], sums
 
-    def resume(self, program: TrainProgram, saved: SavedTotals, is_version_1: bool) -> None:
+    def resume(
+        self, program: TrainProgram, done: int, keys: list[str], sums: list[Any], is_version_1: bool
+    ) -> None:
         """Go on from a checkpoint's totals.
 
         Those of format version 1 lack a Keras model's compiled metrics and its trackers. With other
-        metrics than those, the figures cover only the batches from here on.
+        metrics than those, the logs cover only the batches from here on.
         """
-        structure, tally = jax.tree.structure(program.start.totals), program.tally
-        if is_version_1 and (sums := tally.extended(saved.keys, saved.sums)):
+        tally, self.done = program.tally, done
+        if is_version_1 and (extended := tally.extended(keys, sums)):
             warn(
-                f"The checkpoint has no figures for {listing(tally.keys[len(saved.keys) :])}, so "
+                f"The checkpoint has no figures for {listing(tally.keys[len(keys) :])}, so "
                 "in this epoch those cover only the batches from here on."
             )
-            saved = saved._replace(keys=tally.keys, sums=sums)
-        if not program.tally.fits(saved.keys, saved.sums):
-            self.done = self._unmeasured = saved.done
-            return
-        totals = jax.tree.unflatten(structure, self._engine.placement.replicate(saved.sums))
-        self._first, self.done = program, saved.done
-        self._carry = program.start._replace(totals=totals)
+            keys, sums = tally.keys, extended
+        if tally.fits(keys, sums):
+            structure, sums = (
+                jax.tree.structure(tally.empty),
+                self._engine.placement.replicate(sums),
+            )
+            self._first = program
+            self._carry = program.start._replace(totals=jax.tree.unflatten(structure, sums))
+        else:
+            self._unmeasured = done
 
 
 def _require_same_logs(first: Accumulator | None, other: Accumulator) -> None:
@@ -288,6 +316,6 @@ class Predictions:
     def _joined(self, parts: list[Part]) -> Preds:
         """An ensemble's outputs arrive with the members last, and leave with them first."""
         joined = join_batches(parts)
-        if not self._engine.roster:
+        if not self._engine.member_labels:
             return joined
         return jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0).copy(), joined)

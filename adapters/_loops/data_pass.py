@@ -3,18 +3,18 @@
 import contextlib
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self, TypeAlias
 
 import jax
 
 from adapters._core.devices import on_cpu
 from adapters._core.errors import NonFiniteError
-from adapters._data.source import Block, Position, Source
+from adapters._data.source import Block, Source
 from adapters._data.streams import prefetch
 from adapters._jaxpr.memory import out_of_memory
 from adapters._loops.collectors import Predictions, Totals
-from adapters._loops.head_start import HeadStart
+from adapters._loops.signals import Interrupted
 from adapters._runtime.engine import Engine
 from adapters._runtime.programs import PredictProgram, Program
 from adapters._sharding.batches import Rows, Split, global_blocks, send
@@ -25,16 +25,17 @@ Blocks: TypeAlias = Generator[Block, None, None]
 
 NO_LIMIT = 2**62
 _READ_AHEAD = 64
+_OF_DATA = "_adapters_of_data"
 
 
 class Pass:
     """Feeds a collector, one `advance` at a time. Use it in a `with` block.
 
     Args:
+        callbacks: Whose batch hooks to call, if any.
         limit: How many batches to read, or None for the rest of the data.
         first_step: The number by which a new round of the data is shuffled.
         read_ahead: Whether a stream may be read before its batches are needed.
-        head_start: What begins the next pass early, if one is to follow.
     """
 
     def __init__(
@@ -42,20 +43,18 @@ class Pass:
         engine: Engine,
         source: Source,
         collector: Totals | Predictions,
-        callbacks: CallbackList,
-        progress: Progress,
+        callbacks: CallbackList | None = None,
+        progress: Progress | None = None,
         *,
         limit: int | None = None,
         first_step: int = 0,
         read_ahead: bool = True,
-        head_start: HeadStart | None = None,
     ) -> None:
         self._engine, self._source, self._collector = engine, source, collector
-        self._callbacks, self._progress, self._head_start = callbacks, progress, head_start
-        self._step_offset, self._start = first_step - collector.done, source.position()
+        self._callbacks = callbacks = callbacks or CallbackList(None, None, {})
+        self._progress, self._step_offset = progress, first_step - collector.done
         self._block: Block | None = None
         self._block_start, self._hurried = collector.done, threading.Event()
-        self.data_failed = False  # The only kind of error that reaches every process.
         self._program: Program | None = None
         self._version = engine.version
 
@@ -65,6 +64,7 @@ class Pass:
         self._hooked = any(engine.peers.gather(callbacks.wants_batches(collector.kind)))
         self._most = per_call if self._hooked else NO_LIMIT
         ahead = min(self._most, max(per_call, _READ_AHEAD)) if read_ahead else 1
+        start = source.position()
         blocks = source.blocks(limit, first_step, ahead)
         threaded = read_ahead and source.prefetched and not engine.settings.eager
         # A thread could read the inputs before a hook changes them, and the labels after.
@@ -75,14 +75,18 @@ class Pass:
         self._blocks: Iterator[Block | None] = self._own_blocks
         if isinstance(self._rows, Split) and engine.peers.count > 1 and source.has_data:
             own = self._own_blocks
-            self._blocks = global_blocks(own, engine.peers, self._rows, source.sample, self._start)
+            self._blocks = global_blocks(own, engine.peers, self._rows, source.sample, start)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close()
-        if isinstance(error, Exception) and not isinstance(error, jax.errors.JaxRuntimeError):
+        if isinstance(error, Interrupted):
+            self._hurried.set()  # Do not wait for a stream that is stuck.
+        self._own_blocks.close()
+        if error is None or isinstance(error, Interrupted):
+            self._collector.settle()
+        elif isinstance(error, Exception) and not isinstance(error, jax.errors.JaxRuntimeError):
             with contextlib.suppress(NonFiniteError):  # A call in flight may have to be undone.
                 self._collector.settle()
         if not isinstance(error, jax.errors.JaxRuntimeError) or self._program is None:
@@ -98,13 +102,11 @@ class Pass:
             try:
                 block = next(self._blocks)
             except StopIteration:
-                upcoming = self._source.anticipate(self._step_offset + self._collector.done)
-                if self._head_start is not None and not self._hooked:
-                    self._head_start.begin(self._engine, upcoming)
-                self._collector.settle()  # Only now, so that the device worked meanwhile.
+                # The device is still at work on the last call.
+                self._source.anticipate(self._step_offset + self._collector.done)
                 return False
-            except Exception:
-                self.data_failed = True
+            except Exception as error:
+                vars(error)[_OF_DATA] = True
                 raise
             if block is None:
                 return True
@@ -118,22 +120,19 @@ class Pass:
         """Whether the pass is known to go on. `advance(0)` reads ahead to find out."""
         return self._block is not None and self._used < self._block.steps
 
-    def is_stopped(self) -> bool:
-        """Whether a batch hook, in any process, has ended this evaluation or prediction."""
-        kind, peers = self._collector.kind, self._engine.peers
-        if stopped := self._hooked and any(peers.gather(self._callbacks.wants_to_stop(kind))):
-            self._collector.settle()
-        return stopped
+    def run_through(self, after_each: Callable[[], object] = lambda: None) -> None:
+        """Evaluate or predict to the data's end, unless a batch hook in any process ends that."""
+        kind, gather = self._collector.kind, self._engine.peers.gather
+        with self:
+            while self.advance():
+                if self._hooked and any(gather(self._callbacks.wants_to_stop(kind))):
+                    break
+                after_each()
 
-    def close(self, hurry: bool = False) -> None:
-        """Stop reading. In a hurry, do not wait for a stream that is stuck."""
-        if hurry:
-            self._hurried.set()
-        self._own_blocks.close()
-
-    def position(self) -> Position:
-        """Where the data stands after the steps that are done."""
-        return self._start if self._block is None else self._block.position_after(self._used)
+    @staticmethod
+    def is_of_data(error: BaseException) -> bool:
+        """Whether the error came from reading data."""
+        return _OF_DATA in vars(error)
 
     @property
     def _used(self) -> int:
@@ -143,7 +142,7 @@ class Pass:
         """Find a block's program, check its labels, and move it to the devices."""
         program = self._program_for(block)
         if block.unchecked is not None and not isinstance(program, PredictProgram):
-            self._engine.checks.labels(program, self._engine.settings).on_arrival(block)
+            self._engine.label_checks(program).on_arrival(block)
         plan, most = program.traced.plan, min(self._most, program.pace.steps)
         is_one_call = plan.fused and plan.trips is None and block.steps <= most
         # A single call moves its arrays itself, and faster.
@@ -161,6 +160,7 @@ class Pass:
         assert block is not None and program is not None
         if self._hooked:
             self._callbacks.call(f"on_{collector.kind}_batch_begin", collector.done, {})
+            self._engine.refresh()
         if self._version is not self._engine.version:  # A callback has assigned an optimizer, say.
             program = self._program_for(block)
         count = min(block.steps - self._used, most, self._most, program.pace.steps)
@@ -172,7 +172,7 @@ class Pass:
         if self._hooked:
             logs = collector.batch_logs()
             self._callbacks.call(f"on_{collector.kind}_batch_end", collector.done - 1, logs)
-        if self._progress.due():
+        if self._progress and self._progress.due():
             self._progress.update(collector.done, collector.logs())
 
 

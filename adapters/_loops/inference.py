@@ -1,6 +1,8 @@
 """The loops of `evaluate` and `predict`."""
 
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,12 +14,12 @@ from adapters._core.trees import Preds, PyTree
 from adapters._data import inputs
 from adapters._data.convert import narrow_array
 from adapters._data.source import DEFAULT_BATCH_SIZE, DataSpec, Source
-from adapters._loops import keras_objects
 from adapters._loops.collectors import Part, Predictions, Totals, join_batches
 from adapters._loops.data_pass import Pass
 from adapters._loops.signals import Interrupts
 from adapters._runtime.engine import Engine
-from adapters._runtime.programs import PredictProgram
+from adapters._runtime.programs import PredictProgram, TestProgram
+from adapters._runtime.weights import follow_learning_rates
 from adapters._sharding.placement import OneDevice
 from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList
@@ -35,6 +37,7 @@ class Inference(NamedTuple):
     steps: int | None = None
     callbacks: Any = None
     verbose: str | int = 0
+    method: str | None = None
 
     def evaluate(self, x: Any, y: Any, sample_weight: Any) -> Logs:
         layout = self.engine.layout(self.batch_size)
@@ -43,75 +46,89 @@ class Inference(NamedTuple):
         leaves = jax.tree.leaves(data) if isinstance(data, Batch) else []
         on_device = bool(leaves) and isinstance(leaves[0], jax.Array)
         source = self.engine.open(data, layout, batch_size=self.batch_size, may_reside=on_device)
-        return self._run(Totals(self.engine, "test"), source, layout).logs()
+        return self._run(TestProgram, partial(Totals, kind="test"), source, layout).logs()
 
     def predict(self, x: Any, seed: int | None = None) -> Preds:
         seed = None if seed is None else check_count("seed", seed, 0)
-        layout = self.engine.layout(self.batch_size, predicting=True)
+        engine = self.engine.for_method(self.method)
+        layout = engine.layout(self.batch_size, predicting=True)
         data = inputs.read(x, None, None, layout)
-        source = self.engine.open(data, layout, batch_size=self.batch_size, may_reside=False)
-        return self._run(Predictions(self.engine, seed), source, layout, seed is not None).joined()
+        source = engine.open(data, layout, batch_size=self.batch_size, may_reside=False)
+        collect = partial(Predictions, seed=seed)
+        return self._run(PredictProgram, collect, source, layout, seed is not None).joined()
 
-    def _run(self, collector: C, source: Source, layout: DataSpec, samples: bool = False) -> C:
-        steps = None if self.steps is None else check_count("steps", self.steps)
+    def _run(
+        self,
+        kind: type[TestProgram | PredictProgram],
+        collect: Callable[[Engine], C],
+        source: Source,
+        layout: DataSpec,
+        samples: bool = False,
+    ) -> C:
+        engine, steps = (
+            self.engine,
+            None if self.steps is None else check_count("steps", self.steps),
+        )
         expected = source.steps if steps is None else min(steps, source.steps or steps)
-        progress = Progress(self.verbose, collector.kind, by_member=bool(self.engine.roster))
+        progress = Progress(self.verbose, kind.name, by_member=bool(engine.member_labels))
         params = {"epochs": 1, "steps": expected, "verbose": self.verbose}
         hooks = CallbackList(self.callbacks, self.model, params)
-        self.engine.prepare(collector.program_type, source, layout, samples)
-        self.engine.keep_on_device(source)
+        source.sample  # noqa: B018 - a loader's threads may call the model, so hold no lock yet
+        with engine.lock:
+            engine.for_method(self.method).prepare(kind, source, layout, samples)
+        engine.keep_on_device(source)
         with contextlib.closing(hooks), contextlib.closing(progress):
-            hooks.begin(collector.kind)
+            hooks.begin(kind.name)
             progress.start(None, expected)
-            one_pass = Pass(self.engine, source, collector, hooks, progress, limit=steps)
-            with one_pass, self.engine.state.steady():
-                while one_pass.advance() and not one_pass.is_stopped():
-                    pass
+            snapshot = engine.snapshot(self.method)
+            collector = collect(snapshot)
+            Pass(snapshot, source, collector, hooks, progress, limit=steps).run_through()
             logs = collector.logs()
-            if self.engine.link:
-                self.engine.link.keep(self.engine, collector.changed)
+            if engine.link:
+                engine.link.keep(engine, snapshot, collector.changed)
             progress.finish(collector.done, logs)
-            hooks.call(f"on_{collector.kind}_end", logs)
+            hooks.call(f"on_{kind.name}_end", logs)
         return collector
 
 
 def score(engine: Engine, kind: str, given: Batch, class_weight: Any = None) -> Logs:
     """Take one step of the `kind` "train" or "test", and return the logs of these rows."""
-    if kind == "train":
-        keras_objects.follow_trainable(engine)
+    if trains := kind == "train":
+        engine.follow_trainable()
     batch, layout = read(engine, given)
-    data = batch if batch.x is None else iter([batch])
-    source, totals = engine.open(data, layout, class_weight), Totals(engine, kind)
-    engine.prepare(totals.program_type, source, layout)
-    if kind == "train":
-        keras_objects.follow_learning_rates(engine)
-    unwatched = CallbackList(None, None, {}), Progress(0, kind)
-    step = Pass(engine, source, totals, *unwatched, limit=1, read_ahead=False)
-    with Interrupts(lambda: engine.state.donating), step:
-        while step.advance():
-            pass
-    if engine.link:
-        engine.link.keep(engine, totals.changed)
+    source = engine.open(batch if batch.x is None else iter([batch]), layout, class_weight)
+    totals = Totals(engine, kind)
+    with engine.lock:
+        engine.prepare(totals.program_type, source, layout)
+        if trains:
+            follow_learning_rates(engine)
+        with Interrupts(lambda: engine.state.donating):
+            Pass(engine, source, totals, limit=1, read_ahead=False).run_through()
+        if engine.link:
+            engine.link.keep(engine, engine, totals.changed)
     return totals.logs()
 
 
-def predict(engine: Engine, x: Any, *, need_rows: bool = False) -> Preds:
+def predict(own: Engine, x: Any, method: str | None = None, need_rows: bool = False) -> Preds:
     """The outputs, as the module gives them, or as `predict` joins them if they `need_rows`."""
-    if engine.peers.count > 1:
-        return Inference(engine).predict(iter([read(engine, Batch(x), True)[0]]))
-    program = None
-    if _is_plain(engine, x):
-        if isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
-            x = narrow_array("x", x)
-        program = engine.known_program(x)
-    if program is None or not program.is_checked:
-        program, x = _prepare(engine, x)
-    changed, outputs = program.direct(engine.state, x)
-    if engine.link:
-        engine.link.keep(engine, changed)
-    if not need_rows or program.is_as_given:
+    if own.peers.count > 1:
+        return Inference(own).predict(iter([read(own, Batch(x), True)[0]]))
+    is_plain = _is_plain(own, x)
+    if is_plain and isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
+        x = narrow_array("x", x)
+    with own.lock:
+        engine = own.for_method(method)
+        program = engine.known_program(x) if is_plain else None
+        if program is None or not program.is_checked:
+            program, x = _prepare(engine, x)
+        changed, outputs = program.direct(engine.state, x)
+        if engine.link:
+            engine.link.keep(engine, engine, changed)
+        is_joined = need_rows and not program.is_as_given
+        axes = program.axes(engine.state, lambda: Batch(x)) if is_joined else None
+    outputs = program.on_host(outputs)
+    if axes is None:
         return outputs
-    axes = program.axes(engine.state, lambda: Batch(x))
     return join_batches([Part(jax.tree.map(lambda leaf: leaf[None], outputs), axes, len(x))])
 
 
@@ -123,7 +140,7 @@ def is_one_batch(engine: Engine, x: Any, batch_size: int | None) -> bool:
 
 def _is_plain(engine: Engine, x: Any) -> bool:
     is_array = type(x) is np.ndarray or isinstance(x, jax.Array)
-    return is_array and isinstance(engine.placement, OneDevice) and not engine.roster
+    return is_array and isinstance(engine.placement, OneDevice) and not engine.member_labels
 
 
 def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:

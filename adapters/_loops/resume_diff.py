@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import importlib.metadata
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,12 +13,13 @@ import jax
 import numpy as np
 import optax
 
+from adapters._core.batch import Batch
 from adapters._core.devices import platform
 from adapters._core.paths import by_path
 from adapters._core.trees import shapes_of
-from adapters._data.source import Source
 from adapters._jaxpr.analysis import outlines
-from adapters._loops.validation import Validation
+from adapters._loops.fit_data import FitData
+from adapters._runtime.config import ModelConfig, Use
 from adapters._runtime.engine import Engine
 from adapters._runtime.link import ITERATIONS
 from adapters._runtime.programs import TrainProgram
@@ -26,7 +28,7 @@ from adapters._saving.manifest import Entry
 from adapters._saving.schema import OrNull, Predicate, Schema
 
 Setup = dict[str, Any]
-"""Plain values, in the groups that docs/file-format.md lists."""
+"""Plain values, in the groups that docs/reference/file-format.md lists."""
 
 
 def _is_number(text: Any) -> bool:
@@ -35,55 +37,164 @@ def _is_number(text: Any) -> bool:
     return False
 
 
-FORM: Schema = {
+_TRACED: dict[str, Schema] = {
+    "parts": {"*": {"numbers": [Predicate("a number", _is_number)], "checksum": int}},
+    "traced_with": str,
+}
+SCHEMA: Schema = _TRACED | {
     "options": {"*": str},
     "training": {"*": int},
     "validation": OrNull({"*": int}),
     "injected": OrNull({"*": str}),
-    "parts": {"*": {"numbers": [Predicate("a number", _is_number)], "checksum": int}},
-    "traced_with": str,
     "start?": OrNull({"steps": [int], "loaded": str}),
+    "changes?": {"members": [{"values": dict, "code": [str]}], "traced": _TRACED},
 }
-_OPTIONS = ("ema", "accumulate_steps", "precision")
 _PACKAGES = ("dm-haiku", "equinox", "flax", "keras", "treex")
 
 
-def describe(
-    engine: Engine,
-    program: TrainProgram,
-    arguments: Mapping[str, object],
-    train: Source,
-    validation: Validation | None,
-) -> Setup:
-    """The setup of a run. The `arguments` are those of `fit` that bear on the result."""
-    options = {name: engine.options[name] for name in _OPTIONS} | dict(arguments)
-    options |= {f"the ensemble's {name}": own for name, own in engine.roster.columns.items()}
-    options["precision"] = options["precision"] or "float32"
-    jaxpr, batch = program.traced.jaxpr, shapes_of(jax.tree.leaves(train.sample))
-    parts = {} if jaxpr is None else outlines(jaxpr)
-    with engine.state.borrowed() as state:
-        specs = sorted({str(getattr(leaf.sharding, "spec", "")) for leaf in jax.tree.leaves(state)})
-    counts = {path: engine.state.number(path) for path in counters(engine)}
-    # These change how the same run is traced.
-    versions = jax.__version__, optax.__version__, *map(_version, _PACKAGES), _own_code()
-    devices = platform(), jax.devices()[0].device_kind, jax.device_count(), jax.process_count()
-    modes = bool(engine.options["remat"]), engine.options["on_nonfinite"], jaxpr is None
-    return {
-        "options": {k: "a function" if callable(v) else str(v) for k, v in options.items()},
-        "training": train.identity(),
-        "validation": None if validation is None else validation.identity(),
-        "injected": hyperparams.as_text(hyperparams.chosen(engine)),
-        "parts": {name: part._asdict() for name, part in parts.items()},
-        "traced_with": str((*versions, *devices, specs, *modes, batch)),
-        "start": {"steps": steps_in(counts), "loaded": _loaded(engine)},
-    }
+class RunSetup:
+    """How a run was set up when it began, and which options its callbacks have changed since."""
+
+    def __init__(self, engine: Engine, data: FitData) -> None:
+        self._engine, self._data = engine, data
+        self._first: list[tuple[ModelConfig, Setup]] = []
+        self._changed: list[set[str]] = [set() for _ in engine.members]
+        self._latest: tuple[list[object], Setup] = [], {}
+
+    @functools.cached_property
+    def at_start(self) -> Setup:
+        """A resume replaces the groups that it knows better."""
+        engine, data = self._engine, self._data
+        options = engine.config.having(Use.COMPARED) | data.reading()
+        options |= {f"the ensemble's {name}": own for name, own in engine.member_values.items()}
+        options["precision"] = options["precision"] or "float32"
+        counts = {path: engine.state.number(path) for path in counters(engine)}
+        return self.traced() | {
+            "options": {k: "a function" if callable(v) else str(v) for k, v in options.items()},
+            "training": data.train.identity(),
+            "validation": data.validation and data.validation.identity(),
+            "injected": hyperparams.as_text(hyperparams.chosen(engine)),
+            "start": {"steps": steps_in(counts), "loaded": _loaded(engine)},
+        }
+
+    def describe(self) -> None:
+        """Note the setup, before a checkpoint or a callback changes anything."""
+        self._first = [(member.config, _marks(member)) for member in self._engine.members]
+        self._latest = self._versions(), self.at_start
+
+    def traced(self) -> Setup:
+        """What the training step now computes, and the circumstances that change its trace."""
+        engine, config, train = self._engine, self._engine.config, self._data.train
+        program = engine.first_program(TrainProgram, train)
+        jaxpr, batch = program.traced.jaxpr, shapes_of(jax.tree.leaves(train.sample))
+        with engine.state.borrowed() as state:
+            specs = {str(getattr(leaf.sharding, "spec", "")) for leaf in jax.tree.leaves(state)}
+        versions = jax.__version__, optax.__version__, *map(_version, _PACKAGES), _own_code()
+        devices = platform(), jax.devices()[0].device_kind, jax.device_count(), jax.process_count()
+        modes = bool(config.remat), config.on_nonfinite, jaxpr is None
+        parts = {} if jaxpr is None else outlines(jaxpr)
+        return {
+            "parts": {name: part._asdict() for name, part in parts.items()},
+            "traced_with": str((*versions, *devices, sorted(specs), *modes, batch)),
+            "logs": list(program.tally.keys),
+        }
+
+    def to_save(self) -> Setup:
+        """A checkpoint's `setup`."""
+        if self._latest[0] != self._versions():
+            members, changes = list(map(self._changes, range(len(self._changed)))), {}
+            if any(self._changed):
+                traced = {"parts": {}, "traced_with": ""}
+                # A step that no longer traces will say so itself, and must not cost the checkpoint.
+                with contextlib.suppress(Exception):
+                    traced = self.traced()
+                changes = {"changes": {"members": members, "traced": traced}}
+            self._latest = self._versions(), self.at_start | changes
+        return self._latest[1]
+
+    def redo(self, changes: Setup, is_as_left: bool) -> list[str]:
+        """Assign the saved values again. Return the changed options that nobody has assigned."""
+        lost = set()
+        each = zip(
+            self._engine.members, changes["members"], self._first, self._changed, strict=False
+        )
+        for member, own, (config, marks), changed in each:
+            first = config.having(Use.RESTORED)
+            # A model that is as the run left it has the changes, or else the user's later ones.
+            values = first if is_as_left else own["values"]
+            if names := own["values"].keys() & first.keys():
+                member.recompile(**{name: values[name] for name in names})
+            changed |= {*own["code"]} & marks.keys()
+            lost |= set() if is_as_left else {*own["code"]} - _changed_since(marks, member)
+        self._latest = [], {}
+        return sorted(lost)
+
+    @contextlib.contextmanager
+    def changes_undone(self) -> Iterator[None]:
+        """After this block, go back to the present state and to the options that are no code."""
+        before = [(one, one.config, _marks(one)) for one in self._engine.members]
+        pinned = self._engine.state.pin()
+        yield
+        for member, config, marks in before:
+            if names := _changed_since(marks, member) & {"freeze", "loss_weights", "use_ema"}:
+                member.recompile(**{name: getattr(config, name) for name in names})
+        if pinned.paths == self._engine.state.paths:
+            self._engine.adopt(pinned.lend())
+
+    def _versions(self) -> list[object]:
+        return [member.version for member in self._engine.members]
+
+    def _changes(self, number: int) -> Setup:
+        """A member's changed options: the `values` that JSON holds, and the names of the rest."""
+        member, changed, values = self._engine.members[number], self._changed[number], {}
+        changed |= _changed_since(self._first[number][1], member)
+        options = member.config.having(Use.RESTORED)
+        if callable(selects := options["freeze"]) and "freeze" in changed:
+            options["freeze"] = [glob.escape(path) for path in _freezable(member) if selects(path)]
+        for name in sorted(changed & options.keys()):
+            with contextlib.suppress(TypeError):
+                values[name] = _plain(options[name])
+        return {"values": values, "code": sorted(changed - values.keys())}
+
+
+def _marks(engine: Engine) -> Setup:
+    """For each option that a callback may change, a value that then changes too.
+
+    "trainable" is for what it does to the layers of the user's own module.
+    """
+    marks: Setup = {name: engine.assignments[name] for name in engine.config.having(Use.RESTORED)}
+    params = {path for path in engine.state.paths if path.partition("/")[0] == "params"}
+    return marks | {"trainable": params - {*engine.state.frozen}}
+
+
+def _changed_since(marks: Setup, engine: Engine) -> set[str]:
+    return {name for name, mark in _marks(engine).items() if mark != marks[name]}
+
+
+def _freezable(engine: Engine) -> list[str]:
+    """The paths that a `freeze` predicate is asked about."""
+    state = engine.abstract_state(Batch(None))
+    return [*by_path(state.params), *map(engine.steps.adapter.layer_path, by_path(state.states))]
+
+
+def _plain(value: Any) -> Any:
+    """A value as JSON holds it. Raises a TypeError for any other."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        return _plain(value.tolist())
+    if type(value) in (list, tuple):
+        return list(map(_plain, value))
+    if type(value) is dict and all(type(key) is str for key in value):
+        return {key: _plain(item) for key, item in value.items()}
+    raise TypeError(type(value))
 
 
 def counters(engine: Engine) -> list[str]:
     """Where the state counts steps. A Keras model that is wrapped anew brings its optimizer's."""
     if engine.link and ITERATIONS in engine.state.paths:
         return ["step", ITERATIONS]
-    return ["rest/step" if engine.roster else "step"]
+    return ["rest/step" if engine.member_labels else "step"]
 
 
 def steps_in(counts: Mapping[str, Any]) -> list[int]:

@@ -2,14 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 import numpy as np
 
 from adapters._core.errors import check_count, check_number
 from adapters._data.source import Source
 from adapters._loops.data_pass import NO_LIMIT
-from adapters._loops.validation import Validation
 from adapters.callbacks._base import Logs
 from adapters.callbacks._list import CallbackList
 
@@ -68,7 +67,7 @@ class Schedule:
             return not self.validate_every and (epoch + 1) % self.validation_freq == 0
         return epoch + 1 in self.validation_freq
 
-    def check(self, train: Source, validation: Validation | None) -> None:
+    def check(self, train: Source, validation: Collection[Source]) -> None:
         """Raise if the run has no end, or data that can be read once is needed more often."""
         has_data, by_epochs = train.has_data, self.max_steps is None
         if not has_data and (self.max_steps, self.max_time, self.steps_per_epoch) == (None,) * 3:
@@ -76,18 +75,27 @@ class Schedule:
                 "x is None, so no data says when an epoch ends. Pass max_steps, as in "
                 "fit(None, max_steps=1000), or pass the data."
             )
-        if self.validate_every and validation is None:
+        if self.validate_every and not validation:
             raise ValueError("validate_every needs data: pass validation_data or validation_split.")
         epochs = range(self.initial_epoch, self.epochs)
         if train.one_shot and by_epochs and self.steps_per_epoch is None and len(epochs) > 1:
             raise _one_shot("x", f"{len(epochs)} epochs", "steps_per_epoch")
-        if validation is None or not validation.one_shot or self.validation_steps:
+        if self.validation_steps or not any(source.one_shot for source in validation):
             return
         one_epoch = self.steps_per_epoch is None and (train.one_shot or not has_data)
         if self.validate_every or not (by_epochs or one_epoch):
             raise _one_shot("validation_data", "several validations", _IN_PARTS)
         if by_epochs and (count := sum(map(self.validates, epochs))) > 1:
             raise _one_shot("validation_data", f"{count} epochs", _IN_PARTS)
+
+    def require_steps_left(self, step: int) -> None:
+        """For a run that begins now. An ensemble goes by the member that is furthest behind."""
+        if self.max_steps is not None and step >= self.max_steps:
+            raise ValueError(
+                f"fit would train nothing: the model is at step {step}, and max_steps="
+                f"{self.max_steps} counts from its first. For that many more, pass "
+                f"max_steps=model.step + {self.max_steps or 1}."
+            )
 
     def check_monitors(self, callbacks: CallbackList, has_data: bool, trained: list[str]) -> None:
         """Raise if a callback waits for a validation that never comes. `trained` are log keys."""

@@ -18,6 +18,10 @@ _ENDING = _named("SIGINT", "SIGTERM", "SIGHUP")
 _PASSING = _named("SIGCHLD", "SIGUSR1", "SIGUSR2")
 
 
+class Interrupted(Exception):
+    """Ends a run that has noted a signal, at a point where it can be saved."""
+
+
 class Interrupts:
     """In this block a signal that ends a run is only noted. On leaving, it takes its usual effect.
 

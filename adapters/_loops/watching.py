@@ -25,37 +25,35 @@ _SAMPLED_BYTES = 2**20
 
 
 class Watch:
-    """Keeps `sources` in step with the objects `given`, from which `open` makes new ones."""
+    """Keeps the arrays among `sources` in step with the user's objects, which are `given`."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        kind: type[Program],
-        layout: DataSpec,
-        given: tuple[Any, ...],
-        sources: Mapping[str, Source],
-        open: Callable[[], Mapping[str, Source]],
-    ) -> None:
-        self._engine, self._kind, self._layout = engine, kind, layout
-        self._given, self._open, self._sources = given, open, dict(sources)
+    def __init__(self, given: tuple[Any, ...], sources: Mapping[str, Source]) -> None:
+        self._given = given
         self._names = [name for name, source in sources.items() if type(source) is ArraySource]
         self._sums = list(map(_sum, self._leaves()))
         for name in self._names:
             self._guarded(sources[name])
 
-    def current(self, name: str = "") -> Source:
-        """The source of this name, with the rows that the user's objects hold now."""
-        sums = list(map(_sum, self._leaves()))
-        if self._names and any(self._engine.peers.gather(sums != self._sums)):
-            self._sums, opened = sums, self._open()
-            for key in self._names:
-                position, new = self._sources[key].position(), self._guarded(opened[key])
-                self._engine.prepare(self._kind, new, self._layout)
+    def current(
+        self,
+        sources: Mapping[str, Source],
+        reopen: Callable[[], Mapping[str, Source]],
+        engine: Engine,
+        kind: type[Program],
+        layout: DataSpec,
+    ) -> dict[str, Source]:
+        """The sources, with the rows that the user's objects hold now."""
+        sums, current = list(map(_sum, self._leaves())), dict(sources)
+        if self._names and any(engine.peers.gather(sums != self._sums)):
+            self._sums, opened = sums, reopen()
+            for name in self._names:
+                position, new = sources[name].position(), self._guarded(opened[name])
+                engine.prepare(kind, new, layout)
                 if position["shape"] == new.position()["shape"]:
                     new.seek(position)
-                self._engine.keep_on_device(new)
-                self._sources[key] = new
-        return self._sources[name]
+                engine.keep_on_device(new)
+                current[name] = new
+        return current
 
     def _guarded(self, source: Source) -> Source:
         assert isinstance(source, ArraySource)

@@ -13,7 +13,7 @@ from adapters._core.errors import PLUMBING, package_of
 from adapters._core.trees import Preds
 from adapters._loops import inference
 from adapters._loops.fit import Fit
-from adapters._loops.fit_data import FitData
+from adapters._loops.fit_data import FitArguments
 from adapters._loops.inference import Inference
 from adapters._loops.schedule import Schedule
 from adapters._runtime.engine import Engine
@@ -111,7 +111,7 @@ def up_to_date(getter: F) -> F:
 
 
 def as_asked(engine: Engine, logs: Logs, return_dict: bool | None) -> Any:
-    if return_dict or (return_dict is None and "loss" not in engine.options["inherited"]):
+    if return_dict or (return_dict is None and "loss" not in engine.config.inherited):
         return logs
     values = _values(logs)
     if return_dict is not None:
@@ -237,7 +237,7 @@ class BaseModel:
             validate_every: Validate after every so many batches and at the end, not by epochs.
             log_every: Log the figures of every so many batches; by default `validate_every`.
         """
-        data = FitData(
+        data = FitArguments(
             *(x, y, sample_weight, class_weight, batch_size, shuffle, drop_remainder),
             *(validation_data, validation_split, validation_batch_size),
         )
@@ -312,8 +312,9 @@ class BaseModel:
             method: Another method of the module to call, with `x` as its input.
             seed: A number that gives other noise, for sampling or Monte Carlo dropout.
         """
-        engine = self._engine if method is None else self._engine.for_method(method_name(method))
+        engine, method = self._engine, None if method is None else method_name(method)
         plain = steps is None and seed is None and not callbacks and verbose in ("auto", 0)
         if plain and inference.is_one_batch(engine, x, batch_size):
-            return inference.predict(engine, x, need_rows=True)
-        return Inference(engine, self, batch_size, steps, callbacks, verbose).predict(x, seed)
+            return inference.predict(engine, x, method, need_rows=True)
+        call = Inference(engine, self, batch_size, steps, callbacks, verbose, method)
+        return call.predict(x, seed)

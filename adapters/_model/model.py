@@ -1,7 +1,7 @@
 """`Model`: the front that users see. It holds the arguments and their documentation."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,28 +9,25 @@ import jax
 from adapters._core import devices
 from adapters._core.batch import Batch
 from adapters._core.devices import all_processes
-from adapters._core.errors import Allow, allowed, listing
+from adapters._core.errors import Allow, listing
 from adapters._core.trees import Params, Preds, PyTree, States
 from adapters._jaxpr.memory import Inspection
 from adapters._loops.inference import predict, score
-from adapters._model import summary
+from adapters._model import pickling, summary  # noqa: F401 - `pickling` registers itself
 from adapters._model.base import BaseModel, as_asked, entry_point, up_to_date
-from adapters._model.config import assemble, lasting
-from adapters._model.pickling import Copying
+from adapters._model.config import make_engine, with_arguments_of
 from adapters._model.summary import describe
 from adapters._pretrained import load_weights as pretrained
 from adapters._pretrained.detect import Weights
 from adapters._pretrained.matching import LoadReport, Rename
 from adapters._runtime import weights
-from adapters._runtime.engine import Engine
+from adapters._runtime.config import ModelConfig, Use
 from adapters._runtime.weights import to_module
 from adapters._saving import best_files, model_state, suffixes
 from adapters._saving.atomic import PathLike as Path
 from adapters._saving.export import export
 from adapters._saving.model_state import built_aside
 from adapters._step.trainable import FreezeSpec
-from adapters._step.trainer import Trainer
-from adapters._step.update import Decay
 
 _ON_MODULE = (
     *("layers", "get_layer", "weights", "trainable_weights", "non_trainable_weights", "variables"),
@@ -54,223 +51,7 @@ INSTEAD |= {
 }
 
 
-FIXED = (
-    *("module", "seed", "ema", "accumulate_steps", "precision", "remat", "on_nonfinite"),
-    *("sharding", "steps_per_execution", "trainer", "method", "inject", "inference", "preprocess"),
-)
-"""The constructor's arguments that cannot change afterwards."""
-
-
-class Attributes:
-    """The properties of `Model`."""
-
-    _engine: Engine
-    _fixed: dict[str, Any]
-
-    @entry_point
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A subclass may well keep its own note of an argument, before or after passing it on.
-        if "_fixed" not in vars(self) and name in ("optimizer", "loss", "metrics"):
-            return
-        given = vars(self).get("_fixed", {}).get(name, value)
-        if given is not value and not (isinstance(value, int | float | str) and given == value):
-            raise AttributeError(
-                f"{name} is fixed when a Model is made, so assigning it would change nothing. Make "
-                f"another with the new {name}, and give it this one's params= and states=."
-            )
-        if name[0] != "_" and "_fixed" in vars(self) and self._is_of_module(name):
-            return setattr(self._module(), name, value)
-        if name == "trainable" and "_fixed" in vars(self) and self._wraps_keras():
-            raise AttributeError(f"Assigning `trainable` would change nothing. {INSTEAD[name]}")
-        super().__setattr__(name, value)
-
-    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
-
-        def __getattr__(self, name: str) -> Any:
-            if name[0] != "_" and "_engine" in vars(self):
-                if self._is_of_module(name):
-                    return getattr(self._module(), name)
-                if name in INSTEAD and self._wraps_keras():
-                    raise AttributeError(f"This adapters.Model has no {name}. {INSTEAD[name]}")
-            return self.__getattribute__(name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the compiled Keras model that this one wraps.
-
-        Args:
-            *args: Its inputs.
-            **kwargs: Its other arguments, such as `training`.
-        """
-        if self._engine.link is None:
-            raise TypeError(
-                "This Model cannot be called. Use model.predict(x), or model.to_module()."
-            )
-        self._engine.link.linked.require_outside()
-        return self._module()(*args, **kwargs)
-
-    def _is_of_module(self, name: str) -> bool:
-        """Whether an attribute is that of a module that trains in place, and none of ours."""
-        link, is_ours = self._engine.link, name in vars(self) or hasattr(type(self), name)
-        return link is not None and not is_ours and hasattr(link.linked.module, name)
-
-    def _module(self) -> Any:
-        engine = self._engine
-        assert engine.link is not None
-        # The user may be tracing, as for a gradient by the inputs.
-        with jax.core.eval_context(), devices.set_aside(), engine.link.during_call(engine, ""):
-            return engine.link.module(engine)
-
-    @contextlib.contextmanager
-    def _in_hook(self, is_of_batch: bool) -> Iterator[None]:
-        """Callbacks may read and assign such a module's weights. Keras's batch hooks must ask."""
-        engine, link = self._engine, self._engine.link
-        if link and not is_of_batch:
-            link.write(engine)
-        yield
-        if link:
-            link.read(engine)
-
-    @up_to_date
-    def __repr__(self) -> str:
-        engine = self._engine
-        params = engine.abstract_state(Batch(None)).params if engine.built else self.params
-        return describe(
-            type(self).__name__, engine.start.adapter, engine.options, params, self.step
-        )
-
-    def _wraps_keras(self) -> bool:
-        return self._engine.start.adapter._info().describes_outputs
-
-    @property
-    @up_to_date
-    def optimizer(self) -> Any:
-        """The optimizer. Assigning starts the new one afresh, on the present weights.
-
-        A Keras optimizer comes as a stand-in, whose `learning_rate` is the model's.
-        """
-        optimizers = self._engine.recipe.optimizers
-        if optimizers and optimizers.sole_foreign:
-            return optimizers.sole_foreign.of_model(self)
-        return self._engine.options["optimizer"]
-
-    @optimizer.setter
-    def optimizer(self, value: Any) -> None:
-        self._engine.recompile(optimizer=value)
-
-    @property
-    @up_to_date
-    def loss(self) -> Any:
-        """The loss, as it was given. Assignable."""
-        return self._engine.options["loss"]
-
-    @loss.setter
-    def loss(self, value: Any) -> None:
-        self._engine.configure(loss=value)
-
-    @property
-    @up_to_date
-    def metrics(self) -> Any:
-        """The metrics, as they were given. Assignable."""
-        return self._engine.options["metrics"]
-
-    @metrics.setter
-    def metrics(self, value: Any) -> None:
-        self._engine.configure(metrics=value)
-
-    @property
-    @up_to_date
-    def opt_state(self) -> PyTree:
-        """The optimizer's state, a dict of several by pattern, or None before there is one."""
-        return weights.read(self._engine, "opt_state")
-
-    @property
-    @up_to_date
-    def params(self) -> Params:
-        """The weights that train, or None before there are any. Assigning restarts the average."""
-        return weights.read(self._engine, "params")
-
-    @params.setter
-    def params(self, value: Params) -> None:
-        weights.assign(self._engine, params=value)
-
-    @property
-    @up_to_date
-    def states(self) -> States:
-        """The module's other state, such as BatchNorm statistics. Assignable."""
-        return weights.read(self._engine, "states")
-
-    @states.setter
-    def states(self, value: States) -> None:
-        weights.assign(self._engine, states=value)
-
-    @property
-    @up_to_date
-    def ema_params(self) -> Params:
-        """The moving average of the params, or None without `ema=`. Assignable."""
-        return weights.read(self._engine, "ema_params")
-
-    @ema_params.setter
-    def ema_params(self, value: Params) -> None:
-        with self._engine.state.borrowed():  # Raises unless built: only then is there an average.
-            weights.assign(self._engine, ema_params=value)
-
-    @property
-    def use_ema(self) -> bool:
-        """Whether validation, `evaluate`, `predict`, `to_module` and `export` use the average."""
-        return self._engine.options["use_ema"]
-
-    @use_ema.setter
-    def use_ema(self, value: bool) -> None:
-        if bool(value) != self.use_ema:
-            self._engine.configure(use_ema=bool(value))
-
-    @property
-    def freeze(self) -> FreezeSpec:
-        """What is frozen. Assigning, between two fits, starts the optimizer afresh."""
-        return self._engine.options["freeze"]
-
-    @freeze.setter
-    def freeze(self, value: FreezeSpec) -> None:
-        self._engine.recompile(freeze=lasting(value))
-
-    @property
-    def allow(self) -> tuple[str, ...]:
-        """The names of the refusals that are lifted. Assignable."""
-        return self._engine.recipe.allow
-
-    @allow.setter
-    def allow(self, value: Allow) -> None:
-        self._engine.configure(allow=allowed(value))
-
-    @property
-    def step(self) -> int:
-        """How many updates are done."""
-        return self._engine.state.number("step") if self._engine.built else 0
-
-    @property
-    @up_to_date
-    def learning_rate(self) -> Any:
-        """The rate if the optimizer exposes it, a dict of several, or None. Assignable."""
-        rates = self._engine.learning_rates() if self._engine.built else {}
-        if rates.keys() <= {"learning_rate"}:
-            return rates.get("learning_rate")
-        return {key.partition("/")[2]: rate for key, rate in rates.items()}
-
-    @learning_rate.setter
-    def learning_rate(self, value: float | dict[str, float]) -> None:
-        weights.set_learning_rate(self._engine, value)
-
-    @property
-    def run_eagerly(self) -> bool:
-        """Whether steps run without compiling. Assignable."""
-        return self._engine.settings.eager
-
-    @run_eagerly.setter
-    def run_eagerly(self, value: bool) -> None:
-        self._engine.run_eagerly(bool(value))
-
-
-class Model(BaseModel, Attributes, Copying):
+class Model(BaseModel):
     """Keras-like training for a module from any JAX framework. The module itself never changes.
 
     A compiled Keras model is the exception: it trains in place, as in Keras, and what the `Model`
@@ -314,39 +95,23 @@ class Model(BaseModel, Attributes, Copying):
     """
 
     @entry_point
-    def __init__(
-        self,
-        module: Any,
-        loss: Any = None,
-        metrics: Any = None,
-        optimizer: Any = None,
-        *,
-        seed: int | None = None,
-        params: Params = None,
-        states: States = None,
-        freeze: FreezeSpec = None,
-        ema: Decay = None,
-        accumulate_steps: int = 1,
-        precision: str | None = None,
-        remat: Any = False,
-        on_nonfinite: str = "raise",
-        sharding: Any = None,
-        steps_per_execution: int | str = "auto",
-        run_eagerly: bool = False,
-        trainer: Callable[..., Trainer] = Trainer,
-        method: str | None = None,
-        inject: Mapping[str, str] | None = None,
-        inference: str | Iterable[str] | None = None,
-        preprocess: Callable[..., Batch] | None = None,
-        allow: Allow = (),
-    ) -> None:
-        given = dict(locals())
-        if isinstance(module, Model):
-            return self._share(module, given, Model.__init__)
-        self._engine = assemble(given)
+    @with_arguments_of(ModelConfig)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = ModelConfig(*args, **kwargs)
+        if isinstance(given.module, Model):  # A Keras script may wrap its model twice.
+            defaults = vars(ModelConfig(given.module))
+            if changed := [name for name, own in vars(given).items() if own is not defaults[name]]:
+                raise TypeError(
+                    f"This is a Model already, so it takes no {listing(changed)}. Call "
+                    "model.compile(...), or wrap model.to_module()."
+                )
+            vars(self).update(vars(given.module))
+            return
+        self._engine = make_engine(given)
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
         # Only a subclass needs the values, and the module may be large.
-        self._fixed = {name: ... if type(self) is Model else given[name] for name in FIXED}
+        fixed = given.having(Use.FIXED)
+        self._fixed = dict.fromkeys(fixed, ...) if type(self) is Model else fixed
 
     @entry_point
     def compile(
@@ -485,7 +250,8 @@ class Model(BaseModel, Attributes, Copying):
         if pretrained.is_keras_file(self._engine, path):
             self.load_weights(path)
         else:
-            model_state.load(self._engine, path)
+            with self._engine.lock:
+                model_state.load(self._engine, path)
             self._best_files.loaded(path, is_whole=True)
 
     @entry_point
@@ -507,7 +273,8 @@ class Model(BaseModel, Attributes, Copying):
             if pretrained.is_keras_file(self._engine, path)
             else pretrained.load_weights
         )
-        report = read(self._engine, path, strict, rename)
+        with self._engine.lock:
+            report = read(self._engine, path, strict, rename)
         self._best_files.loaded(path, is_whole=not report.missing)
         return report
 
@@ -520,6 +287,211 @@ class Model(BaseModel, Attributes, Copying):
                 format's suffix is refused, and so is a file of another kind at this path.
         """
         export(built_aside(self._engine), path)
+
+    @property
+    @up_to_date
+    def optimizer(self) -> Any:
+        """The optimizer. Assigning starts the new one afresh, on the present weights.
+
+        A Keras optimizer comes as a stand-in, whose `learning_rate` is the model's.
+        """
+        optimizers = self._engine.recipe.optimizers
+        if optimizers and optimizers.sole_foreign:
+            return optimizers.sole_foreign.of_model(self)
+        return self._engine.config.optimizer
+
+    @optimizer.setter
+    def optimizer(self, value: Any) -> None:
+        self._engine.recompile(optimizer=value)
+
+    @property
+    @up_to_date
+    def loss(self) -> Any:
+        """The loss, as it was given. Assignable."""
+        return self._engine.config.loss
+
+    @loss.setter
+    def loss(self, value: Any) -> None:
+        self._engine.configure(loss=value)
+
+    @property
+    @up_to_date
+    def metrics(self) -> Any:
+        """The metrics, as they were given. Assignable."""
+        return self._engine.config.metrics
+
+    @metrics.setter
+    def metrics(self, value: Any) -> None:
+        self._engine.configure(metrics=value)
+
+    @property
+    @up_to_date
+    def opt_state(self) -> PyTree:
+        """The optimizer's state, a dict of several by pattern, or None before there is one."""
+        return weights.read(self._engine, "opt_state")
+
+    @property
+    @up_to_date
+    def params(self) -> Params:
+        """The weights that train, or None before there are any. Assigning restarts the average."""
+        return weights.read(self._engine, "params")
+
+    @params.setter
+    def params(self, value: Params) -> None:
+        weights.assign(self._engine, params=value)
+
+    @property
+    @up_to_date
+    def states(self) -> States:
+        """The module's other state, such as BatchNorm statistics. Assignable."""
+        return weights.read(self._engine, "states")
+
+    @states.setter
+    def states(self, value: States) -> None:
+        weights.assign(self._engine, states=value)
+
+    @property
+    @up_to_date
+    def ema_params(self) -> Params:
+        """The moving average of the params, or None without `ema=`. Assignable."""
+        return weights.read(self._engine, "ema_params")
+
+    @ema_params.setter
+    def ema_params(self, value: Params) -> None:
+        with self._engine.state.borrowed():  # Raises unless built: only then is there an average.
+            weights.assign(self._engine, ema_params=value)
+
+    @property
+    def use_ema(self) -> bool:
+        """Whether validation, `evaluate`, `predict`, `to_module` and `export` use the average."""
+        return self._engine.config.use_ema
+
+    @use_ema.setter
+    def use_ema(self, value: bool) -> None:
+        if bool(value) != self.use_ema:
+            self._engine.configure(use_ema=bool(value))
+
+    @property
+    def freeze(self) -> FreezeSpec:
+        """What is frozen. Assigning, between two fits, starts the optimizer afresh."""
+        return self._engine.config.freeze
+
+    @freeze.setter
+    def freeze(self, value: FreezeSpec) -> None:
+        self._engine.recompile(freeze=value)
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        """The names of the refusals that are lifted. Assignable."""
+        return self._engine.recipe.allow
+
+    @allow.setter
+    def allow(self, value: Allow) -> None:
+        self._engine.configure(allow=value)
+
+    @property
+    def step(self) -> int:
+        """How many updates are done."""
+        return self._engine.state.number("step") if self._engine.built else 0
+
+    @property
+    @up_to_date
+    def learning_rate(self) -> Any:
+        """The rate if the optimizer exposes it, a dict of several, or None. Assignable."""
+        rates = self._engine.learning_rates() if self._engine.built else {}
+        if rates.keys() <= {"learning_rate"}:
+            return rates.get("learning_rate")
+        return {key.partition("/")[2]: rate for key, rate in rates.items()}
+
+    @learning_rate.setter
+    def learning_rate(self, value: float | dict[str, float]) -> None:
+        weights.set_learning_rate(self._engine, value)
+
+    @property
+    def run_eagerly(self) -> bool:
+        """Whether steps run without compiling. Assignable."""
+        return self._engine.config.run_eagerly
+
+    @run_eagerly.setter
+    def run_eagerly(self, value: bool) -> None:
+        self._engine.configure(run_eagerly=value)
+
+    @entry_point
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may well keep its own note of an argument, before or after passing it on.
+        if "_fixed" not in vars(self) and name in ("optimizer", "loss", "metrics"):
+            return
+        given = vars(self).get("_fixed", {}).get(name, value)
+        if given is not value and not (isinstance(value, int | float | str) and given == value):
+            raise AttributeError(
+                f"{name} is fixed when a Model is made, so assigning it would change nothing. Make "
+                f"another with the new {name}, and give it this one's params= and states=."
+            )
+        if name[0] != "_" and "_fixed" in vars(self) and self._is_of_module(name):
+            return setattr(self._module(), name, value)
+        if name == "trainable" and "_fixed" in vars(self) and self._wraps_keras():
+            raise AttributeError(f"Assigning `trainable` would change nothing. {INSTEAD[name]}")
+        super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name[0] != "_" and "_engine" in vars(self):
+                if self._is_of_module(name):
+                    return getattr(self._module(), name)
+                if name in INSTEAD and self._wraps_keras():
+                    raise AttributeError(f"This adapters.Model has no {name}. {INSTEAD[name]}")
+            return self.__getattribute__(name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the compiled Keras model that this one wraps.
+
+        Args:
+            *args: Its inputs.
+            **kwargs: Its other arguments, such as `training`.
+        """
+        if self._engine.link is None:
+            raise TypeError(
+                "This Model cannot be called. Use model.predict(x), or model.to_module()."
+            )
+        self._engine.link.linked.require_outside()
+        return self._module()(*args, **kwargs)
+
+    def _is_of_module(self, name: str) -> bool:
+        """Whether an attribute is that of a module that trains in place, and none of ours."""
+        link, is_ours = self._engine.link, name in vars(self) or hasattr(type(self), name)
+        return link is not None and not is_ours and hasattr(link.linked.module, name)
+
+    def _module(self) -> Any:
+        engine = self._engine
+        assert engine.link is not None
+        # The user may be tracing, as for a gradient by the inputs.
+        with jax.core.eval_context(), devices.set_aside(), engine.link.during_call(engine, ""):
+            return engine.link.module(engine)
+
+    @contextlib.contextmanager
+    def _in_hook(self, is_of_batch: bool) -> Iterator[None]:
+        """Callbacks may read and assign such a module's weights. Keras's batch hooks must ask."""
+        engine, link = self._engine, self._engine.link
+        if link and not is_of_batch:
+            link.write(engine)
+        yield
+        if link:
+            link.read(engine)
+
+    @up_to_date
+    def __repr__(self) -> str:
+        engine = self._engine
+        params = engine.abstract_state(Batch(None)).params if engine.built else self.params
+        return describe(type(self).__name__, engine.start.adapter, engine.config, params, self.step)
+
+    def _wraps_keras(self) -> bool:
+        return self._engine.start.adapter._info().describes_outputs
+
+    @up_to_date
+    def __getstate__(self) -> dict[str, Any]:
+        # `_fixed` only serves `__setattr__`, so it keeps no value that is not an attribute too.
+        return vars(self) | {"_fixed": {name: vars(self).get(name, ...) for name in self._fixed}}
 
     def _higher_is_better(self, key: str) -> bool | None:
         known = self._engine.directions

@@ -2,7 +2,6 @@
 
 import copy
 import copyreg
-import inspect
 import io
 import pickle
 from collections.abc import Callable, Mapping
@@ -13,15 +12,16 @@ import numpy as np
 
 from adapters._core import devices
 from adapters._core.batch import Batch
-from adapters._core.errors import listing, shortened
+from adapters._core.errors import shortened
 from adapters._core.foreign import is_foreign
 from adapters._core.paths import by_path, map_by_path
 from adapters._core.trees import Array
 from adapters._core.wrapper import ByKeyword
-from adapters._model.base import up_to_date
-from adapters._runtime.engine import Engine, MakeSteps
+from adapters._model.base import BaseModel
+from adapters._runtime.config import ModelConfig
+from adapters._runtime.engine import Engine
 from adapters._runtime.initialize import StartingWeights
-from adapters._runtime.traced_step import Settings
+from adapters._sharding.placement import Placement
 from adapters._step.state import TrainState
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -37,33 +37,11 @@ _REMEMBERED = (
 """What an engine has learned from its data, beside the state and the sample."""
 
 
-class Copying:
-    """The part of `Model` that makes another of it."""
-
-    _fixed: dict[str, Any]
-
-    def _share(self, other: "Copying", given: Mapping[str, Any], init: Callable[..., None]) -> None:
-        """Become a second handle on `other`: a Keras script may wrap its model twice."""
-        defaults = list(inspect.signature(init).parameters.values())[2:]
-        if changed := [one.name for one in defaults if given[one.name] is not one.default]:
-            raise TypeError(
-                f"This is a Model already, so it takes no {listing(changed)}. Call "
-                "model.compile(...), or wrap model.to_module()."
-            )
-        vars(self).update(vars(other))
-
-    @up_to_date
-    def __getstate__(self) -> dict[str, Any]:
-        # `_fixed` only serves `__setattr__`, so it keeps no value that is not an attribute too.
-        return vars(self) | {"_fixed": {name: vars(self).get(name, ...) for name in self._fixed}}
-
-
 class Unchanging(NamedTuple):
     """The parts of an engine that are replaced but never written to, so a deep copy shares them."""
 
     start: StartingWeights
-    settings: Settings
-    seed: int
+    placement: Placement
     state: TrainState | None
     sample: Batch | None
     born_infinite: frozenset[str]
@@ -99,25 +77,23 @@ def _starting_from_now(start: StartingWeights, state: TrainState | None) -> Star
 
 def _reduce_engine(engine: Engine) -> Reduced:
     """An engine pickles all but its steps, its compiled programs and its lock."""
-    make = engine.make_steps
     state = engine.state.lend() if engine.built else None
     infinite = engine.state.born_infinite if engine.built else frozenset()
-    kept = Unchanging(engine.start, engine.settings, engine.seed, state, engine.sample, infinite)
-    parts = {"module": engine.start, **engine.options, "trainer": make}
+    kept = Unchanging(engine.start, engine.placement, state, engine.sample, infinite)
+    parts = vars(engine.config) | {"module": engine.start}
     check = _PlainPickleCheck("Check", (), {"parts": parts | {"state": state, "data": kept.sample}})
     remembered = {name: getattr(engine, name) for name in _REMEMBERED}
-    return _engine_from, (check, make, _Options(engine.options), kept, remembered)
+    return _engine_from, (check, _Options(vars(engine.config)), kept, remembered)
 
 
 @devices.set_aside()
 def _engine_from(
     check: object,
-    make: MakeSteps,
     options: Mapping[str, Any],
     kept: Unchanging,
     remembered: Mapping[str, Any],
 ) -> Engine:
-    engine = Engine(make, kept.start, kept.settings, kept.seed, **options)
+    engine = Engine(ModelConfig(None).replace(**options), kept.start, kept.placement)
     if kept.state is not None:
         engine.adopt(kept.state, kept.sample)
         engine.state.born_infinite = kept.born_infinite
@@ -155,7 +131,7 @@ class _Rehearsal(pickle.Pickler):
 
     def persistent_id(self, obj: object) -> str | None:
         if not isinstance(obj, jax.Array):
-            return "model" if isinstance(obj, Copying) else None
+            return "model" if isinstance(obj, BaseModel) else None
         if not (obj.sharding.is_fully_addressable or obj.sharding.is_fully_replicated):
             raise ValueError(
                 "The model's arrays are split across processes, so none of those can pickle it. "

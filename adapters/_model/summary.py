@@ -19,6 +19,7 @@ from adapters._core.trees import Params, PyTree, States, nbytes, shapes_of
 from adapters._core.wrapper import has_forward
 from adapters._jaxpr import memory
 from adapters._loops import inference
+from adapters._runtime.config import ModelConfig
 from adapters._runtime.engine import Engine
 from adapters._saving.model_state import built_aside, known_batch
 from adapters._sharding.mesh_tracing import adapter_for, under
@@ -109,7 +110,7 @@ def print_summary(own: Engine, x: Any, y: Any) -> str:
     engine = built_aside(own, optimizer=None) if x is None else own
     batch = known_batch(engine) if x is None and y is None else _shapes(own, x, y)
     state, placement = engine.abstract_state(batch), engine.placement
-    preprocess = engine.options["preprocess"]
+    preprocess = engine.preprocess
     if preprocess and (batch.x is not None or not engine.built):
         batch = jax.eval_shape(partial(under, placement, preprocess.sample), batch)
     adapter = adapter_for(placement, engine.start.adapter)
@@ -136,14 +137,12 @@ def _printed(report: T) -> T:
     return report
 
 
-def describe(
-    kind: str, adapter: Adapter, options: Mapping[str, Any], params: Params, step: int
-) -> str:
+def describe(kind: str, adapter: Adapter, config: ModelConfig, params: Params, step: int) -> str:
     """The `repr` of a model whose class is called `kind`."""
     parts = [repr(adapter)]
     for name in ("loss", "metrics", "optimizer"):
-        if options[name] is not None:
-            parts.append(f"{name}={_named(options[name])}")
+        if (given := getattr(config, name)) is not None:
+            parts.append(f"{name}={_named(given)}")
     if params is not None:
         parts.append(f"{sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params)):,} params")
     return printable(f"<{kind} of {', '.join(parts)}, step {step:,}>")

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -42,7 +41,7 @@ class Link:
         self, module: LinkedModule, adapt: Callable[[], Adapter], follows_seed: bool
     ) -> None:
         self.linked, self._adapt, self._follows_seed = module, adapt, follows_seed
-        self._lock, self._calls = threading.RLock(), 0
+        self._calls = 0
         self._is_eager = module.is_eager
         self._written: tuple[Any, ...] = ()
         self._watched: tuple[Any, ...] = ()
@@ -55,7 +54,7 @@ class Link:
 
         A call from a batch hook leaves it behind, as it found it: copying would slow each step.
         """
-        with self._lock:
+        with engine.lock:
             if not self._calls:
                 self._follow(engine, method)
             elif self._is_current(engine):
@@ -65,7 +64,7 @@ class Link:
         try:
             yield
         finally:
-            with self._lock:
+            with engine.lock:
                 self._calls -= 1
                 if was_current or not self._calls:
                     self.write(engine)
@@ -77,13 +76,13 @@ class Link:
 
     def read(self, engine: Engine) -> None:
         """Take the weights that a callback has assigned."""
-        with self._lock:
+        with engine.lock:
             if self._is_current(engine):
                 self._read(engine)
 
     def write(self, engine: Engine) -> None:
         """Give the module the weights that `predict` uses, and its optimizer the state of ours."""
-        with self._lock:
+        with engine.lock:
             if self._is_current(engine):
                 return
             if engine.built:
@@ -98,26 +97,30 @@ class Link:
                     self.linked.write({p: jnp.array(given[p], dtypes[p]) for p in dtypes})
             self._written = _version(engine)
 
-    def keep(self, engine: Engine, changed: Changes) -> None:
-        """Keep what a pass without training has done to the states, such as a stateful RNN's."""
-        if changed:
-            with engine.state.borrowed() as state:
-                leaves, structure = jax.tree.flatten(state)
-                engine.adopt(jax.tree.unflatten(structure, overlaid(leaves, changed)))
+    def keep(self, engine: Engine, reader: Engine, changed: Changes) -> None:
+        """Keep what a pass without training has done to the states, such as a stateful RNN's.
+
+        `reader` ran the pass. It is the engine or a snapshot, which may be out of date.
+        """
+        with engine.lock:
+            if changed and reader.version is engine.version:
+                with engine.state.borrowed() as state:
+                    leaves, structure = jax.tree.flatten(state)
+                    engine.adopt(jax.tree.unflatten(structure, overlaid(leaves, changed)))
 
     def compile(self, engine: Engine, given: Options, others: Options) -> None:
         """Compile the module with what it can take, and give the engine all."""
-        with self._lock:
+        with engine.lock:
             self.write(engine)
-            is_own = self.linked.owns(engine.options["optimizer"])
+            is_own = self.linked.owns(engine.config.optimizer)
             is_unsaid = is_own and "optimizer" not in given and given.get("loss") is not None
             if is_own and self.linked.owns(given.get("optimizer")):  # It goes on with its state.
                 given, self._unconfirmed = _without(given, ["optimizer"]), None
-            inherited = {name: given[name] for name in given if name in engine.options["inherited"]}
+            inherited = {name: given[name] for name in given if name in engine.config.inherited}
             with self.linked.compiled(inherited, others) as taken:
                 self._adapt_again(engine, taken, _without(given, taken))
             if is_unsaid:
-                self._unconfirmed = engine.options["optimizer"]
+                self._unconfirmed = engine.config.optimizer
 
     def _is_current(self, engine: Engine) -> bool:
         return _are_same(self._written, _version(engine))
@@ -131,16 +134,16 @@ class Link:
         if changed or (assigned and not engine.built):
             compiled, is_tuned = changed or ([], False)
             is_tuned |= not engine.built and any(p.startswith("opt_state/") for p in assigned)
-            if is_tuned and self.linked.owns(engine.options["optimizer"]):
+            if is_tuned and self.linked.owns(engine.config.optimizer):
                 compiled = [*compiled, "optimizer"]
             self._adapt_again(engine, compiled, {})
         if self._follows_seed and (seed := self.linked.seed) not in (None, engine.seed):
-            engine.seed = seed
+            engine.config = engine.config.replace(seed=seed)
             if engine.built:
                 with engine.state.borrowed() as state:
                     engine.adopt(state.replace(rng=seed_key(seed)))
                 self._written = _version(engine)
-        if training and self._unconfirmed and self._unconfirmed is engine.options["optimizer"]:
+        if training and self._unconfirmed and self._unconfirmed is engine.config.optimizer:
             raise ValueError(
                 "compile was given a loss and no optimizer, where Keras starts a new RMSprop. Say "
                 "which you mean: model.compile(optimizer='rmsprop'), or "
@@ -196,7 +199,7 @@ class Link:
         own = start.adapter._info().compiled
         names = {*compiled, *["loss_weights"] * ("loss" in compiled)}
         options = {name: own[name] for name in names} | given
-        options["inherited"] = engine.options["inherited"] | names
+        options["inherited"] = engine.config.inherited | names
         like, regroup = start.adapter.initial_weights(), None
         if like is None and not engine.built:
             start = start.given(old.params, old.states)
@@ -213,10 +216,10 @@ class Link:
                 engine.unbuild()
             elif ours != theirs:
                 regroup = _regrouping(like)
-        engine.configure(start, regroup, **options)
         if self._is_eager != self.linked.is_eager:
-            self._is_eager = self.linked.is_eager
-            engine.run_eagerly(self._is_eager)
+            options["run_eagerly"] = self.linked.is_eager
+        engine.configure(start, regroup, **options)
+        self._is_eager = self.linked.is_eager
         self.linked.note()
         self.linked.watch(())
         self._watched = self._written = ()

@@ -23,7 +23,6 @@ from adapters._core.devices import on_cpu, require_room
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, Preds, PyTree, Shapes, fold, nbytes
 from adapters._data.source import Block, capacity
-from adapters._ensemble.steps import Stacked
 from adapters._jaxpr.analysis import is_callback
 from adapters._jaxpr.memory import split_after
 from adapters._runtime import output_axes
@@ -76,6 +75,8 @@ class Donating:
 class TrainProgram:
     """Learns from batches, and stops at the first that is not finite."""
 
+    name = "train"
+
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Leaves, Report]:
             token = guard.checked_later.set(rolls_back)
@@ -109,7 +110,6 @@ class TrainProgram:
         )
         self._rolls_back = rolls_back
         self.pace = settings.pace(traced.plan.steps)
-        self.can_try = traced.is_one_pure_call and not inputs.is_large
 
     def run(self, state: StateStore, carry: Carry, block: Block, part: range, done: int) -> Carry:
         """Train on a part of the block, whose first batch is number `done` of the pass."""
@@ -147,14 +147,6 @@ class TrainProgram:
 
         return undo
 
-    def try_out(self, state: StateStore, block: Block) -> tuple[Leaves, Carry]:
-        """Train on a pass's first block with a copy of the state. Call this only if `can_try`."""
-        [span] = spans(self.traced.plan, range(block.steps), 0)
-        arguments: tuple[PyTree, ...] = self.start, [], *block.operands, span
-        if self._rolls_back:  # Nothing is donated.
-            return self._loop.program(*state.call(self._fixed.partition), *arguments)
-        return state.on_copies(self._loop.program, *arguments)
-
     def lowered(self) -> jax.stages.Lowered:
         """One step as `fit` would compile it, from shapes alone."""
         traced, fixed = self.traced, self._fixed
@@ -170,7 +162,7 @@ class TrainProgram:
 
 def _rolls_back(steps: Steps, settings: Settings, inputs: Inputs) -> bool:
     """Whether to check the state after a call. An ensemble's members each need their own check."""
-    checks_itself = steps.recipe.checks_gradients or isinstance(inputs.state, Stacked)
+    checks_itself = steps.recipe.checks_gradients or inputs.has_members
     is_cheap = nbytes(inputs.fixed.partition(jax.tree.leaves(inputs.state))[0]) <= _CHEAP_TO_COPY
     return on_cpu() and is_cheap and not (settings.eager or inputs.is_large or checks_itself)
 
@@ -272,6 +264,8 @@ class StackedOutputs(NamedTuple):
 class TestProgram:
     """Adds batches to the totals of a pass."""
 
+    name = "test"
+
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Report]:
             report = steps.test(_with_own_key(state, number), batch)
@@ -313,6 +307,8 @@ class PredictProgram:
         is_as_given: Whether `axes` has shown that joining a lone batch changes no output.
         row_shapes: Equal for programs that differ only in their rows, and so share `axes`.
     """
+
+    name = "predict"
 
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Preds]:
@@ -365,11 +361,13 @@ class PredictProgram:
         return self._axes
 
     def direct(self, state: StateStore, x: PyTree) -> tuple[Changes, Preds]:
-        """The outputs of one batch, with no loop."""
-        changed, outputs = state.call(self._direct, x)
+        """Start on one batch, with no loop. `on_host` waits for the outputs."""
+        return state.call(self._direct, x)
+
+    def on_host(self, outputs: Preds) -> Preds:
         if isinstance(outputs, jax.Array) and outputs.shape == self._shapes.shape:
-            return changed, np.array(outputs)
-        return changed, self.traced.split.returned(jax.tree.map(np.array, outputs), self._shapes)
+            return np.array(outputs)
+        return self.traced.split.returned(jax.tree.map(np.array, outputs), self._shapes)
 
     def run(
         self, state: StateStore, changed: Changes, block: Block, part: range, done: int

@@ -2,12 +2,13 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -144,19 +145,19 @@ def changes(state: TrainState, states: States, allow: Collection[str]) -> Change
     return {i: cast_like(other[path], old[path]) for i, path in enumerate(old) if path in kept}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class PinnedState:
-    """A state that steps leave alone for as long as this object lives."""
+@dataclasses.dataclass(eq=False)
+class Access:
+    """The one lock of an engine and its state, and the thread that last changed either."""
 
-    state: TrainState
+    lock: "threading.RLock" = dataclasses.field(default_factory=threading.RLock)
+    writer: int | None = None
 
 
 class StateStore:
     """Keeps the state as a flat list, which a compiled call takes at no cost for any backend.
 
     Steps donate the arrays that they change. Any that someone else may hold is marked as shared,
-    and is copied before the next step. There is a lock, because a data generator on the prefetch
-    thread may call the model too.
+    and is copied before the next step.
 
     Attributes:
         paths: The place of each leaf, by path.
@@ -171,13 +172,14 @@ class StateStore:
 
     wide: Sequence[str] = ()
 
-    def __init__(self, state: TrainState, placement: Placement, freeze: Frozen) -> None:
-        self._placement, self.freeze, self._lock = placement, freeze, threading.RLock()
+    def __init__(
+        self, state: TrainState, placement: Placement, freeze: Frozen, access: Access
+    ) -> None:
+        self._placement, self.freeze, self.access = placement, freeze, access
         self._fetch: Callable[[], Leaves] = list
         self._shared: set[int] = set()
-        self._loans = weakref.WeakSet[PinnedState]()
+        self._pins = weakref.WeakSet[StateStore]()
         self._structure: Any = jax.tree.structure(None)
-        self._steady: dict[int, Leaves | None] = {}
         self.donating, self.updates, self.version, self.fixed = False, 0, 0, FrozenLeaves()
         # A copy of a model keeps its 64 bits, wherever it is made.
         is_wide = any(isinstance(a, jax.Array) and a.dtype in _WIDE for a in jax.tree.leaves(state))
@@ -193,8 +195,7 @@ class StateStore:
         firsts = {id(leaf): place for place, leaf in enumerate(leaves)}
         shardings = self._placement.of_state(state)
         leaves = [placed(firsts[id(a)], to) for a, to in zip(leaves, shardings, strict=True)]
-        with self._lock:
-            self._spare_readers()
+        with self.access.lock:
             before = self._structure, shapes_of(self._leaves), self.fixed
             if freeze or structure != self._structure:
                 self.freeze = freeze or self.freeze
@@ -208,7 +209,8 @@ class StateStore:
             self._shared = {
                 i for i, a in enumerate(leaves) if id(a) not in owned or uses[id(a)] > 1
             }
-            self._leaves, self._structure, self.version = leaves, structure, self.version + 1
+            self._leaves, self._structure = leaves, structure
+            self._note_change()
         return before != (structure, shapes_of(leaves), self.fixed)
 
     def _require_x64(self) -> None:
@@ -231,7 +233,7 @@ class StateStore:
         """Without `jax_enable_x64`, round any 64-bit sums and counts. Say if there were some."""
         if not self.wide or has_x64():
             return False
-        with self._lock:
+        with self.access.lock:
             self._require_x64()
             places = [self.paths[path] for path in self.wide]
             dtypes = {i: jax.dtypes.canonicalize_dtype(self._leaves[i].dtype) for i in places}
@@ -241,8 +243,7 @@ class StateStore:
 
     def defer(self, fetch: Callable[[], Leaves]) -> None:
         """Drop the arrays. `fetch` gives others of the same shapes, once any are needed."""
-        with self._lock:
-            self._spare_readers()
+        with self.access.lock:
             vars(self).pop("_leaves", None)
             self._fetch, self._shared = fetch, set(self.paths.values())
             self.version += 1
@@ -259,22 +260,29 @@ class StateStore:
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[TrainState]:
         """The state, for use in this block alone. No step runs meanwhile."""
-        with self._lock:
+        with self.access.lock:
             yield jax.tree.unflatten(self._structure, self._leaves)
 
     def lend(self, field: str | None = None) -> PyTree:
         """The state or one field of it, whose arrays no later step will donate."""
-        with self._lock:
+        with self.access.lock:
             part = self._places if field is None else getattr(self._places, field)
             places, structure = jax.tree.flatten(part)
             self._shared.update(places)
             return jax.tree.unflatten(structure, [self._leaves[i] for i in places])
 
-    def loan(self) -> PinnedState:
-        """The state, safe while the result lives. Drop that before the next step to save a copy."""
-        with self.borrowed() as state:
-            self._loans.add(loan := PinnedState(state))
-        return loan
+    def loan(self) -> Any:
+        import types
+
+        with (pinned := self.pin()).borrowed() as state:
+            return types.SimpleNamespace(state=state, pinned=pinned)
+
+    def pin(self) -> Self:
+        """A store to read the present state from. Drop it before the next step, to save a copy."""
+        with self.access.lock:
+            self._leaves = self._leaves  # Fetches those that were deferred.
+            self._pins.add(pinned := copy.copy(self))
+        return pinned
 
     @contextlib.contextmanager
     def without_zeros(self) -> Iterator[None]:
@@ -282,7 +290,7 @@ class StateStore:
 
         Those are most of a new state, so a run that could start can also resume.
         """
-        with self._lock:
+        with self.access.lock:
             zeros = {i for i, leaf in enumerate(self._leaves) if _is_large_zeros(leaf)}
             gone = {i: shapes_of(self._leaves[i]) for i in zeros - self.fixed.places}
             self._leaves = overlaid(self._leaves, gone)
@@ -294,15 +302,12 @@ class StateStore:
 
     def number(self, path: str) -> Any:
         """One small array of the state, as Python values."""
-        with self._lock:
+        with self.access.lock:
             return np.array(self._leaves[self.paths[path]]).tolist()
-
-    def numbers(self, paths: list[str]) -> list[Any]:
-        return list(map(self.number, paths))
 
     def copies(self, paths: list[str]) -> Leaves:
         """Small arrays that later steps leave alone. This does not wait for the device."""
-        with self._lock:
+        with self.access.lock:
             return _copy([self._leaves[self.paths[path]] for path in paths])
 
     def assigned(self, **fields: PyTree) -> TrainState:
@@ -322,48 +327,31 @@ class StateStore:
         self, program: Callable[..., T], *arguments: PyTree, changed: Changes | None = None
     ) -> T:
         """`program(leaves, *arguments)`, for a program that only reads the state."""
-        with self._lock:
-            leaves = self._steady.get(threading.get_ident()) or self._leaves
-            return program(overlaid(leaves, changed) if changed else leaves, *arguments)
-
-    @contextlib.contextmanager
-    def steady(self) -> Iterator[None]:
-        """In this block, `call` does not see what other threads do to the state."""
-        thread = threading.get_ident()
-        with self._lock:
-            outermost = thread not in self._steady
-            self._steady.setdefault(thread, None)
-        try:
-            yield
-        finally:
-            if outermost:
-                with self._lock:
-                    del self._steady[thread]
+        with self.access.lock:
+            return program(overlaid(self._leaves, changed) if changed else self._leaves, *arguments)
 
     def run(self, program: Update[T], *arguments: PyTree, spare: bool = False) -> T:
         """Call `program(moving, fixed, *arguments)`, and keep the new moving leaves that it gives.
 
         The old ones are donated even if it fails. With `spare`, it gets copies and is waited for.
         """
-        with self._lock:
-            self._spare_readers()
+        with self.access.lock:
             self.donating = True
             try:
                 if spare:
-                    moving, result = jax.block_until_ready(self.on_copies(program, *arguments))
+                    moving, fixed = self.fixed.partition(self._leaves)
+                    moving, result = jax.block_until_ready(
+                        program(_copy(moving), fixed, *arguments)
+                    )
                 else:
-                    moving, result = program(*self._own(), *arguments)
-                self.updates, self.version = self.updates + 1, self.version + 1
-                self._keep(moving)
+                    moving, fixed = self._own()
+                    moving, result = program(moving, fixed, *arguments)
+                self._leaves, self.updates = self.fixed.combine(moving, fixed), self.updates + 1
+                self._shared &= self.fixed.places
+                self._note_change()
             finally:
                 self.donating = False
         return result
-
-    def on_copies(self, program: Update[T], *arguments: PyTree) -> tuple[Leaves, T]:
-        """Call a program like those of `run` on copies, which leaves the state as it is."""
-        with self._lock:
-            moving, fixed = self.fixed.partition(self._leaves)
-            return program(_copy(moving), fixed, *arguments)
 
     def params_are_finite(self) -> bool:
         return not self.spoiled("params")
@@ -389,19 +377,14 @@ class StateStore:
             pairs = zip(self._leaves, self._placement.of_state(state), strict=True)
         self._leaves = [jnp.zeros_like(a, device=to) if is_abstract(a) else a for a, to in pairs]
 
-    def _spare_readers(self) -> None:
-        """Before a change, leave the present arrays to the other threads that are reading."""
-        for thread, leaves in self._steady.items():
-            if thread == threading.get_ident():
-                self._steady[thread] = None
-            elif leaves is None:
-                self._steady[thread], self._shared = self._leaves, set(range(len(self._leaves)))
+    def _note_change(self) -> None:
+        self.version, self.access.writer = self.version + 1, threading.get_ident()
 
     def _own(self) -> tuple[Leaves, Leaves]:
         """The leaves that move, none of which anyone else can see, and those that are fixed."""
-        if self._loans:
-            lent = {id(leaf) for loan in self._loans for leaf in jax.tree.leaves(loan.state)}
-            self._shared |= {i for i, leaf in enumerate(self._leaves) if id(leaf) in lent}
+        if self._pins:
+            pinned = {id(leaf) for pin in self._pins for leaf in pin._leaves}  # noqa: SLF001
+            self._shared |= {i for i, leaf in enumerate(self._leaves) if id(leaf) in pinned}
         if places := sorted(self._shared - self.fixed.places):
             # Large arrays go one at a time, so that each that nobody holds is freed at once.
             large = [i for i in places if self._leaves[i].nbytes > _LARGE_ARRAY]
@@ -411,12 +394,8 @@ class StateStore:
             self._shared &= self.fixed.places
         return self.fixed.partition(self._leaves)
 
-    def _keep(self, moving: Leaves) -> None:
-        self._leaves = self.fixed.combine(moving, self.fixed.partition(self._leaves)[1])
-        self._shared &= self.fixed.places
-
     def _nonfinite(self, field: str) -> frozenset[str]:
-        with self._lock:
+        with self.access.lock:
             named = ((path, self._leaves[place]) for path, place in self.paths.items())
             arrays = {p: a for p, a in named if p.partition("/")[0] == field and is_inexact(a)}
             if isinstance(self._placement, OneDevice) and on_cpu():

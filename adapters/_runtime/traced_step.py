@@ -66,6 +66,7 @@ class Inputs(NamedTuple):
     batch: Batch
     rehearse: Callable[[Callable[..., Any]], Any] | None = None
     fixed: FrozenLeaves = FrozenLeaves()
+    has_members: bool = False
 
     @property
     def is_large(self) -> bool:
@@ -129,12 +130,6 @@ class Traced(Generic[T]):
             self.call = lambda *given: results[0].unflatten(call(*given))
             self.plan = steps_per_call.choose(traced.jaxpr, platform(), requested, large)
             self.calls_python = calls_python(traced.jaxpr)
-
-    @property
-    def is_one_pure_call(self) -> bool:
-        """Whether a block takes one call, which does nothing but give its results."""
-        has_effects = self.calls_python or self.jaxpr is None or self.jaxpr.effects
-        return self.plan.fused and self.plan.trips is None and not has_effects
 
     @functools.cached_property
     def working_bytes(self) -> int:

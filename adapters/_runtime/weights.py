@@ -1,5 +1,6 @@
 """A model's weights as the user reads and assigns them, before and after it is built."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -28,16 +29,17 @@ def read_all(engine: Engine) -> dict[str, PyTree]:
 
 def assign(engine: Engine, **fields: PyTree) -> None:
     require_shallow(**fields)
-    if not engine.built:
-        engine.configure(engine.start.assigned(**fields))
-    else:
-        with engine.state.borrowed() as before:
-            engine.adopt(engine.state.assigned(**fields))
-            engine.state.accept_infinities(before)
+    with engine.lock:
+        if not engine.built:
+            engine.configure(engine.start.assigned(**fields))
+        else:
+            with engine.state.borrowed() as before:
+                engine.adopt(engine.state.assigned(**fields))
+                engine.state.accept_infinities(before)
             if "params" in fields and not engine.state.number("step"):
                 _anchor(engine)
-    if "params" in fields:
-        engine.origin = None
+        if "params" in fields:
+            engine.origin = None
 
 
 def set_learning_rate(engine: Engine, value: float | dict[str, float]) -> None:
@@ -54,14 +56,33 @@ def set_learning_rate(engine: Engine, value: float | dict[str, float]) -> None:
         engine.adopt(replace_by_path(state, new))
 
 
+def follow_learning_rates(engine: Engine) -> None:
+    """Take any rate that the user has assigned on another library's optimizer."""
+    optimizers = engine.recipe.optimizers
+    for pattern, optimizer in optimizers.foreign.items() if optimizers else ():
+        if (rate := optimizer.assigned_rate()) is not None:
+            set_learning_rate(
+                engine, {pattern: rate} if optimizers and optimizers.patterns else rate
+            )
+
+
+def finish_fit(engine: Engine) -> None:
+    """Take the weights that the optimizers mean a fit to end with."""
+    optimizers = engine.recipe.optimizers
+    if optimizers and any(one.finishes for one in optimizers.foreign.values()):
+        finished = functools.partial(optimizers.finished, freeze=engine.recipe.freeze)
+        with engine.state.borrowed() as state:
+            engine.adopt(engine.compute(finished, state))
+
+
 def to_module(engine: Engine, dtype: Any = None) -> Any:
     """The framework's own object, with the weights that predictions use."""
     if not engine.built:
         start = read_all(engine)
         require_values(engine.start.adapter)
         return _module_with(engine, start["params"], start["states"], dtype)
-    live, recipe = engine.state, engine.recipe
-    with live.borrowed() as state:
+    with engine.state.borrowed() as state:
+        live, recipe = engine.state, engine.recipe
         averaged = recipe.use_ema and state.ema_params is not None
         params = cast_like(live.lend("ema_params" if averaged else "params"), state.params)
         module = _module_with(engine, params, live.lend("states"), dtype)

@@ -3,9 +3,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import optax
 import pytest
 
 import adapters
+from adapters.callbacks import LambdaCallback
 from adapters_tests.tools import Crash, assert_close, classifier, points
 
 X, _ = points(40)
@@ -55,3 +58,87 @@ def test_a_bad_first_call_takes_no_weights_from_a_good_one_beside_it():
             model.predict(X[:2])
         failed.set()
         assert_close(other.result(), X[:3] @ X[0])
+
+
+def served_model(scale=1.0, **options):
+    return adapters.Model(project, "mse", optimizer=optax.adam(0.1), params={"w": scale * X[0]}, **options)
+
+
+def project(params, x):
+    return x @ params["w"]
+
+
+def load_an_average(model, path):
+    other = served_model(3.0, ema=0.5, accumulate_steps=2)
+    other.fit(X, X[:, 0], verbose=0)
+    other.use_ema = False
+    other.save(path)
+    model.load(path)
+
+
+CHANGES = {
+    "load": load_an_average,
+    "params": lambda model, path: setattr(model, "params", {"w": X[1]}),
+    "compile": lambda model, path: model.compile(optimizer=optax.sgd(0.1)),
+    "freeze": lambda model, path: setattr(model, "freeze", "w"),
+    "use_ema": lambda model, path: setattr(model, "use_ema", False),
+    "fit": lambda model, path: model.fit(X, X[:, 1], sample_weight=abs(X[:, 2]), verbose=0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_pass_keeps_its_weights_whatever_another_thread_does(change, tmp_path):
+    def meanwhile(batch, logs):
+        if batch == 0:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(CHANGES[change], model, tmp_path / "other").result()
+
+    for call in ("predict", "evaluate"):
+        model = served_model(ema=0.5, accumulate_steps=2)
+        model.fit(X, X[:, 0], verbose=0)
+        expected = X @ model.ema_params["w"]
+        hook = LambdaCallback(on_predict_batch_end=meanwhile, on_test_batch_end=meanwhile)
+        # The last batch is short, so its program is made after the change.
+        options = {"batch_size": 16, "callbacks": [hook], "verbose": 0}
+        if call == "predict":
+            assert_close(model.predict(X, **options), expected)
+        else:
+            assert model.evaluate(X, 0 * X[:, 0], **options)["loss"] == pytest.approx((expected**2).mean())
+
+
+def test_a_pass_follows_what_its_own_hook_assigns():
+    def swap(batch, logs):
+        if batch == 1:
+            model.params = {"w": X[1]}
+
+    model = served_model()
+    preds = model.predict(X, batch_size=16, callbacks=[LambdaCallback(on_predict_batch_begin=swap)])
+    assert_close(preds, np.concatenate([X[:16] @ X[0], X[16:] @ X[1]]))
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_predictions_beside_a_stream_of_loads_are_of_one_save_each(rows, tmp_path):
+    plain, averaged = served_model(), served_model(2.0, ema=0.5)
+    averaged.fit(X, X[:, 0], verbose=0)
+    averaged.use_ema = False
+    saves = {tmp_path / "plain": plain, tmp_path / "averaged": averaged}
+    expected = [one.predict(X[:rows]) for one in saves.values()]
+    for path, one in saves.items():
+        one.save(path)
+    model, done = adapters.Model(project, params={"w": X[0]}), threading.Event()
+
+    def serve():
+        answers = [model.predict(X[:rows], batch_size=8)]
+        while not done.is_set():
+            answers.append(model.predict(X[:rows], batch_size=8))
+        return answers
+
+    with ThreadPoolExecutor(2) as pool:
+        serving = [pool.submit(serve) for _ in range(2)]
+        try:
+            for path in [*saves] * 8:
+                model.load(path)
+        finally:
+            done.set()
+    for answer in (answer for one in serving for answer in one.result()):
+        assert any(np.allclose(answer, one, atol=1e-5) for one in expected)

@@ -26,7 +26,7 @@ class MemberNames:
         texts = {name: list(map(_text, sequence)) for name, sequence in values.items()}
         self.columns = {name: f"[{', '.join(own)}]" for name, own in texts.items()}
         named = ([f"{printable(name)}={text}" for text in own] for name, own in texts.items())
-        self.labels = [", ".join(member) for member in zip(*named, strict=True)]
+        self.labels = tuple(", ".join(member) for member in zip(*named, strict=True))
 
     def __len__(self) -> int:
         return len(self.labels)

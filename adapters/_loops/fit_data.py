@@ -137,8 +137,8 @@ class FitData:
         return ValueError(
             f"The iterator ran out after {self.train.position()['offset']} batches, at step "
             f"{self._engine.state.number('step')} of max_steps={self.schedule.max_steps}. The "
-            "model and model.history keep what was learned. Lower max_steps, or pass a function that "
-            "returns a new iterator, so that the data can repeat."
+            "model and model.history keep what was learned. Lower max_steps, or pass a function "
+            "that returns a new iterator, so that the data can repeat."
         )
 
     def _open_training(self, first_pass: int = 0) -> tuple[Source, dict[str, Source]]:

@@ -208,7 +208,8 @@ class Resume:
     def _require_changes(self, traced: Setup, lost: list[str]) -> None:
         """Refuse unless the model now trains as the callbacks had left it."""
         found, now = self._other_losses(), self._setup.traced()
-        if self._engine.peers.gather(bool(lost and (found or now != traced)))[0]:
+        is_same = now == traced and now["parts"] and not found  # An eager step shows no parts.
+        if self._engine.peers.gather(bool(lost and not is_same))[0]:
             refuse(
                 "changed_run",
                 self._engine.recipe.allow,

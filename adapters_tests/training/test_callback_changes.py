@@ -62,7 +62,7 @@ VALUES = {
 }
 CODE = {
     "optimizer": lambda model: setattr(model, "optimizer", optax.sgd(0.01, momentum=0.5)),
-    "loss": lambda model: setattr(model, "loss", adapters.losses.Huber(0.2)),
+    "loss": lambda model: setattr(model, "loss", adapters.losses.Huber(delta=0.2)),
     "metrics": lambda model: setattr(model, "metrics", [lambda y_pred: y_pred[:, 0]]),
 }
 
@@ -73,7 +73,9 @@ def test_a_value_comes_back_from_the_checkpoint(change, tmp_path):
     assert not same_bits(unbroken[0], train(two_layers())[0])
     crash(two_layers(), after_two_epochs(VALUES[change]), folder=tmp_path, at=(2, 1))
     crash(two_layers(), after_two_epochs(VALUES[change]), folder=tmp_path)
-    assert same_bits(train(two_layers(), after_two_epochs(VALUES[change]), folder=tmp_path), unbroken)
+    assert same_bits(
+        train(two_layers(), after_two_epochs(VALUES[change]), folder=tmp_path), unbroken
+    )
 
 
 @pytest.mark.parametrize("change", CODE)
@@ -99,7 +101,7 @@ def test_code_that_nobody_assigns_again_is_refused_by_name(change, eager, tmp_pa
 def test_a_callback_that_restores_another_optimizer_is_refused(tmp_path):
     crash(two_layers(), Remembering(CODE["optimizer"]), folder=tmp_path)
     other = Remembering(lambda model: setattr(model, "optimizer", optax.sgd(0.03, momentum=0.5)))
-    with pytest.raises(ValueError, match="the optimizer.*0.01"):
+    with pytest.raises(ValueError, match=r"the optimizer.*0.01"):
         train(two_layers(), other, folder=tmp_path)
 
 
@@ -145,7 +147,9 @@ def test_one_member_of_an_ensemble_stays_changed(tmp_path):
     def fit(*hooks, folder=None):
         many = adapters.Ensemble(lambda seed: two_layers(seed=seed), seed=[0, 1])
         hook = after_two_epochs(lambda many: many[1].compile(loss_weights=[3.0, 0.5]))
-        many.fit(X, T, batch_size=8, epochs=5, callbacks=[hook, *hooks], checkpoint_dir=folder, verbose=0)
+        many.fit(
+            X, T, batch_size=8, epochs=5, callbacks=[hook, *hooks], checkpoint_dir=folder, verbose=0
+        )
         return [member.params for member in many]
 
     with pytest.raises(Crash):
@@ -184,6 +188,6 @@ def test_keras_layers_are_unfrozen_again_by_the_callbacks_state(tmp_path):
 
     unbroken = train(build(), Remembering(unfreeze))
     crash(build(), Remembering(unfreeze), folder=tmp_path)
-    with pytest.raises(ValueError, match="A callback changed 'optimizer'.* 'trainable'"):
+    with pytest.raises(ValueError, match=r"A callback changed 'optimizer'.* 'trainable'"):
         train(build(), folder=tmp_path)
     assert same_bits(train(build(), Remembering(unfreeze), folder=tmp_path), unbroken)

@@ -61,7 +61,9 @@ def test_a_bad_first_call_takes_no_weights_from_a_good_one_beside_it():
 
 
 def served_model(scale=1.0, **options):
-    return adapters.Model(project, "mse", optimizer=optax.adam(0.1), params={"w": scale * X[0]}, **options)
+    return adapters.Model(
+        project, "mse", optimizer=optax.adam(0.1), params={"w": scale * X[0]}, **options
+    )
 
 
 def project(params, x):
@@ -103,7 +105,9 @@ def test_a_pass_keeps_its_weights_whatever_another_thread_does(change, tmp_path)
         if call == "predict":
             assert_close(model.predict(X, **options), expected)
         else:
-            assert model.evaluate(X, 0 * X[:, 0], **options)["loss"] == pytest.approx((expected**2).mean())
+            assert model.evaluate(X, 0 * X[:, 0], **options)["loss"] == pytest.approx(
+                (expected**2).mean()
+            )
 
 
 def test_a_pass_follows_what_its_own_hook_assigns():

@@ -116,7 +116,8 @@ class Fit:
         """Train until the epoch's data ends or the run stops, and do each task when it is due."""
         run, stop, save = self._run, self._stop, self._save
         reports: list[Periodic] = [self._validate, self._log]
-        while data_pass.advance(min(t.batches_until_due(run) for t in (stop, *reports, save))):
+        tasks: list[Periodic | Stop] = [stop, *reports, save]
+        while data_pass.advance(min(task.batches_until_due(run) for task in tasks)):
             run.count(self._totals.done)
             if stop.is_requested(run) or stop.batches_until_due(run) == 0:
                 break

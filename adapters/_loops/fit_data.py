@@ -95,7 +95,8 @@ class FitData:
 
     def validate(self, callbacks: CallbackList, bar: Progress, poll: Callable[[], object]) -> Logs:
         """The logs of all validation sets. `poll` is called between batches, and may raise."""
-        engine, limit, found = self._engine, self.schedule.validation_steps, {}
+        engine, limit = self._engine, self.schedule.validation_steps
+        found: Logs = {}
         assert self.validation is not None
         for name in list(self.validation.sets):
             self.validation.sets[name].rewind()

@@ -218,7 +218,7 @@ class Resume:
                 "with. Nothing was changed. Let the callback note its change in get_state, and "
                 "make it again in set_state.",
             )
-        same = {"options": {}}
+        same: Setup = {"options": {}}
         self._refuse([*found, *resume_diff.differences(traced | same, now | same)])
 
     def _has_params(self) -> bool:

@@ -60,7 +60,7 @@ class RunState:
     # These are gathered for each checkpoint.
     position: Position = _saved(_POSITION, dict, per_process=True)
     keys: list[str] = _saved([str], list)
-    totals: list[Array] = _saved([dict], list)
+    totals: list[Any] = _saved([dict], list)
     windows: list[dict[str, Any]] = _saved([_WINDOW], list, since=2)
     callbacks: dict[str, Any] = _saved({"dict": {"*": [{"dict": dict}]}}, dict)
     history_pages: list[list[int]] = _saved([_SPAN], list, since=2)

@@ -201,7 +201,8 @@ class Engine:
                 # `preprocess` is for the inputs of the forward pass.
                 other = self.another(self.start._replace(adapter=adapter), preprocess=None)
                 other.share_lock(self)
-                other._forward = self.preprocess and (self.steps, self.preprocess)  # noqa: SLF001
+                if self.preprocess is not None:
+                    other._forward = self.steps, self.preprocess  # noqa: SLF001
                 if (
                     self.built
                 ):  # Its inputs are not those of the sample, and cannot test the weights.
@@ -219,7 +220,7 @@ class Engine:
         self.configure(start)
 
     def _make_steps(self, config: ModelConfig, start: StartingWeights, on: Placement) -> Steps:
-        options = config.having(Use.TRAINER) | {"inherited": config.inherited}
+        options: dict[str, Any] = config.having(Use.TRAINER) | {"inherited": config.inherited}
         make = functools.partial(make_steps, config.trainer, preprocess=self.preprocess, **options)
         return steps_for(on, make, start.adapter)
 

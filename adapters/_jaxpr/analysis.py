@@ -28,16 +28,6 @@ REFS = ("new_ref", "get", "swap", "addupdate", "freeze")
 VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "convert_element_type")
 """The operations that change only the shape or the dtype of their operand."""
 
-# These give 0 if all their float operands are 0.
-_LINEAR = (
-    *VIEWS,
-    *("add", "add_any", "sub", "neg", "select_n", "reduce_sum", "cumsum", "reduce_window_sum"),
-    *("concatenate", "stack", "split", "unstack", "pad", "rev", "real", "imag", "complex", "conj"),
-    *("gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice", "fft"),
-    *("copy", "reduce_precision", "optimization_barrier", "sharding_constraint", "reshard"),
-    *("psum", "psum_invariant", "pvary", *REFS),
-)
-
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
 _RUNTIME = os.path.join(_PACKAGE, "_runtime", "")
@@ -138,10 +128,10 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr.replace(eqns=kept[::-1])
 
 
-def source_of(chain: Sequence[JaxprEqn]) -> str | None:
+def source_of(nesting: Sequence[JaxprEqn]) -> str | None:
     """The innermost line of the user's own code, or failing that of a library other than ours."""
     library = None
-    for equation in chain:
+    for equation in nesting:
         traceback: Any = equation.source_info.traceback
         for frame in traceback.frames if traceback else ():
             name = frame.file_name
@@ -154,36 +144,6 @@ def source_of(chain: Sequence[JaxprEqn]) -> str | None:
             elif not name.startswith(_STANDARD_LIBRARY):
                 return f"{name}:{frame.line_num}"
     return library
-
-
-def flow(jaxpr: AnyJaxpr, marks: Sequence[int], rule: FlowRule | None = None) -> list[int]:
-    """Which inputs reach each result. A mark is a set of bits, and a value has its sources' bits.
-
-    Where an operation is not understood, all its inputs count as reaching all its results. What
-    is written to a Ref, or handed to an `io_callback`, counts as reaching all that is read so.
-    """
-    return _Flow(rule).settled(jaxpr, marks)
-
-
-def may_be_nonzero(jaxpr: ClosedJaxpr, given: Sequence[bool]) -> list[bool]:
-    """For each float result, False if it is sure to be 0 when only the `given` inputs are not."""
-
-    def constant(atom: Atom, value: Any) -> int:
-        return int(is_inexact(atom.aval) and (not isinstance(atom, Literal) or np.any(value)))
-
-    def rule(equation: JaxprEqn, marks: list[int]) -> int | None:
-        name, are_inexact = equation.primitive.name, [is_inexact(v.aval) for v in equation.invars]
-        if name in ("cond", "scan", "while") or is_call(equation):
-            return None
-        if equation.outvars and not any(is_inexact(v.aval) for v in equation.outvars):
-            return 0
-        if name in ("mul", *MATMULS):
-            return int(all(itertools.compress(marks, are_inexact)))
-        if name == "div":
-            return marks[0]
-        return union(marks) if name in _LINEAR and any(are_inexact) else 1
-
-    return list(map(bool, _Flow(rule, constant).settled(jaxpr, given)))
 
 
 def is_call(equation: JaxprEqn) -> bool:
@@ -214,6 +174,15 @@ def gathered_axes(gather: JaxprEqn) -> dict[int, int]:
     gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
     kept = (axis for axis in range(len(shape_of(gather.invars[0]))) if axis not in gone)
     return dict(zip(numbers.offset_dims, kept, strict=True))
+
+
+def flow(jaxpr: AnyJaxpr, marks: Sequence[int], rule: FlowRule | None = None) -> list[int]:
+    """Which inputs reach each result. A mark is a set of bits, and a value has its sources' bits.
+
+    Where an operation is not understood, all its inputs count as reaching all its results. What
+    is written to a Ref, or handed to an `io_callback`, counts as reaching all that is read so.
+    """
+    return _Flow(rule).settled(jaxpr, marks)
 
 
 @dataclasses.dataclass
@@ -277,6 +246,38 @@ class _Flow:
             if carried == before:
                 return carried + results[count:]
             given = given[:start] + carried + given[start + count :]
+
+
+# These give 0 if all their float operands are 0.
+_LINEAR = (
+    *VIEWS,
+    *("add", "add_any", "sub", "neg", "select_n", "reduce_sum", "cumsum", "reduce_window_sum"),
+    *("concatenate", "stack", "split", "unstack", "pad", "rev", "real", "imag", "complex", "conj"),
+    *("gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice", "fft"),
+    *("copy", "reduce_precision", "optimization_barrier", "sharding_constraint", "reshard"),
+    *("psum", "psum_invariant", "pvary", *REFS),
+)
+
+
+def may_be_nonzero(jaxpr: ClosedJaxpr, given: Sequence[bool]) -> list[bool]:
+    """For each float result, False if it is sure to be 0 when only the `given` inputs are not."""
+
+    def constant(atom: Atom, value: Any) -> int:
+        return int(is_inexact(atom.aval) and (not isinstance(atom, Literal) or np.any(value)))
+
+    def rule(equation: JaxprEqn, marks: list[int]) -> int | None:
+        name, are_inexact = equation.primitive.name, [is_inexact(v.aval) for v in equation.invars]
+        if name in ("cond", "scan", "while") or is_call(equation):
+            return None
+        if equation.outvars and not any(is_inexact(v.aval) for v in equation.outvars):
+            return 0
+        if name in ("mul", *MATMULS):
+            return int(all(itertools.compress(marks, are_inexact)))
+        if name == "div":
+            return marks[0]
+        return union(marks) if name in _LINEAR and any(are_inexact) else 1
+
+    return list(map(bool, _Flow(rule, constant).settled(jaxpr, given)))
 
 
 _COPIES = ("convert_element_type", "copy", "stage", "broadcast_in_dim", "slice", "squeeze")
@@ -346,8 +347,8 @@ def taken_for_logits(jaxpr: ClosedJaxpr) -> Nesting | None:
     return next(filter(_is_in_cross_entropy, found), None)
 
 
-def _is_in_cross_entropy(chain: Nesting) -> bool:
-    sources: list[Any] = [equation.source_info for equation in chain]
+def _is_in_cross_entropy(nesting: Nesting) -> bool:
+    sources: list[Any] = [equation.source_info for equation in nesting]
     if any("transpose" in str(source.name_stack) for source in sources):
         return False  # A backward pass keeps the names, but has other operands.
     frames = (frame for source in sources if source.traceback for frame in source.traceback.frames)
@@ -364,15 +365,15 @@ def _intervals(
         return _Interval(float(value), float(value)) if is_number else _ANY
 
     def step(equation: JaxprEqn, operands: list[_Interval]) -> list[_Interval]:
-        name, chain = equation.primitive.name, (equation, *outer)
+        name, nesting = equation.primitive.name, (equation, *outer)
         inner = programs_in(equation)
         if _SQUASHING.search(str(equation.params.get("name", name))) and operands[0].is_probability:
-            squashed.append(chain)
+            squashed.append(nesting)
         if name == "cond":
-            branches = (_intervals(branch, operands[1:], squashed, chain) for branch in inner)
+            branches = (_intervals(branch, operands[1:], squashed, nesting) for branch in inner)
             return list(map(_hull, zip(*branches, strict=True)))
         if name == "scan" or is_call(equation):
-            return _intervals(inner[0], () if name == "scan" else operands, squashed, chain)
+            return _intervals(inner[0], () if name == "scan" else operands, squashed, nesting)
         return [_result(equation, operands)] * len(equation.outvars)
 
     return interpret(program, given or [_ANY] * len(opened(program).invars), step, constant)
@@ -452,8 +453,8 @@ def within(jaxpr: ClosedJaxpr, name: str) -> set[int]:
     return {id(e) for e, outers in equations(jaxpr) if name in _marks((*outers, e))}
 
 
-def _marks(chain: Iterable[JaxprEqn]) -> list[str]:
-    return _MARK.findall("/".join(str(equation.source_info.name_stack) for equation in chain))
+def _marks(nesting: Iterable[JaxprEqn]) -> list[str]:
+    return _MARK.findall("/".join(str(equation.source_info.name_stack) for equation in nesting))
 
 
 def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:

@@ -12,11 +12,11 @@ from adapters._jaxpr.analysis import flow, has_effects, is_call, scan_counts, sh
 
 Shape = tuple[int, ...]
 
-_VARIES, _LOST, _FIRST_PLACE = 1, 2, 4
+_VARIES, _LOST, _FIRST_AXIS = 1, 2, 4
 _MOST_TRIES = 32
 
 
-class Place(NamedTuple):
+class RowAxis(NamedTuple):
     """Where an array has the `rows` of an input: on one axis, `copies` times end to end.
 
     The axis counts from the last, which is -1, so a scan's slicing and stacking leave it as it is.
@@ -40,7 +40,7 @@ class Reach(NamedTuple):
     """
 
     varies: bool
-    places: list[Place]
+    places: list[RowAxis]
     is_lost: bool
 
 
@@ -50,7 +50,7 @@ def follow_rows(jaxpr: ClosedJaxpr, batch: range, varying: Sequence[int]) -> lis
     for number in (*batch, *varying):
         shape = shape_of(jaxpr.jaxpr.invars[number])
         has_rows = number in batch and shape and shape[0] > 1  # One row could be on any unit axis.
-        given[number] = _VARIES | (marks.of(Place(-len(shape), shape[0])) if has_rows else 0)
+        given[number] = _VARIES | (marks.of(RowAxis(-len(shape), shape[0])) if has_rows else 0)
     return [
         Reach(bool(mark & _VARIES), marks.places(mark, shape_of(result)), bool(mark & _LOST))
         for mark, result in zip(flow(jaxpr, given, marks.rule), jaxpr.jaxpr.outvars, strict=True)
@@ -76,21 +76,21 @@ def growing_axes(shapes: Sequence[Shape]) -> Iterator[set[tuple[int, int]]]:
 
 
 class _Marks:
-    """Gives each `Place` a bit of its own, for `flow`."""
+    """Gives each `RowAxis` a bit of its own, for `flow`."""
 
     def __init__(self) -> None:
-        self._bits: dict[Place, int] = {}
+        self._bits: dict[RowAxis, int] = {}
 
-    def of(self, place: Place) -> int:
-        return self._bits.setdefault(place, _FIRST_PLACE << len(self._bits))
+    def of(self, place: RowAxis) -> int:
+        return self._bits.setdefault(place, _FIRST_AXIS << len(self._bits))
 
-    def places(self, mark: int, shape: Shape) -> list[Place]:
+    def places(self, mark: int, shape: Shape) -> list[RowAxis]:
         return [place for place, bit in self._bits.items() if mark & bit and place.fits(shape)]
 
     def rule(self, equation: JaxprEqn, given: list[int]) -> int | None:
-        if union(given) < _FIRST_PLACE:
+        if union(given) < _FIRST_AXIS:
             return None
-        name, mark = equation.primitive.name, union(given) % _FIRST_PLACE
+        name, mark = equation.primitive.name, union(given) % _FIRST_AXIS
         shapes = list(map(shape_of, equation.invars))
         found = [(i, p) for i, shape in enumerate(shapes) for p in self.places(given[i], shape)]
         if name == "scan":
@@ -110,7 +110,7 @@ class _Marks:
         return mark
 
 
-def _moved(equation: JaxprEqn, operand: int, place: Place) -> list[Place] | None:
+def _moved(equation: JaxprEqn, operand: int, place: RowAxis) -> list[RowAxis] | None:
     """Where the result has these rows of an operand: nowhere if it sums them, None if unknown."""
     name, params = equation.primitive.name, equation.params
     old, results = shape_of(equation.invars[operand]), list(map(shape_of, equation.outvars))
@@ -149,11 +149,11 @@ def _moved(equation: JaxprEqn, operand: int, place: Place) -> list[Place] | None
     return [place._replace(axis=target - len(new))]
 
 
-def _reshaped(place: Place, old: Shape, new: Shape) -> list[Place] | None:
+def _reshaped(place: RowAxis, old: Shape, new: Shape) -> list[RowAxis] | None:
     before = math.prod(old[: place.axis]) * place.copies
     for axis in range(-len(new), 0):
         copies, rest = divmod(before, math.prod(new[:axis]) or before + 1)
-        if copies and not rest and (moved := Place(axis, place.rows, copies)).fits(new):
+        if copies and not rest and (moved := RowAxis(axis, place.rows, copies)).fits(new):
             return [moved]
     return None
 
@@ -169,7 +169,7 @@ def _gathered(gather: JaxprEqn, operand: int, axis: int) -> int | None:
     return dict(enumerate(of_indices)).get(axis)
 
 
-def _end_to_end(equation: JaxprEqn, found: list[tuple[int, Place]]) -> Place | None:
+def _end_to_end(equation: JaxprEqn, found: list[tuple[int, RowAxis]]) -> RowAxis | None:
     """The place of the rows in a concatenation along them, if all its parts have them alike."""
     shapes = list(map(shape_of, equation.invars))
     axis = equation.params["dimension"] - len(shapes[0])

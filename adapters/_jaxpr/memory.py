@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from adapters._jaxpr import analysis
-from adapters._jaxpr.analysis import AnyJaxpr, equations, variables
+from adapters._jaxpr.analysis import AnyJaxpr, Atom, equations, variables
 
 _SYMBOLIC_LENGTH = 32  # Stands for an axis of any length, such as an exported model's batch.
 _SHOWN = 10
@@ -27,13 +27,11 @@ def size_of(variable: Var) -> int:
 
 
 def live_bytes(
-    operations: Sequence[JaxprEqn],
-    results: Iterable[Var] = (),
-    size: Callable[[Var], int] = size_of,
+    operations: Sequence[JaxprEqn], results: Sequence[Atom] = (), size: Callable[..., int] = size_of
 ) -> list[int]:
     """For each place among the operations, the bytes that are made before it and needed after."""
     last_read = {v: place for place, e in enumerate(operations) for v in variables(e.invars)}
-    last_read |= dict.fromkeys(results, len(operations))
+    last_read |= dict.fromkeys(variables(results), len(operations))
     changes = [0] * (len(operations) + 2)
     for place, equation in enumerate(operations):
         for variable in filter(last_read.__contains__, equation.outvars):
@@ -50,7 +48,7 @@ def peak_bytes(program: AnyJaxpr) -> int:
         inside = map(peak_bytes, analysis.programs_in(equation))
         return max([sum(map(size_of, equation.outvars)), *inside])
 
-    pairs = zip(live_bytes(jaxpr.eqns, variables(jaxpr.outvars)), jaxpr.eqns, strict=False)
+    pairs = zip(live_bytes(jaxpr.eqns, jaxpr.outvars), jaxpr.eqns, strict=False)
     return max((live + own(equation) for live, equation in pairs), default=0)
 
 
@@ -60,23 +58,20 @@ def split_after(closed: ClosedJaxpr, selects: Callable[[JaxprEqn], bool]) -> tup
     Both take its constants and arguments. The second also takes the results of the first, which
     are as few bytes as they can be.
     """
+
+    def cost(variable: Var) -> int:  # A `Ref` cannot go from one program to the next.
+        return size_of(variable) if isinstance(variable.aval, jax.core.ShapedArray) else 2**62
+
     jaxpr = analysis.without_dead_code(closed.jaxpr)
     selected = {id((*outer, e)[0]) for e, outer in equations(jaxpr) if selects(e)}
     earliest = max((i + 1 for i, e in enumerate(jaxpr.eqns) if id(e) in selected), default=0)
-    live = live_bytes(jaxpr.eqns, variables(jaxpr.outvars), _cost_of_passing)
+    live = live_bytes(jaxpr.eqns, jaxpr.outvars, cost)
     place = min(range(earliest, len(live)), key=live.__getitem__)
     before, after = jaxpr.eqns[:place], jaxpr.eqns[place:]
     needed = {*variables(jaxpr.outvars), *(v for e in after for v in variables(e.invars))}
     crossing = [v for equation in before for v in equation.outvars if v in needed]
-    return (
-        jaxpr.replace(eqns=before, outvars=crossing),
-        jaxpr.replace(eqns=after, invars=[*jaxpr.invars, *crossing]),
-    )
-
-
-def _cost_of_passing(variable: Var) -> int:
-    """Only an array can go from one program to the next, and a `Ref` cannot."""
-    return size_of(variable) if isinstance(variable.aval, jax.core.ShapedArray) else 2**62
+    first = jaxpr.replace(eqns=before, outvars=crossing)
+    return first, jaxpr.replace(eqns=after, invars=[*jaxpr.invars, *crossing])
 
 
 class Intermediate(NamedTuple):

@@ -119,7 +119,7 @@ def not_finite(state: StateStore, causes: list[str], number: int, fault: str) ->
     """The error for one of the `FAULTS`. `causes` are the batch's `nonfinite_values`."""
     subject, fix = _FAULTS[fault]
     if causes:
-        cause = f"{'; '.join(causes)}. The weights are still finite. Mend the data"
+        cause = f"{'; '.join(causes)}. The weights are still finite. Fix the data"
     elif spoiled := state.spoiled("params"):
         cause = f"{listing(spoiled, 3)} was not finite before it. Reload the weights"
     else:

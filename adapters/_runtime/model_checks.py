@@ -94,8 +94,8 @@ _NORMALISING = {"sub": 1, "div": 1, "sqrt": 0, "rsqrt": 0}  # The operand that i
 class Evidence:
     """A rule for `flow` that follows coins, sums over the batch, and chosen states.
 
-    A coin is tossed with odds that no input or weight has a say in. It is dropout once it masks an
-    activation. A sum or a state is a statistic once it centres or scales something.
+    A coin is a Bernoulli draw whose odds depend on no input or weight. It is dropout once it masks
+    an activation. A sum or a state is a statistic once it centres or scales something.
     """
 
     def __init__(self, follows_sums: bool) -> None:
@@ -444,8 +444,7 @@ def _check_inputs(traced: Traced[Any], state: StateStore, batch: Batch, dtype: n
     if jaxpr is None:
         with contextlib.suppress(Exception):  # An eager module may read its values in Python.
             jaxpr = traced.again(traced.batch_shapes).jaxpr
-    casts = _first_casts(jaxpr, [0] * len(state.paths) + marks + [0], dtype) if jaxpr else ()
-    if jaxpr is None or not casts:
+    if not jaxpr or not (casts := _first_casts(jaxpr, [0] * len(state.paths) + marks + [0], dtype)):
         return
     sizes, seen = np.unique(np.concatenate(list(at_risk.values()))), [np.float32(0)]
 

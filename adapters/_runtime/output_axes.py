@@ -42,7 +42,7 @@ class Axes(NamedTuple):
         return bool(self.along or self.is_shared) and self.unsqueezed is None
 
 
-class _Seen(NamedTuple):
+class _Outputs(NamedTuple):
     """The outputs for one batch, as shapes or as arrays, and what reaches each."""
 
     batch: Batch
@@ -53,11 +53,28 @@ class _Seen(NamedTuple):
     def shapes(self) -> list[Shape]:
         return [leaf.shape for leaf in jax.tree.leaves(self.preds)]
 
+    @property
+    def lengths(self) -> set[int]:
+        return {leaf.shape[0] for leaf in jax.tree.leaves(self.batch) if leaf.shape}
+
+
+_Again = Callable[[Batch], _Outputs]
+"""Gives the outputs for a batch of other shapes."""
+
 
 def from_traces(traced: Traced[Any]) -> list[Axes]:
-    assert traced.jaxpr is not None
-    first = _read(traced.jaxpr, traced.batch_shapes, traced.shapes)
-    return _compared(first, lambda shapes: _trace(traced, shapes))
+    def read(jaxpr: ClosedJaxpr, batch: Batch, results: PyTree) -> _Outputs:
+        """The step takes the state's leaves, the batch's and a number, and gives changes first."""
+        (changed, preds), last = results, len(jaxpr.in_avals) - 1
+        inputs = range(last - len(jax.tree.leaves(batch)), last)
+        return _Outputs(batch, preds, follow_rows(jaxpr, inputs, [*changed, last])[len(changed) :])
+
+    def again(batch: Batch) -> _Outputs:
+        other = traced.again(batch)
+        return read(other.jaxpr, batch, other.out_info)
+
+    batch, jaxpr = traced.batch_shapes, traced.jaxpr
+    return _compared(again(batch) if jaxpr is None else read(jaxpr, batch, traced.shapes), again)
 
 
 def from_runs(traced: Traced[Any], run: Callable[..., PyTree], batch: Batch) -> list[Axes]:
@@ -65,18 +82,18 @@ def from_runs(traced: Traced[Any], run: Callable[..., PyTree], batch: Batch) -> 
     results = [traced.shapes[1]]
     unknown = [Reach(True, [], True)] * len(jax.tree.leaves(results))
 
-    def again(shapes: Batch) -> _Seen:
+    def again(shapes: Batch) -> _Outputs:
         other = jax.tree.map(lambda a, s: jnp.resize(jnp.atleast_1d(a)[:1], s.shape), batch, shapes)
         results.append(run(other, 1)[1])
-        return _Seen(shapes, results[-1], unknown)
+        return _Outputs(shapes, results[-1], unknown)
 
-    first = _Seen(traced.batch_shapes, results[0], unknown)
-    found, lengths = _compared(first, again), _lengths(first)
+    first = _Outputs(traced.batch_shapes, results[0], unknown)
+    found = _compared(first, again)
     pairs = zip(found, first.shapes, strict=True)
-    if all(a.along and (a.unsqueezed or s)[a.along[0]] in lengths for a, s in pairs):
+    if all(a.along and (a.unsqueezed or s)[a.along[0]] in first.lengths for a, s in pairs):
         return found
     with contextlib.suppress(Exception):
-        return _compared(_trace(traced, first.batch), lambda shapes: _trace(traced, shapes))
+        return from_traces(traced)
     if len(results) == 1:
         return found
     # Python reads the values. Then an output is shared if other rows and other noise leave it be.
@@ -84,27 +101,12 @@ def from_runs(traced: Traced[Any], run: Callable[..., PyTree], batch: Batch) -> 
     return [a._replace(is_shared=s and not a.along) for a, s in zip(found, same, strict=False)]
 
 
-def _trace(traced: Traced[Any], batch: Batch) -> _Seen:
-    again = traced.again(batch)
-    return _read(again.jaxpr, batch, again.out_info)
-
-
-def _read(jaxpr: ClosedJaxpr, batch: Batch, results: PyTree) -> _Seen:
-    """The step takes the state's leaves, the batch's and a number. It gives changes and outputs."""
-    (changed, preds), last = results, len(jaxpr.in_avals) - 1
-    inputs = range(last - len(jax.tree.leaves(batch)), last)
-    return _Seen(batch, preds, follow_rows(jaxpr, inputs, [*changed, last])[len(changed) :])
-
-
-def _compared(
-    first: _Seen, again: Callable[[Batch], _Seen], may_squeeze: bool = True
-) -> list[Axes]:
-    """`again` gives the outputs for a batch of other shapes."""
-    found = [_by_one_trace(first, number) for number in range(len(first.reach))]
+def _compared(first: _Outputs, again: _Again, may_squeeze: bool = True) -> list[Axes]:
+    found = [_by_one_trace(first, *pair) for pair in zip(first.shapes, first.reach, strict=True)]
     if all(map(_is_settled, first.shapes, first.reach)) or not (second := _doubled(first, again)):
         return found
     if list(map(len, first.shapes)) != list(map(len, second.shapes)):
-        if not (may_squeeze and 1 in _lengths(first)):
+        if not (may_squeeze and 1 in first.lengths):
             return found
         return list(map(_unsqueezed, _compared(second, again, False), first.shapes, second.shapes))
     for number, (old, new) in enumerate(zip(first.shapes, second.shapes, strict=True)):
@@ -123,9 +125,9 @@ def _is_settled(shape: Shape, reach: Reach) -> bool:
     return shape.count(place.rows) == (shape[place.axis] == place.rows)
 
 
-def _doubled(seen: _Seen, again: Callable[[Batch], _Seen]) -> _Seen | None:
+def _doubled(outputs: _Outputs, again: _Again) -> _Outputs | None:
     """The outputs for twice the rows, or None if the module takes only one batch size."""
-    leaves, structure = jax.tree.flatten(seen.batch)
+    leaves, structure = jax.tree.flatten(outputs.batch)
     for growing in growing_axes([leaf.shape for leaf in leaves]):
         larger = [
             leaf.update(shape=[n * (1 + ((i, a) in growing)) for a, n in enumerate(leaf.shape)])
@@ -133,17 +135,16 @@ def _doubled(seen: _Seen, again: Callable[[Batch], _Seen]) -> _Seen | None:
         ]
         with contextlib.suppress(Exception):
             other = again(jax.tree.unflatten(structure, larger))
-            return other if len(other.shapes) == len(seen.shapes) else None
+            return other if len(other.shapes) == len(outputs.shapes) else None
     return None
 
 
-def _by_one_trace(seen: _Seen, number: int) -> Axes:
+def _by_one_trace(outputs: _Outputs, shape: Shape, reach: Reach) -> Axes:
     """Only where the trace has lost sight of the rows does an axis count for its length."""
-    shape, reach, lengths = seen.shapes[number], seen.reach[number], _lengths(seen)
     along = sorted({len(shape) + place.axis for place in reach.places})
-    if not along and (reach.is_lost or (reach.varies and 1 in lengths)):
-        along = [axis for axis, size in enumerate(shape) if size in lengths][:1]
-    return _axes(seen.batch, shape, along, reach)
+    if not along and (reach.is_lost or (reach.varies and 1 in outputs.lengths)):
+        along = [axis for axis, size in enumerate(shape) if size in outputs.lengths][:1]
+    return _axes(outputs.batch, shape, along, reach)
 
 
 def _axes(batch: Batch, shape: Shape, along: list[int], reach: Reach) -> Axes:
@@ -160,7 +161,3 @@ def _unsqueezed(axes: Axes, squeezed: Shape, shape: Shape) -> Axes:
         return axes
     halved = (size // 2 if axis in axes.along else size for axis, size in enumerate(shape))
     return axes._replace(unsqueezed=tuple(halved))
-
-
-def _lengths(seen: _Seen) -> set[int]:
-    return {leaf.shape[0] for leaf in jax.tree.leaves(seen.batch) if leaf.shape}

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -17,33 +17,51 @@ from adapters._data.source import Block, Position, capacity, pad
 
 
 class Rows:
-    """All rows on the default device. `Split` says what each method is for."""
+    """How the rows of a batch lie. This base class has them all on the default device.
+
+    Between programs, JAX splits arrays only evenly. So rows that `parts` does not divide are padded
+    in transit, and the program cuts the padding off before anything reads them.
+    """
+
+    parts = 1
 
     def sent(self, batch: Batch, axis: int = 0) -> Batch:
+        """Put a batch on the devices. If it is on the host, all processes must hold it alike."""
         return jax.device_put(batch)
 
     def travelling(self, shapes: Batch) -> Batch:
+        """The shapes and shardings of such a batch once it is `sent`."""
         return shapes
 
     def arrived(self, batch: Batch, like: Batch) -> Batch:
+        """Inside a program, a batch that was `sent`, with the shapes that it had before."""
         return batch
 
     def leaving(self, preds: Preds, rows: int) -> Preds:
-        return preds
+        """Inside a program, outputs that can stay split until they have `returned`."""
+        return jax.tree.map(lambda leaf: self._padded(leaf, rows, 0, jnp.pad), preds)
 
     def returned(self, preds: Preds, like: Shapes, axis: int = 0) -> Preds:
-        return preds
+        """Arrays without padding: as long on this axis as those of `like` are on their first."""
+
+        def one(leaf: Array, own: Shapes) -> Array:
+            is_padded = leaf.shape[axis:] != own.shape
+            return leaf[(*[slice(None)] * axis, slice(own.shape[0]))] if is_padded else leaf
+
+        return preds if self.parts == 1 else jax.tree.map(one, preds, like)
 
     def of_outputs(self, shapes: Shapes, rows: int, axis: int = 0) -> PyTree:
+        """The outputs' shardings, after `axis` leading axes. Each process gets all rows."""
         return None
+
+    def _padded(self, leaf: Array, rows: int, axis: int, extend: Callable[..., Array]) -> Array:
+        if not (missing := -rows % self.parts) or not _has(leaf, rows, axis):
+            return leaf
+        return extend(leaf, [(0, missing * (own == axis)) for own in range(leaf.ndim)])
 
 
 class Split(Rows):
-    """Rows split over some axes of a mesh. Arrays that do not have the rows are copied to each.
-
-    Between programs, JAX splits arrays only evenly. So rows that do not divide are padded in
-    transit, and the program cuts the padding off before anything reads them.
-    """
+    """Rows split over some axes of a mesh. Arrays that do not have the rows are copied to each."""
 
     def __init__(self, mesh: Mesh, axes: tuple[str, ...]) -> None:
         self._mesh, self.axes = mesh, axes
@@ -54,59 +72,32 @@ class Split(Rows):
         return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, self.axes or None))
 
     def sent(self, batch: Batch, axis: int = 0) -> Batch:
-        """Put a batch on the devices. If it is on the host, all processes must hold it alike."""
         rows = count_rows(batch, axis)
-
-        def one(leaf: Array) -> jax.Array:
-            if _has(leaf, rows, axis) and rows % self.parts:
-                return put(np.pad(leaf, self._padding(leaf, axis)), self.sharding(axis))
-            return put(leaf, self._of(leaf, rows, axis))
-
-        return jax.tree.map(one, batch)
+        padded = jax.tree.map(lambda leaf: self._padded(leaf, rows, axis, np.pad), batch)
+        return jax.tree.map(put, padded, self._shardings(batch, rows, axis))
 
     def travelling(self, shapes: Batch) -> Batch:
-        """The shapes and shardings of such a batch once it is `sent`."""
         rows = count_rows(shapes)
 
-        def one(leaf: Shapes) -> Shapes:
+        def one(leaf: Shapes, sharding: Sharding) -> Shapes:
             padded = (rows + -rows % self.parts, *leaf.shape[1:])
-            shape = padded if _has(leaf, rows) else leaf.shape
-            return leaf.update(shape=shape, sharding=self._of(leaf, rows))
+            return leaf.update(shape=padded if _has(leaf, rows) else leaf.shape, sharding=sharding)
 
-        return jax.tree.map(one, shapes)
+        return jax.tree.map(one, shapes, self._shardings(shapes, rows))
 
     def arrived(self, batch: Batch, like: Batch) -> Batch:
-        """Inside a program, a batch that was `sent`, with the shapes that it had before."""
-        rows = count_rows(like)
-        shardings = jax.tree.map(lambda leaf: self._of(leaf, rows), like)
-        return jax.lax.with_sharding_constraint(unpadded(batch, like), shardings)
-
-    def leaving(self, preds: Preds, rows: int) -> Preds:
-        """Inside a program, outputs that can stay split until they have `returned`."""
-
-        def one(leaf: jax.Array) -> jax.Array:
-            is_uneven = _has(leaf, rows) and rows % self.parts
-            return jnp.pad(leaf, self._padding(leaf, 0)) if is_uneven else leaf
-
-        return jax.tree.map(one, preds)
-
-    def returned(self, preds: Preds, like: Shapes, axis: int = 0) -> Preds:
-        """On the host, outputs without the padding that they got on `leaving`."""
-        return unpadded(preds, like, axis)
+        shardings = self._shardings(like, count_rows(like))
+        return jax.lax.with_sharding_constraint(self.returned(batch, like), shardings)
 
     def of_outputs(self, shapes: Shapes, rows: int, axis: int = 0) -> PyTree:
-        """The outputs' shardings, after `axis` leading axes. Each process gets all rows."""
         if not self._copied.is_fully_addressable:
             return self._copied
-        return jax.tree.map(
-            lambda s: self.sharding(axis) if _has(s, rows) else self._copied, shapes
-        )
+        split = self.sharding(axis)
+        return jax.tree.map(lambda leaf: split if _has(leaf, rows) else self._copied, shapes)
 
-    def _of(self, leaf: Shapes, rows: int, axis: int = 0) -> NamedSharding:
-        return self.sharding(axis) if _has(leaf, rows, axis) else self._copied
-
-    def _padding(self, leaf: Array, axis: int) -> list[tuple[int, int]]:
-        return [(0, -size % self.parts * (own == axis)) for own, size in enumerate(leaf.shape)]
+    def _shardings(self, tree: Shapes, rows: int, axis: int = 0) -> PyTree:
+        split = self.sharding(axis)
+        return jax.tree.map(lambda leaf: split if _has(leaf, rows, axis) else self._copied, tree)
 
 
 def send(block: Block, rows: Rows) -> Block:
@@ -114,16 +105,6 @@ def send(block: Block, rows: Rows) -> Block:
     if block.picks is None:
         return block._replace(sent=(rows.sent(block.data, 1), None))
     return block._replace(sent=(block.data, rows.sent(Batch(block.picks)).x))
-
-
-def unpadded(tree: PyTree, like: Shapes, axis: int = 0) -> PyTree:
-    """Arrays with as many rows on this axis as those of `like` have on their first."""
-
-    def one(leaf: Array, own: Shapes) -> Array:
-        is_padded = leaf.shape[axis:] != own.shape
-        return leaf[(*[slice(None)] * axis, slice(own.shape[0]))] if is_padded else leaf
-
-    return jax.tree.map(one, tree, like)
 
 
 def put(array: Array, sharding: Sharding | None) -> jax.Array:

@@ -179,7 +179,7 @@ def test_preprocess_may_constrain_its_batch():
 
 
 def explicitly(params, x):
-    """Automatic axes refuse `out_sharding`, and explicit ones need it for the last product."""
+    """Automatic axes refuse `out_sharding`, and explicit ones need it for the last matmul."""
     h = jnp.dot(x, params["up"], out_sharding=jax.P("data", "model"))
     adapters.add_metric("size", jnp.abs(h).mean())
     return jnp.dot(jnp.tanh(h), params["down"], out_sharding=jax.P("data"))
@@ -227,8 +227,8 @@ def test_every_call_works_under_the_users_mesh_and_their_code_still_sees_it(kind
         model.save(folder / "saved")
         model.load(folder / "saved")
         model.summary(x)
-        figures = model.evaluate(x, CLASSES, verbose=0), model.predict_on_batch(x[:5])
-        return fitted, seen, figures, jax.device_get(copy.deepcopy(model).to_module()(x))
+        results = model.evaluate(x, CLASSES, verbose=0), model.predict_on_batch(x[:5])
+        return fitted, seen, results, jax.device_get(copy.deepcopy(model).to_module()(x))
 
     expected = everything(classifier(function), tmp_path / "plain")
     made_before = classifier(function)

@@ -70,7 +70,7 @@ def test_a_default_precision_is_not_the_modules_choice():
     ],
     ids=["variance", "masked row", "mask as a bias", "saturated", "offset"],
 )
-def test_what_follows_a_product_has_the_range_and_digits_of_float32(after):
+def test_what_follows_a_matmul_has_the_range_and_digits_of_float32(after):
     x = np.float32([[-1, 1]])
     model = half(lambda params, x: after(x @ params), precision="float16")
     assert_close(model.predict(x), after(jnp.asarray(x)), 1e-2)
@@ -99,7 +99,7 @@ ENCLOSURES = {
 
 
 @pytest.mark.parametrize("name", ENCLOSURES)
-def test_products_are_rounded_at_any_depth(name):
+def test_matmuls_are_rounded_at_any_depth(name):
     def net(params, x):
         return ENCLOSURES[name](lambda h: h @ params, x)
 
@@ -129,7 +129,7 @@ def steep_by_closure(x, w):
 
 
 @pytest.mark.parametrize("f", [steep_backward, steep_forward, steep_by_closure])
-def test_custom_derivatives_are_kept_and_their_products_rounded(f):
+def test_custom_derivatives_are_kept_and_their_matmuls_rounded(f):
     assert (half(lambda params, x: f(x, params)).predict(ONES) == 1).all()
     assert_close(gradient(lambda params, x: f(x, params)), np.full((2, 2), 1.5))
 
@@ -213,7 +213,7 @@ def test_added_losses_and_metrics_arrive(family):
         (np.float32([[70000.5, 1]]), "float16", "x holds 70000.5.*inf.*precision='bfloat16'"),
     ],
 )
-def test_inputs_that_a_product_would_spoil_are_refused(x, precision, words):
+def test_inputs_that_a_matmul_would_spoil_are_refused(x, precision, words):
     model = half(lambda params, x: x @ params, precision=precision)
     model.init(x)
     for _ in range(2):

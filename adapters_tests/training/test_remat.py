@@ -47,7 +47,7 @@ def kept(loss, params=PARAMS, x=X):
     return sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(pull_back) if len(x) in a.shape)
 
 
-def products(f, *arguments):
+def matmuls(f, *arguments):
     return jax.jit(f).lower(*arguments).as_text().count("stablehlo.dot_general")
 
 
@@ -113,10 +113,8 @@ def test_only_the_blocks_inputs_are_kept_and_the_gradients_are_equal(name):
 def test_nothing_is_recomputed_more_often_than_by_hand(name):
     by_hand = functools.partial(stack, block=jax.checkpoint(block))
     blocks = 1 if name == "scan" else DEPTH
-    ours = products(jax.value_and_grad(loss_of(NETWORKS[name], remat=True), (0, 1)), PARAMS, X)
-    assert (
-        ours / blocks == products(jax.value_and_grad(loss_of(by_hand), (0, 1)), PARAMS, X) / DEPTH
-    )
+    ours = matmuls(jax.value_and_grad(loss_of(NETWORKS[name], remat=True), (0, 1)), PARAMS, X)
+    assert ours / blocks == matmuls(jax.value_and_grad(loss_of(by_hand), (0, 1)), PARAMS, X) / DEPTH
 
 
 def test_a_long_chain_of_small_layers_is_cut_at_about_the_root_of_its_length():
@@ -136,7 +134,7 @@ def test_a_large_frozen_prefix_leaves_the_rest_its_cuts():
     assert DEPTH * X.nbytes <= kept(lambda rest, x: loss([params[0], *rest], x)) < WIDE
 
 
-def test_16_bit_products_keep_their_gradients():
+def test_16_bit_matmuls_keep_their_gradients():
     assert kept(loss_of(stack, remat=True, precision="bfloat16")) < WIDE
     assert_equal_gradients(stack, precision="bfloat16")
 
@@ -223,7 +221,7 @@ def test_every_kind_of_module_is_cut(family):
         return adapter.inner.apply(params, states, True, KEY)(x).preds.sum()
 
     assert DEPTH * X.nbytes <= kept(loss, params) < WIDE
-    again, once = (products(jax.value_and_grad(f), params, X) for f in (loss, plain))
+    again, once = (matmuls(jax.value_and_grad(f), params, X) for f in (loss, plain))
     assert again > once
 
 

@@ -66,6 +66,6 @@ def check(module, x, paths, params=None, forms_matrix=False):
     sizes |= {
         a.shape[-2] * factors[p[:-1] + "b"].shape[-1] for p, a in factors.items() if p[-1] == "a"
     }
-    products = (e for e, _ in equations(step.jaxpr) if e.primitive.name == "dot_general")
-    assert any(e.outvars[0].aval.size in sizes for e in products) == forms_matrix
+    matmuls = (e for e, _ in equations(step.jaxpr) if e.primitive.name == "dot_general")
+    assert any(e.outvars[0].aval.size in sizes for e in matmuls) == forms_matrix
     return {path: factor.shape for path, factor in factors.items()}

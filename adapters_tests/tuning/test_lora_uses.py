@@ -24,7 +24,7 @@ def heads(w, x):
 
 
 # The weight's shape, its use, and the shapes of A and B.
-PRODUCTS = {
+MATMULS = {
     "transposed": ((7, 6), lambda w, x: x @ w.T, (7, 2), (2, 6)),
     "row by row": ((7, 6), lambda w, x: jax.vmap(lambda row: w @ row)(x), (7, 2), (2, 6)),
     "into heads": ((6, 3, 5), heads, (6, 2), (2, 15)),
@@ -71,9 +71,9 @@ OTHERS = {
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize("name", [*PRODUCTS, *OTHERS])
-def test_gradients_equal_the_merged_form_which_only_other_uses_than_products_form(name):
-    shape, use, a, b = (PRODUCTS | OTHERS)[name]
+@pytest.mark.parametrize("name", [*MATMULS, *OTHERS])
+def test_gradients_equal_the_merged_form_which_only_other_uses_than_matmuls_form(name):
+    shape, use, a, b = (MATMULS | OTHERS)[name]
     params = {"w": jnp.asarray(np.random.default_rng(1).normal(0, 0.4, shape), "float32")}
     shapes = check(lambda params, x: use(params["w"], x), X, "w", params, name in OTHERS)
     assert shapes == {"w/lora_a": a, "w/lora_b": b}

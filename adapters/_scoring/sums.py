@@ -5,10 +5,10 @@ pair whose second part holds what the first one rounded away: about 48 bits in a
 of a pytree share one vector, which keeps a step to a single small kernel.
 """
 
-import itertools
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,56 @@ import numpy as np
 from adapters._core.trees import PyTree, Shapes
 
 _MOST = 2**29
+
+
+class Fold(Protocol):
+    """A way to total what was measured on each batch."""
+
+    def start(self, like: Shapes) -> PyTree:
+        """The total before any batch, from the shapes of what one batch measures."""
+
+    def merge(self, total: PyTree, measured: PyTree) -> PyTree:
+        """The total after one more batch."""
+
+    def finish(self, total: PyTree, like: Shapes) -> PyTree:
+        """The metric's value, from a total of JAX arrays or of NumPy arrays."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Summed:
+    """The usual `Fold`: add the batches up, and call `result` on the sums."""
+
+    result: Callable[[PyTree], PyTree]
+
+    def start(self, like: Shapes) -> PyTree:
+        return np.zeros((2, size(like)), jnp.result_type(float))
+
+    def merge(self, total: PyTree, measured: PyTree) -> PyTree:
+        if not (leaves := [jnp.ravel(leaf) for leaf in jax.tree.leaves(measured)]):
+            return total
+        value = jnp.concatenate([leaf.astype(total.dtype) for leaf in leaves])
+        high, low = total[0], total[1]
+        if any(map(_may_round, leaves)):
+            low = low + jnp.concatenate([_rounded_away(leaf, total.dtype) for leaf in leaves])
+        rough = high + value
+        taken = rough - high
+        low = low + ((high - (rough - taken)) + (value - taken))
+        low = jnp.where(jnp.isfinite(rough), low, 0)  # An infinite sum stays infinite, not NaN.
+        high = rough + low
+        return jnp.stack([high, jnp.where(jnp.isfinite(rough), low - (high - rough), 0)])
+
+    def finish(self, total: PyTree, like: Shapes) -> PyTree:
+        """`result` gets the sums in the structure of `like`; in float64, from a NumPy array."""
+        total = total.astype(np.float64) if isinstance(total, np.ndarray) else total
+        flat, stop, parts = total[0] + total[1], 0, []
+        leaves, structure = jax.tree.flatten(like)
+        for leaf in leaves:
+            start, stop = stop, stop + math.prod(leaf.shape)
+            parts.append(flat[start:stop].reshape(leaf.shape) if leaf.shape else flat[start])
+        return self.result(jax.tree.unflatten(structure, parts))
+
+
+PLAIN_SUMS = Summed(lambda sums: sums)
 
 
 def size(like: Shapes) -> int:
@@ -30,48 +80,6 @@ def require_room(who: str, count: int) -> None:
             f"is {_MOST:,}. For many classes, use 'precision', 'recall' or 'f1', which keep three "
             "for each, or give AUC a lower num_thresholds."
         )
-
-
-def zeros(like: Shapes) -> np.ndarray:
-    """Empty sums for a pytree of arrays or shapes."""
-    return np.zeros((2, size(like)), jnp.result_type(float))
-
-
-def add(sums: PyTree, tree: PyTree) -> jax.Array:
-    leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)]
-    if not leaves:
-        return sums
-    value = jnp.concatenate([leaf.astype(sums.dtype) for leaf in leaves])
-    high, low = sums[0], sums[1]
-    if any(_may_round(leaf) for leaf in leaves):
-        low = low + jnp.concatenate([_rounded_away(leaf, sums.dtype) for leaf in leaves])
-    total = high + value
-    taken = total - high
-    low = low + ((high - (total - taken)) + (value - taken))
-    low = jnp.where(jnp.isfinite(total), low, 0)  # An infinite sum stays infinite, not NaN.
-    high = total + low
-    return jnp.stack([high, jnp.where(jnp.isfinite(total), low - (high - total), 0)])
-
-
-def read(sums: PyTree, like: Shapes) -> Any:
-    """The totals in the structure of `like`: float64 if `sums` is a NumPy array."""
-    return unpacker(like)(sums)
-
-
-def unpacker(like: Shapes) -> Callable[[Any], Any]:
-    """`read` for one structure, to call many times."""
-    leaves, structure = jax.tree.flatten(like)
-    stops = itertools.accumulate(math.prod(leaf.shape) for leaf in leaves)
-    places = list(zip(itertools.pairwise([0, *stops]), map(np.shape, leaves), strict=True))
-
-    def unpack(sums: PyTree) -> Any:
-        if isinstance(sums, np.ndarray):
-            sums = sums.astype(np.float64)
-        flat = sums[0] + sums[1]
-        parts = [flat[a:b].reshape(shape) if shape else flat[a] for (a, b), shape in places]
-        return jax.tree.unflatten(structure, parts)
-
-    return unpack
 
 
 def ratio(total: PyTree, weight: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeGuard, TypeVar
 
 import jax
@@ -16,13 +17,10 @@ from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params, Preds, PyTree, States, is_array, with_zeros
 from adapters._core.wrapper import Wrapper
 from adapters._sharding.placement import OnMesh, Placement, Specs, restricted
-from adapters._step.report import Report
-from adapters._step.state import TrainState
-from adapters._step.steps import Steps
+from adapters._step.steps import Steps, StepsWrapper
 
 T = TypeVar("T")
-Given = dict[str, PyTree]
-"""The "params", "states", "rng" and "inputs" of a call."""
+Given = dict[str, PyTree]  # The "params", "states", "rng" and "inputs" of a call.
 
 
 def has_explicit_axes(placement: Placement) -> TypeGuard[OnMesh]:
@@ -33,14 +31,12 @@ def adapter_for(placement: Placement, adapter: Adapter) -> Adapter:
     return _EitherAxes(adapter, placement) if has_explicit_axes(placement) else adapter
 
 
-def needs_explicit_axes(error: ValueError) -> bool:
+def _needs_explicit_axes(error: ValueError) -> bool:
     """Whether a trace failed because its axes were automatic."""
     return "Auto" in str(error)
 
 
-def with_explicit_axes(
-    placement: OnMesh, f: Callable[[PyTree], T], given: PyTree, specs: Specs
-) -> T:
+def _with_explicit_axes(placement: OnMesh, f: Callable[..., T], given: PyTree, specs: Specs) -> T:
     """`f(given)` under the user's explicit axes. Arrays that have no spec are whole."""
     axes = devices.explicit_axes(placement.given)
     arrays = {path: leaf for path, leaf in by_path(given).items() if is_array(leaf)}
@@ -99,10 +95,7 @@ class _EitherAxes(Wrapper):
         return self._either(make, params, states, rng)
 
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
-        def make(params: Params, states: States, rng: None) -> Callable[..., LayerOutputs]:
-            return self.inner.layer_outputs(params, states)
-
-        return self._either(make, params, states, None)
+        return self._either(lambda p, s, rng: self.inner.layer_outputs(p, s), params, states, None)
 
     def _either(
         self, make: Callable[..., Callable[..., T]], params: Params, states: States, rng: PyTree
@@ -117,9 +110,9 @@ class _EitherAxes(Wrapper):
             try:
                 result, added = run(given)
             except ValueError as error:
-                if not needs_explicit_axes(error):
+                if not _needs_explicit_axes(error):
                     raise
-                result, added = with_explicit_axes(self._placement, run, given, self._specs(given))
+                result, added = _with_explicit_axes(self._placement, run, given, self._specs(given))
             pass_on(added)
             return result
 
@@ -153,9 +146,9 @@ def under(placement: Placement, f: Callable[..., T], *arguments: Any) -> T:
         except ValueError as error:
             if names := re.findall(r"Resource axis: (\S+) of", str(error)):
                 return _without_mesh(placement, names, lambda: f(*arguments))
-            if not (needs_explicit_axes(error) and has_explicit_axes(placement)):
+            if not (_needs_explicit_axes(error) and has_explicit_axes(placement)):
                 raise
-        result = with_explicit_axes(placement, lambda given: f(*given), arguments, {})
+        result = _with_explicit_axes(placement, lambda given: f(*given), arguments, {})
     placement.partitions.warn_once(
         "explicit",
         "A loss, metric or preprocess needs the mesh's explicit axes, so each device computes the "
@@ -178,33 +171,12 @@ def _without_mesh(placement: OnMesh, missing: list[str], f: Callable[[], T]) -> 
     return result
 
 
-class _UnderMesh:
+class _UnderMesh(StepsWrapper):
     """Other `Steps`, each traced `under` the mesh."""
 
     def __init__(self, inner: Steps, placement: OnMesh) -> None:
-        self._inner, self._placement = inner, placement
-        self.adapter, self.recipe = inner.adapter, inner.recipe
+        super().__init__(inner)
+        self._placement = placement
 
-    def init(self, rng: jax.Array, batch: Batch) -> TrainState:
-        return under(self._placement, self._inner.init, rng, batch)
-
-    def start(self, rng: jax.Array, params: Params, states: States) -> TrainState:
-        return under(self._placement, self._inner.start, rng, params, states)
-
-    def restart(self, state: TrainState) -> TrainState:
-        return under(self._placement, self._inner.restart, state)
-
-    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
-        return under(self._placement, self._inner.fitted, state, to)
-
-    def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
-        return under(self._placement, self._inner.train, state, batch)
-
-    def test(self, state: TrainState, batch: Batch) -> Report:
-        return under(self._placement, self._inner.test, state, batch)
-
-    def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
-        return under(self._placement, self._inner.predict, state, batch)
-
-    def flush(self, state: TrainState) -> TrainState:
-        return under(self._placement, self._inner.flush, state)
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return under(self._placement, partial(super()._call, name, **kwargs), *args)

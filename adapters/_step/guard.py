@@ -1,4 +1,4 @@
-"""Keeping what is not finite out of the weights, the optimizer's state and the module's."""
+"""The guard that keeps NaNs and infinities out of the state."""
 
 import collections
 import contextvars
@@ -18,8 +18,9 @@ from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, States, all_finite, is_inexact, select, widen
 from adapters._jaxpr.analysis import equations, flow
 from adapters._jaxpr.rewrite import Keep, keep_if, run_selected, selected, trace_change
+from adapters._step.optax_special_cases import has
 from adapters._step.report import FAULTS, Report
-from adapters._step.state import TrainState
+from adapters._step.state import LOWEST_SCALE, TrainState
 from adapters._step.trainable import only
 from adapters._step.update import StepConfig
 
@@ -41,7 +42,7 @@ class Watched(NamedTuple):
     @classmethod
     def of(cls, recipe: StepConfig, state: TrainState, paths: Iterable[str]) -> "Watched":
         """An optimizer's scalars may rightly be infinite, and all its arrays if it screens NaNs."""
-        leaves, gathers = by_path(state), not _screens(state)
+        leaves, gathers = by_path(state), not has(_SCREENS, state.opt_state)
         learned, states = [], []
         for place, path in enumerate(paths):
             field, is_array = path.partition("/")[0], bool(leaves[path].shape)
@@ -54,14 +55,14 @@ class Watched(NamedTuple):
 
     def fault(self, new: list[jax.Array], old: list[jax.Array]) -> jax.Array:
         """The place in `FAULTS` of what is no longer finite, or -1."""
-        learned, states = (_stay_finite((new[i], old[i]) for i in places) for places in self)
+        learned, states = (_stay_finite([new[i] for i in at], [old[i] for i in at]) for at in self)
         return _fault(jnp.array(True), states, learned)
 
 
-def learned(
-    recipe: StepConfig, report: Report, learn: Learn, state: TrainState, grads: Params
+def learn_if_finite(
+    recipe: StepConfig, learn: Learn, state: TrainState, grads: Any, states: States, report: Report
 ) -> tuple[TrainState, Report]:
-    """`learn(state, grads)`, unless the loss, the report's states or a gradient is not finite.
+    """`learn(state, grads)`, unless the loss, the new `states` or a gradient is not finite.
 
     The report then has its `fault`, and a loss of NaN for a loop that sees only the logs.
     """
@@ -70,18 +71,26 @@ def learned(
     if checked_later.get():
         state = selected(finite, lambda state: learn(state, grads), state)
         return state, dataclasses.replace(report, finite=finite, fault=jnp.int32(0))
-    held = recipe.freeze.hold_states(state.params, report.states, state.states)
-    pairs = zip(jax.tree.leaves(held), jax.tree.leaves(state.states), strict=True)
-    kept = _stay_finite(() if "nonfinite_state" in recipe.allow else pairs)
+    kept = _stay_finite(() if "nonfinite_state" in recipe.allow else states, state.states)
     state, sound = _if_sound(recipe, finite & kept, learn, state, grads)
     fault, loss = _fault(finite, kept, sound), jnp.where(~finite | (kept & sound), loss, jnp.nan)
     return state, dataclasses.replace(report, values=[loss, *others], finite=fault < 0, fault=fault)
 
 
-def is_sound(grads: Params, states: States, old: TrainState) -> jax.Array:
-    """Whether the states stay finite, and the gradients are even when an optimizer squares them."""
-    pairs = zip(jax.tree.leaves(states), jax.tree.leaves(old.states), strict=True)
-    return all_finite(jax.tree.map(jnp.square, widen(grads))) & _stay_finite(pairs)
+def learn_unless(
+    skip: jax.Array, recipe: StepConfig, learn: Learn, state: TrainState, grads: Any, report: Report
+) -> tuple[TrainState, Report]:
+    """`learn(state, grads)` for a run that goes on after a batch that it must `skip`."""
+    finite = jnp.isfinite(report.values[0])
+    if state.loss_scale is not None and not recipe.skips:  # No scale can mend this.
+        finite &= ~skip | (state.loss_scale.factor > LOWEST_SCALE)
+    state = selected(applied := finite & ~skip, lambda state: learn(state, grads), state)
+    return state, dataclasses.replace(report, finite=finite, applied=applied)
+
+
+def overflowed(grads: Params, states: States, old: TrainState) -> jax.Array:
+    """Whether a state is no longer finite, or a gradient is not once an optimizer squares it."""
+    return ~(all_finite(jax.tree.map(jnp.square, widen(grads))) & _stay_finite(states, old.states))
 
 
 def result_is_finite(recipe: StepConfig, new: TrainState, old: TrainState) -> jax.Array:
@@ -111,7 +120,7 @@ def _if_sound(
         new = learn(state, grads) if allowed else state
     else:
         program, given = trace_change(learn, state, grads), jax.tree.leaves((state, grads))
-        if not (_screens(state) or _looks_for_nans(program)):
+        if not (has(_SCREENS, state.opt_state) or _looks_for_nans(program)):
             moving = only(state.params, recipe.freeze.trainable(state.params)), state.opt_state
             if is_large(moving):
                 each = _are_sound(grads, _large_sum)
@@ -155,11 +164,6 @@ def _weight_by_weight(
     return run_selected(program, given, keeps, {i for i, mark in enumerate(marks) if not mark})
 
 
-def _screens(state: TrainState) -> bool:
-    nodes = jax.tree.leaves(state.opt_state, lambda node: isinstance(node, _SCREENS))
-    return any(isinstance(node, _SCREENS) for node in nodes)
-
-
 def _looks_for_nans(program: ClosedJaxpr) -> bool:
     """Whether an update deals with a NaN gradient itself, as one that calls `nan_to_num` does."""
     return any(
@@ -168,23 +172,18 @@ def _looks_for_nans(program: ClosedJaxpr) -> bool:
     )
 
 
-def _stay_finite(pairs: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """Whether all that was finite still is. A running minimum rightly starts out infinite.
-
-    Small arrays are joined, which compiles quickly.
-    """
-    small: dict[PyTree, list[tuple[jax.Array, jax.Array]]] = collections.defaultdict(list)
-    checked = []
-    for new, old in pairs:
+def _stay_finite(after: PyTree, before: PyTree) -> jax.Array:
+    """Whether all that was finite still is. A running minimum rightly starts out infinite."""
+    small, checked = collections.defaultdict(list), list[Any]()
+    for new, old in zip(jax.tree.leaves(after), jax.tree.leaves(before), strict=False):
         if new is old or not is_inexact(new):
             continue
         if new.size <= _SMALL and not (_is_split(new) or _is_split(old)):
             small[new.dtype, old.dtype].append((new.ravel(), old.ravel()))
         else:
             checked.append((new, old))
-    for alike in small.values():
-        new, old = map(jnp.concatenate, zip(*alike, strict=True))
-        checked.append((new, old))
+    for alike in small.values():  # Joined, they compile quickly.
+        checked.append(tuple(map(jnp.concatenate, zip(*alike, strict=True))))
     return _all((jnp.isfinite(new) | ~jnp.isfinite(old)).all() for new, old in checked)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,41 +13,32 @@ import numpy as np
 from adapters._core.added import Added, collect
 from adapters._core.errors import check_number, listing, refuse, suggestion
 from adapters._core.paths import by_path, unused_name
-from adapters._core.trees import Array, PyTree, is_array, shapes_of, static
+from adapters._core.trees import Array, PyTree, is_array, shapes_of
 from adapters._jaxpr import analysis
-from adapters._scoring.labels import (
-    ADDED,
-    ALLOW,
-    IGNORED,
-    LOSSES,
-    MASK,
-    OUTPUTS,
-    Classes,
-    OutputInfo,
-    masked_weights,
-)
-from adapters._scoring.scorer import LossArguments, Scorer, rows_of
-from adapters._scoring.sums import ratio
+from adapters._scoring.labels import ADDED, ALLOW, IGNORED, LOSSES, MASK, OUTPUTS, Classes
+from adapters._scoring.scorer import DATA_ARGUMENTS, LossArguments, Scorer, masked_weights, rows_of
+from adapters._scoring.sums import Summed, ratio
 from adapters._scoring.terms import Measure
-from adapters._scoring.weighting import (
-    OWN,
-    SUM_OF_MEANS,
-    BatchSums,
-    Summed,
-    Weighted,
-    weigh_unlabelled,
-)
+from adapters._scoring.weighting import OWN, BatchSums, Weighted, weigh_unlabelled
 from adapters._step.pairing import Measures, Paired, check_weights, pick
 from adapters._step.report import SKIPPED, Scored
-from adapters.losses._resolve import as_loss
+from adapters.losses._base import as_loss
 from adapters.metrics._resolve import as_metric
+
+Terms = OrderedDict[str, Weighted]  # JAX would sort a plain dict, and the logs keep their order.
+MeanWeights = dict[str, Array] | None
+"""By the `source` of some weights: the mean in use, the mean so far, and the count behind that."""
+
+_RESERVED = ("loss", "learning_rate", SKIPPED)
+_ALL = 1e30  # A count that no batch can add to.
+_SURPRISE = 10  # How much a batch may outweigh all before it, while those say little of the mean.
 
 
 class WeightedLosses(NamedTuple):
     """What a trainer is given as its `loss`, when there is more to say than the loss.
 
-    One that is `inherited` from a compiled model is logged as Keras does it: with a term for each
-    of several outputs, under its layer's name and without its factor, and with no other terms.
+    One that is `inherited` from a compiled module is logged with a term for each of several
+    outputs, under its layer's name and without its factor, and with no other terms.
     """
 
     loss: Any
@@ -55,256 +46,160 @@ class WeightedLosses(NamedTuple):
     inherited: bool = False
 
 
-class LossWeights:
-    """A dict by output or by term, a list with one number for each term, one number, or None."""
-
-    def __init__(self, given: Any) -> None:
-        def number(value: Any) -> float:
-            return check_number("Each of loss_weights", value, -math.inf)
-
-        self._given: dict[str, float] | list[float] | float | None
-        if isinstance(given, Mapping):
-            self._given = {str(key): number(value) for key, value in given.items()}
-        elif isinstance(given, list | tuple) or np.ndim(given):
-            self._given = list(map(number, given))
-        else:
-            self._given = None if given is None else number(given)
-
-    @property
-    def keys(self) -> list[str]:
-        return list(self._given) if isinstance(self._given, dict) else []
-
-    def applied(self, terms: Mapping[str, Weighted]) -> dict[str, Weighted]:
-        """The terms that get a factor, multiplied by it."""
-        return {
-            name: dataclasses.replace(terms[name], total=terms[name].total * factor)
-            for name, factor in self._factors(list(terms)).items()
-        }
-
-    def _factors(self, names: list[str]) -> dict[str, float]:
-        match self._given:
-            case None:
-                return {}
-            case dict(by_name):
-                return {_term_called(key, names): factor for key, factor in by_name.items()}
-            case list(factors) if len(factors) != len(names):
-                raise ValueError(
-                    f"loss_weights has {len(factors)} numbers, but the loss has the terms "
-                    f"{listing(names)}. Pass one for each, or a dict by name."
-                )
-            case list(factors):
-                return dict(zip(names, factors, strict=True))
-            case factor:
-                return dict.fromkeys(names, factor)
-
-
-def _term_called(key: str, names: list[str]) -> str:
-    for name in (key, f"{key}_loss", f"output_{key}_loss"):
-        if name in names:
-            return name
-    raise ValueError(
-        f"loss_weights has the key {key!r}, which names no term of the loss."
-        f"{suggestion(key, names)} The terms are: {listing(names)}."
-    )
-
-
-T = TypeVar("T")
-
-Terms = OrderedDict[str, Weighted]
-"""The terms of the loss by name. JAX would sort a plain dict, and the logs keep the given order."""
-
-_RESERVED = ("loss", "learning_rate", SKIPPED)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Losses:
-    """The loss of one batch.
-
-    Attributes:
-        logged: The terms that have a log of their own.
-        added: What the module and the losses added.
-        decays: The names of the terms that are weight decay.
-    """
+class Losses(NamedTuple):
+    """One batch's `terms`, those that are `logged`, and what the module and the losses `added`."""
 
     terms: Terms
     logged: Terms
     added: Added
-    decays: tuple[str, ...] = static()
 
 
 class Objective:
-    """Turns one batch's predictions into named loss terms and metric readings.
+    """Turns one batch's predictions into named loss terms, and into sums for the logs.
 
     Attributes:
-        calls_module: Whether the losses borrow the module, and none asks for its predictions.
+        calls_module: Whether the losses take the module, and none asks for its predictions.
         reads_predictions: Whether any loss or metric does ask for them.
         ignore_label: The label that all the losses ignore, or without a loss all the metrics.
-        follows_outputs: Whether it matters to any that an output holds probabilities.
-        endings: For each mode that has been traced, the outputs that are probabilities.
+        minds_scale: Whether it matters to any that an output holds probabilities.
+        probabilities: For each mode that has been traced, the outputs that hold them.
     """
 
     def __init__(self, loss: Any, metrics: Any, allow: tuple[str, ...] = ()) -> None:
-        self._allow = allow
         given = loss if isinstance(loss, WeightedLosses) else WeightedLosses(loss)
-        loss, weights, self._inherited = given
-        self._weights = LossWeights(weights)
-        self._losses = Measures("loss", loss, as_loss)
-        self._metrics = Measures("metric", metrics, as_metric)
-        losses = self._losses.entries
-        self._entries = entries = [*losses, *self._metrics.entries]
+        self._factors, self._inherited = _checked_factors(given.weights), given.inherited
+        self._losses = Measures("loss", given.loss, as_loss)
+        self._metrics, self._allow = Measures("metric", metrics, as_metric), allow
+        entries = self._losses.entries + self._metrics.entries
         self.output_keys = [entry.key for entry in entries if entry.key]
-        self.loss_names = [entry.key or entry.scorer.name for entry in losses]
-        self.loss_kinds = [entry.scorer.label_kind for entry in losses]
+        # The key of a function that takes any pytree may just name the term.
+        self._array_keys = [entry.key for entry in entries if entry.scorer.wants_arrays]
+        self.loss_names = [entry.key or entry.scorer.name for entry in self._losses.entries]
+
+        losses = [entry.scorer for entry in self._losses.entries]
+        self.loss_kinds = [loss.label_kind for loss in losses]
         self.wants_classes = any(isinstance(kind, Classes) for kind in self.loss_kinds)
-        self.needs_labels = any(entry.scorer.injector.requires("y_true") for entry in losses)
-        of_losses = [entry.scorer for entry in losses]
+        self.needs_labels = any(loss.injector.requires("y_true") for loss in losses)
+
         scorers = [entry.scorer for entry in entries]
         self.reads_labels = any(scorer.injector.asks("y_true") for scorer in scorers)
-        self.reads_predictions = any(map(_reads_predictions, scorers))
+        self.reads_predictions = any(scorer.reads_predictions for scorer in scorers)
         self.reads_gradients = any(scorer.reads_gradients for scorer in scorers)
-        kinds = [scorer.label_kind for scorer in scorers if scorer.label_kind]
-        self.follows_outputs = any(kind.from_logits is not None for kind in kinds)
-        ignored = {scorer.ignore_label for scorer in of_losses or scorers if scorer.sees_data}
+        takes_module = any(scorer.takes_module for scorer in losses or scorers)
+        self.calls_module = takes_module and not any(loss.reads_predictions for loss in losses)
+        ignored = {scorer.ignore_label for scorer in losses or scorers if scorer.sees_data}
         self.ignore_label = ignored.pop() if len(ignored) == 1 else None
-        self.endings: dict[bool, list[str]] = {}
-        borrows = any(scorer.borrows for scorer in of_losses or scorers)
-        self.calls_module = borrows and not any(map(_reads_predictions, of_losses))
+        kinds = [scorer.label_kind for scorer in scorers if scorer.label_kind]
+        self.minds_scale = any(kind.from_logits is not None for kind in kinds)
+        self.probabilities: dict[bool, list[str]] = {}
 
-    def losses(self, offer: LossArguments, added: Added) -> Losses:
-        """The terms of the loss, with those that the call of the module has `added`."""
-        terms, decays = Terms(), []
-        absorbed = {entry.measure.absorbs for entry in self._losses.entries}
-        all_added = added._replace(losses=dict(added.losses), metrics=dict(added.metrics))
+    def losses(self, offer: LossArguments, by_module: Added) -> Losses:
+        """The terms of the loss, with those that the call of the module has added."""
+        terms, keys, weights = Terms(), set(), offer["sample_weight"]
+        added = by_module._replace(losses=dict(by_module.losses), metrics=dict(by_module.metrics))
+        ignored = self.ignore_label if is_array(offer["y_true"]) else None
         for key, loss, share in self._shares(self._losses, offer):
-            with collect() as own:
-                named = _take(loss, {**share, ADDED: added.losses.get(loss.absorbs or "")})
-            _gather(all_added, own, loss.scorer.borrows)
+            named = _take(loss, share | {ADDED: by_module.losses.get(loss.absorbs or "")}, added)
             # The data's own mean weight would include what such a mask leaves out.
-            ignored = self.ignore_label if is_array(offer["y_true"]) else None
-            masks = share.get(MASK) is not None or loss.scorer.ignore_label != ignored
+            is_masked = share.get(MASK) is not None or loss.scorer.ignore_label != ignored
+            keys.add(unused_name(key, _RESERVED))
             for part, term in named.items():
-                name = unused_name(part or key, [*_RESERVED, *terms])
-                terms[name] = _with_source(name, term, share["sample_weight"], offer, masks)
-                decays += [name] * loss.decays
-        plain, weights = terms.copy(), offer["sample_weight"]
-        terms.update(self._weights.applied(terms))
-        for name, value in all_added.losses.items():
+                name = _unused(part or key, terms)
+                terms[name] = _with_source(name, term, share["sample_weight"], offer, is_masked)
+        plain = terms.copy()
+        for name, factor in _factors_by_term(self._factors, list(terms)).items():
+            terms[name] = terms[name].replace(total=terms[name].total * factor)
+        absorbed = {entry.measure.absorbs for entry in self._losses.entries}
+        for name, value in added.losses.items():
             if name not in absorbed:
-                term = _with_source(name, _weigh_added(name, value, offer), weights, offer)
-                terms[unused_name(name, [*_RESERVED, *terms])] = term
+                term = _with_source(name, _weigh_added(value, offer), weights, offer)
+                terms[_unused(name, terms)] = term
         if weights is not None and terms and all(term.is_penalty for term in terms.values()):
             refuse(
                 "unweighted",
                 self._allow,
                 f"No term of the loss ({listing(terms)}) gives one value for each weight, so it "
-                "would ignore sample_weight and class_weight. Leave out the mean, and return the "
-                "values.",
+                "would ignore sample_weight and class_weight. Return the values, not their mean.",
             )
         if self._inherited:
-            logged = plain if len(plain) > 1 else Terms()
-        else:
-            logged = terms if all_added.losses or self._names_terms(terms, offer) else Terms()
-        return Losses(terms, logged, all_added, tuple(decays))
+            return Losses(terms, plain if len(plain) > 1 else Terms(), added)
+        # A lone term that has no name of its own says no more than the whole loss.
+        has_names = added.losses or terms.keys() - keys or any(e.key for e in self._losses.entries)
+        return Losses(terms, terms if len(terms) > 1 or has_names else Terms(), added)
 
-    def readings(
-        self, losses: Losses, offer: LossArguments, overflowed: jax.Array | None = None
-    ) -> dict[str, BatchSums]:
+    def sums(self, losses: Losses, offer: LossArguments, overflowed: Any) -> dict[str, BatchSums]:
         """All that goes in the logs. Gradients that `overflowed` and were skipped do not."""
-        terms, added = [term.for_logs() for term in losses.terms.values()], losses.added
-        found = {"loss": BatchSums(terms, SUM_OF_MEANS, False)} if terms else {}
-        for name, term in losses.logged.items():
-            found[name] = BatchSums([term.for_logs()], SUM_OF_MEANS, False)
-        by_metrics = Added.nothing()
+        found = {"loss": [*losses.terms.values()]} if losses.terms else {}
+        found |= {name: [term] for name, term in losses.logged.items()}
+        logs = {name: BatchSums.of(*terms, higher_is_better=False) for name, terms in found.items()}
+        added = Added.nothing()
         for name, metric, share in self._shares(self._metrics, offer):
             if metric.scorer.reads_gradients and "grads" not in offer:
                 continue
-            with collect() as own:
-                reading = _take(metric, {**share, LOSSES: losses})
+            # What the module adds is logged from the loss's call.
+            into = Added.nothing() if metric.scorer.takes_module else added
+            sums = _take(metric, share | {LOSSES: losses}, into)
             if metric.scorer.reads_gradients and overflowed is not None:
-                reading = _unless(overflowed, reading)
-            found[unused_name(name, [*_RESERVED, *found])] = reading
-            if not metric.scorer.borrows:  # What the module adds is logged from the loss's call.
-                _gather(by_metrics, own, False)
-        if lost := [name for name in by_metrics.losses if name not in added.losses]:
+                sums = _unless(overflowed, sums)
+            logs[_unused(name, logs)] = sums
+        if lost := [name for name in added.losses if name not in losses.added.losses]:
             raise ValueError(
                 f"A metric called add_loss({listing(lost)}), which would train nothing. "
                 "Call it from the module or from a loss, or call add_metric to log the value."
             )
-        for name, value in [*added.metrics.items(), *by_metrics.metrics.items()]:
-            reading = BatchSums([_weigh_added(name, value, offer).for_logs()], SUM_OF_MEANS)
-            found[unused_name(name, [*_RESERVED, *found])] = reading
-        return found
+        for name, value in [*losses.added.metrics.items(), *added.metrics.items()]:
+            logs[_unused(name, logs)] = BatchSums.of(_weigh_added(value, offer))
+        return logs
 
-    def rehearse(self, offer: LossArguments) -> None:
-        """Call each loss only to see how it calls the `module` or `apply` of the offer."""
+    def dry_run(self, offer: LossArguments) -> None:
+        """Call each loss only to see how it calls the `module` or `apply` that is on offer."""
         for _, loss, share in self._shares(self._losses, offer):
-            loss.scorer.rehearse(loss.scorer.prepare(share)[0])
+            loss.scorer.dry_run(loss.scorer.prepare(share)[0])
 
-    def scored(self, offer: LossArguments) -> tuple[Scored, ...]:
+    def scored(self, offer: LossArguments) -> Iterator[Scored]:
         """Each loss and metric that reads one array of predictions."""
-        known, ignoring = offer.get(OUTPUTS, OutputInfo()), self._ignoring(offer)
-        found = []
-        for measures in (self._losses, self._metrics):
+        known = offer[OUTPUTS]
+        for measures, ignoring in ((self._losses, {}), (self._metrics, self._ignoring(offer))):
             for _, (scorer, *_), output in self._pair(measures, offer):
                 if is_array(y_pred := pick(offer["y_pred"], output)):
-                    path = output or ""
-                    follows_loss = measures is self._metrics and path in ignoring
-                    if follows_loss or known.masks.get(path) is not None:
+                    if (path := output or "") in ignoring or known.masks.get(path) is not None:
                         scorer = scorer.for_masked
-                    is_probability = path in known.probabilities
-                    found.append(Scored(scorer, output, shapes_of(y_pred), is_probability))
-        return tuple(found)
+                    yield Scored(scorer, output, shapes_of(y_pred), path in known.probabilities)
 
     def _ignoring(self, offer: LossArguments) -> dict[str, Scorer]:
-        """By output, the loss whose `ignore_label` holds for the metrics too. Keras's count it."""
+        """By output, the loss whose `ignore_label` holds for the metrics too."""
         if self._inherited or offer["y_true"] is None or offer["y_pred"] is None:
             return {}
         pairs = self._pair(self._losses, offer)
         return {o or "": m.scorer for _, m, o in pairs if m.scorer.ignore_label is not None}
 
-    def _names_terms(self, terms: Terms, offer: LossArguments) -> bool:
-        """Whether the terms say more than the whole loss does."""
-        keys = {unused_name(key, _RESERVED) for key, _, _ in self._pair(self._losses, offer)}
-        return bool(
-            len(terms) > 1 or terms.keys() - keys or any(e.key for e in self._losses.entries)
-        )
-
     def _pair(self, measures: Measures, offer: LossArguments) -> Iterator[Paired]:
-        return measures.pair(offer["y_true"], offer["y_pred"], self._outputs(offer))
+        return measures.pair(offer["y_true"], offer["y_pred"], self._layers(offer))
 
-    def _outputs(self, offer: LossArguments) -> OutputInfo:
-        """What is known of the outputs, with their layers' names only if some key uses one.
+    def _layers(self, offer: LossArguments) -> Mapping[str, str]:
+        """The names of the layers behind the outputs, if some key uses one."""
+        names = offer[OUTPUTS].names
+        data = (offer["y_true"], offer["sample_weight"]) if self._array_keys else ()
+        keys = [key for part in (*data, self._factors) if isinstance(part, Mapping) for key in part]
+        return names if self._inherited or {*keys, *self._array_keys} & {*names.values()} else {}
 
-        The key of a function that takes any pytree does not count, as it may just name the term.
-        """
-        known: OutputInfo = offer.get(OUTPUTS, OutputInfo())
-        keys = [entry.key for entry in self._entries if entry.scorer.wants_arrays]
-        for part in (offer["y_true"], offer["sample_weight"]) if keys else ():
-            keys += list(part) if isinstance(part, Mapping) else []
-        by_name = self._inherited or not {*keys, *self._weights.keys}.isdisjoint(
-            known.names.values()
-        )
-        return known if by_name else dataclasses.replace(known, names={})
-
-    def _shares(
-        self, measures: Measures, offer: LossArguments
-    ) -> Iterator[tuple[str, Measure[Any], LossArguments]]:
-        """Each measure with its log key and its share of the offer."""
-        known = self._outputs(offer)
-        check_weights(offer["sample_weight"], offer["y_pred"], known.names.values())
+    def _shares(self, measures: Measures, offer: LossArguments) -> Iterator[tuple[str, Any, Any]]:
+        """Each measure with its log key, and the arguments for its own output."""
+        check_weights(offer["sample_weight"], offer["y_pred"], self._layers(offer).values())
         ignoring = self._ignoring(offer) if measures is self._metrics else {}
         for index, (name, measure, output) in enumerate(self._pair(measures, offer)):
-            part = {key: pick(offer[key], output) for key in ("y_true", "y_pred", "sample_weight")}
-            share = {**offer, **part, "rng": jax.random.fold_in(offer["rng"], index)}
-            share[ALLOW], path, kind = self._allow, output or "", measure.scorer.label_kind
-            if kind and path in known.probabilities:
-                share["y_pred"] = kind.of_probabilities(share["y_pred"])
-            if _reads_predictions(measure.scorer):
+            path, scorer, known = output or "", measure.scorer, offer[OUTPUTS]
+            share = {**offer, ALLOW: self._allow, "rng": jax.random.fold_in(offer["rng"], index)}
+            share |= {key: pick(offer[key], output) for key in DATA_ARGUMENTS}
+            if scorer.label_kind and path in known.probabilities:
+                share["y_pred"] = scorer.label_kind.of_probabilities(share["y_pred"])
+            if scorer.reads_predictions:
                 share[MASK] = known.masks.get(path)
-                if path in ignoring:
-                    share |= _without_ignored(ignoring[path], share)
-            _check_share(measure.scorer, share, offer, output)
+                if loss := ignoring.get(path):
+                    kept: Any = loss.prepare(share)[1]
+                    mask = masked_weights(share | {"sample_weight": kept}, jnp.shape(kept))
+                    share |= {MASK: mask, IGNORED: loss.ignore_label}
+            _check_share(scorer, share, offer["y_true"], output)
             yield name, measure, share
 
 
@@ -312,49 +207,90 @@ def total(terms: Mapping[str, Weighted]) -> jax.Array:
     return jnp.asarray(sum(term.mean() for term in terms.values()))
 
 
-def _reads_predictions(scorer: Scorer) -> bool:
-    return scorer.injector.receives("y_pred")
+def _unused(name: str, logs: Mapping[str, Any]) -> str:
+    return unused_name(name, [*_RESERVED, *logs])
 
 
-def _gather(into: Added, new: Added, borrowed: bool) -> None:
-    """What a module adds counts once, however many losses call it."""
-    for known, values in ((into.losses, new.losses), (into.metrics, new.metrics)):
-        for name, value in values.items():
-            if not (borrowed and name in known):
-                known[unused_name(name, known)] = value
+def _checked_factors(given: Any) -> Any:
+    """`loss_weights`: a dict by output or term, a list with a number for each term, or a number."""
+
+    def number(value: Any) -> float:
+        return check_number("Each of loss_weights", value, -math.inf)
+
+    if given is None or isinstance(given, Mapping):
+        return {str(key): number(value) for key, value in (given or {}).items()}
+    is_list = isinstance(given, list | tuple) or np.ndim(given)
+    return list(map(number, given)) if is_list else number(given)
 
 
-def _unless(void: jax.Array, reading: BatchSums) -> BatchSums:
-    """A reading that adds nothing to its sums if the condition holds."""
-    if not isinstance(reading.fold, Summed):
-        return reading
-    measured = jax.tree.map(lambda a: jnp.where(void, jnp.zeros_like(a), a), reading.measured)
-    return dataclasses.replace(reading, measured=measured)
+def _factors_by_term(factors: Any, names: list[str]) -> dict[str, float]:
+    def term_called(key: str) -> str:
+        if found := [n for n in (key, f"{key}_loss", f"output_{key}_loss") if n in names]:
+            return found[0]
+        raise ValueError(
+            f"loss_weights has the key {key!r}, which names no term of the loss."
+            f"{suggestion(key, names)} The terms are: {listing(names)}."
+        )
+
+    if isinstance(factors, dict):
+        return {term_called(key): factor for key, factor in factors.items()}
+    if isinstance(factors, float):
+        return dict.fromkeys(names, factors)
+    if len(factors) != len(names):
+        raise ValueError(
+            f"loss_weights has {len(factors)} numbers, but the loss has the terms "
+            f"{listing(names)}. Pass one for each, or a dict by name."
+        )
+    return dict(zip(names, factors, strict=True))
 
 
-def _check_share(
-    scorer: Scorer, share: LossArguments, offer: LossArguments, output: str | None
-) -> None:
+def _check_share(scorer: Scorer, share: LossArguments, labels: PyTree, output: str | None) -> None:
     injector, weights = scorer.injector, share["sample_weight"]
-    if share["y_true"] is None and offer["y_true"] is not None and injector.requires("y_true"):
+    if share["y_true"] is None and labels is not None and injector.requires("y_true"):
         raise ValueError(
             f"{scorer.label} needs labels for the output {output!r}, "
-            f"but y has only {listing(by_path(offer['y_true']))}."
+            f"but y has only {listing(by_path(labels))}."
         )
     if weights is not None and not is_array(weights) and injector.receives("y_true"):
         raise ValueError(
             f"sample_weight has the parts {listing(by_path(weights))}, but {scorer.label} is not "
             "paired with one output. Pass one array of weights, or a dict of losses by output."
         )
-    if "ema_params" not in offer and injector.requires("ema_params"):
+    if "ema_params" not in share and injector.requires("ema_params"):
         raise ValueError(f"{scorer.label} asks for 'ema_params'. Pass Model(..., ema=0.999).")
 
 
-def _without_ignored(loss: Scorer, share: LossArguments) -> LossArguments:
-    """The entries of a metric's offer that leave out the labels which its loss ignores."""
-    scored: Any = loss.prepare(share)[1]
-    mask = masked_weights({"sample_weight": scored, MASK: share[MASK]}, jnp.shape(scored))
-    return {MASK: mask, IGNORED: loss.ignore_label}
+def _take(measure: Measure[Any], share: LossArguments, added: Added) -> Any:
+    """Call a loss or metric, and put what it adds into `added`."""
+    scorer = measure.scorer
+    try:
+        with collect() as own, analysis.part(scorer.label):
+            result = measure.take(share)
+    except (TypeError, AttributeError) as error:
+        if scorer.reads_predictions and not is_array(share["y_pred"]):
+            error.add_note(
+                f"{scorer.label} was given all the outputs at once: "
+                f"{listing(by_path(share['y_pred']))}. To give it one, pass a dict by output key."
+            )
+        raise
+    for known, values in ((added.losses, own.losses), (added.metrics, own.metrics)):
+        for name, value in values.items():
+            # What a module adds counts once, however many losses call it.
+            if not (scorer.takes_module and name in known):
+                known[unused_name(name, known)] = value
+    return result
+
+
+def _unless(condition: jax.Array, sums: BatchSums) -> BatchSums:
+    """Sums that add nothing to their total if the condition holds."""
+    if not isinstance(sums.fold, Summed):
+        return sums
+    measured = jax.tree.map(lambda a: jnp.where(condition, jnp.zeros_like(a), a), sums.measured)
+    return dataclasses.replace(sums, measured=measured)
+
+
+def _weigh_added(value: jax.Array, offer: LossArguments) -> Weighted:
+    return weigh_unlabelled(value, rows_of(offer), offer["sample_weight"], offer["training"])
 
 
 def _with_source(
@@ -362,47 +298,30 @@ def _with_source(
 ) -> Weighted:
     """The term, with the key of its weights in `mean_weights`. A mask alone needs none."""
     if term.source != OWN and (term.count is None or not is_array(given)):
-        return dataclasses.replace(term, count=None)
+        return term.replace(count=None)
     if term.source == OWN or is_masked:
-        return dataclasses.replace(term, source=f"loss/{name}")
+        return term.replace(source=f"loss/{name}")
     paths = {id(a): path for path, a in by_path(offer["sample_weight"], "sample_weight").items()}
-    return dataclasses.replace(term, source=paths[id(given)])
+    return term.replace(source=paths[id(given)])
 
 
-def _take(measure: Measure[T], offer: LossArguments) -> T:
-    try:
-        with analysis.part(measure.scorer.label):
-            return measure.take(offer)
-    except (TypeError, AttributeError) as error:
-        if _reads_predictions(measure.scorer) and not is_array(offer["y_pred"]):
-            error.add_note(
-                f"{measure.scorer.label} was given all the outputs at once: "
-                f"{listing(by_path(offer['y_pred']))}. To give it one, pass a dict by output key."
-            )
-        raise
+def for_gradient(term: Weighted, means: MeanWeights) -> Weighted:
+    """The term with the divisor of its gradient in place of its weight.
 
-
-def _weigh_added(name: str, value: jax.Array, offer: LossArguments) -> Weighted:
-    rows, weights = rows_of(offer), offer["sample_weight"]
-    return weigh_unlabelled(repr(name), value, rows, weights, differentiated=offer["training"])
-
-
-# What a weighted loss is divided by for its gradient.
-#
-# The logs give `sum(w * value) / sum(w)` over all the data. A gradient that divided by its own
-# batch's `sum(w)` would aim elsewhere: a batch without the rare class would cancel the class
-# weights. So it divides by the batch's count of weights that are not 0, times the mean of such
-# weights in the data. For a mask that mean is 1.
-#
-# The mean of arrays, or of a list of batches, is known before training. Otherwise it is the mean
-# over the earlier updates.
-
-
-MeanWeights: TypeAlias = dict[str, Array]
-"""By the `source` of some weights: the mean in use, the mean so far, and the count behind that."""
-
-_ALL = 1e30  # A count that no batch can add to.
-_SURPRISE = 10  # How much a batch may outweigh all before it, while those say little of the mean.
+    The logs give `sum(w * value) / sum(w)` over all the data. A gradient that divided by its own
+    batch's `sum(w)` would aim elsewhere: a batch without the rare class would cancel the class
+    weights. So it divides by the batch's count of weights that are not 0, times the mean of such
+    weights in the data. For a mask that mean is 1. For arrays or a list of batches it is known
+    before training. Otherwise it is the mean over the earlier updates.
+    """
+    if term.source is None:
+        return term
+    weight = jax.lax.stop_gradient(term.weight)
+    in_use, _, seen = (means or {}).get(term.source, start_mean_weights(1))
+    mean = jnp.maximum(in_use, ratio(weight, seen + term.count) / _SURPRISE)
+    divisor = jnp.where(in_use > 0, term.count * mean, weight)
+    # Weights that the model gives keep their part in the gradient, or it would learn to drop them.
+    return term.replace(weight=divisor * (1 + ratio(term.weight - weight, weight)))
 
 
 def start_mean_weights(mean: float | None = None) -> np.ndarray:
@@ -414,34 +333,18 @@ def is_known(entry: np.ndarray) -> bool:
     return entry[2] > _ALL / 2
 
 
-def for_gradient(term: Weighted, means: MeanWeights | None) -> Weighted:
-    """The term with the divisor of its gradient in place of its weight."""
-    if term.source is None:
-        return term
-    weight = jax.lax.stop_gradient(term.weight)
-    in_use, _, seen = (means or {}).get(term.source, start_mean_weights(1))
-    mean = jnp.maximum(in_use, ratio(weight, seen + term.count) / _SURPRISE)
-    divisor = jnp.where(in_use > 0, term.count * mean, weight)
-    # Weights that the model gives keep their part in the gradient, or it would learn to drop them.
-    factor = 1 + ratio(term.weight - weight, weight)
-    return dataclasses.replace(term, weight=divisor * factor)
-
-
-def observed(means: MeanWeights | None, terms: Mapping[str, Weighted]) -> MeanWeights | None:
+def observed(means: MeanWeights, terms: Mapping[str, Weighted]) -> MeanWeights:
     """The means after one more batch. They come into use with `after_update`."""
-    by_source = {term.source: term for term in terms.values()}
 
     def one(entry: Array, term: Weighted) -> jax.Array:
         in_use, mean, seen = entry
         mean += ratio(term.weight - mean * term.count, seen + term.count)
         return jnp.array([in_use, mean, seen + term.count], entry.dtype)
 
-    return means and {
-        source: one(entry, by_source[source]) if source in by_source else entry
-        for source, entry in means.items()
-    }
+    latest = {term.source: term for term in terms.values()}
+    return means and means | {key: one(means[key], latest[key]) for key in means if key in latest}
 
 
-def after_update(means: MeanWeights | None) -> MeanWeights | None:
+def after_update(means: MeanWeights) -> MeanWeights:
     """Batches that are accumulated share one mean, and so equal one large batch."""
     return jax.tree.map(lambda entry: jnp.concatenate([entry[1:2], entry[1:]]), means)

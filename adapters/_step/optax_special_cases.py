@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -17,8 +17,6 @@ from adapters._core.errors import listing
 from adapters._core.paths import above, by_path, join, replace_by_path
 from adapters._core.trees import Params, PyTree, conjugate, widen
 
-T = TypeVar("T")
-
 
 class LossAt(NamedTuple):
     """The loss, and the loss as a function of the params, for optimizers that ask for them."""
@@ -26,17 +24,22 @@ class LossAt(NamedTuple):
     value: jax.Array | None = None
     value_fn: Callable[[Params], jax.Array] | None = None
 
+    def after(self, change: Callable[[Params], Params]) -> "LossAt":
+        """The same, for params that first go through `change`."""
+        f = self.value_fn
+        return self if f is None else LossAt(self.value, lambda params: f(change(params)))
 
-def states_of(kinds: type[T] | tuple[type[T], ...], opt_state: PyTree) -> Iterator[T]:
+
+def _states_of(kinds: Any, opt_state: PyTree) -> Iterator[Any]:
     """The states of these kinds at any depth, the outermost first."""
     for node in jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kinds)):
         if isinstance(node, kinds):
             yield node
-            yield from states_of(kinds, tuple(node))  # type: ignore[arg-type]
+            yield from _states_of(kinds, tuple(node))
 
 
-def has(kind: type, opt_state: PyTree) -> bool:
-    return any(True for _ in states_of(kind, opt_state))
+def has(kinds: Any, opt_state: PyTree) -> bool:
+    return any(True for _ in _states_of(kinds, opt_state))
 
 
 def start(optimizer: optax.GradientTransformation, params: Params) -> PyTree:
@@ -57,12 +60,7 @@ def start(optimizer: optax.GradientTransformation, params: Params) -> PyTree:
 
 
 def step(
-    optimizer: optax.GradientTransformation,
-    state: PyTree,
-    grads: Params,
-    params: Params,
-    loss: LossAt,
-    slow: Params,
+    optimizer: Any, state: PyTree, grads: Params, params: Params, loss: LossAt, slow: Params
 ) -> tuple[Params, Params | None, PyTree]:
     """The new params, a lookahead's new `slow` ones, and the new state."""
     if has(contrib.GaLoreState, state):
@@ -98,9 +96,8 @@ def evaluation_point(opt_state: PyTree, params: Params) -> dict[str, jax.Array]:
             if is_sam:
                 point[path] = jax.numpy.where(state.steps_since_sync == 0, point[path], other)
             else:
-                point[path] = contrib.schedule_free_eval_params(
-                    state._replace(z=other), point[path]
-                )
+                own = state._replace(z=other)
+                point[path] = contrib.schedule_free_eval_params(own, point[path])
     return point
 
 
@@ -126,7 +123,7 @@ def _extra_arguments(state: PyTree, grads: Params, loss: LossAt) -> dict[str, An
 
 
 def _elsewhere(opt_state: PyTree) -> list[Any]:
-    found: Iterator[Any] = states_of((contrib.ScheduleFreeState, contrib.SAMState), opt_state)
+    found = _states_of((contrib.ScheduleFreeState, contrib.SAMState), opt_state)
     return [state for state in found if getattr(state, "cache", True) is not None]
 
 
@@ -144,24 +141,19 @@ def _is_pair(params: Params) -> bool:
 
 
 def _without_none(tree: PyTree) -> PyTree:
-    def one(leaf: Any) -> Any:
-        return optax.MaskedNode() if leaf is None else leaf
-
-    return jax.tree.map(one, tree, is_leaf=lambda node: node is None)
-
-
-# Two repairs to an Optax optimizer, made in a copy of the closures that hold its parts.
-#
-# Optax needs masks and label trees in the very structure of the params. Users make them from their
-# framework's own tree, which has the same paths in other containers, and no LoRA factors. The
-# params cannot give way, since their structure is that of the saved optimizer state.
-#
-# `MultiSteps` passes `value=` and the like on, but Optax's wrappers keep them from it, as it is not
-# of the class by which they know that.
+    masked = optax.MaskedNode()
+    return jax.tree.map(lambda a: masked if a is None else a, tree, is_leaf=lambda a: a is None)
 
 
 def repaired(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """An equal optimizer that takes extra arguments, and whose masks go by path."""
+    """An equal optimizer with two repairs, made in a copy of the closures that hold its parts.
+
+    Its masks and labels go by path. Optax needs them in the very structure of the params, but users
+    make them from their framework's own tree, which has the same paths in other containers. The
+    params cannot give way, since their structure is that of the saved optimizer state.
+
+    And `MultiSteps` gets `value=` and the like, which Optax's wrappers would keep from it.
+    """
     copies: dict[int, Any] = {}
 
     def of(value: Any, name: object = None) -> Any:
@@ -219,12 +211,14 @@ def _with(holder: Any, parts: dict[Any, Any]) -> Any:
 
 def _for(mask: Any, params: Params) -> PyTree:
     """A mask, or the one that a function gives, in a structure that fits these params."""
-    if callable(mask) and (jax.tree_util.all_leaves([mask]) or not _is_module_of(mask, params)):
+    # A mask that was made from an Equinox module can be called too, but is no function.
+    paths, is_tree = list(by_path(params)), not jax.tree_util.all_leaves([mask])
+    if callable(mask) and not (is_tree and (not paths or _entries(mask, paths))):
         mask = mask(params)
     with contextlib.suppress(ValueError, TypeError):
         jax.tree.map(lambda *_: None, mask, params)
         return mask
-    paths, entries = list(by_path(params)), _entries(mask, params)
+    entries = _entries(mask, paths)
     if missing := [path for path in paths if path not in entries]:
         raise ValueError(
             f"The optimizer's mask or labels have no entry for {listing(missing)}, only for "
@@ -234,15 +228,9 @@ def _for(mask: Any, params: Params) -> PyTree:
     return replace_by_path(params, entries)
 
 
-def _is_module_of(mask: Any, params: Params) -> bool:
-    """A mask that was made from an Equinox module can be called too, but is no function."""
-    return not by_path(params) or bool(_entries(mask, params))
-
-
-def _entries(mask: PyTree, params: Params) -> dict[str, Any]:
-    """The mask's entry for each path that has one. A LoRA factor takes its matrix's."""
-    given, paths = by_path(mask), list(by_path(params))
-    # Flax's variables hold their array as `value`.
+def _entries(mask: PyTree, paths: list[str]) -> dict[str, Any]:
+    """The mask's entry for each path that has one, or lies below one that has."""
+    given = by_path(mask)  # Flax's variables hold their array as `value`.
     given = {path.removesuffix("/value"): entry for path, entry in given.items()} | given
 
     def matched(extra: str, stage: str) -> dict[str, Any]:

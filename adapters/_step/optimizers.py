@@ -1,6 +1,5 @@
-"""One optimizer or several by path."""
+"""Optimizers by name and by path, and their learning rates."""
 
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
@@ -13,36 +12,31 @@ import optax
 from adapters._core.errors import check_number, listing, suggestion
 from adapters._core.foreign import ForeignOptimizer, translated
 from adapters._core.paths import by_path, first_matches, join, replace_by_path
-from adapters._core.trees import Params, PyTree, cast_like, strong, widen
+from adapters._core.trees import Params, PyTree, cast_like, is_narrow, strong, widen
 from adapters._jaxpr import analysis
-from adapters._jaxpr.analysis import flow
-from adapters._step import half_precision
-from adapters._step import optax_special_cases as contracts
-from adapters._step.optax_special_cases import LossAt, repaired
+from adapters._step import optax_special_cases as special
+from adapters._step.optax_special_cases import LossAt
 from adapters._step.state import TrainState
 from adapters._step.trainable import Freeze, merge, only
 
+Paths = Collection[str]
 _B1, _B2, _EPSILON = 0.9, 0.999, 1e-7
+_RATE = "learning_rate"
 
 
-def named_optimizer(name: str) -> optax.GradientTransformation:
+def _named(name: str) -> optax.GradientTransformation:
     """One that exposes its learning rate."""
     if (key := name.lower()) not in _NAMED:
         raise ValueError(
             f"There is no optimizer called {name!r}.{suggestion(key, _NAMED)} Pass an Optax or "
             f"Keras optimizer, or choose from: {listing(sorted(_NAMED), limit=len(_NAMED))}."
         )
-
-    def make(learning_rate: float) -> optax.GradientTransformation:
-        return _NAMED[key](learning_rate)
-
-    return optax.inject_hyperparams(make)(0.01 if key == "sgd" else 0.001)
+    make = optax.inject_hyperparams(lambda learning_rate: _NAMED[key](learning_rate))
+    return make(0.01 if key == "sgd" else 0.001)
 
 
 def _adam(rate: float, weight_decay: float = 0.0) -> optax.GradientTransformation:
-    def update(
-        grads: Params, state: optax.ScaleByAdamState, params: Params = None
-    ) -> tuple[Params, optax.ScaleByAdamState]:
+    def update(grads: Params, state: Any, params: Params = None) -> tuple[Params, Any]:
         # Keras adds epsilon before it corrects the second moment's bias, and Optax after.
         epsilon = _EPSILON / jnp.sqrt(1 - _B2 ** (state.count + 1))
         return optax.scale_by_adam(eps=epsilon).update(grads, state)
@@ -61,9 +55,7 @@ def _nadam(rate: float) -> optax.GradientTransformation:
     """Unlike Optax's, it warms the momentum up, and `product` is that of the momenta so far."""
     adam = optax.scale_by_adam()
 
-    def update(
-        grads: Params, state: _NadamState, params: Params = None
-    ) -> tuple[Params, _NadamState]:
+    def update(grads: Params, state: _NadamState, params: Params = None) -> tuple[Params, Any]:
         count, first, second = moments = adam.update(grads, state.moments)[1]
         now, later = (_B1 * (1 - 0.5 * 0.96 ** (count + ahead)) for ahead in (0, 1))
         product = state.product * now
@@ -91,15 +83,10 @@ _NAMED: dict[str, Callable[[float], optax.GradientTransformation]] = {
 }
 
 
-Paths = Collection[str]
-
-
 class Optimizers:
     """Gives each trainable path to its optimizer. Frozen paths get no optimizer state.
 
-    Attributes:
-        foreign: Those that come from another library than Optax, by pattern.
-        sole_foreign: The only optimizer, if it is such a one.
+    The `foreign` ones, by pattern, are not Optax's. The only optimizer may be the `sole_foreign`.
     """
 
     def __init__(self, optimizer: Any) -> None:
@@ -109,36 +96,32 @@ class Optimizers:
         self.foreign = {key: one for key, one in given.items() if isinstance(one, ForeignOptimizer)}
         self.sole_foreign = None if self._several else self.foreign.get("*")
         self.patterns = list(given) if self._several else []
-        self._by_pattern = {key: repaired(one) for key, one in given.items()}
+        self._by_pattern = {key: special.repaired(one) for key, one in given.items()}
 
     def init(self, params: Params, trainable: Paths) -> Any:
         """The first state, which is float32 even for params of 16 bits."""
         states = {
-            pattern: contracts.start(self._by_pattern[pattern], widen(only(params, paths)))
+            pattern: special.start(self._by_pattern[pattern], widen(only(params, paths)))
             for pattern, paths in self._groups(params, trainable).items()
         }
         return jax.tree.map(strong, states if self._several else states.get("*"))
 
     def anchors(self, params: Params, trainable: Paths) -> dict[str, jax.Array]:
         """By path, the parts of a first state that are made from the values of the params."""
-        init = functools.partial(self.init, trainable=trainable)
-        jaxpr = jax.make_jaxpr(init)(params)
-        if not any(marks := flow(jaxpr, [1] * len(jaxpr.in_avals))):
+        jaxpr = jax.make_jaxpr(partial(self.init, trainable=trainable))(params)
+        if not any(marks := analysis.flow(jaxpr, [1] * len(jaxpr.in_avals))):
             return {}
-        return dict(itertools.compress(by_path(init(params)).items(), marks))
+        return dict(itertools.compress(by_path(self.init(params, trainable)).items(), marks))
 
     def update(self, state: TrainState, trainable: Paths, grads: Params, at: LossAt) -> TrainState:
         """Step each optimizer for which `grads` has gradients."""
-        params, slow = half_precision.exact(state.params, state.remainders), state.ema_params
-        states, given, own = self._by_owner(state), by_path(grads), by_path(params)
+        states, given, own = self._by_owner(state), by_path(grads), by_path(state.params)
         if unknown := [path for path in given if path not in own]:
             raise ValueError(f"There are gradients for {listing(unknown)}, which are not params.")
-
-        def value_fn(trial: Params) -> jax.Array:
-            assert at.value_fn is not None
-            return at.value_fn(cast_like(merge(state.params, trial), state.params))
-
-        updated, loss = params, LossAt(at.value, at.value_fn and value_fn)
+        loss = at.after(lambda trial: cast_like(merge(state.params, trial), state.params))
+        exact = {path: widen(own[path]) + rest for path, rest in (state.remainders or {}).items()}
+        updated = params = replace_by_path(state.params, exact)
+        slow = state.ema_params
         for pattern, paths in self._groups(params, trainable).items():
             if not paths & given.keys():
                 continue
@@ -150,20 +133,19 @@ class Optimizers:
             part, old = only(params, paths), states[pattern]
             grad = merge(part, {path: widen(given[path]) for path in paths})
             with analysis.part(f"optimizer for {pattern!r}" if self._several else "optimizer"):
-                part, lagging, new = contracts.step(
+                part, lagging, new = special.step(
                     self._by_pattern[pattern], old, grad, part, loss, only(slow, paths)
                 )
             states[pattern], updated = cast_like(new, old), merge(updated, part)
             slow = slow if lagging is None else merge(slow, lagging)
-        updated, left = half_precision.split(updated, state.params, state.remainders)
-        opt_state = states if self._several else states["*"]
-        return state.replace(params=updated, opt_state=opt_state, ema_params=slow, remainders=left)
+        state = state.replace(opt_state=states if self._several else states["*"], ema_params=slow)
+        return _with_params(state, updated)
 
     def evaluation_point(self, state: TrainState, trainable: Paths) -> Params:
         """The weights that the optimizers mean predictions to use."""
-        point = contracts.evaluation_point(state.opt_state, state.params)
+        point = special.evaluation_point(state.opt_state, state.params)
         for pattern, paths in self._groups(state.params, trainable).items():
-            if contracts.looks_ahead(self._by_owner(state)[pattern], state.params):
+            if special.looks_ahead(self._by_owner(state)[pattern], state.params):
                 point |= by_path(only(state.ema_params, paths))
         return replace_by_path(state.params, point)
 
@@ -192,17 +174,35 @@ class Optimizers:
         return {pattern: paths for pattern, paths in groups.items() if paths}
 
 
+def start_remainders(params: Params, trainable: Paths) -> dict[str, jax.Array] | None:
+    """What makes weights that are held in 16 bits as exact as float32.
+
+    In bfloat16, 1 - 0.001 is 1. So the optimizer works on `weight + remainder`, in float32, and
+    what the weight cannot hold of the result is kept for the next update.
+    """
+    narrow = {p: a for p, a in by_path(params).items() if p in trainable and is_narrow(a)}
+    return jax.tree.map(jnp.zeros_like, widen(narrow)) or None
+
+
+def _with_params(state: TrainState, exact: Params) -> TrainState:
+    """The state with new params, of which those in 16 bits leave new remainders."""
+    if not state.remainders:
+        return state.replace(params=exact)
+    wide, old = by_path(exact), by_path(state.params)
+    # Without the barrier, the compiler may skip a cast down that is followed by a cast up.
+    held = jax.lax.optimization_barrier({p: wide[p].astype(old[p].dtype) for p in state.remainders})
+    left = {p: jnp.nan_to_num(wide[p] - widen(a), nan=0) for p, a in held.items()}
+    return state.replace(params=replace_by_path(exact, held), remainders=left)
+
+
 def _checked(given: Any) -> optax.GradientTransformation:
-    optimizer = named_optimizer(given) if isinstance(given, str) else translated("optimizer", given)
+    optimizer = _named(given) if isinstance(given, str) else translated("optimizer", given)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "optimizer must be an Optax optimizer such as optax.adam(1e-3), a Keras optimizer, a "
             f"name such as 'adam', or a dict of them by path pattern. Got {given!r}."
         )
     return optimizer
-
-
-_RATE = "learning_rate"
 
 
 def find_rates(paths: Iterable[str], patterns: Iterable[str]) -> dict[str, str]:

@@ -1,12 +1,11 @@
 """Which output each loss or metric reads, and what it is called in the logs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from adapters._core.errors import listing, suggestion
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, is_array
-from adapters._scoring.labels import NamedOutput, OutputInfo
 from adapters._scoring.scorer import Scorer
 from adapters._scoring.terms import Measure
 
@@ -14,16 +13,24 @@ Resolve = Callable[[Any], Measure[Any]]
 Paired = tuple[str, Measure[Any], str | None]
 
 
-class PairedMeasure(NamedTuple):
+class _Output(str):
+    """The path of an output whose labels and weights may be keyed by its `name`."""
+
+    name: str
+
+    def __new__(cls, path: str, name: str) -> Self:
+        output = super().__new__(cls, path)
+        output.name = name
+        return output
+
+
+class _Entry(NamedTuple):
     """A loss or metric, with the dict key that it stood under, and whether it stood there alone."""
 
     measure: Measure[Any]
-    key: str | None = None
+    scorer: Scorer
+    key: str | None
     alone: bool = True
-
-    @property
-    def scorer(self) -> Scorer:
-        return self.measure.scorer
 
 
 class Measures:
@@ -33,35 +40,34 @@ class Measures:
         self._kind = kind
         items = given if type(given) in (list, tuple) else [given]
         self._items = [_entries(item, resolve) for item in items]
-        # Keras's way to say "none for this output", or "several for this one".
+        # In a list with an item for each output, None or a list stands for none or several.
         self._has_gaps = items is given and any(isinstance(i, list | tuple | None) for i in items)
         self.entries = _together(self._items)
 
-    def pair(self, y_true: PyTree, y_pred: PyTree, known: OutputInfo) -> Iterator[Paired]:
+    def pair(self, y_true: PyTree, y_pred: PyTree, layers: Mapping[str, str]) -> Iterator[Paired]:
         """Each log key with its measure and its output, or None if it reads them all."""
-        names, paths = _output_names(y_pred), {name: path for path, name in known.names.items()}
-        for entry in self._placed(y_true, y_pred):
-            (measure, key, alone), scorer = entry, entry.scorer
+        names, paths = _output_names(y_pred), {name: path for path, name in layers.items()}
+        for measure, scorer, key, alone in self._placed(y_true, y_pred):
             named = key if key in names or key is None else key.removeprefix("output_")
             if (named := paths.get(key or "", named)) in names:
                 outputs = [str(named)]
             elif scorer.wants_arrays and not is_array(y_pred):
-                outputs = _labelled_outputs(entry, y_true, y_pred, paths)
+                outputs = _labelled_outputs(scorer, key, y_true, y_pred, paths)
             else:
                 name = scorer.name if key is None else key if alone else f"{key}_{scorer.name}"
-                only = NamedOutput("", known.names[""]) if "" in known.names else None
+                only = _Output("", layers[""]) if "" in layers else None
                 yield name, measure, only if scorer.wants_arrays else None
                 continue
             for output in outputs:
                 suffix = "loss" if self._kind == "loss" and alone else scorer.name
-                name = known.names.get(output, "output_" * output.isdigit() + output)
-                yield f"{name}_{suffix}", measure, NamedOutput(output, name)
+                name = layers.get(output, "output_" * output.isdigit() + output)
+                yield f"{name}_{suffix}", measure, _Output(output, name)
 
-    def _placed(self, y_true: PyTree, y_pred: PyTree) -> list[PairedMeasure]:
-        """The entries; keyed by output, if the list has one item for each, as in Keras."""
+    def _placed(self, y_true: PyTree, y_pred: PyTree) -> list[_Entry]:
+        """The entries; keyed by output, if the list has one item for each."""
         names = _output_names(y_pred)
         # A penalty on the params may stand anywhere in the list, and takes no place.
-        places = [item for item in self._items if not item or any(map(_reads_outputs, item))]
+        places = [i for i in self._items if not i or any(e.scorer.reads_predictions for e in i)]
         plainly_one_each = (
             self._kind == "loss"
             and len(places) == len(_output_names(y_true)) == len(names)
@@ -84,7 +90,7 @@ def pick(tree: PyTree, output: str | None) -> Any:
     """The part of the predictions, labels or weights that belongs to one output."""
     if output is None or tree is None or is_array(tree):
         return tree
-    if isinstance(output, NamedOutput) and isinstance(tree, Mapping) and output.name in tree:
+    if isinstance(output, _Output) and isinstance(tree, Mapping) and output.name in tree:
         return tree[output.name]
     parts = tree.values() if isinstance(tree, Mapping) else tree if _output_names(tree) else ()
     named = dict(zip(_output_names(tree), parts, strict=True))
@@ -98,7 +104,7 @@ def check_weights(sample_weight: PyTree, y_pred: PyTree, names: Iterable[str]) -
         _require_outputs("sample_weight", by_path(sample_weight), known)
 
 
-def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[PairedMeasure]:
+def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[_Entry]:
     if given is None:
         return []
     if hasattr(given, "init") and hasattr(given, "update") and isinstance(given, tuple):
@@ -107,17 +113,13 @@ def _entries(given: Any, resolve: Resolve, key: str | None = None) -> list[Paire
         return [e for name, value in given.items() for e in _entries(value, resolve, str(name))]
     if isinstance(given, list | tuple):
         return _together([_entries(value, resolve, key) for value in given])
-    return [PairedMeasure(resolve(given), key)]
+    return [_Entry(measure := resolve(given), measure.scorer, key)]
 
 
-def _together(items: list[list[PairedMeasure]]) -> list[PairedMeasure]:
+def _together(items: list[list[_Entry]]) -> list[_Entry]:
     found = [entry for item in items for entry in item]
     keys = [entry.key for entry in found]
     return [entry._replace(alone=keys.count(entry.key) == 1) for entry in found]
-
-
-def _reads_outputs(entry: PairedMeasure) -> bool:
-    return entry.scorer.injector.receives("y_pred")
 
 
 def _output_names(tree: PyTree) -> list[str]:
@@ -129,20 +131,18 @@ def _output_names(tree: PyTree) -> list[str]:
 
 
 def _labelled_outputs(
-    entry: PairedMeasure, y_true: PyTree, y_pred: PyTree, paths: Mapping[str, str]
+    scorer: Scorer, key: str | None, y_true: PyTree, y_pred: PyTree, paths: Mapping[str, str]
 ) -> list[str]:
     """The outputs for a scorer that was given no particular one: all that have labels."""
     outputs = list(by_path(y_pred))
-    if entry.key is not None:
-        _require_outputs(
-            entry.scorer.kind, [entry.key], [*paths, *_output_names(y_pred)] or outputs
-        )
-        return [entry.key]
+    if key is not None:
+        _require_outputs(scorer.kind, [key], [*paths, *_output_names(y_pred)] or outputs)
+        return [key]
     if y_true is None or is_array(y_true):
         if len(outputs) == 1:
             return outputs
         raise ValueError(
-            f"{entry.scorer.label} scores one array, but the module has the outputs "
+            f"{scorer.label} scores one array, but the module has the outputs "
             f"{listing(outputs)}. Pass labels in the same structure, name the output as in "
             f"{{{outputs[0]!r}: ...}}, or pass a function that picks from y_pred."
         )

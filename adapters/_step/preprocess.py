@@ -1,6 +1,5 @@
 """`preprocess=`: a function that each batch goes through, on the device, before any step."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,28 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adapters._core import trees
 from adapters._core.batch import Batch
 from adapters._core.errors import refuse
 from adapters._core.injection import Injector, name_of
 from adapters._core.paths import by_path, map_by_path
-from adapters._core.trees import (
-    Params,
-    Preds,
-    PyTree,
-    Shapes,
-    States,
-    is_array,
-    is_inexact,
-    named_key,
-    nbytes,
-    shapes_of,
-    with_zeros,
-)
+from adapters._core.trees import PyTree, Shapes, is_array, named_key, shapes_of, with_zeros
 from adapters._jaxpr.analysis import part
 from adapters._jaxpr.compile_cache import on_host
-from adapters._step.report import Report
 from adapters._step.state import TrainState
-from adapters._step.steps import Steps
+from adapters._step.steps import Steps, StepsWrapper
 
 SCOPE = "preprocess"
 _LARGEST_PROBE = 2**26  # In bytes. Nothing in a file vouches for the shapes that it names.
@@ -44,6 +31,9 @@ class Preprocess:
             raise TypeError(f"preprocess takes a function such as f(batch, rng), got {f!r}.")
         self._f, self._label = f, f"preprocess function {name_of(f)!r}"
         self._injector = Injector(f, self._label, fill_kwargs=True)
+        # By the batch's shapes: each weighted train_on_batch asks again, and each checkpoint.
+        self._kept: dict[tuple[str, bool], frozenset[str]] = {}
+        self._fingerprints: dict[str, list[float] | None] = {}
 
     def __call__(self, batch: Batch, key: jax.Array, training: bool, step: jax.Array) -> Batch:
         given = jax.tree.map(jnp.asarray, batch)  # New containers, in case it writes into them.
@@ -82,44 +72,32 @@ class Preprocess:
                 self._kept[key] = frozenset()
         return self._kept[key]
 
-    @functools.cached_property
-    def _kept(self) -> dict[tuple[str, bool], frozenset[str]]:
-        return {}  # Each weighted train_on_batch asks again.
-
     def fingerprint(self, batch: Batch | None) -> list[float] | None:
         """Some numbers that it makes, in inference, of fixed inputs in this batch's shapes.
 
         They tell apart two functions that give the module different inputs. None says that it
         changes no input, as when it only augments in training, and [] that nothing is known.
         """
-        if batch is None or nbytes(batch) > _LARGEST_PROBE:
+        if batch is None or trees.nbytes(batch) > _LARGEST_PROBE:
             return []
         if (key := str(batch := shapes_of(batch))) not in self._fingerprints:
             self._fingerprints[key] = None if batch.x is None else self._probe(batch)
         return self._fingerprints[key]
 
-    @functools.cached_property
-    def _fingerprints(self) -> dict[str, list[float] | None]:
-        return {}  # Each checkpoint asks again.
-
     def _probe(self, batch: Batch) -> list[float] | None:
         def made_up(leaf: Shapes) -> np.ndarray:
             values = 1 + np.arange(math.prod(leaf.shape)).reshape(leaf.shape) % 7
-            return (values * 2.75 - 6 if is_inexact(leaf) else values).astype(leaf.dtype)
+            return (values * 2.75 - 6 if trees.is_inexact(leaf) else values).astype(leaf.dtype)
 
         x = jax.tree.map(made_up, batch.x)
         try:
             given = jax.jit(lambda x: self.sample(Batch(x, *with_zeros(batch[1:]))).x)(x)
         except Exception:  # It may need labels, a mesh or an eager run. A save must not fail.
             return []
-        before, after = by_path(x), by_path(jax.tree.map(on_host, given))
-        if before.keys() == after.keys() and all(
-            map(np.array_equal, before.values(), after.values())
-        ):
+        old, new = by_path(x), by_path(jax.tree.map(on_host, given))
+        if old.keys() == new.keys() and all(map(np.array_equal, old.values(), new.values())):
             return None
-        arrays = [
-            np.nan_to_num(a.real.astype(np.float32)).ravel() for a in after.values() if a.size
-        ]
+        arrays = [np.nan_to_num(a.real.astype(np.float32)).ravel() for a in new.values() if a.size]
         return [float(n) for a in arrays for n in (a[0], a[-1], a.mean(dtype=float))]
 
     def _checked(self, result: object) -> Batch:
@@ -146,41 +124,22 @@ def are_same(before: PyTree, after: PyTree) -> bool:
     return [*map(id, jax.tree.leaves(before))] == [*map(id, jax.tree.leaves(after))]
 
 
-class Preprocessed:
+class Preprocessed(StepsWrapper):
     """Other `Steps`, which see only preprocessed batches."""
 
     def __init__(self, inner: Steps, preprocess: Preprocess) -> None:
-        self._inner, self._preprocess = inner, preprocess
-        self.adapter, self.recipe = inner.adapter, inner.recipe
+        super().__init__(inner)
+        self._preprocess = preprocess
 
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
         # Not as in training, for this may be a batch to predict on.
         return self._inner.init(rng, self._preprocess(batch, rng, False, jnp.int32(0)))
 
-    def start(self, rng: jax.Array, params: Params, states: States) -> TrainState:
-        return self._inner.start(rng, params, states)
-
-    def restart(self, state: TrainState) -> TrainState:
-        return self._inner.restart(state)
-
-    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
-        return self._inner.fitted(state, self._of(state, to, True) if isinstance(to, Batch) else to)
-
-    def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
-        return self._inner.train(state, self._of(state, batch, True))
-
-    def test(self, state: TrainState, batch: Batch) -> Report:
-        return self._inner.test(state, self._of(state, batch, False))
-
-    def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
-        return self._inner.predict(
-            state, self._of(state, batch._replace(sample_weight=None), False)
-        )
-
-    def flush(self, state: TrainState) -> TrainState:
-        return self._inner.flush(state)
-
-    def _of(self, state: TrainState, batch: Batch, training: bool) -> Batch:
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(batch := [*args, *kwargs.values()][-1], Batch):
+            return super()._call(name, *args, **kwargs)
+        state, training = args[0], name not in ("test", "predict")
+        batch = batch._replace(sample_weight=None) if name == "predict" else batch
         result = self._preprocess(batch, state.key(), training, state.step)
         if batch.sample_weight is not None and result.sample_weight is None:
             refuse(
@@ -190,4 +149,4 @@ class Preprocessed:
                 "weights would be ignored. Pass them on, in the order of the rows that it returns: "
                 "batch._replace(x=..., y=...).",
             )
-        return result
+        return super()._call(name, state, result)

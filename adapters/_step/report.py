@@ -13,20 +13,19 @@ import numpy as np
 
 from adapters._core.paths import by_path, unused_name
 from adapters._core.trees import Preds, PyTree, States, select, shapes_of, static
-from adapters._scoring import sums
 from adapters._scoring.scorer import Scorer
-from adapters._scoring.weighting import BatchSums, Summed
+from adapters._scoring.sums import PLAIN_SUMS, Summed, require_room, size
+from adapters._scoring.weighting import BatchSums
 
 SKIPPED = "skipped_steps"
-FAULTS = ("loss", "gradient", "state", "step")
-"""What can keep a step from being finite. The last stands for any of them."""
+FAULTS = ("loss", "gradient", "state", "step")  # What was not finite. The last stands for any.
 
 
 class LogValue(NamedTuple):
-    """One log of one batch. Its value is leaf number `place` of what its reading gives."""
+    """One log of one batch. Its value is leaf number `place` of what its sums give."""
 
     value: jax.Array
-    reading: BatchSums
+    sums: BatchSums
     place: int = 0
 
 
@@ -66,18 +65,13 @@ class Report:
 
     @classmethod
     def of(
-        cls,
-        figures: Mapping[str, LogValue],
-        preds: Preds,
-        states: States,
-        scored: tuple[Scored, ...],
+        cls, logs: Mapping[str, LogValue], preds: Preds, states: States, scored: Any, sources: Any
     ) -> Self:
-        """A report in which figures that share a reading share its sums."""
-        readings = list(dict.fromkeys(figure.reading for figure in figures.values()))
-        keys = tuple((key, readings.index(f.reading), f.place) for key, f in figures.items())
-        return cls(
-            [figure.value for figure in figures.values()], readings, preds, states, keys, scored
-        )
+        """A report in which logs that share their sums hold them once."""
+        sums = list(dict.fromkeys(log.sums for log in logs.values()))
+        keys = tuple((key, sums.index(log.sums), log.place) for key, log in logs.items())
+        values = [log.value for log in logs.values()]
+        return cls(values, sums, preds, states, keys, scored, weight_sources=sources)
 
     def figures(self) -> dict[str, LogValue]:
         return {
@@ -90,15 +84,15 @@ class Report:
         return Accumulator(self)
 
 
-def figures_of(readings: Mapping[str, BatchSums]) -> dict[str, LogValue]:
-    """A figure for each reading, or for each leaf of one whose result is a pytree."""
-    figures: dict[str, LogValue] = {}
-    for name, reading in readings.items():
-        values = by_path(reading.value(), name if reading.keys is None else "")
+def log_values(sums: Mapping[str, BatchSums]) -> dict[str, LogValue]:
+    """A log for each loss or metric, or for each leaf of one whose value is a pytree."""
+    logs: dict[str, LogValue] = {}
+    for name, own in sums.items():
+        values = by_path(own.value(), name if own.keys is None else "")
         for place, (key, value) in enumerate(values.items()):
             # A copy, even if two give the same array.
-            figures[unused_name(key, figures)] = LogValue(jnp.array(value), reading, place)
-    return figures
+            logs[unused_name(key, logs)] = LogValue(jnp.array(value), own, place)
+    return logs
 
 
 class Accumulator:
@@ -106,13 +100,12 @@ class Accumulator:
 
     def __init__(self, like: Report) -> None:
         for key, index, _ in like.keys:
-            if isinstance((reading := like.readings[index]).fold, Summed):
-                sums.require_room(f"The log {key!r}", sums.size(reading.measured))
-        self._like = like
-        self._unpack = sums.unpacker(_plain_sums(like))
+            if isinstance((sums := like.readings[index]).fold, Summed):
+                require_room(f"The log {key!r}", size(sums.measured))
+        self._like, self._plain = like, _plain_sums(like)
         self.keys = [key for key, _, _ in like.keys]
-        folded = [r.fold.start(r.measured) for r in _folded(like)]
-        self.empty: PyTree = sums.zeros(_plain_sums(like)), folded
+        folded = [sums.fold.start(sums.measured) for sums in _folded(like)]
+        self.empty: PyTree = PLAIN_SUMS.start(self._plain), folded
         self.layout = like.keys, shapes_of(self.empty)  # Equal if steps can share their totals.
 
     def fits(self, keys: list[str], saved: list[np.ndarray]) -> bool:
@@ -132,13 +125,13 @@ class Accumulator:
     def add(self, totals: PyTree, report: Report, keep: jax.Array | None = None) -> PyTree:
         """Add one step, unless `keep` is false."""
         pairs = zip(_folded(report), totals[1], strict=True)
-        folded = [reading.fold.merge(total, reading.measured) for reading, total in pairs]
-        merged = _voided(sums.add(totals[0], _plain_sums(report)), report), folded
+        folded = [sums.fold.merge(total, sums.measured) for sums, total in pairs]
+        merged = _voided(PLAIN_SUMS.merge(totals[0], _plain_sums(report)), report), folded
         return merged if keep is None else select(keep, merged, totals)
 
     def read(self, totals: PyTree, steps: int) -> dict[str, Any]:
-        """The figures after this many steps, worked out on the host and in float64."""
-        counts, summed = self._unpack(np.asarray(totals[0]))
+        """The logs after this many steps, worked out on the host and in float64."""
+        counts, summed = PLAIN_SUMS.finish(np.asarray(totals[0]), self._plain)
         summed, folded = iter(summed), iter(totals[1])
         results = [
             r.fold.result(next(summed))
@@ -149,7 +142,7 @@ class Accumulator:
         logs = {key: _on_host(results[index], place) for key, index, place in self._like.keys}
         if counts is not None:
             kept, applied = counts
-            if not kept:  # With every step left out there is no figure; 0 would look good.
+            if not kept:  # With every step left out there is no value; 0 would look good.
                 logs = {key: value * np.nan for key, value in logs.items()}
             logs[SKIPPED] = float(steps - applied)
         return logs
@@ -161,19 +154,19 @@ def _plain_sums(report: Report) -> PyTree:
 
 
 def _voided(vector: jax.Array, report: Report) -> jax.Array:
-    """The plain sums, with NaN in those of each reading that is void. Counts cannot hold one."""
-    summed = [reading for reading in report.readings if isinstance(reading.fold, Summed)]
+    """The plain sums, with NaN in those of each metric that is void. Counts cannot hold one."""
     stop, places = vector.shape[1], jax.lax.broadcasted_iota(int, vector.shape, 1)
-    for reading in reversed(summed):
-        start = stop - sums.size(reading.measured)
-        if reading.void is not None:
-            vector = jnp.where(reading.void & (start <= places) & (places < stop), jnp.nan, vector)
-        stop = start
+    for sums in reversed(report.readings):
+        if isinstance(sums.fold, Summed):
+            start = stop - size(sums.measured)
+            if sums.void is not None:
+                vector = jnp.where(sums.void & (start <= places) & (places < stop), jnp.nan, vector)
+            stop = start
     return vector
 
 
 def _folded(report: Report) -> list[BatchSums]:
-    return [reading for reading in report.readings if not isinstance(reading.fold, Summed)]
+    return [sums for sums in report.readings if not isinstance(sums.fold, Summed)]
 
 
 def _on_host(result: PyTree, place: int) -> float | np.ndarray:

@@ -1,11 +1,14 @@
 """All that training carries from one step to the next."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
 from adapters._core.trees import Params, PyTree, States, as_key
+
+FIRST_SCALE, LOWEST_SCALE, _STEPS_BEFORE_GROWTH = 2**15, 2.0**-14, 2000
 
 
 @jax.tree_util.register_dataclass
@@ -50,3 +53,24 @@ class TrainState:
         """Return the key for the coming step: a function of the seed and the step alone."""
         key = jax.random.fold_in(as_key(self.rng), self.step)
         return key if self.pending is None else jax.random.fold_in(key, self.pending.batches)
+
+
+class LossScale(NamedTuple):
+    """A factor that lifts small gradients into the range of float16."""
+
+    factor: jax.Array
+    good_steps: jax.Array
+
+    def adjust(self, overflowed: jax.Array, grads: Params) -> "LossScale":
+        """Halve after an overflow, and double after a long run without one.
+
+        A gradient that is NaN for another reason halves it too. So that this cannot sink it, the
+        run is shorter, below the first scale, the smaller the scaled gradients are.
+        """
+        sizes = [jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(grads)]
+        largest = self.factor * jnp.array(sizes, float).max(initial=0)
+        wait = jnp.where(self.factor < FIRST_SCALE, largest, jnp.inf)
+        grow = ~overflowed & (self.good_steps + 1 >= jnp.minimum(wait, _STEPS_BEFORE_GROWTH))
+        factor = jnp.where(overflowed, self.factor / 2, self.factor * (1 + grow))
+        good_steps = jnp.where(overflowed | grow, 0, self.good_steps + 1)
+        return LossScale(jnp.clip(factor, LOWEST_SCALE, 2.0**24), good_steps)

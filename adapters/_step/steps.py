@@ -1,8 +1,6 @@
 """The steps that the runtime compiles, and the standard ones."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -11,19 +9,16 @@ import jax.numpy as jnp
 from adapters._core.batch import Batch
 from adapters._core.contract import Adapter
 from adapters._core.trees import Params, Preds, States, named_key, select, strong, widen
-from adapters._jaxpr.rewrite import selected, when
-from adapters._step import guard, half_precision, objective, update
-from adapters._step import optax_special_cases as contracts
+from adapters._jaxpr.rewrite import when
+from adapters._step import guard, objective, update
+from adapters._step import optax_special_cases as special
 from adapters._step.forward import Forward, call, first_weights
-from adapters._step.half_precision import LossScale
-from adapters._step.objective import total
 from adapters._step.optax_special_cases import LossAt
+from adapters._step.optimizers import start_remainders
 from adapters._step.report import Report
-from adapters._step.state import TrainState
+from adapters._step.state import FIRST_SCALE, LossScale, TrainState
 from adapters._step.trainable import merge, only
-from adapters._step.update import StepConfig, for_inference
-
-Optimize = Callable[[TrainState, Params, LossAt], TrainState]
+from adapters._step.update import StepConfig
 
 
 class Steps(Protocol):
@@ -57,68 +52,65 @@ class Steps(Protocol):
         """Update from any batches that are left over from accumulating."""
 
 
-class StandardSteps:
-    """The `Steps` of a plain `Trainer`. `optimize` takes the place of the optimizers' update."""
+class StepsWrapper:
+    """Forwards each method of `Steps` through `_call`, for a subclass to override."""
 
-    def __init__(
-        self, adapter: Adapter, recipe: StepConfig, optimize: Optimize | None = None
-    ) -> None:
+    def __init__(self, inner: Steps) -> None:
+        self._inner, self.adapter, self.recipe = inner, inner.adapter, inner.recipe
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Steps, name):
+            raise AttributeError(name)
+        return functools.partial(self._call, name)
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._inner, name)(*args, **kwargs)
+
+
+class StandardSteps:
+    """The `Steps` of a plain `Trainer`."""
+
+    def __init__(self, adapter: Adapter, recipe: StepConfig) -> None:
         self.adapter, self.recipe = adapter, recipe
         self._forward = functools.partial(Forward, adapter, recipe.objective)
-        self._optimize = optimize
 
     def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
         recipe, forward = self.recipe, self._forward(state, batch, training=True)
         grads, outcome = update.gradients(recipe, forward)
         states = recipe.freeze.hold_states(state.params, outcome.states, state.states)
-        unsound = ~guard.is_sound(grads, states, state) if recipe.checks_gradients else None
-        whole = update.whole_gradient(self.adapter, recipe, state.params, grads)
-        report = forward.report(state.params, outcome, whole, unsound)
+        overflowed = guard.overflowed(grads, states, state) if recipe.checks_gradients else None
+        for_metrics = update.whole_gradient(self.adapter, recipe, state.params, grads)
+        report = forward.report(state.params, outcome, for_metrics, overflowed)
 
         def learn(state: TrainState, grads: dict[str, Params]) -> TrainState:
             means = objective.observed(state.mean_weights, outcome.losses.terms)
             state = state.replace(states=states, mean_weights=means)
             if state.pending is not None:
-                return state.replace(pending=update.add(state.pending, outcome.terms, grads))
-            return self._update(state, grads["loss"], LossAt(total(outcome.terms), forward.loss))
+                return state.replace(pending=state.pending.add(outcome.terms, grads))
+            loss = LossAt(objective.total(outcome.terms), forward.loss)
+            return self._update(state, grads["loss"], loss)
 
-        if unsound is None:
-            state, report = guard.learned(recipe, report, learn, state, grads)
+        if overflowed is None:
+            state, report = guard.learn_if_finite(recipe, learn, state, grads, states, report)
         else:
-            finite = jnp.isfinite(report.figures()["loss"].value)
-            if state.loss_scale is not None and not recipe.skips:  # No scale can mend this.
-                finite &= ~unsound | state.loss_scale.can_fall
-            report = dataclasses.replace(report, finite=finite, applied=finite & ~unsound)
-            state = selected(finite & ~unsound, lambda state: learn(state, grads), state)
-        state = self.close_batch(state, report.finite, report.applied, grads)
-        sources = tuple(term.source for term in outcome.terms.values() if term.source)
-        return state, dataclasses.replace(report, weight_sources=sources)
+            state, report = guard.learn_unless(overflowed, recipe, learn, state, grads, report)
+        return self._close_batch(state, report.finite, report.applied, grads), report
 
-    def close_batch(
-        self, state: TrainState, finite: Any, applied: Any, grads: Params = None
-    ) -> TrainState:
-        """Count a batch, and update if it was the last one to accumulate."""
-        state = update.count(self.recipe, state, finite, applied, grads)
-        if state.pending is None:
-            return state
-        due = state.pending.batches >= self.recipe.accumulate_steps
-        return when(due, self._update_from_pending, state)
+    def test(self, state: TrainState, batch: Batch) -> Report:
+        params = update.for_inference(state, self.recipe.use_ema)
+        forward = self._forward(state, batch, training=False)
+        return forward.report(params, forward(params))
+
+    def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
+        params = update.for_inference(state, self.recipe.use_ema)
+        apply = self.adapter.apply(params, state.states, False, state.key())
+        out, _ = call(self.adapter, apply, batch.x, batch.y)
+        return out.preds, out.states
 
     def flush(self, state: TrainState) -> TrainState:
         if state.pending is None or not state.pending.groups:
             return state
         return when(state.pending.batches > 0, self._update_from_pending, state)
-
-    def test(self, state: TrainState, batch: Batch) -> Report:
-        params = for_inference(state, self.recipe.use_ema)
-        forward = self._forward(state, batch, training=False)
-        return forward.report(params, forward(params))
-
-    def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
-        params = for_inference(state, self.recipe.use_ema)
-        apply = self.adapter.apply(params, state.states, False, state.key())
-        out, _ = call(self.adapter, apply, batch.x, batch.y)
-        return out.preds, out.states
 
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
         key = named_key(rng, "init")
@@ -130,48 +122,55 @@ class StandardSteps:
         return self.restart(TrainState(params, states, None, jnp.int32(0), rng, average))
 
     def restart(self, state: TrainState) -> TrainState:
-        recipe = self.recipe
-        recipe.freeze.check(state.params, state.states)
+        recipe, params, average = self.recipe, state.params, state.ema_params
+        recipe.freeze.check(params, state.states)
         if recipe.optimizers is None:
             return state.replace(opt_state=None, pending=None, loss_scale=None, remainders=None)
-        trainable = recipe.freeze.trainable(state.params)
-        opt_state = recipe.optimizers.init(state.params, trainable)
-        if recipe.ema is not None and contracts.looks_ahead(opt_state, state.params):
-            raise ValueError(
-                "optax.lookahead's slow weights are already an average. Leave ema out."
-            )
-        if state.ema_params is None and contracts.evaluates_elsewhere(opt_state, state.params):
-            state = state.replace(ema_params=state.params)
+        trainable = recipe.freeze.trainable(params)
+        opt_state = recipe.optimizers.init(params, trainable)
+        if recipe.ema is not None and special.looks_ahead(opt_state, params):
+            raise ValueError("lookahead's slow weights are already an average. Leave ema out.")
+        if average is None and special.evaluates_elsewhere(opt_state, params):
+            average = params
+        scale = LossScale(jnp.float32(FIRST_SCALE), jnp.int32(0)) if recipe.scales_loss else None
         return state.replace(
-            ema_params=merge(state.ema_params, widen(only(state.ema_params, trainable))),
+            ema_params=merge(average, widen(only(average, trainable))),
             opt_state=opt_state,
             pending=update.empty() if recipe.accumulate_steps > 1 else None,
-            loss_scale=LossScale.start() if recipe.scales_loss else None,
-            remainders=half_precision.start(state.params, trainable),
+            loss_scale=scale,
+            remainders=start_remainders(params, trainable),
         )
 
     def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
         def groups(state: TrainState, batch: Batch) -> object:
-            return update.update_group(
-                self._forward(state, batch, training=True)(state.params).terms
-            )
+            return update.grouped(self._forward(state, batch, training=True)(state.params).terms)
 
         names = list(jax.eval_shape(groups, state, to)) if isinstance(to, Batch) else to
         trainable = only(state.params, self.recipe.freeze.trainable(state.params))
         return state.replace(pending=update.empty(names, trainable))
 
+    def _optimize(self, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
+        special.require_batch_gradient(state.opt_state)
+        return update.optimize(self.adapter, self.recipe, state, grads, loss)
+
     def _update(self, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
-        if self._optimize is None:
-            contracts.require_batch_gradient(state.opt_state)
-            new = update.optimize(self.adapter, self.recipe, state, grads, loss)
-        else:
-            new = self._optimize(state, grads, loss)
+        new = self._optimize(state, grads, loss)
         new = new.replace(mean_weights=objective.after_update(new.mean_weights))
         return update.average(self.adapter, self.recipe, new, state.step)
 
     def _update_from_pending(self, state: TrainState) -> TrainState:
-        grads, loss = update.mean(state.pending)
-        new = self._update(state, grads, LossAt(loss, update.no_value_fn))
+        new = self._update(state, *state.pending.mean())
         weights = jnp.array([group.weight for group in state.pending.groups.values()])
         new = select((weights > 0).any(), new, state)  # All are 0 if each batch was skipped.
         return new.replace(step=state.step + 1, pending=jax.tree.map(jnp.zeros_like, state.pending))
+
+    def _close_batch(self, state: TrainState, finite: Any, applied: Any, grads: Any) -> TrainState:
+        """Count the batch, unless `fit` is about to raise. The last to accumulate is an update."""
+        if (scale := state.loss_scale) is not None:
+            state = state.replace(loss_scale=select(finite, scale.adjust(~applied, grads), scale))
+        one = 1 if self.recipe.skips else finite.astype(jnp.int32)
+        if state.pending is None:
+            return state.replace(step=state.step + one)
+        batches = state.pending.batches + one
+        state = state.replace(pending=state.pending._replace(batches=batches))
+        return when(batches >= self.recipe.accumulate_steps, self._update_from_pending, state)

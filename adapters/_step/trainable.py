@@ -1,34 +1,29 @@
-"""Which weights train, and which running statistics move."""
+"""Which weights train: not frozen ones, nor constants, and tied ones together."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, copies
 from adapters._core.errors import listing
-from adapters._core.paths import (
-    all_nearby,
-    by_path,
-    map_by_path,
-    matches,
-    replace_by_path,
-    require_match,
-)
+from adapters._core.paths import all_nearby, by_path, matches, replace_by_path, require_match
 from adapters._core.trees import Params, PyTree, States, is_inexact
 from adapters._jaxpr.analysis import flow, may_be_nonzero
 from adapters._step.forward import Forward, Outcome
 from adapters._step.objective import total
 
 FreezeSpec = str | Iterable[str] | Callable[[str], bool] | None
+PROBE = "+"  # No term of a loss and no group of them has this name.
 
 
 def only(tree: PyTree, paths: Collection[str]) -> Any:
     """`tree` with None in place of every other leaf, so that Optax sees its own structure."""
-    return map_by_path(lambda path, leaf: leaf if path in paths else None, tree)
+    kept = [leaf if path in paths else None for path, leaf in by_path(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), kept)
 
 
 def merge(tree: PyTree, part: PyTree) -> Any:
@@ -90,13 +85,8 @@ class Freeze:
         return by_layer or any(matches(pattern, path) for pattern in self._patterns)
 
     def selects(self, path: str) -> bool:
-        if self._predicate is not None:
-            return bool(self._predicate(path))
-        return any(matches(pattern, path) for pattern in self._patterns)
-
-
-Seeds = dict[str, jax.Array]
-PROBE = "+"  # No term of a loss and no group of them has this name.
+        is_chosen = self._predicate is not None and bool(self._predicate(path))
+        return is_chosen or any(matches(pattern, path) for pattern in self._patterns)
 
 
 @dataclasses.dataclass
@@ -115,9 +105,7 @@ class Constants:
     unused: set[str] = dataclasses.field(default_factory=set)
     doubtful: set[str] = dataclasses.field(default_factory=set)
 
-    def find(
-        self, forward: Forward, pull_back: Callable[[Seeds], Params], seeds: Seeds
-    ) -> set[str]:
+    def find(self, forward: Forward, pull_back: Callable[..., Params], seeds: PyTree) -> set[str]:
         """Note and return the paths whose gradient, in this trace, is 0 whatever the cotangent."""
         jaxpr, grads = jax.make_jaxpr(pull_back, return_shape=True)(seeds)
         sources = [name == PROBE or PROBE not in seeds for name in sorted(seeds)]
@@ -146,17 +134,12 @@ class Constants:
 
 def probe(outcome: Outcome) -> dict[str, jax.Array]:
     """A further value to differentiate, where weight decay would hide what the data reaches."""
-    is_mixed = 0 < len(outcome.losses.decays) < len(outcome.terms)
+    is_mixed = len({term.is_weight_decay for term in outcome.terms.values()}) == 2
     return {PROBE: _without_decay(outcome)} if is_mixed else {}
 
 
-def zeroed(grads: Params, paths: set[str]) -> Params:
-    return merge(grads, jax.tree.map(jnp.zeros_like, only(grads, paths))) if paths else grads
-
-
 def _without_decay(outcome: Outcome) -> jax.Array:
-    decays = outcome.losses.decays
-    return total({name: term for name, term in outcome.terms.items() if name not in decays})
+    return total({name: term for name, term in outcome.terms.items() if not term.is_weight_decay})
 
 
 def _read_by_loss(forward: Forward, among: set[str]) -> set[str]:
@@ -168,21 +151,15 @@ def _read_by_loss(forward: Forward, among: set[str]) -> set[str]:
     return {path for place, path in enumerate(by_path(part)) if read >> place & 1}
 
 
-# Training the copies of one weight as one.
-#
-# Each copy keeps its own path, so a part can be frozen or loaded on its own. Copies count as one
-# weight for as long as they are equal: the optimizer sees their summed gradient at the first path,
-# and the others follow it.
-
-
 class Ties:
-    """For each copy among some paths: the path that it follows, and whether the two are equal."""
+    """Trains the copies of one weight, among some paths, as one.
 
-    def __init__(self, follows: dict[str, tuple[str, jax.Array]]) -> None:
-        self._follows = follows
+    Each copy keeps its own path, so a part can be frozen or loaded on its own. Copies count as one
+    weight for as long as they are equal: the optimizer sees their summed gradient at the first
+    path, and the others follow it.
+    """
 
-    @classmethod
-    def among(cls, paths: Collection[str], adapter: Adapter, params: Params) -> Self:
+    def __init__(self, paths: Collection[str], adapter: Adapter, params: Params) -> None:
         origins = adapter._info().origins(params)
         groups, doubtful = copies({p: origin for p, origin in origins.items() if p in paths})
         if doubtful:
@@ -193,23 +170,16 @@ class Ties:
             )
         values = by_path(params) if groups else {}
         pairs = ((first, path) for first, *others in groups for path in others)
-        return cls(
-            {path: (first, jnp.array_equal(values[first], values[path])) for first, path in pairs}
-        )
+        self._ties = [(a, b, jnp.array_equal(values[a], values[b])) for a, b in pairs]
 
     def summed(self, grads: Params) -> Params:
-        if not self._follows:
-            return grads
-        new = by_path(grads)
-        for path, (first, equal) in self._follows.items():
+        new = by_path(grads) if self._ties else {}
+        for first, path, equal in self._ties:
             new[first] = new[first] + jnp.where(equal, new[path], 0)
             new[path] = jnp.where(equal, 0, new[path])
-        return replace_by_path(grads, new)
+        return replace_by_path(grads, new) if new else grads
 
     def followed(self, params: Params) -> Params:
-        if not self._follows:
-            return params
-        new = by_path(params)
-        for path, (first, equal) in self._follows.items():
-            new[path] = jnp.where(equal, new[first], new[path])
-        return replace_by_path(params, new)
+        old = by_path(params) if self._ties else {}
+        new = {path: jnp.where(equal, old[first], old[path]) for first, path, equal in self._ties}
+        return replace_by_path(params, new) if new else params

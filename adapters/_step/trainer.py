@@ -1,12 +1,11 @@
-"""`Trainer`: the public front of the standard steps."""
+"""`Trainer`, the public front of the standard steps, and the steps of a subclass of it."""
 
 import contextlib
-import contextvars
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +13,13 @@ import jax.numpy as jnp
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.compat import get_opaque_trace_state
 from adapters._core.contract import Adapter
-from adapters._core.errors import Allow, allowed, check_choice, check_count
+from adapters._core.errors import Allow, allowed, check_choice, check_count, listing
 from adapters._core.paths import by_path
 from adapters._core.registry import adapt, adapt_with
-from adapters._core.trees import Params, Preds, PyTree, States, all_finite, select, widen
+from adapters._core.trees import Params, Preds, PyTree, States, all_finite, cast_like, select, widen
 from adapters._core.wrapper import with_calling
-from adapters._scoring.weighting import SUM_OF_MEANS, BatchSums, weigh_unlabelled
+from adapters._scoring.weighting import BatchSums, weigh_unlabelled
 from adapters._step import guard, update
-from adapters._step import update as averaging
 from adapters._step.forward import require_values
 from adapters._step.objective import Objective, WeightedLosses, start_mean_weights
 from adapters._step.optax_special_cases import LossAt
@@ -30,65 +28,16 @@ from adapters._step.preprocess import Preprocess, Preprocessed
 from adapters._step.report import SKIPPED, LogValue, Report, Scored
 from adapters._step.state import TrainState
 from adapters._step.steps import StandardSteps, Steps
-from adapters._step.trainable import Freeze, FreezeSpec, merge
-from adapters._step.update import StepConfig
+from adapters._step.trainable import Freeze, FreezeSpec, merge, only
 from adapters._wrappers.precision import CHOICES, HalfPrecision
 from adapters._wrappers.remat import Remat
 
-# What the standard steps reported while a subclass's step called them.
-#
-# `super().train_step` gives a subclass plain arrays, so the sums behind them come this way.
-
-
-@dataclasses.dataclass
-class Record:
-    """The `reports` of the standard steps, and the `states` that each call of the module left.
-
-    Both leave out what was made under a JAX transform, whose arrays must not escape from it.
-    """
-
-    reports: list[Report] = dataclasses.field(default_factory=list)
-    states: list[States] = dataclasses.field(default_factory=list)
-    scored: tuple[Scored, ...] = ()
-    weight_sources: tuple[str, ...] = ()
-    trained: bool = False
-    trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
-
-
-_open: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
-
-
-@contextlib.contextmanager
-def recording() -> Iterator[Record]:
-    token = _open.set(record := Record())
-    try:
-        yield record
-    finally:
-        _open.reset(token)
-
-
-def note(report: Report) -> None:
-    """Add a report to the open record, if there is one."""
-    if (record := _open.get()) is None:
-        return
-    record.scored = tuple(dict.fromkeys(record.scored + report.scored))
-    record.weight_sources += report.weight_sources
-    record.trained |= report.finite is not None
-    if record.trace == get_opaque_trace_state():
-        record.reports.append(report)
-        record.states.append(report.states)
-
-
-def note_states(states: States) -> None:
-    """Add what a prediction left to the open record, if there is one."""
-    if (record := _open.get()) is not None and record.trace == get_opaque_trace_state():
-        record.states.append(states)
-
-
+T = TypeVar("T")
 Logs = dict[str, jax.Array]
 
-# An overridden `apply_gradients(state, grads)` has no argument that could take this to `super()`.
-_loss_at: contextvars.ContextVar[LossAt] = contextvars.ContextVar("loss_at")
+# What passes between our steps and a subclass's `super()`, for which the signatures have no room.
+_loss_at: ContextVar[LossAt] = ContextVar("loss_at")
+_record: ContextVar["_Record"] = ContextVar("record")
 
 
 class Trainer:
@@ -107,7 +56,7 @@ class Trainer:
         ema: The decay of a moving average of the params, or a function of the step.
         use_ema: Whether testing and prediction use that average.
         accumulate_steps: How many batches make one update.
-        precision: "bfloat16" or "float16" to run products in 16 bits; weights stay as they are.
+        precision: "bfloat16" or "float16" to run matmuls in 16 bits; weights stay as they are.
         remat: True or a `jax.checkpoint_policies` policy, to recompute activations.
         on_nonfinite: "raise" or "skip". Either way, a step whose loss, gradient or new state is
             not finite changes no weight. "skip" then moves on to the next step.
@@ -125,7 +74,7 @@ class Trainer:
         optimizer: Any = None,
         *,
         freeze: FreezeSpec = None,
-        ema: averaging.Decay = None,
+        ema: update.Decay = None,
         use_ema: bool = True,
         accumulate_steps: int = 1,
         precision: str | None = None,
@@ -135,26 +84,22 @@ class Trainer:
     ) -> None:
         check_choice("precision", precision, CHOICES)
         check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
-        averaging.check(ema)
-        allow = allowed(allow)
-        objective = Objective(loss, metrics, allow)
-        lent = objective.calls_module and not isinstance(adapter, Adapter)
-        self.adapter: Any = adapt_with(adapter, for_losses=True) if lent else adapt(adapter)
-        frozen = Freeze(freeze, self.adapter)
+        update.check_decay(ema)
+        objective = Objective(loss, metrics, allow := allowed(allow))
+        for_losses = objective.calls_module and not isinstance(adapter, Adapter)
+        adapter = adapt_with(adapter, for_losses=True) if for_losses else adapt(adapter)
+        frozen = Freeze(freeze, adapter)
         if freeze is not None:
-            self.adapter = with_calling(
-                self.adapter, frozen=frozen.selects, held=frozen.selects_state
-            )
-        self.adapter._get_calling().seen.lost.clear()  # Other losses may have left these.
+            adapter = with_calling(adapter, frozen=frozen.selects, held=frozen.selects_state)
+        adapter._get_calling().seen.lost.clear()  # Other losses may have left these.
         if allow:
-            self.adapter = with_calling(self.adapter, allow=allow)
+            adapter = with_calling(adapter, allow=allow)
         if precision not in (None, "float32"):
-            self.adapter = HalfPrecision(self.adapter, str(precision))
-        if remat is not False and remat is not None:
-            self.adapter = Remat(self.adapter, remat)
+            adapter = HalfPrecision(adapter, str(precision))
+        self.adapter: Any = adapter if remat is False or remat is None else Remat(adapter, remat)
         optimizers = None if optimizer is None else Optimizers(optimizer)
         foreign = optimizers.foreign.values() if optimizers else ()
-        self._recipe = StepConfig(
+        self._recipe = update.StepConfig(
             objective=objective,
             optimizers=optimizers,
             freeze=frozen,
@@ -174,7 +119,7 @@ class Trainer:
             batch: A `Batch`, a tuple `(x, y)` or `(x, y, sample_weight)`, or `x` alone.
         """
         require_values(self.adapter)
-        steps, batch = standard_steps(self), as_batch(batch)
+        steps, batch = _TrainerSteps(self), as_batch(batch)
         state = steps.init(rng, batch)
         # This state may go on to a trainer that freezes less.
         state = state.replace(ema_params=widen(state.ema_params))
@@ -192,7 +137,7 @@ class Trainer:
             state: The state before the step.
             batch: A `Batch`, or a tuple `(x, y)` or `(x, y, sample_weight)`.
         """
-        state, report = standard_steps(self).train(state, as_batch(batch))
+        state, report = _TrainerSteps(self).train(state, as_batch(batch))
         return state, _logs(report)
 
     def test_step(self, state: TrainState, batch: Any) -> Logs:
@@ -202,7 +147,7 @@ class Trainer:
             state: The state to evaluate.
             batch: A `Batch`, or a tuple `(x, y)` or `(x, y, sample_weight)`.
         """
-        return _logs(standard_steps(self).test(state, as_batch(batch)))
+        return _logs(_TrainerSteps(self).test(state, as_batch(batch)))
 
     def predict_step(self, state: TrainState, batch: Any) -> Preds:
         """Return one batch's predictions, in inference mode.
@@ -211,8 +156,9 @@ class Trainer:
             state: The state to predict with.
             batch: A `Batch`, or `x` alone. Wrap a tuple of inputs: `Batch((a, b))`.
         """
-        preds, states = standard_steps(self).predict(state, as_batch(batch)._replace(y=None))
-        note_states(states)
+        preds, states = _TrainerSteps(self).predict(state, as_batch(batch)._replace(y=None))
+        if (record := _record.get(None)) and record.trace == get_opaque_trace_state():
+            record.states = states
         return preds
 
     def apply_gradients(self, state: TrainState, grads: Params) -> TrainState:
@@ -233,41 +179,7 @@ class Trainer:
         Args:
             state: A state that may hold fewer than `accumulate_steps` batches.
         """
-        return standard_steps(self).flush(state)
-
-
-def standard_steps(trainer: Trainer) -> StandardSteps:
-    """The steps behind a trainer's methods, which call its `apply_gradients` if it has its own."""
-    recipe = trainer._recipe  # noqa: SLF001
-    if not overrides(trainer, "apply_gradients"):
-        return StandardSteps(trainer.adapter, recipe)
-    return StandardSteps(trainer.adapter, recipe, functools.partial(_optimize, trainer, recipe))
-
-
-def overrides(trainer: Trainer, method: str) -> bool:
-    return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
-
-
-def _optimize(
-    trainer: Trainer, recipe: StepConfig, state: TrainState, grads: Params, loss: LossAt
-) -> TrainState:
-    """Call an overridden `apply_gradients`, with a gradient of 0 for each frozen weight."""
-    zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.result_type(p, float)), state.params)
-    token = _loss_at.set(loss)
-    try:
-        new = trainer.apply_gradients(state, merge(zeros, grads))
-    finally:
-        _loss_at.reset(token)
-    new = update.accept(recipe, f"{type(trainer).__name__}.apply_gradients", state, new)
-    return new.replace(step=state.step)  # The standard step counts, even if the subclass did.
-
-
-def _logs(report: Report) -> Logs:
-    note(report)
-    logs = {key: figure.value for key, figure in report.figures().items()}
-    if report.applied is not None:
-        logs[SKIPPED] = (~report.applied).astype(jnp.float32)
-    return logs
+        return _TrainerSteps(self).flush(state)
 
 
 def make_steps(
@@ -285,69 +197,91 @@ def make_steps(
     if not options.get("allow"):  # A subclass may spell out its options, and not know this one.
         options.pop("allow", None)
     trainer = trainer_class(adapter, **options)
-    steps: Steps = standard_steps(trainer) if type(trainer) is Trainer else CustomSteps(trainer)
+    steps = _TrainerSteps(trainer) if type(trainer) is Trainer else _CustomSteps(trainer)
     return steps if preprocess is None else Preprocessed(steps, preprocess)
 
 
-class CustomSteps:
-    """Judges a subclass's result by its values, which are the same after `jit` or `tree.map`."""
+class _TrainerSteps(StandardSteps):
+    """The steps behind a trainer's methods, which call its `apply_gradients` if it has its own."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._standard = trainer, standard_steps(trainer)
-        self.adapter, self.recipe = self._standard.adapter, self._standard.recipe
-        self._calls_standard = False
+        super().__init__(trainer.adapter, trainer._recipe)  # noqa: SLF001
+        self._trainer = trainer
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(getattr(self._trainer, name), "__func__", None) is not getattr(Trainer, name)
+
+    def _optimize(self, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
+        if not self._overrides("apply_gradients"):
+            return super()._optimize(state, grads, loss)
+        zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.result_type(p, float)), state.params)
+        with _setting(_loss_at, loss):
+            new = self._trainer.apply_gradients(state, merge(zeros, grads))
+        # The standard step counts, even if the subclass did.
+        return self._accepted("apply_gradients", state, new).replace(step=state.step)
+
+    def _accepted(self, method: str, old: TrainState, new: object) -> TrainState:
+        """The state that a subclass's method gave, with frozen weights as they were."""
+        method, freeze = f"{type(self._trainer).__name__}.{method}", self.recipe.freeze
+        if not isinstance(new, TrainState):
+            raise TypeError(f"{method} must return a TrainState, got {type(new).__name__}.")
+        if new.mean_weights is None:  # It has made a TrainState from the fields that it knows.
+            new = new.replace(mean_weights=old.mean_weights)
+        before, after = ({p: jnp.shape(a) for p, a in by_path(s).items()} for s in (old, new))
+        if changed := [path for path in before | after if before.get(path) != after.get(path)]:
+            raise ValueError(
+                f"{method} added, removed or reshaped {listing(changed)}. The state must keep its "
+                "structure and shapes: create all of it in init."
+            )
+        params = merge(new.params, only(old.params, freeze.frozen(old.params)))
+        states = freeze.hold_states(old.params, new.states, old.states)
+        return cast_like(new.replace(params=params, states=states), old)
+
+
+class _CustomSteps(_TrainerSteps):
+    """A subclass's steps, judged by their values, which are the same after `jit` or `tree.map`."""
+
+    _calls_standard = False
 
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
-        own = overrides(self._trainer, "init")
-        return (self._trainer if own else self._standard).init(rng, batch)
-
-    def start(self, rng: jax.Array, params: Params, states: States) -> TrainState:
-        return self._standard.start(rng, params, states)
-
-    def restart(self, state: TrainState) -> TrainState:
-        return self._standard.restart(state)
+        return (self._trainer.init if self._overrides("init") else super().init)(rng, batch)
 
     def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
         # With an init and a loss of its own, it may never give the module a batch as it comes.
-        apart = overrides(self._trainer, "init") and not self.recipe.objective.loss_names
-        return state if apart and isinstance(to, Batch) else self._standard.fitted(state, to)
+        is_apart = self._overrides("init") and not self.recipe.objective.loss_names
+        return state if is_apart and isinstance(to, Batch) else super().fitted(state, to)
 
     def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
-        if not overrides(self._trainer, "train_step"):
-            return self._standard.train(state, batch)
-        with recording() as record:
+        if not self._overrides("train_step"):
+            return super().train(state, batch)
+        with _setting(_record, _Record()) as record:
             result = self._trainer.train_step(state, batch)
         self._calls_standard |= record.trained  # A step under its own jit is traced only once.
         new, logs = self._checked(state, result)
         skipped = logs.pop(SKIPPED, 0)
         losses = [value for key, value in logs.items() if _is_loss(key)] or list(logs.values())
-        finite = all_finite(losses)
-        guarded = [value for r in record.reports if r.finite is not None for value in r.values]
-        is_guarded = all(any(loss is value for value in guarded) for loss in losses)
-        finite &= jnp.array([r.finite for r in record.reports if r.finite is not None], bool).all()
+        trained = [report for report in record.reports if report.finite is not None]
+        finite = all_finite(losses) & jnp.array([one.finite for one in trained], bool).all()
+        is_guarded = set(map(id, losses)) <= {id(value) for one in trained for value in one.values}
         if not is_guarded:
             finite &= guard.result_is_finite(self.recipe, new, state)
         if state.pending is None:  # Accumulating is left to the standard step, which counts.
             new = self._count_and_average(state, new, finite)
         if not is_guarded:
-            new = select(finite, new, self._standard.close_batch(state, finite, finite))
+            new = select(finite, new, self._close_batch(state, finite, finite, None))
         applied = finite & (skipped == 0) if self.recipe.checks_gradients else None
-        report = _report(logs, batch, record)
-        return new, dataclasses.replace(
-            report, finite=finite, applied=applied, weight_sources=record.weight_sources
-        )
+        return new, dataclasses.replace(record.report(logs, batch), finite=finite, applied=applied)
 
     def test(self, state: TrainState, batch: Batch) -> Report:
-        with recording() as record:
+        with _setting(_record, _Record()) as record:
             logs = self._trainer.test_step(state, batch)
-        return _report(logs, batch, record)
+        return record.report(logs, batch)
 
     def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
-        if not overrides(self._trainer, "predict_step"):
-            return self._standard.predict(state, batch)
-        with recording() as record:
-            preds = self._trainer.predict_step(state, batch._replace(y=None))
-        return preds, record.states[-1] if record.states else None
+        if not self._overrides("predict_step"):
+            return super().predict(state, batch)
+        with _setting(_record, _Record()) as record:
+            return self._trainer.predict_step(state, batch._replace(y=None)), record.states
 
     def flush(self, state: TrainState) -> TrainState:
         return self._trainer.flush(state)
@@ -356,7 +290,7 @@ class CustomSteps:
         method = f"{type(self._trainer).__name__}.train_step"
         match result:
             case tuple((TrainState() as new, Mapping() as logs)):
-                new = update.accept(self.recipe, method, old, new)
+                new = self._accepted("train_step", old, new)
             case _:
                 raise TypeError(f"{method} must return (state, logs): a TrainState and a dict.")
         needs = {"accumulate_steps": old.pending, "precision='float16'": old.loss_scale}
@@ -378,23 +312,56 @@ class CustomSteps:
         return new.replace(step=new.step + (finite & ~counted).astype(new.step.dtype))
 
 
-def _report(logs: Logs, batch: Batch, record: Record) -> Report:
-    """An array from a standard step keeps its exact sums. Any other is averaged over the rows."""
-    known = [figure for report in record.reports for figure in report.figures().values()]
+@dataclasses.dataclass
+class _Record:
+    """What the standard steps reported to a subclass's step, which sees only plain arrays.
 
-    def figure(key: str, value: jax.Array) -> LogValue:
-        if exact := next((figure for figure in known if figure.value is value), None):
-            return exact
-        rows, weights = count_rows(batch), batch.sample_weight
-        term = weigh_unlabelled(repr(key), value, rows, weights, differentiated=False)
-        return LogValue(
-            term.mean(), BatchSums([term], SUM_OF_MEANS, False if _is_loss(key) else None)
-        )
+    `reports` and the module's latest `states` leave out what was made under a JAX transform, whose
+    arrays must not escape from it.
+    """
 
-    preds = record.reports[-1].preds if record.reports else None
-    states = record.states[-1] if record.states else None
-    figures = {key: figure(key, value) for key, value in logs.items()}
-    return Report.of(figures, preds, states, record.scored)
+    reports: list[Report] = dataclasses.field(default_factory=list)
+    states: States = None
+    scored: tuple[Scored, ...] = ()
+    weight_sources: tuple[str, ...] = ()
+    trained: bool = False
+    trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
+
+    def report(self, logs: Logs, batch: Batch) -> Report:
+        """An array from a standard step keeps its exact sums. Others are averaged over the rows."""
+        known = {id(log.value): log for one in self.reports for log in one.figures().values()}
+
+        def averaged(key: str, value: jax.Array) -> LogValue:
+            term = weigh_unlabelled(value, count_rows(batch), batch.sample_weight, False)
+            direction = False if _is_loss(key) else None
+            return LogValue(term.mean(), BatchSums.of(term, higher_is_better=direction))
+
+        values = {key: known.get(id(value)) or averaged(key, value) for key, value in logs.items()}
+        preds = self.reports[-1].preds if self.reports else None
+        return Report.of(values, preds, self.states, self.scored, self.weight_sources)
+
+
+def _logs(report: Report) -> Logs:
+    """A standard step's logs. The sums behind them go to the open record, if there is one."""
+    if record := _record.get(None):
+        record.scored = tuple(dict.fromkeys(record.scored + report.scored))
+        record.weight_sources += report.weight_sources
+        record.trained |= report.finite is not None
+        if record.trace == get_opaque_trace_state():
+            record.reports, record.states = [*record.reports, report], report.states
+    logs = {key: log.value for key, log in report.figures().items()}
+    if report.applied is not None:
+        logs[SKIPPED] = (~report.applied).astype(jnp.float32)
+    return logs
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 def _is_loss(key: str) -> bool:

@@ -1,26 +1,25 @@
 """Losses. Each is a weighted mean, and those for classes take logits unless told otherwise."""
 
-from adapters.losses import _resolve  # noqa: F401 (registers the names, which metrics use too)
-from adapters.losses._base import L1, L2, Loss
-from adapters.losses._classification import (
+from adapters.losses._base import Loss
+from adapters.losses._builtin import (
+    L1,
+    L2,
     BinaryCrossentropy,
     BinaryFocalCrossentropy,
     CategoricalFocalCrossentropy,
     CategoricalHinge,
+    CosineSimilarity,
     Crossentropy,
     Hinge,
-    KLDivergence,
-    SquaredHinge,
-)
-from adapters.losses._regression import (
-    CosineSimilarity,
     Huber,
+    KLDivergence,
     LogCosh,
     MeanAbsoluteError,
     MeanAbsolutePercentageError,
     MeanSquaredError,
     MeanSquaredLogarithmicError,
     Poisson,
+    SquaredHinge,
 )
 
 __all__ = [

@@ -1,20 +1,18 @@
 """The base class of losses."""
 
-import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from adapters._core.errors import check_number
-from adapters._core.paths import by_path, require_match
-from adapters._core.trees import Params, PyTree, is_inexact, widen
-from adapters._scoring.scorer import LossArguments, Scorer, with_arrays
-from adapters._scoring.terms import Measurable, Named, terms_of
+from adapters._core.trees import PyTree
+from adapters._scoring.returned import Returned
+from adapters._scoring.scorer import LossArguments, Scorer
+from adapters._scoring.terms import Measurable, Measure, Named, resolve, terms_of
 
 
 class Loss(Measurable):
@@ -31,6 +29,7 @@ class Loss(Measurable):
     """
 
     _kind = "loss"
+    _is_weight_decay = False
     call: Callable[..., Any]
 
     def __init__(
@@ -61,71 +60,22 @@ class Loss(Measurable):
             **others: Whatever else the function asks for, such as `params`.
         """
         data = {"y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight}
-        terms = self._measure().take(with_arrays(data | others))
+        terms = self._take_by_hand(data | others)
         return functools.reduce(operator.add, (term.mean() for term in terms.values()))
 
     def _take(self, scorer: Scorer, offer: LossArguments, *, differentiated: bool = True) -> Named:
-        terms = terms_of(scorer, offer, differentiated and offer.get("training") is not False)
+        differentiated &= offer.get("training") is not False
         return {
-            name: dataclasses.replace(t, total=t.total * self.weight) for name, t in terms.items()
+            name: t.replace(total=t.total * self.weight, is_weight_decay=self._is_weight_decay)
+            for name, t in terms_of(Returned.by(scorer, offer, differentiated)).items()
         }
 
 
-class PlainLoss(Loss):
-    """A built-in loss with no options of its own."""
-
-    def __init__(self, *, name: str | None = None, weight: float = 1.0) -> None:
-        super().__init__(name=name, weight=weight)
-
-
-class _Penalty(Loss):
-    _decays = True
-
-    def __init__(
-        self,
-        *,
-        weight: float = 0.01,
-        paths: str | Sequence[str] | None = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name, weight=weight)
-        patterns = [paths] if isinstance(paths, str) else paths
-        is_list = isinstance(patterns, Sequence) and all(isinstance(p, str) for p in patterns)
-        if patterns is not None and not (is_list and patterns):
-            raise TypeError(f"paths must be a glob or a list, such as '*/kernel', got {paths!r}.")
-        self._patterns = patterns
-
-    def _chosen(self, params: Params) -> list[jax.Array]:
-        leaves = by_path(params)
-        if self._patterns is not None:
-            found = [require_match(self._label, glob, list(leaves)) for glob in self._patterns]
-            leaves = {path: leaves[path] for paths in found for path in paths}
-        return widen([leaf for leaf in leaves.values() if is_inexact(leaf)])
-
-
-class L1(_Penalty):
-    """`weight` times the sum of the absolute values of the params.
-
-    Args:
-        weight: The strength of the penalty.
-        paths: Globs for the params that it covers, such as `"*/kernel"`. By default, all.
-        name: Its key in the logs.
-    """
-
-    def call(self, params: Params) -> Any:
-        # The slope of jnp.abs at 0 is 1, which would push a weight of 0 away.
-        sizes = (jnp.where(leaf == 0, 0, jnp.abs(leaf)) for leaf in self._chosen(params))
-        return sum(size.sum() for size in sizes)
-
-
-class L2(_Penalty):
-    """`weight` times the sum of the squares of the params.
-
-    Args:
-        weight: The strength of the penalty.
-        paths: Globs for the params that it covers, such as `"*/kernel"`. By default, all.
-        name: Its key in the logs.
-    """
-
-    def call(self, params: Params) -> Any:
-        return sum((leaf * leaf.conj()).real.sum() for leaf in self._chosen(params))
+def as_loss(given: Any) -> Measure[Named]:
+    """The loss that one name, function or instance stands for."""
+    if not isinstance(loss := resolve("loss", given, Loss), Loss):
+        raise TypeError(
+            f"Got the metric {type(loss).__name__} as a loss. Pass it in metrics=, "
+            "and take the loss from adapters.losses."
+        )
+    return loss._measure()  # noqa: SLF001

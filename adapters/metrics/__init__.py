@@ -1,9 +1,17 @@
 """Metrics. Each is kept as sums on the device, and covers all the data whatever the batch size."""
 
-from adapters.metrics._accuracy import Accuracy, BinaryAccuracy, Perplexity, TopKAccuracy
-from adapters.metrics._auc import AUC
 from adapters.metrics._base import Mean, Metric
-from adapters.metrics._counts import ConfusionMatrix, F1Score, Precision, Recall
+from adapters.metrics._classification import (
+    AUC,
+    Accuracy,
+    BinaryAccuracy,
+    ConfusionMatrix,
+    F1Score,
+    Perplexity,
+    Precision,
+    Recall,
+    TopKAccuracy,
+)
 from adapters.metrics._regression import (
     CosineSimilarity,
     MeanAbsoluteError,

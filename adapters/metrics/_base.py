@@ -7,36 +7,25 @@ import jax
 import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, Call, OutputStates
-from adapters._core.errors import refuse
 from adapters._core.trees import Params, PyTree, States, shapes_of
-from adapters._scoring.labels import ALLOW, MASK
-from adapters._scoring.scorer import LossArguments, Scorer, with_arrays
+from adapters._scoring.labels import MASK
+from adapters._scoring.returned import LABEL_MASK, LABELS, WEIGHT_MASK, WEIGHTS, Returned
+from adapters._scoring.scorer import LossArguments, Scorer
+from adapters._scoring.sums import Fold, Summed
 from adapters._scoring.terms import Measurable
-from adapters._scoring.weighting import (
-    LABEL_MASK,
-    LABELS,
-    WEIGHT_MASK,
-    WEIGHTS,
-    BatchSums,
-    Fold,
-    Masked,
-    Returned,
-    Summed,
-    Weighted,
-    voided,
-)
+from adapters._scoring.weighting import BatchSums, Masked, Weighted
 
 
 class Metric(Measurable, Adapter):
-    """A figure over a whole data set, kept as sums on the device.
+    """A value over a whole data set, kept as sums on the device.
 
     Subclass it and write two methods. `sums` takes its arguments by name (`y_true`, `y_pred`,
     `sample_weight`, ...) and returns a pytree of one batch's sums. `result` turns the totals of
-    that pytree into the figure; it is given JAX arrays inside a step, and float64 NumPy arrays
+    that pytree into the value; it is given JAX arrays inside a step, and float64 NumPy arrays
     for the logs.
 
     A metric is also an adapter: `apply(...)(y_true=..., y_pred=...)` adds a batch to `states`
-    and gives the running figure as `preds`.
+    and gives the running value as `preds`.
 
     Args:
         name: Its key in the logs. By default, the class's name in snake case.
@@ -61,36 +50,36 @@ class Metric(Measurable, Adapter):
 
     def init(self, rng: jax.Array) -> Call:
         def call(*labels_and_preds: Any, **offer: Any) -> OutputStates:
-            reading = self._read(labels_and_preds, {"training": False, "rng": rng} | offer)
-            start = reading.fold.start(shapes_of(reading.measured))
-            return OutputStates(reading.value(), None, jax.tree.map(jnp.asarray, start))
+            sums = self._read(labels_and_preds, {"training": False, "rng": rng} | offer)
+            start = sums.fold.start(shapes_of(sums.measured))
+            return OutputStates(sums.value(), None, jax.tree.map(jnp.asarray, start))
 
         return call
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*labels_and_preds: Any, **offer: Any) -> OutputStates:
-            reading = self._read(labels_and_preds, {"training": training, "rng": rng} | offer)
-            total = voided(reading.fold.merge(states, reading.measured), reading.void)
-            return OutputStates(reading.fold.finish(total, reading.measured), None, total)
+            sums = self._read(labels_and_preds, {"training": training, "rng": rng} | offer)
+            total = sums.voided(sums.fold.merge(states, sums.measured))
+            return OutputStates(sums.fold.finish(total, sums.measured), None, total)
 
         return call
 
     def _read(self, labels_and_preds: tuple[Any, ...], offer: dict[str, Any]) -> BatchSums:
         named = dict(zip(("y_true", "y_pred"), labels_and_preds, strict=False))
-        return self._measure().take(with_arrays({"sample_weight": None} | named | offer))
+        return self._take_by_hand({"sample_weight": None} | named | offer)
 
     def _take(self, scorer: Scorer, offer: LossArguments) -> BatchSums:
-        void = scorer.has_nan(offer) if self._decides else None
+        void = _has_nan(*scorer.counted(offer)) if self._decides else None
         return BatchSums(self._batch_sums(scorer, offer), self._fold(), self.higher_is_better, void)
 
     def _fold(self) -> Fold:
         return Summed(self.result)
 
     def _batch_sums(self, scorer: Scorer, offer: LossArguments) -> PyTree:
-        if (sums := (returned := scorer.call(offer)).values) is None:
+        if (returned := Returned.by(scorer, offer)).values is None:
             raise TypeError(f"The sums method of {self._label} returned None, not a batch's sums.")
-        require_weighting(scorer, returned, offer)
-        return jax.tree.map(jnp.asarray, sums)
+        require_weighting(returned)
+        return jax.tree.map(jnp.asarray, returned.values)
 
 
 class Mean(Metric):
@@ -115,10 +104,10 @@ class Mean(Metric):
             self.higher_is_better = higher_is_better
 
     def result(self, sums: PyTree) -> PyTree:
-        return means(sums)
+        return jax.tree.map(Weighted.mean, sums, is_leaf=lambda node: isinstance(node, Weighted))
 
     def _batch_sums(self, scorer: Scorer, offer: LossArguments) -> PyTree:
-        return weighted_sums(scorer, scorer.call(offer), offer)
+        return weighted_sums(Returned.by(scorer, offer))
 
 
 class BuiltInMean(Mean):
@@ -130,9 +119,17 @@ class BuiltInMean(Mean):
         Measurable.__init__(self, self._values, name, self)
 
 
-def weighted_sums(scorer: Scorer, returned: Returned, offer: LossArguments) -> PyTree:
+class Counting(Metric):
+    """A built-in metric whose `sums` is given one weight for each label, 0 for an ignored one."""
+
+    def _batch_sums(self, scorer: Scorer, offer: LossArguments) -> Any:
+        return self.sums(*scorer.counted(offer))
+
+
+def weighted_sums(returned: Returned) -> PyTree:
     """The `Weighted` sums of each array that a metric's function returned."""
-    if (values := returned.values) is None:
+    scorer, values, mask = returned.scorer, returned.values, returned.offer.get(MASK)
+    if values is None:
         raise TypeError(f"{scorer.label} returned None, but a metric must return its values.")
     if isinstance(values, OutputStates):
         raise TypeError(
@@ -141,49 +138,42 @@ def weighted_sums(scorer: Scorer, returned: Returned, offer: LossArguments) -> P
         )
 
     def one(leaf: PyTree) -> Weighted:
-        mask, shape = offer.get(MASK), jnp.shape(leaf[0] if isinstance(leaf, Masked) else leaf)
+        shape = jnp.shape(leaf.values if isinstance(leaf, Masked) else leaf)
         misses_mask = mask is not None and shape[: mask.ndim] != mask.shape
         can_tell = misses_mask and not scorer.label_kind and returned.is_traceable
         if can_tell and returned.sources(leaf) & LABELS:
-            _require_masking(scorer, returned, leaf, offer)
-        return scorer.weigh(returned, leaf, offer, differentiated=False).for_logs()
+            _require_masking(returned, leaf)
+        return returned.weigh(leaf).for_logs()
 
     return jax.tree.map(one, values, is_leaf=lambda node: isinstance(node, Masked))
 
 
-def means(sums: PyTree) -> PyTree:
-    """The figures, from totals of what `weighted_sums` gave."""
-    return jax.tree.map(Weighted.mean, sums, is_leaf=lambda node: isinstance(node, Weighted))
-
-
-def require_weighting(scorer: Scorer, returned: Returned, offer: LossArguments) -> None:
+def require_weighting(returned: Returned) -> None:
     """Refuse a function that does its own summing, if it leaves out the weights or the mask."""
+    scorer, offer = returned.scorer, returned.offer
     if scorer.injector.asks("sample_weight"):
         return
     if offer.get(MASK) is not None:
-        _require_masking(scorer, returned, returned.values, offer)
+        _require_masking(returned, returned.values)
     reads_rows = scorer.sees_data or scorer.injector.asks("y_pred")
-    if offer.get("sample_weight") is None or not reads_rows:
-        return
-    if not scorer.use_of_weights(returned, returned.values, offer):
-        refuse(
-            "unweighted",
-            offer.get(ALLOW, ()),
-            f"{scorer.label} reads the data but would ignore the given weights. "
-            "Add a sample_weight argument to it.",
+    is_weighted = reads_rows and offer.get("sample_weight") is not None
+    if is_weighted and not returned.use_of_weights(returned.values):
+        returned.refuse_unweighted(
+            "reads the data but would ignore the given weights. Add a sample_weight argument to it."
         )
 
 
-def _require_masking(
-    scorer: Scorer, returned: Returned, values: PyTree, offer: LossArguments
-) -> None:
-    if not (
-        returned.is_traceable and returned.sources(values) & (WEIGHTS | WEIGHT_MASK | LABEL_MASK)
-    ):
-        refuse(
-            "unweighted",
-            offer.get(ALLOW, ()),
-            f"{scorer.label} would count the positions that are masked, or whose label the loss "
-            "ignores. Add a sample_weight argument to it, which is 0 there, or make it a function "
-            "that returns one value for each position.",
+def _require_masking(returned: Returned, values: PyTree) -> None:
+    sources = returned.sources(values) if returned.is_traceable else 0
+    if not sources & (WEIGHTS | WEIGHT_MASK | LABEL_MASK):
+        returned.refuse_unweighted(
+            "would count the positions that are masked, or whose label the loss ignores. Add a "
+            "sample_weight argument to it, which is 0 there, or make it a function that returns "
+            "one value for each position."
         )
+
+
+def _has_nan(y_true: jax.Array, y_pred: jax.Array, weights: jax.Array) -> jax.Array:
+    """Whether a prediction that counts is NaN."""
+    nan = jnp.isnan(y_pred).any(-1) if y_pred.ndim > y_true.ndim else jnp.isnan(y_pred)
+    return (nan & (weights != 0)).any()

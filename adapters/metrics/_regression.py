@@ -9,19 +9,13 @@ import numpy as np
 
 from adapters._core.errors import check_choice
 from adapters._core.trees import PyTree, Shapes, as_float
-from adapters._scoring import sums as running
 from adapters._scoring.labels import LabelKind, cosine, has_classes
-from adapters._scoring.weighting import Fold
-from adapters.metrics._base import BuiltInMean
-from adapters.metrics._counts import Counting
+from adapters._scoring.sums import PLAIN_SUMS, Fold, namespace, ratio
+from adapters.metrics._base import BuiltInMean, Counting
 
 
-class MeanAbsoluteError(BuiltInMean):
-    """The mean of `abs(y_true - y_pred)`.
-
-    Args:
-        name: Its key in the logs.
-    """
+class MeanAbsoluteError(BuiltInMean, names="mean_absolute_error mae"):
+    """The mean of `abs(y_true - y_pred)`."""
 
     higher_is_better = False
     _label_kind = LabelKind()
@@ -30,12 +24,8 @@ class MeanAbsoluteError(BuiltInMean):
         return jnp.abs(y_pred - y_true)
 
 
-class MeanSquaredError(BuiltInMean):
-    """The mean of `(y_true - y_pred) ** 2`.
-
-    Args:
-        name: Its key in the logs.
-    """
+class MeanSquaredError(BuiltInMean, names="mean_squared_error mse"):
+    """The mean of `(y_true - y_pred) ** 2`."""
 
     higher_is_better = False
     _label_kind = LabelKind()
@@ -44,23 +34,15 @@ class MeanSquaredError(BuiltInMean):
         return (y_pred - y_true) ** 2
 
 
-class RootMeanSquaredError(MeanSquaredError):
-    """The square root of the mean squared error over all the data.
-
-    Args:
-        name: Its key in the logs.
-    """
+class RootMeanSquaredError(MeanSquaredError, names="root_mean_squared_error rmse"):
+    """The square root of the mean squared error over all the data."""
 
     def result(self, sums: PyTree) -> Any:
         return sums.mean() ** 0.5
 
 
-class CosineSimilarity(BuiltInMean):
-    """The mean cosine between labels and predictions along the last axis: 1 is best.
-
-    Args:
-        name: Its key in the logs.
-    """
+class CosineSimilarity(BuiltInMean, names="cosine_similarity"):
+    """The mean cosine between labels and predictions along the last axis: 1 is best."""
 
     higher_is_better = True
     _label_kind = LabelKind()
@@ -69,7 +51,7 @@ class CosineSimilarity(BuiltInMean):
         return cosine(self._label, y_true, y_pred)
 
 
-class R2Score(Counting):
+class R2Score(Counting, names="r2_score r2"):
     """The share of the labels' variance that the predictions explain, for each output.
 
     An output whose labels are all equal scores 1 if it is predicted exactly, and otherwise 0.
@@ -77,7 +59,6 @@ class R2Score(Counting):
     Args:
         class_aggregation: How outputs are combined: "uniform_average",
             "variance_weighted_average", or None for an array by output.
-        name: Its key in the logs.
     """
 
     higher_is_better = True
@@ -100,17 +81,17 @@ class R2Score(Counting):
 
     def result(self, sums: PyTree) -> Any:
         weight, first, second, error = sums
-        xp = running.namespace(sums)
-        variance = xp.maximum(second - first * running.ratio(first, weight), 0)
+        xp = namespace(sums)
+        variance = xp.maximum(second - first * ratio(first, weight), 0)
         constant = xp.where(xp.isnan(error), error, error == 0)
-        scores = xp.where(variance == 0, constant, 1 - running.ratio(error, variance))
+        scores = xp.where(variance == 0, constant, 1 - ratio(error, variance))
         scores = scores * (weight > 0)
         if self._aggregation is None:
             return scores
         shares = weight > 0
         if self._aggregation == "variance_weighted_average":
             shares = xp.where(variance.any(), variance, shares)
-        return running.ratio((shares * scores).sum(), shares.sum())
+        return ratio((shares * scores).sum(), shares.sum())
 
     def _fold(self) -> Fold:
         return _AroundOrigin(self.result)
@@ -126,16 +107,16 @@ class _AroundOrigin(NamedTuple):
 
     def start(self, like: Shapes) -> Any:
         origin, sums = like
-        return np.zeros(origin.shape, origin.dtype), running.zeros(sums)
+        return np.zeros(origin.shape, origin.dtype), PLAIN_SUMS.start(sums)
 
     def merge(self, total: PyTree, measured: PyTree) -> Any:
         (origin, so_far), (own_origin, sums) = total, measured
-        origin = jnp.where(running.read(so_far, sums)[0] > 0, origin, own_origin)
+        origin = jnp.where(PLAIN_SUMS.finish(so_far, sums)[0] > 0, origin, own_origin)
         weight, first, second, error = sums
         shift = own_origin - origin
         second = second + shift * (2 * first + shift * weight)
         moved = jnp.stack([weight, first + shift * weight, second, error])
-        return origin, running.add(so_far, moved)
+        return origin, PLAIN_SUMS.merge(so_far, moved)
 
     def finish(self, total: PyTree, like: Shapes) -> Any:
-        return self.result(running.read(total[1], like[1]))
+        return self.result(PLAIN_SUMS.finish(total[1], like[1]))

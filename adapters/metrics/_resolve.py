@@ -1,8 +1,6 @@
-"""From what the user passed in `metrics=` to a `Measure`."""
+"""What may stand in `metrics=` besides a `Metric`: a loss, or a function that may keep a state."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,67 +8,75 @@ import jax.numpy as jnp
 import optax
 
 from adapters._core.contract import OutputStates
-from adapters._core.foreign import translated
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, Shapes, States, cast_like, static, strong, widen
 from adapters._jaxpr.rewrite import either
-from adapters._scoring.scorer import LossArguments, Scorer, all_weights
-from adapters._scoring.terms import (
-    NAMED_LOSSES,
-    Measurable,
-    Measure,
-    Named,
-    check_function,
-    default_name,
-    from_name,
-    measure_of,
-)
-from adapters._scoring.weighting import SUM_OF_MEANS, BatchSums, Returned, Summed
-from adapters.metrics import _accuracy, _auc, _counts, _regression
-from adapters.metrics._base import BuiltInMean, Metric, means, require_weighting, weighted_sums
+from adapters._scoring.returned import Returned
+from adapters._scoring.scorer import DATA_ARGUMENTS, LossArguments, Scorer, masked_weights
+from adapters._scoring.terms import Measure, resolve
+from adapters._scoring.weighting import BatchSums
+from adapters.metrics._base import BuiltInMean, Mean, Metric, require_weighting, weighted_sums
 
-_ARRAYS = (
-    *("y_true", "y_pred", "x", "sample_weight", "batch"),
-    *("params", "ema_params", "grads", "rng", "step"),
-)
+_ARRAYS = (*DATA_ARGUMENTS, "x", "batch", "params", "ema_params", "grads", "rng", "step")
 _FIRST_CALL = {"states": None, "initializing": True}
 
 
-def read_function(scorer: Scorer, offer: LossArguments) -> BatchSums:
-    """One batch's reading of a function's running average, or of its own latest figure."""
-    injector, refusal = scorer.injector, None
-    if any(map(injector.asks, _FIRST_CALL)):
-        # `states` may mean its own, which start as None, or the model's. Only a call can tell.
-        try:
-            first = jax.eval_shape(lambda: scorer.call({**offer, **_FIRST_CALL}).values)
-        except Exception as error:
-            if injector.asks("initializing"):
-                raise
-            first, refusal = None, error
+def as_metric(given: Any) -> Measure[BatchSums]:
+    """The metric that one name, function, loss or instance stands for."""
+    found: Any = resolve("metric", given, _Function)
+    measure = found._measure()  # noqa: SLF001
+
+    def of_loss(offer: LossArguments) -> BatchSums:
+        terms = measure.take(offer, differentiated=False).values()
+        return BatchSums.of(*terms, higher_is_better=found.weight < 0)
+
+    return measure if isinstance(found, Metric) else Measure(measure.scorer, of_loss)
+
+
+class _GradNorm(BuiltInMean, names="grad_norm"):
+    """The length of each batch's gradient, before any clipping, averaged over the batches."""
+
+    def _values(self, grads: Params) -> jax.Array:
+        return optax.tree.norm(widen(grads))
+
+
+class _Function(Mean):
+    """A function's running average, or its latest value if it returns `OutputStates`."""
+
+    def _take(self, scorer: Scorer, offer: LossArguments) -> BatchSums:
+        first, failure = None, None
+        if any(map(scorer.injector.asks, _FIRST_CALL)):
+            # `states` may mean its own, which start as None, or the model's. Only a call can tell.
+            try:
+                first = jax.eval_shape(lambda: Returned.by(scorer, {**offer, **_FIRST_CALL}).values)
+            except Exception as error:
+                if scorer.injector.asks("initializing"):
+                    raise
+                failure = error
         if isinstance(first, OutputStates):
             return _with_own_state(scorer, offer)
-    try:
-        returned = scorer.call({**offer, "initializing": False})
-    except Exception as error:
-        if refusal is not None:
-            error.add_note(
-                f"If {scorer.label} keeps its own state, it must accept states=None for "
-                f"the first batch, where it raised {refusal!r}."
-            )
-        raise
-    if not isinstance(returned.values, OutputStates):
-        return BatchSums(weighted_sums(scorer, returned, offer), Summed(means))
-    if refusal is not None:
-        raise refusal
-    return _with_own_state(scorer, offer)
+        try:
+            returned = Returned.by(scorer, {**offer, "initializing": False})
+        except Exception as error:
+            if failure is not None:
+                error.add_note(
+                    f"If {scorer.label} keeps its own state, it must accept states=None for "
+                    f"the first batch, where it raised {failure!r}."
+                )
+            raise
+        if not isinstance(returned.values, OutputStates):
+            return BatchSums(weighted_sums(returned), self._fold())
+        if failure is not None:
+            raise failure
+        return _with_own_state(scorer, offer)
 
 
 def _with_own_state(scorer: Scorer, offer: LossArguments) -> BatchSums:
-    raw, offer = offer, scorer.prepare({**offer, **_FIRST_CALL})[0]
-    if all_weights(raw) is not None:
-        shapes = jax.eval_shape(lambda: scorer.rehearse(offer))
-        require_weighting(scorer, Returned(shapes, scorer.rehearse, offer, raw), raw)
-    arrays = {n: offer[n] for n in _ARRAYS if n in offer and scorer.injector.receives(n)}
+    prepared, _ = scorer.prepare({**offer, **_FIRST_CALL})
+    if masked_weights(offer) is not None:
+        shapes = jax.eval_shape(lambda: scorer.dry_run(prepared))
+        require_weighting(Returned(scorer, offer, prepared, shapes))
+    arrays = {n: prepared[n] for n in _ARRAYS if n in prepared and scorer.injector.receives(n)}
     return BatchSums(_Arguments(arrays, offer.get("training", False)), _OwnState(scorer))
 
 
@@ -129,59 +135,6 @@ class _OwnState:
         if not isinstance(output, OutputStates):
             raise TypeError(
                 f"{self._scorer.label} returned OutputStates, then a {type(output).__name__}. "
-                "Return OutputStates(figure, None, states) from every call."
+                "Return OutputStates(value, None, states) from every call."
             )
         return jax.tree.map(strong, _Progress(True, output.preds, output.states))
-
-
-class GradNorm(BuiltInMean):
-    """The length of each batch's gradient, before any clipping, averaged over the batches."""
-
-    def _values(self, grads: Params) -> jax.Array:
-        return optax.tree.norm(widen(grads))
-
-
-_NAMES: dict[Callable[..., Metric], str] = {
-    _accuracy.Accuracy: "accuracy acc categorical_accuracy sparse_categorical_accuracy",
-    _accuracy.BinaryAccuracy: "binary_accuracy",
-    _accuracy.TopKAccuracy: (
-        "top_k_accuracy top_k_categorical_accuracy sparse_top_k_categorical_accuracy"
-    ),
-    _accuracy.Perplexity: "perplexity",
-    _counts.Precision: "precision",
-    _counts.Recall: "recall",
-    _counts.F1Score: "f1_score f1",
-    _counts.ConfusionMatrix: "confusion_matrix",
-    _auc.AUC: "auc roc_auc",
-    functools.partial(_auc.AUC, curve="PR"): "pr_auc",
-    functools.partial(_auc.AUC, curve="AP"): "average_precision",
-    _regression.MeanAbsoluteError: "mean_absolute_error mae",
-    _regression.MeanSquaredError: "mean_squared_error mse",
-    _regression.RootMeanSquaredError: "root_mean_squared_error rmse",
-    _regression.R2Score: "r2_score r2",
-    _regression.CosineSimilarity: "cosine_similarity",
-    GradNorm: "grad_norm",
-}
-_NAMED = {name: cls for cls, names in _NAMES.items() for name in names.split()}
-
-
-def as_metric(given: Any) -> Measure[BatchSums]:
-    """The metric that one string, function, loss or instance stands for."""
-    if isinstance(given, str):
-        return from_name("metric", given, NAMED_LOSSES | _NAMED, as_metric)
-    given = translated("metric", given)
-    if isinstance(given, Metric):
-        return measure_of(given)
-    if isinstance(given, Measurable):
-        return _logged_only(measure_of(given), higher_is_better=given.weight < 0)  # type: ignore[attr-defined]
-    check_function("metric", given)
-    scorer = Scorer("metric", given, default_name(given))
-    return Measure(scorer, functools.partial(read_function, scorer))
-
-
-def _logged_only(loss: Measure[Named], higher_is_better: bool) -> Measure[BatchSums]:
-    def read(offer: LossArguments) -> BatchSums:
-        terms = loss.take(offer, differentiated=False).values()
-        return BatchSums([term.for_logs() for term in terms], SUM_OF_MEANS, higher_is_better)
-
-    return Measure(loss.scorer, read)

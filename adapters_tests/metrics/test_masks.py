@@ -1,13 +1,12 @@
 """Positions that a module masks count nowhere, whatever lies in them."""
 
 import jax.numpy as jnp
+import keras
 import numpy as np
 import pytest
 
 import adapters
 from adapters import losses, metrics
-from adapters._core.added import set_masks
-from adapters._core.contract import ModuleInfo
 from adapters_tests.losses import data as d
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -15,19 +14,12 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 KEPT = (d.WEIGHTS != 0).reshape(10, 6)
 
 
-class MaskingNans(adapters.Adapter):
-    def init(self, rng):
-        return self.apply(None, None, False, rng)
+class MaskingNans(keras.Layer):
+    def call(self, x):
+        return x + 0
 
-    def apply(self, params, states, training, rng):
-        def call(x):
-            set_masks({"": ~jnp.isnan(x).any(-1)})
-            return adapters.OutputStates(x, params, states)
-
-        return call
-
-    def _info(self):
-        return ModuleInfo(describes_outputs=True)
+    def compute_mask(self, x, previous_mask=None):
+        return ~jnp.isnan(x).any(-1)
 
 
 def evaluate_padded(y_true, y_pred, weights, scorers):

@@ -10,7 +10,6 @@ from sklearn import metrics as sk
 
 import adapters
 from adapters import metrics
-from adapters._scoring import sums
 from adapters_tests.losses import data as d
 from adapters_tests.tools import identity
 
@@ -109,7 +108,7 @@ GROUPS = {
 }
 
 
-def assert_equal_figures(cases, y_true, y_pred, weights, batch_size, row_weights):
+def assert_equal_values(cases, y_true, y_pred, weights, batch_size, row_weights):
     named = {f"{i}_{metric.name}": metric for i, (metric, _) in enumerate(cases)}
     logs = d.evaluate(y_true, y_pred, weights, batch_size, metrics=named)
     for name, (_, expected) in zip(named, cases, strict=True):
@@ -120,17 +119,17 @@ def assert_equal_figures(cases, y_true, y_pred, weights, batch_size, row_weights
 
 @pytest.mark.parametrize("weights", [None, d.WEIGHTS], ids=["plain", "weighted"])
 @pytest.mark.parametrize("group", GROUPS)
-def test_figures_equal_scikit_learns(group, weights):
+def test_values_equal_scikit_learns(group, weights):
     y_true, y_pred, cases = GROUPS[group]
     rng = np.random.default_rng([list(GROUPS).index(group), weights is None])
     batch_size = int(rng.integers(1, d.ROWS))
-    assert_equal_figures(cases, y_true, y_pred, weights, batch_size, weights)
+    assert_equal_values(cases, y_true, y_pred, weights, batch_size, weights)
 
 
 def test_sequences_with_an_ignored_label():
     kept = d.WEIGHTS != 0
     padded, logits = np.where(kept, d.IDS, -100).reshape(10, 6), d.LOGITS.reshape(10, 6, -1)
-    assert_equal_figures(many_classes(ignore_label=-100), padded, logits, None, 5, 1.0 * kept)
+    assert_equal_values(many_classes(ignore_label=-100), padded, logits, None, 5, 1.0 * kept)
 
 
 def test_every_exported_metric_runs_through_fit():
@@ -214,8 +213,8 @@ def test_monitors_want_more_precision(name):
         lambda params, x: x * params, "bce", name, optax.sgd(0.5), params=np.float32(-1)
     )
     stopping = adapters.callbacks.EarlyStopping(name, patience=9)
-    figures = model.fit(d.SCORE, d.YES, epochs=3, callbacks=[stopping], verbose=0).history[name]
-    assert stopping.best == max(figures) > min(figures)
+    values = model.fit(d.SCORE, d.YES, epochs=3, callbacks=[stopping], verbose=0).history[name]
+    assert stopping.best == max(values) > min(values)
 
 
 def test_an_unknown_curve_is_refused():
@@ -251,9 +250,16 @@ def test_counts_stay_exact_past_two_to_the_24():
 
 def test_sums_keep_large_integers_and_infinity():
     values = [np.int32(2**24 + 1), np.uint32(2**31 - 1), np.float32(np.inf), np.bool_(True)]
-    add = jax.jit(sums.add)
-    total = np.asarray(add(add(sums.zeros(values), values), values))
-    assert sums.read(total, values) == [2**25 + 2, 2**32 - 2, np.inf, 2]
+
+    class Totals(metrics.Metric):
+        def sums(self):
+            return values
+
+        def result(self, sums):
+            return sums
+
+    logs = identity(metrics=Totals()).evaluate(np.zeros(2), batch_size=1, verbose=0)
+    assert list(logs.values()) == [2**25 + 2, 2**32 - 2, np.inf, 2]
 
 
 def test_a_contribution_does_not_depend_on_rows_length_or_weights():

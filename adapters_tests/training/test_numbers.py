@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.mark.costly
 @pytest.mark.parametrize("seed", [0, 1])
-def test_any_options_weights_and_batch_size_give_numpys_figures(family, seed):
+def test_any_options_weights_and_batch_size_give_numpys_values(family, seed):
     draw = np.random.default_rng([seed, *family.__name__.encode()])
 
     def one_of(*choices):

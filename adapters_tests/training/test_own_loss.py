@@ -172,7 +172,7 @@ ERRORS = (X.sum(1) - T) ** 2
         (lambda x, e: (e.mean(), {"low": e < 1, "all": x}), {"low": (ERRORS < 1).mean()}),
     ],
 )
-def test_what_a_loss_may_return_gives_exact_figures(returned, expected):
+def test_what_a_loss_may_return_gives_exact_values(returned, expected):
     model = linear(lambda x, y, y_pred: returned(x, (y_pred - y) ** 2))
     logs = model.evaluate([(X[:5], T[:5]), (X[5:], T[5:])], verbose=0)
     assert {key: logs[key] for key in expected} == pytest.approx(expected, rel=1e-5)

@@ -1,7 +1,9 @@
 """Runs by steps: where they end, what each log holds, and how they resume."""
 
+import cProfile
 import csv
 import itertools
+import pstats
 import signal
 
 import jax.numpy as jnp
@@ -66,7 +68,7 @@ def test_a_custom_step_that_counts_twice_ends_at_max_steps():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_each_log_holds_the_exact_figures_of_its_own_batches(seed):
+def test_each_log_holds_the_exact_values_of_its_own_batches(seed):
     random = np.random.default_rng(seed)
     every, steps = random.integers(2, 6), random.integers(8, 14)
     x, y, w = X[:19], T[:19], random.random(19).astype("f4")
@@ -107,14 +109,20 @@ def test_an_epochs_validation_joins_a_log_though_the_stream_has_no_length():
     assert heard == [(2, {"loss": 2}), (3, val), (4, {"loss": 3}), (6, {"loss": 4} | val)]
 
 
-def test_steps_stay_fused_between_logs(monkeypatch):
-    from adapters._runtime.state_store import StateStore
+def test_steps_stay_fused_between_logs():
+    model, data = (
+        linear(steps_per_execution=1000),
+        (np.zeros((2000, 4), "f4"), np.zeros(2000, "f4")),
+    )
 
-    calls, run = [], StateStore.run
-    monkeypatch.setattr(StateStore, "run", lambda *a, **k: calls.append(1) or run(*a, **k))
-    model = linear(steps_per_execution=1000)
-    model.fit(X, T, batch_size=1, max_steps=40, log_every=20, verbose=0)
-    assert len(calls) <= 3
+    def python_calls(steps):
+        fit = {"batch_size": 1, "max_steps": model.step + steps, "log_every": steps // 2}
+        with cProfile.Profile() as profile:
+            model.fit(*data, verbose=0, **fit)
+        return pstats.Stats(profile).total_calls
+
+    *_, few, many = map(python_calls, (40, 1000, 40, 1000))  # The first two compile.
+    assert many - few < 960  # Not even one for each further step.
 
 
 def test_grad_norm_is_the_length_of_the_unclipped_gradient():
@@ -229,7 +237,7 @@ def test_a_run_killed_between_two_logs_resumes_to_the_same_bits_and_logs(tmp_pat
 
 
 @pytest.mark.parametrize("row", [13, 17])
-def test_a_nan_just_before_or_after_a_log_loses_no_figure(row, tmp_path):
+def test_a_nan_just_before_or_after_a_log_loses_no_value(row, tmp_path):
     fit = {"batch_size": 4, "shuffle": False, "max_steps": 12, "log_every": 4, "verbose": 0}
     spoiled, model = (
         np.where(np.arange(40)[:, None] == row, np.nan, X),

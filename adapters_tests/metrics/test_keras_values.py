@@ -1,4 +1,4 @@
-"""Figures that are defined as Keras's, against Keras."""
+"""Values that are defined as Keras's, against Keras."""
 
 import keras
 import numpy as np

@@ -1,0 +1,257 @@
+"""What one call of a loss or metric returned, and what is left to do about its weights.
+
+A user's function may have applied the weights itself, or divided by them. A trace of it tells.
+"""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from adapters._core.compat import jaxprs_in_params
+from adapters._core.errors import refuse
+from adapters._core.module_for_loss import ModuleForLoss
+from adapters._core.trees import PyTree, as_float, is_array
+from adapters._jaxpr.analysis import flow, opened, shape_of, union
+from adapters._scoring import weighting
+from adapters._scoring.labels import ALLOW
+from adapters._scoring.scorer import LossArguments, Scorer, masked_weights, rows_of
+from adapters._scoring.sums import ratio
+from adapters._scoring.weighting import OWN, Masked, Weighted, spread, takes_weights
+
+# What a value is computed from, as bits.
+INPUTS, LABELS, MODEL, WEIGHTS = 1, 2, 4, 8
+WEIGHT_MASK = 16  # Whether a weight is 0, but not its size.
+LABEL_MASK = 32  # A comparison of the labels with a number, which is how padding is left out.
+NORMALIZED = 64  # A division by the weights.
+COUNTED = 128  # A division by a scalar that the data alone decides.
+DATA = INPUTS | LABELS
+
+_ARGUMENTS = {"batch": INPUTS, "x": INPUTS, "y_true": LABELS, "sample_weight": WEIGHTS}
+_ARGUMENTS |= {"params": MODEL, "y_pred": MODEL}
+_LINEAR = (
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy"),
+    *("reduce_sum", "neg", "add", "sub"),
+)
+
+Addends = frozenset[int]
+"""The expressions of which a value is a sum, whatever their factors. Equal ones have one number."""
+
+
+@dataclasses.dataclass
+class Returned:
+    """The `values` that a scorer gave for the `offer`, once that was `prepared` for it.
+
+    The function is traced again only if a question needs that.
+    """
+
+    scorer: Scorer
+    offer: LossArguments
+    prepared: LossArguments
+    values: PyTree
+    differentiated: bool = False
+
+    @classmethod
+    def by(cls, scorer: Scorer, offer: LossArguments, differentiated: bool = False) -> Self:
+        prepared, mask = scorer.prepare(offer)
+        values = scorer.invoke(prepared)
+        values = values if mask is None else Masked(values, mask)
+        return cls(scorer, offer, prepared, values, differentiated)
+
+    def weigh(self, values: PyTree) -> Weighted:
+        """Apply the weighting rule, once, to one array among the values."""
+        scorer, offer = self.scorer, self.offer
+        shape = jnp.shape(values.values if isinstance(values, Masked) else values)
+        weights, rows = masked_weights(offer, shape), rows_of(offer)
+        has_labels = offer.get("y_true") is not None and scorer.injector.receives("y_true")
+        if has_labels and shape[:1] != (rows,) and shape not in ((), (1,)):
+            raise ValueError(
+                f"{scorer.label} returned shape {shape} for a batch of {rows} rows. "
+                "Return one value per row, one per element with rows first, or a scalar."
+            )
+        fits, use = takes_weights(weights, shape, rows), self.use_of_weights(values)
+        if use & NORMALIZED and (fits or not shape) and is_array(given := masked_weights(offer)):
+            given = given if use & WEIGHTS else given != 0
+            return weighting.weigh_mean(values, rows, given, self.differentiated)
+        if use and not fits:  # It has dealt with the weights in a way of its own.
+            return weighting.weigh_mean(values, rows)
+        if use & WEIGHTS:
+            values = ratio(values, spread(scorer.label, weights, shape))
+        if has_labels and shape[:1] == (rows,):
+            return weighting.weigh(scorer.label, values, weights, self.differentiated)
+        if weights is not None and not fits:
+            self._require_penalty(values)
+        elif has_labels and weights is None:
+            return weighting.weigh_mean(values, rows)
+        return weighting.weigh_unlabelled(values, rows, weights, self.differentiated)
+
+    def weigh_pair(self, pair: tuple[Any, Any]) -> Weighted:
+        """The same for `(values, weights)` or `(mean, count)`."""
+        label, offer, (values, weights) = self.scorer.label, self.offer, map(as_float, pair)
+        weights = weights if values.ndim else weights.sum()
+        if not weighting.weights_fit(weights, values.shape):
+            raise ValueError(
+                f"{label} returned values of shape {values.shape} with weights of shape "
+                f"{weights.shape}. In (values, weights), give one weight per row or one per value."
+            )
+        factors = weights = spread(label, weights, values.shape)
+        given = masked_weights(offer, values.shape)
+        in_values, in_weights = map(self.use_of_weights, pair)
+        if takes_weights(given, values.shape, rows_of(offer)) and not in_weights & WEIGHTS:
+            weights = weights * (factors := spread(label, given, values.shape))
+        elif given is not None and not in_values | in_weights:
+            self._require_penalty(pair[0])
+        if values.ndim and in_values & WEIGHTS and not in_values & NORMALIZED:
+            values = ratio(values, factors)  # It has applied them itself, and once is enough.
+        sums = weighting.weigh(label, values.ravel(), weights.ravel(), self.differentiated)
+        if values.ndim:
+            is_given = pair[1] is given or (in_weights and self.sources(pair[1]) == WEIGHT_MASK)
+            is_mask = given is None and jnp.result_type(pair[1]) == jnp.bool_
+            return sums.replace(basis=None, source=None if is_given or is_mask else OWN)
+        if in_weights & WEIGHTS and is_array(given := masked_weights(offer)):
+            return sums.replace(basis=None, count=weighting.count_scored(given), source=OWN)
+        return sums.replace(basis=None, count=None)  # A count is as good as a mask.
+
+    def use_of_weights(self, values: PyTree) -> int:
+        """How the function has itself applied the weights to these of its values, as bits."""
+        if not self.scorer.sees_weights or masked_weights(self.offer) is None:
+            return 0
+        if self.is_traceable:
+            return self.sources(values) & (WEIGHTS | WEIGHT_MASK | NORMALIZED)
+        is_mean = self.scorer.injector.asks("sample_weight") and not jnp.ndim(values)
+        return WEIGHTS | NORMALIZED if is_mean else 0
+
+    def refuse_unweighted(self, message: str) -> None:
+        refuse("unweighted", self.offer.get(ALLOW, ()), f"{self.scorer.label} {message}")
+
+    def _require_penalty(self, values: PyTree) -> None:
+        """Refuse values that the weights cannot be applied to, if they score the data."""
+        if self.scorer.sees_data and (not self.is_traceable or self.sources(values) & DATA):
+            what = f"values of shape {jnp.shape(values)}" if jnp.ndim(values) else "a scalar"
+            shape = jax.tree.map(jnp.shape, masked_weights(self.offer))
+            self.refuse_unweighted(
+                f"returns {what}, to which weights of shape {shape} cannot be applied, so they "
+                "would be ignored. Return one value for each weight: leave out the mean, or slice "
+                "the weights as the values are sliced. Or take a sample_weight argument, and "
+                "return the weighted mean."
+            )
+
+    @property
+    def is_traceable(self) -> bool:
+        """False for a function that works only when it is run eagerly."""
+        return self._trace is not None
+
+    def sources(self, part: PyTree) -> int:
+        """The bits of all that a part of the values is computed from."""
+        return union([self._sources[id(leaf)] for leaf in jax.tree.leaves(part)])
+
+    def is_divisor(self, part: PyTree) -> bool:
+        """Whether the function divides by this array, or by its sum."""
+        addends, divisors = self._sums
+        return addends[id(part)] in divisors - {frozenset()}
+
+    def includes(self, whole: PyTree, part: PyTree) -> bool:
+        """Whether one array is the sum of another and something more."""
+        addends = self._sums[0]
+        return frozenset() < addends[id(part)] < addends[id(whole)]
+
+    @functools.cached_property
+    def _trace(self) -> Any:
+        """The function's program and the bits of its inputs, or None."""
+        # The labels and the weights are in `batch` too, so each array gets its last role.
+        inputs = {
+            (id(leaf), mark == MODEL): (leaf, mark)
+            for name, mark in _ARGUMENTS.items()
+            for leaf in jax.tree.leaves((self.offer.get(name), self.prepared.get(name)))
+            if is_array(leaf)
+        }
+
+        def traced(arrays: list[jax.Array]) -> list[Any]:
+            new, offer = dict(zip(inputs, arrays, strict=True)), dict(self.prepared)
+            for name in _ARGUMENTS.keys() & offer.keys():
+                leaves, structure = jax.tree.flatten(offer[name])
+                keys = ((id(leaf), _ARGUMENTS[name] == MODEL) for leaf in leaves)
+                offer[name] = jax.tree.unflatten(structure, map(new.get, keys, leaves))
+            if isinstance(module := offer.get("module"), ModuleForLoss):
+                offer["module"] = module.on_trial(params=offer["params"])
+            leaves = jax.tree.leaves(self.scorer.dry_run(offer))
+            return [a if is_array(a) or isinstance(a, numbers.Real) else 0 for a in leaves]
+
+        try:
+            jaxpr = jax.make_jaxpr(traced)([leaf for leaf, _ in inputs.values()])
+        except jax.errors.JAXTypeError:
+            return None
+        return jaxpr, [mark for _, mark in inputs.values()]
+
+    @functools.cached_property
+    def _sources(self) -> dict[int, int]:
+        jaxpr, marks = self._trace
+        return self._by_leaf(flow(jaxpr, marks, _source_rule))
+
+    @functools.cached_property
+    def _sums(self) -> tuple[dict[int, Addends], set[Addends]]:
+        (jaxpr, marks), sums = self._trace, _Sums()
+        return self._by_leaf(sums.of(jaxpr, list(map(sums.new, range(len(marks)))))), sums.divisors
+
+    def _by_leaf(self, found: list[Any]) -> dict[int, Any]:
+        return dict(zip(map(id, jax.tree.leaves(self.values)), found, strict=True))
+
+
+def _source_rule(equation: JaxprEqn, marks: list[int]) -> int | None:
+    name, mark = equation.primitive.name, union(marks)
+    if name in ("eq", "ne", "gt", "ge", "lt", "le"):
+        # Indexing by the labels uses `lt`, to wrap negative numbers around.
+        is_test = marks == [LABELS, 0] and not shape_of(equation.invars[1]) and name != "lt"
+        return mark & ~WEIGHTS | WEIGHT_MASK * bool(mark & WEIGHTS) | LABEL_MASK * is_test
+    if name == "div" or (name == "integer_pow" and equation.params["y"] < 0):
+        divisor, is_scalar = marks[-1], not shape_of(equation.invars[-1])
+        by_weights = divisor & WEIGHTS or (divisor & WEIGHT_MASK and not mark & WEIGHTS)
+        by_count = is_scalar and divisor and not divisor & MODEL
+        return mark | NORMALIZED * bool(by_weights) | COUNTED * bool(by_count)
+    return None
+
+
+class _Sums:
+    """Finds the `Addends` of a program's results, and of the scalars that it divides by."""
+
+    def __init__(self) -> None:
+        self.divisors: set[Addends] = set()
+        self._numbers: dict[Hashable, int] = {}
+
+    def new(self, expression: Hashable) -> Addends:
+        return frozenset([self._numbers.setdefault(expression, len(self._numbers))])
+
+    def of(self, program: Jaxpr | ClosedJaxpr, given: Sequence[Addends]) -> list[Addends]:
+        jaxpr = opened(program)
+        known = dict(zip(map(id, jaxpr.invars), given, strict=True))
+
+        def addends(atom: Var | Literal) -> Addends:
+            if id(atom) in known:
+                return known[id(atom)]
+            return self.new((id(atom),)) if shape_of(atom) else frozenset()  # A mere factor.
+
+        for equation in jaxpr.eqns:
+            results = self._results(equation, list(map(addends, equation.invars)))
+            known.update(zip(map(id, equation.outvars), results, strict=True))
+        return list(map(addends, jaxpr.outvars))
+
+    def _results(self, equation: JaxprEqn, operands: list[Addends]) -> list[Addends]:
+        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        are_scalars = not any(shape_of(result) for result in equation.outvars)
+        if name == "jit":
+            return self.of(inner[0], operands)
+        if name == "div" and not shape_of(equation.invars[1]):
+            self.divisors.add(operands[1])
+            return operands[:1]
+        # A count is often kept away from 0, as in `maximum(count, 1)`.
+        is_scaled = (name == "mul" or (name == "max" and are_scalars)) and not all(operands)
+        if name in _LINEAR or is_scaled or (are_scalars and not any(operands)):
+            return [frozenset[int]().union(*operands)] * len(equation.outvars)
+        numbers = [str(atom.val) for atom in equation.invars if isinstance(atom, Literal)]
+        expression = name, id(equation) if inner else str(equation.params), *numbers, *operands
+        return [self.new((*expression, place)) for place in range(len(equation.outvars))]

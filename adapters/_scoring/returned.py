@@ -6,18 +6,17 @@ A user's function may have applied the weights itself, or divided by them. A tra
 import dataclasses
 import functools
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from adapters._core.compat import jaxprs_in_params
 from adapters._core.errors import refuse
 from adapters._core.module_for_loss import ModuleForLoss
 from adapters._core.trees import PyTree, as_float, is_array
-from adapters._jaxpr.analysis import flow, opened, shape_of, union
+from adapters._jaxpr.analysis import flow, interpret, programs_in, shape_of, union
 from adapters._scoring import weighting
 from adapters._scoring.labels import ALLOW
 from adapters._scoring.scorer import LossArguments, Scorer, masked_weights, rows_of
@@ -195,8 +194,8 @@ class Returned:
 
     @functools.cached_property
     def _sums(self) -> tuple[dict[int, Addends], set[Addends]]:
-        (jaxpr, marks), sums = self._trace, _Sums()
-        return self._by_leaf(sums.of(jaxpr, list(map(sums.new, range(len(marks)))))), sums.divisors
+        addends, divisors = _addends(self._trace[0])
+        return self._by_leaf(addends), divisors
 
     def _by_leaf(self, found: list[Any]) -> dict[int, Any]:
         return dict(zip(map(id, jax.tree.leaves(self.values)), found, strict=True))
@@ -216,37 +215,24 @@ def _source_rule(equation: JaxprEqn, marks: list[int]) -> int | None:
     return None
 
 
-class _Sums:
-    """Finds the `Addends` of a program's results, and of the scalars that it divides by."""
+def _addends(program: ClosedJaxpr) -> tuple[list[Addends], set[Addends]]:
+    """Those of a program's results, and those of the scalars that it divides by."""
+    known: dict[Hashable, int] = {}
+    divisors: set[Addends] = set()
 
-    def __init__(self) -> None:
-        self.divisors: set[Addends] = set()
-        self._numbers: dict[Hashable, int] = {}
+    def new(expression: Hashable) -> Addends:
+        return frozenset([known.setdefault(expression, len(known))])
 
-    def new(self, expression: Hashable) -> Addends:
-        return frozenset([self._numbers.setdefault(expression, len(self._numbers))])
+    def constant(atom: Any, value: Any) -> Addends:
+        return new((id(atom),)) if shape_of(atom) else frozenset()  # A scalar is a mere factor.
 
-    def of(self, program: Jaxpr | ClosedJaxpr, given: Sequence[Addends]) -> list[Addends]:
-        jaxpr = opened(program)
-        known = dict(zip(map(id, jaxpr.invars), given, strict=True))
-
-        def addends(atom: Var | Literal) -> Addends:
-            if id(atom) in known:
-                return known[id(atom)]
-            return self.new((id(atom),)) if shape_of(atom) else frozenset()  # A mere factor.
-
-        for equation in jaxpr.eqns:
-            results = self._results(equation, list(map(addends, equation.invars)))
-            known.update(zip(map(id, equation.outvars), results, strict=True))
-        return list(map(addends, jaxpr.outvars))
-
-    def _results(self, equation: JaxprEqn, operands: list[Addends]) -> list[Addends]:
-        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
-        are_scalars = not any(shape_of(result) for result in equation.outvars)
+    def step(equation: JaxprEqn, operands: list[Addends]) -> list[Addends]:
+        name, inner = equation.primitive.name, programs_in(equation)
+        are_scalars = not any(map(shape_of, equation.outvars))
         if name == "jit":
-            return self.of(inner[0], operands)
+            return interpret(inner[0], operands, step, constant)
         if name == "div" and not shape_of(equation.invars[1]):
-            self.divisors.add(operands[1])
+            divisors.add(operands[1])
             return operands[:1]
         # A count is often kept away from 0, as in `maximum(count, 1)`.
         is_scaled = (name == "mul" or (name == "max" and are_scalars)) and not all(operands)
@@ -254,4 +240,6 @@ class _Sums:
             return [frozenset[int]().union(*operands)] * len(equation.outvars)
         numbers = [str(atom.val) for atom in equation.invars if isinstance(atom, Literal)]
         expression = name, id(equation) if inner else str(equation.params), *numbers, *operands
-        return [self.new((*expression, place)) for place in range(len(equation.outvars))]
+        return [new((*expression, place)) for place in range(len(equation.outvars))]
+
+    return interpret(program, map(new, range(len(program.in_avals))), step, constant), divisors

@@ -1,6 +1,5 @@
 """Positions that a module masks count nowhere, whatever lies in them."""
 
-import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
@@ -19,7 +18,7 @@ class MaskingNans(keras.Layer):
         return x + 0
 
     def compute_mask(self, x, previous_mask=None):
-        return ~jnp.isnan(x).any(-1)
+        return keras.ops.logical_not(keras.ops.any(keras.ops.isnan(x), -1))
 
 
 def evaluate_padded(y_true, y_pred, weights, scorers):

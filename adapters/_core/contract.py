@@ -17,8 +17,6 @@ from adapters._core.trees import Params, Preds, PyTree, Shapes, States, is_array
 
 Options: TypeAlias = dict[str, Any]
 """The arguments of `Model` that its steps are made from, by name."""
-Annotations: TypeAlias = Callable[[PyTree], dict[str, PartitionSpec]]
-"""Takes the params or the states, and gives each annotated weight's partition spec by path."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,7 @@ class ModuleInfo:
             place.
         build: Gives that module the weights that we have made for it.
         files: The framework's own files, if they can hold the module.
-        annotations: Gives the axes of a mesh over which its weights are to be split.
+        annotations: Takes its params or states, and gives their partition specs by path.
         batch_axes: Gives the axes of a mesh over which a batch is to be split, if it knows.
     """
 
@@ -71,7 +69,7 @@ class ModuleInfo:
     link: Callable[[Any], LinkedModule | None] = lambda module: None
     build: Callable[[Any], None] = lambda module: None
     files: ForeignFiles | None = None
-    annotations: Annotations = lambda weights: {}
+    annotations: Callable[[PyTree], dict[str, PartitionSpec]] = lambda weights: {}
     batch_axes: Callable[[], tuple[str, ...]] = tuple
 
     def replace(self, **changes: Any) -> "ModuleInfo":

@@ -98,16 +98,14 @@ def set_aside() -> Iterator[None]:
 
 def restored() -> contextlib.AbstractContextManager[Any]:
     """Within `set_aside`, set the user's mesh again, for a block of their own code."""
-    return entered(_aside.get())
-
-
-def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    mesh = _aside.get()
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
 def names_in(axes: Axes) -> tuple[str, ...]:
-    several = isinstance(axes, tuple | list)
-    return tuple(axes or ()) if several else (axes,) if isinstance(axes, str) else ()
+    if isinstance(axes, tuple | list):
+        return tuple(axes)
+    return (axes,) if isinstance(axes, str) else ()
 
 
 def explicit_axes(mesh: Mesh) -> tuple[str, ...]:

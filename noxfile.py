@@ -60,8 +60,16 @@ NEAR_JAX = [
     "adapters_tests/reports",
     *(
         f"adapters_tests/training/test_{name}.py"
-        for name in ("precision", "export", "initialize", "sharing")
+        for name in ("precision", "export", "initialize", "sharing", "jax_errors")
     ),
+]
+
+COSTLY_IN_CI = [
+    "adapters_tests/distributed/test_processes.py",
+    "adapters_tests/docs/test_examples.py",
+    "adapters_tests/from_keras/test_keras_guides.py",
+    "adapters_tests/ensembles",
+    "adapters_tests/training/test_callback_changes.py",
 ]
 
 
@@ -111,6 +119,21 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session
+def quick(session: nox.Session) -> None:
+    """For use while working: the core's tests, and each backend's contract and training loop."""
+    install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, treex=True)
+    pytest(session, *EVERY_BACKEND, "--quick", quick=True)
+
+
+@nox.session
+def costly(session: nox.Session) -> None:
+    """A kill of two processes, the examples, Keras's guides, and ensembles on each backend."""
+    install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, *EXAMPLE_NEEDS, treex=True)
+    for tests in (COSTLY_IN_CI[:1], COSTLY_IN_CI[1:]):  # `distributed` simulates four devices.
+        pytest(session, *EVERY_BACKEND, "--full", "-m", "costly", *tests, quick=True)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on all code, and the import layers."""
     install(session, ".", "ruff", "import-linter")
@@ -152,7 +175,7 @@ def newest(session: nox.Session) -> None:
     """Each backend's contract and hand-written loop, and the code nearest JAX, on the newest."""
     install(session, EVERY_EXTRA, "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
     pytest(session, "--backend=core", *NEAR_JAX, quick=True)
-    pytest(session, *EVERY_BACKEND, *ESSENTIALS, "-k", "not every_case", quick=True)
+    pytest(session, *EVERY_BACKEND, *ESSENTIALS, quick=True)
 
 
 @nox.session
@@ -277,6 +300,6 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def docs(session: nox.Session) -> None:
-    """Rewrite docs/api.md from the docstrings."""
+    """Rewrite docs/reference/api.md from the docstrings."""
     install(session, ".[haiku,equinox,sklearn]")
     session.run("python", "docs/make_api.py")

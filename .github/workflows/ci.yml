@@ -21,6 +21,7 @@ jobs:
           - equinox treex keras
           - newest
           - distributed examples
+          - costly
           - package floors loaders
     steps:
       - uses: actions/checkout@v4

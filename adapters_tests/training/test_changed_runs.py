@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,6 @@ import pytest
 
 import adapters
 from adapters import callbacks, nn
-from adapters._loops import resume
 from adapters_tests import zoo
 from adapters_tests.tools import (
     ROOT,
@@ -298,7 +298,7 @@ def test_a_slow_replay_says_so_and_keeps_the_order(saving, monkeypatch, capsys):
         model.fit(lambda: (SMALL[i] for i in random.integers(2, size=5)), epochs=epochs, **options)
         return model.params
 
-    monkeypatch.setattr(resume, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(time, "monotonic", itertools.count(time.monotonic(), 20).__next__)
     run(3, **saving)
     assert same_bits(run(5, **saving | {"verbose": 2}), run(5, verbose=0))
     assert capsys.readouterr().out.count("Reading the data again") == 1

@@ -1,5 +1,7 @@
 """What must hold for each kind of model."""
 
+from fnmatch import fnmatch
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +10,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import adapters
-from adapters._core.paths import by_path, matches
 from adapters.callbacks import EarlyStopping, LambdaCallback
 from adapters_tests.tools import (
     Crash,
     CrashAt,
     assert_close,
     batches,
+    by_path,
     classifier,
     equations,
     leaves,
@@ -92,7 +94,9 @@ def test_frozen_layers_keep_their_bits_under_weight_decay(family, tmp_path):
     model.init(X)
     params, states = by_path(model.params), model.states
     model.fit(X, Y, batch_size=20, verbose=0)
-    frozen = {path for path in params if any(matches(glob, path) for glob in family.BODY)}
+    frozen = {
+        path for path in params if any(fnmatch(f"{path}/", f"{glob}/*") for glob in family.BODY)
+    }
     kept = {path for path, leaf in by_path(model.params).items() if same_bits(leaf, params[path])}
     assert kept == frozen and len(params) - len(frozen) == 2
     assert leaves(states) and same_bits(states, model.states)

@@ -5,7 +5,6 @@ import optax
 import pytest
 
 import adapters
-from adapters._jaxpr.analysis import without_dead_code
 from adapters_tests.tools import assert_close, compiled_programs
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)
@@ -41,11 +40,13 @@ def test_only_a_deep_stack_is_built_piecemeal_and_either_trains_like_an_eager_mo
     assert_close(model.params, eager.params, atol=1e-4)
 
 
-def test_dead_code_goes_but_effects_stay():
-    def f(x):
-        jax.debug.print("{}", jnp.cos(x))
-        jnp.exp(x)
-        return jnp.sin(x)
+def test_building_leaves_out_the_forward_pass_but_not_its_effects():
+    def init(rng, x):
+        jax.debug.callback(heard.append, jnp.cos(0.0))
+        jnp.cumsum(jnp.ones((2**20, 2**20)) * x[0, 0])  # No machine has room for this.
+        return jnp.ones(x.shape[1])
 
-    kept = {e.primitive.name for e in without_dead_code(jax.make_jaxpr(f)(1.0).jaxpr).eqns}
-    assert {"sin", "cos"} <= kept and "exp" not in kept
+    heard, model = [], adapters.Model((init, lambda params, x: x @ params))
+    model.init(X)
+    assert heard == [1]
+    assert model.params.shape == X.shape[1:]

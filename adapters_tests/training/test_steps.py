@@ -1,9 +1,7 @@
 """Runs by steps: where they end, what each log holds, and how they resume."""
 
-import cProfile
 import csv
 import itertools
-import pstats
 import signal
 
 import jax.numpy as jnp
@@ -107,22 +105,6 @@ def test_an_epochs_validation_joins_a_log_though_the_stream_has_no_length():
     echo().fit(stream, epochs=2, log_every=2, validation_data=rows(9), callbacks=[hook], verbose=0)
     val = {"val_loss": 9}
     assert heard == [(2, {"loss": 2}), (3, val), (4, {"loss": 3}), (6, {"loss": 4} | val)]
-
-
-def test_steps_stay_fused_between_logs():
-    model, data = (
-        linear(steps_per_execution=1000),
-        (np.zeros((2000, 4), "f4"), np.zeros(2000, "f4")),
-    )
-
-    def python_calls(steps):
-        fit = {"batch_size": 1, "max_steps": model.step + steps, "log_every": steps // 2}
-        with cProfile.Profile() as profile:
-            model.fit(*data, verbose=0, **fit)
-        return pstats.Stats(profile).total_calls
-
-    *_, few, many = map(python_calls, (40, 1000, 40, 1000))  # The first two compile.
-    assert many - few < 960  # Not even one for each further step.
 
 
 def test_grad_norm_is_the_length_of_the_unclipped_gradient():

@@ -109,11 +109,9 @@ class ArraySource(Source):
         if limit is None or (self._offset == self.steps and not self._options.repeats):
             self.rewind()
 
-    def anticipate(self, step: int) -> Block | None:
-        if self._offset:
-            return None
-        orders = self._orders_from(step)
-        return None if self._resident is None else self._block(0, orders, self.steps)
+    def anticipate(self, step: int) -> None:
+        if not self._offset:
+            self._orders_from(step)
 
     def rewind(self) -> None:
         self._offset = 0

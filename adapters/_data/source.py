@@ -177,11 +177,8 @@ class Source:
     def reside(self, room: int | None) -> None:
         """Before any block is read, move to the device if that takes at most `room` bytes."""
 
-    def anticipate(self, step: int) -> Block | None:
-        """Once `blocks` has run to its end, get ready for a pass that may start at this step.
-
-        Return that pass's first block if the data is on the device, and else None.
-        """
+    def anticipate(self, step: int) -> None:
+        """Once `blocks` has run to its end, get ready for a pass that may start at this step."""
 
     def rewind(self) -> None:
         """Make the next read start a new pass, if the data can be read again."""

@@ -1,95 +1,159 @@
 """`load_weights`: params, states and their average by path, before or after building."""
 
-import math
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.batch import Batch
 from adapters._core.contract import copies
 from adapters._core.devices import is_first_process
 from adapters._core.errors import quoted, shortened
-from adapters._core.paths import replace_by_path
+from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Array, PyTree, is_abstract, is_float, is_key, seed_key
-from adapters._pretrained.detect import Weights, open_weights
+from adapters._pretrained import readers
 from adapters._pretrained.matching import LoadReport, Match, Matcher, Rename, Renaming
-from adapters._pretrained.readers import Aliased, Described, OwnSave, Reader, Shardings, SplitReader
+from adapters._pretrained.readers import FIELDS, Reader, Weights
 from adapters._runtime.engine import Engine
 from adapters._runtime.weights import assign, read_all, to_module
-from adapters._saving import (
-    atomic,
-    file_kinds,
-    input_shapes,
-    manifest,
-    model_state,
-    safetensors_io,
-    suffixes,
-)
-from adapters._saving.archive import Saved
-from adapters._saving.atomic import PathLike
-from adapters._saving.model_state import (
-    named,
-    require_same_preprocess,
-    require_same_scales,
-    stored_as,
-)
+from adapters._saving import atomic, file_kinds, manifest, model_state
+from adapters._saving.archive import Saved, Wanted
+from adapters._saving.model_state import Template
+from adapters._saving.safetensors_io import copied, fits_jax, to_devices
 from adapters._sharding.placement import shapes_in_place
 from adapters._step.forward import require_values, unfilled
 from adapters._step.state import TrainState
-from adapters._wrappers.lora.adapter import is_factor
-
-_LEAST_PORTION = 2**22
-
-
-class ReadOrder:
-    """The arrays that `shardings` names, to be taken in the order of `names`.
-
-    An array that is being converted takes its room twice. So those that are larger than a portion,
-    which is a tenth of the whole, go first, while little else is held. The rest keep their order,
-    on which a `rename` may count.
-    """
-
-    def __init__(self, reader: Reader, shardings: Shardings) -> None:
-        self._reader, self._shardings = reader, shardings
-        shapes = {name: reader.shapes[name] for name in shardings}
-        self._sizes = {name: math.prod(s.shape) * s.dtype.itemsize for name, s in shapes.items()}
-        self._portion = max(_LEAST_PORTION, sum(self._sizes.values()) // 10)
-        self.names = sorted(shapes, key=lambda name: -max(self._sizes[name], self._portion))
-        self._arrays = self._read()
-
-    def take(self) -> Array:
-        """The next array, of which the stream keeps no hold."""
-        return next(self._arrays)
-
-    def _read(self) -> Iterator[Array]:
-        if not isinstance(self._reader, SplitReader):
-            yield from map(self._reader.read, self.names)
-            return
-        for names in self._portions():
-            arrays = self._reader.read_onto({name: self._shardings[name] for name in names})
-            yield from map(arrays.pop, names)
-
-    def _portions(self) -> list[list[str]]:
-        portions: list[list[str]] = []
-        room = -1
-        for name in self.names:
-            if self._sizes[name] > room:
-                portions.append([])
-                room = self._portion
-            portions[-1].append(name)
-            room -= self._sizes[name]
-        return portions
-
 
 _NAMELESS = np.dtype("V2")  # NumPy forgets the name of bfloat16 when it saves.
 
 
-def check(label: str, held: Described, name: str, target: jax.ShapeDtypeStruct) -> None:
+def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) -> LoadReport:
+    path = readers.find_weights(source) if isinstance(source, str | os.PathLike) else None
+    reader = readers.open_path(path) if path else readers.from_tree(source)
+    saved, adapter = reader if isinstance(reader, Saved) else None, engine.start.adapter
+    meta, omitted = (saved.meta, saved.omitted) if saved else ({}, {})
+    # To take only some weights, or to bring a preprocess of one's own, is to start a new model.
+    if saved and strict and rename is None and engine.options["preprocess"] is None:
+        model_state.require_same_preprocess(engine, saved)
+    weights, template = _weights_to_fill(engine, saved)
+    wanted = by_path(shapes_in_place(weights, engine.placement))
+    names = model_state.saved_names(wanted, saved, adapter)
+    targets, frozen = {stored: wanted[name] for name, stored in names.items()}, {}
+    if isinstance(reader, Saved):
+        model_state.require_same_lora(reader, adapter, weights.params, both_or_neither=False)
+        if omitted.keys() - reader.shapes.keys():
+            state = engine.compute(template.init, seed_key(engine.seed)) if template else weights
+            frozen = _omitted_weights(reader, state, names)
+        averaged = meta.get("use_ema", False) and weights.ema_params is None
+        reader = readers.from_save(reader, averaged)
+
+    info = adapter._info()
+    added = [] if "lora" in meta else [name for name in targets if info.is_added(name, targets)]
+    # A copy that the save had frozen is no longer tied.
+    origins = info.origins(weights.params)
+    tied, _ = copies({p: origin for p, origin in origins.items() if f"params/{p}" not in omitted})
+    matcher = Matcher(reader, targets, tied, {*added, *frozen}, exact=bool(saved))
+    arrays, report = _read(reader, targets, matcher, Renaming(rename, reader.shapes), strict)
+    if template:  # Drawn again by another program, frozen weights might differ in their last bits.
+        arrays = frozen | arrays
+    _fill(engine, weights, template, {n: arrays[at] for n, at in names.items() if at in arrays})
+    if saved and not report.missing:
+        engine.keep_columns(meta.get("columns", engine.columns))
+    return report
+
+
+def _weights_to_fill(engine: Engine, saved: Saved | None) -> tuple[TrainState, Template | None]:
+    """The weights or their shapes, and the template to build the model from, if there is need."""
+    adapter = engine.start.adapter
+    has_weights = engine.built or adapter.initial_weights() is not None
+    if saved and not engine.built:
+        # The average, added params and the weights of some modules exist only once it is built.
+        must_build = not has_weights or "lora" in saved.meta
+        if must_build or engine.recipe.ema is not None:
+            template = model_state.state_template(engine, saved, weights_only=True)
+            if must_build or template.sample is not None:
+                return _as_state(*(getattr(template.state, field) for field in FIELDS)), template
+    if not has_weights and unfilled(adapter):  # It cannot be built without them.
+        return _as_state(*adapter._info().known_weights()), None
+    return _as_state(**read_all(engine)), None
+
+
+def _as_state(params: PyTree, states: PyTree, ema_params: PyTree = None) -> TrainState:
+    others: dict[str, Any] = dict.fromkeys(("opt_state", "step", "rng"))
+    return TrainState(params, states, ema_params=ema_params, **others)
+
+
+def _omitted_weights(saved: Saved, state: TrainState, names: dict[str, str]) -> dict[str, Any]:
+    """The frozen weights that a save leaves out, once the model is known to have them."""
+    arrays = {name: array for name, array in by_path(state).items() if not is_abstract(array)}
+    frozen = {at: arrays[n] for n, at in names.items() if n in arrays and at in saved.omitted}
+    # A state holds a weight that was given in 64 bits, or as a Python number, as JAX makes it.
+    return saved.omitted_among(jax.tree.map(jnp.asarray, frozen))
+
+
+def _fill(
+    engine: Engine, weights: TrainState, template: Template | None, found: dict[str, Array]
+) -> None:
+    step = engine.state.number("step") if engine.built else 0
+    loaded = engine.loaded(step).union(found)
+    # Where the file has a weight but not its average, the average restarts from the weight.
+    found = {f"ema_{name}": a for name, a in found.items() if name.startswith("params")} | found
+    if template:  # Built only now, when the file's arrays have borne out its shapes.
+        require_values(engine.start.adapter, {name.partition("/")[2] for name in found})
+        # Weights that are replaced at once are never drawn.
+        key = seed_key(engine.seed)
+        state = engine.compute(lambda key: replace_by_path(template.init(key), found), key)
+        engine.adopt(state, template.sample)
+        weights = _as_state(**read_all(engine))
+    assign(engine, **{f: replace_by_path(getattr(weights, f), found, f) for f in FIELDS})
+    engine.origin = step, loaded
+
+
+def _read(
+    reader: Reader, targets: Wanted, matcher: Matcher, renaming: Renaming, strict: bool
+) -> tuple[dict[str, Array], LoadReport]:
+    """The source's arrays with the names, dtypes and shardings of `targets`, and a report.
+
+    Few are on the host at a time. None is read until all are known to fit, unless `rename` asks
+    to see them.
+    """
+
+    def label(match: Match) -> str:
+        return f"{quoted(match.origin)} in {reader.label}"
+
+    def fit(match: Match, array: Array, is_ours: bool = True) -> Array:
+        _check(label(match), array, match.target, targets[match.target])
+        return _fitted(label(match), array, targets[match.target], is_ours)
+
+    def convert(origin: str) -> list[tuple[Match, Any]]:
+        stored = _named_dtype(next(stream))
+        # `rename` may keep any array that it did not just hand back, and change it later.
+        parts = [(name, array, array is stored) for name, array in renaming.parts(origin, stored)]
+        del stored  # If `rename` made a copy, ours would be the third.
+        matched = [(matcher.match(origin, name), array, is_ours) for name, array, is_ours in parts]
+        return [(m, fit(m, array, is_ours) if m.target else None) for m, array, is_ours in matched]
+
+    if renaming.takes_arrays:
+        stream = reader.read(dict.fromkeys(reader.shapes))
+        entries = [entry for origin in reader.shapes for entry in convert(origin)]
+        report = matcher.report([match for match, _ in entries], strict)
+    else:
+        renamed = [(old, new) for old in reader.shapes for new, _ in renaming.parts(old)]
+        matches = [matcher.match(old, new) for old, new in renamed]
+        report, shardings = matcher.report(matches, strict), {}
+        for match in (used := [match for match in matches if match.target]):
+            held, target = reader.shapes[match.origin], targets[match.target]
+            _check(label(match), held, match.target, target)
+            shardings[match.origin] = target.sharding if _casts_on_devices(held, target) else None
+        stream = reader.read(shardings)
+        entries = [(match, fit(match, next(stream))) for match in used]
+    shared = matcher.share(entry for entry in entries if entry[0].target)
+    return {name: fit(m._replace(target=name), a) for name, (m, a) in shared.items()}, report
+
+
+def _check(label: str, held: Any, name: str, target: jax.ShapeDtypeStruct) -> None:
     """Raise unless the entry called `label` has numbers in the shape of the target `name`."""
     if not (is_key(held) or held.dtype == _NAMELESS or manifest.is_numeric(held.dtype)):
         raise _unfit_dtype(label, held.dtype, f"which cannot be read as the model's {target.dtype}")
@@ -104,26 +168,24 @@ def check(label: str, held: Described, name: str, target: jax.ShapeDtypeStruct) 
         )
 
 
-def as_numbers(array: Array) -> Array:
-    """The array, as bfloat16 if NumPy saved it without the name of its dtype."""
+def _named_dtype(array: Array) -> Array:
     return array.view(jnp.bfloat16) if array.dtype == _NAMELESS else array
 
 
-def casts_on_devices(held: Described, target: jax.ShapeDtypeStruct) -> bool:
+def _casts_on_devices(held: Any, target: jax.ShapeDtypeStruct) -> bool:
     """Whether an array may go to the devices first. Other casts need NumPy's exactness."""
-    return held.dtype == target.dtype or (
-        is_float(held) and is_float(target) and safetensors_io.fits_jax(held.dtype)
-    )
+    are_floats = is_float(held) and is_float(target)
+    return held.dtype == target.dtype or (are_floats and fits_jax(held.dtype))
 
 
-def fitted(label: str, array: Array, target: jax.ShapeDtypeStruct, *, lent: bool = False) -> Array:
-    """The array, cast and placed. It may keep its buffer, unless that is only `lent` to us."""
-    array = as_numbers(array)
+def _fitted(label: str, array: Array, target: jax.ShapeDtypeStruct, is_ours: bool) -> Array:
+    """The array, cast and placed. It may keep its buffer if it `is_ours` alone."""
+    array = _named_dtype(array)
     if array.dtype != target.dtype:
         array = _cast(label, array, target.dtype)
-    elif lent and isinstance(array, np.ndarray):
-        array = safetensors_io.copied(array)
-    if not (is_key(array) or safetensors_io.fits_jax(array.dtype)):
+    elif isinstance(array, np.ndarray) and not is_ours:
+        array = copied(array, array.dtype)
+    if not (is_key(array) or fits_jax(array.dtype)):
         return array
     # Until a transfer ends it holds the host's copy, and those would pile up.
     return _placed(array, target.sharding).block_until_ready()
@@ -135,11 +197,8 @@ def _cast(label: str, array: Array, dtype: Any) -> Array:
             impl = jax.random.key_impl(jnp.zeros((), dtype))
             return jax.random.wrap_key_data(jnp.array(array), impl=impl)
     elif not is_key(array):
-        with warnings.catch_warnings(action="ignore"):  # Losses are checked for here.
-            on_host = isinstance(array, np.ndarray)
-            cast = (
-                safetensors_io.copied(np.asarray(array), dtype) if on_host else array.astype(dtype)
-            )
+        with warnings.catch_warnings(action="ignore"):  # NumPy would warn of what is checked here.
+            cast = copied(array, dtype) if isinstance(array, np.ndarray) else array.astype(dtype)
             if _is_faithful(array, cast):
                 return cast
     raise _unfit_dtype(label, array.dtype, f"and the model's {dtype} cannot hold its values")
@@ -165,250 +224,33 @@ def _placed(array: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
         if is_key(array):
             words = _placed(jax.random.key_data(array), sharding)
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
-    return safetensors_io.handed_over(np.asarray(array), sharding)
+    return to_devices(np.asarray(array), sharding)
 
 
 def _unfit_dtype(label: str, held: Any, trouble: str) -> ValueError:
+    name = (getattr(held, "metadata", None) or {}).get("opaque", str(held))
     return ValueError(
-        f"{label} has dtype {shortened(safetensors_io.dtype_name(held))}, {trouble}. "
+        f"{label} has dtype {shortened(name)}, {trouble}. "
         "Pass rename=f, where f(name, array) returns (name, the converted array) for it."
     )
 
 
-Targets: TypeAlias = Mapping[str, jax.ShapeDtypeStruct]
-
-
-def import_weights(
-    source: Weights | Saved | Reader,
-    targets: Targets,
-    strict: bool = True,
-    rename: Rename = None,
-    *,
-    tied: Collection[Sequence[str]] = (),
-    optional: Collection[str] = (),
-    averaged: bool = False,
-) -> tuple[dict[str, Array], LoadReport]:
-    """Return the source's arrays with the names, dtypes and shardings of `targets`, and a report.
-
-    An array is read only once all are known to fit, unless `rename` asks to see them.
-
-    Args:
-        source: As for `Model.load_weights`, or what `open_weights` made of it.
-        targets: Shapes named "params/<path>", "states/<path>" or "ema_params/<path>".
-        strict: As for `Model.load_weights`.
-        rename: As for `Model.load_weights`.
-        tied: Groups of paths, without a prefix, that are one weight. Any one name of a group
-            fills all its targets, and a name that is no target's is an alias.
-        optional: Targets that do not count as missing.
-        averaged: Whether a save's average of its params, if it has one, takes their place.
-    """
-    opened = open_weights(source)
-    reader = OwnSave(opened, averaged) if isinstance(opened, Saved) else opened
-    matcher = Matcher(reader.label, targets, tied, exact=isinstance(opened, Saved))
-    renaming, loader = Renaming(rename, reader.shapes), _Loader(reader, targets)
-
-    if renaming.takes_arrays:
-        matches, arrays = loader.converted(renaming, matcher)
-    else:
-        renamed = ((old, renaming.name(old)) for old in reader.shapes)
-        matches = [matcher.match(old, new) for old, new in renamed if new is not None]
-    report = matcher.report(
-        matches, optional, reader.aliases if isinstance(reader, Aliased) else {}
-    )
-    if strict:
-        matcher.require_fit(report)
-    if not renaming.takes_arrays:
-        arrays = loader.as_stored(matches)
-    shared = matcher.share(arrays)
-    return {name: loader.fitted(name, *shared[name]) for name in targets if name in shared}, report
-
-
-class _Loader:
-    """Takes arrays from a reader to their targets' devices, with few on the host at a time."""
-
-    def __init__(self, reader: Reader, targets: Targets) -> None:
-        self._reader, self._targets = reader, targets
-
-    def as_stored(self, matches: list[Match]) -> list[tuple[Match, Array]]:
-        """Check that each entry with a target fits it, and only then read those entries."""
-        wanted = {match.origin: (match.target, match) for match in matches if match.target}
-        shardings = {}
-        for origin, (name, match) in wanted.items():
-            held, target = self._reader.shapes[origin], self._targets[name]
-            check(self._label(match), held, name, target)
-            shardings[origin] = target.sharding if casts_on_devices(held, target) else None
-        stream = ReadOrder(self._reader, shardings)
-        ordered = (wanted[origin] for origin in stream.names)
-        return [(match, self.fitted(name, match, stream.take())) for name, match in ordered]
-
-    def converted(
-        self, renaming: Renaming, matcher: Matcher
-    ) -> tuple[list[Match], list[tuple[Match, Array]]]:
-        """Pass each entry through `rename`. Return all matches, and the arrays with a target."""
-        stream = ReadOrder(self._reader, dict.fromkeys(self._reader.shapes))
-
-        def convert(origin: str) -> list[tuple[Match, Array | None]]:
-            stored = as_numbers(stream.take())
-            # `rename` may keep any array that it did not just hand back, and change it later.
-            parts = [
-                (matcher.match(origin, new), array, array is not stored)
-                for new, array in renaming.arrays(origin, stored)
-            ]
-            del stored  # If `rename` made a copy, ours would be the third.
-            return [
-                (m, self.fitted(m.target, m, array, lent=lent) if m.target else None)
-                for m, array, lent in parts
-            ]
-
-        by_origin = {origin: convert(origin) for origin in stream.names}
-        found = [part for origin in self._reader.shapes for part in by_origin[origin]]
-        return [m for m, _ in found], [(m, array) for m, array in found if array is not None]
-
-    def fitted(self, name: str, match: Match, array: Array, *, lent: bool = False) -> Array:
-        """The array of an entry, as the target `name` needs it."""
-        label, target = self._label(match), self._targets[name]
-        check(label, array, name, target)
-        return fitted(label, array, target, lent=lent)
-
-    def _label(self, match: Match) -> str:
-        return f"{quoted(match.origin)} in {self._reader.label}"
-
-
-_FIELDS = ("params", "states", "ema_params")
-
-
-class _Build(NamedTuple):
-    """How to build a model for a save: its first state, and the batch that this is for."""
-
-    start: model_state.Start
-    sample: Batch | None
-
-
-def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) -> LoadReport:
-    file = open_weights(source)
-    own = file if isinstance(file, Saved) else None
-    # To take only some weights, or to bring a preprocess of one's own, is to start a new model.
-    if own and strict and rename is None and engine.options["preprocess"] is None:
-        require_same_preprocess(engine, own)
-    weights, build = _weights_to_fill(engine, own)
-    wanted = named(shapes_in_place(_as_state(weights), engine.placement))
-    sources = stored_as(wanted, own, engine.start.adapter)
-    names = {source: name for name, source in sources.items() if source is not None}
-    optional = set() if own and "lora" in own.meta else {n for n in names if is_factor(n, names)}
-    there = {}
-    if own:
-        require_same_scales(own, weights["params"])
-        there = _already_there(engine, own, weights, build, names)
-    found, report = import_weights(
-        file,
-        {source: wanted[name] for source, name in names.items()},
-        strict=strict,
-        rename=rename,
-        tied=_tied(engine, weights["params"], own.omitted if own else ()),
-        optional=optional | there.keys(),
-        averaged=bool(own and own.meta.get("use_ema")) and weights["ema_params"] is None,
-    )
-    # Drawn again by another program, the frozen weights might differ in their last bits.
-    found = {names[at]: a for at, a in ((there if build else {}) | found).items() if at in names}
-    step = engine.state.number("step") if engine.built else 0
-    loaded = engine.loaded(step).union(found)
-    _fill(engine, weights, build, found)
-    engine.origin = step, loaded
-    if own and not report.missing:
-        engine.keep_columns(own.meta.get("columns", engine.columns))
-    return report
-
-
-def _weights_to_fill(engine: Engine, own: Saved | None) -> tuple[dict[str, PyTree], _Build | None]:
-    """The weights or their shapes, and a way to build the model first, if there is need."""
-    if engine.built:
-        return read_all(engine), None
-    adapter = engine.start.adapter
-    has_weights = adapter.initial_weights() is not None
-    if own is None and not has_weights and unfilled(adapter):  # It cannot be built without them.
-        return dict(zip(_FIELDS, (*adapter._info().known_weights(), None), strict=True)), None
-    # The average, LoRA's factors and the weights of some modules exist only once it is built.
-    if own is None or (has_weights and engine.recipe.ema is None and "lora" not in own.meta):
-        return read_all(engine), None
-    try:
-        sample = model_state.saved_sample(own)
-        with input_shapes.trying_inputs(own.path):
-            state = engine.abstract_state(sample)
-        return _weights(state), _Build(model_state.from_inputs(engine, sample), sample)
-    except input_shapes.UnknownInputs:
-        if has_weights and "lora" not in own.meta:
-            return read_all(engine), None
-        is_described = own.meta["inputs"] == input_shapes.UNKNOWN and own.meta.get("weights")
-        if not (has_weights or is_described):
-            raise
-    start = model_state.without_inputs(engine, own)
-    return _weights(jax.eval_shape(start, seed_key(engine.seed))), _Build(start, None)
-
-
-def _already_there(
-    engine: Engine,
-    own: Saved,
-    weights: dict[str, PyTree],
-    build: _Build | None,
-    names: Mapping[str, str],
-) -> dict[str, jax.Array]:
-    """The frozen weights that a save leaves out, once the model is known to have them."""
-    if own.omitted.keys() <= own.shapes.keys():
-        return {}
-    state = engine.compute(build.start, seed_key(engine.seed)) if build else _as_state(weights)
-    arrays = {name: array for name, array in named(state).items() if not is_abstract(array)}
-    frozen = {s: arrays[n] for s, n in names.items() if n in arrays and s in own.omitted}
-    # A state holds a weight that was given in 64 bits, or as a Python number, as JAX makes it.
-    return own.omitted_among(jax.tree.map(jnp.asarray, frozen))
-
-
-def _tied(engine: Engine, params: PyTree, frozen: Collection[str]) -> list[list[str]]:
-    """The groups of names for one weight. A copy that the save had frozen is no longer tied."""
-    origins = engine.start.adapter._info().origins(params)
-    return copies({p: origin for p, origin in origins.items() if f"params/{p}" not in frozen})[0]
-
-
-def _fill(
-    engine: Engine, weights: dict[str, PyTree], build: _Build | None, found: dict[str, Array]
-) -> None:
-    # Where the file has a weight but not its average, the average restarts from the weight.
-    found = {f"ema_{name}": a for name, a in found.items() if name.startswith("params")} | found
-    if build is not None:  # Built only now, when the file's arrays have borne out its shapes.
-        require_values(engine.start.adapter, {name.partition("/")[2] for name in found})
-        # Weights that are replaced at once are never drawn.
-        state = engine.compute(
-            lambda key: replace_by_path(build.start(key), found), seed_key(engine.seed)
-        )
-        engine.adopt(state, build.sample)
-        weights = read_all(engine)
-    assign(engine, **{name: replace_by_path(tree, found, name) for name, tree in weights.items()})
-
-
-def _as_state(weights: dict[str, PyTree]) -> TrainState:
-    others: dict[str, Any] = dict.fromkeys(("opt_state", "step", "rng"))
-    return TrainState(**weights, **others)
-
-
-def _weights(state: TrainState) -> dict[str, PyTree]:
-    return {field: getattr(state, field) for field in _FIELDS}
-
-
 def suffix_of(path: object) -> str:
     name = os.fsdecode(path).lower() if isinstance(path, str | os.PathLike) else ""
-    return next((suffix for suffix in suffixes.KERAS_SUFFIXES if name.endswith(suffix)), "")
+    return next((suffix for suffix in file_kinds.KERAS_SUFFIXES if name.endswith(suffix)), "")
 
 
-def can_save_keras_file(engine: Engine, path: PathLike) -> bool:
+def can_save_keras_file(engine: Engine, path: atomic.PathLike) -> bool:
     """Whether the name asks for a file of Keras's, and this model can give one."""
     return bool(suffix_of(path) and engine.start.adapter._info().files)
 
 
-def save_keras_file(engine: Engine, path: PathLike) -> None:
+def save_keras_file(engine: Engine, path: atomic.PathLike) -> None:
     """Let Keras write the file. An older one survives a crash, as under `Model.save`."""
     own, target = engine.start.adapter._info().files, atomic.resolve(path)
     module = engine.link.module(engine) if engine.link else to_module(engine)
     if own and is_first_process():
-        suffixes.check_keras(path, suffix := suffix_of(path))
+        file_kinds.check_keras(path, suffix := suffix_of(path))
         with atomic.explained(target), atomic.staged(target) as new:
             own.write(module, written := new.with_name(f"new{suffix}"))
             atomic.commit(written, target)

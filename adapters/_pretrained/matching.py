@@ -11,6 +11,7 @@ import numpy as np
 
 from adapters._core.errors import listing, quoted, suggestion
 from adapters._core.trees import Array, is_array, is_key
+from adapters._pretrained.readers import Reader
 
 PARAMS, STATES, EMA = _GROUPS = ("params/", "states/", "ema_params/")
 BOX = "/value"
@@ -38,8 +39,8 @@ class Match(NamedTuple):
 
     origin: str
     name: str
-    target: str | None
-    """The array that it must fit: `name` itself, one that is tied to it, or None if unused."""
+    target: str
+    """The array that it must fit: `name` itself, one that is tied to it, or "" if it is unused."""
 
 
 def bare(name: str) -> str:
@@ -50,21 +51,26 @@ def _is_average(name: str) -> bool:
     return f"{name}/".startswith(EMA)
 
 
-def _is_spare(name: str) -> bool:
-    """Whether a model loses nothing by having no place for this entry."""
-    return _is_average(name) or bool(_NNX_STREAM.fullmatch(name))
-
-
 class Matcher:
-    """Matches the entries of the source called `label` to a model's `targets`.
+    """Matches the entries of a source to a model's arrays.
 
-    With `exact`, a name that `rename` left alone has its prefix already, as in our own saves.
+    Args:
+        targets: The names "params/<path>", "states/<path>" and "ema_params/<path>".
+        tied: Groups of paths that are one weight. Any one name of a group fills all its targets.
+        optional: Targets that do not count as missing.
+        exact: Whether a name that `rename` left alone has its prefix already, as in our own saves.
     """
 
     def __init__(
-        self, label: str, targets: Collection[str], tied: Collection[Sequence[str]], exact: bool
+        self,
+        source: Reader,
+        targets: Collection[str],
+        tied: Collection[Sequence[str]],
+        optional: Collection[str],
+        exact: bool,
     ) -> None:
-        self._label, self._targets, self._exact = label, targets, exact
+        self._label, self._aliases = source.label, source.aliases
+        self._targets, self._optional, self._exact = targets, optional, exact
         self._ties = _ties(targets, tied)
         self._known = {*targets, *self._ties}
 
@@ -73,16 +79,12 @@ class Matcher:
         if name not in self._known and new.endswith(BOX):
             unboxed = self._resolve(old, new.removesuffix(BOX))
             name = unboxed if unboxed in self._known else name
-        target = name if name in self._targets else self._ties.get(name, [None])[0]
+        target = name if name in self._targets else self._ties.get(name, [""])[0]
         return Match(old, name, target)
 
-    def report(
-        self, matches: Sequence[Match], optional: Collection[str], aliases: Mapping[str, str]
-    ) -> LoadReport:
-        """What these matches fill and leave. Only tied weights may be given twice.
-
-        `aliases` gives the stored name for each other name that the file has for an entry.
-        """
+    def report(self, matches: Sequence[Match], strict: bool) -> LoadReport:
+        """What these matches fill and leave. Only tied weights may be given twice."""
+        aliases = self._aliases
         matches = [m for m in matches if m.target or m.origin not in aliases]
         used = {aliases[m.origin] for m in matches if m.origin in aliases}
         matches = [m for m in matches if m.target or m.origin not in used]
@@ -98,21 +100,18 @@ class Matcher:
             origins[name] = old
         filled = {target for name in origins for target in self._ties.get(name, [name])}
         weights = [name for name in self._targets if not _is_average(name)]
-        return LoadReport(
-            loaded=[bare(name) for name in weights if name in filled],
-            missing=[bare(name) for name in weights if name not in filled and name not in optional],
-            unused=[bare(m.name) for m in matches if not m.target and not _is_spare(m.name)],
-        )
-
-    def require_fit(self, report: LoadReport) -> None:
-        _, missing, unused = report
-        if missing or unused:
+        missing = [bare(n) for n in weights if n not in filled and n not in self._optional]
+        # A model loses nothing by having no place for an average or a random stream.
+        unused = [m.name for m in matches if not m.target and not _is_average(m.name)]
+        unused = [bare(name) for name in unused if not _NNX_STREAM.fullmatch(name)]
+        if strict and (missing or unused):
             hint = suggestion(unused[0], missing) if unused else ""
             raise ValueError(
                 f"{self._label[0].upper()}{self._label[1:]} does not fit the model. Missing from "
                 f"the file: {listing(missing)}. Unused in the file: {listing(unused)}.{hint} "
                 "Pass rename=... to map names, or strict=False to load what fits."
             )
+        return LoadReport([bare(name) for name in weights if name in filled], missing, unused)
 
     def share(self, arrays: Iterable[tuple[Match, Array]]) -> dict[str, tuple[Match, Array]]:
         """The entry that fills each target. One name of a tied weight fills all its copies."""
@@ -195,49 +194,37 @@ class Renaming:
         self._rename: Callable[..., Any] = rename
         self.takes_arrays = _takes_array(rename)
 
-    def name(self, old: str) -> str | None:
-        """An entry's new name, or None if it is dropped."""
-        match result := self._rename(old):
-            case None | (None, _):
-                return None
-            case str():
-                return result
-        raise _unclear(result, old)
-
-    def arrays(self, old: str, array: Array) -> list[tuple[str, Array]]:
-        """The named arrays that an entry becomes."""
+    def parts(self, old: str, array: Array | None = None) -> list[tuple[str, Any]]:
+        """The named arrays that an entry becomes. Unless `rename` takes arrays, these are None."""
         pairs: Collection[Any]
-        match result := self._rename(old, array):
-            case None | str():
-                pairs = [(result, array)]
-            case (None | str(), _):
-                pairs = [result]
+        match result := self._rename(old, array) if self.takes_arrays else self._rename(old):
+            case None | (None, _):
+                return []
+            case str():
+                return [(result, array)]
             case Mapping():
                 pairs = result.items()
-            case [*pairs]:
+            case [*pairs] if not (pairs and isinstance(pairs[0], str)):
                 pass
             case _:
-                raise _unclear(result, old)
+                pairs = [result]
         kept: list[tuple[str, Array]] = []
         for pair in pairs:
             match pair:
                 case (None, _):
                     pass
-                case (str() as new, np.generic() as value):
-                    kept.append((new, np.asarray(value)))
-                case (str() as new, value) if is_array(value):
-                    kept.append((new, value))
+                case (str() as new, value) if self.takes_arrays and is_array(value):
+                    kept.append(
+                        (new, np.asarray(value) if isinstance(value, np.generic) else value)
+                    )
                 case _:
-                    raise _unclear(result, old)
+                    raise TypeError(
+                        f"rename gave {quoted(result)} for {quoted(old)}. Return a name, or None "
+                        "to drop the entry. A function of (name, array) may also return a pair "
+                        "(name, array), or, to split the entry, a dict {name: array} or a list of "
+                        "pairs."
+                    )
         return kept
-
-
-def _unclear(result: object, old: str) -> TypeError:
-    return TypeError(
-        f"rename gave {quoted(result)} for {quoted(old)}. Return a name, or None to drop the "
-        "entry. A function of (name, array) may also return a pair (name, array), or, to split "
-        "the entry, a dict {name: array} or a list of pairs."
-    )
 
 
 def _takes_array(rename: Callable[..., Any]) -> bool:

@@ -4,10 +4,9 @@ import contextlib
 import errno
 import hashlib
 import json
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,13 +14,15 @@ import numpy as np
 from adapters._core.compat import enable_x64
 from adapters._core.devices import all_processes, is_host
 from adapters._core.errors import listing, quoted, suggestion, warn
-from adapters._core.trees import is_inexact
-from adapters._saving import atomic, manifest, orbax_io, safetensors_io, schema
-from adapters._saving.manifest import Entry, unpack
-from adapters._saving.safetensors_io import SafetensorsFile, fits_jax, handed_over, raw_bytes
-from adapters._saving.schema import OrNull, Predicate, Schema, damaged
+from adapters._core.trees import is_inexact, is_key
+from adapters._saving import atomic, manifest, orbax_io, safetensors_io
+from adapters._saving.manifest import Entry, Schema, damaged
+from adapters._saving.safetensors_io import SafetensorsFile, fits_jax, raw_bytes, to_devices
 
 Named = Mapping[str, Any]
+Wanted = Mapping[str, jax.ShapeDtypeStruct]
+
+FROZEN_FOLDER = "adapters.frozen"
 
 
 def save(path: atomic.PathLike, arrays: Named, meta: dict[str, Any]) -> None:
@@ -44,15 +45,14 @@ class Snapshot:
 
     def __init__(self, arrays: Named, meta: dict[str, Any]) -> None:
         self._meta = json.loads(json.dumps(meta))
-        if not schema.SHALLOW.holds({"meta": self._meta}):
+        if not manifest.SHALLOW.holds({"meta": self._meta}):
             raise ValueError(
                 f"Cannot save inputs or a callback's state that nest deeper than "
-                f"{schema.MAX_DEPTH} levels of JSON, since they could not be read back. "
+                f"{manifest.MAX_DEPTH} levels of JSON, since they could not be read back. "
                 "Flatten them."
             )
-        self._entries, self._data = {}, {}
-        for name, array in arrays.items():
-            self._entries[name], self._data[name] = manifest.describe(name, array)
+        self._entries = {name: Entry.of(name, array) for name, array in arrays.items()}
+        self._data = {name: _numbers(array) for name, array in arrays.items()}
         on_devices = {name: a for name, a in self._data.items() if isinstance(a, jax.Array)}
         split = [name for name, a in on_devices.items() if a.size and not a.is_fully_replicated]
         if split:
@@ -63,13 +63,9 @@ class Snapshot:
 
     def leave_devices(self) -> None:
         """Go on with one copy on the host, so that the arrays may be changed or donated."""
-
-        def copied(array: Any) -> np.ndarray:
-            is_view = not isinstance(array, jax.Array) or is_host(array.devices())
-            return orbax_io.to_host(array).copy() if is_view else orbax_io.to_host(array)
-
         for name, array in self._data.items():
-            self._data[name] = copied(array)
+            is_view = not isinstance(array, jax.Array) or is_host(array.devices())
+            self._data[name] = np.array(orbax_io.to_host(array), copy=is_view or None)
 
     def holds_nonfinite(self, name: str) -> bool:
         data = self._data[name]
@@ -80,41 +76,32 @@ class Snapshot:
         return not np.isfinite(orbax_io.to_host(data)).all()
 
     def write(self, target: Path, like: Path | None = None) -> None:
-        """Build the save beside `target`, then put it in its place, as `files.commit` does."""
-        with contextlib.ExitStack() as stack:
+        """Build the save beside `target`, then put it in its place, as `atomic.commit` does."""
+        stack, stage = contextlib.ExitStack(), atomic.staged(target, folder=self.is_folder)
 
-            def stage() -> str:
-                new = stack.enter_context(atomic.staged(target, folder=self.is_folder))
-                if self.is_folder:
-                    new.mkdir()
-                return str(new)
+        def finish() -> None:
+            with stack:
+                self._write_file(new / atomic.INDEX if self.is_folder else new, entries)
+                atomic.commit(new, target, like)
 
-            def finish() -> None:
-                with stack:
-                    self._write_file(new / atomic.INDEX if self.is_folder else new, entries)
-                    atomic.commit(new, target, like)
-
-            new = Path(all_processes().on_first(stage))
-            entries = self._entries | self._write_shards(new)
+        with stack:
+            new = Path(all_processes().on_first(lambda: str(stack.enter_context(stage))))
+            entries = self._entries | (self._write_shards(new) if self._surveys else {})
             all_processes().on_first(finish)
 
-    def _write_shards(self, folder: Path) -> dict[str, manifest.Entry]:
-        if not self._surveys:
-            return {}
-
+    def _write_shards(self, folder: Path) -> dict[str, Entry]:
         def check_shared() -> None:
             if not folder.is_dir():
                 raise OSError(errno.ENOENT, "not all processes see it. Use a shared file system")
 
         # Orbax confuses names that hold dots or slashes, so it gets numbers.
         aliases = {name: f"array{index}" for index, name in enumerate(sorted(self._surveys))}
-        arrays = {alias: self._data[name] for name, alias in aliases.items()}
         all_processes().on_all(check_shared)
-        orbax_io.write(folder / atomic.SHARDS, arrays)
+        orbax_io.write(folder / atomic.SHARDS, {aliases[n]: self._data[n] for n in aliases})
         sums = {name: orbax_io.checksum(survey) for name, survey in self._surveys.items()}
         return {n: self._entries[n]._replace(orbax=aliases[n], checksum=sums[n]) for n in aliases}
 
-    def _write_file(self, path: Path, entries: dict[str, manifest.Entry]) -> None:
+    def _write_file(self, path: Path, entries: dict[str, Entry]) -> None:
         whole = {name: array for name, array in self._data.items() if name not in self._surveys}
         slots = safetensors_io.lay_out(whole)
 
@@ -125,7 +112,7 @@ class Snapshot:
             # Checksums have a fixed width, so the header can come last and each array pass once.
             file.seek(len(header()))
             for name in slots:
-                data = safetensors_io.raw_bytes(orbax_io.to_host(self._data[name]))
+                data = raw_bytes(orbax_io.to_host(self._data[name]))
                 entries[name] = entries[name]._replace(checksum=manifest.crc(data))
                 file.write(data.data)
                 del data
@@ -133,27 +120,14 @@ class Snapshot:
             file.write(header())
 
 
-FOLDER = "adapters.frozen"
-NAME = re.compile(r"[0-9a-f]{16}(\.safetensors)?")
-FORM: Schema = {
-    "file": OrNull(
-        Predicate("a name", lambda name: type(name) is str and bool(NAME.fullmatch(name)))
-    ),
-    "arrays": {"*": manifest.ENTRY},
-}
+def _numbers(array: Any) -> Any:
+    return jax.random.key_data(array) if is_key(array) else array
 
 
 def describe(name: str, array: jax.Array) -> Entry:
     """An array's entry, with a checksum that is the same however it is split across devices."""
-    entry, data = manifest.describe(name, array)
-    return entry._replace(checksum=orbax_io.checksum(orbax_io.survey(data)))
-
-
-def is_described(array: jax.Array, entry: Entry) -> bool:
-    """Whether the array has the entry's shape, dtype and checksum."""
-    return (array.shape, array.dtype) == (tuple(entry.shape), entry.struct().dtype) and (
-        describe(entry.path, array).checksum == entry.checksum
-    )
+    entry = Entry.of(name, array)
+    return entry._replace(checksum=orbax_io.checksum(orbax_io.survey(_numbers(array))))
 
 
 def digest(entries: Mapping[str, Entry]) -> str:
@@ -161,117 +135,18 @@ def digest(entries: Mapping[str, Entry]) -> str:
     return hashlib.sha256(repr(sorted(entries.items())).encode()).hexdigest()[:16]
 
 
-def left_out(
-    arrays: Mapping[str, Any], frozen: Mapping[str, Entry], file: str | None = None
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def omit(
+    arrays: Named, frozen: Mapping[str, Entry], file: str | None = None
+) -> tuple[Named, Named]:
     """The arrays to write, and the `meta` that stands for the frozen ones, under all their names.
 
     A frozen weight is also its own average, and its own copy in a callback's best weights.
     """
     by_identity = {id(arrays[name]): entry for name, entry in frozen.items()}
     entries = {n: by_identity[id(a)] for n, a in arrays.items() if id(a) in by_identity}
-    entries.update(frozen)
-    if not entries:
-        return dict(arrays), {}
-    fields = {name: manifest.fields_of(entry) for name, entry in entries.items()}
-    rest = {name: array for name, array in arrays.items() if name not in entries}
-    return rest, {"omitted": {"file": file, "arrays": fields}}
-
-
-# No bytes in the file vouch for these shapes, so the limit is all that holds them.
-_NODE_SHAPE = schema.shape_within(38)
-
-
-class Meta(dict[str, Any]):
-    """The `meta` of the file at `path`, which is at fault if a reader misses a key."""
-
-    def __init__(self, fields: dict[str, Any], path: Path) -> None:
-        super().__init__(fields)
-        self._path = path
-
-    def __missing__(self, key: str) -> NoReturn:
-        raise schema.damaged(self._path, f"its meta lacks {key!r}")
-
-
-def check_meta(meta: dict[str, Any], arrays: Collection[str]) -> None:
-    """Raise `Malformed` if this is a model's save and its `meta` is unsound. Others are free."""
-    schema.check_schema(meta, {"omitted?": FORM}, "its meta")
-    if "rng" not in arrays and "has_optimizer" not in meta:
-        return
-    schema.check_schema(meta, _MODEL, "its meta")
-    if "run" in meta or "identity" in meta:
-        schema.check_schema(meta, _CHECKPOINT, "its meta")
-        unpack(meta["run"], dict.fromkeys([*arrays, *meta.get("omitted", {}).get("arrays", ())], 0))
-
-
-def _is_node(node: Any) -> bool:
-    """Whether this describes a tree of arrays. The cases are those that rebuild it, in order."""
-    match node:
-        case None:
-            return True
-        case {"shape": shape, "dtype": dtype}:
-            return _NODE_SHAPE.holds(shape) and type(dtype) is str
-        case {"dict": items} | {"fields": items}:
-            return _has_sound_class(node) and type(items) is list and all(map(_is_item, items))
-        case {"tuple": items} | {"list": items}:
-            return type(items) is list and all(map(_is_node, items))
-        case {"other": str(), "static": _, "children": list(items)}:
-            return _has_sound_class(node) and all(map(_is_node, items))
-        case {"other": str()}:
-            return node.keys().isdisjoint(("class", "static", "children"))
-    return False
-
-
-def _is_item(item: Any) -> bool:
-    match item:
-        case [str() | int(), node]:
-            return _is_node(node)
-    return False
-
-
-def _has_sound_class(node: dict[str, Any]) -> bool:
-    match node.get("class"):
-        case None | [str(), str()]:
-            return True
-    return False
-
-
-def _tuple_of(count: int, names: str) -> Predicate:
-    def holds(node: Any) -> bool:
-        match node:
-            case {"tuple": list(items), **others} if not others:
-                return len(items) == count and _is_node(node)
-        return node == {"other": "unknown"} and count == 3
-
-    return Predicate(f"{names} with arrays that each have {_NODE_SHAPE.wanted}", holds)
-
-
-_MODEL: Schema = {
-    "inputs": _tuple_of(3, "(x, y, sample_weight)"),
-    "weights?": OrNull(_tuple_of(2, "(params, states)")),
-    "columns": {"*": [str]},
-    "use_ema": bool,
-    "has_optimizer": bool,
-    "frozen": [str],
-    "accumulating": OrNull([str]),
-    "preprocess?": OrNull([float]),
-    "best?": {"monitor": str, "validation": [OrNull(int)], "value": float},
-    "hyperparams?": {"initial": {"*": str}, "chosen": {"*": str}},
-    "loss_inputs?": OrNull(_tuple_of(3, "(x, y, sample_weight)")),
-    "lora?": {"*": {"rank": int, "alpha": float}},
-}
-_CHECKPOINT: Schema = {"identity": {"seed": int, "loss": list}, "run": {"dict": dict}}
-
-
-_FIX = (
-    "Build the model as it was when it was saved, "
-    "or take what fits with model.load_weights(path, strict=False, rename=...)."
-)
-
-
-def open_saved(path: atomic.PathLike) -> "Saved":
-    """Open what `save` wrote, reading only its manifest."""
-    return Saved(locate(path))
+    fields = {name: entry.to_json() for name, entry in {**entries, **frozen}.items()}
+    rest = {name: array for name, array in arrays.items() if name not in fields}
+    return rest, {"omitted": {"file": file, "arrays": fields}} if fields else {}
 
 
 def locate(path: atomic.PathLike) -> Path:
@@ -288,7 +163,7 @@ def locate(path: atomic.PathLike) -> Path:
 
 
 class Saved:
-    """An open save at `path`.
+    """An open save, of which only the manifest has been read. Its `meta` fits the `schema`.
 
     Attributes:
         version: The version of its format.
@@ -296,44 +171,55 @@ class Saved:
         omitted: The frozen arrays that it leaves out. A checkpoint's can be read from its folder.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        if path.is_dir() and not atomic.is_our_folder(path):
-            raise ValueError(
-                f"'{path}' is a folder that Model.save did not write. Pass the path of one save, "
-                "or take another tool's weights with model.load_weights(path). "
-                f"The folder holds: {listing(sorted(p.name for p in path.iterdir()))}."
-            )
-        if path.is_dir() and not (path / atomic.INDEX).is_file():
-            raise damaged(path, f"{atomic.INDEX} is missing")
-        self._file = SafetensorsFile(path / atomic.INDEX if path.is_dir() else path)
-        self.version, self._entries, meta = manifest.decode(self._file)
-        with schema.blamed_on(path):
-            check_meta(meta, self._entries)
-            left_out = meta.get("omitted", {"file": None, "arrays": {}})
-            self.omitted = {name: manifest.entry_of(e) for name, e in left_out["arrays"].items()}
-        self.meta: dict[str, Any] = Meta(meta, path)
-        self._frozen_file = left_out["file"] and path.parent / FOLDER / left_out["file"]
+    def __init__(self, path: Path, schema: Schema = dict) -> None:
+        self.path, self._file = path, _open_index(path)
+        with manifest.blamed_on(path):
+            self.version, self._entries, self.meta = manifest.decode(self._file.metadata, path)
+            self._check_header()
+            manifest.check(self.meta, schema, "its meta")
+            omitted = self.meta.get("omitted", {"file": None, "arrays": {}})
+            self.omitted = {name: Entry.from_json(e) for name, e in omitted["arrays"].items()}
+        self._frozen_file = omitted["file"] and path.parent / FROZEN_FOLDER / omitted["file"]
         beside = self.omitted if self._frozen_file and self._frozen_file.exists() else {}
         self.shapes = {name: entry.struct() for name, entry in (beside | self._entries).items()}
         if not path.is_dir() and any(entry.orbax for entry in self._entries.values()):
             raise ValueError(f"'{path}' is one part of a saved folder. Pass the folder's path.")
 
-    def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+    def read(self, wanted: Wanted, to_host: bool = False) -> dict[str, Any]:
         """Return verified JAX arrays, or NumPy ones for 64-bit dtypes that JAX would round.
 
         All processes must call this if a wanted sharding spans them or an array was saved split.
         """
-        return self._read(wanted, _place)
+        self._check_wanted(wanted)
+        to = {name: struct.sharding for name, struct in wanted.items() if name in self._entries}
 
-    def read_to_host(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+        def placed(name: str, data: Any) -> Any:
+            if isinstance(data, np.ndarray) and (to[name] or not to_host):
+                data = to_devices(data, to[name])
+            impl = self._entries[name].key_impl
+            return jax.random.wrap_key_data(data, impl=impl) if impl else data
+
+        def read_file() -> dict[str, Any]:
+            return {name: placed(name, self._from_file(name)) for name in to if name not in split}
+
+        split = {name: to[name] for name in to if self._entries[name].orbax}
+        is_collective = any(s is not None and not s.is_fully_addressable for s in to.values())
+        arrays = all_processes().on_all(read_file) if is_collective else read_file()
+        arrays |= {name: placed(name, data) for name, data in self._from_shards(split).items()}
+        if frozen := {name: self.omitted[name].path for name in wanted if name not in to}:
+            file = Saved(self._frozen_file)
+            found = file.read({path: wanted[name] for name, path in frozen.items()}, to_host)
+            arrays |= {name: found[path] for name, path in frozen.items()}
+        return {name: arrays[name] for name in wanted}
+
+    def read_to_host(self, wanted: Wanted) -> dict[str, Any]:
         """Like `read`, but with NumPy arrays wherever no sharding is asked for."""
-        return self._read(wanted, lambda data, to: data if to is None else _place(data, to))
+        return self.read(wanted, to_host=True)
 
     def omitted_among(self, own: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """The omitted arrays that are among a model's `own`. Raises if another cannot be read."""
         entries = {entry.path: entry for entry in self.omitted.values()}
-        same = {n for n, entry in entries.items() if n in own and is_described(own[n], entry)}
+        same = {n for n, entry in entries.items() if n in own and describe(n, own[n]) == entry}
         lost = [n for n, e in self.omitted.items() if e.path not in same and n not in self.shapes]
         if lost:
             cause = "was saved with trainable_only=True"
@@ -358,40 +244,25 @@ class Saved:
         all_processes().on_first(check_file)
         self._from_shards(split)
 
-    def _read(
-        self, wanted: Mapping[str, jax.ShapeDtypeStruct], place: Callable[[np.ndarray, Any], Any]
-    ) -> dict[str, Any]:
-        self._check(wanted)
-        elsewhere = {name: self.omitted[name].path for name in wanted if name not in self._entries}
-        arrays = self._read_own({n: s for n, s in wanted.items() if n not in elsewhere}, place)
-        if elsewhere:
-            file = Saved(self._frozen_file)
-            frozen = file._read({path: wanted[n] for n, path in elsewhere.items()}, place)
-            arrays |= {name: frozen[path] for name, path in elsewhere.items()}
-        return {name: arrays[name] for name in wanted}
+    def _check_header(self) -> None:
+        structs = {n: entry.data_struct() for n, entry in self._entries.items() if not entry.orbax}
+        claimed = {name: safetensors_io.stored_as(s.shape, s.dtype) for name, s in structs.items()}
+        held = {name: (slot.dtype, slot.shape) for name, slot in self._file.slots.items()}
+        for name in claimed | held:
+            if (said := claimed.get(name, "nothing")) != (found := held.get(name, "nothing")):
+                claim = f"its manifest claims {said} for {quoted(name)}"
+                raise damaged(self.path, f"{claim}, but it holds {found}")
 
-    def _read_own(
-        self, wanted: Mapping[str, jax.ShapeDtypeStruct], place: Callable[[np.ndarray, Any], Any]
-    ) -> dict[str, Any]:
-        to = {name: getattr(struct, "sharding", None) for name, struct in wanted.items()}
-        collective = any(s is not None and not s.is_fully_addressable for s in to.values())
-        run = all_processes().on_all if collective else lambda step: step()
-        split = {name: to[name] for name in wanted if self._entries[name].orbax}
-        whole = [name for name in wanted if name not in split]
-        arrays = run(lambda: {name: place(self._from_file(name), to[name]) for name in whole})
-        for name, data in self._from_shards(split).items():
-            arrays[name] = place(data, to[name]) if isinstance(data, np.ndarray) else data
-        for name in wanted:
-            if impl := self._entries[name].key_impl:
-                arrays[name] = jax.random.wrap_key_data(arrays[name], impl=impl)
-        return arrays
-
-    def _check(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+    def _check_wanted(self, wanted: Wanted) -> None:
+        fix = (
+            "Build the model as it was when it was saved, "
+            "or take what fits with model.load_weights(path, strict=False, rename=...)."
+        )
         if missing := [name for name in wanted if name not in self.shapes]:
             others = [name for name in self.shapes if name not in wanted]
             raise ValueError(
                 f"'{self.path}' lacks {listing(missing)}.{suggestion(missing[0], others)} "
-                f"Its other arrays are: {listing(others)}. {_FIX}"
+                f"Its other arrays are: {listing(others)}. {fix}"
             )
         for name, struct in wanted.items():
             held = self.shapes[name]
@@ -399,7 +270,7 @@ class Saved:
                 raise ValueError(
                     f"'{self.path}' holds {quoted(name)} with shape {held.shape} and dtype "
                     f"{held.dtype}, but the model needs shape {tuple(struct.shape)} and dtype "
-                    f"{struct.dtype}. {_FIX}"
+                    f"{struct.dtype}. {fix}"
                 )
 
     def _from_file(self, name: str) -> np.ndarray:
@@ -429,5 +300,20 @@ class Saved:
             raise damaged(self.path, f"the array {quoted(name)} does not match its checksum")
 
 
-def _place(data: np.ndarray, sharding: Any) -> Any:
-    return handed_over(data, sharding) if fits_jax(data.dtype) else data
+def _open_index(path: Path) -> SafetensorsFile:
+    """The file that holds the manifest."""
+    if path.is_dir() and not atomic.is_our_folder(path):
+        raise ValueError(
+            f"'{path}' is a folder that Model.save did not write. Pass the path of one save, "
+            "or take another tool's weights with model.load_weights(path). "
+            f"The folder holds: {listing(sorted(p.name for p in path.iterdir()))}."
+        )
+    if path.is_dir() and not (path / atomic.INDEX).is_file():
+        raise damaged(path, f"{atomic.INDEX} is missing")
+    file = SafetensorsFile(path / atomic.INDEX if path.is_dir() else path)
+    if not manifest.is_in(file.metadata):
+        raise ValueError(
+            f"'{file.path}' is a safetensors file that Model.save did not write, with the arrays "
+            f"{listing(file.slots, 3)}. To take weights from it, use model.load_weights(path)."
+        )
+    return file

@@ -7,171 +7,19 @@ import os
 import re
 import secrets
 import shutil
-import socket
 import stat
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from adapters._core.errors import listing
 
-if sys.platform == "win32":
-    import msvcrt
-
-    def _set(descriptor: int, locked: bool) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
-
-    def is_running(pid: int) -> bool:
-        """Windows has no harmless signal to ask with. Its locks tell instead."""
-        return False
-
-else:
-    import fcntl
-
-    def _set(descriptor: int, locked: bool) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN)
-
-    def is_running(pid: int) -> bool:
-        """Whether this host has a process with this id."""
-        try:
-            os.kill(pid, 0)
-        except OSError as error:
-            return isinstance(error, PermissionError)
-        return True
-
-
-_descriptors: dict["Lock", int] = {}
-
-
-class Lock:
-    """Locks a file, or raises `BlockingIOError` if anyone has, in this process or another.
-
-    `enforced` is False on a file system that has no locks.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.enforced, self._path = False, path
-        _descriptors[self] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _set(_descriptors[self], locked=True)
-        except (BlockingIOError, PermissionError) as error:
-            self.release()
-            raise BlockingIOError(error.errno, "Locked by a live process", str(path)) from None
-        except OSError:
-            return
-        self.enforced = True
-
-    def is_in_place(self) -> bool:
-        """Whether the file that was locked is still at its path, where others would look for it."""
-        try:
-            return os.path.samestat(os.fstat(_descriptors[self]), self._path.stat())
-        except (KeyError, OSError):
-            return False
-
-    def release(self) -> None:
-        """Let go, if that has not happened yet."""
-        if (descriptor := _descriptors.pop(self, None)) is not None:
-            # A network mount calls the descriptor of a deleted file stale.
-            with contextlib.suppress(OSError):
-                if self.enforced:
-                    _set(descriptor, locked=False)
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
-
-
-def _forget() -> None:
-    """Close the descriptors in a forked child, which would hold the locks of a dead parent."""
-    while _descriptors:
-        os.close(_descriptors.popitem()[1])
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
-
-
-# The scratch folders in which saves are built, and the clearing of those that kills left.
-#
-# A lock cannot tell another host that a save is alive: on FUSE mounts each host has locks of its
-# own. So a stage's name says whose it is, and other hosts go by its age alone.
-
-
-_NAME = re.compile(r"\.adapters-(?:(?P<host>[0-9a-f]{12})-(?P<pid>\d{1,9})-)?[0-9a-f]{16}\.tmp")
-_LOCK = "lock"
-# Far longer than a save pauses, or than the clocks of two hosts differ.
-_ABANDONED_SECONDS = 24 * 60 * 60
-
-_in_use: set[str] = set()
-
-
-@contextlib.contextmanager
-def staging_folder(parent: Path) -> Iterator[Path]:
-    """A new folder in `parent`, which is cleared afterwards."""
-    for name in filter(None, map(_NAME.fullmatch, os.listdir(parent))):
-        with contextlib.suppress(OSError):
-            if _has_lost_its_process(name) or _is_abandoned(parent / name[0]):
-                _clear(parent / name[0])
-    folder = parent / f".adapters-{_host()}-{os.getpid()}-{secrets.token_hex(8)}.tmp"
-    with contextlib.ExitStack() as stack:
-        _in_use.add(folder.name)
-        stack.callback(_in_use.discard, folder.name)
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.callback(_make(folder).release)
-        yield folder
-
-
-def require_whole(folder: Path) -> None:
-    """Raise if a stage was deleted while in use. Orbax would make it again, half empty."""
-    if not (folder / _LOCK).exists():
-        raise OSError(errno.ENOENT, "its folder was deleted while it was being written")
-
-
-def _make(folder: Path) -> Lock:
-    while True:
-        folder.mkdir(0o700, exist_ok=True)  # What it holds gets its permissions only at the end.
-        # Until it is locked, a save in another container may take it for dead and clear it.
-        with contextlib.suppress(BlockingIOError, FileNotFoundError):
-            lock = Lock(folder / _LOCK)
-            if (folder / _LOCK).exists():
-                return lock
-            lock.release()
-
-
-def _host() -> str:
-    """A name for this kernel. Host names alone repeat among machines made from one image."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    identity = os.fsencode(socket.gethostname()) + (boot.read_bytes() if boot.exists() else b"")
-    return hashlib.sha256(identity).hexdigest()[:12]
-
-
-def _has_lost_its_process(name: re.Match[str]) -> bool:
-    if name["host"] != _host():
-        return False
-    # A container that starts again has the process id that it had before.
-    pid = int(name["pid"])
-    return name[0] not in _in_use if pid == os.getpid() else not is_running(pid)
-
-
-def _is_abandoned(folder: Path) -> bool:
-    """Whether its files are all old. Object stores keep no times for folders."""
-    paths = [path for path in folder.rglob("*") if path.is_file()] or [folder]
-    return time.time() - max(path.stat().st_mtime for path in paths) > _ABANDONED_SECONDS
-
-
-def _clear(folder: Path) -> None:
-    """Delete a stage, unless it is locked: containers cannot see each other's processes."""
-    lock = Lock(folder / _LOCK)
-    try:
-        shutil.rmtree(folder, ignore_errors=True)
-    finally:
-        lock.release()
-    folder.rmdir()  # NFS keeps a deleted file for as long as it is open.
-
-
 PathLike = str | os.PathLike[str]
 
-# All that a saved folder holds.
-INDEX, SHARDS = "adapters.safetensors", "adapters.orbax"
+INDEX, SHARDS = "adapters.safetensors", "adapters.orbax"  # All that a saved folder holds.
+_STAGE = re.compile(r"\.adapters-[0-9a-f-]{16,}\.tmp")
+_MARKER = "in-use"
+_DAY = 24 * 60 * 60  # Far longer than a save pauses, or than the clocks of two hosts differ.
 
 
 def resolve(path: PathLike) -> Path:
@@ -215,11 +63,30 @@ def doing(action: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staged(target: Path, *, folder: bool = False) -> Iterator[Path]:
-    """Give a free path beside `target` to build its successor at, and clear it afterwards."""
+    """Give a path beside `target` to build its successor at, and clear it afterwards."""
     _check_replaceable(target, folder)
     make_folder(target.parent)
-    with staging_folder(target.parent) as stage:
+    clear_stages(target.parent, older_than=_DAY)
+    stage = target.with_name(f".adapters-{secrets.token_hex(8)}.tmp")
+    try:
+        stage.mkdir(0o700)  # What it holds gets its permissions only at the end.
+        (stage / _MARKER).touch()
+        if folder:
+            (stage / "new").mkdir()
         yield stage / "new"
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def clear_stages(parent: Path, older_than: float) -> None:
+    """Delete the staging folders of killed saves: those that no write has changed for so long."""
+    for stage in (parent / name for name in os.listdir(parent) if _STAGE.fullmatch(name)):
+        with contextlib.suppress(OSError):
+            # Object stores keep no times for folders.
+            files = [path for path in stage.rglob("*") if path.is_file()] or [stage]
+            if time.time() - max(path.stat().st_mtime for path in files) > older_than:
+                (stage / _MARKER).unlink(missing_ok=True)  # First, so that it is never committed.
+                shutil.rmtree(stage)
 
 
 def commit(new: Path, target: Path, like: Path | None = None) -> None:
@@ -230,7 +97,8 @@ def commit(new: Path, target: Path, like: Path | None = None) -> None:
     with doing("flushing a file (fsync)"):
         for path in (*new.rglob("*"), new):
             _sync(path)
-    require_whole(new.parent)
+    if not (new.parent / _MARKER).exists():  # Orbax would have made it again, half empty.
+        raise OSError(errno.ENOENT, "its folder was deleted while it was being written")
     old = set_aside(target)
     _finish_swap(old, target)
     _check_replaceable(target, new.is_dir())

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from adapters._pretrained.detect import weights_in
+from adapters._pretrained.detect import find_weights
 from adapters._runtime.engine import Engine
 from adapters._saving import atomic
-from adapters._saving.archive import open_saved
+from adapters._saving.archive import Saved
 
 
 @dataclasses.dataclass
@@ -36,9 +36,8 @@ class BestFiles:
         kept = {} if is_whole else self.records
         if isinstance(source, str | os.PathLike):
             path = _real(source)
-            if os.path.isdir(path) and not atomic.is_our_folder(Path(path)):
-                with contextlib.suppress(ValueError):  # Orbax's folder is itself the weights.
-                    path = _real(weights_in(Path(path)))
+            with contextlib.suppress(ValueError, OSError):
+                path = _real(find_weights(path))
             kept[path] = self.records.get(path, {})
         self.records = kept
 
@@ -64,7 +63,7 @@ class BestFiles:
             return None
         record = self.records[path := found[-1]]
         with contextlib.suppress(ValueError):
-            record = open_saved(path).meta.get("best", {})
+            record = Saved(Path(path)).meta.get("best", {})
         if record.items() >= self._measure(monitor).items():
             return record["value"]
         if resumed or path != name:

@@ -1,10 +1,12 @@
-"""A folder of numbered checkpoints that one run owns."""
+"""A folder that one run owns: its lock, its checkpoints, and the files that these share."""
 
 import contextlib
+import math
 import os
 import re
 import secrets
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -13,127 +15,108 @@ import jax
 import numpy as np
 
 from adapters._core.devices import all_processes
-from adapters._core.errors import DamagedFileError, NonFiniteError, check_count, listing, warn
-from adapters._saving import archive, atomic, manifest, orbax_io, schema
-from adapters._saving.archive import Named, Saved, Snapshot
-from adapters._saving.atomic import Lock
-from adapters._saving.file_kinds import identify
-from adapters._saving.safetensors_io import SafetensorsFile
-from adapters._saving.shared_files import FrozenFile, remove_others
+from adapters._core.errors import DamagedFileError, NonFiniteError, listing, warn
+from adapters._saving import archive, atomic, file_kinds, manifest, orbax_io
+from adapters._saving.archive import FROZEN_FOLDER, Named, Saved, Snapshot
+from adapters._saving.manifest import Schema, pack, unpack
+from adapters._saving.safetensors_io import SafetensorsFile, to_devices
 
-_LOCK = ".adapters.lock"
-_ATTEMPTS = 3
+if sys.platform == "win32":
+    import msvcrt
+
+    def _set_lock(descriptor: int, locked: bool) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _set_lock(descriptor: int, locked: bool) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN)
+
+    def _close_in_child() -> None:
+        """A forked data loader would hold the locks of a dead parent, as under filelock 3.20."""
+        while _descriptors:
+            os.close(_descriptors.popitem()[1])
+
+    os.register_at_fork(after_in_child=_close_in_child)
+
+_KEEP, _ATTEMPTS = 3, 3
+_NAME = re.compile(r"checkpoint-([0-9]{6,})(\.safetensors)?")
+_HISTORY_FOLDER = "adapters.history"
 _NEEDS = (
     "A checkpoint folder must be writable, have room, and allow writing out of order, fsync and "
     "renaming, which some mounts of object stores do not. Pass a checkpoint_dir that does, such "
     "as one on a local disk."
 )
 
-
-def probe(directory: Path, is_split: bool) -> None:
-    """Raise if checkpoints cannot be written here, by writing a tiny one and deleting it."""
-    ones = np.ones(jax.device_count(), np.float32)
-    array = (
-        jax.make_array_from_callback(ones.shape, orbax_io.spread(ones.shape), ones.__getitem__)
-        if is_split
-        else ones
-    )
-    snapshot, stage = Snapshot({"probe": array}, {}), atomic.staged(directory / ".adapters-probe")
-    with atomic.explained(directory, _NEEDS), contextlib.ExitStack() as stack:
-        snapshot.write(Path(all_processes().on_first(lambda: str(stack.enter_context(stage)))))
+_descriptors: dict["FolderLock", int] = {}
 
 
-class HeldFolder:
-    """Inside a `with` block, the first process holds the folder's lock. All make the same calls.
+class FolderLock:
+    """The operating system's lock on a file in the folder, which ends with its process.
 
-    Where there are no locks, each write signs the lock's file. A run that finds another's signature
+    Where there are no locks, each write signs that file. A run that finds another's signature
     there stops, before it can delete that run's checkpoints.
-
-    Attributes:
-        was_lost: Whether the lock has had to be taken again.
     """
 
     def __init__(self, directory: Path) -> None:
-        self._directory, self.was_lost = directory, False
-        self._lock: Lock | None = None
-        self._signature: bytes | None = None
+        self._path = directory / ".adapters.lock"
+        self.signature: bytes | None = None
 
-    def __enter__(self) -> Self:
-        with contextlib.ExitStack() as stack:
-            stack.push(self)
-            all_processes().on_first(self._acquire)
-            stack.pop_all()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._release()
-
-    def run(self, write: Callable[[], None]) -> None:
-        """Call `write`. If the folder vanishes before or during that, make it and call again."""
-        peers = all_processes()
-        for attempts_left in reversed(range(_ATTEMPTS)):
-            try:
-                if not peers.on_first(self._is_held):
-                    self.was_lost = True
-                    peers.on_first(self._acquire)
-                peers.on_first(self._sign)
-                write()
-            except (OSError, ValueError) as error:
-                # A deletion that is under way may reach the save before it reaches the lock.
-                is_missing = any(peers.gather(isinstance(error, FileNotFoundError)))
-                if not attempts_left or (not is_missing and peers.on_first(self._is_held)):
-                    raise
-            else:
-                if peers.on_first(self._is_held):
-                    return
-
-    def _acquire(self) -> None:
+    def acquire(self) -> None:
         """Make the folder and lock it."""
-        self._release()
-        with atomic.explained(self._directory):
-            atomic.make_folder(self._directory)
-            try:
-                self._lock = Lock(self._directory / _LOCK)
-            except BlockingIOError:
-                raise self._in_use() from None
-            if not self._lock.enforced:
-                self._signature = (self._directory / _LOCK).read_bytes()
+        self.release()
+        with atomic.explained(self._path.parent, _NEEDS):
+            atomic.make_folder(self._path.parent)
+            _descriptors[self] = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _set_lock(_descriptors[self], locked=True)
+        except (BlockingIOError, PermissionError):
+            self.release()
+            raise self._in_use() from None
+        except OSError:
+            self.signature = self._path.read_bytes()
 
-    def _sign(self) -> None:
-        if self._signature is None:
+    def release(self) -> None:
+        if (descriptor := _descriptors.pop(self, None)) is not None:
+            # A network mount calls the descriptor of a deleted file stale.
+            with contextlib.suppress(OSError):
+                _set_lock(descriptor, locked=False)
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+    def is_held(self) -> bool:
+        """Whether the file that was locked is still at its path, where others would look for it."""
+        try:
+            return os.path.samestat(os.fstat(_descriptors[self]), self._path.stat())
+        except (KeyError, OSError):
+            return False
+
+    def sign(self) -> None:
+        if self.signature is None:
             return
-        with (self._directory / _LOCK).open("r+b") as file:
-            if file.read() != self._signature:
+        with self._path.open("r+b") as file:
+            if file.read() != self.signature:
                 raise self._in_use()
             file.seek(0)
             file.write(signature := secrets.token_bytes(16))
             file.truncate()
-        self._signature = signature
+        self.signature = signature
 
     def _in_use(self) -> RuntimeError:
         return RuntimeError(
-            f"The checkpoint folder '{self._directory}' is in use by a live run. "
+            f"The checkpoint folder '{self._path.parent}' is in use by a live run. "
             "Stop that run, or pass another checkpoint_dir."
         )
-
-    def _release(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-
-    def _is_held(self) -> bool:
-        return self._lock is not None and self._lock.is_in_place()
-
-
-_NAME = re.compile(r"checkpoint-([0-9]{6,})(\.safetensors)?")
 
 
 class CheckpointFolder:
     """Writes checkpoints in the background, inside a `with` block, and keeps the newest whole ones.
 
-    With several processes, all of them must make the same calls.
+    With several processes, all of them must make the same calls, and the first holds the lock.
 
     Args:
-        meta: The form that a checkpoint's `meta` must have, or else it counts as damaged.
+        meta: The schema that a checkpoint's `meta` must fit, or else it counts as damaged.
         is_split: Tells, on entering, whether some of the arrays to come are split across devices.
         only_finite: Whether to refuse weights that are not finite.
     """
@@ -141,46 +124,41 @@ class CheckpointFolder:
     def __init__(
         self,
         directory: atomic.PathLike,
-        keep: int = 3,
         *,
-        meta: schema.Schema = dict,
-        is_split: Callable[[], bool] = lambda: False,
-        only_finite: bool = True,
+        meta: Schema,
+        is_split: Callable[[], bool],
+        only_finite: bool,
     ) -> None:
         self.directory = atomic.resolve(directory)
-        self._keep, self._meta_form, self._is_split = check_count("keep", keep), meta, is_split
-        self._folder, self._entered = HeldFolder(self.directory), contextlib.ExitStack()
-        self._writer: ThreadPoolExecutor | None = None
+        self._meta, self._is_split, self._only_finite = meta, is_split, only_finite
+        self._lock, self._processes = FolderLock(self.directory), all_processes()
         self._pending: Future[str | None] | None = None
         self._whole: dict[str, bool] = {}  # For each checkpoint seen so far, whether it is whole.
-        self._number, self._has_lost_some, self._only_finite = 0, False, only_finite
+        self._number, self._has_lost_lock, self._has_lost_some = 0, False, False
         self._frozen: FrozenFile | None = None
 
     def __enter__(self) -> Self:
-        probe(self.directory, self._is_split())
-        self._entered.enter_context(self._folder)
-        writer = ThreadPoolExecutor(1, thread_name_prefix="adapters-checkpoint")
-        self._writer, self._whole = self._entered.enter_context(writer), {}
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._lock.release)
+            self._processes.on_first(self._take_over)
+            self._probe()
+            self._writer = stack.enter_context(ThreadPoolExecutor(1, "adapters-checkpoint"))
+            stack.callback(self.wait)
+            self._entered, self._whole = stack.pop_all(), {}
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._entered:
-            self._writer = None
-            self.wait()
+        self._entered.close()
 
     def latest(self) -> Saved | None:
         """Return the newest whole checkpoint, or None if the folder has no checkpoints."""
         self.wait()
-        names = all_processes().on_first(self._checkpoints)
+        names = self._processes.on_first(self._checkpoints)
         for name in names:
             try:
-                saved = self._verified(name)
+                return self._verified(name)
             except DamagedFileError as error:
-                self._whole[name] = False
                 warn(f"Passing over the checkpoint {name!r}. {error}")
-            else:
-                self._whole[name] = True
-                return saved
         if names:
             raise DamagedFileError(
                 f"Every checkpoint in '{self.directory}' is damaged: {listing(names)}. "
@@ -210,24 +188,23 @@ class CheckpointFolder:
         be so, as an attention mask is. Those in `frozen` are written once a run. Unless it
         `prunes`, this checkpoint pushes out no other.
         """
-        if self._writer is None:
-            raise RuntimeError("Write checkpoints inside `with CheckpointFolder(...) as folder:`.")
         self.wait()
         frozen_arrays = {name: arrays[name] for name in frozen}
         if not (self._frozen and self._frozen.holds(frozen_arrays)):
             self._frozen = FrozenFile(self.directory, frozen_arrays) if frozen_arrays else None
         if self._frozen:
-            arrays, more = archive.left_out(arrays, self._frozen.entries, self._frozen.name)
-            meta = meta | more
+            arrays, omitted = archive.omit(arrays, self._frozen.entries, self._frozen.name)
+            meta = {**meta, **omitted}
         snapshot = Snapshot(arrays, meta)
-        weights = [name for name in arrays if _is_weight(name) and name not in infinite]
+        weights = [name for name in arrays if name.partition("/")[0] in ("params", "ema_params")]
+        weights = [name for name in weights if self._only_finite and name not in infinite]
         if snapshot.is_folder:
             if warning := self._write(snapshot, weights, prunes):
                 warn(warning)
             return
         if any((self.directory / n).is_dir() for n in self._checkpoints() if n not in self._whole):
             # Verifying a folder computes on the devices, which only this thread may do.
-            self._surplus(self._keep - 1)
+            self._surplus(_KEEP - 1)
         snapshot.leave_devices()
         self._pending = self._writer.submit(self._write, snapshot, weights, prunes)
 
@@ -240,19 +217,32 @@ class CheckpointFolder:
         if warning := pending.result():
             warn(warning)
 
+    def _take_over(self) -> None:
+        """Lock the folder, and free the room that killed runs took for unfinished writes."""
+        self._lock.acquire()
+        for name in ("", FROZEN_FOLDER, _HISTORY_FOLDER):
+            # Without a real lock, the writes may be those of a live run.
+            if self._lock.signature is None and (self.directory / name).is_dir():
+                atomic.clear_stages(self.directory / name, older_than=-math.inf)
+
+    def _probe(self) -> None:
+        """Raise if checkpoints cannot be written here, by writing a tiny one and deleting it."""
+        path, ones = self.directory / ".adapters-probe", np.ones(jax.device_count(), np.float32)
+        array = to_devices(ones, orbax_io.spread(ones.shape)) if self._is_split() else ones
+        with atomic.explained(self.directory, _NEEDS):
+            Snapshot({"probe": array}, {}).write(path)
+            self._processes.on_first(lambda: atomic.remove(path))
+
     def _write(self, snapshot: Snapshot, weights: list[str], prunes: bool) -> str | None:
         """Write and prune. Return a warning, if there is one to give."""
-
-        def nonfinite() -> list[str]:
-            return [name for name in weights if snapshot.holds_nonfinite(name)]
-
-        if self._only_finite and (spoiled := all_processes().on_first(nonfinite)):
+        nonfinite = filter(snapshot.holds_nonfinite, weights)
+        if spoiled := self._processes.on_first(lambda: list(nonfinite)):
             raise NonFiniteError(
                 f"No checkpoint was written, because {listing(spoiled, 5)} held values that are "
                 f"not finite. The earlier checkpoints in '{self.directory}' are kept."
             )
         was_intact = not self._has_lost_some
-        self._folder.run(lambda: self._add(snapshot, prunes))
+        self._while_locked(lambda: self._add(snapshot, prunes))
         if was_intact and self._has_lost_some:
             return (
                 f"The checkpoint folder '{self.directory}' was deleted or emptied during the run, "
@@ -260,9 +250,28 @@ class CheckpointFolder:
             )
         return None
 
+    def _while_locked(self, write: Callable[[], None]) -> None:
+        """Call `write`. If the folder vanishes before or during that, make it and call again."""
+        on_first, lock = self._processes.on_first, self._lock
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                if not on_first(lock.is_held):
+                    self._has_lost_lock = True
+                    on_first(lock.acquire)
+                on_first(lock.sign)
+                write()
+            except (OSError, ValueError) as error:
+                # A deletion that is under way may reach the save before it reaches the lock.
+                is_missing = any(self._processes.gather(isinstance(error, FileNotFoundError)))
+                if not attempts_left or (not is_missing and on_first(lock.is_held)):
+                    raise
+            else:
+                if on_first(lock.is_held):
+                    return
+
     def _add(self, snapshot: Snapshot, prunes: bool) -> None:
         # Numbers go on after a deletion, so that no name stands for two checkpoints.
-        earlier = all_processes().on_first(self._numbered)
+        earlier = self._processes.on_first(self._numbered)
         number = 1 + max([self._number, *earlier.values()])
         name = f"checkpoint-{number:06d}" + ("" if snapshot.is_folder else ".safetensors")
         if self._frozen:
@@ -270,11 +279,11 @@ class CheckpointFolder:
         latest = self.directory / max(earlier, key=earlier.__getitem__) if earlier else None
         with atomic.explained(self.directory / name):
             snapshot.write(self.directory / name, like=latest)
-        if self._whole or self._folder.was_lost:
-            self._has_lost_some |= all_processes().on_first(self._checkpoints) == [name]
+        if self._whole or self._has_lost_lock:
+            self._has_lost_some |= self._processes.on_first(self._checkpoints) == [name]
         self._number, self._whole[name] = number, True
-        surplus = self._surplus(self._keep) if prunes else []
-        all_processes().on_first(lambda: self._remove(surplus))
+        surplus = self._surplus(_KEEP) if prunes else []
+        self._processes.on_first(lambda: self._remove(surplus))
 
     def _numbered(self) -> dict[str, int]:
         try:
@@ -292,41 +301,161 @@ class CheckpointFolder:
 
     def _open(self, name: str) -> Saved:
         path = self.directory / name
-        if path.is_file() and (identify(path) or not manifest.has_manifest(SafetensorsFile(path))):
-            raise schema.damaged(path, "it has no manifest")
-        saved = Saved(path)
-        with schema.blamed_on(path):
-            schema.check_schema(dict(saved.meta), self._meta_form, "its meta")
-        return saved
+        if path.is_file() and not manifest.is_in(SafetensorsFile(path).metadata):
+            raise manifest.damaged(path, "it has no manifest")
+        return Saved(path, self._meta)
 
     def _verified(self, name: str) -> Saved:
-        saved = all_processes().on_all(lambda: self._open(name))
+        self._whole[name] = False
+        saved = self._processes.on_all(lambda: self._open(name))
         saved.verify()
+        self._whole[name] = True
         return saved
 
     def _surplus(self, keep: int) -> list[str]:
         """The checkpoints that are older than the newest `keep` whole ones."""
-        names = all_processes().on_first(self._checkpoints)
+        names = self._processes.on_first(self._checkpoints)
         while names and keep:
-            name = names.pop(0)
-            if name not in self._whole:
-                try:
+            if (name := names.pop(0)) not in self._whole:
+                with contextlib.suppress(ValueError, OSError, ImportError):
                     self._verified(name)
-                except (ValueError, OSError, ImportError):
-                    self._whole[name] = False
-            keep -= self._whole.setdefault(name, True)
+            keep -= self._whole[name]
         return names
 
     def _remove(self, names: list[str]) -> None:
+        """Delete these checkpoints and the frozen files that only they needed, and nothing else."""
         for path in (self.directory / name for name in names):
-            if not path.is_symlink() and (path.is_dir() or manifest.opens_like_ours(path)):
+            if not path.is_symlink() and (path.is_dir() or file_kinds.opens_like_ours(path)):
                 atomic.remove(path)
-        if names and (self.directory / archive.FOLDER).is_dir():
-            # A checkpoint that does not open may need any frozen file, so then all of them stay.
-            with contextlib.suppress(ValueError, OSError):
-                kept = [self._open(name).meta.get("omitted", {}) for name in self._checkpoints()]
-                remove_others(self.directory, [one.get("file") for one in kept])
+        if not (names and (frozen := list((self.directory / FROZEN_FOLDER).glob("*")))):
+            return
+        # A checkpoint that does not open may need any frozen file, so then all of them stay.
+        with contextlib.suppress(ValueError, OSError):
+            kept = [self._open(name).meta for name in self._checkpoints()]
+            needed = {meta["omitted"]["file"] for meta in kept if "omitted" in meta}
+            for path in (path for path in frozen if path.name not in needed):
+                if manifest.FROZEN_FILE.holds(path.name) and not path.is_symlink():
+                    atomic.remove(path)
 
 
-def _is_weight(name: str) -> bool:
-    return name.partition("/")[0] in ("params", "ema_params")
+class FrozenFile:
+    """Frozen arrays, written once for all checkpoints, under a `name` that their values decide.
+
+    Make it on the thread that may compute on the devices. With several processes, all must.
+    """
+
+    def __init__(self, directory: Path, arrays: Mapping[str, jax.Array]) -> None:
+        self._arrays, self._snapshot = dict(arrays), Snapshot(arrays, {})
+        self.entries = {n: archive.describe(n, a) for n, a in arrays.items()}
+        self.name = archive.digest(self.entries) + ".safetensors" * (not self._snapshot.is_folder)
+        self._path = directory / FROZEN_FOLDER / self.name
+        self._is_sound = False
+        with contextlib.suppress(ValueError, OSError):  # One that is damaged is written again.
+            all_processes().on_all(lambda: Saved(self._path)).verify()
+            self._is_sound = True
+
+    def holds(self, arrays: Mapping[str, jax.Array]) -> bool:
+        """Whether these are the very same arrays."""
+        own = self._arrays
+        return arrays.keys() == own.keys() and all(a is own[name] for name, a in arrays.items())
+
+    def write(self) -> None:
+        """Write the file, unless a sound one is there."""
+        if not (self._is_sound and all_processes().on_first(self._path.exists)):
+            with atomic.explained(self._path):
+                self._snapshot.write(self._path)
+            self._is_sound = True
+
+
+Part = dict[str, Any]
+"""Consecutive epochs, in the form of `History.get_state`."""
+
+_PART: Schema = {"epoch": list, "series": [{"epochs": list, "values": list}]}
+_LISTS = ("epochs", "values")
+_PAGE_EPOCHS = 32
+_PAGE_BYTES = 2**18
+
+
+class Pages:
+    """The pages of the run's history number `which`. Those from `first` up to `stop` are in use.
+
+    The `kind` "history" holds its epochs, and "step" its logs, with steps in the place of epochs.
+    """
+
+    def __init__(
+        self, directory: Path, kind: str, which: int, first: int = 0, stop: int = 0
+    ) -> None:
+        self._folder = directory / _HISTORY_FOLDER
+        self._name = f"{which}-steps" if kind == "step" else str(which)
+        self.first, self.stop = first, stop
+        self._epochs = 0  # How many the pages hold, and how many values of each key.
+        self._values: dict[str, int] = {}
+
+    def rest_of(self, history: Part) -> Part:
+        """The part of the history that no page holds. If that is large, write it as a new page."""
+        last_page = self._path(self.stop - 1)
+        if self.first < self.stop and not all_processes().on_first(last_page.exists):
+            self._start_again()
+        rest = self._unwritten(history)
+        arrays = jax.tree.leaves([one["values"] for one in rest["series"]])
+        size = sum(getattr(value, "nbytes", 0) for value in arrays)
+        if len(rest["epoch"]) < _PAGE_EPOCHS and size < _PAGE_BYTES:
+            return rest
+        packed, named = pack(rest, "history")
+        try:
+            archive.save(self._path(self.stop), named, {"history": packed})
+        except OSError:  # The checkpoint takes it all, and says if the folder is at fault.
+            return rest
+        self.stop += 1
+        self._count(rest)
+        return self._unwritten(history)
+
+    def completed(self, rest: Part) -> Part:
+        """The whole history: the pages, then a checkpoint's `rest`. A lost page only warns."""
+        parts: list[Part] = []
+        for number in reversed(range(self.first, self.stop)):
+            try:
+                saved = Saved(self._path(number), {"history": dict})
+                page = unpack(saved.meta["history"], saved.read(saved.shapes))
+                manifest.check(page, _PART, "its history")
+            except (OSError, ValueError) as error:
+                warn(f"The history lacks some earlier epochs; training is not affected. {error}")
+                self._start_again()
+                break
+            self._count(page)
+            parts.insert(0, page)
+        return _joined([*parts, rest])
+
+    def _start_again(self) -> None:
+        """Forget the pages. New ones get new numbers, as an older checkpoint may name these."""
+        self.first, self._epochs, self._values = self.stop, 0, {}
+
+    def _count(self, page: Part) -> None:
+        self._epochs += len(page["epoch"])
+        for one in page["series"]:
+            self._values[one["key"]] = self._values.get(one["key"], 0) + len(one["values"])
+
+    def _unwritten(self, history: Part) -> Part:
+        series = [
+            one | {name: one[name][self._values.get(one["key"], 0) :] for name in _LISTS}
+            for one in history["series"]
+        ]
+        return history | {"epoch": history["epoch"][self._epochs :], "series": series}
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{self._name}-{number:06d}.safetensors"
+
+
+def is_history(state: dict[str, Any]) -> bool:
+    """Whether this is the state of our `History`, and not of another class of that name."""
+    return state.keys() - {"steps"} == {"epoch", "series"}
+
+
+def _joined(parts: list[Part]) -> Part:
+    series: dict[str, dict[str, Any]] = {}
+    for one in (one for part in parts for one in part["series"]):
+        whole = series.setdefault(one["key"], {"key": one["key"], "epochs": [], "values": []})
+        for name in _LISTS:
+            whole[name] += one[name]
+    epochs = [epoch for part in parts for epoch in part["epoch"]]
+    return {"epoch": epochs, "series": list(series.values())}

@@ -15,7 +15,7 @@ from adapters._core.trees import Preds, PyTree, Shapes
 from adapters._jaxpr.batch_axes import growing_axes
 from adapters._runtime.engine import Engine
 from adapters._runtime.model_checks import check_prediction
-from adapters._saving import atomic, suffixes
+from adapters._saving import atomic, file_kinds
 from adapters._sharding.placement import OnMesh
 
 _CONFIG_LOCK = threading.Lock()  # JAX's public switches are those of the whole process.
@@ -23,8 +23,8 @@ _CONFIG_LOCK = threading.Lock()  # JAX's public switches are those of the whole 
 
 def export(engine: Engine, path: atomic.PathLike) -> None:
     """Write the prediction function, with the weights inside it."""
-    loan, steps, placement = engine.state.loan(), engine.steps, engine.placement
-    state = loan.state.replace(opt_state=None, loss_scale=None, remainders=None)
+    pinned, steps, placement = engine.state.loan(), engine.steps, engine.placement
+    state = pinned.state.replace(opt_state=None, loss_scale=None, remainders=None)
     if isinstance(placement, OnMesh):  # The exported function runs on one device.
         whole = jax.jit(lambda same: same, out_shardings=placement.replicated)
         state = jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0)), whole(state))
@@ -83,7 +83,7 @@ def _write(path: atomic.PathLike, predict: Callable[[PyTree], Preds], x: Shapes)
         ) from errors[0]
     with _without_source_locations():
         data = _lower(function, symbolic).serialize()
-    suffixes.check_export(path)
+    file_kinds.check_export(path)
     with atomic.explained(target), atomic.staged(target) as new:
         new.write_bytes(data)
         atomic.commit(new, target)

@@ -1,163 +1,179 @@
-"""Telling the files of other tools by their first bytes, so that none is called damaged."""
+"""Telling other tools' files from ours, so that none is called damaged, replaced or imitated."""
 
+import contextlib
 import os
 import re
-import zipfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-_HEAD = 512
-INDEX_SUFFIX = ".index.json"
+from adapters._core.errors import DamagedFileError, listing, quoted
+from adapters._saving import atomic, manifest
+from adapters._saving.archive import Saved
+from adapters._saving.atomic import PathLike
+from adapters._saving.safetensors_io import SafetensorsFile
 
 
 class Kind(NamedTuple):
-    """What a file is, and what to do about it. `{path}` in the fix stands for the file."""
+    """What a file is, and the `code` that reads it, where `{path}` stands for the file."""
 
     name: str
-    fix: str
-
-
-def _read_by(code: str, condition: str = "") -> str:
-    return f"{condition}Read it with `{code}`, and call model.load_weights(weights)."
+    code: str = ""
+    advice: str = ""
 
 
 _READABLE = "To take weights from it, use model.load_weights(path)."
-_BUILT = "Build `net` as it was when it was saved. "
-_OF_KERAS_NET = "m = adapters.Model(net); weights = {'params': m.params, 'states': m.states}"
+_BUILD = "Build `net` as it was when it was saved. "
+_OF_KERAS_NET = "; m = adapters.Model(net); weights = {'params': m.params, 'states': m.states}"
 
-NPZ = Kind("an archive that Model.save did not write", _READABLE)
-MSGPACK = Kind("a msgpack file, as Flax writes", _READABLE)
-INDEX = Kind("the index of weights that lie in several files", _READABLE)
-_NPY = Kind(
-    "a single NumPy array, which has no name",
-    _read_by("weights = {'layer/kernel': np.load({path})}"),
-)
-_EQUINOX = Kind(
-    "a row of arrays without names, as Equinox writes",
-    _read_by("weights = eqx.tree_deserialise_leaves({path}, net)", _BUILT),
-)
-HDF5 = Kind(
-    "an HDF5 file, as Keras writes",
-    _read_by("net.load_weights({path}); " + _OF_KERAS_NET, _BUILT),
-)
-KERAS = Kind("a Keras model", _read_by("net = keras.saving.load_model({path}); " + _OF_KERAS_NET))
-_PYTORCH = Kind(
-    "a PyTorch file, whose pickle is never loaded here",
-    _read_by("weights = torch.load({path}, map_location='cpu', weights_only=True)"),
-)
-_TORCHSCRIPT = Kind(
-    "a TorchScript program, which is never loaded here",
-    _read_by("weights = torch.jit.load({path}, map_location='cpu').state_dict()"),
-)
+NPZ = Kind("an archive that Model.save did not write", advice=_READABLE)
+MSGPACK = Kind("a msgpack file, as Flax writes", advice=_READABLE)
+INDEX = Kind("JSON, such as the index of weights that lie in several files", advice=_READABLE)
+_POINTER = Kind("a git-lfs pointer", advice="To fetch the weights, run `git lfs pull` beside it.")
 _PICKLE = Kind(
     "a pickle, which is never loaded here",
-    _read_by(
-        "weights = pickle.load(open({path}, 'rb'))", "It can run any code, so you must trust it. "
-    ),
+    "weights = pickle.load(open({path}, 'rb'))",
+    "It can run any code, so you must trust it. ",
 )
-_GGUF = Kind(
-    "a GGUF file",
-    _read_by(
-        "weights = {t.name: gguf.dequantize(t.data, t.tensor_type) "
-        "for t in gguf.GGUFReader({path}).tensors}"
-    ),
-)
-_ONNX = Kind(
-    "an ONNX model",
-    _read_by(
-        "weights = {t.name: onnx.numpy_helper.to_array(t) "
-        "for t in onnx.load({path}).graph.initializer}"
-    ),
-)
-_POINTER = Kind(
-    "a git-lfs pointer, which only stands for the weights",
-    "To fetch them, run `git lfs pull` in its repository.",
-)
-_PAGE = Kind(
-    "an HTML or XML page, not weights",
-    "A download may have saved a login or error page. Fetch the file's raw address again.",
-)
-_JSON = Kind("JSON text, not weights", "Pass the weights' own file, such as 'model.safetensors'.")
-_GZIP = Kind("a gzip archive", "Unpack it with `tar xf` or `gunzip`, and pass what it holds.")
-
-# Each is long enough that random bytes, or a damaged save, all but never match it.
-_OPENINGS = {
-    rb"\x93NUMPY": _EQUINOX,
-    rb"\x89HDF\r\n\x1a\n": HDF5,
-    rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19": _PYTORCH,
-    rb"\x80(\x02|\x03)[]}(c]|\x80(\x04|\x05)\x95": _PICKLE,
-    rb"GGUF": _GGUF,
-    rb"\x08[\x03-\x1f](\x12.[ -~]{3}|\x3a.{1,5}[\x0a\x12])": _ONNX,
+# Flax's checkpoints have no suffix, and a pickle or a pointer can have any.
+_BY_FIRST_BYTES = {
     rb"version https://git-lfs": _POINTER,
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": _PAGE,
-    rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[-\d"\[{])[\t\n\r -~]{6}': _JSON,
-    rb"\x1f\x8b\x08": _GZIP,
+    rb"\x80[\x02\x03][]}(c]|\x80[\x04\x05]\x95": _PICKLE,
+    rb"PK\x03\x04.*\.npy": NPZ,
+    rb"([\x81-\x8f]|\xde..|\xdf....)([\xa1-\xbf]|\xd9.)[\w./~]": MSGPACK,
 }
-_MSGPACK_MAP = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:([\xa1-\xbf])|\xd9(.))", re.DOTALL)
+_BY_SUFFIX = {
+    (".npz",): NPZ,
+    (".msgpack",): MSGPACK,
+    (".json",): INDEX,
+    (".pkl", ".pickle"): _PICKLE,
+    (".pt", ".pth", ".bin", ".ckpt"): Kind(
+        "named like a PyTorch file, whose pickle is never loaded here",
+        "weights = torch.load({path}, map_location='cpu', weights_only=True)",
+        "If it is TorchScript, take torch.jit.load(path).state_dict(). ",
+    ),
+    (".npy",): Kind("a single NumPy array", "weights = {'layer/kernel': np.load({path})}"),
+    (".eqx",): Kind(
+        "a row of arrays without names, as Equinox writes",
+        "weights = eqx.tree_deserialise_leaves({path}, net)",
+        _BUILD,
+    ),
+    (".h5", ".hdf5"): Kind("Keras's weights", "net.load_weights({path})" + _OF_KERAS_NET, _BUILD),
+    (".keras",): Kind("a Keras model", "net = keras.saving.load_model({path})" + _OF_KERAS_NET),
+    (".gguf",): Kind(
+        "a GGUF file",
+        "weights = {t.name: gguf.dequantize(t.data, t.tensor_type) "
+        "for t in gguf.GGUFReader({path}).tensors}",
+    ),
+    (".onnx",): Kind(
+        "an ONNX model",
+        "weights = {t.name: onnx.numpy_helper.to_array(t) "
+        "for t in onnx.load({path}).graph.initializer}",
+    ),
+}
 
 
 def identify(path: Path) -> Kind | None:
     """The kind of a file, or None if it is safetensors, whole or not, or of no known kind."""
-    # A safetensors file opens with a length, whose bytes can spell any short signature.
-    if opens_like_safetensors(path):
+    if opens_like_safetensors(path):  # Its first bytes are a length, which can spell anything.
         return None
-    if is_zip(path):
-        return _archive(path)
-    head = _head(path)
-    if _opens_a_map(head):
-        return MSGPACK
-    kind = next((k for start, k in _OPENINGS.items() if re.match(start, head, re.DOTALL)), None)
-    if kind is _EQUINOX and path.suffix == ".npy":
-        return _NPY
-    if kind is _JSON and (path.name.endswith(INDEX_SUFFIX) or b'"weight_map"' in head):
-        return INDEX
-    return kind
-
-
-def opens_like_safetensors(path: Path) -> bool:
-    """Whether the file starts with a header's length and JSON, or with what is left of ours."""
-    head = _head(path)
-    return head[4:9] == b"\0\0\0\0{" or b'{"adapters.manifest"' in head
-
-
-def is_export(path: Path) -> bool:
-    """Whether `jax.export` wrote this. Only a few small tables come before its MLIR bytecode."""
-    with path.open("rb") as file:
-        return bool(re.search(rb"ML\xefR.{1,9}StableHLO", file.read(2**16), re.DOTALL))
-
-
-def is_zip(path: Path) -> bool:
-    return _head(path).startswith((b"PK\x03\x04", b"PK\x05\x06"))
+    by_suffix = (kind for suffixes, kind in _BY_SUFFIX.items() if path.suffix.lower() in suffixes)
+    return _by_first_bytes(path) or next(by_suffix, None)
 
 
 def refuse(path: Path) -> None:
     """Raise if the file is another tool's, saying what it is and how to get at its weights."""
-    if kind := identify(path):
-        fix = kind.fix.replace("{path}", repr(os.fspath(path)))
-        raise ValueError(f"'{path}' is {kind.name}. {fix}")
+    if path.is_file() and (kind := identify(path)):
+        code = kind.code.replace("{path}", repr(os.fspath(path)))
+        how = code and f"Read it with `{code}`, and call model.load_weights(weights)."
+        raise ValueError(f"'{path}' is {kind.name}. {kind.advice}{how}")
 
 
-def _head(path: Path) -> bytes:
+def opens_like_safetensors(path: Path) -> bool:
+    return _head(path)[4:9] == b"\0\0\0\0{" or opens_like_ours(path)
+
+
+def opens_like_ours(path: Path) -> bool:
+    """Whether this package wrote a file that may be too damaged to parse."""
+    return _head(path)[8:].startswith(f'{{"__metadata__":{{"{manifest.TEXT_KEY}"'.encode())
+
+
+def _by_first_bytes(path: Path) -> Kind | None:
+    head = _head(path)
+    return next((k for start, k in _BY_FIRST_BYTES.items() if re.match(start, head, re.S)), None)
+
+
+def _head(path: Path, size: int = 512) -> bytes:
     with path.open("rb") as file:
-        return file.read(_HEAD)
+        return file.read(size)
 
 
-def _archive(path: Path) -> Kind | None:
+KERAS_SUFFIXES = (".weights.h5", ".keras", ".h5", ".hdf5")
+_RESERVED_SUFFIXES = (
+    *(".safetensors", ".eqx", ".pkl", ".pickle", ".joblib", ".pt", ".pth", ".npz", ".npy"),
+    *(".msgpack", ".gguf", ".onnx", ".tflite", ".pb", ".mlmodel", *KERAS_SUFFIXES),
+)
+_SAVE, _EXPORT = "a save of Model.save", "an export of Model.export"
+
+
+def check_save(path: PathLike, left_out: Collection[str] = ()) -> None:
+    """Raise unless a save that lacks the arrays `left_out` may go to `path`."""
+    _check(path, ".safetensors", _SAVE)
+    if not (left_out and (target := atomic.resolve(path)).exists()):
+        return
     try:
-        with zipfile.ZipFile(path) as archive:
-            names = {name.rpartition("/")[2] for name in archive.namelist()}
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
-        return None
-    if "data.pkl" in names:
-        return _TORCHSCRIPT if "constants.pkl" in names else _PYTORCH
-    return KERAS if {"config.json", "metadata.json"} <= names else NPZ
+        old = Saved(target)
+    except DamagedFileError:
+        return
+    # A whole save may be the base under other names, as after `rename`.
+    lacking = {name.partition("/")[2] for name in left_out}
+    held = [n.partition("/")[2] for n in old.shapes if n.partition("/")[0] in ("params", "states")]
+    if lost := [path for path in held if path in lacking or not old.omitted]:
+        raise ValueError(
+            f"Nothing was written: '{target}' holds {listing(lost, 3)}, and a save with "
+            "trainable_only=True, which loads only on top of its frozen weights, would replace "
+            "them. Pass another path, or leave trainable_only out."
+        )
 
 
-def _opens_a_map(head: bytes) -> bool:
-    """Whether this is a msgpack map whose first key is a name."""
-    if not (found := _MSGPACK_MAP.match(head)):
-        return False
-    length = found[1][0] - 0xA0 if found[1] else found[2][0]
-    key, rest = head[found.end() :][:length], head[found.end() + length :]
-    is_name = re.fullmatch(r"[\w ./:~-]+", key.decode(errors="replace"))
-    return bool(is_name and rest)
+def check_export(path: PathLike) -> None:
+    _check(path, ".jax", _EXPORT)
+
+
+def check_keras(path: PathLike, suffix: str) -> None:
+    _check(path, suffix, "a file of Keras's")
+
+
+def _check(path: PathLike, suffix: str, kind: str) -> None:
+    """Raise if a file of this kind would get another format's suffix, or replace another kind."""
+    name, target = os.fsdecode(path), atomic.resolve(path)
+    has_own_suffix = name.lower().endswith(suffix)
+    if not has_own_suffix and name.lower().endswith(_RESERVED_SUFFIXES):
+        keras = " Such a file holds a keras.Model with all its weights, and only save writes one."
+        raise ValueError(
+            f"Nothing was written: {quoted(name)} would be {kind}, which is not the format that "
+            f"its suffix names.{keras if name.lower().endswith(KERAS_SUFFIXES) else ''} "
+            f"To keep this format, end the name with {suffix}."
+        )
+    if not (atomic.is_our_folder(target) or (target.is_file() and target.stat().st_size)):
+        return  # Writing itself refuses other folders and special files.
+    # Bytes of no known kind, under the format's own suffix, are a damaged file of that format.
+    unknown = kind if has_own_suffix else "a file of another kind"
+    if (found := _kind_of(target) or unknown) != kind:
+        raise ValueError(
+            f"Nothing was written: '{target}' is {found}, and {kind} would replace it. Pass "
+            "another path, or delete that one first."
+        )
+
+
+def _kind_of(path: Path) -> str | None:
+    if path.is_dir() or opens_like_ours(path):
+        return _SAVE
+    # Only a few small tables come before the MLIR bytecode that `jax.export` writes.
+    if re.search(rb"ML\xefR.{1,9}StableHLO", _head(path, 2**16), re.S):
+        return _EXPORT
+    with contextlib.suppress(DamagedFileError):
+        is_ours = manifest.is_in(SafetensorsFile(path).metadata)
+        return _SAVE if is_ours else "a safetensors file that another tool wrote"
+    other = _by_first_bytes(path)
+    return other.name if other else None

@@ -1,15 +1,10 @@
-"""What a save of an older format version lacks, and what stands in for it."""
+"""What the checkpoints of older format versions lack."""
 
 from collections.abc import Collection
 from typing import Any
 
-from adapters._core.contract import Adapter
-from adapters._core.paths import map_by_path
-from adapters._core.trees import Shapes, cast_like, is_narrow, widen, with_zeros
 from adapters._runtime.engine import Engine
 from adapters._saving.archive import Saved
-from adapters._step import update
-from adapters._step.state import TrainState
 
 RUN_DEFAULTS: dict[str, Any] = {
     "begun": False,
@@ -21,51 +16,6 @@ RUN_DEFAULTS: dict[str, Any] = {
     "windows": (),
 }
 """The keys of a checkpoint's `run` that version 1 may lack."""
-
-
-def unsaved_paths(saved: Saved | None, adapter: Adapter) -> list[str]:
-    """The paths of the module's variables that the save's version left out."""
-    return (
-        list(adapter._info().missing_in_version1)
-        if saved is not None and saved.version == 1
-        else []
-    )
-
-
-def as_saved(engine: Engine, template: TrainState, saved: Saved) -> TrainState:
-    """The state that the save can fill.
-
-    Version 1 kept no remainders, held the optimizer's state as narrow as the weights, and had no
-    place for the weights that an optimizer predicts with.
-    """
-    if saved.version > 1:
-        return template
-    fields = {name.partition("/")[0] for name in saved.shapes}
-    if template.remainders is not None and "remainders" not in fields:
-
-        def narrowed(name: str, leaf: Shapes) -> Shapes:
-            held: Shapes = saved.shapes.get(name)
-            return leaf.update(dtype=held.dtype) if is_narrow(held) else leaf
-
-        opt_state = map_by_path(narrowed, template.opt_state, "opt_state")
-        template = template.replace(opt_state=opt_state, remainders=None)
-    if template.ema_params is not None and engine.recipe.ema is None and "ema_params" not in fields:
-        template = template.replace(ema_params=None)
-    return template
-
-
-def upgraded(engine: Engine, state: TrainState, needed: TrainState) -> TrainState:
-    """A state in the form of `as_saved`, with all that the `needed` shapes have."""
-
-    def new(state: TrainState) -> TrainState:
-        opt_state = cast_like(state.opt_state, needed.opt_state)
-        state = state.replace(opt_state=opt_state, remainders=with_zeros(needed.remainders))
-        if state.ema_params is not None or needed.ema_params is None:
-            return state
-        state = state.replace(ema_params=widen(state.params))
-        return update.average(engine.steps.adapter, engine.recipe, state, state.step)
-
-    return engine.compute(new, state)
 
 
 def regroup(engine: Engine, saved: Saved, needed: Collection[str]) -> None:

@@ -1,7 +1,6 @@
 """Arrays that are split across devices: their checksums, and their way through Orbax."""
 
 import contextlib
-import errno
 import math
 import os
 import re
@@ -19,8 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from adapters._core.devices import Processes, SingleProcess, all_processes
 from adapters._core.errors import import_extra
-from adapters._saving import atomic
-from adapters._saving.schema import damaged
+from adapters._saving import atomic, manifest
 
 _SEEDS = (0x9E3779B9, 0x7F4A7C15)
 
@@ -82,69 +80,68 @@ def spread(shape: tuple[int, ...]) -> NamedSharding:
 
 
 def orbax() -> Any:
-    return import_extra("orbax.checkpoint", "orbax", "Saving or loading sharded arrays").v1
+    return import_extra("orbax.checkpoint", "orbax", "Saving or loading sharded arrays")
 
 
 def write(folder: Path, arrays: Mapping[str, jax.Array]) -> None:
     """Write a new Orbax checkpoint, each process its own shards."""
-    with _plain_path(folder, all_processes()) as path:
+    processes = all_processes()
 
-        def start() -> Any:
-            with _system_errors():
-                return orbax().save_async(path, dict(arrays))
+    @_system_errors(folder)
+    def start() -> Any:
+        return orbax().v1.save_async(parent / folder.name, dict(arrays))
 
-        response = all_processes().on_all(start)
+    @_system_errors(folder)
+    def is_finished() -> bool:
+        try:
+            response.result(timeout=1 if processes.count > 1 else None)
+        except TimeoutError as error:
+            if error.args:  # Orbax's own limit has a message; the end of our wait has none.
+                raise
+            return False
+        return True
 
-        def finished() -> bool:
-            try:
-                with _system_errors():
-                    response.result(timeout=1 if all_processes().count > 1 else None)
-            except TimeoutError as error:
-                if error.args:  # Orbax's own limit has a message; the end of our wait has none.
-                    raise
-                return False
-            return True
-
+    with _plain_path(folder.parent, processes) as parent:
+        response = processes.on_all(start)
         # If one process fails, Orbax keeps the others waiting for 20 minutes.
-        while not all(all_processes().gather(all_processes().on_all(finished))):
+        while not all(processes.gather(processes.on_all(is_finished))):
             pass
-
-
-@contextlib.contextmanager
-def _system_errors() -> Iterator[None]:
-    """TensorStore reports the system's errors as text."""
-    try:
-        yield
-    except ValueError as error:
-        if found := re.search(r"os_error_code='(\d+)'", str(error)):
-            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
-        raise
 
 
 def read(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
     """Read arrays, unverified: onto their shardings, or as NumPy arrays if they have none."""
-    ocp = orbax()
-    context = ocp.Context()
+    context = orbax().v1.Context()
     context.pytree.loading.partial_load = True
     # No barriers: at one of Orbax's, the others would wait for a process that met damage.
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
     on_host = {n: np.broadcast_to(np.zeros((), s.dtype), s.shape) for n, s in wanted.items()}
     like = {name: struct if struct.sharding else on_host[name] for name, struct in wanted.items()}
-    with _plain_path(folder, SingleProcess()) as path, context:
-        try:
-            return ocp.load(path, like)
-        except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
-            raise
-        except Exception as error:  # Damage surfaces as almost any type.
-            if f"os_error_code='{errno.EACCES}'" in str(error):
-                raise PermissionError(errno.EACCES, "Permission denied", str(folder)) from error
-            reason = f"Orbax cannot read its arrays ({str(error)[:200]})"
-            raise damaged(folder.parent, reason) from error
+    with reading(folder.parent, "Orbax cannot read its arrays") as parent, context:
+        return orbax().v1.load(parent / folder.name, like)
 
 
 @contextlib.contextmanager
-def _plain_path(folder: Path, peers: Processes) -> Iterator[Path]:
+def reading(folder: Path, failure: str) -> Iterator[Path]:
+    """Give the path by which Orbax can read in a folder, and blame the folder for its errors."""
+    plain = _plain_path(folder, SingleProcess())
+    with plain as path, manifest.as_damage(folder, failure), _system_errors(folder):
+        yield path
+
+
+@contextlib.contextmanager
+def _system_errors(folder: Path) -> Iterator[None]:
+    """TensorStore reports the system's errors as text."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(folder)) from error
+        raise
+
+
+@contextlib.contextmanager
+def _plain_path(folder: Path, processes: Processes) -> Iterator[Path]:
     """Orbax reads some characters of a path as patterns, so it gets to such a path by a link.
 
     Processes that write together must spell the path alike. Each host makes the link for itself,
@@ -153,20 +150,20 @@ def _plain_path(folder: Path, peers: Processes) -> Iterator[Path]:
     if re.fullmatch(r"[\w/. =,+@~()-]+", str(folder), re.ASCII):
         yield folder
         return
-    scratch = "/tmp" if peers.count > 1 else tempfile.gettempdir()
-    link = Path(scratch, f"adapters-{peers.on_first(secrets.token_hex)}")
+    scratch = "/tmp" if processes.count > 1 else tempfile.gettempdir()
+    link = Path(scratch, f"adapters-{processes.on_first(secrets.token_hex)}")
 
     def make_link() -> None:
         try:
-            link.symlink_to(folder.parent, target_is_directory=True)
+            link.symlink_to(folder, target_is_directory=True)
         except FileExistsError:  # Another process of this host was first.
-            if link.readlink() != folder.parent:
+            if link.readlink() != folder:
                 raise
 
     try:
         with atomic.doing(f"making a link in '{scratch}', which a path with such characters needs"):
-            peers.on_all(make_link)
-        yield link / folder.name
+            processes.on_all(make_link)
+        yield link
     finally:
         with contextlib.suppress(OSError):
             link.unlink()

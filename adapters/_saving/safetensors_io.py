@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import quoted
-from adapters._saving import file_kinds, schema
-from adapters._saving.schema import COUNT, SHAPE, OrNull, Predicate, Schema, damaged
+from adapters._saving import manifest
+from adapters._saving.manifest import COUNT, MAX_JSON, SHAPE, OrNull, Predicate, Schema, damaged
 
 _ALIGNMENT = 64  # XLA copies a buffer that starts anywhere else, and keeps one that starts here.
 
@@ -36,23 +36,15 @@ def opaque(name: str) -> np.dtype:
     return np.dtype("V1", metadata={"opaque": name})
 
 
-def dtype_name(dtype: np.dtype) -> str:
-    return (getattr(dtype, "metadata", None) or {}).get("opaque", str(dtype))
-
-
-def empty_bytes(size: int) -> np.ndarray:
+def _empty_bytes(size: int) -> np.ndarray:
     spacious = np.empty(size + _ALIGNMENT, np.uint8)
     start = -spacious.ctypes.data % _ALIGNMENT
     return spacious[start : start + size]
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.ndarray(shape, dtype, empty_bytes(math.prod(shape) * dtype.itemsize))
-
-
-def copied(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
-    """A copy in C order, cast to `dtype` if one is given."""
-    copy = empty(array.shape, array.dtype if dtype is None else dtype)
+def copied(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copy in C order, with this dtype, that a device can keep."""
+    copy: np.ndarray = np.ndarray(array.shape, dtype, _empty_bytes(array.size * dtype.itemsize))
     np.copyto(copy, array, casting="unsafe")
     return copy
 
@@ -62,18 +54,19 @@ def fits_jax(dtype: np.dtype) -> bool:
     return jax.dtypes.canonicalize_dtype(dtype) == dtype
 
 
-def handed_over(data: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
-    """Put `data` on these devices or the default one, which may keep its buffer.
+def to_devices(data: np.ndarray, sharding: jax.sharding.Sharding | None) -> Any:
+    """Put `data`, which each process passes whole, on these devices or the default one.
 
-    Each process must pass the whole array.
+    They may keep its buffer. An array that JAX would round to 32 bits stays on the host.
     """
+    if not fits_jax(data.dtype):
+        return data
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(data, sharding)
     return jax.make_array_from_callback(data.shape, sharding, data.__getitem__, data.dtype)
 
 
-METADATA = "__metadata__"
-_MAX_HEADER = schema.MAX_JSON
+_METADATA = "__metadata__"
 _CODES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -128,13 +121,13 @@ def lay_out(arrays: Mapping[str, Any]) -> dict[str, Slot]:
 
 def header(slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> bytes:
     """All that comes before the arrays' bytes."""
-    table = {METADATA: metadata} | {name: slot._asdict() for name, slot in slots.items()}
+    table = {_METADATA: metadata} | {name: slot._asdict() for name, slot in slots.items()}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _MAX_HEADER:
+    if len(text) > MAX_JSON:
         raise ValueError(
             f"The manifest takes {len(text):,} bytes, and a safetensors file allows "
-            f"{_MAX_HEADER:,}. Keep bulky state in arrays instead of lists."
+            f"{MAX_JSON:,}. Keep bulky state in arrays instead of lists."
         )
     return len(text).to_bytes(8, "little") + text
 
@@ -143,41 +136,37 @@ class SafetensorsFile:
     """A safetensors file with a checked header. It stays open, so a later save cannot swap it."""
 
     def __init__(self, path: Path) -> None:
-        file_kinds.refuse(path)
-        self.path, self.label = path, f"'{path}'"
-        self._file = path.open("rb")
+        self.path, self._file = path, path.open("rb")
         weakref.finalize(self, self._file.close)
         size = os.fstat(self._file.fileno()).st_size
         length = int.from_bytes(self._file.read(8), "little")
         self._start = 8 + length
         self._held = size - self._start
-        if self._held < 0 or length > _MAX_HEADER:
+        if self._held < 0 or length > MAX_JSON:
             sizes = f"its header claims {self._start:,} bytes and the file has {size:,}"
             raise damaged(path, f"{sizes}, so it was cut short or is not a safetensors file")
-        with schema.blamed_on(path):
-            self._table = schema.parse(self._file.read(length), "its header")
-            schema.check_schema(self._table, {f"{METADATA}?": OrNull(dict)}, "its header")
-        self.metadata: dict[str, Any] = self._table.pop(METADATA, None) or {}
+        with manifest.blamed_on(path):
+            self._table = manifest.parse_json(self._file.read(length), "its header")
+            manifest.check(self._table, {f"{_METADATA}?": OrNull(dict)}, "its header")
+        self.metadata: dict[str, Any] = self._table.pop(_METADATA, None) or {}
 
-    @functools.cached_property
+    @property
     def shapes(self) -> dict[str, Claim]:
         return {name: Claim(tuple(s.shape), _READ_AS[s.dtype]) for name, s in self.slots.items()}
 
     @functools.cached_property
     def slots(self) -> dict[str, Slot]:
         """The arrays' entries, checked to cover exactly the bytes that the file holds."""
-        with schema.blamed_on(self.path):
-            schema.check_schema(self._table, {"*": _SLOT}, "its header")
+        with manifest.blamed_on(self.path):
+            manifest.check(self._table, {"*": _SLOT}, "its header")
         slots = {name: Slot(*map(entry.get, Slot._fields)) for name, entry in self._table.items()}
         end = 0
         for name, slot in sorted(slots.items(), key=lambda item: item[1].data_offsets):
             size, spare_bits = divmod(math.prod(slot.shape) * _BITS[slot.dtype], 8)
             start, end = end, end + size
             if spare_bits or slot.data_offsets != [start, end]:
-                reason = (
-                    f"{quoted(name)} claims the shape {slot.shape}, which does not fit its bytes"
-                )
-                raise damaged(self.path, reason)
+                claim = f"{quoted(name)} claims the shape {slot.shape}"
+                raise damaged(self.path, f"{claim}, which does not fit its bytes")
         if end != self._held:
             cause = "it was cut short" if end > self._held else "something was appended"
             sizes = f"its header claims {end:,} bytes of arrays and it holds {self._held:,}"
@@ -187,7 +176,7 @@ class SafetensorsFile:
     def read(self, name: str) -> np.ndarray:
         """A new array, with the header's dtype and shape, or else a row of packed bytes."""
         code, shape, (start, stop) = self.slots[name]
-        data = empty_bytes(stop - start)
+        data = _empty_bytes(stop - start)
         self._file.seek(self._start + start)
         if self._file.readinto(data.data) != data.size:
             raise damaged(self.path, f"it was cut short within {quoted(name)}")

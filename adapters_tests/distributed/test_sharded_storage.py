@@ -6,23 +6,23 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import adapters
 from adapters import DamagedFileError
-from adapters._pretrained.load_weights import import_weights
 from adapters._saving import atomic, orbax_io
-from adapters._saving.archive import open_saved, save
-from adapters._saving.checkpoint_folder import CheckpointFolder
+from adapters._saving.archive import Saved, locate, save
 from adapters_tests.storage.helpers import (
     DTYPES,
     ODD_NAME,
     assert_same,
     editing,
     flip,
+    holding,
     noise,
-    read_all,
+    train,
 )
 from adapters_tests.tools import enable_x64
 
@@ -39,6 +39,25 @@ def split(array=W):
 
 def like(array, sharding):
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def open_saved(path):
+    return Saved(locate(path))
+
+
+def read_all(path):
+    saved = open_saved(path)
+    return saved.read(saved.shapes)
+
+
+def sharded_model():
+    return adapters.Model(
+        lambda params, x: (x @ params["w"][:4]).mean(1),
+        "mse",
+        optimizer=optax.sgd(0.1),
+        params={"w": W},
+        sharding=(over(4).mesh, {"w": PartitionSpec(None, "d")}),
+    )
 
 
 def largest_shard_file(folder):
@@ -117,7 +136,7 @@ def test_a_stop_after_any_rename_leaves_a_save_that_loads(tmp_path, monkeypatch,
     for moment, expected in zip(moments, (old, new), strict=True):
         assert_same(read_all(moment / "model"), expected)
         save(moment / "model", {}, {})
-        assert os.listdir(moment) == ["model"]
+        assert [name for name in os.listdir(moment) if not name.endswith(".tmp")] == ["model"]
 
 
 def test_what_is_not_ours_is_never_deleted(tmp_path):
@@ -160,30 +179,40 @@ def test_a_full_disk_leaves_the_old_folder(tmp_path):
     assert_same(read_all(tmp_path / "model"), split())
 
 
-def test_sharded_checkpoints_fall_back_prune_and_refuse_nan(tmp_path):
-    with CheckpointFolder(tmp_path, keep=2) as folder:
-        for step in (1, 2, 3):
-            folder.write(split(W + step), {"step": step})
-        with pytest.raises(adapters.NonFiniteError, match="not finite"):
-            folder.write(split(np.where(W.max() == W, np.nan, W)), {})
-    flip(largest_shard_file(tmp_path / "checkpoint-000003"), 2000)
-    with CheckpointFolder(tmp_path, keep=2) as folder:
-        with pytest.warns(UserWarning, match="checkpoint-000003"):
-            assert folder.latest().meta == {"step": 2}
-        folder.write(split(), {})
-    assert sorted(path.name[-1] for path in tmp_path.glob("check*")) == ["2", "3", "4"]
-    with CheckpointFolder(tmp_path, keep=2) as folder:
-        folder.write(split(), {})
-    assert sorted(path.name[-1] for path in tmp_path.glob("check*")) == ["4", "5"]
+def test_sharded_checkpoints_fall_back_and_are_pruned(tmp_path):
+    train(tmp_path, 4, model=sharded_model())
+    flip(largest_shard_file(tmp_path / "checkpoint-000004"), 2000)
+    with pytest.warns(UserWarning, match="checkpoint-000004"):
+        assert train(tmp_path, 4, model=sharded_model()) == [3]
+    assert sorted(path.name[-1] for path in tmp_path.glob("check*")) == ["2", "3", "4", "5"]
+    train(tmp_path, 6, model=sharded_model())
+    assert sorted(path.name[-1] for path in tmp_path.glob("check*")) == ["5", "6", "7"]
 
 
-def test_weights_import_from_a_folder_straight_onto_their_devices(tmp_path):
-    save(tmp_path / "model", split() | {"opt_state/w": split()["params/w"]}, {})
+def test_a_nan_in_one_shard_makes_no_checkpoint(tmp_path):
+    def spoil(epoch, logs):
+        model.params = {"w": np.where(W.max() == W, np.nan, W)}
+
+    train(tmp_path, 1, model=(model := sharded_model()))
+    with pytest.raises(adapters.NonFiniteError, match="No checkpoint was written"):
+        train(tmp_path, 2, adapters.callbacks.LambdaCallback(on_epoch_end=spoil), model=model)
+    assert [path.name for path in tmp_path.glob("check*")] == ["checkpoint-000001"]
+
+
+@pytest.mark.parametrize("writer", ["ours", "Orbax"])
+def test_weights_import_from_a_folder_straight_onto_their_devices(tmp_path, writer):
+    if writer == "ours":
+        save(tmp_path / "model", split() | {"opt_state/w": split()["params/w"]}, {})
+    else:
+        orbax_io.orbax().PyTreeCheckpointer().save(tmp_path / "model", {"w": split()["params/w"]})
     expected = W.astype(jnp.bfloat16)
-    targets = {"params/v": like(expected, over(2, "d"))}
-    arrays, _ = import_weights(tmp_path / "model", targets, strict=True, rename={"w": "v"})
-    assert_same(arrays, {"params/v": expected})
-    assert arrays["params/v"].addressable_data(0).shape == (32, 64)
+    model = holding(
+        {"v": np.zeros_like(expected)}, sharding=(over(2).mesh, {"v": PartitionSpec("d")})
+    )
+    model.init(W)
+    model.load_weights(tmp_path / "model", rename={"w": "v"})
+    assert_same(model.params, {"v": expected})
+    assert model.params["v"].addressable_data(0).shape == (32, 64)
 
 
 def test_an_export_of_sharded_weights_runs_on_one_device(tmp_path):
@@ -203,12 +232,10 @@ def test_a_mount_that_cannot_rename_folders_is_refused_only_for_split_arrays(tmp
         replace(source, target)
 
     monkeypatch.setattr(os, "replace", files_only)
-    folder = CheckpointFolder(tmp_path, is_split=lambda: True)
-    with pytest.raises(OSError, match="renaming a folder"), folder:
-        pass
-    assert os.listdir(tmp_path) == []
-    with CheckpointFolder(tmp_path):
-        pass
+    with pytest.raises(OSError, match="renaming a folder"):
+        train(tmp_path, 1, model=sharded_model())
+    assert os.listdir(tmp_path) == [".adapters.lock"]
+    assert train(tmp_path, 1) == [0]
 
 
 @pytest.mark.parametrize("sharding", [None, 4])

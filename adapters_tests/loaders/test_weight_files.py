@@ -37,10 +37,6 @@ def write_old_pytorch(layer, path):
     torch.save(layer.state_dict(), path, _use_new_zipfile_serialization=False)
 
 
-def write_torchscript(layer, path):
-    torch.jit.trace(layer, torch.tensor(X)).save(path)
-
-
 def write_gguf(layer, path):
     writer = gguf.GGUFWriter(path, "linear")
     for name, tensor in layer.state_dict().items():
@@ -58,17 +54,32 @@ def write_onnx(layer, path):
     onnx.save(onnx.helper.make_model(graph), path)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize(
-    "write", [write_pytorch, write_old_pytorch, write_torchscript, write_gguf, write_onnx]
+    ("write", "name"),
+    [
+        (write_pytorch, "w.pt"),
+        (write_old_pytorch, "w.bin"),
+        (write_gguf, "w.gguf"),
+        (write_onnx, "w.onnx"),
+    ],
 )
-def test_the_line_in_the_error_reads_the_file(tmp_path, layer, write):
-    write(layer, path := str(tmp_path / "weights"))
+def test_the_line_in_the_error_reads_the_file(tmp_path, layer, write, name):
+    write(layer, path := str(tmp_path / name))
     model, scope = blank(), {"torch": torch, "gguf": gguf, "onnx": onnx}
     with pytest.raises(ValueError, match="Read it with") as caught:
         model.load_weights(path)
     exec(re.search("`(weights = .*)`", str(caught.value))[1], scope)
     model.load_weights(scope["weights"])
+    assert_close(model.predict(X), layer(torch.tensor(X)).numpy())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_the_advice_for_torchscript_reads_the_file(tmp_path, layer):
+    torch.jit.trace(layer, torch.tensor(X)).save(path := str(tmp_path / "w.pt"))
+    model = blank()
+    with pytest.raises(ValueError, match=re.escape("torch.jit.load(path).state_dict()")):
+        model.load_weights(path)
+    model.load_weights(torch.jit.load(path).state_dict())
     assert_close(model.predict(X), layer(torch.tensor(X)).numpy())
 
 

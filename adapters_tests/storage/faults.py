@@ -8,21 +8,21 @@ import sys
 import time
 from pathlib import Path
 
-import jax
 import numpy as np
+import safetensors.numpy
 
-from adapters._saving.archive import open_saved, save
-from adapters._saving.checkpoint_folder import CheckpointFolder
+from adapters.callbacks import LambdaCallback
+from adapters_tests.storage.helpers import holding, train
 
 
-def weights(step):
-    return {f"params/{i}": np.full(250_000, step, np.float32) for i in range(4)}
+def save(path, step):
+    holding([np.full(250_000, step, np.float32)] * 4).save(path)
 
 
 def whole_step(path):
-    saved = open_saved(path)
-    assert all((a == saved.meta["step"]).all() for a in saved.read_to_host(saved.shapes).values())
-    return saved.meta["step"]
+    arrays = safetensors.numpy.load_file(path)
+    [step] = np.unique([arrays[f"params/{i}"] for i in range(4)])
+    return float(step)
 
 
 def fork(work):
@@ -48,28 +48,29 @@ def kill(child):
 def kills(folder):
     def keep_saving(report):
         for step in range(10**6):
-            save(folder / "model", weights(step), {"step": step})
+            save(folder / "model", step)
             if step == 0:
                 report("saving")
 
-    steps, leftovers = [], []
+    steps = []
     for delay in np.random.default_rng(0).uniform(0, 0.03, 20):
         child, status = fork(keep_saving)
         time.sleep(delay)
         kill(child)
         assert status == "saving", status
         steps.append(whole_step(folder / "model"))
-        leftovers.append(len(os.listdir(folder)) - 1)
-    kill(fork(lambda report: report(save(folder / "model", {}, {})))[0])
-    return {"steps": steps, "leftovers": leftovers, "finally": os.listdir(folder)}
+    for path in folder.rglob("*"):
+        os.utime(path, (time.time() - 25 * 3600,) * 2)
+    kill(fork(lambda report: report(save(folder / "model", 0)))[0])
+    return {"steps": steps, "a day later": os.listdir(folder)}
 
 
 def refusal(folder, restrict):
     def attempt(report):
         os.chdir(folder)
-        save("model", weights(1), {"step": 1})
+        save("model", 1)
         restrict()
-        save("model", weights(2), {"step": 2})
+        save("model", 2)
         report("no error")
 
     child, error = fork(attempt)
@@ -83,7 +84,6 @@ def no_room():
 
 
 def read_only():
-    jax.devices()  # The interpreter's own files may be out of reach afterwards.
     os.chmod(".", 0o555)
     if os.geteuid() == 0:
         os.setuid(65534)
@@ -91,14 +91,16 @@ def read_only():
 
 def lock(folder):
     def hold(report):
-        with CheckpointFolder(folder):
+        def start_loader(logs):
             loader, _ = fork(lambda report: (report(None), time.sleep(120)))
             report(loader)
             time.sleep(120)
 
+        train(folder, 1, LambdaCallback(on_train_begin=start_loader))
+
     def enter(report):
-        with CheckpointFolder(folder):
-            report("entered")
+        train(folder, 1)
+        report("entered")
 
     def attempt():
         child, outcome = fork(enter)

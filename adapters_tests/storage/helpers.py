@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._saving.archive import open_saved
+import adapters
+from adapters_tests.tools import by_path, linear, points
 
+X, _ = points(8)
 ODD_NAME = "my modèle [v1] *?{a}%20#"
 DTYPES = [
     *("bool", "int8", "uint16", "int32", "int4", "bfloat16", "float16", "float32", "complex64"),
@@ -36,9 +38,62 @@ def assert_same(got, expected):
     assert {n: bits(a) for n, a in got.items()} == {n: bits(a) for n, a in expected.items()}
 
 
-def read_all(path):
-    saved = open_saved(path)
-    return saved.read(saved.shapes)
+def holding(params, states=None, **options):
+    """A model that has these weights, and does nothing with them."""
+    if states is None:
+        return adapters.Model(lambda params, x: x, params=params, **options)
+    return adapters.Model(lambda params, states, x: x, params=params, states=states, **options)
+
+
+def blank(params, states=None, **options):
+    return holding(*jax.tree.map(jnp.zeros_like, (params, states)), **options)
+
+
+def loaded(path, like, method="load"):
+    """The params at `path` by their own paths, as a model with params `like` these takes them."""
+    getattr(model := blank(like), method)(path)
+    return by_path(model.params)
+
+
+def entries(source):
+    """All that `load_weights` finds in a source, by name."""
+    found = {}
+    holding({"w": X}).load_weights(source, strict=False, rename=lambda n, a: found.update({n: a}))
+    return found
+
+
+class Keeper(adapters.callbacks.Callback):
+    """Has any state for a checkpoint to keep."""
+
+    def __init__(self, state=None):
+        super().__init__()
+        self.state = state or {}
+
+    def get_state(self):
+        return self.state
+
+    def set_state(self, state):
+        self.state = state
+
+
+def train(folder, epochs, *callbacks, model=None):
+    """Fit with one step and one checkpoint an epoch. Return the epochs that were run."""
+    ran, model = [], model or linear()
+    note = adapters.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: ran.append(epoch))
+    options = {"checkpoint_dir": folder, "callbacks": [note, *callbacks], "verbose": 0}
+    model.fit(X, X[:, 0], epochs=epochs, **options)
+    return ran
+
+
+def round_trip(state, folder):
+    """A callback's state, as a resumed run gets it back."""
+    train(folder, 1, Keeper(state))
+    train(folder, 2, keeper := Keeper())
+    return keeper.state
+
+
+def meta_of(path):
+    return manifest_of(split_file(path)[0])["meta"]
 
 
 def flip(path, position=-1):

@@ -21,9 +21,8 @@ def test_twenty_kills_always_leave_a_file_that_loads(results):
     assert len(results["kills"]["steps"]) == 20
 
 
-def test_leftovers_of_killed_saves_are_cleared(results):
-    assert max(results["kills"]["leftovers"]) == 1
-    assert results["kills"]["finally"] == ["model"]
+def test_leftovers_of_killed_saves_are_cleared_a_day_later(results):
+    assert results["kills"]["a day later"] == ["model"]
 
 
 @pytest.mark.parametrize(

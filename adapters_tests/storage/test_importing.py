@@ -6,29 +6,50 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import adapters
 from adapters import DamagedFileError
-from adapters._core.trees import shapes_of
-from adapters._pretrained.load_weights import import_weights
-from adapters._saving.archive import save
-from adapters_tests.storage.helpers import assert_same, flip
+from adapters_tests.storage.helpers import assert_same, blank, entries, flip, holding
+from adapters_tests.tools import by_path
 
 W, M = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones(3, np.float32)
 MODEL = {"params/a/w": W, "states/m": M}
 
 
+def fields(arrays):
+    """The params and states that have these names."""
+    parts = ({n[7:]: a for n, a in arrays.items() if n[:7] == f} for f in ("params/", "states/"))
+    return [part or None for part in parts]
+
+
+def named(model):
+    return by_path({"params": model.params, "states": model.states, "ema_params": model.ema_params})
+
+
+def take(source, like=MODEL, **options):
+    """The arrays of a model `like` this once it has loaded the source, and the report."""
+    params, states = fields(like)
+    report = (model := blank(params or {}, states)).load_weights(source, **options)
+    return by_path({"params": model.params, "states": model.states}), report
+
+
 @pytest.fixture(params=["safetensors", "npz", "dict"])
-def load(request, tmp_path):
-    def load(arrays, model=MODEL, strict=True, rename=None, **options):
+def written(request, tmp_path):
+    def written(arrays):
         path = tmp_path / f"weights.{request.param}"
         if request.param == "dict":
-            path = arrays
-        elif request.param == "npz":
+            return arrays
+        if request.param == "npz":
             np.savez(path, **arrays)
         else:
             safetensors.numpy.save_file({n: a.copy() for n, a in arrays.items()}, path)
-        return import_weights(path, shapes_of(model), strict=strict, rename=rename, **options)
+        return path
 
-    return load
+    return written
+
+
+@pytest.fixture
+def load(written):
+    return lambda arrays, like=MODEL, **options: take(written(arrays), like, **options)
 
 
 def test_bare_and_prefixed_names(load):
@@ -75,10 +96,9 @@ def test_rename_can_split_an_entry(load, form):
         load({"qk": W}, model, rename=lambda name, array: ["q", "k"])
 
 
-def test_rename_meets_the_entries_in_their_order_but_for_the_very_large():
-    seen, arrays = [], {"z": M, "a": W, "large": np.zeros(2**23, np.uint8), "m": M}
-    import_weights(arrays, {}, rename=lambda name, array: seen.append(name))
-    assert seen == ["large", "z", "a", "m"]
+def test_rename_meets_the_entries_in_their_order():
+    arrays = {"z": M, "a": W, "large": np.zeros(2**23, np.uint8), "m": M}
+    assert list(entries(arrays)) == ["z", "a", "large", "m"]
 
 
 def test_unclear_names_are_errors(load):
@@ -128,65 +148,35 @@ def test_casts_that_change_values_are_refused(load, value, source, target):
 
 def test_an_archive_may_have_any_order_of_axes_and_bytes(tmp_path):
     np.savez_compressed(tmp_path / "w.npz", **{"a/w": np.asfortranarray(W), "m": M.astype(">f4")})
-    assert_same(import_weights(tmp_path / "w.npz", shapes_of(MODEL))[0], MODEL)
+    assert_same(take(tmp_path / "w.npz")[0], MODEL)
 
 
-def test_optional_targets_are_not_missed(load):
-    assert load({"a/w": W}, optional=["states/m"])[1] == (["a/w"], [], [])
-    assert load({"a/w": W, "m": M}, optional=["states/m"])[1] == (["a/w", "m"], [], [])
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ({"a": M}, {"a": M, "b": M}),
-        ({"alias": M}, {"a": M, "b": M}),
-        ({"b": M * np.nan, "params/alias": M * np.nan}, {"a": M * np.nan, "b": M * np.nan}),
-        ({"a": M, "b": -M}, {"a": M, "b": -M}),
-        ({"a": M, "b": -M, "alias": -M}, {"a": M, "b": -M}),
-    ],
-)
-def test_any_name_of_a_tied_weight_fills_its_copies(load, given, expected):
-    model = {f"params/{path}": array for path, array in expected.items()}
-    arrays, report = load(given, model, tied=[("alias", "a", "b")])
-    assert_same(arrays, model)
-    assert report == (["a", "b"], [], [])
-
-
-@pytest.mark.parametrize("paths", ["a", "ab"])
-def test_different_values_cannot_share_a_tied_weight(load, paths):
-    with pytest.raises(ValueError, match=r"'a' and 'c'.*different values.*rename=\{'c': None"):
-        load({"a": M, "c": -M}, {f"params/{path}": M for path in paths}, tied=[tuple("abc")])
-
-
-def test_the_average_of_a_tied_weight_fills_the_averages(tmp_path):
-    save(tmp_path / "model", {"params/alias": W, "ema_params/alias": -W}, {})
-    model = {"params/a": W, "params/b": W, "ema_params/a": -W, "ema_params/b": -W}
-    arrays, _ = import_weights(tmp_path / "model", shapes_of(model), tied=[("a", "b", "alias")])
-    assert_same(arrays, model)
+def test_the_factors_of_lora_are_not_missed(written):
+    model = adapters.Model(adapters.lora(lambda params, x: x @ params["w"], "w"), params={"w": W})
+    model.init(W.T)
+    assert model.load_weights(written({"w": -W})) == (["w"], [], [])
 
 
 def test_params_that_are_one_bare_array(tmp_path):
-    save(tmp_path / "model", {"params": W}, {})
+    holding(W).save(tmp_path / "model")
     for source in (tmp_path / "model", W):
-        arrays, report = import_weights(source, shapes_of({"params": W, "ema_params": W}))
-        assert_same(arrays, {"params": W})
-        assert not report.missing
+        model = blank(W)
+        assert not model.load_weights(source).missing
+        assert_same(named(model), {"params": W})
 
 
 @pytest.mark.parametrize("rename", [None, lambda name, array: (name, array.T)])
 def test_a_load_takes_little_more_memory_than_its_arrays(tmp_path, rename):
-    arrays = {f"{i}": np.ones((256, 1024), np.float32) for i in range(6)}
-    arrays["last"] = np.ones((1100, 1100), np.float32)
+    arrays = {f"{i}": np.ones((256, 1024), np.float32) for i in range(7)}
     safetensors.numpy.save_file(arrays, tmp_path / "w")
-    targets = shapes_of({f"params/{n}": a.T if rename else a for n, a in arrays.items()})
+    model = holding(jax.eval_shape(lambda: {n: a.T if rename else a for n, a in arrays.items()}))
     tracemalloc.start()
     try:
-        loaded, _ = import_weights(tmp_path / "w", targets, rename=rename)
+        model.load_weights(tmp_path / "w", rename=rename)
         assert tracemalloc.get_traced_memory()[1] < 1.2 * (tmp_path / "w").stat().st_size
     finally:
         tracemalloc.stop()
-    assert all(isinstance(array, jax.Array) for array in loaded.values())
+    assert all(isinstance(array, jax.Array) for array in model.params.values())
 
 
 def test_raw_key_data_fills_a_typed_key(load):
@@ -196,38 +186,48 @@ def test_raw_key_data_fills_a_typed_key(load):
 
 @pytest.mark.parametrize("rename", [None, lambda name, array: (name, array)])
 def test_our_own_file(tmp_path, rename):
-    path, model = tmp_path / "model", MODEL | {"states/key": jax.random.key(1)}
-    averaged = model | {"ema_params/a/w": W + 1}
-    for written, wanted, expected in [
-        (averaged, averaged, averaged),
-        (averaged, model, model),
-        (model, averaged, model),
+    path, weights = tmp_path / "model", MODEL | {"states/key": jax.random.key(1)}
+    for saves_average, wants_average, average in [
+        (True, True, {"ema_params/a/w": W + 1}),
+        (True, False, {}),
+        (False, True, {"ema_params/a/w": W}),
     ]:
-        save(path, {"step": np.int32(3), "opt_state/0": W} | written, {})
-        arrays, report = import_weights(path, shapes_of(wanted), strict=True, rename=rename)
-        assert_same(arrays, expected)
-        assert report == (["a/w", "key", "m"], [], [])
-    flip(path)
+        saved = averaging(*fields(weights)) if saves_average else holding(*fields(weights))
+        saved.use_ema = False
+        saved.save(path)
+        model = blank(*fields(weights), ema=0.5 if wants_average else None)
+        model.init(W)
+        assert model.load_weights(path, rename=rename) == (["a/w", "key", "m"], [], [])
+        assert_same(named(model), weights | average)
+    flip(path, path.read_bytes().index(W.tobytes()))
     with pytest.raises(DamagedFileError):
-        import_weights(path, shapes_of(model), strict=True, rename=rename)
+        model.load_weights(path, rename=rename)
+
+
+def averaging(params, states=None):
+    """A model whose average is its params plus 1."""
+    (model := holding(params, states, ema=0.5)).init(W)
+    model.load_weights(
+        {"params": params, "states": states, "ema_params": jax.tree.map(lambda w: w + 1, params)}
+    )
+    return model
 
 
 @pytest.mark.parametrize(
     "rename", [{"a": "b"}, {"params/a": "params/b"}, lambda name: name.replace("/a", "/b")]
 )
 def test_an_average_follows_its_renamed_weight(tmp_path, rename):
-    save(tmp_path / "model", {"params/a": W, "ema_params/a": W + 1}, {})
-    model = {"params/b": W, "ema_params/b": W + 1}
-    arrays, _ = import_weights(tmp_path / "model", shapes_of(model), strict=True, rename=rename)
-    assert_same(arrays, model)
+    averaging({"a": W}).save(tmp_path / "model")
+    (model := blank({"b": W}, ema=0.5)).load_weights(tmp_path / "model", rename=rename)
+    assert_same(named(model), {"params/b": W, "ema_params/b": W + 1})
 
 
 def test_pickled_and_damaged_archives_are_refused(tmp_path):
     path = tmp_path / "weights.npz"
     np.savez(path, m=np.array([{}]))
     with pytest.raises(ValueError, match="pickled"):
-        import_weights(path, {}, strict=False, rename=None)
+        take(path, strict=False)
     np.savez(path, m=np.ones(1000))
     flip(path, 4000)
     with pytest.raises(DamagedFileError, match="npz"):
-        import_weights(path, {}, strict=False, rename=None)
+        entries(path)

@@ -1,19 +1,20 @@
 """Linen's variables, as Flax and Orbax write them."""
 
 import json
+import tracemalloc
 
 import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import msgpack
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import adapters
 from adapters import DamagedFileError
-from adapters._pretrained.detect import open_weights
-from adapters_tests.storage.helpers import assert_same
+from adapters_tests.storage.helpers import assert_same, entries
 from adapters_tests.tools import by_path, same_bits
 
 X = np.ones((2, 3), np.float32)
@@ -50,11 +51,6 @@ def loads(variables):
     return loads
 
 
-def read_all(path):
-    reader = open_weights(path)
-    return {name: reader.read(name) for name in reader.shapes}
-
-
 def save_standard(path, tree):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path, tree)
@@ -76,14 +72,19 @@ def test_msgpack_gives_what_flax_wrote(tmp_path, monkeypatch, chunk):
     monkeypatch.setattr(flax.serialization, "MAX_CHUNK_SIZE", chunk)
     tree = ODD_TREE | {"scalar": np.float16(2), "empty": np.ones((0, 2))}
     (tmp_path / "f").write_bytes(flax.serialization.to_bytes(tree | {"name": "net"}))
-    assert_same(read_all(tmp_path / "f"), by_path(jax.tree.map(np.asarray, tree)))
+    assert_same(entries(tmp_path / "f"), by_path(jax.tree.map(np.asarray, tree)))
+
+
+def test_a_checkpoint_of_flax_needs_no_suffix(variables, loads, tmp_path):
+    (tmp_path / "checkpoint_7").write_bytes(flax.serialization.to_bytes(variables))
+    assert loads(tmp_path)
 
 
 def test_msgpack_in_shards(tmp_path):
     (tmp_path / "1.msgpack").write_bytes(flax.serialization.to_bytes({"a": {"w": X}}))
     index = json.dumps({"weight_map": {"a/w": "1.msgpack"}})
     (tmp_path / "flax_model.msgpack.index.json").write_text(index)
-    assert_same(read_all(tmp_path), {"a/w": X})
+    assert_same(entries(tmp_path), {"a/w": X})
 
 
 def test_every_cut_of_msgpack_is_damage(variables, tmp_path):
@@ -91,7 +92,43 @@ def test_every_cut_of_msgpack_is_damage(variables, tmp_path):
     for spoiled in [*(data[:size] for size in range(len(data))), data + b"x"]:
         (tmp_path / "f.msgpack").write_bytes(spoiled)
         with pytest.raises(DamagedFileError):
-            open_weights(tmp_path / "f.msgpack")
+            entries(tmp_path / "f.msgpack")
+
+
+def packed_array(dtype, shape, data=b""):
+    return msgpack.ExtType(1, msgpack.packb((shape, dtype, data)))
+
+
+def chunked(*chunks):
+    numbered = {str(number): chunk for number, chunk in enumerate(chunks)}
+    return {"w": {"__msgpack_chunked_array__": True, "shape": {"0": 3}, "chunks": numbered}}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"a": {"k" * 50_000: {str(i): 1 for i in range(4000)}}},
+        {"params": {"k" * 200: [[1] * 2000] * 45}},
+        chunked(packed_array("<U10000", [0]), packed_array("int8", [50_000], bytes(50_000))),
+        {"w": packed_array("float32", [10**12], bytes(4))},
+        {"w": packed_array("object", [1], bytes(8))},
+        b"\xdd\x00\x01\x00\x00" * 1000 + bytes(90_000),
+        b"\xdc\x08\x00" * 1000 + bytes(90_000),
+        {"w": msgpack.ExtType(1, b"\xdd\x00\x01\x00\x00" * 1000 + bytes(90_000))},
+        b"\x81\xa1a" * 900 + b"\x01",
+    ],
+    ids=["names", "numbers", "chunks", "shape", "objects", "lists", "depth", "inner", "maps"],
+)
+def test_a_small_msgpack_file_is_refused_in_little_memory(tmp_path, data):
+    (tmp_path / "f.msgpack").write_bytes(data if isinstance(data, bytes) else msgpack.packb(data))
+    model = adapters.Model(lambda params, x: x, params={"w": X})
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"f\.msgpack"):
+            model.load_weights(tmp_path / "f.msgpack")
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -108,7 +145,7 @@ def test_every_cut_of_msgpack_is_damage(variables, tmp_path):
 def test_orbax_gives_what_it_wrote(tmp_path, save):
     save(tmp_path / "saved", ODD_TREE)
     moved = (tmp_path / "saved").rename(tmp_path / "odd [name] %20*")
-    assert_same(read_all(moved), by_path(jax.tree.map(np.asarray, ODD_TREE)))
+    assert_same(entries(moved), by_path(jax.tree.map(np.asarray, ODD_TREE)))
 
 
 def test_a_managers_folder_gives_its_latest_finished_step(variables, loads, tmp_path):
@@ -128,4 +165,4 @@ def test_a_lost_orbax_chunk_is_not_read_as_zeros(tmp_path):
     save_with(use_ocdbt=False)(tmp_path / "saved", {"x": X})
     (tmp_path / "saved" / "x" / "0.0").unlink()
     with pytest.raises(DamagedFileError, match="'x' cannot be read"):
-        read_all(tmp_path / "saved")
+        entries(tmp_path / "saved")

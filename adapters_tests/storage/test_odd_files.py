@@ -13,11 +13,7 @@ import pytest
 
 import adapters
 from adapters import DamagedFileError, nn
-from adapters._saving import schema
-from adapters._saving.archive import save
-from adapters._saving.checkpoint_folder import CheckpointFolder
-from adapters._saving.manifest import unpack
-from adapters_tests.storage.helpers import editing, join_file, signed, split_file
+from adapters_tests.storage.helpers import Keeper, editing, join_file, signed, split_file, train
 from adapters_tests.tools import linear, points, same_bits
 
 X, _ = points(8)
@@ -155,7 +151,7 @@ def test_meta_must_have_its_keys_and_may_have_more(path, key):
 
 
 def test_a_file_that_is_not_a_models_is_refused_by_load(path):
-    save(path, {}, {"columns": 3})
+    join_file(path, signed({}, {"version": 3, "arrays": [], "meta": {"columns": 3}}), b"")
     with refused(match="lacks"):
         layer().load(path)
 
@@ -201,14 +197,27 @@ def test_the_rows_of_the_inputs_take_no_memory(path):
     ],
     ids=lambda value: ascii(value)[:30],
 )
-def test_malformed_packed_values(value):
-    with refused():
-        unpack(value, {"a": X})
+def test_malformed_packed_values(tmp_path, value):
+    train(tmp_path, 1, Keeper({"a": np.ones(100)}))
+    [path], model = tmp_path.glob("checkpoint-*"), linear()
+    value = json.loads(json.dumps(value).replace('"a"', '"run/callbacks/Keeper/0/a"'))
+    edit_meta(
+        path,
+        lambda meta: meta["run"]["dict"]["callbacks"]["dict"].update(
+            Keeper=[{"dict": {"a": value}}]
+        ),
+    )
+    with (
+        pytest.warns(UserWarning, match="Passing over") as caught,
+        refused(match="Every checkpoint"),
+    ):
+        train(tmp_path, 2, Keeper(), model=model)
+    assert len(text := str(caught[0].message)) < 2000 and text.isprintable()
 
 
-def test_what_could_not_be_read_back_is_not_saved(path):
+def test_what_could_not_be_read_back_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="nest deeper"):
-        save(path, {}, {"state": json.loads("[" * 300 + "]" * 300)})
+        train(tmp_path, 1, Keeper({"state": json.loads("[" * 260 + "]" * 260)}))
 
 
 @pytest.mark.parametrize(
@@ -217,6 +226,7 @@ def test_what_could_not_be_read_back_is_not_saved(path):
         lambda path: path.write_bytes(path.read_bytes().replace(b'version\\":3', b'version\\":4')),
         lambda path: edit_meta(path, lambda meta: meta.pop("run")),
         lambda path: edit_meta(path, lambda meta: meta["run"]["dict"].update(totals={"jax": "?"})),
+        lambda path: edit_meta(path, lambda meta: meta["run"]["dict"].update(epoch=-1)),
     ],
 )
 def test_resuming_falls_back_from_an_odd_checkpoint(tmp_path, harm):
@@ -232,14 +242,6 @@ def test_resuming_falls_back_from_an_odd_checkpoint(tmp_path, harm):
 def edit_meta(path, change):
     with editing(path) as manifest:
         change(manifest["meta"])
-
-
-def test_a_checkpoint_without_the_form_that_its_reader_needs_is_passed_over(tmp_path):
-    with CheckpointFolder(tmp_path, meta={"epoch": schema.COUNT}) as folder:
-        for epoch in (1, -1):
-            folder.write({}, {"epoch": epoch})
-        with pytest.warns(UserWarning, match="'epoch'.*not a count"):
-            assert folder.latest().meta == folder.peek() == {"epoch": 1}
 
 
 @pytest.mark.parametrize("checksum", [None, "sha256:00"])

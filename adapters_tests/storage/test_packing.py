@@ -6,9 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from adapters._saving.archive import open_saved, save
-from adapters._saving.manifest import pack, unpack
-from adapters_tests.storage.helpers import bits, noise
+from adapters_tests.storage.helpers import Keeper, bits, noise, round_trip, train
 
 
 @pytest.mark.bits
@@ -21,11 +19,7 @@ def test_a_tree_comes_back_with_its_types_and_bits(tmp_path):
         "a": {"b": noise("int64", (50, 2)), "c": noise("float32", (50, 2))},
         "jax": [jnp.ones(2, jnp.bfloat16), jax.random.key(3)],
     }
-    value, arrays = pack(tree, "callbacks")
-    assert all(name.startswith("callbacks/") for name in arrays)
-    save(tmp_path / "state", arrays, {"tree": value})
-    saved = open_saved(tmp_path / "state")
-    back = unpack(saved.meta["tree"], saved.read(saved.shapes))
+    back = round_trip(tree, tmp_path)
     assert list(back) == list(tree)
     assert jax.tree.structure(back) == jax.tree.structure(tree)
     for got, given in zip(jax.tree.leaves(back), jax.tree.leaves(tree), strict=True):
@@ -38,6 +32,6 @@ def test_a_tree_comes_back_with_its_types_and_bits(tmp_path):
     "bad",
     [{1}, object(), {1: 2}, np.array([None]), collections.namedtuple("Pair", "a b")(1, 2), b"x"],
 )
-def test_anything_else_is_named_by_its_place(bad):
-    with pytest.raises(TypeError, match="'state/best/1'"):
-        pack({"best": [0, bad]}, "state")
+def test_anything_else_is_named_by_its_place(bad, tmp_path):
+    with pytest.raises(TypeError, match="Keeper/0/best/1'"):
+        train(tmp_path, 1, Keeper({"best": [0, bad]}))

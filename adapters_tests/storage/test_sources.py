@@ -1,6 +1,5 @@
 """Shards, folders and pytrees as sources of weights, and the files that are only named."""
 
-import gzip
 import json
 import pickle
 import random
@@ -137,24 +136,23 @@ def test_a_packed_dtype_is_in_nobodys_way(tmp_path, dtype, size, sees_arrays):
 
 
 @pytest.mark.parametrize(
-    ("data", "match"),
+    ("name", "data", "match"),
     [
-        *((pickle.dumps(WEIGHTS, protocol), "is a pickle") for protocol in (2, 3, 4, 5)),
-        (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "PyTorch.*torch.load"),
-        (b"GGUF\x03\0\0\0" + bytes(16), "GGUFReader"),
-        (b"\x08\x08\x12\x07pytorch\x1a\x032.1", "onnx.load"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
-        (b"\n<!DOCTYPE html>\n<html></html>", "HTML"),
-        (b'{\n  "model_type": "gpt2"\n}', "JSON text"),
-        (gzip.compress(b"weights"), "gzip"),
+        *(("f", pickle.dumps(WEIGHTS, protocol), "is a pickle") for protocol in (2, 3, 4, 5)),
+        ("f.npz", pickle.dumps(WEIGHTS), "is a pickle"),
+        ("f.bin", pickle.dumps(0x1950A86A20F9469CFC6C, 2), "PyTorch.*torch.load"),
+        ("f.gguf", b"GGUF\x03\0\0\0" + bytes(16), "GGUFReader"),
+        ("f.onnx", b"\x08\x08\x12\x07pytorch\x1a\x032.1", "onnx.load"),
+        ("f.bin", b"version https://git-lfs.github.com/spec/v1\noid sha256:00", "git lfs pull"),
+        ("config.json", b'{\n  "model_type": "gpt2"\n}', "is JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_another_tools_file_is_named(tmp_path, data, match):
-    (tmp_path / "f").write_bytes(data)
+def test_another_tools_file_is_named(tmp_path, name, data, match):
+    (tmp_path / name).write_bytes(data)
     for load in (blank().load, blank().load_weights):
         with pytest.raises(ValueError, match=match) as caught:
-            load(tmp_path / "f")
+            load(tmp_path / name)
         assert not isinstance(caught.value, DamagedFileError)
 
 

@@ -18,16 +18,9 @@ def model():
     return model
 
 
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [
-        ("m.pkl", "cloudpickle"),
-        ("m.pt", "does not write"),
-        ("m.msgpack", "does not write"),
-    ],
-)
-def test_a_save_is_refused_and_an_earlier_one_still_loads(model, tmp_path, name, advice):
-    with pytest.raises(ValueError, match=rf"{name}' would be a save.*{advice}.*\.safetensors"):
+@pytest.mark.parametrize("name", ["m.pkl", "m.pt", "m.msgpack"])
+def test_a_save_is_refused_and_an_earlier_one_still_loads(model, tmp_path, name):
+    with pytest.raises(ValueError, match=rf"{name}' would be a save.*\.safetensors"):
         model.save(tmp_path / name)
     assert not list(tmp_path.iterdir())
     model.save(tmp_path / "m")

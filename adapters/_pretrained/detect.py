@@ -1,3 +1,3 @@
-"""These names have moved to `readers`."""
+"""This name has moved to `readers`."""
 
-from adapters._pretrained.readers import Weights, find_weights  # noqa: F401
+from adapters._pretrained.readers import Weights  # noqa: F401

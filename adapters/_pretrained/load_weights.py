@@ -18,7 +18,7 @@ from adapters._pretrained.matching import LoadReport, Match, Matcher, Rename, Re
 from adapters._pretrained.readers import FIELDS, Reader, Weights
 from adapters._runtime.engine import Engine
 from adapters._runtime.weights import assign, read_all, to_module
-from adapters._saving import atomic, file_kinds, manifest, model_state
+from adapters._saving import atomic, best_files, file_kinds, manifest, model_state
 from adapters._saving.archive import Saved, Wanted
 from adapters._saving.model_state import Template
 from adapters._saving.safetensors_io import copied, fits_jax, to_devices
@@ -61,6 +61,8 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
     _fill(engine, weights, template, {n: arrays[at] for n, at in names.items() if at in arrays})
     if saved and not report.missing:
         engine.keep_columns(meta.get("columns", engine.columns))
+    if path:
+        best_files.of(engine).loaded(path, is_whole=not report.missing)
     return report
 
 

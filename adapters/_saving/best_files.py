@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from adapters._pretrained.detect import find_weights
 from adapters._runtime.engine import Engine
 from adapters._saving import atomic
 from adapters._saving.archive import Saved
@@ -36,9 +35,11 @@ class BestFiles:
         kept = {} if is_whole else self.records
         if isinstance(source, str | os.PathLike):
             path = _real(source)
-            with contextlib.suppress(ValueError, OSError):
-                path = _real(find_weights(path))
-            kept[path] = self.records.get(path, {})
+            # Of a folder, `load_weights` has already noted the file that it took.
+            within = {
+                p: record for p, record in self.records.items() if Path(p).is_relative_to(path)
+            }
+            kept |= within or {path: {}}
         self.records = kept
 
     @contextlib.contextmanager

@@ -234,21 +234,9 @@ class Totals:
         sums: list[Array] = [np.array(leaf) for leaf in jax.tree.leaves(self._carry.totals)]
         return self._first.tally.keys if self._first else [], sums
 
-    def resume(
-        self, program: TrainProgram, done: int, keys: list[str], sums: list[Any], is_version_1: bool
-    ) -> None:
-        """Go on from a checkpoint's totals.
-
-        Those of format version 1 lack a Keras model's compiled metrics and its trackers. With other
-        metrics than those, the logs cover only the batches from here on.
-        """
+    def resume(self, program: TrainProgram, done: int, keys: list[str], sums: list[Any]) -> None:
+        """Go on from a checkpoint's totals. Other metrics cover only the batches from here on."""
         tally, self.done = program.tally, done
-        if is_version_1 and (extended := tally.extended(keys, sums)):
-            warn(
-                f"The checkpoint has no figures for {listing(tally.keys[len(keys) :])}, so "
-                "in this epoch those cover only the batches from here on."
-            )
-            keys, sums = tally.keys, extended
         if tally.fits(keys, sums):
             structure, sums = (
                 jax.tree.structure(tally.empty),

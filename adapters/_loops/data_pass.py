@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import jax
 
+from adapters._core.compat import JaxError
 from adapters._core.devices import on_cpu
 from adapters._core.errors import NonFiniteError
 from adapters._data.source import Block, Source
@@ -91,7 +92,7 @@ class Pass:
                 self._collector.settle()
         if not isinstance(error, jax.errors.JaxRuntimeError) or self._program is None:
             return
-        if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        if JaxError.OUT_OF_MEMORY.found_in(error):
             explained = type(error)(out_of_memory(error, self._program.traced.jaxpr))
             explained.__notes__ = getattr(error, "__notes__", [])
             raise explained from error

@@ -22,7 +22,7 @@ from adapters._loops.run_state import Checkpoints
 from adapters._loops.signals import Interrupts
 from adapters._runtime.engine import Engine
 from adapters._runtime.programs import TrainProgram
-from adapters._saving import hyperparams, migration, model_state
+from adapters._saving import hyperparams, model_state, version1
 from adapters._saving.archive import Saved
 from adapters._saving.hyperparams import Values
 from adapters._sharding.placement import shapes_in_place
@@ -125,7 +125,8 @@ class Resume:
             if length is None:
                 train.rewind()
         if run.done:
-            totals.resume(program, run.done, run.keys, run.totals, self._saved.version == 1)
+            sums = version1.all_totals(self._saved, program.tally, run.keys, run.totals)
+            totals.resume(program, run.done, *sums)
         totals.position = train.position()
         return self._has_all_batches and bool(run.done)
 
@@ -266,7 +267,10 @@ class Resume:
             paths, own = engine.state.paths, hyperparams.chosen(engine)
             try:
                 resumes = self._take_state(with_optimizer)
-                migration.regroup(engine, self._saved, paths)
+                # Before version 3, loss terms with different weights were accumulated as one.
+                groups = {path for path in engine.state.paths if "pending/groups/" in path}
+                if self._saved.version < 3 and not groups <= paths.keys():
+                    engine.flush()
             except DamagedFileError:
                 raise
             except ValueError as error:

@@ -35,7 +35,7 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
     saved, adapter = reader if isinstance(reader, Saved) else None, engine.start.adapter
     meta, omitted = (saved.meta, saved.omitted) if saved else ({}, {})
     # To take only some weights, or to bring a preprocess of one's own, is to start a new model.
-    if saved and strict and rename is None and engine.options["preprocess"] is None:
+    if saved and strict and rename is None and engine.preprocess is None:
         model_state.require_same_preprocess(engine, saved)
     weights, template = _weights_to_fill(engine, saved)
     wanted = by_path(shapes_in_place(weights, engine.placement))

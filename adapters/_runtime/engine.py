@@ -109,18 +109,6 @@ class Engine:
         self._place(placement, start)
 
     @property
-    def options(self) -> dict[str, Any]:
-        return {
-            **self.config.having(Use.TRAINER),
-            "preprocess": self.preprocess,
-            "inherited": self.config.inherited,
-        }
-
-    @property
-    def roster(self) -> Any:
-        return self.member_labels
-
-    @property
     def seed(self) -> int:
         return self.config.seed or 0
 

@@ -271,12 +271,6 @@ class StateStore:
             self._shared.update(places)
             return jax.tree.unflatten(structure, [self._leaves[i] for i in places])
 
-    def loan(self) -> Any:
-        import types
-
-        with (pinned := self.pin()).borrowed() as state:
-            return types.SimpleNamespace(state=state, pinned=pinned)
-
     def pin(self) -> Self:
         """A store to read the present state from. Drop it before the next step, to save a copy."""
         with self.access.lock:

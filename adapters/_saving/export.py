@@ -12,7 +12,7 @@ from adapters._core.batch import Batch, count_rows, is_regular
 from adapters._core.devices import is_first_process
 from adapters._core.errors import import_extra
 from adapters._core.trees import Preds, PyTree, Shapes
-from adapters._jaxpr.batch_axes import growing_axes
+from adapters._runtime.output_axes import growing_axes
 from adapters._runtime.engine import Engine
 from adapters._runtime.model_checks import check_prediction
 from adapters._saving import atomic, file_kinds
@@ -23,8 +23,10 @@ _CONFIG_LOCK = threading.Lock()  # JAX's public switches are those of the whole 
 
 def export(engine: Engine, path: atomic.PathLike) -> None:
     """Write the prediction function, with the weights inside it."""
-    pinned, steps, placement = engine.state.loan(), engine.steps, engine.placement
-    state = pinned.state.replace(opt_state=None, loss_scale=None, remainders=None)
+    engine = engine.snapshot()
+    steps, placement = engine.steps, engine.placement
+    with engine.state.borrowed() as state:
+        state = state.replace(opt_state=None, loss_scale=None, remainders=None)
     if isinstance(placement, OnMesh):  # The exported function runs on one device.
         whole = jax.jit(lambda same: same, out_shardings=placement.replicated)
         state = jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0)), whole(state))

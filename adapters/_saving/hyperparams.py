@@ -47,7 +47,7 @@ def assigned(engine: Engine) -> Values:
 def initial(engine: Engine) -> Values:
     """Those that the optimizer was made with. Nothing else of its first state is computed."""
     optimizers = engine.recipe.optimizers
-    if optimizers is None or engine.roster or not _unscheduled(engine.state.paths):
+    if optimizers is None or engine.member_labels or not _unscheduled(engine.state.paths):
         return {}
 
     def start(params: Params) -> dict[str, jax.Array]:

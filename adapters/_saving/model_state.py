@@ -56,7 +56,7 @@ def snapshot(
     engine: Engine, state: TrainState, weights_only: bool = False
 ) -> tuple[dict[str, jax.Array], dict[str, Any]]:
     """The arrays of a state by name, and `meta`, whose keys are the saved format."""
-    recipe, preprocess = engine.recipe, engine.options["preprocess"]
+    recipe, preprocess = engine.recipe, engine.preprocess
     trains = recipe.optimizers is not None and not weights_only
     state = state if trains else _without_training(state)
     is_for_losses = engine.sample is not None and engine.is_lent(engine.sample)
@@ -97,7 +97,7 @@ def load(engine: Engine, path: atomic.PathLike) -> None:
     new = hyperparams.unlike(own, *theirs.values()) | assigned if resumes else own
     hyperparams.keep(engine, own, new)
     engine.origin = engine.state.number("step"), frozenset(engine.state.paths)
-    if saved.meta["use_ema"] != engine.options["use_ema"]:
+    if saved.meta["use_ema"] != engine.config.use_ema:
         engine.configure(use_ema=bool(saved.meta["use_ema"]))
 
 
@@ -259,7 +259,7 @@ def _initial_arrays(engine: Engine, template: Template) -> dict[str, PyTree]:
 
 def _has_own_optimizer(engine: Engine, saved: Saved) -> bool:
     """The optimizer that a Keras model was compiled with must not keep other saves from loading."""
-    is_compiled = "optimizer" in engine.options["inherited"]
+    is_compiled = "optimizer" in engine.config.inherited
     if is_compiled and engine.recipe.require_optimizers().sole_foreign is not None:
         return any(name.startswith("opt_state/variables/") for name in saved.shapes)
     return bool(saved.meta["has_optimizer"])
@@ -288,7 +288,7 @@ def require_same_preprocess(engine: Engine, saved: Saved) -> None:
     """Refuse weights that were trained on other inputs than this model would give them."""
     if "preprocess" not in saved.meta:  # Older versions of the format do not say.
         return
-    theirs, preprocess, sample = saved.meta["preprocess"], engine.options["preprocess"], None
+    theirs, preprocess, sample = saved.meta["preprocess"], engine.preprocess, None
     with contextlib.suppress(UnknownInputs):
         sample = preprocess and saved_batch(saved)
     ours = preprocess and preprocess.fingerprint(sample)
@@ -361,7 +361,7 @@ def built_aside(engine: Engine, **changes: Any) -> Engine:
         return engine
     adapter, other, key = engine.start.adapter, engine.another(**changes), seed_key(engine.seed)
     inputs, weights = adapter._info().inputs, adapter.initial_weights()
-    if inputs is not None and engine.options["preprocess"] is None:
+    if inputs is not None and engine.preprocess is None:
         other.build(Batch(jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), inputs)))
         return other
     if weights is None:
@@ -378,7 +378,7 @@ def built_aside(engine: Engine, **changes: Any) -> Engine:
 
 def known_batch(engine: Engine) -> Batch:
     """The sample, or no inputs for a model that has weights or makes them without any."""
-    if not (engine.built or engine.is_lent(Batch(None)) or engine.options["preprocess"]):
+    if not (engine.built or engine.is_lent(Batch(None)) or engine.preprocess):
         raise RuntimeError(
             "The module makes its weights from its inputs, and has seen none. Pass them, as in "
             "model.summary(x), or call model.init(x) first."

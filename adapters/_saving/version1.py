@@ -1,5 +1,10 @@
 """What a save of format version 1 lacks, and what stands in for it."""
 
+import jax
+import numpy as np
+
+from adapters._core.errors import listing, warn
+from adapters._step.report import Accumulator
 from adapters._core.contract import Adapter
 from adapters._core.paths import map_by_path
 from adapters._core.trees import Shapes, cast_like, is_narrow, widen, with_zeros
@@ -48,3 +53,21 @@ def upgraded(engine: Engine, state: TrainState, needed: TrainState) -> TrainStat
         return update.average(engine.steps.adapter, engine.recipe, state, state.step)
 
     return engine.compute(new, state)
+
+
+def all_totals(
+    saved: Saved, ours: Accumulator, keys: list[str], sums: list[np.ndarray]
+) -> tuple[list[str], list[np.ndarray]]:
+    """An epoch's log keys and sums. Version 1 lacks the last: a Keras model's own metrics."""
+    missing = ours.keys[len(keys) :]
+    if saved.version > 1 or not missing or keys != ours.keys[: len(keys)]:
+        return keys, sums
+    (plain, *folded), (own, *own_folded) = sums, jax.tree.leaves(ours.empty)
+    if (room := own.shape[1] - plain.shape[1]) < 0:
+        return keys, sums
+    warn(
+        f"The checkpoint has no figures for {listing(missing)}, so in this epoch those cover only "
+        "the batches from here on."
+    )
+    rest = map(np.asarray, own_folded[len(folded) :])
+    return ours.keys, [np.pad(plain, [(0, 0), (0, room)]), *folded, *rest]

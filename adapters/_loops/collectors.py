@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.errors import listing, warn
+from adapters._core.errors import listing
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, Preds, PyTree, Shapes, is_inexact, named_key
 from adapters._data.source import Block, Position

@@ -20,7 +20,7 @@ from adapters._data.source import (
     Shuffle,
     Source,
 )
-from adapters._data.streams import Stream, StreamSource
+from adapters._data.streams import Stream
 from adapters._data.weights import Balanced, is_balanced
 from adapters._loops.collectors import Totals
 from adapters._loops.data_pass import Pass
@@ -73,8 +73,7 @@ class FitData:
         keys, sets = self.prepare_training().tally.keys, validation.sets if validation else {}
         if validation is not None:
             validation.prepare(self._layout, keys)
-            pauses = schedule.validate_every or schedule.steps_per_epoch
-            if pauses and isinstance(self.train, StreamSource):
+            if schedule.validate_every or schedule.steps_per_epoch:
                 self.train.require_own_workers(sets.values())
         schedule.check_monitors(callbacks, bool(validation), keys)
         if any(engine.peers.gather(callbacks.may_change_data())):

@@ -13,7 +13,6 @@ from adapters._core.errors import DamagedFileError, listing, printable, quoted, 
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import shapes_of
 from adapters._data.source import Position
-from adapters._data.streams import StreamSource
 from adapters._loops import resume_diff
 from adapters._loops.collectors import Totals
 from adapters._loops.fit_data import FitData
@@ -317,8 +316,7 @@ class Resume:
         """
         run, schedule, every = self.run, self._schedule, self._schedule.validate_every
         train, validation = self._data.train, self._data.validation
-        if isinstance(train, StreamSource):
-            train.restore(run.position, validation.sets.values() if validation else ())
+        train.restore(run.position, validation.sets.values() if validation else ())
         epochs, batches = range(schedule.initial_epoch, run.epoch), itertools.count(1)
         count = run.validations if every else sum(map(schedule.validates, epochs))
         validations = (

@@ -24,8 +24,7 @@ from adapters._runtime.engine import Engine
 from adapters._runtime.link import ITERATIONS
 from adapters._runtime.programs import TrainProgram
 from adapters._saving import archive, hyperparams
-from adapters._saving.manifest import Entry
-from adapters._saving.manifest import OrNull, Predicate, Schema
+from adapters._saving.manifest import Entry, OrNull, Predicate, Schema
 
 Setup = dict[str, Any]
 """Plain values, in the groups that docs/reference/file-format.md lists."""

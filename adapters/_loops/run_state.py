@@ -16,10 +16,8 @@ from adapters._loops.resume_diff import Setup
 from adapters._runtime.engine import Engine
 from adapters._saving import model_state
 from adapters._saving.archive import Saved
-from adapters._saving.checkpoint_folder import CheckpointFolder
-from adapters._saving.manifest import pack, unpack
-from adapters._saving.manifest import COUNT, OrNull, Predicate, Schema, damaged
-from adapters._saving.checkpoint_folder import Pages, Part, is_history
+from adapters._saving.checkpoint_folder import CheckpointFolder, Pages, Part, is_history
+from adapters._saving.manifest import COUNT, OrNull, Predicate, Schema, damaged, pack, unpack
 from adapters._sharding.placement import shapes_in_place
 
 # These describe packed values, in which a dict stands under the key "dict", as does an array.

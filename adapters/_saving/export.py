@@ -12,9 +12,9 @@ from adapters._core.batch import Batch, count_rows, is_regular
 from adapters._core.devices import is_first_process
 from adapters._core.errors import import_extra
 from adapters._core.trees import Preds, PyTree, Shapes
-from adapters._runtime.output_axes import growing_axes
 from adapters._runtime.engine import Engine
 from adapters._runtime.model_checks import check_prediction
+from adapters._runtime.output_axes import growing_axes
 from adapters._saving import atomic, file_kinds
 from adapters._sharding.placement import OnMesh
 

@@ -3,14 +3,14 @@
 import jax
 import numpy as np
 
-from adapters._core.errors import listing, warn
-from adapters._step.report import Accumulator
 from adapters._core.contract import Adapter
+from adapters._core.errors import listing, warn
 from adapters._core.paths import map_by_path
 from adapters._core.trees import Shapes, cast_like, is_narrow, widen, with_zeros
 from adapters._runtime.engine import Engine
 from adapters._saving.archive import Saved
 from adapters._step import update
+from adapters._step.report import Accumulator
 from adapters._step.state import TrainState
 
 

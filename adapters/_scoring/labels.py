@@ -107,19 +107,16 @@ class LabelKind:
         """Predictions on the scale that this kind expects, from those of a softmax or a sigmoid."""
         if not (kind := self.given(y_pred)).from_logits:
             return y_pred
-        log_p = jnp.log(jnp.maximum(y_pred := as_float(y_pred), _LEAST))
-        if isinstance(kind, Classes):
-            return log_p
-        return log_p - jnp.log(jnp.maximum(1 - y_pred, jnp.finfo(y_pred.dtype).epsneg / 2))
+        y_pred = as_float(y_pred)
+        return kind._logits(y_pred, _LEAST, jnp.finfo(y_pred.dtype).epsneg / 2)  # noqa: SLF001
 
     def logits(self, y_pred: jax.Array) -> jax.Array:
         """Logits, from predictions on this kind's scale."""
-        if self.from_logits:
-            return y_pred
-        log_p = jnp.log(jnp.maximum(y_pred, EPSILON))
-        if isinstance(self, Classes):
-            return log_p
-        return log_p - jnp.log(jnp.maximum(1 - y_pred, EPSILON))
+        return y_pred if self.from_logits else self._logits(y_pred, EPSILON, EPSILON)
+
+    def _logits(self, p: jax.Array, from_0: Any, from_1: Any) -> jax.Array:
+        log_p = jnp.log(jnp.maximum(p, from_0))
+        return log_p if isinstance(self, Classes) else log_p - jnp.log(jnp.maximum(1 - p, from_1))
 
     def _mask(self, y_true: jax.Array) -> jax.Array | None:
         return None if self.ignore_label is None else y_true != self.ignore_label

@@ -58,12 +58,7 @@ class Scorer:
     """
 
     def __init__(
-        self,
-        kind: str,
-        f: Callable[..., Any],
-        name: str,
-        label_kind: LabelKind | None = None,
-        per_output: bool = False,
+        self, kind: str, f: Any, name: str, label_kind: LabelKind | None, per_output: bool
     ) -> None:
         self.kind, self.name, self.label = kind, name, f"{kind} {name!r}"
         self._f, optax_kind = _from_optax(f)

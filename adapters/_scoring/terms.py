@@ -32,6 +32,7 @@ _SHARED_ARGS = {
     'class. "auto" is "binary" for one output or two classes, and otherwise "macro".',
     "multi_label": "Whether each output is a yes or no of its own.",
     "threshold": "The probability above which a yes-or-no output is a yes; 0.5 by default.",
+    "paths": 'Globs for the params that it covers, such as `"*/kernel"`. By default, all.',
     "from_logits": "False if the predictions are probabilities.",
     "ignore_label": "A label, such as padding, whose positions do not count.",
     "name": "Its key in the logs.",
@@ -111,10 +112,7 @@ def resolve(kind: Any, given: Any, wrap: Callable[[Any], Measurable]) -> Measura
 
 def _check_function(kind: str, f: Any) -> None:
     if isinstance(f, type):
-        raise TypeError(
-            f"Got the class {f.__name__} as a {kind}, but needs an instance. "
-            f"Write {f.__name__}() instead."
-        )
+        raise TypeError(f"Got the class {f.__name__} as a {kind}. Write {f.__name__}() instead.")
     if isinstance(translated("metric", f), Measurable):
         raise TypeError(
             f"{name_of(f)} is already a loss or metric, so it cannot be the function of a "
@@ -148,9 +146,7 @@ def terms_of(returned: Returned) -> Named:
         _log(returned, {name: value for name, value in result.items() if name != total})
         result = {"": result[total]}
     elif not result:
-        raise ValueError(
-            f"{returned.scorer.label} returned an empty dict. Return at least one term."
-        )
+        raise ValueError(f"{returned.scorer.label} returned an empty dict. Return a term or more.")
     _require_no_total(returned, result)
     return {str(name): _term(returned, part) for name, part in result.items()}
 

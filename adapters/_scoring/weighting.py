@@ -75,7 +75,7 @@ class BatchSums:
     @classmethod
     def of(cls, *terms: Weighted, higher_is_better: bool | None = None) -> "BatchSums":
         """For the sum of these terms' means."""
-        return cls([term.for_logs() for term in terms], _SUM_OF_MEANS, higher_is_better)
+        return cls([term.for_logs() for term in terms], SUM_OF_MEANS, higher_is_better)
 
     def direction(self, key: str) -> bool | None:
         return dict(self.keys or ()).get(key, self.higher_is_better)
@@ -101,7 +101,7 @@ def _sum_of_means(terms: Sequence[Weighted]) -> Any:
     return sum(term.mean() for term in terms if not term.is_empty)
 
 
-_SUM_OF_MEANS = Summed(_sum_of_means)
+SUM_OF_MEANS = Summed(_sum_of_means)
 
 
 def count_dtype(size: int) -> Any:

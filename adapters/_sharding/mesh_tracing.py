@@ -1,6 +1,5 @@
 """Tracing under the model's mesh, so that the constraints inside a module work."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeGuard, TypeVar
@@ -11,7 +10,7 @@ from jax.sharding import PartitionSpec
 from adapters._core import devices
 from adapters._core.added import Added, collect, pass_on
 from adapters._core.batch import Batch, count_rows
-from adapters._core.compat import traced_under
+from adapters._core.compat import JaxError, traced_under
 from adapters._core.contract import Adapter, Call, LayerOutputs, OutputStates
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params, Preds, PyTree, States, is_array, with_zeros
@@ -31,11 +30,6 @@ def adapter_for(placement: Placement, adapter: Adapter) -> Adapter:
     return _EitherAxes(adapter, placement) if has_explicit_axes(placement) else adapter
 
 
-def _needs_explicit_axes(error: ValueError) -> bool:
-    """Whether a trace failed because its axes were automatic."""
-    return "Auto" in str(error)
-
-
 def _with_explicit_axes(placement: OnMesh, f: Callable[..., T], given: PyTree, specs: Specs) -> T:
     """`f(given)` under the user's explicit axes. Arrays that have no spec are whole."""
     axes = devices.explicit_axes(placement.given)
@@ -45,7 +39,7 @@ def _with_explicit_axes(placement: OnMesh, f: Callable[..., T], given: PyTree, s
     try:
         return run(arrays, in_sharding=(typed,))
     except ValueError as error:
-        if "evenly divide" in str(error):
+        if JaxError.UNEVEN_SPLIT.found_in(error):
             error.add_note(
                 "Explicit axes split rows only evenly. Choose a batch_size that the mesh divides, "
                 "and pass drop_remainder=True."
@@ -86,31 +80,27 @@ class _EitherAxes(Wrapper):
 
         if self.initial_weights() is not None:
             return from_own_weights
-        return self._either(noting_shardings, None, None, rng)
+        return self._either(None, None, rng, noting_shardings)
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        def make(params: Params, states: States, rng: jax.Array) -> Call:
-            return self.inner.apply(params, states, training, rng)
-
-        return self._either(make, params, states, rng)
+        apply = self.inner.apply
+        return self._either(params, states, rng, lambda p, s, k: apply(p, s, training, k))
 
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
-        return self._either(lambda p, s, rng: self.inner.layer_outputs(p, s), params, states, None)
+        return self._either(params, states, None, lambda p, s, _: self.inner.layer_outputs(p, s))
 
-    def _either(
-        self, make: Callable[..., Callable[..., T]], params: Params, states: States, rng: PyTree
-    ) -> Callable[..., T]:
-        def run(given: Given) -> tuple[T, Added]:
+    def _either(self, params: Params, states: States, rng: PyTree, make: Callable) -> Callable:
+        def run(given: Given) -> tuple[Any, Added]:
             args, kwargs = given["inputs"]
             with collect() as added:
                 return make(given["params"], given["states"], given["rng"])(*args, **kwargs), added
 
-        def call(*args: PyTree, **kwargs: PyTree) -> T:
+        def call(*args: PyTree, **kwargs: PyTree) -> Any:
             given = {"params": params, "states": states, "rng": rng, "inputs": (args, kwargs)}
             try:
                 result, added = run(given)
             except ValueError as error:
-                if not _needs_explicit_axes(error):
+                if not JaxError.NEEDS_EXPLICIT_AXES.found_in(error):
                     raise
                 result, added = _with_explicit_axes(self._placement, run, given, self._specs(given))
             pass_on(added)
@@ -144,9 +134,9 @@ def under(placement: Placement, f: Callable[..., T], *arguments: Any) -> T:
         try:
             return f(*arguments)
         except ValueError as error:
-            if names := re.findall(r"Resource axis: (\S+) of", str(error)):
+            if names := JaxError.MISSING_MESH_AXIS.found_in(error):
                 return _without_mesh(placement, names, lambda: f(*arguments))
-            if not (_needs_explicit_axes(error) and has_explicit_axes(placement)):
+            if not (JaxError.NEEDS_EXPLICIT_AXES.found_in(error) and has_explicit_axes(placement)):
                 raise
         result = _with_explicit_axes(placement, lambda given: f(*given), arguments, {})
     placement.partitions.warn_once(
@@ -164,7 +154,7 @@ def _without_mesh(placement: OnMesh, missing: list[str], f: Callable[[], T]) -> 
         with traced_under(devices.none()):
             result = f()
     except RuntimeError as error:
-        if "non-empty mesh" not in str(error):
+        if not JaxError.NEEDS_MESH.found_in(error):
             raise
         raise ValueError(placement.partitions.missing(missing, "an array")) from None
     placement.partitions.warn_of_missing(missing, "some arrays")

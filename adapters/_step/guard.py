@@ -25,6 +25,7 @@ from adapters._step.trainable import only
 from adapters._step.update import StepConfig
 
 Learn = Callable[[TrainState, Params], TrainState]
+Leaves = list[jax.Array]
 
 checked_later = contextvars.ContextVar("checked_later", default=False)
 """Set while a step is traced whose caller checks the state itself, after many steps."""
@@ -53,7 +54,7 @@ class Watched(NamedTuple):
                 states += [] if "nonfinite_state" in recipe.allow else [place]
         return cls(learned, states)
 
-    def fault(self, new: list[jax.Array], old: list[jax.Array]) -> jax.Array:
+    def fault(self, new: Leaves, old: Leaves) -> jax.Array:
         """The place in `FAULTS` of what is no longer finite, or -1."""
         learned, states = (_stay_finite([new[i] for i in at], [old[i] for i in at]) for at in self)
         return _fault(jnp.array(True), states, learned)
@@ -100,15 +101,11 @@ def result_is_finite(recipe: StepConfig, new: TrainState, old: TrainState) -> ja
     return Watched.of(recipe, old, by_path(old)).fault(*map(jax.tree.leaves, (new, old))) < 0
 
 
-def _are_sound(grads: Params, total: Callable[[jax.Array], jax.Array] = jnp.sum) -> list[jax.Array]:
-    """For each gradient, whether it is finite, and small enough for an optimizer to square."""
-    return [jnp.isfinite(jnp.square(total(leaf))) for leaf in jax.tree.leaves(widen(grads))]
-
-
-def _large_sum(leaf: jax.Array) -> jax.Array:
-    """A CPU multiplies by ones much faster than it sums. Explicit axes do not allow that."""
-    by_ones = on_cpu() and leaf.ndim > 1 and not _is_split(leaf)
-    return (leaf @ jnp.ones(leaf.shape[-1], leaf.dtype) if by_ones else leaf).sum()
+def _is_sound(grad: jax.Array, of_large_state: bool) -> jax.Array:
+    """Whether a gradient is finite, and small enough for an optimizer to square."""
+    if of_large_state and on_cpu() and grad.ndim > 1 and not _is_split(grad):
+        grad = grad @ jnp.ones(grad.shape[-1], grad.dtype)  # Much faster on a CPU than a sum.
+    return jnp.isfinite(jnp.square(grad.sum()))
 
 
 def _if_sound(
@@ -121,14 +118,14 @@ def _if_sound(
     else:
         program, given = trace_change(learn, state, grads), jax.tree.leaves((state, grads))
         if not (has(_SCREENS, state.opt_state) or _looks_for_nans(program)):
-            moving = only(state.params, recipe.freeze.trainable(state.params)), state.opt_state
-            if is_large(moving):
-                each = _are_sound(grads, _large_sum)
+            trainable = only(state.params, recipe.freeze.trainable(state.params))
+            large = is_large((trainable, state.opt_state))
+            each = [_is_sound(grad, large) for grad in jax.tree.leaves(widen(grads))]
+            if large:
                 leaves = _weight_by_weight(program, given, list(by_path(state)), allowed, each)
             else:
-                each = _are_sound(grads)
-                keep = keep_if(allowed & _all(each))
-                leaves = run_selected(program, given, [keep] * structure.num_leaves)
+                keeps = [keep_if(allowed & _all(each))] * structure.num_leaves
+                leaves = run_selected(program, given, keeps)
             return structure.unflatten(leaves), _all(each)
         new = structure.unflatten(jax.core.eval_jaxpr(program.jaxpr, program.consts, *given))
     sound = result_is_finite(recipe, new, state)
@@ -136,13 +133,9 @@ def _if_sound(
 
 
 def _weight_by_weight(
-    program: ClosedJaxpr,
-    given: list[jax.Array],
-    paths: list[str],
-    allowed: jax.Array,
-    each: list[jax.Array],
-) -> list[jax.Array]:
-    """A large state's update, which to wait for all the gradients would hold them all at once.
+    program: ClosedJaxpr, given: Leaves, paths: list[str], allowed: jax.Array, each: Leaves
+) -> Leaves:
+    """Update a large state. To wait for all its gradients would be to hold them all at once.
 
     A weight waits only for the gradients that it is made from, so one whose own are sound takes the
     step. The optimizer's arrays wait for none: each number stays as it was unless it is finite.

@@ -12,7 +12,7 @@ from adapters._core import trees
 from adapters._core.batch import Batch
 from adapters._core.errors import refuse
 from adapters._core.injection import Injector, name_of
-from adapters._core.paths import by_path, map_by_path
+from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, Shapes, is_array, named_key, shapes_of, with_zeros
 from adapters._jaxpr.analysis import part
 from adapters._jaxpr.compile_cache import on_host
@@ -101,14 +101,6 @@ class Preprocess:
         return [float(n) for a in arrays for n in (a[0], a[-1], a.mean(dtype=float))]
 
     def _checked(self, result: object) -> Batch:
-        def checked(path: str, leaf: Any) -> jax.Array:
-            if not (is_array(leaf) or isinstance(leaf, int | float)):
-                raise TypeError(
-                    f"The {self._label} returned a {type(leaf).__name__} as {path}, but a Batch "
-                    "holds only arrays."
-                )
-            return jnp.asarray(leaf)
-
         if not isinstance(result, Batch):
             raise TypeError(
                 f"The {self._label} returned {type(result).__name__}, but must return a Batch. "
@@ -116,7 +108,11 @@ class Preprocess:
             )
         if not jax.tree.leaves(result.x):
             raise ValueError(f"The {self._label} returned a Batch whose x holds no array.")
-        return map_by_path(checked, result)
+        for path, leaf in by_path(result).items():
+            if not (is_array(leaf) or isinstance(leaf, int | float)):
+                what = f"a {type(leaf).__name__} as {path}"
+                raise TypeError(f"The {self._label} returned {what}, but it must be an array.")
+        return jax.tree.map(jnp.asarray, result)
 
 
 def are_same(before: PyTree, after: PyTree) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from adapters._core.paths import by_path
 from adapters._core.registry import adapt, adapt_with
 from adapters._core.trees import Params, Preds, PyTree, States, all_finite, cast_like, select, widen
 from adapters._core.wrapper import with_calling
-from adapters._scoring.weighting import BatchSums, weigh_unlabelled
+from adapters._scoring.weighting import SUM_OF_MEANS, BatchSums, weigh_unlabelled
 from adapters._step import guard, update
 from adapters._step.forward import require_values
 from adapters._step.objective import Objective, WeightedLosses, start_mean_weights
@@ -183,20 +183,16 @@ class Trainer:
 
 
 def make_steps(
-    trainer_class: Callable[..., Trainer],
-    adapter: Adapter,
-    preprocess: Preprocess | None,
-    inherited: Collection[str],
-    **options: Any,
+    kind: Any, adapter: Adapter, preprocess: Preprocess | None, inherited: Any, **options: Any
 ) -> Steps:
-    """The steps for the options of a `Model`. A subclass's constructor takes only `options`."""
+    """The steps of this `kind` of trainer, whose constructor takes only the `options`."""
     options = adapter._info().read(options, inherited)
     weights = options.pop("loss_weights")
     if weights is not None or ("loss" in inherited and options["loss"] is not None):
         options["loss"] = WeightedLosses(options["loss"], weights, "loss" in inherited)
     if not options.get("allow"):  # A subclass may spell out its options, and not know this one.
         options.pop("allow", None)
-    trainer = trainer_class(adapter, **options)
+    trainer = kind(adapter, **options)
     steps = _TrainerSteps(trainer) if type(trainer) is Trainer else _CustomSteps(trainer)
     return steps if preprocess is None else Preprocessed(steps, preprocess)
 
@@ -334,7 +330,7 @@ class _Record:
         def averaged(key: str, value: jax.Array) -> LogValue:
             term = weigh_unlabelled(value, count_rows(batch), batch.sample_weight, False)
             direction = False if _is_loss(key) else None
-            return LogValue(term.mean(), BatchSums.of(term, higher_is_better=direction))
+            return LogValue(term.mean(), BatchSums([term], SUM_OF_MEANS, direction))
 
         values = {key: known.get(id(value)) or averaged(key, value) for key, value in logs.items()}
         preds = self.reports[-1].preds if self.reports else None

@@ -14,6 +14,8 @@ from adapters._scoring import labels
 from adapters._scoring.labels import EPSILON, Amounts, Binary, Classes, LabelKind, Rates, Signs
 from adapters.losses._base import Loss
 
+Globs = str | Sequence[str] | None
+
 
 class _Plain(Loss):
     """A loss with no options of its own."""
@@ -24,8 +26,25 @@ class _Plain(Loss):
         super().__init__(name=name, weight=weight)
 
 
+class _Smoothed(Loss):
+    _labels: type[LabelKind]
+
+    def __init__(
+        self,
+        *,
+        from_logits: bool = True,
+        label_smoothing: float = 0.0,
+        ignore_label: int | None = None,
+        name: str | None = None,
+        weight: float = 1.0,
+    ) -> None:
+        super().__init__(name=name, weight=weight)
+        self._label_kind = self._labels(from_logits=from_logits, ignore_label=ignore_label)
+        self._smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
+
+
 class Crossentropy(
-    Loss,
+    _Smoothed,
     names="crossentropy cross_entropy categorical_crossentropy sparse_categorical_crossentropy",
 ):
     """Softmax cross-entropy over the last axis, for class numbers or one-hot labels.
@@ -37,18 +56,7 @@ class Crossentropy(
         label_smoothing: The share of each label that is spread evenly over all classes.
     """
 
-    def __init__(
-        self,
-        *,
-        from_logits: bool = True,
-        label_smoothing: float = 0.0,
-        ignore_label: int | None = None,
-        name: str | None = None,
-        weight: float = 1.0,
-    ) -> None:
-        super().__init__(name=name, weight=weight)
-        self._label_kind = Classes(from_logits=from_logits, ignore_label=ignore_label)
-        self._smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
+    _labels = Classes
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         logits = self._label_kind.logits(y_pred)
@@ -59,25 +67,14 @@ class Crossentropy(
         return (1 - self._smoothing) * values + self._smoothing * uniform
 
 
-class BinaryCrossentropy(Loss, names="binary_crossentropy bce"):
+class BinaryCrossentropy(_Smoothed, names="binary_crossentropy bce"):
     """Sigmoid cross-entropy of each output, for labels from 0 to 1.
 
     Args:
         label_smoothing: The share of each label that is replaced by 0.5.
     """
 
-    def __init__(
-        self,
-        *,
-        from_logits: bool = True,
-        label_smoothing: float = 0.0,
-        ignore_label: int | None = None,
-        name: str | None = None,
-        weight: float = 1.0,
-    ) -> None:
-        super().__init__(name=name, weight=weight)
-        self._label_kind = Binary(from_logits=from_logits, ignore_label=ignore_label)
-        self._smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
+    _labels = Binary
 
     def call(self, y_true: jax.Array, y_pred: jax.Array) -> jax.Array:
         if self._smoothing:
@@ -277,11 +274,7 @@ class _Penalty(Loss):
     _is_weight_decay = True
 
     def __init__(
-        self,
-        *,
-        weight: float = 0.01,
-        paths: str | Sequence[str] | None = None,
-        name: str | None = None,
+        self, *, weight: float = 0.01, paths: Globs = None, name: str | None = None
     ) -> None:
         super().__init__(name=name, weight=weight)
         patterns = [paths] if isinstance(paths, str) else paths
@@ -299,12 +292,7 @@ class _Penalty(Loss):
 
 
 class L1(_Penalty, names="l1"):
-    """`weight` times the sum of the absolute values of the params.
-
-    Args:
-        weight: The strength of the penalty.
-        paths: Globs for the params that it covers, such as `"*/kernel"`. By default, all.
-    """
+    """`weight` times the sum of the absolute values of the params."""
 
     def call(self, params: Params) -> Any:
         # The slope of jnp.abs at 0 is 1, which would push a weight of 0 away.
@@ -313,12 +301,7 @@ class L1(_Penalty, names="l1"):
 
 
 class L2(_Penalty, names="l2"):
-    """`weight` times the sum of the squares of the params.
-
-    Args:
-        weight: The strength of the penalty.
-        paths: Globs for the params that it covers, such as `"*/kernel"`. By default, all.
-    """
+    """`weight` times the sum of the squares of the params."""
 
     def call(self, params: Params) -> Any:
         return sum((leaf * leaf.conj()).real.sum() for leaf in self._chosen(params))

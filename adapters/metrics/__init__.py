@@ -1,23 +1,21 @@
 """Metrics. Each is kept as sums on the device, and covers all the data whatever the batch size."""
 
 from adapters.metrics._base import Mean, Metric
-from adapters.metrics._classification import (
+from adapters.metrics._builtin import (
     AUC,
     Accuracy,
     BinaryAccuracy,
     ConfusionMatrix,
-    F1Score,
-    Perplexity,
-    Precision,
-    Recall,
-    TopKAccuracy,
-)
-from adapters.metrics._regression import (
     CosineSimilarity,
+    F1Score,
     MeanAbsoluteError,
     MeanSquaredError,
+    Perplexity,
+    Precision,
     R2Score,
+    Recall,
     RootMeanSquaredError,
+    TopKAccuracy,
 )
 
 __all__ = [

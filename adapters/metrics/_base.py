@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from adapters._core.contract import Adapter, Call, OutputStates
 from adapters._core.trees import Params, PyTree, States, shapes_of
-from adapters._scoring.labels import MASK
+from adapters._scoring.labels import MASK, LabelKind
 from adapters._scoring.returned import LABEL_MASK, LABELS, WEIGHT_MASK, WEIGHTS, Returned
 from adapters._scoring.scorer import LossArguments, Scorer
 from adapters._scoring.sums import Fold, Summed
@@ -93,11 +93,7 @@ class Mean(Metric):
     """
 
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        *,
-        name: str | None = None,
-        higher_is_better: bool | None = None,
+        self, fn: Callable, *, name: str | None = None, higher_is_better: bool | None = None
     ) -> None:
         Measurable.__init__(self, fn, name, fn)
         if higher_is_better is not None:
@@ -113,6 +109,7 @@ class Mean(Metric):
 class BuiltInMean(Mean):
     """The running average of the method `_values`."""
 
+    _label_kind: Any = LabelKind()
     _values: Callable[..., Any]
 
     def __init__(self, *, name: str | None = None) -> None:

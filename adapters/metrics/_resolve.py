@@ -9,7 +9,7 @@ import optax
 
 from adapters._core.contract import OutputStates
 from adapters._core.paths import by_path
-from adapters._core.trees import Params, PyTree, Shapes, States, cast_like, static, strong, widen
+from adapters._core.trees import Params, PyTree, Shapes, States, cast_like, strong, widen
 from adapters._jaxpr.rewrite import either
 from adapters._scoring.returned import Returned
 from adapters._scoring.scorer import DATA_ARGUMENTS, LossArguments, Scorer, masked_weights
@@ -35,6 +35,8 @@ def as_metric(given: Any) -> Measure[BatchSums]:
 
 class _GradNorm(BuiltInMean, names="grad_norm"):
     """The length of each batch's gradient, before any clipping, averaged over the batches."""
+
+    _label_kind = None
 
     def _values(self, grads: Params) -> jax.Array:
         return optax.tree.norm(widen(grads))
@@ -77,14 +79,7 @@ def _with_own_state(scorer: Scorer, offer: LossArguments) -> BatchSums:
         shapes = jax.eval_shape(lambda: scorer.dry_run(prepared))
         require_weighting(Returned(scorer, offer, prepared, shapes))
     arrays = {n: prepared[n] for n in _ARRAYS if n in prepared and scorer.injector.receives(n)}
-    return BatchSums(_Arguments(arrays, offer.get("training", False)), _OwnState(scorer))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Arguments:
-    arrays: dict[str, PyTree]
-    training: bool = static()
+    return BatchSums(arrays, _OwnState(scorer, offer.get("training", False)))
 
 
 class _Progress(NamedTuple):
@@ -93,28 +88,26 @@ class _Progress(NamedTuple):
     states: States
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class _OwnState:
     """The `Fold` that calls the function on each batch in turn, with the state that it returned."""
 
-    def __init__(self, scorer: Scorer) -> None:
-        self._scorer = scorer
+    scorer: Scorer
+    training: bool
 
     def start(self, like: Shapes) -> _Progress:
         # A state that starts as the integer 0 may be a float from the next batch on.
         first = jax.eval_shape(self._first, like)
         later = jax.eval_shape(self._next, like, first.states)
-        before, after = (
-            {path: leaf.shape for path, leaf in by_path(progress.states).items()}
-            for progress in (first, later)
-        )
+        before, after = ({p: a.shape for p, a in by_path(s.states).items()} for s in (first, later))
         if before != after:
             raise ValueError(
-                f"The states of {self._scorer.label} have shapes {before} after one batch and "
+                f"The states of {self.scorer.label} have shapes {before} after one batch and "
                 f"{after} after two. Keep their structure and shapes: hold sums, not the rows."
             )
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), later)
 
-    def merge(self, total: _Progress, measured: _Arguments) -> _Progress:
+    def merge(self, total: _Progress, measured: PyTree) -> _Progress:
         return either(
             total.started,
             lambda: cast_like(self._next(measured, total.states), total),
@@ -124,17 +117,17 @@ class _OwnState:
     def finish(self, total: _Progress, like: Shapes) -> PyTree:
         return total.preds
 
-    def _first(self, arguments: _Arguments) -> _Progress:
-        if self._scorer.injector.asks("initializing"):
+    def _first(self, arguments: PyTree) -> _Progress:
+        if self.scorer.injector.asks("initializing"):
             return self._next(arguments, self._next(arguments, None, initializing=True).states)
         return self._next(arguments, None)
 
-    def _next(self, arguments: _Arguments, states: States, initializing: bool = False) -> _Progress:
-        own = {"states": states, "initializing": initializing, "training": arguments.training}
-        output = self._scorer.invoke(arguments.arrays | own)
+    def _next(self, arguments: PyTree, states: States, initializing: bool = False) -> _Progress:
+        own = {"states": states, "initializing": initializing, "training": self.training}
+        output = self.scorer.invoke(arguments | own)
         if not isinstance(output, OutputStates):
             raise TypeError(
-                f"{self._scorer.label} returned OutputStates, then a {type(output).__name__}. "
+                f"{self.scorer.label} returned OutputStates, then a {type(output).__name__}. "
                 "Return OutputStates(value, None, states) from every call."
             )
         return jax.tree.map(strong, _Progress(True, output.preds, output.states))

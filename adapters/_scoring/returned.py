@@ -6,14 +6,15 @@ A user's function may have applied the weights itself, or divided by them. A tra
 import dataclasses
 import functools
 import numbers
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from adapters._core.errors import refuse
+from adapters._core.added import add_metric
+from adapters._core.errors import listing, refuse
 from adapters._core.module_for_loss import ModuleForLoss
 from adapters._core.trees import PyTree, as_float, is_array
 from adapters._jaxpr.analysis import flow, interpret, programs_in, shape_of, union
@@ -33,6 +34,7 @@ DATA = INPUTS | LABELS
 
 _ARGUMENTS = {"batch": INPUTS, "x": INPUTS, "y_true": LABELS, "sample_weight": WEIGHTS}
 _ARGUMENTS |= {"params": MODEL, "y_pred": MODEL}
+_TOTALS = ("loss", "total_loss", "total")  # In a dict with one of these, the others are only logs.
 _LINEAR = (
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy"),
     *("reduce_sum", "neg", "add", "sub"),
@@ -199,6 +201,98 @@ class Returned:
 
     def _by_leaf(self, found: list[Any]) -> dict[int, Any]:
         return dict(zip(map(id, jax.tree.leaves(self.values)), found, strict=True))
+
+
+def terms_of(returned: Returned) -> dict[str, Weighted]:
+    """Weigh what a loss returned: values, `(values, weights)`, `(loss, aux)`, or a dict."""
+    result = returned.values
+    if _is_pair(result) and not _are_weights(returned, *result):
+        result, aux = result
+        _log(returned, aux)
+    if not isinstance(result, Mapping):
+        result = {"": result}
+    elif total := next((key for key in _TOTALS if key in result), None):
+        if total == "loss" and "total_loss" in result:
+            _require_no_total(returned, {key: result[key] for key in _TOTALS[:2]})
+        _log(returned, {name: value for name, value in result.items() if name != total})
+        result = {"": result[total]}
+    elif not result:
+        raise ValueError(f"{returned.scorer.label} returned an empty dict. Return a term or more.")
+    _require_no_total(returned, result)
+    return {str(name): _term(returned, part) for name, part in result.items()}
+
+
+def _term(returned: Returned, result: Any) -> Weighted:
+    if _is_pair(result) and all(map(_is_values, result)):
+        return returned.weigh_pair(result)
+    if _is_values(result):
+        return returned.weigh(result)
+    raise TypeError(
+        f"{returned.scorer.label} returned {type(result).__name__}, but a loss must return an "
+        "array, a pair (values, weights), or a dict of those."
+    )
+
+
+def _is_pair(result: Any) -> bool:
+    return type(result) is tuple and len(result) == 2
+
+
+def _is_values(result: Any) -> bool:
+    return isinstance(result, Masked | numbers.Real) or hasattr(result, "shape")
+
+
+def _are_weights(returned: Returned, first: Any, second: Any) -> bool:
+    """Whether a pair is `(values, weights)` or `(mean, count)`, and not `(loss, aux)`."""
+    if not (_is_values(first) and _is_values(second)) or (jnp.ndim(first) and not jnp.ndim(second)):
+        return False
+    if not returned.is_traceable:
+        return bool(jnp.ndim(first)) or not jnp.issubdtype(jnp.result_type(second), jnp.floating)
+    from_model = returned.sources(second) & MODEL
+    if jnp.ndim(first):
+        are_weights, in_doubt = not from_model, weighting.weights_fit(second, first.shape)
+        doubt = "values and an array that depends on the model"
+    else:
+        are_weights = not from_model and returned.is_divisor(second)
+        from_data = not from_model and returned.sources(second) & (DATA | WEIGHTS)
+        in_doubt = bool(from_data and returned.sources(first) & COUNTED)
+        doubt = "a mean and a value from the data that the mean was not divided by"
+    if in_doubt and not are_weights:
+        raise ValueError(
+            f"{returned.scorer.label} returned {doubt}, which could be (loss, weights) or (loss, "
+            "aux). For weights, return {'loss': (loss, weights)}. For a value to log, return "
+            "(loss, {'name': aux})."
+        )
+    return are_weights
+
+
+def _require_no_total(returned: Returned, terms: Mapping[Any, Any]) -> None:
+    """Raise if a term is the sum of others, to which it would be added once more."""
+    values = {name: term[0] if _is_pair(term) else term for name, term in terms.items()}
+    arrays = {name: array for name, array in values.items() if is_array(array)}
+    # An eager run is for debugging, where to call the loss twice at each step would mislead.
+    if len(arrays) < 2 or jax.config.jax_disable_jit or not returned.is_traceable:  # type: ignore[attr-defined]
+        return
+    for name, whole in arrays.items():
+        parts = [other for other, part in arrays.items() if returned.includes(whole, part)]
+        if parts and name != "loss":
+            raise ValueError(
+                f"{returned.scorer.label} returned a dict in which {name!r} already includes "
+                f"{listing(parts)}. If it is the whole loss, give it the key 'loss', and the other "
+                "entries are only logged. If it is one term of several, take the others out of it."
+            )
+
+
+def _log(returned: Returned, aux: Any) -> None:
+    """Log the named values that came with a loss, but not outputs such as logits."""
+    states: Any = jax.tree.structure(returned.offer.get("states"))
+    if states.num_leaves and states == jax.tree.structure(aux) and not is_array(aux):
+        raise TypeError(
+            f"{returned.scorer.label} returned new states, which would be lost. Let it ask for "
+            "`module` and call that: the states that those calls change are kept."
+        )
+    for name, value in aux.items() if isinstance(aux, Mapping) else ():
+        if _is_values(value) and jnp.shape(value) in ((), (rows_of(returned.offer),)):
+            add_metric(str(name), value)
 
 
 def _source_rule(equation: JaxprEqn, marks: list[int]) -> int | None:

@@ -48,10 +48,8 @@ class Scorer:
     """The function of one loss or metric, with what its signature and origin tell.
 
     Attributes:
-        kind: "loss" or "metric".
         label: How errors refer to it, such as "loss 'huber'".
         wants_arrays: Whether it scores one output at a time, as ours, Optax's and Keras's do.
-        takes_module: Whether it asks for the module itself.
         sees_weights: Whether it is given `sample_weight`, on its own or in `batch`.
         sees_data: Likewise for the inputs or the labels.
         reads_gradients: Whether it asks for `grads`, which only a training step has.

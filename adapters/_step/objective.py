@@ -59,7 +59,6 @@ class Objective:
 
     Attributes:
         calls_module: Whether the losses take the module, and none asks for its predictions.
-        reads_predictions: Whether any loss or metric does ask for them.
         ignore_label: The label that all the losses ignore, or without a loss all the metrics.
         minds_scale: Whether it matters to any that an output holds probabilities.
         probabilities: For each mode that has been traced, the outputs that hold them.

@@ -46,7 +46,7 @@ class Measures:
 
     def pair(self, y_true: PyTree, y_pred: PyTree, layers: Mapping[str, str]) -> Iterator[Paired]:
         """Each log key with its measure and its output, or None if it reads them all."""
-        names, paths = _output_names(y_pred), {name: path for path, name in layers.items()}
+        names, paths = _top_level(y_pred), {name: path for path, name in layers.items()}
         for measure, scorer, key, alone in self._placed(y_true, y_pred):
             named = key if key in names or key is None else key.removeprefix("output_")
             if (named := paths.get(key or "", named)) in names:
@@ -65,12 +65,12 @@ class Measures:
 
     def _placed(self, y_true: PyTree, y_pred: PyTree) -> list[_Entry]:
         """The entries; keyed by output, if the list has one item for each."""
-        names = _output_names(y_pred)
+        names = _top_level(y_pred)
         # A penalty on the params may stand anywhere in the list, and takes no place.
         places = [i for i in self._items if not i or any(e.scorer.reads_predictions for e in i)]
         plainly_one_each = (
             self._kind == "loss"
-            and len(places) == len(_output_names(y_true)) == len(names)
+            and len(places) == len(_top_level(y_true)) == len(names)
             and any(entry.scorer.wants_arrays and entry.key is None for entry in self.entries)
         )
         if len(names) < 2 or not (self._has_gaps or plainly_one_each):
@@ -92,15 +92,13 @@ def pick(tree: PyTree, output: str | None) -> Any:
         return tree
     if isinstance(output, _Output) and isinstance(tree, Mapping) and output.name in tree:
         return tree[output.name]
-    parts = tree.values() if isinstance(tree, Mapping) else tree if _output_names(tree) else ()
-    named = dict(zip(_output_names(tree), parts, strict=True))
-    return named[output] if output in named else by_path(tree).get(output)
+    return parts[output] if output in (parts := _top_level(tree)) else by_path(tree).get(output)
 
 
 def check_weights(sample_weight: PyTree, y_pred: PyTree, names: Iterable[str]) -> None:
     """Raise if some weights belong to no output, and so would be ignored."""
     if not is_array(sample_weight) and not is_array(y_pred):
-        known = list(dict.fromkeys([*names, *_output_names(y_pred), *by_path(y_pred)]))
+        known = list(dict.fromkeys([*names, *_top_level(y_pred), *by_path(y_pred)]))
         _require_outputs("sample_weight", by_path(sample_weight), known)
 
 
@@ -122,12 +120,11 @@ def _together(items: list[list[_Entry]]) -> list[_Entry]:
     return [entry._replace(alone=keys.count(entry.key) == 1) for entry in found]
 
 
-def _output_names(tree: PyTree) -> list[str]:
-    if isinstance(tree, Mapping):
-        return [str(key) for key in tree]
+def _top_level(tree: PyTree) -> dict[str, Any]:
+    """The parts of a dict, a named tuple or a sequence, by name."""
     if isinstance(tree, tuple | list):
-        return list(getattr(tree, "_fields", map(str, range(len(tree)))))
-    return []
+        tree = dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    return {str(key): part for key, part in tree.items()} if isinstance(tree, Mapping) else {}
 
 
 def _labelled_outputs(
@@ -136,7 +133,7 @@ def _labelled_outputs(
     """The outputs for a scorer that was given no particular one: all that have labels."""
     outputs = list(by_path(y_pred))
     if key is not None:
-        _require_outputs(scorer.kind, [key], [*paths, *_output_names(y_pred)] or outputs)
+        _require_outputs(scorer.kind, [key], [*paths, *_top_level(y_pred)] or outputs)
         return [key]
     if y_true is None or is_array(y_true):
         if len(outputs) == 1:

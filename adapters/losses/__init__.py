@@ -1,45 +1,8 @@
 """Losses. Each is a weighted mean, and those for classes take logits unless told otherwise."""
 
+from adapters.losses import _builtin
 from adapters.losses._base import Loss
-from adapters.losses._builtin import (
-    L1,
-    L2,
-    BinaryCrossentropy,
-    BinaryFocalCrossentropy,
-    CategoricalFocalCrossentropy,
-    CategoricalHinge,
-    CosineSimilarity,
-    Crossentropy,
-    Hinge,
-    Huber,
-    KLDivergence,
-    LogCosh,
-    MeanAbsoluteError,
-    MeanAbsolutePercentageError,
-    MeanSquaredError,
-    MeanSquaredLogarithmicError,
-    Poisson,
-    SquaredHinge,
-)
+from adapters.losses._builtin import *  # noqa: F403
 
-__all__ = [
-    "L1",
-    "L2",
-    "BinaryCrossentropy",
-    "BinaryFocalCrossentropy",
-    "CategoricalFocalCrossentropy",
-    "CategoricalHinge",
-    "CosineSimilarity",
-    "Crossentropy",
-    "Hinge",
-    "Huber",
-    "KLDivergence",
-    "LogCosh",
-    "Loss",
-    "MeanAbsoluteError",
-    "MeanAbsolutePercentageError",
-    "MeanSquaredError",
-    "MeanSquaredLogarithmicError",
-    "Poisson",
-    "SquaredHinge",
-]
+__all__ = ["Loss"]
+__all__ += _builtin.__all__

@@ -10,9 +10,9 @@ import jax
 
 from adapters._core.errors import check_number
 from adapters._core.trees import PyTree
-from adapters._scoring.returned import Returned
+from adapters._scoring.returned import Returned, terms_of
 from adapters._scoring.scorer import LossArguments, Scorer
-from adapters._scoring.terms import Measurable, Measure, Named, resolve, terms_of
+from adapters._scoring.terms import Measurable, Measure, Named, resolve
 
 
 class Loss(Measurable):

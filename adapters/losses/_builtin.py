@@ -14,6 +14,27 @@ from adapters._scoring import labels
 from adapters._scoring.labels import EPSILON, Amounts, Binary, Classes, LabelKind, Rates, Signs
 from adapters.losses._base import Loss
 
+__all__ = [
+    "L1",
+    "L2",
+    "BinaryCrossentropy",
+    "BinaryFocalCrossentropy",
+    "CategoricalFocalCrossentropy",
+    "CategoricalHinge",
+    "CosineSimilarity",
+    "Crossentropy",
+    "Hinge",
+    "Huber",
+    "KLDivergence",
+    "LogCosh",
+    "MeanAbsoluteError",
+    "MeanAbsolutePercentageError",
+    "MeanSquaredError",
+    "MeanSquaredLogarithmicError",
+    "Poisson",
+    "SquaredHinge",
+]
+
 Globs = str | Sequence[str] | None
 
 

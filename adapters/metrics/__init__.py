@@ -1,38 +1,8 @@
 """Metrics. Each is kept as sums on the device, and covers all the data whatever the batch size."""
 
+from adapters.metrics import _builtin
 from adapters.metrics._base import Mean, Metric
-from adapters.metrics._builtin import (
-    AUC,
-    Accuracy,
-    BinaryAccuracy,
-    ConfusionMatrix,
-    CosineSimilarity,
-    F1Score,
-    MeanAbsoluteError,
-    MeanSquaredError,
-    Perplexity,
-    Precision,
-    R2Score,
-    Recall,
-    RootMeanSquaredError,
-    TopKAccuracy,
-)
+from adapters.metrics._builtin import *  # noqa: F403
 
-__all__ = [
-    "AUC",
-    "Accuracy",
-    "BinaryAccuracy",
-    "ConfusionMatrix",
-    "CosineSimilarity",
-    "F1Score",
-    "Mean",
-    "MeanAbsoluteError",
-    "MeanSquaredError",
-    "Metric",
-    "Perplexity",
-    "Precision",
-    "R2Score",
-    "Recall",
-    "RootMeanSquaredError",
-    "TopKAccuracy",
-]
+__all__ = ["Mean", "Metric"]
+__all__ += _builtin.__all__

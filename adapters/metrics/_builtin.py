@@ -18,6 +18,23 @@ from adapters._scoring.sums import PLAIN_SUMS, Fold, namespace, ratio, require_r
 from adapters._scoring.terms import BY_NAME
 from adapters.metrics._base import BuiltInMean, Counting
 
+__all__ = [
+    "AUC",
+    "Accuracy",
+    "BinaryAccuracy",
+    "ConfusionMatrix",
+    "CosineSimilarity",
+    "F1Score",
+    "MeanAbsoluteError",
+    "MeanSquaredError",
+    "Perplexity",
+    "Precision",
+    "R2Score",
+    "Recall",
+    "RootMeanSquaredError",
+    "TopKAccuracy",
+]
+
 _BUCKET, _REACH = 256, math.asinh(1000)
 
 

@@ -290,7 +290,7 @@ def require_same_preprocess(engine: Engine, saved: Saved) -> None:
         return
     theirs, preprocess, sample = saved.meta["preprocess"], engine.preprocess, None
     with contextlib.suppress(UnknownInputs):
-        sample = preprocess and saved_batch(saved)
+        sample = saved_batch(saved) if preprocess else None
     ours = preprocess and preprocess.fingerprint(sample)
     if theirs is not None and preprocess is None:
         found = "with preprocess=, and this model has none"

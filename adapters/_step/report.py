@@ -113,15 +113,6 @@ class Accumulator:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self.empty)]
         return keys == self.keys and shapes == [leaf.shape for leaf in saved]
 
-    def extended(self, keys: list[str], saved: list[np.ndarray]) -> list[np.ndarray] | None:
-        """Pad saved totals that lack our last logs with empty ones. None if they are not such."""
-        (plain, *folded), (own, *own_folded) = saved, jax.tree.leaves(self.empty)
-        room = own.shape[1] - plain.shape[1]
-        if len(keys) >= len(self.keys) or keys != self.keys[: len(keys)] or room < 0:
-            return None
-        rest = map(np.asarray, own_folded[len(folded) :])
-        return [np.pad(plain, [(0, 0), (0, room)]), *folded, *rest]
-
     def add(self, totals: PyTree, report: Report, keep: jax.Array | None = None) -> PyTree:
         """Add one step, unless `keep` is false."""
         pairs = zip(_folded(report), totals[1], strict=True)

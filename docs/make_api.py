@@ -1,4 +1,4 @@
-"""Write docs/api.md from the docstrings: `nox -s docs`."""
+"""Write docs/reference/api.md from the docstrings: `nox -s docs`."""
 
 import importlib
 import inspect
@@ -22,7 +22,7 @@ MODULES = [
     "adapters.backends.haiku",
     "adapters.backends.equinox",
 ]
-PAGE = Path(__file__).with_name("api.md")
+PAGE = Path(__file__).parent / "reference" / "api.md"
 
 
 def public() -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Each cell of docs/features.md rests on a test of that backend."""
+"""Each cell of docs/reference/features.md rests on a test of that backend."""
 
 import ast
 import re
@@ -11,7 +11,7 @@ from adapters_tests.tools import ROOT, points, same_bits
 from adapters_tests.zoo import function
 
 X, _ = points(4)
-PAGE = (ROOT / "docs" / "features.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "reference" / "features.md").read_text(encoding="utf-8")
 COLUMNS = ["linen", "nnx", "haiku", "equinox", "keras", "treex", "module", "function"]
 
 HELD_BY = {

@@ -11,14 +11,20 @@ import pytest
 import adapters
 from adapters_tests.tools import ROOT, code_of
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+GUIDE = sorted(set(DOCS.glob("*.md")) - {DOCS / "architecture.md"})
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "page",  # MLflow is not installed here: loaders/test_trackers.py runs that page.
     [page for page in PAGES if code_of(page) and page.name != "trackers.md"],
-    ids=lambda page: page.name,
+    ids=name_of,
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -35,18 +41,38 @@ def test_the_examples_in_docstrings_run():
     assert sum(r.attempted for r in results) > 0 == sum(r.failed for r in results)
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-def test_links_lead_somewhere():
-    for page in [*PAGES, *ROOT.glob("C*.md"), ROOT / "examples" / "README.md"]:
-        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-            target = page.parent / path if path else page
-            assert target.exists(), (page.name, path)
-            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("C*.md")), ROOT / "examples" / "README.md"], ids=name_of
+)
+def test_links_lead_somewhere(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), target
+
+
+def test_the_index_lists_every_page():
+    index = DOCS / "README.md"
+    listed = {target for target, _ in links(index)}
+    assert listed == {page.resolve() for page in DOCS.rglob("*.md") if page != index}
+
+
+def test_the_guide_has_at_most_15000_words():
+    assert sum(len(page.read_text("utf-8").split()) for page in GUIDE) <= 15_000
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -55,7 +81,7 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_the_table_of_refusals_lists_every_name():
-    page = (ROOT / "docs" / "refusals.md").read_text()
+    page = (DOCS / "reference" / "refusals.md").read_text()
     with pytest.raises(ValueError, match="Choose from") as refusal:
         adapters.Model(abs, allow="?")
     names = re.findall(r"'(\w+)'", str(refusal.value))

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from adapters import Model
-from adapters._model.base import BaseModel
-from adapters._model.model import Attributes
 
 MODULES = [
     "adapters",
@@ -35,9 +33,7 @@ def public() -> Iterator[tuple[str, Any]]:
 
 def members(cls: Any) -> Iterator[tuple[str, Any]]:
     """The methods and properties that a class adds to its bases, rather than overrides."""
-    owners = (
-        (cls, BaseModel, Attributes) if cls is Model else (cls,) if inspect.isclass(cls) else ()
-    )
+    owners = cls.__mro__ if cls is Model else (cls,) if inspect.isclass(cls) else ()
     for name, value in (member for owner in owners for member in vars(owner).items()):
         is_code = inspect.isfunction(value) or isinstance(value, property)
         if is_code and value.__doc__ and (not name.startswith("_") or name == "__call__"):

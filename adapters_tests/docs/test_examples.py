@@ -35,7 +35,7 @@ def test_the_list_of_examples_and_their_docstrings_install_the_same_packages():
 @pytest.mark.costly
 def test_the_main_example_trains_every_backend_to_95_percent():
     accuracies = [
-        float(figure) for figure in re.findall(r"  [01]\.\d{3}\b", run("compare_backends.py"))
+        float(value) for value in re.findall(r"  [01]\.\d{3}\b", run("compare_backends.py"))
     ]
     assert len(accuracies) == len(list((ROOT / "examples" / "backends").glob("with_*.py")))
     assert min(accuracies) >= 0.95

@@ -85,7 +85,7 @@ def seed_draws(make):
     return not same_bits(*(model.params for model in models))
 
 
-def lends_its_own(make):
+def loss_gets_own_object(make):
     kinds = []
 
     def loss(module, y_pred):
@@ -93,7 +93,9 @@ def lends_its_own(make):
         return y_pred
 
     adapters.Model(make(), loss).test_on_batch(X)
-    return not kinds[-1].__module__.startswith("adapters._core")
+    return issubclass(kinds[-1], adapters.Module) or not kinds[-1].__module__.startswith(
+        "adapters."
+    )
 
 
 def shows_outputs(make):
@@ -107,7 +109,7 @@ def test_the_differences_are_as_listed(family):
     forms = {"functions" if name == "function" else name: family.classifier}
     if name == "function":
         forms["pytrees"] = lambda: family.custom(lambda self, x: self.dense(x))
-    probes = seed_draws, lends_its_own, shows_outputs
+    probes = seed_draws, loss_gets_own_object, shows_outputs
     for (behaviour, row), probe in zip(table("Behaviour").items(), probes, strict=True):
         for form, make in forms.items():
             listed = row[name] in ("yes", form) or row[name].startswith("if not")

@@ -76,7 +76,8 @@ def test_the_guide_has_at_most_15000_words():
 
 
 def test_ci_runs_the_readmes_test_command():
-    command = (ROOT / ".ci" / "run").read_text().splitlines()[-1]
+    lines = (ROOT / ".ci" / "run").read_text().splitlines()
+    command = next(line for line in lines if "nox" in line and not line.startswith("#"))
     assert f"\n{command}\n" in (ROOT / "README.md").read_text()
 
 

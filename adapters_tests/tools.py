@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 import adapters
 from adapters._core.compat import enable_x64 as enable_x64
 from adapters._core.paths import by_path as by_path
-from adapters._core.trees import cast_floats as cast_floats
 from adapters._jaxpr import compile_cache
 from adapters._jaxpr.analysis import equations as equations
 
@@ -138,3 +138,7 @@ class CrashAt(adapters.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         if (self.epoch, batch) == self.at:
             raise Crash
+
+
+def cast_floats(tree, dtype):
+    return jax.tree.map(lambda a: a.astype(dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree)

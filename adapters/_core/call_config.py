@@ -129,7 +129,7 @@ class CallConfig:
         held: Whether it selects a state, by the state's own path.
         optimized: Whether there is an optimizer, and this module is all that it trains.
         for_losses: Whether the losses call the module themselves, so it may lack a forward pass.
-        borrower: A loss that is handed the module, and runs in place of the forward pass.
+        loss_fn: A loss that is handed the module, and runs in place of the forward pass.
         own_seeds: Whether its initializers keep the seeds that its framework gave them.
         allow: The refusals that the user has lifted.
         place: The module's path in the whole model: its stage in a chain, or else "".
@@ -146,7 +146,7 @@ class CallConfig:
     held: Callable[[str], bool] | None = None
     optimized: bool = False
     for_losses: bool = False
-    borrower: Callable[[dict[str, Any]], Any] | None = None
+    loss_fn: Callable[[dict[str, Any]], Any] | None = None
     own_seeds: bool = False
     allow: tuple[str, ...] = ()
     place: str = ""

@@ -27,7 +27,7 @@ class ModuleInfo:
         known_weights: Gives the params and states that it has without data, as arrays or shapes.
         origins: Gives the origin of each param that has one. A shared weight has several paths.
         frozen: Gives the paths of the params and states that the module itself has frozen.
-        lends_itself: Whether a loss that asks for `module` gets the framework's own object.
+        losses_get_module: Whether a loss that asks for `module` gets the framework's own object.
         missing_in_version1: The paths of the weights that saves of format version 1 left out.
         added_names: The names under which a wrapper adds params to a weight.
         added_settings: Gives the settings of each such wrapper, by its place in the params.
@@ -52,7 +52,7 @@ class ModuleInfo:
     known_weights: Callable[[], "Weights"] = lambda: (None, None)
     origins: Callable[[Params], dict[str, "WeightOrigin"]] = lambda params: {}
     frozen: Callable[[Params], set[str]] = lambda params: set()
-    lends_itself: bool = False
+    losses_get_module: bool = False
     missing_in_version1: tuple[str, ...] = ()
     added_names: tuple[str, ...] = ()
     added_settings: Callable[[Params], dict[str, dict[str, float]]] = lambda params: {}

@@ -15,6 +15,7 @@ from adapters._core.trees import is_array, is_key, named_key
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Record = Callable[[str, Any], None]
 
 # These also name ordinary inputs, so they are the first to give way to a positional argument.
 _ALSO_DATA = ("key", "state")
@@ -235,7 +236,10 @@ def _key_for(name: str, rng: Any) -> Any:
 
 
 class Request(NamedTuple):
-    """One call of a module: its inputs, mode and key, and the layers with `held` statistics."""
+    """One call of a module: its inputs, mode and key.
+
+    The layers in `held` have frozen statistics. `record` takes each layer's path and output.
+    """
 
     args: Args
     kwargs: Kwargs
@@ -243,6 +247,7 @@ class Request(NamedTuple):
     rng: jax.Array
     initializing: bool = False
     held: frozenset[str] = frozenset()
+    record: Record | None = None
 
     def bind(self, injector: Injector, **offer: Any) -> tuple[Args, Kwargs]:
         """The module's arguments. `offer` adds to the `MODULE_NAMES`, or replaces their values."""

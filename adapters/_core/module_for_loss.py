@@ -29,9 +29,9 @@ class ModuleForLoss:
     keeps: bool = True
 
     def lend(self, loss_fn: LossFn[T]) -> T:
-        if self.adapter._info().lends_itself:
+        if self.adapter._info().losses_get_module:
             # As the module's forward pass, the loss gets its mode, keys, precision and remat.
-            adapter = with_calling(self.adapter, borrower=loss_fn, args=(), keywords={})
+            adapter = with_calling(self.adapter, loss_fn=loss_fn, args=(), keywords={})
             result, _, states = adapter.apply(self.params, self.states, self.training, self.rng)()
         else:
             calls = _Calls(self)

@@ -126,10 +126,6 @@ def as_float(values: PyTree) -> jax.Array:
     return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
-def cast_floats(tree: PyTree, dtype: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
-
-
 def is_narrow(array: Any) -> bool:
     """Whether an array holds floating-point numbers of under 32 bits."""
     return is_float(array) and array.dtype.itemsize < 4

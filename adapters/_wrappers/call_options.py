@@ -68,7 +68,7 @@ class Checked(Wrapper):
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             out = self.inner.apply(params, states, training, rng)(*args, **kwargs)
-            if training and self._get_calling().borrower:  # Then it may never have had an init.
+            if training and self._get_calling().loss_fn:  # Then it may never have had an init.
                 self._check()
             return out
 

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NoReturn, Self, TypeVar
@@ -16,12 +15,14 @@ from adapters._core import contract, trees
 from adapters._core.added import collect, pass_on, unless_it_fails, with_added
 from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import MODULE_NAMES, CallConfig, Modes, from_framework
+from adapters._core.compat import JaxError
 from adapters._core.contract import Adapter, Call, LayerOutputs, ModuleInfo, OutputStates, Weights
 from adapters._core.errors import listing, refuse, suggestion
 from adapters._core.injection import Injector, Request
 from adapters._core.paths import above, by_path, join, replace_by_path
 from adapters._core.trees import Params, PyTree, States
 from adapters._jaxpr.analysis import state_use
+from adapters.backends._layers import recording
 
 T = TypeVar("T")
 
@@ -91,7 +92,7 @@ class Backend(Adapter):
         return OutputStates(self._apply(params, states, request).preds, params, states)
 
     def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        return {}
+        return recording(functools.partial(self._apply, params, states), request)
 
     def _forward(self) -> Callable[..., Any]:
         """The method whose signature says what a call takes. A module may show its __init__'s."""
@@ -106,7 +107,7 @@ class Backend(Adapter):
         return self._calling
 
     def _info(self) -> ModuleInfo:
-        info = super()._info().replace(lends_itself=self._holds_weights)
+        info = super()._info().replace(losses_get_module=self._holds_weights)
         return info.replace(origins=lambda params: dict(self._weight_origins))
 
     def _with_calling(self, **changes: Any) -> Self:
@@ -119,7 +120,7 @@ class Backend(Adapter):
 
     def _method_of(self, module: Any) -> Callable[..., Any]:
         """The forward pass of a module, or of a copy of it."""
-        name, loss_fn = self._calling.method, self._calling.borrower
+        name, loss_fn = self._calling.method, self._calling.loss_fn
         if loss_fn is not None:
             return _loss_as_forward(module, loss_fn)
         if callable(method := module if name is None else getattr(module, name, None)):
@@ -172,10 +173,10 @@ class Backend(Adapter):
                 with unless_it_fails():
                     return f()
             except NameError as error:  # JAX tells of an axis name in no other way.
-                found = re.search(r"unbound axis name: (\S+?)\.?(\s|$)", str(error))
-                if found is None or found[1] in self._axis_names:
+                found = set(JaxError.UNBOUND_AXIS.found_in(error))
+                if found <= self._axis_names:
                     raise
-            self._axis_names.add(found[1])
+            self._axis_names |= found
             return call(*args, **kwargs)
 
         return call

@@ -13,14 +13,24 @@ import jax
 from adapters._core import trees
 from adapters._core.added import pass_on, with_added
 from adapters._core.call_config import CallConfig, Modes
+from adapters._core.compat import JaxError
 from adapters._core.contract import LayerOutputs, OutputStates
 from adapters._core.errors import listing
 from adapters._core.injection import Request
 from adapters._core.paths import by_path, join, replace_by_path
 from adapters._core.trees import Params, PyTree, States, cast_like, is_float
 from adapters.backends._base import Backend, is_bound
-from adapters.backends._layers import Layers, Recorder, intercept, is_mixed, layers_in, origins_in
-from adapters.backends._modes import pass_modes, set_flags
+from adapters.backends._layers import (
+    Layers,
+    intercept,
+    is_mixed,
+    layers_in,
+    origins_in,
+    pass_modes,
+    recording,
+    set_flags,
+    watch,
+)
 
 __all__ = ["EquinoxAdapter"]
 
@@ -98,13 +108,13 @@ class EquinoxAdapter(Backend):
 
     def _method_of(self, module: Any) -> Callable[..., Any]:
         is_bound = self._bound_name is not None and self._calling.method == self._bound_name
-        if is_bound and self._calling.borrower is None:
+        if is_bound and self._calling.loss_fn is None:
             return module
         return super()._method_of(_owner(module))
 
     def _takes_whole_batch(self) -> bool:
         """A loss that calls the module brings its own `vmap`."""
-        return self._batched or self._calling.borrower is not None
+        return self._batched or self._calling.loss_fn is not None
 
     def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
         return dict(self._apply(params, states, request, record=True).preds)
@@ -112,7 +122,7 @@ class EquinoxAdapter(Backend):
     def _apply(
         self, params: Params, states: States, request: Request, record: bool = False
     ) -> OutputStates:
-        """With `record`, the predictions are the outputs of the layers."""
+        """With `record`, the predictions are the layers' outputs, which so leave the `vmap`."""
         modes = self._modes(request.training, params, request.held)
 
         def run(module: eqx.Module) -> tuple[PyTree, dict[str, PyTree]]:
@@ -120,15 +130,14 @@ class EquinoxAdapter(Backend):
             pass_modes(layers, modes, eqx.nn.BatchNorm if is_mixed(params, states) else ())
 
             def call(request: Request) -> tuple[PyTree, dict[str, PyTree]]:
-                recorder = Recorder()
-                for path, layer in layers if record else ():
-                    recorder.watch(path, layer, lambda out: _without_state(out)[0])
-                out, changed = self._call(module, states, request)
-                return OrderedDict(recorder.outputs()) if record else out, changed
+                if note := request.record:
+                    watch(layers, lambda path, out: note(path, _without_state(out)[0]))
+                return self._call(module, states, request)
 
+            one = (lambda request: (OrderedDict(recording(call, request)), {})) if record else call
             if self._takes_whole_batch():
-                return call(request._replace(rng=trees.as_key(request.rng)))
-            return _per_row(self._label, call, _row_axis(layers, self._axis_names), request)
+                return one(request._replace(rng=trees.as_key(request.rng)))
+            return _per_row(self._label, one, _row_axis(layers, self._axis_names), request)
 
         module = self._build(params, states, modes)
         try:
@@ -200,7 +209,7 @@ def _per_row(label: str, call: Callable[[Request], Any], axis: Hashable, request
         result, added = mapped(keys, rows)
     except (ValueError, TypeError, IndexError) as error:
         note = f"{label} is called on one row at a time. If it takes a whole batch, pass {_WHOLE}."
-        if "out_axes" in str(error):
+        if JaxError.BATCHED_OUTPUT.found_in(error):
             note = (
                 f"If the state of {label} differs from row to row, average it with jax.lax.pmean("
                 f"value, {axis!r}), or write the module for a whole batch and pass {_WHOLE}."
@@ -227,12 +236,12 @@ def _row_axis(layers: Layers, unbound: Collection[str]) -> Hashable:
     return _BATCH
 
 
-def _over_rows(layer: Any, call: Callable[..., Any], *args: PyTree, **kwargs: PyTree) -> Any:
+def _over_rows(call: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
     """Call a layer with the rows standing for each axis that the module itself has not named."""
+    layer = copy.copy(call.__self__)
     names = tuple(dict.fromkeys(n if is_bound(n) else _BATCH for n in _axis_names(layer)))
-    layer = copy.copy(layer)
     object.__setattr__(layer, "axis_name", names[0] if len(names) == 1 else names)
-    return call(layer, *args, **kwargs)
+    return call.__func__(layer, *args, **kwargs)
 
 
 @jax.tree_util.register_pytree_node_class

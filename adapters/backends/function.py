@@ -19,8 +19,7 @@ from adapters._core.paths import by_path, map_by_path, parts_of, replace_by_path
 from adapters._core.registry import factory_for, loaded_type, unknown_module
 from adapters._core.trees import Params, PyTree, States, as_key, is_weight, shallow_copy, strong
 from adapters.backends._base import Backend
-from adapters.backends._layers import Layers, layers_in, origins_in
-from adapters.backends._modes import pass_modes, set_flags
+from adapters.backends._layers import Layers, layers_in, origins_in, pass_modes, set_flags
 
 _LIKE_PARAMS = re.compile(
     r"(?i)(^|_)(p|ws?|theta|weights?|params?|parameters|variables|net|model)$"

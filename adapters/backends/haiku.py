@@ -12,14 +12,13 @@ import jax.numpy as jnp
 
 from adapters._core.added import collect
 from adapters._core.call_config import Flags, Modes, parts
-from adapters._core.contract import LayerOutputs, OutputStates
+from adapters._core.contract import OutputStates
 from adapters._core.errors import listing, suggestion
-from adapters._core.injection import Args, Injector, Kwargs, Request, name_of
+from adapters._core.injection import Args, Injector, Kwargs, Record, Request, name_of
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, States, as_key, as_weights, cast_like
 from adapters.backends._base import Backend
-from adapters.backends._layers import Recorder, in_float32, is_mixed
-from adapters.backends._modes import mode_arguments
+from adapters.backends._layers import in_float32, is_mixed, mode_arguments, recorded
 
 __all__ = ["HaikuAdapter"]
 
@@ -74,7 +73,7 @@ class HaikuAdapter(Backend):
             side = dataclasses.replace(self._calling, is_side_call=True)
             injector = Injector(f.original, self._label, side)
         # The call below reports the same losses and metrics.
-        with collect(), hk.intercept_methods(functools.partial(_in_mode, modes, False)):
+        with collect(), _intercepted(modes):
             params, states = as_weights(*f.pure.init(as_key(request.rng), *request.bind(injector)))
         for layer, state in (states or {}).items():
             if state.keys() == {"average", "counter", "hidden"}:  # It has seen the first batch.
@@ -85,32 +84,32 @@ class HaikuAdapter(Backend):
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         pure, arguments = self._function(self._calling.method).pure, request.bind(self._injector)
         modes = self._modes(request.training, params, request.held)
-        with hk.intercept_methods(functools.partial(_in_mode, modes, is_mixed(params, states))):
+        with _intercepted(modes, is_mixed(params, states), request.record):
             preds, new = pure.apply(params or {}, states or {}, as_key(request.rng), *arguments)
         new = states and {layer: {n: new[layer][n] for n in states[layer]} for layer in states}
         return OutputStates(preds, params, cast_like(new, states))
 
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        recorder = Recorder()
-        with hk.intercept_methods(recorder.interceptor(lambda layer: layer.module_name)):
-            self._apply(params, states, request)
-        return recorder.outputs()
 
+def _intercepted(modes: Modes, mixed: bool = False, record: Record | None = None) -> Any:
+    """A block that brings the mode to each module, which every call makes anew."""
 
-def _in_mode(modes: Modes, mixed: bool, call: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
-    """An interceptor that brings the mode to each module, which every call makes anew."""
-    layer = context.module
-    if context.method_name != "__init__" and hasattr(layer, "module_name"):
-        path = layer.module_name
+    def interceptor(call: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
+        layer, name = context.module, context.method_name
+        if name == "__init__" or (path := getattr(layer, "module_name", None)) is None:
+            return call(*args, **kwargs)
         if (mode := modes.of(path)) is not None:
-            own = {name: v for name, v in parts(layer).items() if modes.may_set(path, name)}
+            own = {flag: v for flag, v in parts(layer).items() if modes.may_set(path, flag)}
             Flags(modes.calling, mode).set(layer, own)
         function = getattr(context.orig_method, "func", None)
         if mode_args := mode_arguments(modes, path, layer, function):
             args, kwargs = mode_args.fill(context.orig_method, args, kwargs)
-    if mixed and isinstance(layer, hk.BatchNorm) and context.method_name == "__call__":
-        return in_float32(call, *args, **kwargs)
-    return call(*args, **kwargs)
+        if name == "__call__" and mixed and isinstance(layer, hk.BatchNorm):
+            call = functools.partial(in_float32, call)
+        if name == "__call__" and record:
+            call = functools.partial(recorded, record, path, call)
+        return call(*args, **kwargs)
+
+    return hk.intercept_methods(interceptor)
 
 
 def _function_of(f: Any, method: str | None) -> _Function:

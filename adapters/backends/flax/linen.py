@@ -16,16 +16,15 @@ from jax.sharding import PartitionSpec
 from adapters._core import trees
 from adapters._core.added import add_loss, collect, unless_it_fails
 from adapters._core.call_config import CallConfig, Flags, Modes, intercepting, is_loss_name
-from adapters._core.contract import LayerOutputs, ModuleInfo, OutputStates, Weights
+from adapters._core.contract import ModuleInfo, OutputStates, Weights
 from adapters._core.devices import names_in
 from adapters._core.errors import refuse
-from adapters._core.injection import Args, Kwargs, Request
+from adapters._core.injection import Args, Kwargs, Record, Request
 from adapters._core.paths import by_path, join, names_of
 from adapters._core.registry import loaded_type
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like
 from adapters.backends._base import Backend
-from adapters.backends._layers import Recorder, grew, nested
-from adapters.backends._modes import flag_defaults, mode_arguments
+from adapters.backends._layers import flag_defaults, grew, mode_arguments, nested, recorded
 
 FP8_SCALES = nn.fp8_ops.OVERWRITE_WITH_GRADIENT
 _READ_ONLY = ("params", "intermediates", "perturbations")
@@ -86,12 +85,6 @@ class LinenAdapter(Backend):
         new = old | {p: new[p] for p in carried if not grew(old[p], new[p])}
         return OutputStates(preds, params, traverse_util.unflatten_dict(cast_like(new, old)))
 
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        recorder = Recorder()
-        with nn.intercept_methods(recorder.interceptor(lambda layer: join(*layer.path))):
-            self._apply(params, states, request)
-        return recorder.outputs()
-
     def _starting_states(self, params: Params, states: States, request: Request) -> States:
         """The starting states, without what an init in training mode sowed or updated."""
 
@@ -116,7 +109,7 @@ class LinenAdapter(Backend):
 
     def _run(self, variables: PyTree, request: Request) -> tuple[Preds, dict[str, PyTree]]:
         """The output and the variables after one call, which makes them if given None."""
-        rng, initializing = request.rng, variables is None
+        rng, record, initializing = request.rng, request.record, variables is None
         # A loss that is sown with a `reduce_fn` must not add to that of the last call.
         variables = {name: v for name, v in (variables or {}).items() if not is_loss_name(name)}
         modes = self._modes(request.training, variables.get("params"), request.held)
@@ -136,7 +129,7 @@ class LinenAdapter(Backend):
         while True:
             rngs = {name: trees.named_key(rng, name) for name in sorted(streams)}
             try:
-                with unless_it_fails(), intercepted(modes), self._axis_rules.entered():
+                with unless_it_fails(), intercepted(modes, "", record), self._axis_rules.entered():
                     if initializing:
                         rngs["params"] = trees.as_key(rng)
                         result = module.init_with_output(rngs, method=forward)
@@ -215,7 +208,7 @@ def _is_unbound(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
+def intercepted(modes: Modes, place: str, record: Record | None = None) -> Iterator[None]:
     """Bring the mode to the layers that a call makes, as far as their makers leave it open."""
     outermost: dict[str, nn.Module] = {}
 
@@ -223,6 +216,8 @@ def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
         outermost.setdefault("layer", layer := context.module)
         if modes.training and layer.scope is not None and not layer.is_initializing():
             object.__setattr__(layer, "sow", functools.partial(_sow, layer, modes.calling))
+        if record and layer.scope is not None and context.method_name == "__call__":
+            method = functools.partial(recorded, record, join(*layer.path), method)
         # Linen also runs copies of layers outside their model, where they have no path.
         if layer.scope is None or not (layer.path or layer is outermost["layer"]):
             return method(*args, **kwargs)
@@ -234,8 +229,7 @@ def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
         if isinstance(layer, loaded_type("flax.nnx.bridge.ToLinen") or ()):
             from adapters.backends.flax.nnx import made_in_mode
 
-            with made_in_mode(layer, modes, path):
-                return method(*args, **kwargs)
+            method = made_in_mode(layer, modes, path)(method)
         return method(*args, **kwargs)
 
     calling = modes.calling
@@ -247,7 +241,7 @@ def intercepted(modes: Modes, place: str = "") -> Iterator[None]:
 
 def _sow(layer: Any, calling: CallConfig, col: str, name: str, *args: Any, **kwargs: Any) -> Any:
     """Linen's `sow`, for all but a loss that would not be trained on."""
-    is_kept = layer.is_mutable_collection(col) and (is_loss_name(col) or calling.borrower)
+    is_kept = layer.is_mutable_collection(col) and (is_loss_name(col) or calling.loss_fn)
     if not is_kept and (is_loss_name(col) or is_loss_name(name)):
         refuse(
             "lost_state",

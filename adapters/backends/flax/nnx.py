@@ -15,15 +15,14 @@ from jax.extend.core import JaxprEqn
 from adapters._core import compat, trees
 from adapters._core.added import add_loss, with_added
 from adapters._core.call_config import MODULE_NAMES, Flags, Modes, is_loss_name, parts
-from adapters._core.contract import LayerOutputs, ModuleInfo, OutputStates, WeightOrigin, Weights
+from adapters._core.contract import ModuleInfo, OutputStates, WeightOrigin, Weights
 from adapters._core.errors import listing, refuse
 from adapters._core.injection import Injector, Request, name_of
 from adapters._core.paths import join
 from adapters._core.trees import Params, Preds, PyTree, States, is_array, named_key, strong
 from adapters._jaxpr.analysis import flow, union
 from adapters.backends._base import Backend
-from adapters.backends._layers import Layers, Recorder, grew, intercept, is_mixed, nested
-from adapters.backends._modes import pass_modes
+from adapters.backends._layers import Layers, grew, intercept, is_mixed, nested, pass_modes, watch
 from adapters.backends.flax import linen
 
 Path = tuple[Any, ...]
@@ -111,20 +110,10 @@ class NNXAdapter(Backend):
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
         modes = self._modes(request.training, params, request.held)
-        preds, after = self._run(
-            self._flat(params, states), modes, request, is_mixed(params, states)
-        )
+        values, mixed = self._flat(params, states), is_mixed(params, states)
+        preds, after = self._run(values, modes, request, mixed)
         new = {path: value for path, value in after.items() if _at(states, path) is not None}
         return OutputStates(preds, params, nested(new))
-
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        recorder, module = Recorder(), self._build(self._flat(params, states), request.rng)
-        _prepare(layers := _layers(module), self._modes(False), request.rng)
-        for path, layer in layers:
-            if not _is_sequential(layer):
-                recorder.watch(path, layer)
-        recorder.record("", _call(self._method_of(module), self._injector, request))
-        return recorder.outputs()
 
     def _with_kinds(self, module: nnx.Module, wanted: bool) -> nnx.Module:
         """The module with its hijax and reference variables as such, or as ordinary ones."""
@@ -156,14 +145,22 @@ class NNXAdapter(Backend):
         """The output of one call, and the states after it, without whatever it sowed."""
         with compat.ordinary_variables(nnx), self._axis_rules.entered():
             module = self._build(values, request.rng)
-            _prepare(_layers(module), modes, request.rng, mixed)
+            _set_modes(layers := _layers(module), modes)
+            for place, layer in layers:
+                if isinstance(layer, nnx.bridge.ToNNX):
+                    _open_bridge(layer, modes, place, request.rng)
+            pass_modes(layers, modes, nnx.BatchNorm if mixed else ())
+            watch([pair for pair in layers if not _is_sequential(pair[1])], request.record)
             preds = _call(self._method_of(module), self._injector, request)
+            if request.record:
+                request.record("", preds)
+                return preds, {}
             after = dict(nnx.to_flat_state(nnx.state(module)))
             for path, new in after.items():
                 if not (path in self._variables or _is_loss(new) or isinstance(new, _NOT_CARRIED)):
                     self._check_new_variable(module, path, new, request)
         carried = {path: values[path] for path in self._states}
-        may_lose_loss = modes.training and self._calling.borrower is None
+        may_lose_loss = modes.training and self._calling.loss_fn is None
         for path, variable in after.items():
             if _is_loss(variable):
                 _add_losses(str(path[-1]), values.get(path), _value(variable))
@@ -280,15 +277,6 @@ def _layers(module: nnx.Module, place: str = "") -> Layers:
     return [(join(place, *path), node) for path, node in found if isinstance(node, nnx.Module)]
 
 
-def _prepare(layers: Layers, modes: Modes, rng: jax.Array, mixed: bool = False) -> None:
-    """Make the layers of a module that nobody else holds ready for one call."""
-    _set_modes(layers, modes)
-    for path, layer in layers:
-        if isinstance(layer, nnx.bridge.ToNNX):
-            _open_bridge(layer, modes, path, rng)
-    pass_modes(layers, modes, nnx.BatchNorm if mixed else ())
-
-
 def _set_modes(layers: Layers, modes: Modes) -> None:
     """Put layers in their modes, in each of NNX's ways."""
     wanted = [(layer, modes.of(path)) for path, layer in layers]
@@ -315,12 +303,12 @@ def _set_modes(layers: Layers, modes: Modes) -> None:
 def _open_bridge(bridge: Any, modes: Modes, path: str, rng: jax.Array) -> None:
     """Give a linen module inside an NNX one the mode, a key and mutable collections."""
 
-    def around(layer: Any, call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree) -> Any:
+    def around(call: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
         if kwargs.get("mutable") is None:
             kwargs["mutable"] = linen.mutable(modes.of(path) is not False)
-        kwargs["rngs"] = compat.bridge_streams(layer, kwargs.get("rngs"))
+        kwargs["rngs"] = compat.bridge_streams(call.__self__, kwargs.get("rngs"))
         with linen.intercepted(modes, path):
-            return call(layer, *args, **kwargs)
+            return call(*args, **kwargs)
 
     inner, rngs = compat.bridge_attributes(bridge)
     setattr(bridge, inner, linen.in_mode(getattr(bridge, inner), modes, path))

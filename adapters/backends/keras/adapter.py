@@ -16,15 +16,21 @@ import keras
 from adapters._core import added
 from adapters._core.batch import input_names
 from adapters._core.call_config import Flags, Modes, from_framework, parts
-from adapters._core.contract import LayerOutputs, ModuleInfo, OutputStates, Refrozen, Weights
+from adapters._core.contract import ModuleInfo, OutputStates, Refrozen, Weights
 from adapters._core.errors import listing, suggestion
 from adapters._core.foreign import ForeignFiles
-from adapters._core.injection import Args, Kwargs, Request
+from adapters._core.injection import Args, Kwargs, Record, Request
 from adapters._core.paths import by_path, join
 from adapters._core.trees import Params, PyTree, Shapes, States, cast_like, is_narrow, strong
 from adapters.backends._base import Backend
-from adapters.backends._layers import Builds, Recorder, half_precision, matched, nested
-from adapters.backends._modes import ModeArguments, mode_arguments
+from adapters.backends._layers import (
+    Builds,
+    half_precision,
+    matched,
+    mode_arguments,
+    nested,
+    recorded,
+)
 from adapters.backends.keras import copies, private_api
 from adapters.backends.keras.compile import Compiled, LinkedModel, is_compiled
 from adapters.backends.keras.copies import Copy, map_weights, seed_state, split, weights_of
@@ -45,8 +51,7 @@ class KerasAdapter(Backend):
         super().__init__(f"Keras layer {model.name!r}")
         self._model, self._original = Copy(model).with_own_arrays(), copies.Original(model)
         self._compiled = Compiled(self._model, model, self._original)
-        self._builds: Builds[keras.Layer] = Builds()
-        self._built = copies.is_built(self._model)
+        self._builds = Builds[keras.Layer](self._model if copies.is_built(self._model) else None)
         self._followed: list[bool | None] = []  # The user's `trainable`s, when ours were alike.
         self._constraints: dict[str, keras.constraints.Constraint] = {}
         self._overwritten: set[str] = set()
@@ -79,10 +84,11 @@ class KerasAdapter(Backend):
             copies.refresh_normalization(own.root)
             return own.with_own_arrays()
 
-        return fill(self._model) if self._built else self._builds.fill(fill)
+        return self._builds.fill(fill)
 
     def initial_weights(self) -> Weights | None:
-        return map_weights(lambda _, one: strong(one.value), self._model) if self._built else None
+        model = self._builds.given
+        return None if model is None else map_weights(lambda _, one: strong(one.value), model)
 
     def input_signature(self) -> inspect.Signature:
         """A graph's several inputs go by name, which tells a list of them from one of batches."""
@@ -108,7 +114,7 @@ class KerasAdapter(Backend):
         return info.replace(
             origins=lambda params: self._original.origins,
             frozen=self._frozen,
-            lends_itself=self._has_variables,
+            losses_get_module=bool(self._builds),
             read=compiled.read,
             constraints=self._constraints,
             is_overwritten=self._overwritten.__contains__,
@@ -126,19 +132,16 @@ class KerasAdapter(Backend):
             return self, params, states
         other, builds = copy.copy(self), self._builds.map(self._original.frozen_alike)
         vars(other).update(_model=model, _builds=builds, _followed=trainable)
-        if self._has_variables:
+        if builds:
             values = by_path(params) | by_path(states)
-            params, states = (
-                nested({path: values[join(*path)] for path in part if join(*path) in values})
-                for part in split(model if self._built else builds.latest())
-            )
+            params, states = map_weights(lambda path, _: values.get(path), builds.latest())
         return other, params, states
 
     def _frozen(self, params: Params) -> set[str]:
         """The states that would be params but for `trainable = False`."""
-        if not self._has_variables:
+        if not self._builds:
             return set()
-        model = self._latest()
+        model = self._builds.latest()
         trainable = {id(w) for layer in layers_of(model) for w in private_api.trained_by(layer)}
         return {join(*path) for path, weight in split(model)[1].items() if id(weight) in trainable}
 
@@ -149,27 +152,13 @@ class KerasAdapter(Backend):
         return out._replace(states=states)
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
-        return self._run(Copy(self._template(request)).root, params, states, request)
-
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        model, recorder = Copy(self._template(request)).root, Recorder()
-
-        def record(path: str, call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree) -> Any:
-            recorder.record(path, output := call(*args, **kwargs))
-            return output
-
-        for path, layer in copies.layer_paths(model).items():
-            layer.call = functools.partial(record, join(*path), layer.call)
-        self._run(model, params, states, request)
-        return recorder.outputs()
-
-    def _run(self, model: Any, params: Params, states: States, request: Request) -> OutputStates:
-        if dtype := half_precision(params, split(model)[0], (request.args, request.kwargs)):
+        model = Copy(self._template(request)).root
+        if dtype := half_precision(params, split(model)[0], request):
             for layer in layers_of(model):
                 # A layer would cast its inputs back. A graph must not round float32 token ids.
                 if layer.dtype_policy.name == "float32" and not _is_graph(layer):
                     layer.dtype_policy = f"mixed_{dtype}"
-        _set_modes(model, self._modes(request.training, params, request.held))
+        _set_modes(model, self._modes(request.training, params, request.held), request.record)
         values, weights = _assignments(model, params, states), set(map(id, model.weights))
         seeds = [variable for variable in model.variables if id(variable) not in weights]
         values += [(seed, seed_state(request.rng, f"seed {i}")) for i, seed in enumerate(seeds)]
@@ -211,29 +200,19 @@ class KerasAdapter(Backend):
             elif is_updated:
                 self._calling.seen.unlogged.add(metric.name)
 
-    @property
-    def _has_variables(self) -> bool:
-        """Whether the model came built, or we have built it for some inputs."""
-        return self._built or bool(self._builds)
-
-    def _latest(self) -> keras.Layer:
-        return self._model if self._built else self._builds.latest()
-
     def _template(self, request: Request) -> keras.Layer:
         """The model, built for these inputs. Weights that the build adds have no value yet."""
-        if self._built or self._calling.is_side_call or self._calling.borrower:
-            return self._latest()
-        inputs = request.args, request.kwargs
 
         def build() -> keras.Layer:
-            copies.build(model := Copy(self._model).root, inputs, self._call_of)
+            model = Copy(self._model).root
+            copies.build(model, (request.args, request.kwargs), self._call_of)
             self._note_weights(model)
             return model
 
-        return self._builds.get(inputs, build)
+        return self._builds.get(self._calling, request, build)
 
     def _build_alike(self, model: keras.Model) -> None:
-        if self._builds and len(weights_of(model)) < len(weights_of(self._latest())):
+        if self._builds.inputs and len(weights_of(model)) < len(weights_of(self._builds.latest())):
             copies.build(model, self._builds.inputs[-1], self._call_of)
             _initialize([*model.variables, *model.metrics_variables])
 
@@ -265,13 +244,8 @@ class MethodLayer(keras.Layer):
         return self._method(*args, **kwargs, **{"training": training} if asks else {})
 
 
-def _set_modes(model: keras.Layer, modes: Modes) -> None:
+def _set_modes(model: keras.Layer, modes: Modes, record: Record | None) -> None:
     """Keras passes `training` on by itself. This sets users' flags and obeys `inference=`."""
-
-    def in_mode(flags: ModeArguments, call: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
-        args, kwargs = flags.fill(call, args, kwargs)
-        return call(*args, **kwargs)
-
     for names, layer in copies.layer_paths(model).items():
         path, is_users = join(*names), not from_framework(type(layer))
         if is_users and (mode := modes.of(path)) is not None:
@@ -280,7 +254,9 @@ def _set_modes(model: keras.Layer, modes: Modes) -> None:
         modes.calling.seen.note(layer, type(layer).call)
         needs_mode = modes.forced(path) or is_users
         if needs_mode and (flags := mode_arguments(modes, path, layer, type(layer).call)):
-            layer.call = functools.partial(in_mode, flags, layer.call)
+            layer.call = functools.partial(flags, layer.call)
+        if record:
+            layer.call = functools.partial(recorded, record, path, layer.call)
 
 
 def _is_graph(layer: keras.Layer) -> bool:

@@ -178,9 +178,10 @@ def split(model: keras.Layer) -> list[dict[Path, keras.Variable]]:
 
 
 def map_weights(f: Callable[[str, keras.Variable], Any], model: keras.Layer) -> Weights:
-    """Params and states that hold `f(path, weight)`."""
-    params, states = ({p: f(join(*p), w) for p, w in part.items()} for part in split(model))
-    return nested(params), nested(states)
+    """Params and states that hold `f(path, weight)`, wherever that is not None."""
+    parts = ({p: f(join(*p), weight) for p, weight in part.items()} for part in split(model))
+    params, states = (nested({p: v for p, v in part.items() if v is not None}) for part in parts)
+    return params, states
 
 
 def is_written_out(name: str) -> bool:

@@ -11,23 +11,14 @@ import treex as tx
 from adapters._core import trees
 from adapters._core.added import add_loss, add_metric, collect
 from adapters._core.call_config import Modes
-from adapters._core.contract import LayerOutputs, ModuleInfo, OutputStates, WeightOrigin, copies
+from adapters._core.contract import ModuleInfo, OutputStates, WeightOrigin, copies
 from adapters._core.errors import listing
 from adapters._core.injection import Request
 from adapters._core.paths import by_path, join, names_of, replace_by_path
 from adapters._core.trees import Params, States, as_key, named_key, strong
+from adapters.backends import _layers as shared
 from adapters.backends._base import Backend
-from adapters.backends._layers import (
-    Builds,
-    Layers,
-    Path,
-    Recorder,
-    half_precision,
-    matched,
-    nested,
-    origins_in,
-)
-from adapters.backends._modes import pass_modes, set_flags
+from adapters.backends._layers import Builds, Layers, Path, matched, nested, origins_in
 
 _NODES = tx.Tree, tx.Named
 _KINDS = {tx.Rng: "rng", tx.LossLog: "losses", tx.MetricLog: "metrics"}
@@ -44,23 +35,20 @@ class TreexAdapter(Backend):
     def __init__(self, module: tx.Module) -> None:
         super().__init__(f"module {type(module).__name__!r}")
         self._module = module.copy()
-        self._builds: Builds[tx.Module] = Builds()
         self._layers = _layers(module)
         self._in_eval = {path for path, layer in self._layers if not layer.training}
         if all(layer.initialized for _, layer in self._layers):
             arrays = _read(self._module)
             self._weights = nested(arrays["params"]), nested(arrays["states"])
+        self._builds = Builds[tx.Module](self._module if self._weights else None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._builds.make_again(self._template)
 
     def to_module(self, params: Params, states: States) -> tx.Module:
-        def fill(template: tx.Module) -> tx.Module:
-            module = self._in_mode(template, self._modes(False))
-            return _filled(module, params, states, jax.random.key(0))
-
-        return fill(self._module) if self._weights else self._builds.fill(fill)
+        modes, rng = self._modes(False), jax.random.key(0)
+        return self._builds.fill(lambda form: self._build(form, params, states, modes, rng))
 
     def layer_path(self, state_path: str) -> str:
         # FlaxModule and HaikuModule keep each collection in a field of its own.
@@ -68,8 +56,7 @@ class TreexAdapter(Backend):
         return join(*("params_" if part in collections else part for part in state_path.split("/")))
 
     def _info(self) -> ModuleInfo:
-        is_built = bool(self._weights or self._builds)
-        return super()._info().replace(origins=self._origins, lends_itself=is_built)
+        return super()._info().replace(origins=self._origins, losses_get_module=bool(self._builds))
 
     def _origins(self, params: Params) -> dict[str, WeightOrigin]:
         """Ties are found by the layers' identity, as a module may have no arrays until init."""
@@ -83,7 +70,7 @@ class TreexAdapter(Backend):
 
     def _first_weights(self, request: Request) -> tuple[Params, States]:
         module = self._initialized(request)
-        self._builds.get((request.args, request.kwargs), lambda: _emptied(module))
+        self._builds.get(self._calling, request, lambda: _emptied(module))
         # The call that initializes may also have moved states that already had a value.
         before, made = _read(self._module.init(as_key(request.rng)))["states"], _read(module)
         for path, leaf in made["states"].items():
@@ -95,9 +82,18 @@ class TreexAdapter(Backend):
         return replace_by_path(params, firsts), nested(made["states"])
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
-        module = self._prepared(params, states, request)
-        known = _read(module)["states"]
-        preds = self._call(module, request)
+        template = self._template(request)
+        modes = self._modes(request.training, params, request.held)
+        module = self._build(template, params, states, modes, request.rng)
+        shared.pass_modes(layers := _layers(module), modes)
+        shared.watch(layers, request.record)
+        dtype = shared.half_precision(params, _read(template)["params"], request)
+        for _, layer in layers if dtype else ():
+            if isinstance(layer, _CASTING) and layer.dtype == jnp.float32:
+                layer.dtype = jnp.dtype(dtype)
+        known, (args, kwargs) = _read(module)["states"], request.bind(self._injector)
+        with tx.rng_key(named_key(request.rng, "/")):
+            preds = self._method_of(module)(*args, **kwargs)
         after = _read(module)
         if changed := sorted(known.keys() ^ after["states"].keys()):
             raise ValueError(
@@ -110,36 +106,30 @@ class TreexAdapter(Backend):
                 add(next(name for name in reversed(path) if not name.isdigit()), value)
         return OutputStates(preds, params, trees.cast_like(nested(after["states"]), states))
 
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        recorder, module = Recorder(), self._prepared(params, states, request)
-        for path, layer in _layers(module):
-            recorder.watch(path, layer)
-        self._call(module, request)
-        return recorder.outputs()
-
-    def _prepared(self, params: Params, states: States, request: Request) -> tx.Module:
-        template = self._template(request)
-        modes = self._modes(request.training, params, request.held)
-        module = _filled(self._in_mode(template, modes), params, states, request.rng)
-        pass_modes(layers := _layers(module), modes)
-        dtype = half_precision(params, _read(template)["params"], (request.args, request.kwargs))
-        for _, layer in layers if dtype else ():
-            if isinstance(layer, _CASTING) and layer.dtype == jnp.float32:
-                layer.dtype = jnp.dtype(dtype)
-        return module
-
-    def _in_mode(self, template: tx.Module, modes: Modes) -> tx.Module:
-        module = template.train(modes.training)
+    def _build(self, form: Any, params: Params, states: States, modes: Modes, rng: Any) -> Any:
+        """A new module in these modes, which holds the weights and keys of its own."""
+        module = form.train(modes.training)
         for path, layer in _layers(module):
             if modes.of(path) is None and path in self._in_eval:
                 layer.eval(inplace=True)
-        set_flags(_layers(module), modes)  # Treex's own flag is one of these.
-        return module
+        shared.set_flags(_layers(module), modes)  # Treex's own flag is one of these.
+        slots = _read(module)
+        given = matched("params", params, slots["params"])
+        given |= matched("states", states, slots["states"])
 
-    def _call(self, module: tx.Module, request: Request) -> Any:
-        args, kwargs = request.bind(self._injector)
-        with tx.rng_key(named_key(request.rng, "/")):
-            return self._method_of(module)(*args, **kwargs)
+        def value(role: str, path: Path, _: Any) -> jax.Array:
+            if path in given:
+                return jnp.asarray(given[path])
+            slot = slots[role][path]
+            if role != "rng":
+                return jnp.zeros(slot.shape, slot.dtype)
+            key = named_key(rng, join(*path))
+            if trees.is_key(slot):
+                return jax.random.split(key, slot.shape) if slot.shape else key
+            return jax.random.bits(key, slot.shape, jnp.uint32)
+
+        _rewrite(module, value)
+        return module
 
     def _initialized(self, request: Request) -> tx.Module:
         args, kwargs = request._replace(training=True, initializing=True).bind(self._injector)
@@ -155,9 +145,7 @@ class TreexAdapter(Backend):
             jax.eval_shape(lambda: made.append(_emptied(self._initialized(keyed))))
             return made[0]
 
-        if self._weights or self._calling.is_side_call or self._calling.borrower:
-            return self._module if self._weights else self._builds.latest()
-        return self._builds.get((request.args, request.kwargs), build)
+        return self._builds.get(self._calling, request, build)
 
 
 def _nodes(tree: tx.Tree) -> Iterator[tuple[str, Any, list[tuple[Path, Any]], Any]]:
@@ -212,24 +200,4 @@ def _read(module: tx.Module) -> dict[str, dict[Path, jax.Array]]:
 def _emptied(module: tx.Module) -> tx.Module:
     """A copy with shapes in place of arrays."""
     _rewrite(module := module.copy(), lambda role, path, leaf: trees.shapes_of(strong(leaf)))
-    return module
-
-
-def _filled(module: tx.Module, params: Params, states: States, rng: jax.Array) -> tx.Module:
-    """Put weights and keys into a module that nobody else holds."""
-    slots = _read(module)
-    given = matched("params", params, slots["params"]) | matched("states", states, slots["states"])
-
-    def value(role: str, path: Path, _: Any) -> jax.Array:
-        if path in given:
-            return jnp.asarray(given[path])
-        slot = slots[role][path]
-        if role != "rng":
-            return jnp.zeros(slot.shape, slot.dtype)
-        key = named_key(rng, join(*path))
-        if trees.is_key(slot):
-            return jax.random.split(key, slot.shape) if slot.shape else key
-        return jax.random.bits(key, slot.shape, jnp.uint32)
-
-    _rewrite(module, value)
     return module

@@ -10,13 +10,13 @@ import enum
 import importlib
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 import jax
 import jax.export  # `import jax` leaves it out. Needless from JAX 0.8.0.
-from jax.extend.core import Jaxpr, Primitive
+from jax.extend.core import Primitive
 from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef, default_registry
 
@@ -57,9 +57,6 @@ enable_x64: Callable[[bool], Context] = _moved("enable_x64", "jax", "jax.experim
 # Needless from JAX 0.10.0.
 _CORE = "jax.extend.core", "jax.core"
 get_opaque_trace_state: Callable[[], object] = _moved("get_opaque_trace_state", *_CORE)
-jaxprs_in_params: Callable[[Mapping[str, Any]], Iterator[Jaxpr]] = _moved(
-    "jaxprs_in_params", *_CORE
-)
 set_current_trace: Callable[[Any], Context] = _moved("set_current_trace", *_CORE)
 take_current_trace: Callable[[], Context] = _moved("take_current_trace", *_CORE)
 

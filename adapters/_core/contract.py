@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import field
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -56,14 +57,12 @@ class ModuleInfo:
     missing_in_version1: tuple[str, ...] = ()
     added_names: tuple[str, ...] = ()
     added_settings: Callable[[Params], dict[str, dict[str, float]]] = lambda params: {}
-    compiled: Options = dataclasses.field(default_factory=dict)
+    compiled: Options = field(default_factory=dict)
     read: Callable[[Options, Collection[str]], Options] = lambda options, inherited: options
     inputs: Shapes = None
-    constraints: Mapping[str, Callable[[jax.Array], jax.Array]] = dataclasses.field(
-        default_factory=dict
-    )
+    constraints: Mapping[str, Callable[[jax.Array], jax.Array]] = field(default_factory=dict)
     is_overwritten: Callable[[str], bool] = frozenset[str]().__contains__
-    output_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    output_names: Mapping[str, str] = field(default_factory=dict)
     describes_outputs: bool = False
     skipped: Callable[[str], list[str]] = lambda kind: []
     link: Callable[[Any], LinkedModule | None] = lambda module: None
@@ -111,19 +110,16 @@ def copies(origins: Mapping[str, WeightOrigin]) -> tuple[list[list[str]], list[l
     for paths in (paths for paths in by_weight.values() if len(paths) > 1):
         by_layer = collections.defaultdict(list)
         for path in paths:
-            by_layer[_identity(origins[path])].append(path)
+            _, layer, name, arrays = origins[path]
+            # A tree map rebuilds layers, but keeps their arrays. Those may so identify a layer.
+            makes_its_own = type(layer).__module__.startswith(("equinox.", "treex."))
+            by_arrays = makes_its_own or any(map(_varies, arrays))
+            identity = (type(layer), *map(id, arrays)) if by_arrays else id(layer)
+            by_layer[identity, name].append(path)
         tied += [group for group in by_layer.values() if len(group) > 1]
         if len(by_layer) > 1 and _varies(origins[paths[0]].weight):
             doubtful.append(paths)
     return tied, doubtful
-
-
-def _identity(origin: WeightOrigin) -> Hashable:
-    """A key for a weight's layer and name. A tree map rebuilds layers, but keeps their arrays."""
-    makes_its_own = type(origin.layer).__module__.startswith(("equinox.", "treex."))
-    if makes_its_own or any(map(_varies, origin.all)):
-        return type(origin.layer), origin.name, *map(id, origin.all)
-    return id(origin.layer), origin.name
 
 
 def _varies(weight: Any) -> bool:

@@ -88,13 +88,15 @@ def suggestion(name: Any, choices: Iterable[Any]) -> str:
     return f" Did you mean {listing(close)}?" if close else ""
 
 
+def not_among(name: Any, choices: Collection[Any], kind: str, problem: str) -> ValueError:
+    """The error for an unknown name. It suggests one of the `choices`, and lists all."""
+    return ValueError(f"{problem}.{suggestion(name, choices)} {kind}: {listing(choices)}.")
+
+
 def check_choice(argument: str, value: Any, choices: Iterable[Any]) -> None:
-    choices = list(choices)
-    if value not in choices:
-        raise ValueError(
-            f"{argument}={value!r} is not a valid choice.{suggestion(value, choices)} "
-            f"Choose from: {listing(choices)}."
-        )
+    if value not in (choices := list(choices)):
+        problem = f"{argument}={value!r} is not a valid choice"
+        raise not_among(value, choices, "Choose from", problem)
 
 
 def check_count(argument: str, value: Any, minimum: int = 1) -> int:

@@ -2,40 +2,34 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 
 from adapters._core.injection import without_partial
 from adapters._core.trees import Params, PyTree, States
 
-Kind: TypeAlias = Literal["loss", "metric", "optimizer", "callback"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
-
-TRANSLATORS: dict[tuple[str, Kind], str] = {}
-"""For a package's objects, their translator as `module:function`. The backends fill this in."""
+TRANSLATORS: dict[str, dict[str, str]] = {}
+"""By package, the translator of each kind of object, as `module:function`. Backends add theirs."""
 
 
-def translated(kind: Kind, given: Any) -> Any:
+def translated(kind: Literal["loss", "metric", "optimizer", "callback"], given: Any) -> Any:
     """Our equivalent of an object from a registered package. Any other is returned as it is."""
-    function = _translator(kind, given)
-    return given if function is None else pkgutil.resolve_name(function)(given)
+    own = _translators(given)
+    return pkgutil.resolve_name(own[kind])(given) if own else given
 
 
 def is_foreign(given: Any) -> bool:
-    return isinstance(given, ForeignOptimizer) or any(_translator(kind, given) for kind in KINDS)
+    return isinstance(given, ForeignOptimizer) or bool(_translators(given))
 
 
-def _translator(kind: Kind, given: Any) -> str | None:
+def _translators(given: Any) -> dict[str, str]:
     inner = without_partial(given)
-    for owner in (inner, *type(inner).__mro__):
-        package = str(getattr(owner, "__module__", "")).partition(".")[0]
-        if (package, kind) in TRANSLATORS:
-            return TRANSLATORS[package, kind]
-    return None
+    modules = (str(getattr(owner, "__module__", "")) for owner in (inner, *type(inner).__mro__))
+    return next(filter(None, (TRANSLATORS.get(name.partition(".")[0]) for name in modules)), {})
 
 
 class ForeignOptimizer(ABC):
@@ -72,25 +66,11 @@ class ForeignOptimizer(ABC):
         """What `model.optimizer` gives: an object whose learning rate is the model's."""
 
 
-class ForeignFiles(Protocol):
-    """The files in which a framework keeps a module from `to_module`."""
+class ForeignFiles(NamedTuple):
+    """Saves a module from `to_module` in its framework's format, or loads it for its weights."""
 
-    def write(self, module: Any, path: Path) -> None: ...
-
-    def read(self, module: Any, path: Path) -> tuple[Params, States]:
-        """Load the file into the module, and return its weights."""
-
-
-class Changed(NamedTuple):
-    """The user has changed a module, beyond the values of its weights.
-
-    Attributes:
-        compiled: The options that were compiled anew.
-        is_tuned: Whether its optimizer has other settings.
-    """
-
-    compiled: list[str]
-    is_tuned: bool
+    write: Callable[[Any, Path], None]
+    read: Callable[[Any, Path], tuple[Params, States]]
 
 
 class LinkedModule(Protocol):
@@ -121,8 +101,11 @@ class LinkedModule(Protocol):
     def assigned(self) -> dict[str, jax.Array]:
         """The arrays that the user has put in its variables since we last looked or wrote."""
 
-    def changed(self, with_trainable: bool) -> Changed | None:
-        """What has changed since `note`."""
+    def changed(self, with_trainable: bool) -> tuple[list[str], bool] | None:
+        """The options compiled anew since `note`, and whether its optimizer has other settings.
+
+        None if the user has changed nothing but the values of its weights.
+        """
 
     def note(self) -> None:
         """Take the module as it now is for known."""

@@ -40,24 +40,6 @@ def _bound_keywords(f: Any) -> set[str]:
     return _bound_keywords(f.__wrapped__) if hasattr(f, "__wrapped__") else set()
 
 
-def _constants(f: Callable[..., Any], label: str, calling: CallConfig) -> tuple[Args, Kwargs]:
-    """What `functools.partial` bound to a module, as far as it is meant for this method."""
-    args, keywords = calling.args, dict(calling.keywords)
-    if not (args or keywords):
-        return args, keywords
-    signature = inspect.signature(f)
-    if calling.is_side_call:
-        return (), {name: value for name, value in keywords.items() if name in signature.parameters}
-    try:
-        signature.bind_partial(*args, **keywords)
-    except TypeError as error:
-        raise TypeError(
-            f"What functools.partial binds does not fit {label}: {error}. "
-            f"Its arguments are: {listing(signature.parameters)}."
-        ) from None
-    return args, keywords
-
-
 class Injector:
     """One callable's signature, read once, and the rule that fills it.
 
@@ -76,9 +58,9 @@ class Injector:
     ) -> None:
         self._made_from = f, label, calling
         calling = calling or CallConfig()
-        self._args, self._keywords = _constants(f, label, calling)
+        self._args, self._keywords = calling.args, dict(calling.keywords)
         if self._args or self._keywords:
-            f = functools.partial(f, *self._args, **self._keywords)
+            f = self._with_constants(f, label, calling.is_side_call)
         try:
             parameters = list(inspect.signature(f).parameters.values())
         except ValueError:  # Some built-in callables publish no signature.
@@ -99,6 +81,20 @@ class Injector:
     def __reduce__(self) -> tuple[Callable[..., "Injector"], Args]:
         # A function pickles by its name, though its defaults and annotations may not.
         return functools.partial(Injector, fill_kwargs=self._fill_kwargs), self._made_from
+
+    def _with_constants(self, f: Callable[..., Any], label: str, is_side_call: bool) -> Any:
+        """`f` with what `functools.partial` bound to its module, as far as that is meant for it."""
+        names = (signature := inspect.signature(f)).parameters
+        if is_side_call:
+            self._args, self._keywords = (), {k: v for k, v in self._keywords.items() if k in names}
+        try:
+            signature.bind_partial(*self._args, **self._keywords)
+        except TypeError as error:
+            raise TypeError(
+                f"What functools.partial binds does not fit {label}: {error}. "
+                f"Its arguments are: {listing(names)}."
+            ) from None
+        return functools.partial(f, *self._args, **self._keywords)
 
     def asks(self, name: str) -> bool:
         """Whether the signature spells out `name` or a synonym."""
@@ -206,7 +202,13 @@ class Injector:
                 f"default or bind it with functools.partial.{advice * ('initializing' in offer)}"
             )
         for p in unfilled:
-            if (meant := self._misspelt(p, offer, spellings)) is not None:
+            # An argument that nearly has the name of a value that would otherwise go to none.
+            close = difflib.get_close_matches(p.name, spellings, n=1, cutoff=0.9)
+            meant = close[0] if close and len(p.name) > 5 and close != [p.name] else ""
+            if isinstance(p.default, bool) and call_config.LIKE_A_MODE.search(p.name):
+                meant = "training" if "train" in p.name else "inference"
+            is_taken = self.asks(name := meaning(meant)) or name in map(meaning, self.bound)
+            if not is_taken and offer.get(name) is not None:
                 fix = f"pass Model(..., inject={{{p.name!r}: {meant!r}}})"
                 raise TypeError(
                     f"{self.label} takes {p.name!r}, which is not on offer and so would keep its "
@@ -214,18 +216,6 @@ class Injector:
                     f"{fix if 'initializing' in offer else 'rename it'}. If not, bind it: "
                     f"functools.partial(..., {p.name}={p.default!r})."
                 )
-
-    def _misspelt(
-        self, p: inspect.Parameter, offer: Mapping[str, Any], spellings: list[str]
-    ) -> str | None:
-        """The name that an argument nearly has, if its value would otherwise go to no argument."""
-        close = difflib.get_close_matches(p.name, spellings, n=1, cutoff=0.9)
-        close = close if len(p.name) > 5 and close != [p.name] else []
-        if isinstance(p.default, bool) and call_config.LIKE_A_MODE.search(p.name):
-            close = ["training" if "train" in p.name else "inference"]
-        name = meaning(close[0]) if close else ""
-        is_taken = self.asks(name) or name in map(meaning, self.bound)
-        return None if is_taken or offer.get(name) is None else close[0]
 
 
 def _key_for(name: str, rng: Any) -> Any:

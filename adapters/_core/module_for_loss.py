@@ -1,6 +1,7 @@
 """Handing a loss the module itself, with the weights that are being differentiated."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,8 +35,7 @@ class ModuleForLoss:
             adapter = with_calling(self.adapter, loss_fn=loss_fn, args=(), keywords={})
             result, _, states = adapter.apply(self.params, self.states, self.training, self.rng)()
         else:
-            calls = _Calls(self)
-            result, states = loss_fn({"module": _Callable(self.adapter, calls)}), calls.states
+            result, states = self._with_stand_in(loss_fn)
         if self.keeps:
             self.states = cast_like(states, self.states)
         return result
@@ -44,46 +44,43 @@ class ModuleForLoss:
         """A copy whose `states` the losses do not update."""
         return dataclasses.replace(self, keeps=False, **changes)
 
+    def _with_stand_in(self, loss_fn: LossFn[T]) -> tuple[T, States]:
+        """For a module that is a pure function. Each call gets the last one's states."""
+        latest, counter, trace = self.states, itertools.count(1), get_opaque_trace_state()
 
-class _Calls:
-    """Calls of a module that is a pure function, each with the states that the last one left."""
+        def make(adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:
+            nonlocal latest
+            rng = self.rng if (count := next(counter)) == 1 else jax.random.fold_in(self.rng, count)
+            mode = kwargs.pop("training", self.training), kwargs.pop("rng", rng)
 
-    def __init__(self, module: ModuleForLoss) -> None:
-        self._module, self.states, self._count = module, module.states, 0
-        self._trace = get_opaque_trace_state()
+            def call(states: States) -> OutputStates:
+                return adapter.apply(self.params, states, *mode)(*args, **kwargs)
 
-    def make(self, adapter: Adapter, *args: PyTree, **kwargs: PyTree) -> Preds:
-        module, self._count = self._module, self._count + 1
-        rng = module.rng if self._count == 1 else jax.random.fold_in(module.rng, self._count)
-        mode = kwargs.pop("training", module.training), kwargs.pop("rng", rng)
+            out = call(latest)
+            if get_opaque_trace_state() == trace:
+                latest = out.states
+            elif self.keeps and latest is not None:  # From within a transform, they would leak.
+                _, written = state_use(call, latest)
+                adapter._get_calling().seen.lost.update((path, self.training) for path in written)
+            return out.preds
 
-        def call(states: States) -> OutputStates:
-            return adapter.apply(module.params, states, *mode)(*args, **kwargs)
-
-        out = call(self.states)
-        if get_opaque_trace_state() == self._trace:
-            self.states = out.states
-        elif module.keeps and self.states is not None:  # From within a transform, they would leak.
-            _, written = state_use(call, self.states)
-            adapter._get_calling().seen.lost.update((path, module.training) for path in written)
-        return out.preds
+        return loss_fn({"module": _StandIn(self.adapter, make)}), latest
 
 
-class _Callable:
-    """Stands in for a module and its methods, if its framework has no object with weights."""
+class _StandIn:
+    """Stands for a module and its methods. A call of it is `make(adapter, *args, **kwargs)`."""
 
-    def __init__(self, adapter: Adapter, calls: "_Calls | FirstCall") -> None:
-        self._adapter, self._calls = adapter, calls
+    def __init__(self, adapter: Adapter, make: Callable[..., Preds]) -> None:
+        self._adapter, self._make = adapter, make
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> Preds:
-        return self._calls.make(self._adapter, *args, **kwargs)
+        return self._make(self._adapter, *args, **kwargs)
 
-    def __getattr__(self, name: str) -> "_Callable":
+    def __getattr__(self, name: str) -> "_StandIn":
         if name.startswith("_"):
             raise AttributeError(name)
         try:
-            adapter = with_calling(self._adapter, method=name, is_side_call=True)
-            return _Callable(adapter, self._calls)
+            return _StandIn(with_calling(self._adapter, method=name, is_side_call=True), self._make)
         except (TypeError, ValueError) as error:
             raise AttributeError(str(error)) from None
 
@@ -102,9 +99,9 @@ class FirstCall:
         self._adapter, self._trace = adapter, get_opaque_trace_state()
 
     def lend(self, loss_fn: LossFn[T]) -> T:
-        return loss_fn({"module": _Callable(self._adapter, self)})
+        return loss_fn({"module": _StandIn(self._adapter, self._stop)})
 
-    def make(self, adapter: Adapter, *args: PyTree, **kwargs: PyTree) -> Preds:
+    def _stop(self, adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:
         inputs = args, {name: v for name, v in kwargs.items() if name not in ("training", "rng")}
         if get_opaque_trace_state() != self._trace:
             inputs = jax.tree.map(lambda a: shapes_of(a) if is_array(a) else a, inputs)

@@ -8,7 +8,7 @@ import jax
 from adapters._core.added import collect
 from adapters._core.call_config import SYNONYMS, MatchedNames, selects_layer
 from adapters._core.contract import Adapter, Call, OutputStates
-from adapters._core.errors import check_choice, listing, suggestion
+from adapters._core.errors import check_choice, not_among
 from adapters._core.paths import globs
 from adapters._core.registry import adapt_with
 from adapters._core.trees import Params, PyTree, States
@@ -60,7 +60,8 @@ class Checked(Wrapper):
                 # Some layers run only in training, and an init may pay no heed to `inference`.
                 with collect():
                     self.inner.apply(out.params, out.states, True, rng)(*args, **kwargs)
-                self._check()
+                if error := self._mismatch():
+                    raise error
             return out
 
         return call
@@ -68,28 +69,23 @@ class Checked(Wrapper):
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
         def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
             out = self.inner.apply(params, states, training, rng)(*args, **kwargs)
-            if training and self._get_calling().loss_fn:  # Then it may never have had an init.
-                self._check()
+            # A module that a loss calls may never have had an init.
+            if training and self._get_calling().loss_fn and (error := self._mismatch()):
+                raise error
             return out
 
         return call
 
-    def _check(self) -> None:
-        if message := self._mismatch():
-            raise ValueError(message)
-
-    def _mismatch(self) -> str | None:
+    def _mismatch(self) -> ValueError | None:
         calling = self._get_calling()
         for own in calling.inject.keys() - calling.seen.names:
-            return (
+            return ValueError(
                 f"inject names {own!r}, which is neither an argument of the module nor a flag "
                 "(True or False) of its layers or their config objects. Check its spelling."
             )
         for pattern in calling.inference:
             if not any(selects_layer(pattern, layer) for layer in calling.seen.layers):
                 layers = sorted(calling.seen.layers - {""})
-                return (
-                    f"inference pattern {pattern!r} matches no layer.{suggestion(pattern, layers)} "
-                    f"The layers are: {listing(layers)}."
-                )
+                problem = f"inference pattern {pattern!r} matches no layer"
+                return not_among(pattern, layers, "The layers are", problem)
         return None

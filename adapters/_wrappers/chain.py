@@ -13,7 +13,7 @@ from adapters._core import contract
 from adapters._core.batch import call_with, label_input
 from adapters._core.call_config import CallConfig
 from adapters._core.contract import Adapter, Call, ModuleInfo, OutputStates, WeightOrigin, Weights
-from adapters._core.errors import listing, noted, suggestion
+from adapters._core.errors import listing, not_among, noted
 from adapters._core.paths import by_path, join
 from adapters._core.registry import adapt
 from adapters._core.trees import Params, PyTree, States, named_key, select, shapes_of
@@ -66,26 +66,14 @@ class Chain(Adapter):
         return f"chain({', '.join(f'{name}={stage!r}' for name, stage in self.stages.items())})"
 
     def init(self, rng: jax.Array) -> Call:
-        def run(name: str, /, *args: PyTree, **kwargs: PyTree) -> OutputStates:
-            return self.stages[name].init(named_key(rng, self._firsts[name]))(*args, **kwargs)
-
-        return lambda *args, **kwargs: self._through(run, args, kwargs)
+        return self._through(lambda n, _: self.stages[n].init(named_key(rng, self._firsts[n])))
 
     def apply(self, params: Params, states: States, training: bool, rng: jax.Array) -> Call:
-        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
-            latest = dict(states or {})
+        def one(name: str, latest: States) -> Call:
+            mode = not self._calling.in_inference(name) and training
+            return self.stages[name].apply(*_of(name, params, latest), mode, named_key(rng, name))
 
-            def run(name: str, /, *args: PyTree, **kwargs: PyTree) -> OutputStates:
-                mode = not self._calling.in_inference(name) and training
-                f = self.stages[name].apply(*_of(name, params, latest), mode, named_key(rng, name))
-                out = f(*args, **kwargs)
-                latest.update(self._shared_states(name, out.states, latest))
-                return out
-
-            out = self._through(run, args, kwargs)
-            return out._replace(states=out.states and latest)
-
-        return call
+        return self._through(one, states)
 
     def to_module(self, params: Params, states: States) -> "BoundChain":
         return BoundChain(self, params, states)
@@ -117,7 +105,7 @@ class Chain(Adapter):
                 outputs[name] = out.preds
                 return out
 
-            self._through(run, args, kwargs)
+            self._through(lambda name, _: functools.partial(run, name))(*args, **kwargs)
             return outputs
 
         return call
@@ -129,12 +117,9 @@ class Chain(Adapter):
                     f"The {what} of a chain are a dict by stage name, got {type(given).__name__}. "
                     f"The stages are: {listing(self.stages)}."
                 )
-            for name in given or ():
-                if name not in self.stages:
-                    raise ValueError(
-                        f"The given {what} have the key {name!r}, which is no stage of the chain."
-                        f"{suggestion(name, self.stages)} The stages are: {listing(self.stages)}."
-                    )
+            for name in (name for name in given or () if name not in self.stages):
+                problem = f"The given {what} have the key {name!r}, which is no stage of the chain"
+                raise not_among(name, self.stages, "The stages are", problem)
         stages = dict(self.stages)
         for name, stage in self.stages.items():
             if any(part is not None for part in _of(name, params, states)):
@@ -227,18 +212,24 @@ class Chain(Adapter):
                 changed[other] = select(jnp.array(equal, bool).all(), new, theirs)
         return changed
 
-    def _through(self, run: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OutputStates:
-        """Call `run(name, *inputs)` for each stage in turn, on the output of the one before."""
-        x, y = None, kwargs.get("y_true")
-        weights: dict[str, Weights] = {}
-        for name, stage in self.stages.items():
-            f, signature = functools.partial(run, name), stage.input_signature()
-            if not weights and self.input_signature() != signature:
-                kwargs.pop("y_true", None)  # Those were for a later stage.
-            with noted(f"In stage {name!r} of the chain.", Exception):
-                out = call_with(f, signature, x, y) if weights else f(*args, **kwargs)
-            x, weights[name] = out.preds, (out.params, out.states)
-        return OutputStates(x, *_by_stage(weights))
+    def _through(self, call_of: Callable[[str, States], Call], states: States = None) -> Call:
+        """Call each stage on the last one's output, through `call_of(name, latest_states)`."""
+
+        def call(*args: PyTree, **kwargs: PyTree) -> OutputStates:
+            x, y, latest = None, kwargs.get("y_true"), dict(states or {})
+            params: dict[str, Params] = {}
+            for name, stage in self.stages.items():
+                signature = stage.input_signature()
+                if not params and self.input_signature() != signature:
+                    kwargs.pop("y_true", None)  # Those were for a later stage.
+                with noted(f"In stage {name!r} of the chain.", Exception):
+                    f = call_of(name, latest)
+                    out = call_with(f, signature, x, y) if params else f(*args, **kwargs)
+                x, params[name] = out.preds, out.params
+                latest |= self._shared_states(name, out.states, latest)
+            return OutputStates(x, *_by_stage({n: (params[n], latest[n]) for n in params}))
+
+        return call
 
 
 class BoundChain(contract.BoundModule):

@@ -20,8 +20,8 @@ for _type, _adapter in {
 
 call_config.FRAMEWORKS.update(("flax", "haiku", "equinox", "keras", "treex", "treeo"))
 
-for _kind in foreign.KINDS:
-    _file = "scoring" if _kind in ("loss", "metric") else _kind
-    foreign.TRANSLATORS["keras", _kind] = f"{__name__}.keras.{_file}:translate_{_kind}"
+for _kind in ("loss", "metric", "optimizer", "callback"):
+    _file = f"{__name__}.keras.{'scoring' if _kind in ('loss', 'metric') else _kind}"
+    foreign.TRANSLATORS.setdefault("keras", {})[_kind] = f"{_file}:translate_{_kind}"
 
 __all__: list[str] = []

@@ -17,7 +17,7 @@ from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import MODULE_NAMES, CallConfig, Modes, from_framework
 from adapters._core.compat import JaxError
 from adapters._core.contract import Adapter, Call, LayerOutputs, ModuleInfo, OutputStates, Weights
-from adapters._core.errors import listing, refuse, suggestion
+from adapters._core.errors import listing, not_among, refuse
 from adapters._core.injection import Injector, Request
 from adapters._core.paths import above, by_path, join, replace_by_path
 from adapters._core.trees import Params, PyTree, States
@@ -72,8 +72,9 @@ class Backend(Adapter):
         return self._of_inputs(run, Request((), {}, training, rng, held=held))
 
     def layer_outputs(self, params: Params, states: States) -> Callable[..., LayerOutputs]:
+        run = functools.partial(self._apply, params, states)
         request = Request((), {}, False, jax.random.key(0))
-        return self._of_inputs(functools.partial(self._layer_outputs, params, states), request)
+        return self._of_inputs(functools.partial(recording, run), request)
 
     def initial_weights(self) -> Weights | None:
         return trees.shallow_copy(self._weights)
@@ -90,9 +91,6 @@ class Backend(Adapter):
     def _init(self, request: Request) -> OutputStates:
         params, states = trees.with_zeros(self.initial_weights())
         return OutputStates(self._apply(params, states, request).preds, params, states)
-
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        return recording(functools.partial(self._apply, params, states), request)
 
     def _forward(self) -> Callable[..., Any]:
         """The method whose signature says what a call takes. A module may show its __init__'s."""
@@ -128,10 +126,8 @@ class Backend(Adapter):
         own = [cls for cls in type(module).__mro__ if not from_framework(cls)]
         methods = [n for cls in own for n, m in vars(cls).items() if callable(m) and n[0] != "_"]
         if name is not None:
-            raise ValueError(
-                f"{self._label} has no method {name!r}.{suggestion(name, methods)} "
-                f"Its methods are: {listing(methods)}."
-            )
+            problem = f"{self._label} has no method {name!r}"
+            raise not_among(name, methods, "Its methods are", problem)
 
         def fail(*args: PyTree, **kwargs: PyTree) -> NoReturn:
             raise TypeError(

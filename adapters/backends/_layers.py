@@ -91,9 +91,11 @@ def in_float32(call: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree) -> 
     args, kwargs = trees.widen((args, kwargs))
 
     def narrow(out: PyTree) -> PyTree:
-        return jax.tree.map(lambda a: a.astype(x.dtype) if is_float(a) and is_float(x) else a, out)
+        return jax.tree.map(lambda a: a.astype(jnp.result_type(x)) if is_float(a) else a, out)
 
     out = call(*args, **kwargs)
+    if not is_float(x):
+        return out
     return (narrow(out[0]), *out[1:]) if isinstance(out, tuple) else narrow(out)
 
 

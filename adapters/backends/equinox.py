@@ -14,23 +14,14 @@ from adapters._core import trees
 from adapters._core.added import pass_on, with_added
 from adapters._core.call_config import CallConfig, Modes
 from adapters._core.compat import JaxError
-from adapters._core.contract import LayerOutputs, OutputStates
+from adapters._core.contract import OutputStates
 from adapters._core.errors import listing
 from adapters._core.injection import Request
 from adapters._core.paths import by_path, join, replace_by_path
 from adapters._core.trees import Params, PyTree, States, cast_like, is_float
+from adapters.backends import _layers as shared
 from adapters.backends._base import Backend, is_bound
-from adapters.backends._layers import (
-    Layers,
-    intercept,
-    is_mixed,
-    layers_in,
-    origins_in,
-    pass_modes,
-    recording,
-    set_flags,
-    watch,
-)
+from adapters.backends._layers import Layers, intercept, is_mixed, pass_modes, recording, watch
 
 __all__ = ["EquinoxAdapter"]
 
@@ -78,9 +69,10 @@ class EquinoxAdapter(Backend):
         params, self._rest = eqx.partition(module, lambda a: _is_weight(a) and trees.is_inexact(a))
         buffers = by_path(eqx.filter(self._rest, _is_weight))
         self._weights = trees.as_weights(params, values | buffers)
-        origins = self._weight_origins = origins_in(layers, by_path(params))
-        for path, shared in layers:
-            for alias, own in _shared_names(shared) if isinstance(shared, eqx.nn.Shared) else ():
+        origins = self._weight_origins = shared.origins_in(layers, by_path(params))
+        for path, layer in layers:
+            is_shared = isinstance(layer, eqx.nn.Shared)
+            for alias, own in eqx.filter_eval_shape(_shared_names, layer) if is_shared else ():
                 if origin := origins.get(join(path, "pytree", own)):
                     origins[join(path, "pytree", alias)] = origin
 
@@ -116,14 +108,8 @@ class EquinoxAdapter(Backend):
         """A loss that calls the module brings its own `vmap`."""
         return self._batched or self._calling.loss_fn is not None
 
-    def _layer_outputs(self, params: Params, states: States, request: Request) -> LayerOutputs:
-        return dict(self._apply(params, states, request, record=True).preds)
-
-    def _apply(
-        self, params: Params, states: States, request: Request, record: bool = False
-    ) -> OutputStates:
-        """With `record`, the predictions are the layers' outputs, which so leave the `vmap`."""
-        modes = self._modes(request.training, params, request.held)
+    def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
+        modes, record = self._modes(request.training, params, request.held), request.record
 
         def run(module: eqx.Module) -> tuple[PyTree, dict[str, PyTree]]:
             layers = _layers(module)
@@ -134,6 +120,7 @@ class EquinoxAdapter(Backend):
                     watch(layers, lambda path, out: note(path, _without_state(out)[0]))
                 return self._call(module, states, request)
 
+            # To leave the `vmap`, the layers' outputs take the place of the predictions.
             one = (lambda request: (OrderedDict(recording(call, request)), {})) if record else call
             if self._takes_whole_batch():
                 return one(request._replace(rng=trees.as_key(request.rng)))
@@ -148,6 +135,9 @@ class EquinoxAdapter(Backend):
             if paramax is None or not paramax.contains_unwrappables(module):
                 raise
             preds, changed = run(paramax.unwrap(self._build(params, states, modes)))
+        if record:
+            for path, output in preds.items():
+                record(path, output)
         new = None if states is None else cast_like({**states, **changed}, dict(states))
         return OutputStates(preds, params, new)
 
@@ -179,14 +169,14 @@ class EquinoxAdapter(Backend):
         """A new module that shares no layer with any other."""
         module = replace_by_path(self._rest, states or {})
         module = module if params is None else eqx.combine(params, module)
-        set_flags(_layers(module), modes)
+        shared.set_flags(_layers(module), modes)
         return module
 
 
 def _per_row(label: str, call: Callable[[Request], Any], axis: Hashable, request: Request) -> Any:
     """The outputs of `call` for all rows, and the one state that they give."""
     inputs = request.args, request.kwargs
-    rows, shared = eqx.partition(inputs, lambda leaf: eqx.is_array(leaf) and leaf.ndim > 0)
+    rows, common = eqx.partition(inputs, lambda leaf: eqx.is_array(leaf) and leaf.ndim > 0)
     if not (lengths := [leaf.shape[0] for leaf in jax.tree.leaves(rows)]):
         raise ValueError(
             f"{label} is called once for each row, but no input has rows. Pass a batch, "
@@ -200,7 +190,7 @@ def _per_row(label: str, call: Callable[[Request], Any], axis: Hashable, request
         )
 
     def one(key: jax.Array, row: PyTree) -> PyTree:
-        args, kwargs = eqx.combine(row, shared)
+        args, kwargs = eqx.combine(row, common)
         return call(request._replace(args=args, kwargs=kwargs, rng=key))
 
     mapped = jax.vmap(with_added(one), out_axes=((0, None), 0), axis_name=axis)
@@ -275,14 +265,10 @@ def _without_state(out: PyTree) -> tuple[Any, eqx.nn.State | None]:
     return rest[0] if len(rest) == 1 else rest, found[-1]
 
 
-def _shared_names(shared: eqx.nn.Shared) -> list[tuple[str, str]]:
+def _shared_names(layer: eqx.nn.Shared) -> list[tuple[str, str]]:
     """Each place that a `Shared` fills in, with the path of the array that it puts there."""
-
-    def look(shared: eqx.nn.Shared) -> list[tuple[str, str]]:
-        held = {id(a): path for path, a in by_path(shared.pytree).items() if eqx.is_array(a)}
-        return [(path, held[id(a)]) for path, a in by_path(shared()).items() if id(a) in held]
-
-    return eqx.filter_eval_shape(look, shared)
+    held = {id(a): path for path, a in by_path(layer.pytree).items() if eqx.is_array(a)}
+    return [(path, held[id(a)]) for path, a in by_path(layer()).items() if id(a) in held]
 
 
 def _is_weight(leaf: Any) -> bool:
@@ -294,7 +280,7 @@ def _is_index(node: Any) -> bool:
 
 
 def _layers(module: eqx.Module) -> Layers:
-    return list(layers_in(module, lambda node: isinstance(node, eqx.Module)))
+    return list(shared.layers_in(module, lambda node: isinstance(node, eqx.Module)))
 
 
 def _owner(module: eqx.Module) -> eqx.Module:

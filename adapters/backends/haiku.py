@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from adapters._core.added import collect
 from adapters._core.call_config import Flags, Modes, parts
 from adapters._core.contract import OutputStates
-from adapters._core.errors import listing, suggestion
+from adapters._core.errors import listing, not_among
 from adapters._core.injection import Args, Injector, Kwargs, Record, Request, name_of
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, States, as_key, as_weights, cast_like
@@ -136,10 +136,8 @@ def _choose(names: list[str], method: str | None) -> str:
             f"Choose the one to train with, as in Model(..., method={names[0]!r})."
         )
     if method not in (None, *names):
-        raise ValueError(
-            f"The hk.multi_transform has no function {method!r}.{suggestion(method, names)} "
-            f"Its functions are: {listing(names)}."
-        )
+        problem = f"The hk.multi_transform has no function {method!r}"
+        raise not_among(method, names, "Its functions are", problem)
     return usual[0] if method is None else method
 
 

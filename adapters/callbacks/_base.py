@@ -32,8 +32,6 @@ class Callback:
     params: dict[str, Any]
     _idle: tuple[Callable[..., None], ...] = ()
     """Per-batch hooks of the class that have nothing to do, given this instance's arguments."""
-    _recording: tuple[Callable[..., None], ...] = ()
-    """The class's `on_log`, if it leaves the model alone at a log that has no validation."""
     _period = 0
     """Every so many batches, their metrics go to `_on_period`, whatever `log_every` is."""
 
@@ -111,6 +109,9 @@ class Callback:
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Carry on from what `get_state` gave. A resumed `fit` calls it after `on_train_begin`."""
+
+    def _before_steps(self) -> None:
+        """Run after `on_epoch_begin`, once what that did in a resumed epoch has been undone."""
 
     def _on_period(self, step: int, logs: Logs) -> None: ...
 

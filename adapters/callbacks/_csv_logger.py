@@ -71,8 +71,6 @@ class CSVLogger(Callback):
     def on_log(self, step: int, logs: Logs | None = None) -> None:
         self._add_row(step, logs)
 
-    _recording = (on_log,)
-
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._close()
 

@@ -67,8 +67,6 @@ class History(Callback):
         index = {} if is_validation_alone(logs) else {"step": step}
         _add(self.steps, self._steps_of, step, index | named)
 
-    _recording = (on_log,)
-
     def get_state(self) -> dict[str, Any]:
         return self._state(list)
 

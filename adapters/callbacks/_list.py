@@ -52,11 +52,6 @@ class CallbackList:
         """Whether any callback has work to do at each batch of "train", "test" or "predict"."""
         return wants_batches(self.callbacks, kind)
 
-    def only_record_logs(self) -> bool:
-        """Whether no callback could tell if training had moved on by the time of `on_log`."""
-        acts = (_overrides(callback, "on_log", "_recording") for callback in self.callbacks)
-        return not (any(acts) or self.wants_batches("train"))
-
     def may_change_data(self, within: str | None = None) -> bool:
         """Whether a hook runs the user's own code, at all or `within` a pass of this kind."""
         theirs = [callback for callback in self.callbacks if _is_users(callback)]
@@ -163,11 +158,11 @@ def listed(callbacks: Any) -> list[Any]:
     return found
 
 
-def _overrides(callback: Any, hook: str, harmless: str = "_idle") -> bool:
-    """Whether a callback has its own `hook`, other than those in its attribute `harmless`."""
+def _overrides(callback: Any, hook: str) -> bool:
+    """Whether a callback has its own `hook`, with work to do."""
     method = getattr(callback, hook, None)
     function = getattr(method, "__func__", method)
-    return function not in (None, getattr(Callback, hook), *getattr(callback, harmless, ()))
+    return function not in (None, getattr(Callback, hook), *getattr(callback, "_idle", ()))
 
 
 def _state_of(callback: Any, live: bool) -> dict[str, Any]:

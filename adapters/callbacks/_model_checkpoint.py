@@ -5,7 +5,7 @@ import string
 from contextlib import nullcontext
 from typing import Any
 
-from adapters._core.errors import NonFiniteError, check_count, listing, suggestion
+from adapters._core.errors import NonFiniteError, check_count, not_among
 from adapters.callbacks._base import Logs
 from adapters.callbacks._monitor import Monitoring, check_value
 from adapters.callbacks._progress import say
@@ -123,11 +123,8 @@ class ModelCheckpoint(Monitoring):
         try:
             return os.path.expanduser(self.filepath.format_map(fields))
         except KeyError as error:
-            name = error.args[0]
-            raise ValueError(
-                f"filepath {self.filepath!r} asks for {name!r}, which is not in these logs."
-                f"{suggestion(name, fields)} On offer: {listing(fields)}."
-            ) from None
+            problem = f"filepath {self.filepath!r} asks for {error}, which is not in these logs"
+            raise not_among(error.args[0], fields, "On offer", problem) from None
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise self._bad_template(error) from None
 

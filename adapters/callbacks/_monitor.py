@@ -40,7 +40,6 @@ class Monitoring(Callback):
         self._by_steps, self._turns = "validate_every" in params or by_logs, 0
         self._higher: bool | None = None
         self._trained: Logs = {}  # The latest training metrics, for a validation that comes alone.
-        self._recording = () if by_logs else (Monitoring.on_log,)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if not self._by_steps:

@@ -62,8 +62,6 @@ class TensorBoard(Callback):
         wanted = "val_" if self._period else ""  # Training metrics then come by update_freq.
         self._on_period(step, {k: v for k, v in (logs or {}).items() if k.startswith(wanted)})
 
-    _recording = (on_log,)
-
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = with_member_keys(logs, self.params)
         validation = {k.removeprefix("val_"): logs.pop(k) for k in [*logs] if k.startswith("val_")}

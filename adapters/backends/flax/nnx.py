@@ -1,7 +1,6 @@
 """Flax NNX."""
 
 import contextlib
-import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -76,8 +75,8 @@ class NNXAdapter(Backend):
 
     def _info(self) -> ModuleInfo:
         scales = [p for p in self._states if type(self._variables[p]).__name__ == linen.FP8_SCALES]
-        return dataclasses.replace(
-            super()._info(),
+        info = super()._info()
+        return info.replace(
             known_weights=lambda: (nested(self._params), nested(self._states)),
             missing_in_version1=tuple(join(*p) for paths in self._kinds.values() for p in paths),
             is_overwritten={join(*path) for path in scales}.__contains__,

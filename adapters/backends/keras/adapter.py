@@ -17,7 +17,7 @@ from adapters._core import added
 from adapters._core.batch import input_names
 from adapters._core.call_config import Flags, Modes, from_framework, parts
 from adapters._core.contract import ModuleInfo, OutputStates, Refrozen, Weights
-from adapters._core.errors import listing, suggestion
+from adapters._core.errors import listing, not_among
 from adapters._core.foreign import ForeignFiles
 from adapters._core.injection import Args, Kwargs, Record, Request
 from adapters._core.paths import by_path, join
@@ -121,7 +121,7 @@ class KerasAdapter(Backend):
             describes_outputs=True,
             link=lambda module: LinkedModel(module) if is_compiled(module) else None,
             build=self._build_alike,
-            files=KerasFiles() if isinstance(self._model, keras.Model) else None,
+            files=ForeignFiles(_write, _read) if isinstance(self._model, keras.Model) else None,
         )
 
     def _refrozen(self, params: Params, states: States) -> Refrozen:
@@ -222,13 +222,13 @@ class KerasAdapter(Backend):
         self._overwritten |= {join(*path) for path, w in trained if w.overwrite_with_gradient}
 
 
-class KerasFiles(ForeignFiles):
-    def write(self, module: keras.Model, path: Path) -> None:
-        (module.save_weights if path.name.endswith(".weights.h5") else module.save)(str(path))
+def _write(module: keras.Model, path: Path) -> None:
+    (module.save_weights if path.name.endswith(".weights.h5") else module.save)(str(path))
 
-    def read(self, module: keras.Model, path: Path) -> Weights:
-        module.load_weights(str(path))
-        return map_weights(lambda _, weight: weight.value, module)
+
+def _read(module: keras.Model, path: Path) -> Weights:
+    module.load_weights(str(path))
+    return map_weights(lambda _, weight: weight.value, module)
 
 
 class MethodLayer(keras.Layer):
@@ -287,10 +287,8 @@ def _graph_inputs(model: keras.Model, x: Any) -> Any:
     names, by_name = _input_names(model), isinstance(model.input, Mapping)
     if isinstance(x, Mapping):
         if unknown := [key for key in x if key not in names]:
-            raise ValueError(
-                f"x has the key {unknown[0]!r}, which matches no input of the Keras model."
-                f"{suggestion(unknown[0], names)} Its inputs are: {listing(names)}."
-            )
+            problem = f"x has the key {unknown[0]!r}, which matches no input of the Keras model"
+            raise not_among(unknown[0], names, "Its inputs are", problem)
         x = {name: x.get(name) for name in names}  # Keras names a None that is not optional.
         return x if by_name else keras.tree.pack_sequence_as(model.input, [*x.values()])
     if by_name and len(names) > 1:

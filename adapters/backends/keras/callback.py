@@ -137,11 +137,8 @@ class ModelView:
     def _assign(self, values: dict[str, Any]) -> None:
         present = self._weights()
         values = {_among(present, path): value for path, value in values.items()}
-        for name in ("params", "states"):
-            if any(path.partition("/")[0] == name for path in values):
-                setattr(
-                    self._model, name, replace_by_path(getattr(self._model, name), values, name)
-                )
+        for name in sorted({path.partition("/")[0] for path in values}):
+            setattr(self._model, name, replace_by_path(getattr(self._model, name), values, name))
 
     def _write(self, method: str, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         if (module := self.keras_model) is None or not os.fspath(path).endswith((".keras", ".h5")):
@@ -221,8 +218,7 @@ class KerasCallback:
         self._run(callback.on_train_begin, logs)
 
     def on_train_end(self, logs: dict[str, Any]) -> None:
-        if not self._is_idle("on_train_end"):
-            self._run(self._callback.on_train_end, logs)
+        self._run(self._callback.on_train_end, logs)
         if self._monitored:
             self._monitored.require_value()
 

@@ -13,7 +13,7 @@ import keras
 
 from adapters._core.contract import Options
 from adapters._core.errors import refuse
-from adapters._core.foreign import Changed, ForeignOptimizer, LinkedModule
+from adapters._core.foreign import ForeignOptimizer, LinkedModule
 from adapters._core.paths import join
 from adapters._scoring.terms import Measurable
 from adapters.backends.keras import private_api, scoring
@@ -288,15 +288,14 @@ class LinkedModel(LinkedModule):
         self._trainable = [part.trainable for part in self._parts]
         self._held, self._known = self._attributes(), self._outline()
 
-    def changed(self, with_trainable: bool) -> Changed | None:
+    def changed(self, with_trainable: bool) -> tuple[list[str], bool] | None:
         refrozen = with_trainable and self._trainable != [part.trainable for part in self._parts]
         now, held = self._attributes(), self._held
         if not refrozen and len(now) == len(held) and all(map(operator.is_, now, held)):
             return None
         names = [name for name, part in self._outline().items() if part != self._known[name]]
         if refrozen or names:
-            compiled = [name for name in names if name not in ("tuning", "layers")]
-            return Changed(compiled, "tuning" in names)
+            return [name for name in names if name not in ("tuning", "layers")], "tuning" in names
         self._held = now
         return None
 

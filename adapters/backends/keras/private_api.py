@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import jax
@@ -13,6 +14,13 @@ from keras.src.backend.common import global_state, masking
 from adapters._core.paths import PyTree, by_path
 
 mask_of = masking.get_keras_mask
+layers_of = methodcaller("_flatten_layers")
+"""A layer, and then all those in it. Only a `keras.Model` has `layers`."""
+children_of = attrgetter("_layers")
+trained_by = attrgetter("_trainable_variables")
+"""The weights that an optimizer was built for, or a layer's own that train unless frozen."""
+value_of = attrgetter("_value")
+"""A variable's array, whatever scope is open. One that was made in a scope has none yet."""
 
 
 def set_masks(outputs: PyTree, masks: Mapping[str, jax.Array | None]) -> None:
@@ -20,27 +28,8 @@ def set_masks(outputs: PyTree, masks: Mapping[str, jax.Array | None]) -> None:
         masking.set_keras_mask(output, masks.get(path))
 
 
-def layers_of(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer, and then all those in it. Only a `keras.Model` has `layers`."""
-    return layer._flatten_layers()
-
-
-def children_of(layer: keras.Layer) -> list[keras.Layer]:
-    return layer._layers
-
-
-def trained_by(owner: keras.Layer | keras.Optimizer) -> list[keras.Variable]:
-    """The weights that an optimizer was built for, or a layer's own that train unless frozen."""
-    return owner._trainable_variables
-
-
 def accept_any_argument(layer: keras.Layer) -> None:
     layer._allow_non_tensor_positional_args = True
-
-
-def value_of(variable: keras.Variable) -> jax.Array | None:
-    """Its array, whatever scope is open. One that was made in a scope has none yet."""
-    return variable._value
 
 
 def set_value(variable: keras.Variable, value: jax.Array) -> jax.Array:

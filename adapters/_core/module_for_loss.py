@@ -99,9 +99,9 @@ class FirstCall:
         self._adapter, self._trace = adapter, get_opaque_trace_state()
 
     def lend(self, loss_fn: LossFn[T]) -> T:
-        return loss_fn({"module": _StandIn(self._adapter, self._stop)})
+        return loss_fn({"module": _StandIn(self._adapter, self.make)})
 
-    def _stop(self, adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:
+    def make(self, adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:
         inputs = args, {name: v for name, v in kwargs.items() if name not in ("training", "rng")}
         if get_opaque_trace_state() != self._trace:
             inputs = jax.tree.map(lambda a: shapes_of(a) if is_array(a) else a, inputs)

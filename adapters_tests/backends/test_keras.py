@@ -195,6 +195,18 @@ def test_a_models_own_16_bit_layer_leaves_the_others_in_float32():
     assert shapes(net, X).preds.dtype == "float32"
 
 
+def test_the_summary_of_a_model_whose_call_takes_the_mode():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(3)
+
+        def call(self, x, training=False):
+            return self.dense(x)
+
+    assert "dense    (6, 3) float32" in str(adapters.Model(Net()).summary(X))
+
+
 def test_layer_outputs_reach_a_cell_inside_a_scan():
     adapter, x = adapters.adapt(keras.Sequential([layers.SimpleRNN(2, name="rnn")])), X[..., None]
     _, params, states = jax.eval_shape(adapter.init(KEY), x)

@@ -74,10 +74,12 @@ class Ensemble(BaseModel, Sequence[Model]):
 
     def __getstate__(self) -> dict[str, Any]:
         # The members hold all there is, and each knows how to be copied.
-        return {k: v for k, v in vars(self).items() if k != "_engine"} | {"_copies": {}}
+        own = {name: value for name, value in vars(self).items() if name != "_engine"}
+        return own | {"_copies": {}, "_names": vars(self._names)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _names=MemberNames({}))
+        vars(self._names).update(state["_names"])
         self._engine = self._new_engine()
 
     @property

@@ -16,6 +16,7 @@ from adapters._loops.fit import Fit
 from adapters._loops.fit_data import FitArguments
 from adapters._loops.inference import Inference
 from adapters._loops.schedule import Schedule
+from adapters._model.pickling import Picklable
 from adapters._runtime.engine import Engine
 from adapters._saving.atomic import PathLike as Path
 from adapters._step.report import SKIPPED
@@ -162,7 +163,7 @@ def _values(logs: Logs) -> list[Any]:
     return [value for key, value in logs.items() if key != SKIPPED]
 
 
-class BaseModel:
+class BaseModel(Picklable):
     """The part that `Model` and `Ensemble` share."""
 
     _engine: Engine

@@ -1,8 +1,9 @@
 """`Model`: the front that users see. It holds the arguments and their documentation."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 
@@ -13,7 +14,7 @@ from adapters._core.errors import Allow, listing
 from adapters._core.trees import Params, Preds, PyTree, States
 from adapters._jaxpr.memory import Inspection
 from adapters._loops.inference import predict, score
-from adapters._model import pickling, summary  # noqa: F401 - `pickling` registers itself
+from adapters._model import pickling, summary
 from adapters._model.base import BaseModel, as_asked, entry_point, up_to_date
 from adapters._model.config import make_engine, with_arguments_of
 from adapters._model.summary import describe
@@ -492,6 +493,14 @@ class Model(BaseModel):
     def __getstate__(self) -> dict[str, Any]:
         # `_fixed` only serves `__setattr__`, so it keeps no value that is not an attribute too.
         return vars(self) | {"_fixed": {name: vars(self).get(name, ...) for name in self._fixed}}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        other = memo[id(self)] = object.__new__(type(self))  # Its loss may be one of its methods.
+        state = self.__getstate__()
+        if id(self._engine) not in memo:
+            memo[id(self._engine)] = pickling.copy_engine(self._engine, memo)
+        other.__setstate__(copy.deepcopy(state, memo))
+        return other
 
     def _higher_is_better(self, key: str) -> bool | None:
         known = self._engine.directions

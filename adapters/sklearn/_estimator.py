@@ -2,12 +2,10 @@
 
 import copy
 import numbers
-import pickle
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
-import cloudpickle
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import train_test_split
@@ -16,15 +14,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from adapters import History, Model
 from adapters._data.convert import require_one_order
+from adapters._model.pickling import Picklable
 from adapters.callbacks import EarlyStopping
-from adapters.sklearn import _builders, _tables
+from adapters.sklearn import _builders, _tables, _version2
 from adapters.sklearn._tables import Rows
 
 DEFAULT_RATE = 0.003
 
 # Nothing changes these, and `clone` could not copy them: it takes named tuples for plain ones.
 _SHARED_BY_CLONES = ("module", "optimizer", "loss", "model_options", "_module_params")
-_HOLDING_CODE = (*_SHARED_BY_CLONES, "model_")
 # The arguments of `Model` that an estimator sets, each with the parameter that it comes from.
 _OWN_OPTIONS = {
     "module": "module",
@@ -34,17 +32,7 @@ _OWN_OPTIONS = {
 }
 
 
-class _Code(dict[str, Any]):
-    """Attributes that only cloudpickle can pickle: layers and optimizers hold local functions."""
-
-    def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
-        return pickle.loads, (cloudpickle.dumps(dict(self)),)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
-        return copy.deepcopy(dict(self), memo)
-
-
-class Estimator(BaseEstimator):
+class Estimator(Picklable, BaseEstimator):
     """The base of both estimators, which document the arguments."""
 
     model_: Model
@@ -103,14 +91,10 @@ class Estimator(BaseEstimator):
         clone.__dict__.update(shared)
         return clone
 
-    def __getstate__(self) -> tuple[dict[str, Any], _Code]:
-        plain = dict(super().__getstate__())
-        code = _Code({name: plain.pop(name) for name in _HOLDING_CODE if name in plain})
-        return plain, code
-
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        plain, code = state
-        super().__setstate__(plain | code)
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, tuple):
+            state = state[0] | _version2.upgraded(state[1])
+        BaseEstimator.__setstate__(self, state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

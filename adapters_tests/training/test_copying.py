@@ -4,6 +4,8 @@ import copy
 import functools
 import inspect
 import pickle
+import pickletools
+import re
 import threading
 
 import jax
@@ -37,6 +39,21 @@ def cloudpickled(model):
     return pickle.loads(pytest.importorskip("cloudpickle").dumps(model))
 
 
+ENTRY = {"adapters._model.pickling"}
+"""Where the function that opens a pickle lies, in every release."""
+
+
+def private_names(data):
+    """The texts in a pickle, and in the pickles within it, that name a private module of ours."""
+    found = set()
+    for _, value, _ in pickletools.genops(data):
+        if isinstance(value, bytes) and value.startswith(b"\x80\x05"):
+            found |= private_names(value)
+        elif isinstance(value, str) and re.match(r"adapters(\.\w+)*\.(_|backends)", value):
+            found.add(value)
+    return found
+
+
 def start_momentum(params):
     return jax.tree.map(jnp.zeros_like, params)
 
@@ -47,7 +64,7 @@ def momentum(grads, state, params=None):
 
 
 MOMENTUM = optax.GradientTransformation(start_momentum, momentum)
-"""Unlike Optax's own, this one pickles."""
+"""Unlike Optax's own, this one pickles without cloudpickle."""
 
 
 def fit(model):
@@ -94,17 +111,24 @@ def test_a_model_pickles_if_its_module_does(family):
         module, inputs = case()
         if isinstance(module, adapters.metrics.Metric):
             continue
-        model, way = adapters.Model(module), pickled
+        model = adapters.Model(module)
         preds = model.predict(inputs, seed=0)
         try:
-            pickled(module)
+            cloudpickled(module)
         except TypeError:  # Keras reads no layer back whose class was not registered.
             continue
-        except (pickle.PicklingError, AttributeError):
-            with pytest.raises(pickle.PicklingError, match=r"model's module cannot.*cloudpickle"):
-                pickle.dumps(model)
-            way = cloudpickled
-        assert same_bits(way(model).predict(inputs, seed=0), preds), name
+        assert same_bits(pickled(model).predict(inputs, seed=0), preds), name
+        assert private_names(pickle.dumps(model)) == ENTRY, name
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_pickle_names_nothing_private(family, is_built):
+    pytest.importorskip("cloudpickle")
+    model = classifier(family, 0.3, ema=0.9, freeze=family.BODY[0])
+    if is_built:
+        fit(model)
+    assert private_names(pickle.dumps(model)) == ENTRY
 
 
 class Net(nn.Module):
@@ -168,6 +192,46 @@ def test_options_come_through_a_plain_pickle(name):
     model = adapters.Model(loss="crossentropy", optimizer=MOMENTUM, **OPTIONS[name]())
     model.train_on_batch(X[:8], Y[:8])  # Under accumulate_steps, its gradient still waits.
     assert_carries_on_alike(model, lambda model: pickled(copy.deepcopy(model)))
+    assert private_names(pickle.dumps(model)) == ENTRY
+
+
+def test_an_ensemble_trains_on_from_a_pickle_that_names_nothing_private():
+    pytest.importorskip("cloudpickle")
+    many = adapters.Ensemble(
+        lambda seed: adapters.Model(head(), "crossentropy", None, "adam", seed=seed), seed=[1, 2]
+    )
+    fit(many)
+    data = pickle.dumps(many)
+    other = pickle.loads(data)
+    assert private_names(data) == ENTRY
+    assert repr(other) == repr(many)
+    assert other.index(other.best("loss")) == many.index(many.best("loss"))
+    assert same_bits(fit(other), fit(many))
+
+
+def test_models_that_hold_each_other_pickle():
+    first, second = linear(), linear()
+    first.other, second.other = second, first
+    again = pickled(first)
+    assert again.other.other is again
+
+
+class Locking(adapters.Model):
+    def __getstate__(self):
+        return super().__getstate__() | {"lock": None}
+
+    def __setstate__(self, state):
+        vars(self).update(state, lock=threading.Lock())
+
+
+@pytest.mark.parametrize("way", [copy.deepcopy, pickled])
+def test_a_subclass_chooses_what_is_copied(way):
+    model = Locking(head())
+    model.lock = threading.Lock()
+    model.init(X)
+    other = way(model)
+    assert other.lock not in (None, model.lock)
+    assert same_bits(other.params, model.params)
 
 
 class Scaled(adapters.Model):
@@ -239,23 +303,21 @@ def test_weights_are_pickled_once(options):
 
 
 @pytest.mark.parametrize(
-    ("part", "value", "advice"),
+    "options",
     [
-        ("optimizer", optax.adam(0.1), "cloudpickle.*'adam'.*model.save"),
-        ("loss", lambda y_pred: y_pred, "lambda.*cloudpickle.*model.save"),
-        ("metrics", [lambda y_pred: y_pred], "cloudpickle"),
-        ("freeze", lambda path: False, "cloudpickle"),
-        ("preprocess", lambda batch: batch, "cloudpickle"),
-        ("trainer", type("Local", (adapters.Trainer,), {}), "cloudpickle"),
+        {"optimizer": optax.adam(0.1)},
+        {"loss": lambda y_pred: y_pred},
+        {"metrics": [lambda y_pred: y_pred]},
+        {"freeze": lambda path: False},
+        {"preprocess": lambda batch: batch},
+        {"trainer": type("Local", (adapters.Trainer,), {})},
     ],
 )
-def test_the_part_that_does_not_pickle_is_named(part, value, advice, tmp_path):
-    joblib = pytest.importorskip("joblib")
-    model = adapters.Model(Net(), **{"loss": "mse", part: value})
-    for dump in (pickle.dumps, lambda model: joblib.dump(model, tmp_path / "model")):
-        with pytest.raises(pickle.PicklingError, match=f"model's {part} cannot be .*{advice}"):
-            dump(model)
-    cloudpickled(model)
+def test_local_code_pickles_where_cloudpickle_is_installed(options):
+    pytest.importorskip("cloudpickle")
+    data = pickle.dumps(adapters.Model(Net(), **{"loss": "mse"} | options))
+    assert private_names(data) == ENTRY
+    assert pickle.loads(data).step == 0
 
 
 def test_a_module_that_cannot_be_copied_does_not_stop_a_deep_copy():
@@ -272,6 +334,26 @@ def test_our_losses_and_metrics_pickle():
                 one = cls(**{p.name: 1 for p in parameters if p.default is p.empty})
                 assert repr(pickled(one)) == repr(one)
     assert pickled(adapters.losses.Huber(delta=2, weight=3))([0.0], [5.0]) == 24
+
+
+UNUSUAL = {
+    **{"from_logits": False, "ignore_label": 7, "label_smoothing": 0.2, "gamma": 3, "alpha": 0.4},
+    **{"delta": 2, "log_input": True, "paths": "w", "weight": 3, "name": "own", "k": 2},
+    **{"threshold": 0.3, "average": "micro", "multi_label": True, "num_thresholds": 9},
+    **{"curve": "PR", "class_aggregation": None},
+}
+
+
+def test_a_models_pickle_keeps_each_argument_of_our_losses_and_metrics():
+    model = linear()
+    model.kept = [
+        cls(**{name: UNUSUAL[name] for name in inspect.signature(cls).parameters})
+        for package in (adapters.losses, adapters.metrics)
+        for cls in map(vars(package).get, set(package.__all__) - {"Loss", "Metric", "Mean"})
+    ]
+    assert private_names(pickle.dumps(model)) == ENTRY
+    for old, new in zip(model.kept, pickled(model).kept, strict=True):
+        assert repr(sorted(vars(new).items())) == repr(sorted(vars(old).items()))
 
 
 @pytest.mark.costly

@@ -55,7 +55,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         ]
         self._require_own_models()
         self._engine = self._new_engine()
-        self._figures: list[Logs] = []
+        self._last_logs: list[Logs] = []
         self._copies: dict[int, Copies] = {}
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
 
@@ -89,14 +89,14 @@ class Ensemble(BaseModel, Sequence[Model]):
 
     @entry_point
     def fit(self, x: Any, y: Any = None, *, callbacks: Any = None, **options: Any) -> History:
-        """Train all members. Each figure of the history is an array with one entry for each.
+        """Train all members. Each value of the history is an array with one entry for each.
 
-        A member that diverges or is stopped holds its weights, and its training figures are NaN.
+        A member that diverges or is stopped holds its weights, and its training metrics are NaN.
 
         Args:
             x: Inputs or a stream, as for `Model.fit`.
             y: Labels, or their key.
-            callbacks: Each member gets its own copy of a callback that monitors a figure or sets
+            callbacks: Each member gets its own copy of a callback that monitors a metric or sets
                 the learning rate, and of one of Keras's. The others hear of the whole ensemble.
             **options: The other arguments of `Model.fit`.
         """
@@ -108,14 +108,14 @@ class Ensemble(BaseModel, Sequence[Model]):
         try:
             return super().fit(x, y, callbacks=[*whole, members], **options)
         finally:
-            self._figures = members.figures or self._figures
+            self._last_logs = members.figures or self._last_logs
             for member in self._engine.members:
                 member.passes = self._engine.passes
 
     def best(self, monitor: str = "val_loss", mode: str = "auto") -> Model:
-        """Return the member that ended the latest `fit` with the best figure.
+        """Return the member that ended the latest `fit` with the best value of a metric.
 
-        If `EarlyStopping` restored a member's weights, it is their figure that counts. Otherwise a
+        If `EarlyStopping` restored a member's weights, it is their value that counts. Otherwise a
         member that diverged is passed over. `ensemble.index(member)` gives the member's number.
 
         Args:
@@ -123,20 +123,20 @@ class Ensemble(BaseModel, Sequence[Model]):
             mode: "min", "max", or "auto" to ask the loss or metric which way is better.
         """
         check_choice("mode", mode, ("auto", "min", "max"))
-        keys = list({key: None for figures in self._figures for key in figures})
+        keys = list({key: None for logs in self._last_logs for key in logs})
         if monitor not in keys:
             fix = f"The keys are: {listing(keys)}." if keys else "Call fit first."
             hint = suggestion(monitor, keys)
             if monitor.startswith("val_") and monitor.removeprefix("val_") in keys:
                 hint = " For that, give fit validation_data or validation_split."
-            raise ValueError(f"No member has a figure {monitor!r}.{hint} {fix}")
+            raise ValueError(f"No member has a metric {monitor!r}.{hint} {fix}")
         higher = self[0]._higher_is_better(monitor) if mode == "auto" else mode == "max"  # noqa: SLF001
         if higher is None:
             raise ValueError(
                 f"best cannot tell whether a higher {monitor!r} is better. "
                 'Pass mode="max" or mode="min".'
             )
-        values = {i: own.get(monitor, math.nan) for i, own in enumerate(self._figures)}
+        values = {i: own.get(monitor, math.nan) for i, own in enumerate(self._last_logs)}
         if not (known := [number for number, value in values.items() if not math.isnan(value)]):
             raise ValueError(f"Every member's {monitor!r} is NaN, so none is best.")
         return self[(max if higher else min)(known, key=values.__getitem__)]
@@ -145,7 +145,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         return EnsembleEngine([model._engine for model in self._models], self._names)  # noqa: SLF001
 
     def _copies_of(self, callback: Any) -> list[Any]:
-        """Each member's copy. Every `fit` gets the same ones: they may keep a best figure."""
+        """Each member's copy. Every `fit` gets the same ones: they may keep a best value."""
         if id(callback) not in self._copies:
             self._copies[id(callback)] = Copies(callback, len(self))
         return self._copies[id(callback)].current()

@@ -1,9 +1,10 @@
 """`fit`, `evaluate` and `predict`: their arguments and documentation."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Container, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Literal, ParamSpec, Self, TypeVar, cast
+from typing import Any, Literal, Self, TypeVar, cast
 
 import jax
 import numpy as np
@@ -24,15 +25,14 @@ from adapters._wrappers.call_options import method_name
 from adapters.callbacks._base import Logs
 from adapters.callbacks._history import Finished, History
 
-P = ParamSpec("P")
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def short_traceback(function: Callable[P, T]) -> Callable[P, T]:
+def short_traceback(function: F) -> F:
     """Leave our own frames out of what `function` raises, under JAX's switch for the same."""
 
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+    def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)  # JAX_TRACEBACK_FILTERING=off shows hidden frames.
         except BaseException as error:
@@ -40,7 +40,7 @@ def short_traceback(function: Callable[P, T]) -> Callable[P, T]:
                 _shorten(error, set())
             raise
 
-    return call
+    return cast(F, call)
 
 
 def _shorten(error: BaseException | None, seen: set[int]) -> None:
@@ -70,30 +70,23 @@ def _without_our_frames(whole: TracebackType | None) -> TracebackType | None:
     return short
 
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-
 def entry_point(method: F) -> F:
     """Set the user's `jax.set_mesh` aside while the method runs, and shorten its tracebacks.
 
     A module that trains in place is followed before, and brought up to date afterwards.
     """
 
-    def linked(self: Any, engine: Any, args: Any, kwargs: Any) -> Any:
-        if engine is None or engine.link is None:
-            return method(self, *args, **kwargs)
-        with engine.link.during_call(engine, method.__name__):
-            return method(self, *args, **kwargs)
-
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         engine = vars(self).get("_engine")
-        if not devices.is_set():
-            return linked(self, engine, args, kwargs)
-        with devices.set_aside():
-            if engine is not None:
-                engine.follow_mesh()
-            return linked(self, engine, args, kwargs)
+        with contextlib.ExitStack() as stack:
+            if devices.is_set():
+                stack.enter_context(devices.set_aside())
+                if engine is not None:
+                    engine.follow_mesh()
+            if engine is not None and engine.link is not None:
+                stack.enter_context(engine.link.during_call(engine, method.__name__))
+            return method(self, *args, **kwargs)
 
     return cast(F, short_traceback(call))
 
@@ -206,7 +199,7 @@ class BaseModel(Picklable):
         validate_every: int | None = None,
         log_every: int | None = None,
     ) -> History:
-        """Train, and return the figures of each epoch and of each log.
+        """Train, and return the metrics of each epoch and of each log.
 
         Args:
             x: Arrays, a pytree of them, a data frame or a Hugging Face data set. Or a stream: an
@@ -236,7 +229,7 @@ class BaseModel(Picklable):
             max_steps: The `step` at which to end, in place of `epochs`. The data repeats.
             max_time: The seconds after which this call ends. With `checkpoint_dir` it saves first.
             validate_every: Validate after every so many batches and at the end, not by epochs.
-            log_every: Log the figures of every so many batches; by default `validate_every`.
+            log_every: Log the metrics of every so many batches; by default `validate_every`.
         """
         data = FitArguments(
             *(x, y, sample_weight, class_weight, batch_size, shuffle, drop_remainder),
@@ -276,12 +269,12 @@ class BaseModel(Picklable):
         Args:
             x: Inputs or a stream, as for `fit`.
             y: Labels, or their key.
-            batch_size: Rows per step, 32 by default. The figures do not depend on it.
+            batch_size: Rows per step, 32 by default. The results do not depend on it.
             sample_weight: Weights per row or per element.
             steps: The most batches to read.
             callbacks: A list of `Callback` objects.
             verbose: As for `fit`.
-            return_dict: False for a list of the figures in place of a dict, or for the only one.
+            return_dict: False for a list of the values in place of a dict, or for the only one.
                 By default, those of a compiled Keras model can be read both ways.
         """
         call = Inference(self._engine, self, batch_size, steps, callbacks, verbose)

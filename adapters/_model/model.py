@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
 
 import jax
 
@@ -11,24 +13,31 @@ from adapters._core import devices
 from adapters._core.batch import Batch
 from adapters._core.devices import all_processes
 from adapters._core.errors import Allow, listing
-from adapters._core.trees import Params, Preds, PyTree, States
+from adapters._core.paths import require_shallow
+from adapters._core.trees import Params, Preds, PyTree
+from adapters._core.wrapper import with_calling
 from adapters._jaxpr.memory import Inspection
 from adapters._loops.inference import predict, score
 from adapters._model import pickling, summary
 from adapters._model.base import BaseModel, as_asked, entry_point, up_to_date
-from adapters._model.config import make_engine, with_arguments_of
-from adapters._model.summary import describe
 from adapters._pretrained import load_weights as pretrained
 from adapters._pretrained.detect import Weights
 from adapters._pretrained.matching import LoadReport, Rename
 from adapters._runtime import weights
 from adapters._runtime.config import ModelConfig, Use
-from adapters._runtime.weights import to_module
+from adapters._runtime.engine import Engine
+from adapters._runtime.initialize import StartingWeights
+from adapters._runtime.link import Link, may_link
 from adapters._saving import best_files, model_state, suffixes
 from adapters._saving.atomic import PathLike as Path
 from adapters._saving.export import export
 from adapters._saving.model_state import built_aside
+from adapters._sharding.placement import OnMesh, by_default
+from adapters._step.objective import Objective
 from adapters._step.trainable import FreezeSpec
+from adapters._wrappers.call_options import adapt_with_options
+
+P = ParamSpec("P")
 
 _ON_MODULE = (
     *("layers", "get_layer", "weights", "trainable_weights", "non_trainable_weights", "variables"),
@@ -52,6 +61,28 @@ INSTEAD |= {
 }
 
 
+def _with_arguments_of(
+    config: Callable[P, Any],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Give an `__init__` the signature of a class, for `help` and for type checkers."""
+
+    def decorate(init: Any) -> Any:
+        init.__signature__ = inspect.signature(vars(config)["__init__"])
+        return init
+
+    return decorate
+
+
+def _option(name: str, doc: str) -> Any:
+    read = up_to_date(lambda self: getattr(self._engine.config, name))
+    return property(read, lambda self, new: self._engine.configure(**{name: new}), doc=doc)
+
+
+def _weights(field: str, doc: str) -> Any:
+    read = up_to_date(lambda self: weights.read(self._engine, field))
+    return property(read, lambda self, new: weights.assign(self._engine, **{field: new}), doc=doc)
+
+
 class Model(BaseModel):
     """Keras-like training for a module from any JAX framework. The module itself never changes.
 
@@ -73,7 +104,7 @@ class Model(BaseModel):
         freeze: Globs, or a predicate on paths, for weights that do not train.
         ema: The decay of a moving average of the params, or a function of the step.
         accumulate_steps: How many batches make one update.
-        precision: "bfloat16" or "float16" to run products in 16 bits; weights stay as they are.
+        precision: "bfloat16" or "float16" to run matmuls in 16 bits; weights stay as they are.
         remat: True or a `jax.checkpoint_policies` policy, to recompute activations.
         on_nonfinite: "raise" or "skip": what follows a step that is not finite.
         sharding: "data", "fsdp", a mesh, or `(mesh, {path pattern: PartitionSpec})`. By default
@@ -96,7 +127,7 @@ class Model(BaseModel):
     """
 
     @entry_point
-    @with_arguments_of(ModelConfig)
+    @_with_arguments_of(ModelConfig)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = ModelConfig(*args, **kwargs)
         if isinstance(given.module, Model):  # A Keras script may wrap its model twice.
@@ -108,7 +139,7 @@ class Model(BaseModel):
                 )
             vars(self).update(vars(given.module))
             return
-        self._engine = make_engine(given)
+        self._engine = _make_engine(given)
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
         # Only a subclass needs the values, and the module may be large.
         fixed = given.having(Use.FIXED)
@@ -225,7 +256,7 @@ class Model(BaseModel):
             dtype: The dtype of the matrices that LoRA's factors are merged into. By default each
                 keeps its own, and it is an error if that rounds away over a tenth of the change.
         """
-        return to_module(self._engine, dtype)
+        return weights.to_module(self._engine, dtype)
 
     @entry_point
     def save(self, path: Path, *, trainable_only: bool = False) -> None:
@@ -269,11 +300,8 @@ class Model(BaseModel):
                 path. A function of `(name, array)` may also return `(path, array)`, or a dict of
                 several arrays by path. None drops the entry.
         """
-        read = (
-            pretrained.load_keras_file
-            if pretrained.is_keras_file(self._engine, path)
-            else pretrained.load_weights
-        )
+        is_keras = pretrained.is_keras_file(self._engine, path)
+        read = pretrained.load_keras_file if is_keras else pretrained.load_weights
         with self._engine.lock:
             report = read(self._engine, path, strict, rename)
         self._best_files.loaded(path, is_whole=not report.missing)
@@ -305,25 +333,8 @@ class Model(BaseModel):
     def optimizer(self, value: Any) -> None:
         self._engine.recompile(optimizer=value)
 
-    @property
-    @up_to_date
-    def loss(self) -> Any:
-        """The loss, as it was given. Assignable."""
-        return self._engine.config.loss
-
-    @loss.setter
-    def loss(self, value: Any) -> None:
-        self._engine.configure(loss=value)
-
-    @property
-    @up_to_date
-    def metrics(self) -> Any:
-        """The metrics, as they were given. Assignable."""
-        return self._engine.config.metrics
-
-    @metrics.setter
-    def metrics(self, value: Any) -> None:
-        self._engine.configure(metrics=value)
+    loss = _option("loss", "The loss, as it was given. Assignable.")
+    metrics = _option("metrics", "The metrics, as they were given. Assignable.")
 
     @property
     @up_to_date
@@ -331,25 +342,13 @@ class Model(BaseModel):
         """The optimizer's state, a dict of several by pattern, or None before there is one."""
         return weights.read(self._engine, "opt_state")
 
-    @property
-    @up_to_date
-    def params(self) -> Params:
-        """The weights that train, or None before there are any. Assigning restarts the average."""
-        return weights.read(self._engine, "params")
-
-    @params.setter
-    def params(self, value: Params) -> None:
-        weights.assign(self._engine, params=value)
-
-    @property
-    @up_to_date
-    def states(self) -> States:
-        """The module's other state, such as BatchNorm statistics. Assignable."""
-        return weights.read(self._engine, "states")
-
-    @states.setter
-    def states(self, value: States) -> None:
-        weights.assign(self._engine, states=value)
+    params = _weights(
+        "params",
+        "The weights that train, or None before there are any. Assigning restarts the average.",
+    )
+    states = _weights(
+        "states", "The module's other state, such as BatchNorm statistics. Assignable."
+    )
 
     @property
     @up_to_date
@@ -484,7 +483,7 @@ class Model(BaseModel):
     def __repr__(self) -> str:
         engine = self._engine
         params = engine.abstract_state(Batch(None)).params if engine.built else self.params
-        return describe(type(self).__name__, engine.start.adapter, engine.config, params, self.step)
+        return summary.describe(type(self).__name__, engine, params, self.step)
 
     def _wraps_keras(self) -> bool:
         return self._engine.start.adapter._info().describes_outputs
@@ -526,3 +525,32 @@ class Model(BaseModel):
     @property
     def _best_files(self) -> best_files.BestFiles:
         return best_files.of(self._engine)
+
+
+def _make_engine(given: ModelConfig) -> Engine:
+    """Check the arguments of `Model`, adapt its module, and make its engine."""
+    config = given.replace(module=None, params=None, states=None, sharding=None)
+    require_shallow(params=given.params, states=given.states)
+    adapt = partial(
+        adapt_with_options,
+        *(given.module, config.method, config.inject, config.inference),
+        optimized=config.optimizer is not None,
+        for_losses=Objective(config.loss, config.metrics).calls_module,
+    )
+    adapter = adapt()
+    linked = adapter._info().link(given.module) if may_link.get() else None
+    if linked and config.seed is None:
+        # Each process draws other seeds, unless the script has set one.
+        own_seeds = jax.process_count() == 1 or linked.seed is not None
+        adapt = partial(adapt, own_seeds=own_seeds)
+        adapter = with_calling(adapter, own_seeds=own_seeds)
+        config = config.replace(seed=linked.seed)
+    if linked and linked.is_eager:
+        config = config.replace(run_eagerly=True)
+    start = StartingWeights(adapter).given(given.params, given.states)
+    placement = by_default(start.adapter) if given.sharding is None else OnMesh(given.sharding)
+    config = config.replace(**adapter._info().filled(config.having(Use.TRAINER)))
+    engine = Engine(config, start, placement)
+    if linked:
+        engine.link = Link(linked, adapt, follows_seed=given.seed is None)
+    return engine

@@ -6,6 +6,8 @@ open it, so these are the format: this module's name and that function's, the ke
 the arguments or attributes that each takes, and the attributes of our public classes.
 """
 
+# ruff: noqa: SLF001
+
 import copy
 import functools
 import importlib
@@ -28,7 +30,7 @@ from adapters._core.contract import Adapter, BoundModule
 from adapters._core.foreign import is_foreign
 from adapters._core.paths import map_by_path
 from adapters._core.registry import adapt_with
-from adapters._core.trees import Params, States, shapes_of
+from adapters._core.trees import Params, States, shapes_of, with_zeros
 from adapters._core.wrapper import ByKeyword, Preset, with_calling
 from adapters._runtime.config import ModelConfig
 from adapters._runtime.engine import Engine
@@ -140,11 +142,7 @@ class Pickler(BasePickler):
 
     def call_for(self, kind: str, own: Any) -> tuple[Any, ...] | None:
         """A function and its arguments. Classes go by name, so that no framework is imported."""
-        call = (
-            call_fields(own._calling)
-            if isinstance(own, Adapter) and "_calling" in vars(own)
-            else {}
-        )
+        call = call_fields(getattr(own, "_calling", None))
         match kind:
             case "ModuleAdapter" | "PytreeAdapter":
                 return adapter_of, own._module, call
@@ -262,7 +260,7 @@ def open_pickle_v3(data: bytes) -> Any:
 
 
 def set_state(obj: Picklable, state: Any) -> None:
-    """Make a model's engine last, since its loss or `preprocess` may read the model's attributes."""
+    """Make a model's engine last, since its loss or `preprocess` may read its attributes."""
     if isinstance(state, dict) and isinstance(parts := state.get("_engine"), dict):
         vars(obj).update({name: value for name, value in state.items() if name != "_engine"})
         if "made" not in parts:  # Several handles may share it.
@@ -285,7 +283,7 @@ def _engine_from(parts: Fields) -> Engine:
 
 def _load(saved: bytes, frozen: Params, means: Fields, infinite: Any, engine: Engine) -> None:
     start = engine.start
-    engine.configure(start.given(frozen, None))
+    engine.configure(start.given(with_zeros(frozen), None))
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.safetensors")).write_bytes(saved)
         model_state.load(engine, path)

@@ -19,10 +19,11 @@ from adapters._core.trees import Params, PyTree, States, nbytes, shapes_of
 from adapters._core.wrapper import has_forward
 from adapters._jaxpr import memory
 from adapters._loops import inference
-from adapters._runtime.config import ModelConfig
 from adapters._runtime.engine import Engine
 from adapters._saving.model_state import built_aside, known_batch
 from adapters._sharding.mesh_tracing import adapter_for, under
+
+T = TypeVar("T")
 
 
 class Summary(str):
@@ -35,7 +36,7 @@ class Summary(str):
         pass
 
 
-def summary(
+def _summary(
     adapter: Adapter, params: Params, states: States, batch: Batch, trainable: Collection[str]
 ) -> Summary:
     """Tabulate each layer's output, each weight and the totals, from the shapes of them all."""
@@ -103,9 +104,6 @@ def _table(header: list[str], sections: list[list[list[str]]], numeric: int) -> 
     return f"\n{rule}\n".join("\n".join(map(line, rows)) for rows in blocks)
 
 
-T = TypeVar("T")
-
-
 def print_summary(own: Engine, x: Any, y: Any) -> str:
     engine = built_aside(own, optimizer=None) if x is None else own
     batch = known_batch(engine) if x is None and y is None else _shapes(own, x, y)
@@ -115,7 +113,7 @@ def print_summary(own: Engine, x: Any, y: Any) -> str:
         batch = jax.eval_shape(partial(under, placement, preprocess.sample), batch)
     adapter = adapter_for(placement, engine.start.adapter)
     trainable = engine.recipe.freeze.trainable(state.params)
-    text = under(placement, summary, adapter, state.params, state.states, batch, trainable)
+    text = under(placement, _summary, adapter, state.params, state.states, batch, trainable)
     return _printed(text)
 
 
@@ -137,11 +135,11 @@ def _printed(report: T) -> T:
     return report
 
 
-def describe(kind: str, adapter: Adapter, config: ModelConfig, params: Params, step: int) -> str:
+def describe(kind: str, engine: Engine, params: Params, step: int) -> str:
     """The `repr` of a model whose class is called `kind`."""
-    parts = [repr(adapter)]
+    parts = [repr(engine.start.adapter)]
     for name in ("loss", "metrics", "optimizer"):
-        if (given := getattr(config, name)) is not None:
+        if (given := getattr(engine.config, name)) is not None:
             parts.append(f"{name}={_named(given)}")
     if params is not None:
         parts.append(f"{sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params)):,} params")

@@ -1,11 +1,14 @@
 """The classifier."""
 
+import functools
 import math
 import numbers
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin
@@ -14,12 +17,17 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from adapters import Model
 from adapters.losses import BinaryCrossentropy, Crossentropy
-from adapters.sklearn import _outputs
-from adapters.sklearn._estimator import Estimator
+from adapters.sklearn._estimator import Estimator, row_shape
 from adapters.sklearn._tables import Rows
 
 # A float32 output may round to 0 or 1, and the logarithm should stay finite.
 _LEAST = float(np.finfo(np.float32).tiny)
+# Mild shakes keep a deep network finite, and strong ones move even a lone bias out of 0..1.
+_SHAKES = (0, 1, -1, 100, -100)
+_ROUNDING = 0.01
+
+Scale = Literal["logits", "probabilities", "softmax", "log-probabilities"]
+"""What a module's outputs are. "softmax" means probabilities that sum to 1 in each row."""
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -109,8 +117,8 @@ class Classifier(ClassifierMixin, Estimator):
 
         seed, sample = self._draw_seed(), x[: self.batch_size]
         model = self._make_model(x, len(self.classes_), seed)
-        shape = _outputs.row_shape(model, sample)
-        self._scale = _outputs.scale_of(model, sample)
+        shape = row_shape(model, sample)
+        self._scale = _scale_of(model, sample)
         targets = y
         if self._is_multilabel and y.sum(axis=1).max() <= 1:
             self._is_one_hot, wants_rows = self._read_one_hot(model, x, y, math.prod(shape))
@@ -187,9 +195,7 @@ class Classifier(ClassifierMixin, Estimator):
         self.classes_, places = np.unique(labels.ravel(), return_inverse=True)
         if len(self.classes_) == 1:
             only = self.classes_.tolist()[0]
-            raise ValueError(
-                f"y holds only one class, {only!r}, but it takes two or more to learn."
-            )
+            raise ValueError(f"y holds only one class, {only!r}, but learning takes two or more.")
         return places
 
     def _read_one_hot(
@@ -198,11 +204,11 @@ class Classifier(ClassifierMixin, Estimator):
         """Whether rows with no second label are classes, and if the loss needs them as rows."""
         if count != y.shape[1]:
             return bool(y.any(axis=1).all()), False
-        takes_numbers = model.loss is not None and _outputs.takes_class_numbers(model, x, count)
+        takes_numbers = model.loss is not None and _takes_class_numbers(model, x, count)
         wants_rows = model.loss is not None and not takes_numbers
         is_one_hot: bool | None = takes_numbers or self._scale in ("softmax", "log-probabilities")
         if not is_one_hot and self._scale == "logits":
-            is_one_hot = _outputs.ignores_shift(model, count) if wants_rows else None
+            is_one_hot = _ignores_shift(model, count) if wants_rows else None
         if len(empty := np.flatnonzero(~y.any(axis=1))):
             if is_one_hot:
                 raise ValueError(
@@ -280,3 +286,54 @@ def _weighted(
     for key, weight in class_weight.items():
         check_scalar(weight, f"class_weight[{key!r}]", numbers.Real, min_val=0)
     return weights * np.array([class_weight.get(label, 1) for label in labels])[y]
+
+
+def _scale_of(model: Model, x: np.ndarray) -> Scale:
+    """The scale of the module's outputs, from their range as noise is added to the weights.
+
+    Probabilities stay within 0..1 whatever the weights. Logits often begin there, but leave it.
+    """
+    start, low, high, sums_to_one = model.params, np.inf, -np.inf, True
+    for strength in _SHAKES:
+        model.params = jax.tree.map(functools.partial(_shaken, strength), start)
+        outputs = model.predict(x, batch_size=len(x), verbose=0).astype(float).reshape(len(x), -1)
+        known = outputs[~np.isnan(outputs)]
+        low, high = known.min(initial=low), known.max(initial=high)
+        if is_unbounded := high > 1 + _ROUNDING or low < 0 < high - _ROUNDING:
+            break
+        sums_to_one &= not (abs(outputs.sum(axis=1) - 1) > _ROUNDING).any()
+    model.params = start
+    if is_unbounded:
+        return "logits"
+    if low < 0:
+        return "log-probabilities"
+    return "softmax" if sums_to_one else "probabilities"
+
+
+def _takes_class_numbers(model: Model, x: np.ndarray, classes: int) -> bool:
+    # With as many rows as classes, the numbers would broadcast like one row of labels.
+    rows = np.arange(classes + 1)
+    return _loss(model, x[rows % len(x)], rows % classes) is not None
+
+
+def _ignores_shift(model: Model, classes: int) -> bool | None:
+    """Whether the loss sees only differences of logits, as a softmax does; None if unknown."""
+    alone = Model(lambda params, x: x, model.loss, params=model.params)
+    y = np.eye(2, classes, dtype=np.int32)
+    logits = np.random.default_rng(0).random(y.shape, np.float32)
+    first, shifted = _loss(alone, logits, y), _loss(alone, logits + 2, y)
+    return None if first is None or shifted is None else math.isclose(first, shifted, rel_tol=1e-4)
+
+
+def _loss(model: Model, x: np.ndarray, y: np.ndarray) -> float | None:
+    try:
+        return model.evaluate(x, y, batch_size=len(x), verbose=0, return_dict=True)["loss"]
+    except Exception:  # The user's loss may reject these labels with any kind of error.
+        return None
+
+
+def _shaken(strength: int, weight: jax.Array) -> Any:
+    if not (strength and jnp.issubdtype(weight.dtype, jnp.floating)):
+        return weight
+    noise = np.random.default_rng(0).standard_normal(weight.shape, np.float32)
+    return (np.asarray(weight) + strength * noise).astype(weight.dtype)

@@ -92,7 +92,7 @@ class Estimator(Picklable, BaseEstimator):
         return clone
 
     def __setstate__(self, state: Any) -> None:
-        if isinstance(state, tuple):
+        if isinstance(state, tuple):  # As version 2 wrote it.
             state = state[0] | _version2.upgraded(state[1])
         BaseEstimator.__setstate__(self, state)
 
@@ -204,3 +204,19 @@ class Estimator(Picklable, BaseEstimator):
         x = _tables.as_fitted(_tables.read_features(self, X, reset=False), self._x_dtype)
         outputs = self.model_.predict(x, batch_size=self.batch_size, verbose=0)
         return np.asarray(outputs, float).reshape(len(x), -1)
+
+
+def row_shape(model: Model, x: np.ndarray) -> tuple[int, ...]:
+    """The shape of the module's output for one row: `()` or `(outputs,)`."""
+    outputs = model.predict(x, batch_size=len(x), verbose=0)
+    if not isinstance(outputs, np.ndarray):
+        raise TypeError(
+            f"The module returns a {type(outputs).__name__}, but an estimator needs one array. "
+            "Return only the predictions, and report other terms with adapters.add_loss."
+        )
+    if outputs.ndim > 2 or outputs.shape[:1] != (len(x),):
+        raise ValueError(
+            f"The module returns shape {outputs.shape} for {len(x)} rows, but an estimator needs "
+            f"({len(x)}, n_outputs). Flatten or pool the other axes before the last layer."
+        )
+    return outputs.shape[1:]

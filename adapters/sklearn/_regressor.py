@@ -8,8 +8,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 
-from adapters.sklearn import _outputs
-from adapters.sklearn._estimator import Estimator
+from adapters.sklearn._estimator import Estimator, row_shape
 from adapters.sklearn._tables import Rows
 
 
@@ -55,7 +54,7 @@ class Regressor(RegressorMixin, Estimator):
         x, y, weights = self._begin(X, y, sample_weight, numeric=True)
         seed, wanted = self._draw_seed(), math.prod(y.shape[1:])
         model = self._make_model(x, wanted, seed)
-        shape = _outputs.row_shape(model, x[: self.batch_size])
+        shape = row_shape(model, x[: self.batch_size])
         if (count := math.prod(shape)) != wanted:
             raise ValueError(
                 f"The module has {count} output{'s' * (count != 1)}, but y has {wanted} "

@@ -6,6 +6,8 @@ to a stand-in that only records what it is given, unless something of that name 
 Then all that was loaded is pickled in the present format, and opened like any other pickle.
 """
 
+# ruff: noqa: SLF001
+
 import functools
 import importlib
 import sys
@@ -66,12 +68,13 @@ _NO_STAND_IN = {
 class _WithAnyMethod(type):
     def __getattr__(cls, name: str) -> Any:
         """Old losses and metrics hold their own methods, which are not needed any more."""
-        return super().__getattribute__(name) if name.startswith("__") else print
+        return super().__getattribute__(name) if name.startswith("__") else lambda *_: None
 
 
 class _StandIn(metaclass=_WithAnyMethod):
     """Has the attributes of an old object, or the `given` fields of a tuple or a call."""
 
+    __slots__ = ("__dict__", "given")
     given: tuple[Any, ...]
     takes_key = False  # `Injector` is called as the pickle opens, and reads this of `Seen`.
     from_logits = ignore_label = None
@@ -110,13 +113,11 @@ class _Upgrader(pickling.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, _StandIn) and type(obj).__name__ == "Model":
-            state = {name: value for name, value in vars(obj).items() if name != "given"}
-            return object.__new__, (adapters.Model,), state, None, None, pickling.set_state
+            return object.__new__, (adapters.Model,), vars(obj), None, None, pickling.set_state
         return super().reducer_override(obj)
 
     def call_for(self, kind: str, old: Any) -> tuple[Any, ...] | None:
-        own = getattr(old, "__dict__", {})
-        call = pickling.call_fields(own.get("_calling"))
+        call = pickling.call_fields(getattr(old, "_calling", None))
         match kind:
             case "_engine_from":
                 return dict, _engine(*old.given[1:])
@@ -137,8 +138,7 @@ class _Upgrader(pickling.Pickler):
                 parts = old._rest, *old._weights, old._indices
                 return pickling.equinox_adapter, *parts, old._is_pair, old._batched, call
             case "KerasAdapter":
-                ties = {path: n for path, n in vars(old._original).items() if path != "given"}
-                return pickling.keras_adapter, old._model, old.chosen, ties, call
+                return pickling.keras_adapter, old._model, old.chosen, vars(old._original), call
             case "KerasOptimizer" | "ModelsOptimizer":
                 weights = {path: weight.given for path, weight in old._weights.items()}
                 paths = {path: name for path, (name, _, _) in weights.items()}
@@ -168,7 +168,8 @@ def _engine(make: Any, options: dict[str, Any], kept: Any, remembered: Any) -> d
     options["preprocess"] = options["preprocess"] and options["preprocess"]._f
     if "metrics" in options["inherited"]:  # They are read from the compiled model again.
         del options["metrics"]
-    scale = state.loss_scale and dict(zip(("factor", "good_steps"), state.loss_scale.given))
+    if scale := state.loss_scale:
+        scale = dict(zip(("factor", "good_steps"), scale.given, strict=True))
     arrays = by_path(state.replace(pending=None, loss_scale=scale))
     return {
         "start": start.given,

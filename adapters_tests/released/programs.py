@@ -15,9 +15,10 @@ import optax
 
 import adapters
 from adapters import callbacks
-from adapters._saving.manifest import VERSION
 from adapters_tests.tools import ROOT, Crash, CrashAt, assert_close, points
 
+VERSION = 3
+"""The version of the format that this release writes."""
 FIXTURES = ROOT / "adapters_tests" / "fixtures"
 X, _ = points(12)
 Y = X[:, 0] - X[:, 1]

@@ -50,14 +50,18 @@ def test_a_save_opens_whole(name, tmp_path):
     assert old.keys() == new.keys() and same_bits(old, new)
 
 
-def test_each_fixture_has_the_version_in_its_name():
-    versions = set()
-    for path in FIXTURES.rglob("*.safetensors"):
-        with safetensors.safe_open(path, "numpy") as file:
-            version = json.loads(file.metadata()["adapters.manifest"])["version"]
+def version_of(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["adapters.manifest"])["version"]
+
+
+def test_each_fixture_has_the_version_in_its_name(tmp_path):
+    versions = {path: version_of(path) for path in FIXTURES.rglob("*.safetensors")}
+    for path, version in versions.items():
         assert path.relative_to(FIXTURES).parts[0].startswith(f"v{version}-")
-        versions.add(version)
-    assert versions == set(range(1, programs.VERSION + 1))
+    assert set(versions.values()) == set(range(1, programs.VERSION + 1))
+    programs.narrow().save(tmp_path / "present")
+    assert version_of(tmp_path / "present") == programs.VERSION
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")

@@ -47,7 +47,7 @@ def private_names(data):
     """The texts in a pickle, and in the pickles within it, that name a private module of ours."""
     found = set()
     for _, value, _ in pickletools.genops(data):
-        if isinstance(value, bytes) and value.startswith(b"\x80\x05"):
+        if isinstance(value, bytes) and value.startswith(b"\x80\x05\x95"):
             found |= private_names(value)
         elif isinstance(value, str) and re.match(r"adapters(\.\w+)*\.(_|backends)", value):
             found.add(value)

@@ -84,6 +84,12 @@ class _StandIn(metaclass=_WithAnyMethod):
         self.given = given
         return self
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"This {type(self).__name__} has no {name!r}: an older release pickled it outside an "
+            "estimator. With that release, call model.save(path), and here model.load(path)."
+        )
+
 
 def _provide(path: str, names: list[str]) -> None:
     """Make these names resolve in the module at `path`, which need no longer exist."""

@@ -88,6 +88,15 @@ def wrappers():
     return Regressor(module, loss=Shifted(0.5), model_options={"inference": "*norm"}, **QUICK)
 
 
+def with_everything():
+    """Wrappers, layers, a function, and a loss and metrics with options of their own."""
+    body = adapters.lora(network(2), "*linear/kernel", rank=1, alpha=2)
+    module = adapters.chain(body=body, head=(pair_init, pair_apply), scale=Scale())
+    options = {"inference": "*norm", "ema": 0.5, "accumulate_steps": 2, "preprocess": halved}
+    options["metrics"] = [metrics.R2Score(name="fit"), "mae"]
+    return Regressor(module, loss=Shifted(0.5), model_options=options, **QUICK)
+
+
 def linen(n_outputs):
     from flax import linen
 
@@ -144,7 +153,7 @@ ESTIMATORS = {
     "equinox": lambda: Classifier(equinox, **QUICK),
     "treex": lambda: Classifier(treex, **QUICK),
     "keras": lambda: Classifier(keras, **QUICK),
-    "estimator": with_options,
+    "estimator": with_everything,
 }
 
 

@@ -210,7 +210,7 @@ def test_an_ensemble_trains_on_from_a_pickle_that_names_nothing_private():
 
 
 def test_models_that_hold_each_other_pickle():
-    first, second = linear(), linear()
+    first, second = adapters.Model(Net()), adapters.Model(Net())
     first.other, second.other = second, first
     again = pickled(first)
     assert again.other.other is again
@@ -345,7 +345,7 @@ UNUSUAL = {
 
 
 def test_a_models_pickle_keeps_each_argument_of_our_losses_and_metrics():
-    model = linear()
+    model = adapters.Model(Net())
     model.kept = [
         cls(**{name: UNUSUAL[name] for name in inspect.signature(cls).parameters})
         for package in (adapters.losses, adapters.metrics)

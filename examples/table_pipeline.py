@@ -180,8 +180,8 @@ def main() -> None:
     score = joblib.load(options.out).score(x_test, y_test)
     dummy = DummyClassifier() if classify else DummyRegressor()
     baseline = dummy.fit(x, y).score(x_test, y_test)
-    figure = "accuracy" if classify else "R2"
-    print(f"{options.out}: {figure} {score:.3f} on held-out rows; a constant gets {baseline:.3f}")
+    metric = "accuracy" if classify else "R2"
+    print(f"{options.out}: {metric} {score:.3f} on held-out rows; a constant gets {baseline:.3f}")
     if not score > baseline:
         sys.exit("The network did not learn.")
 

@@ -117,7 +117,12 @@ class Reader:
             columns = {name: _array(part[0]) for name, part in columns.items()}
         for name in self._path:
             columns = columns[name] if isinstance(columns, dict) else [row[name] for row in columns]
-        if self._path or spec.preprocessed or spec.lent or len(self._inputs(columns)) < 2:
+        if (
+            self._path
+            or spec.preprocessed
+            or spec.losses_call_module
+            or len(self._inputs(columns)) < 2
+        ):
             return columns
         is_one_text = first_only and "input_ids" in columns  # A frame would pass for a batch.
         if is_one_text or any(_depth(part) != 1 for part in columns.values()):

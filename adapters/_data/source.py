@@ -45,7 +45,7 @@ class DataSpec:
     label_input: str | None = None  # An input that the labels fill, if `x` does not.
     wants_labels: bool = False  # Whether a loss, a metric or the module asks for them.
     preprocessed: bool = False  # Whether `preprocess=` reads the batch, and not the module.
-    lent: bool = False  # Whether the losses read the batch, and call the module themselves.
+    losses_call_module: bool = False  # If so, the batch need not be the input of the module.
     predicting: bool = False
     training: bool = False  # Whether this is the data that a `fit` trains on.
     batch_size: int | None = None  # The one that the user gave, if any.

@@ -79,7 +79,7 @@ def _are_same(a: list[Any], b: list[Any]) -> bool:
 
 
 class Members(Callback):
-    """Tells each member's callbacks of its own figures, and holds those that stop or diverge.
+    """Tells each member's callbacks of its own metrics, and holds those that stop or diverge.
 
     The name of the class and the keys of its state are the saved format.
     """
@@ -92,15 +92,15 @@ class Members(Callback):
         others: list[Any],
     ) -> None:
         self._engine, self._models, self._own, self._others = engine, models, own, others
-        self._figures: list[Logs] = []
+        self._latest: list[Logs] = []
         self._diverged: set[int] = set()
         self._finished: set[int] = set()
 
     @property
-    def figures(self) -> list[Logs]:
-        """For each member, the latest figures of its present weights. Empty until `fit` begins."""
-        spoiled = {number for number in self._diverged if not self._best_figures(number)}
-        return [{} if number in spoiled else own for number, own in enumerate(self._figures)]
+    def latest_logs(self) -> list[Logs]:
+        """For each member, the latest metrics of its present weights. Empty until `fit` begins."""
+        spoiled = {number for number in self._diverged if not self._best_values(number)}
+        return [{} if number in spoiled else own for number, own in enumerate(self._latest)]
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
@@ -115,7 +115,7 @@ class Members(Callback):
             self._engine.begin()
         for model in self._models:
             model.stop_training = False
-        self._figures = [{} for _ in self._models]
+        self._latest = [{} for _ in self._models]
         for number in range(len(self._models)):
             self._call(number, "on_train_begin", {})
         self._hold()
@@ -143,18 +143,18 @@ class Members(Callback):
         self._note_diverged()
         for number in self._engine.state.spoiled_members():
             self._mark_diverged(number, "its weights are not finite")
-        for number, figures in enumerate(self.figures):
-            self._call(number, "on_train_end", dict(figures))
+        for number, own in enumerate(self.latest_logs):
+            self._call(number, "on_train_end", dict(own))
 
     def get_state(self) -> dict[str, Any]:
         return {
             "callbacks": [own.get_state() for own in self._lists],
             "stopped": [bool(model.stop_training) for model in self._models],
-            "figures": [dict(figures) for figures in self._figures],
+            "figures": [dict(own) for own in self._latest],
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._figures = state["figures"]
+        self._latest = state["figures"]
         for number, model in enumerate(self._models):
             model.stop_training = state["stopped"][number]
             self._lists[number].set_state(state["callbacks"][number])
@@ -176,13 +176,13 @@ class Members(Callback):
                 stack.callback(own.close)
 
     def _call_training(self, hook: str, *when: int, logs: Logs) -> None:
-        """Call a hook of each member that still trains, and note the figures of its weights."""
+        """Call a hook of each member that still trains, and note the metrics of its weights."""
         self._note_diverged()
         for number in self._training():
-            own, best = of_member(logs, number, len(self._models)), self._best_figures(number)
+            own, best = of_member(logs, number, len(self._models)), self._best_values(number)
             self._call(number, hook, *when, own)
-            if not best or best != self._best_figures(number):
-                self._figures[number] |= scalars(own)
+            if not best or best != self._best_values(number):
+                self._latest[number] |= scalars(own)
         self._hold()
 
     def _call(self, number: int, hook: str, *arguments: Any) -> None:
@@ -198,8 +198,8 @@ class Members(Callback):
             self._lists[number].call("_after_nonfinite", error)
             self._mark_diverged(number, "its weights or its monitored value are not finite")
 
-    def _best_figures(self, number: int) -> list[Any]:
-        """The best figure so far of each callback that will bring back the weights that had it."""
+    def _best_values(self, number: int) -> list[Any]:
+        """The best value so far of each callback that will bring back the weights that had it."""
         return [
             one.best for one in self._own[number] if getattr(one, "restore_best_weights", False)
         ]

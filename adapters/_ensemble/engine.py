@@ -71,15 +71,15 @@ def shared_paths(members: Sequence[StateStore]) -> frozenset[str]:
     first, *others = members
     places = frozenset.intersection(*(member.fixed.places for member in members))
     paths = {p: i for p, i in first.paths.items() if i in places and not p.startswith("states/")}
-    own = jax.tree.leaves(first.lend())
-    for leaves in (jax.tree.leaves(other.lend()) for other in others if paths):
+    own = jax.tree.leaves(first.share())
+    for leaves in (jax.tree.leaves(other.share()) for other in others if paths):
         paths = {path: i for path, i in paths.items() if _is_equal(own[i], leaves[i])}
     return frozenset(path for path in paths if path.removeprefix("ema_") in paths)
 
 
 def stacked(members: Sequence[StateStore], shared: frozenset[str]) -> TrainState:
     """The members' states in the structure of the first one's, with their arrays on the host."""
-    states = [member.lend() for member in members]
+    states = [member.share() for member in members]
 
     def one(path: str, *leaves: jax.Array) -> Array:
         if path in shared:
@@ -106,16 +106,16 @@ class StackedStore(StateStore):
 
     def spoiled_members(self) -> list[int]:
         """The members whose params training has put a NaN or an infinity in."""
-        with self.borrowed() as state:
+        with self.locked() as state:
             own = by_path(state.params, "params")
-            weights = [own[path] for path in own.keys() - self.born_infinite - {*self.frozen}]
+            weights = [own[path] for path in own.keys() - self.initially_nonfinite - {*self.frozen}]
             finite = [np.isfinite(a).reshape(len(a), -1).all(1) for a in weights if is_inexact(a)]
         return np.flatnonzero(~np.all(finite, axis=0)).tolist()
 
     def member(self, number: int, like: TrainState) -> Leaves:
         """The leaves of one member's state, with the dtypes and shardings of those of `like`."""
         wanted = jax.tree.leaves(like)
-        with self.borrowed() as state:
+        with self.locked() as state:
             leaves = jax.tree.leaves(cast(Stacked, state).members)
             places = [i for i, leaf in enumerate(leaves) if leaf.ndim > wanted[i].ndim]
             own = dict(zip(places, _cut([leaves[i] for i in places], number), strict=True))
@@ -194,34 +194,34 @@ class EnsembleEngine(Engine):
         for member in self._members:
             member.keep_columns(columns)
 
-    def layout(self, batch_size: int | None = None, predicting: bool = False) -> DataSpec:
-        return self._first.layout(batch_size, predicting)
+    def data_spec(self, batch_size: int | None = None, predicting: bool = False) -> DataSpec:
+        return self._first.data_spec(batch_size, predicting)
 
-    def open(self, data: Any, layout: DataSpec, class_weight: Any = None, **given: Any) -> Source:
+    def open(self, data: Any, spec: DataSpec, class_weight: Any = None, **given: Any) -> Source:
         """Open a source, with a lane for each member if they would not all shuffle alike."""
         if given.get("shuffle") and len(set(map(_start_of, self._members))) > 1:
             given |= {"shuffle": self._shuffles, "lanes": len(self._members)}
         elif given.get("shuffle"):
             given |= {"shuffle": lambda: [Shuffle(self.state.number("rng")[0])]}
-        return self._first.open(data, layout, class_weight, **given)
+        return self._first.open(data, spec, class_weight, **given)
 
-    def prepare(self, kind: type[P], source: Source, layout: DataSpec, samples: bool = False) -> P:
+    def prepare(self, kind: type[P], source: Source, spec: DataSpec, samples: bool = False) -> P:
         """Build every member. All get the same data, so one for each kind of program checks it."""
         self._require_options()
         batch = source.sample
         with self.lock:
-            self._first.prepare(kind, source, layout, samples)
+            self._first.prepare(kind, source, spec, samples)
             for number, member in enumerate(self._members[1:], 1):
                 self.names.noted(number, member.get_ready)(kind, batch)
             if kind is TrainProgram:
                 self._share_mean_weights(self._first)
             report = getattr(self.first_program(kind, source), "report", None)
             for number in report.kinds[1:] if isinstance(report, Reports) else ():
-                self.names.noted(number, self._members[number].prepare)(kind, source, layout)
+                self.names.noted(number, self._members[number].prepare)(kind, source, spec)
                 if kind is TrainProgram:  # Its loss may bring weights that the first's does not.
                     self._share_mean_weights(self._members[number])
             program = self.first_program(kind, source)
-        self.keep_columns(layout.columns)
+        self.keep_columns(spec.columns)
         self.directions |= self._first.directions
         for member in self._members:  # The names of validation sets are learned later.
             member.directions = self.directions
@@ -265,7 +265,7 @@ class EnsembleEngine(Engine):
                     f"An Ensemble is always compiled, but {self.names.name(number)} has "
                     f"run_eagerly=True. To debug that one alone, call ensemble[{number}].fit(...)."
                 )
-            if member.recipe.accumulate_steps != self._first.recipe.accumulate_steps:
+            if member.step_config.accumulate_steps != self._first.step_config.accumulate_steps:
                 raise ValueError(
                     f"The members step together, but {self.names.name(number)} has other "
                     "accumulate_steps than the first. Make an Ensemble for each number."
@@ -273,7 +273,7 @@ class EnsembleEngine(Engine):
 
     def _assign(self, **fields: np.ndarray) -> None:
         if any(self.state.number(name) != new.tolist() for name, new in fields.items()):
-            with self.state.borrowed() as state:
+            with self.state.locked() as state:
                 new = state.replace(**fields)
             self.adopt(new)
 
@@ -300,7 +300,7 @@ class EnsembleEngine(Engine):
         members = stacked(states, shared)
         standing = members.step.min(), np.full_like(members.step, FOR_EVER), members.step < 0
         if self._state is not None:
-            standing = jax.device_get([self._state.lend(n) for n in ("step", "until", "diverged")])
+            standing = jax.device_get([self._state.share(n) for n in ("step", "until", "diverged")])
         whole = Stacked.of(members, *standing)
         made_for = [member.version for member in self._members], shared
         if made_for == self._made_for:

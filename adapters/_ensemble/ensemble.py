@@ -108,7 +108,7 @@ class Ensemble(BaseModel, Sequence[Model]):
         try:
             return super().fit(x, y, callbacks=[*whole, members], **options)
         finally:
-            self._last_logs = members.figures or self._last_logs
+            self._last_logs = members.latest_logs or self._last_logs
             for member in self._engine.members:
                 member.passes = self._engine.passes
 

@@ -117,7 +117,7 @@ class MemberSteps:
         spread: bool,
     ) -> None:
         self._steps, self._likes, self._names, self._spread = steps, likes, names, spread
-        self.adapter, self.recipe = steps[0].adapter, steps[0].recipe
+        self.adapter, self.step_config = steps[0].adapter, steps[0].step_config
         self._places = [place for place, path in enumerate(by_path(likes[0])) if path not in shared]
 
     def train(self, state: Stacked, batch: Batch) -> tuple[Stacked, Reports]:
@@ -125,7 +125,7 @@ class MemberSteps:
             own, report = steps.train(own, batch)
             return own, _bare(report)
 
-        live, skips = state.live, np.array([steps.recipe.skips for steps in self._steps])
+        live, skips = state.live, np.array([steps.step_config.skips for steps in self._steps])
         new, results = self._advance(one, state, batch, live)
         failed = live & ~(results.tree().finite | skips)
         goes_on = ~(state.diverged | failed).all()
@@ -216,10 +216,10 @@ def _bare(report: Report) -> Report:
 
 
 def _comparable(result: PyTree) -> PyTree:
-    """A report with its figures under the names that the user knows them by."""
+    """A report with its metrics under the names that the user knows them by."""
     if not isinstance(result, Report):
         return result
-    logs = {key: figure.value for key, figure in result.figures().items()}
+    logs = {key: log.value for key, log in result.log_values().items()}
     return {"logs": logs, "sums": jax.tree.leaves(result)}
 
 
@@ -227,25 +227,29 @@ _DIVERGED = -1
 
 
 class MemberAccumulators(Accumulator):
-    """The members' totals, stacked, and how many batches each took. A figure is an array.
+    """The members' totals, stacked, and how many batches each took. A metric is an array.
 
-    A member that took none, or diverged, has NaN for its figures.
+    A member that took none, or diverged, has NaN for its metrics.
     """
 
     def __init__(self, like: Reports) -> None:
         one = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in like.values]
         self._each = [Accumulator(structure.unflatten(one)) for structure in like.each]
-        stacked = jax.tree.map(lambda *own: np.stack(own), *(tally.empty for tally in self._each))
+        stacked = jax.tree.map(
+            lambda *own: np.stack(own), *(accumulator.empty for accumulator in self._each)
+        )
         self.keys, self.empty = self._each[0].keys, (*stacked, np.zeros(len(like.each), np.int32))
         self.layout = like.keys, shapes_of(self.empty)
 
     def add(self, totals: PyTree, report: Report, keep: jax.Array | None = None) -> PyTree:
         assert isinstance(report, Reports)
 
-        def one(tally: Accumulator, structure: Any, own: PyTree, shared: None = None) -> PyTree:
+        def one(
+            accumulator: Accumulator, structure: Any, own: PyTree, shared: None = None
+        ) -> PyTree:
             totals, leaves, live = own
             report = structure.unflatten(leaves)
-            return tally.add(totals, report, None if live is None else live & report.finite)
+            return accumulator.add(totals, report, None if live is None else live & report.finite)
 
         *sums, counts = totals
         own, first = (tuple(sums), report.values, report.live), (self._each[0], report.each[0])
@@ -263,8 +267,8 @@ class MemberAccumulators(Accumulator):
     def read(self, totals: PyTree, steps: int) -> dict[str, Any]:
         plain, folded, counts = jax.tree.map(np.array, totals)
         each = [
-            tally.read((plain[i], jax.tree.map(lambda leaf, i=i: leaf[i], folded)), counts[i])
-            for i, tally in enumerate(self._each)
+            accumulator.read((plain[i], jax.tree.map(lambda leaf, i=i: leaf[i], folded)), counts[i])
+            for i, accumulator in enumerate(self._each)
         ]
         logs = {key: np.array([own[key] for own in each]) for key in each[0]}
         if (counts > 0).all():

@@ -121,31 +121,39 @@ class Window:
 
     every: int
     since: int = 0
-    tally: Accumulator | None = None
+    accumulator: Accumulator | None = None
     sums: PyTree = None
 
     def close(self, batches: int) -> Logs:
         """Return the logs up to this batch of the run, and start again from there."""
-        logs = {} if self.tally is None else self.tally.read(self.sums, batches - self.since)
-        self.since, self.tally, self.sums = batches, None, None
+        logs = (
+            {}
+            if self.accumulator is None
+            else self.accumulator.read(self.sums, batches - self.since)
+        )
+        self.since, self.accumulator, self.sums = batches, None, None
         return logs
 
     def saved(self) -> dict[str, Any]:
         """What a checkpoint holds. The keys are the saved format."""
-        keys = self.tally.keys if self.tally else []
+        keys = self.accumulator.keys if self.accumulator else []
         sums = [np.array(leaf) for leaf in jax.tree.leaves(self.sums)]
         return {"every": self.every, "since": self.since, "keys": keys, "totals": sums}
 
     def resume(
-        self, saved: list[dict[str, Any]], batches: int, tally: Accumulator, placement: Placement
+        self,
+        saved: list[dict[str, Any]],
+        batches: int,
+        accumulator: Accumulator,
+        placement: Placement,
     ) -> None:
         """Go on from a saved window like this one. Failing that, open at the run's `batches`."""
         self.since = batches
         for one in saved:
-            if one["every"] == self.every and tally.fits(one["keys"], one["totals"]):
+            if one["every"] == self.every and accumulator.fits(one["keys"], one["totals"]):
                 sums = placement.replicate(one["totals"])
-                self.since, self.tally = min(one["since"], batches), tally
-                self.sums = jax.tree.unflatten(jax.tree.structure(tally.empty), sums)
+                self.since, self.accumulator = min(one["since"], batches), accumulator
+                self.sums = jax.tree.unflatten(jax.tree.structure(accumulator.empty), sums)
 
 
 class Totals:
@@ -174,16 +182,19 @@ class Totals:
         """Start the calls for a part of a block."""
         if self._first is None:
             self._first, self._carry = program, program.start
-        for tally in (self._first.tally, *(window.tally for window in self.windows)):
-            _require_same_logs(tally, program.tally)
+        for accumulator in (
+            self._first.accumulator,
+            *(window.accumulator for window in self.windows),
+        ):
+            _require_same_logs(accumulator, program.accumulator)
         state, carry = self._engine.state, self._carry
         if self.windows:
-            recent = (w.sums if w.tally else program.start.totals for w in self.windows)
+            recent = (w.sums if w.accumulator else program.start.totals for w in self.windows)
             carry = carry._replace(recent=tuple(recent))
         updates, is_training = state.updates, isinstance(program, TrainProgram)
         undo = program.undoing(state, carry, block, part, self.done) if is_training else None
         try:
-            self._keep(program.run(state, carry, block, part, self.done), program.tally)
+            self._keep(program.run(state, carry, block, part, self.done), program.accumulator)
             self._in_flight.append((self._carry, block, self.done - part.start, undo))
             self.done, self.position = self.done + len(part), block.position_after(part.stop)
         except BaseException:
@@ -194,10 +205,10 @@ class Totals:
         """After an error, whether a run could go on from these totals and the state."""
         return self._is_whole and self._engine.state.params_are_finite()
 
-    def _keep(self, carry: Carry, tally: Accumulator) -> None:
+    def _keep(self, carry: Carry, accumulator: Accumulator) -> None:
         self._carry = carry
         for window, sums in zip(self.windows, carry.recent, strict=True):
-            window.tally, window.sums = tally, sums
+            window.accumulator, window.sums = accumulator, sums
 
     def settle(self, keep: int = 0) -> None:
         """Wait for all calls but the latest `keep`, and raise if a step was not finite."""
@@ -207,7 +218,7 @@ class Totals:
                 totals[0].block_until_ready()
             elif (code := int(np.asarray(failed))) >= 0:
                 if undo and self._first and FAULTS[code % len(FAULTS)] in ("gradient", "state"):
-                    self._keep(undo(), self._first.tally)
+                    self._keep(undo(), self._first.accumulator)
                     code = self._carry.failed
                 number, fault = divmod(code, len(FAULTS))
                 self._in_flight.clear()
@@ -220,7 +231,9 @@ class Totals:
     def logs(self) -> Logs:
         self.settle()
         steps = self.done - self._unmeasured
-        return {} if self._first is None else self._first.tally.read(self._carry.totals, steps)
+        return (
+            {} if self._first is None else self._first.accumulator.read(self._carry.totals, steps)
+        )
 
     batch_logs = logs
 
@@ -232,14 +245,14 @@ class Totals:
         """The log keys and the sums, as a checkpoint holds them."""
         self.settle()
         sums: list[Array] = [np.array(leaf) for leaf in jax.tree.leaves(self._carry.totals)]
-        return self._first.tally.keys if self._first else [], sums
+        return self._first.accumulator.keys if self._first else [], sums
 
     def resume(self, program: TrainProgram, done: int, keys: list[str], sums: list[Any]) -> None:
         """Go on from a checkpoint's totals. Other metrics cover only the batches from here on."""
-        tally, self.done = program.tally, done
-        if tally.fits(keys, sums):
+        accumulator, self.done = program.accumulator, done
+        if accumulator.fits(keys, sums):
             structure, sums = (
-                jax.tree.structure(tally.empty),
+                jax.tree.structure(accumulator.empty),
                 self._engine.placement.replicate(sums),
             )
             self._first = program

@@ -62,7 +62,7 @@ class Pass:
         requested, self._rows = engine.settings.steps_per_execution, engine.rows
         per_call = 1 if requested == "auto" else int(requested)
         # A hook in one process cuts the calls of all.
-        self._hooked = any(engine.peers.gather(callbacks.wants_batches(collector.kind)))
+        self._hooked = any(engine.processes.gather(callbacks.wants_batches(collector.kind)))
         self._most = per_call if self._hooked else NO_LIMIT
         ahead = min(self._most, max(per_call, _READ_AHEAD)) if read_ahead else 1
         start = source.position()
@@ -70,13 +70,13 @@ class Pass:
         threaded = read_ahead and source.prefetched and not engine.settings.eager
         # A thread could read the inputs before a hook changes them, and the labels after.
         threaded &= not (source.is_live and callbacks.may_change_data(within=collector.kind))
-        if threaded and engine.peers.count == 1 and not on_cpu():
+        if threaded and engine.processes.count == 1 and not on_cpu():
             blocks = _sent(blocks, self._rows, jax.default_device.value)
         self._own_blocks = prefetch(blocks, self._hurried.is_set) if threaded else blocks
         self._blocks: Iterator[Block | None] = self._own_blocks
-        if isinstance(self._rows, Split) and engine.peers.count > 1 and source.has_data:
+        if isinstance(self._rows, Split) and engine.processes.count > 1 and source.has_data:
             own = self._own_blocks
-            self._blocks = global_blocks(own, engine.peers, self._rows, source.sample, start)
+            self._blocks = global_blocks(own, engine.processes, self._rows, source.sample, start)
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +123,7 @@ class Pass:
 
     def run_through(self, after_each: Callable[[], object] = lambda: None) -> None:
         """Evaluate or predict to the data's end, unless a batch hook in any process ends that."""
-        kind, gather = self._collector.kind, self._engine.peers.gather
+        kind, gather = self._collector.kind, self._engine.processes.gather
         with self:
             while self.advance():
                 if self._hooked and any(gather(self._callbacks.wants_to_stop(kind))):
@@ -168,7 +168,9 @@ class Pass:
         began = time.perf_counter()
         collector.run(program, block, range(self._used, self._used + count))
         # One call stays in flight, so that the device works while Python prepares the next.
-        collector.settle(keep=self._engine.peers.count == 1 and not program.pace.is_trial(count))
+        collector.settle(
+            keep=self._engine.processes.count == 1 and not program.pace.is_trial(count)
+        )
         program.pace.adjust(count, time.perf_counter() - began)
         if self._hooked:
             logs = collector.batch_logs()

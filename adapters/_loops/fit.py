@@ -40,7 +40,7 @@ class Fit:
         callbacks: Any,
         verbose: str | int,
     ) -> None:
-        if jax.process_count() > engine.peers.count:
+        if jax.process_count() > engine.processes.count:
             raise ValueError(
                 f"This run has {jax.process_count()} processes, and each would train a model of "
                 "its own. Pass Model(..., sharding='data')."
@@ -215,7 +215,7 @@ class Fit:
             interrupted = error
         except BaseException as error:
             # Saving takes all processes, and only an error of the data reaches them all.
-            met_by_all = self._engine.peers.count == 1 or Pass.is_of_data(error)
+            met_by_all = self._engine.processes.count == 1 or Pass.is_of_data(error)
             if met_by_all and not self._stop.signals.insisted:
                 save.after_error(run, error)
             raise

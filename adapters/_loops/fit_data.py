@@ -56,8 +56,8 @@ class FitData:
         self, engine: Engine, given: FitArguments, schedule: Schedule, columns: Columns
     ) -> None:
         self._engine, self._given, self.schedule = engine, given, schedule
-        self._layout = engine.layout(given.batch_size)
-        self._layout.columns |= columns
+        self._spec = engine.data_spec(given.batch_size)
+        self._spec.columns |= columns
         # A run that may be resumed must not depend on what this model did before it.
         earlier = engine.passes if schedule.checkpoint_dir is None else 0
         self._first_pass = schedule.initial_epoch or earlier
@@ -70,25 +70,25 @@ class FitData:
     def prepare(self, callbacks: CallbackList) -> None:
         """Build the model, check all data and monitors, and keep what fits on the device."""
         engine, schedule, validation = self._engine, self.schedule, self.validation
-        keys, sets = self.prepare_training().tally.keys, validation.sets if validation else {}
+        keys, sets = self.prepare_training().accumulator.keys, validation.sets if validation else {}
         if validation is not None:
-            validation.prepare(self._layout, keys)
+            validation.prepare(self._spec, keys)
             if schedule.validate_every or schedule.steps_per_epoch:
                 self.train.require_own_workers(sets.values())
         schedule.check_monitors(callbacks, bool(validation), keys)
-        if any(engine.peers.gather(callbacks.may_change_data())):
+        if any(engine.processes.gather(callbacks.may_change_data())):
             rows, own = self._given[:3], self._given.validation_data
             self._watches[TrainProgram] = Watch(rows, {"": self.train})
             self._watches[TestProgram] = Watch(rows if own is None else (own,), sets)
         engine.keep_on_device(self.train, *sets.values())
 
     def prepare_training(self) -> TrainProgram:
-        return self._engine.prepare(TrainProgram, self.train, self._layout)
+        return self._engine.prepare(TrainProgram, self.train, self._spec)
 
     def follow_changes(self) -> None:
         """Before an epoch, take up what callbacks have done to the training arrays."""
         if watch := self._watches.get(TrainProgram):
-            how = self._engine, TrainProgram, self._layout
+            how = self._engine, TrainProgram, self._spec
             own = watch.current({"": self.train}, lambda: {"": self._open_training()[0]}, *how)
             self.train = own[""]
 
@@ -144,17 +144,17 @@ class FitData:
     def _open_training(self, first_pass: int = 0) -> tuple[Source, dict[str, Source]]:
         """The source for training, and any that `validation_split` holds out."""
         engine, given = self._engine, self._given
-        layout = dataclasses.replace(self._layout, training=True)
-        data, held_out = inputs.read(given.x, given.y, given.sample_weight, layout), None
+        spec = dataclasses.replace(self._spec, training=True)
+        data, held_out = inputs.read(given.x, given.y, given.sample_weight, spec), None
         if given.validation_data is None and given.validation_split:
             data, held_out = inputs.split(data, given.validation_split)
         # A stream's classes cannot be counted, which `ClassWeights` explains.
         by_class: Any = given.class_weight
         if is_balanced(by_class) and not isinstance(data, Stream):
-            by_class = Balanced(inputs.with_labels(data), engine.peers)
+            by_class = Balanced(inputs.with_labels(data), engine.processes)
         train = engine.open(
             data,
-            layout,
+            spec,
             batch_size=given.batch_size,
             drop_remainder=given.drop_remainder,
             class_weight=by_class,
@@ -168,25 +168,25 @@ class FitData:
             return train, {}
         assert not isinstance(data, Stream)
         kept = inputs.with_labels(data)
-        layout = self._validation_layout(self._layout.origin.part(slice(count_rows(kept), None)))
-        return train, {"": engine.open(held_out, layout, batch_size=layout.batch_size, kept=kept)}
+        spec = self._validation_spec(self._spec.origin.part(slice(count_rows(kept), None)))
+        return train, {"": engine.open(held_out, spec, batch_size=spec.batch_size, kept=kept)}
 
     def _open_sets(self) -> dict[str, Source]:
         given, train = self._given.validation_data, self.train
         keys = inputs.keys_in(self._given.y, self._given.sample_weight)
 
         def opened(given: Any, title: str) -> Source:
-            layout = self._validation_layout(RowOrigin({}, title=title))
-            if layout.built_on is None and not train.one_shot:  # The model will be built on this.
-                layout.built_on = train.sample.x
-            data = inputs.read_validation(given, layout, keys)
+            spec = self._validation_spec(RowOrigin({}, title=title))
+            if spec.built_on is None and not train.one_shot:  # The model will be built on this.
+                spec.built_on = train.sample.x
+            data = inputs.read_validation(given, spec, keys)
             # An iterator cannot start again, so with `repeats` it is an error for it to run out.
             repeats = isinstance(data, Stream) and isinstance(data.data, Iterator)
-            return self._engine.open(data, layout, batch_size=layout.batch_size, repeats=repeats)
+            return self._engine.open(data, spec, batch_size=spec.batch_size, repeats=repeats)
 
         if given is None:
             return {}
-        if not _names_sets(given, train, self._layout):
+        if not _names_sets(given, train, self._spec):
             return {"": opened(given, "validation_data")}
         if len(set(map(str, given))) < len(given):
             raise ValueError(
@@ -201,10 +201,10 @@ class FitData:
                 raise
         return sets
 
-    def _validation_layout(self, origin: RowOrigin) -> DataSpec:
+    def _validation_spec(self, origin: RowOrigin) -> DataSpec:
         own = self._given.validation_batch_size
         size = self._given.batch_size if own is None else own
-        return dataclasses.replace(self._layout, batch_size=size, origin=origin)
+        return dataclasses.replace(self._spec, batch_size=size, origin=origin)
 
     def _current_set(self, name: str) -> Source:
         """A validation set, after what callbacks have done to its arrays."""
@@ -214,19 +214,19 @@ class FitData:
             return self._open_sets() or self._open_training()[1]
 
         if watch := self._watches.get(TestProgram):
-            how = self._engine, TestProgram, self._layout
+            how = self._engine, TestProgram, self._spec
             self.validation.sets = watch.current(self.validation.sets, reopen, *how)
         return self.validation.sets[name]
 
 
-def _names_sets(data: Any, train: Source, layout: DataSpec) -> bool:
+def _names_sets(data: Any, train: Source, spec: DataSpec) -> bool:
     """Whether a dict holds validation sets by name, and is not itself data like `x`."""
     if not isinstance(data, Mapping) or not data:
         return False
     x = train.sample.x
-    of_batch = {*layout.columns.get(NOT_INPUTS, ()), *(x if isinstance(x, Mapping) else ())}
+    of_batch = {*spec.columns.get(NOT_INPUTS, ()), *(x if isinstance(x, Mapping) else ())}
     # A set may happen to be called like an input of the module, but an input is seldom a pair.
-    fills_input = any(name in data and type(data[name]) is not tuple for name in layout.inputs)
+    fills_input = any(name in data and type(data[name]) is not tuple for name in spec.inputs)
     return of_batch.isdisjoint(data) and not fills_input
 
 
@@ -237,11 +237,11 @@ class Validation:
         self._engine, self.sets, self._limit = engine, dict(sets), limit
         self._judged: set[str] = set()
 
-    def prepare(self, layout: DataSpec, taken: Iterable[str]) -> None:
+    def prepare(self, spec: DataSpec, taken: Iterable[str]) -> None:
         """Check each set, and that its logs overwrite neither another's nor those `taken`."""
         owners = dict.fromkeys(taken, "a loss term or metric in training")
         for name, source in self.sets.items():
-            for key in self._engine.prepare(TestProgram, source, layout).tally.keys:
+            for key in self._engine.prepare(TestProgram, source, spec).accumulator.keys:
                 owner = (
                     f"{key!r} of the validation set {name!r}" if name else f"validation's {key!r}"
                 )
@@ -260,7 +260,7 @@ class Validation:
             best_files.of(member).validation = [s.fingerprint for s in self.sets.values()]
 
     def _nonfinite_cells(self, source: Source) -> dict[str, str]:
-        return dict(collections.ChainMap(*self._engine.peers.gather(source.nonfinite_cells())))
+        return dict(collections.ChainMap(*self._engine.processes.gather(source.nonfinite_cells())))
 
     def require_finite(self, name: str, logs: Logs) -> None:
         """Raise if a NaN or an infinity in a set has reached its logs, for every member.

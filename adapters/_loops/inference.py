@@ -40,29 +40,29 @@ class Inference(NamedTuple):
     method: str | None = None
 
     def evaluate(self, x: Any, y: Any, sample_weight: Any) -> Logs:
-        layout = self.engine.layout(self.batch_size)
-        data = inputs.read(x, y, sample_weight, layout)
+        spec = self.engine.data_spec(self.batch_size)
+        data = inputs.read(x, y, sample_weight, spec)
         # Arrays that are read once gain nothing by moving to the device first.
         leaves = jax.tree.leaves(data) if isinstance(data, Batch) else []
         on_device = bool(leaves) and isinstance(leaves[0], jax.Array)
-        source = self.engine.open(data, layout, batch_size=self.batch_size, may_reside=on_device)
-        return self._run(TestProgram, partial(Totals, kind="test"), source, layout).logs()
+        source = self.engine.open(data, spec, batch_size=self.batch_size, may_reside=on_device)
+        return self._run(TestProgram, partial(Totals, kind="test"), source, spec).logs()
 
     def predict(self, x: Any, seed: int | None = None) -> Preds:
         seed = None if seed is None else check_count("seed", seed, 0)
         engine = self.engine.for_method(self.method)
-        layout = engine.layout(self.batch_size, predicting=True)
-        data = inputs.read(x, None, None, layout)
-        source = engine.open(data, layout, batch_size=self.batch_size, may_reside=False)
+        spec = engine.data_spec(self.batch_size, predicting=True)
+        data = inputs.read(x, None, None, spec)
+        source = engine.open(data, spec, batch_size=self.batch_size, may_reside=False)
         collect = partial(Predictions, seed=seed)
-        return self._run(PredictProgram, collect, source, layout, seed is not None).joined()
+        return self._run(PredictProgram, collect, source, spec, seed is not None).joined()
 
     def _run(
         self,
         kind: type[TestProgram | PredictProgram],
         collect: Callable[[Engine], C],
         source: Source,
-        layout: DataSpec,
+        spec: DataSpec,
         samples: bool = False,
     ) -> C:
         engine, steps = (
@@ -75,7 +75,7 @@ class Inference(NamedTuple):
         hooks = CallbackList(self.callbacks, self.model, params)
         source.sample  # noqa: B018 - a loader's threads may call the model, so hold no lock yet
         with engine.lock:
-            engine.for_method(self.method).prepare(kind, source, layout, samples)
+            engine.for_method(self.method).prepare(kind, source, spec, samples)
         engine.keep_on_device(source)
         with contextlib.closing(hooks), contextlib.closing(progress):
             hooks.begin(kind.name)
@@ -95,11 +95,11 @@ def score(engine: Engine, kind: str, given: Batch, class_weight: Any = None) -> 
     """Take one step of the `kind` "train" or "test", and return the logs of these rows."""
     if trains := kind == "train":
         engine.follow_trainable()
-    batch, layout = read(engine, given)
-    source = engine.open(batch if batch.x is None else iter([batch]), layout, class_weight)
+    batch, spec = read(engine, given)
+    source = engine.open(batch if batch.x is None else iter([batch]), spec, class_weight)
     totals = Totals(engine, kind)
     with engine.lock:
-        engine.prepare(totals.program_type, source, layout)
+        engine.prepare(totals.program_type, source, spec)
         if trains:
             follow_learning_rates(engine)
         with Interrupts(lambda: engine.state.donating):
@@ -111,7 +111,7 @@ def score(engine: Engine, kind: str, given: Batch, class_weight: Any = None) -> 
 
 def predict(own: Engine, x: Any, method: str | None = None, need_rows: bool = False) -> Preds:
     """The outputs, as the module gives them, or as `predict` joins them if they `need_rows`."""
-    if own.peers.count > 1:
+    if own.processes.count > 1:
         return Inference(own).predict(iter([read(own, Batch(x), True)[0]]))
     is_plain = _is_plain(own, x)
     if is_plain and isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
@@ -144,20 +144,20 @@ def _is_plain(engine: Engine, x: Any) -> bool:
 
 
 def _prepare(engine: Engine, x: Any) -> tuple[PredictProgram, PyTree]:
-    batch, layout = read(engine, Batch(x), True)
+    batch, spec = read(engine, Batch(x), True)
     rows = max(count_rows(batch), 1)
     source = engine.open(
-        batch if is_regular(batch) else [batch], layout, batch_size=rows, may_reside=False
+        batch if is_regular(batch) else [batch], spec, batch_size=rows, may_reside=False
     )
-    program = engine.prepare(PredictProgram, source, layout)
+    program = engine.prepare(PredictProgram, source, spec)
     program.is_checked = True
     return program, program.traced.split.sent(Batch(source.sample.x)).x
 
 
 def read(engine: Engine, given: Batch, predicting: bool = False) -> tuple[Batch, DataSpec]:
     """One whole batch, converted and checked."""
-    layout = engine.layout(predicting=predicting)
-    batch = inputs.read(*given, layout, whole=True)
+    spec = engine.data_spec(predicting=predicting)
+    batch = inputs.read(*given, spec, whole=True)
     if not isinstance(batch, Batch):
         raise TypeError(f"This takes one batch of arrays, not a stream ({type(given.x).__name__}).")
-    return batch, layout
+    return batch, spec

@@ -61,8 +61,8 @@ class Stop:
         has_trained = self._first is not None and run.batches > self._first[0]
         late = has_trained and time.monotonic() >= self._deadline
         signal, stop = self.signals.received, bool(self._model.stop_training)
-        if self._engine.peers.count > 1:
-            signal, stop, late = map(max, *self._engine.peers.gather([signal, stop, late]))
+        if self._engine.processes.count > 1:
+            signal, stop, late = map(max, *self._engine.processes.gather([signal, stop, late]))
             self._model.stop_training = bool(stop)
             self.signals.share(signal)
         if signal:
@@ -75,7 +75,7 @@ class Stop:
         if self._max_steps is None:
             return NO_LIMIT
         updates = self._max_steps - self._engine.state.number("step")
-        return max(updates * self._engine.recipe.accumulate_steps - self._engine.waiting(), 0)
+        return max(updates * self._engine.step_config.accumulate_steps - self._engine.waiting(), 0)
 
     def batches_until_due(self, run: RunState) -> int:
         """0 at `max_steps`. Each check waits for the device, so they are few."""

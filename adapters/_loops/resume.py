@@ -65,7 +65,7 @@ class Resume:
         """Bring the data to where the run stood, unless a signal comes first."""
         if self._is_finished:
             return
-        run, train, gather = self.run, self._data.train, self._engine.peers.gather
+        run, train, gather = self.run, self._data.train, self._engine.processes.gather
         offset, length = run.position["offset"], _batches_in_pass(self._theirs, run.position)
         self._is_between_passes = all(gather(offset in (0, length)))
         if all(gather(self._has_same_batches())):
@@ -114,17 +114,17 @@ class Resume:
         run, train, length = self.run, self._data.train, self._schedule.steps_per_epoch
         program = self._engine.first_program(TrainProgram, train)
         for window in totals.windows:
-            window.resume(run.windows, run.batches, program.tally, self._engine.placement)
+            window.resume(run.windows, run.batches, program.accumulator, self._engine.placement)
         if self._is_finished:
             run.done = 0
-        fits = self._saved.version == 1 or program.tally.fits(run.keys, run.totals)
+        fits = self._saved.version == 1 or program.accumulator.fits(run.keys, run.totals)
         if run.done and not fits and (run.done >= length if length else self._is_between_passes):
             # No batch is left to measure the new metrics on, so this epoch has nothing to report.
             run.end_epoch()
             if length is None:
                 train.rewind()
         if run.done:
-            sums = version1.all_totals(self._saved, program.tally, run.keys, run.totals)
+            sums = version1.all_totals(self._saved, program.accumulator, run.keys, run.totals)
             totals.resume(program, run.done, *sums)
         totals.position = train.position()
         return self._has_all_batches and bool(run.done)
@@ -139,7 +139,7 @@ class Resume:
 
     @property
     def _has_same_processes(self) -> bool:
-        return self._processes == self._engine.peers.count
+        return self._processes == self._engine.processes.count
 
     def _require_same_seed(self) -> None:
         seed, ours = self._saved.meta.get("identity", {}).get("seed"), self._engine.seed
@@ -199,7 +199,7 @@ class Resume:
     def _other_losses(self) -> list[str]:
         theirs, ours = (
             self._saved.meta["identity"]["loss"],
-            self._engine.recipe.objective.loss_names,
+            self._engine.step_config.objective.loss_names,
         )
         if set(map(str, theirs)) == set(ours):
             return []
@@ -209,10 +209,10 @@ class Resume:
         """Refuse unless the model now trains as the callbacks had left it."""
         found, now = self._other_losses(), self._setup.traced()
         is_same = now == traced and now["parts"] and not found  # An eager step shows no parts.
-        if self._engine.peers.gather(bool(lost and not is_same))[0]:
+        if self._engine.processes.gather(bool(lost and not is_same))[0]:
             refuse(
                 "changed_run",
-                self._engine.recipe.allow,
+                self._engine.step_config.allow,
                 f"A callback changed {listing(lost)} in the run in '{self._directory}'. A "
                 "checkpoint holds no code, so the run would go back to what the model began "
                 "with. Nothing was changed. Let the callback note its change in get_state, and "
@@ -223,7 +223,7 @@ class Resume:
 
     def _has_params(self) -> bool:
         """Whether the model's params equal the checkpoint's, which are read one at a time."""
-        with self._engine.state.borrowed() as state:
+        with self._engine.state.locked() as state:
             for name, own in by_path(state.params, "params").items():
                 like = self._saved.shapes.get(name)
                 if like is None or (like.shape, like.dtype) != (own.shape, own.dtype):
@@ -241,11 +241,11 @@ class Resume:
 
     def _refuse(self, found: list[str]) -> None:
         """Raise for these differences, unless they are allowed. The first process's count."""
-        if found := self._engine.peers.gather(found)[0]:
+        if found := self._engine.processes.gather(found)[0]:
             clauses = "; ".join(printable(shortened(clause, 300)) for clause in found)
             refuse(
                 "changed_run",
-                self._engine.recipe.allow,
+                self._engine.step_config.allow,
                 f"'{self._directory}' holds the checkpoints of another model or run, so "
                 f"nothing was changed: {clauses}. Give a new run, such as another fold or trial, a "
                 "checkpoint_dir of its own. To go on here would replace this model's weights with "
@@ -282,11 +282,11 @@ class Resume:
         try:
             return model_state.restore(engine, saved, with_optimizer)
         except ValueError:
-            if engine.member_labels or "changed_run" not in engine.recipe.allow:
+            if engine.member_labels or "changed_run" not in engine.step_config.allow:
                 raise
         model_state.restore(engine, saved, with_optimizer=False)
         held = {name: one for name, one in saved.shapes.items() if name.startswith("opt_state/")}
-        with engine.state.borrowed() as state:
+        with engine.state.locked() as state:
             wanted = by_path(shapes_in_place(state, engine.placement).opt_state, "opt_state")
             if fits := shapes_of(wanted) == held:  # The change is elsewhere, such as a new `ema`.
                 engine.adopt(replace_by_path(state, saved.read(wanted)))

@@ -86,7 +86,7 @@ class RunSetup:
         engine, config, train = self._engine, self._engine.config, self._data.train
         program = engine.first_program(TrainProgram, train)
         jaxpr, batch = program.traced.jaxpr, shapes_of(jax.tree.leaves(train.sample))
-        with engine.state.borrowed() as state:
+        with engine.state.locked() as state:
             specs = {str(getattr(leaf.sharding, "spec", "")) for leaf in jax.tree.leaves(state)}
         versions = jax.__version__, optax.__version__, *map(_version, _PACKAGES), _own_code()
         devices = platform(), jax.devices()[0].device_kind, jax.device_count(), jax.process_count()
@@ -95,7 +95,7 @@ class RunSetup:
         return {
             "parts": {name: part._asdict() for name, part in parts.items()},
             "traced_with": str((*versions, *devices, sorted(specs), *modes, batch)),
-            "logs": list(program.tally.keys),
+            "logs": list(program.accumulator.keys),
         }
 
     def to_save(self) -> Setup:
@@ -138,7 +138,7 @@ class RunSetup:
             if names := _changed_since(marks, member) & {"freeze", "loss_weights", "use_ema"}:
                 member.recompile(**{name: getattr(config, name) for name in names})
         if pinned.paths == self._engine.state.paths:
-            self._engine.adopt(pinned.lend())
+            self._engine.adopt(pinned.share())
 
     def _versions(self) -> list[object]:
         return [member.version for member in self._engine.members]
@@ -257,7 +257,7 @@ def _loaded(engine: Engine) -> str:
     entries: dict[str, Entry] = {}
     for number, (member, step) in enumerate(member_steps(engine)):
         if paths := member.loaded(step):
-            with member.state.borrowed() as state:
+            with member.state.locked() as state:
                 arrays = {p: a for p, a in by_path(state.params, "params").items() if p in paths}
                 entries |= {f"{number}/{p}": archive.describe(p, a) for p, a in arrays.items()}
     return archive.digest(entries) if entries else ""

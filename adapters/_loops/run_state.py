@@ -92,7 +92,7 @@ class Checkpoints:
 
     def __init__(self, directory: str | os.PathLike[str], engine: Engine) -> None:
         def is_split() -> bool:
-            with engine.state.borrowed() as state:
+            with engine.state.locked() as state:
                 return not all(leaf.is_fully_replicated for leaf in jax.tree.leaves(state))
 
         self.folder = CheckpointFolder(
@@ -113,24 +113,24 @@ class Checkpoints:
             "history_pages": self._spans("history"),
             "step_pages": self._spans("step"),
         }
-        fields |= {name: self._engine.peers.gather(fields[name]) for name in _PER_PROCESS}
+        fields |= {name: self._engine.processes.gather(fields[name]) for name in _PER_PROCESS}
         return PendingCheckpoint(self._engine.snapshot(), setup, *pack(fields, "run"))
 
     def write(self, pending: PendingCheckpoint, prunes: bool = True) -> None:
         """Start writing a checkpoint."""
         engine, store = pending.engine, pending.engine.state
-        with store.borrowed() as state:
+        with store.locked() as state:
             arrays, meta = model_state.snapshot(engine, state)
-        identity = {"seed": engine.seed, "loss": engine.recipe.objective.loss_names}
+        identity = {"seed": engine.seed, "loss": engine.step_config.objective.loss_names}
         meta |= {"run": pending.run, "identity": identity, "setup": pending.setup}
-        infinite = {start + path for path in store.born_infinite for start in ("", "ema_")}
+        infinite = {start + path for path in store.initially_nonfinite for start in ("", "ema_")}
         self.folder.write(arrays | pending.arrays, meta, infinite, store.frozen, prunes)
 
     def read(self, saved: Saved) -> tuple[RunState, int]:
         """Where a checkpoint stands for this process, and how many processes wrote it."""
         # A callback's copy of a weight is sharded like the weight of its shape.
         placement = self._engine.placement
-        with self._engine.state.borrowed() as state:
+        with self._engine.state.locked() as state:
             leaves = jax.tree.leaves(shapes_in_place(state, placement))
             known = saved.omitted_among(by_path(state))
         like = {leaf.shape: leaf.sharding for leaf in reversed(leaves)}
@@ -144,7 +144,7 @@ class Checkpoints:
         if not processes or any(len(fields[name]) != processes for name in _PER_PROCESS):
             raise damaged(saved.path, "its run has no position for each process")
         fields |= {
-            name: fields[name][self._engine.peers.index % processes] for name in _PER_PROCESS
+            name: fields[name][self._engine.processes.index % processes] for name in _PER_PROCESS
         }
         run = RunState(**{name: fields[name] for name in _FIELDS if name in fields})
         self._pages = {

@@ -44,7 +44,7 @@ class Watch:
     ) -> dict[str, Source]:
         """The sources, with the rows that the user's objects hold now."""
         sums, current = list(map(_sum, self._leaves())), dict(sources)
-        if self._names and any(engine.peers.gather(sums != self._sums)):
+        if self._names and any(engine.processes.gather(sums != self._sums)):
             self._sums, opened = sums, reopen()
             for name in self._names:
                 position, new = sources[name].position(), self._guarded(opened[name])

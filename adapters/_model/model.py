@@ -21,17 +21,17 @@ from adapters._loops.inference import predict, score
 from adapters._model import pickling, summary
 from adapters._model.base import BaseModel, as_asked, entry_point, up_to_date
 from adapters._pretrained import load_weights as pretrained
-from adapters._pretrained.detect import Weights
 from adapters._pretrained.matching import LoadReport, Rename
+from adapters._pretrained.readers import Weights
 from adapters._runtime import weights
 from adapters._runtime.config import ModelConfig, Use
 from adapters._runtime.engine import Engine
 from adapters._runtime.initialize import StartingWeights
 from adapters._runtime.link import Link, may_link
-from adapters._saving import best_files, model_state, suffixes
+from adapters._saving import best_files, file_kinds, model_state
 from adapters._saving.atomic import PathLike as Path
 from adapters._saving.export import export
-from adapters._saving.model_state import built_aside
+from adapters._saving.model_state import built_copy
 from adapters._sharding.placement import OnMesh, by_default
 from adapters._step.objective import Objective
 from adapters._step.trainable import FreezeSpec
@@ -315,7 +315,7 @@ class Model(BaseModel):
             path: The file to write. The function in it takes any number of rows. Another
                 format's suffix is refused, and so is a file of another kind at this path.
         """
-        export(built_aside(self._engine), path)
+        export(built_copy(self._engine), path)
 
     @property
     @up_to_date
@@ -324,7 +324,7 @@ class Model(BaseModel):
 
         A Keras optimizer comes as a stand-in, whose `learning_rate` is the model's.
         """
-        optimizers = self._engine.recipe.optimizers
+        optimizers = self._engine.step_config.optimizers
         if optimizers and optimizers.sole_foreign:
             return optimizers.sole_foreign.of_model(self)
         return self._engine.config.optimizer
@@ -358,7 +358,7 @@ class Model(BaseModel):
 
     @ema_params.setter
     def ema_params(self, value: Params) -> None:
-        with self._engine.state.borrowed():  # Raises unless built: only then is there an average.
+        with self._engine.state.locked():  # Raises unless built: only then is there an average.
             weights.assign(self._engine, ema_params=value)
 
     @property
@@ -383,7 +383,7 @@ class Model(BaseModel):
     @property
     def allow(self) -> tuple[str, ...]:
         """The names of the refusals that are lifted. Assignable."""
-        return self._engine.recipe.allow
+        return self._engine.step_config.allow
 
     @allow.setter
     def allow(self, value: Allow) -> None:
@@ -513,14 +513,16 @@ class Model(BaseModel):
     def _save(self, path: Path, weights_only: bool = False, trainable_only: bool = False) -> None:
         if pretrained.can_save_keras_file(self._engine, path) and not trainable_only:
             return pretrained.save_keras_file(self._engine, path)
-        engine, noted = built_aside(self._engine), self._best_files.meta
+        engine, noted = built_copy(self._engine), self._best_files.meta
         model_state.save(engine, path, weights_only, trainable_only, noted)
 
     def _require_writable(self, path: Path) -> None:
         if pretrained.can_save_keras_file(self._engine, path):
-            all_processes().on_first(lambda: suffixes.check_keras(path, pretrained.suffix_of(path)))
+            all_processes().on_first(
+                lambda: file_kinds.check_keras(path, pretrained.suffix_of(path))
+            )
         else:
-            all_processes().on_first(lambda: suffixes.check_save(path))
+            all_processes().on_first(lambda: file_kinds.check_save(path))
 
     @property
     def _best_files(self) -> best_files.BestFiles:

@@ -102,8 +102,8 @@ def copy_engine(engine: Engine, memo: dict[int, Any]) -> Engine:
     memo.update({id(part): part for part in jax.tree.leaves(options) if is_foreign(part)})
     other = Engine(copy.deepcopy(engine.config, memo), engine.start, engine.placement)
     if engine.built:
-        other.adopt(engine.state.lend(), engine.sample)
-        other.state.born_infinite = engine.state.born_infinite
+        other.adopt(engine.state.share(), engine.sample)
+        other.state.initially_nonfinite = engine.state.initially_nonfinite
     vars(other).update(copy.deepcopy({name: getattr(engine, name) for name in _REMEMBERED}, memo))
     return other
 
@@ -226,7 +226,7 @@ def _describe(engine: Engine) -> Fields:
 
 def _saved(engine: Engine) -> functools.partial[None]:
     """What gives another engine this one's state. Any one process can write it, without Orbax."""
-    state, names = engine.state.lend(), engine.state.frozen
+    state, names = engine.state.share(), engine.state.frozen
     arrays, meta = model_state.snapshot(engine, state.replace(mean_weights=None))
     if not all(a.is_fully_addressable or a.is_fully_replicated for a in arrays.values()):
         raise ValueError(
@@ -242,7 +242,7 @@ def _saved(engine: Engine) -> functools.partial[None]:
     with tempfile.TemporaryDirectory() as folder:
         snapshot._write_file(path := Path(folder, "model.safetensors"), snapshot._entries)
         saved = path.read_bytes()
-    others = engine.mean_weights(), engine.state.born_infinite
+    others = engine.mean_weights(), engine.state.initially_nonfinite
     return functools.partial(_load, saved, frozen if entries else None, *others)
 
 
@@ -289,7 +289,7 @@ def _load(saved: bytes, frozen: Params, means: Fields, infinite: Any, engine: En
         model_state.load(engine, path)
     engine.configure(start)
     engine.set_mean_weights(means)
-    engine.state.born_infinite = infinite
+    engine.state.initially_nonfinite = infinite
 
 
 def _init_from(scorer: Any, state: tuple[Any, Fields, Fields]) -> None:

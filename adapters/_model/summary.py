@@ -20,7 +20,7 @@ from adapters._core.wrapper import has_forward
 from adapters._jaxpr import memory
 from adapters._loops import inference
 from adapters._runtime.engine import Engine
-from adapters._saving.model_state import built_aside, known_batch
+from adapters._saving.model_state import built_copy, known_batch
 from adapters._sharding.mesh_tracing import adapter_for, under
 
 T = TypeVar("T")
@@ -105,14 +105,14 @@ def _table(header: list[str], sections: list[list[list[str]]], numeric: int) -> 
 
 
 def print_summary(own: Engine, x: Any, y: Any) -> str:
-    engine = built_aside(own, optimizer=None) if x is None else own
+    engine = built_copy(own, optimizer=None) if x is None else own
     batch = known_batch(engine) if x is None and y is None else _shapes(own, x, y)
     state, placement = engine.abstract_state(batch), engine.placement
     preprocess = engine.preprocess
     if preprocess and (batch.x is not None or not engine.built):
         batch = jax.eval_shape(partial(under, placement, preprocess.sample), batch)
     adapter = adapter_for(placement, engine.start.adapter)
-    trainable = engine.recipe.freeze.trainable(state.params)
+    trainable = engine.step_config.freeze.trainable(state.params)
     text = under(placement, _summary, adapter, state.params, state.states, batch, trainable)
     return _printed(text)
 

@@ -73,7 +73,7 @@ def _weights_to_fill(engine: Engine, saved: Saved | None) -> tuple[TrainState, T
     if saved and not engine.built:
         # The average, added params and the weights of some modules exist only once it is built.
         must_build = not has_weights or "lora" in saved.meta
-        if must_build or engine.recipe.ema is not None:
+        if must_build or engine.step_config.ema is not None:
             template = model_state.state_template(engine, saved, weights_only=True)
             if must_build or template.sample is not None:
                 return _as_state(*(getattr(template.state, field) for field in FIELDS)), template

@@ -290,7 +290,7 @@ class LabelChecks:
     def __init__(
         self, program: TrainProgram | TestProgram, preprocess: Preprocess | None, settings: Settings
     ) -> None:
-        self._scored, self._processes = program.report.scored, settings.placement.peers
+        self._scored, self._processes = program.report.scored, settings.placement.processes
         self._check = functools.partial(check_labels, self._scored)
         self._are_raw, self._are_classes = True, False
         if preprocess is None or not any(one.scorer.label_kind for one in self._scored):

@@ -143,7 +143,7 @@ class Engine:
             if changes.keys() & {"loss", "metrics"}:
                 self._predictions_checked = False
             self.start: StartingWeights = start
-            self.config, self.steps, self.recipe = config, steps, steps.recipe
+            self.config, self.steps, self.step_config = config, steps, steps.step_config
             self.settings = Settings(self.placement, config.steps_per_execution, config.run_eagerly)
             self.assignments.update(changes.keys())
             signature = steps.adapter.input_signature()
@@ -201,8 +201,8 @@ class Engine:
 
     def _place(self, placement: Placement, start: StartingWeights) -> None:
         self.placement: Placement = placement.for_module(start.adapter)
-        self.peers = self.placement.peers
-        self._precision_checks = PrecisionChecks(self.config.precision, self.peers.count)
+        self.processes = self.placement.processes
+        self._precision_checks = PrecisionChecks(self.config.precision, self.processes.count)
         self._mode_checks, self._predictions_checked = ModeChecks(self.preprocess), False
         self._label_checks = weakref.WeakKeyDictionary[Program, LabelChecks]()
         self.configure(start)
@@ -214,12 +214,12 @@ class Engine:
 
     def _carry_over(self, restart: Restart) -> None:
         """Finish the old steps' update, and give a new optimizer or `freeze` a state of its own."""
-        freeze = restart.steps.recipe.freeze
+        freeze = restart.steps.step_config.freeze
         if restart.is_needed:
             self._follow_x64()
             jax.eval_shape(restart.state_after, self.abstract_state(Batch(None)))
             self.flush()
-            with self.state.borrowed() as state:
+            with self.state.locked() as state:
                 self.state.set(self.compute(restart.state_after, state), freeze)
         elif {"loss", "loss_weights"} & {*restart.changes}:
             self._follow_x64()
@@ -282,17 +282,17 @@ class Engine:
     def abstract_state(self, batch: Batch) -> TrainState:
         """The shapes of the state: of the live one, or of the one that this batch would build."""
         if self.built:
-            with self.state.borrowed() as state:
+            with self.state.locked() as state:
                 return shapes_of(state)
         key = jax.eval_shape(lambda: jax.random.PRNGKey(0))
         return shapes_of(jax.eval_shape(self.steps.init, key, shapes_of(batch)))
 
     def init(self, x: Any, y: Any) -> None:
         """Build from the first rows of the user's data."""
-        layout = self.layout()
-        data: Any = read(x, y, None, layout, whole=True)
+        spec = self.data_spec()
+        data: Any = read(x, y, None, spec, whole=True)
         data = [data] if isinstance(data, Batch) and not is_regular(data) else data
-        source = self.open(data, layout, may_reside=False, processes=1)
+        source = self.open(data, spec, may_reside=False, processes=1)
         if source.one_shot:
             raise ValueError(
                 "init would use up the iterator's first batch. Pass one batch of arrays, or leave "
@@ -301,21 +301,23 @@ class Engine:
         batch = source.sample
         with self.lock:
             self.build(batch)
-            if self.sample is not None and self.is_lent(self.sample):  # It may be no input at all.
+            if self.sample is not None and self.losses_call_module(
+                self.sample
+            ):  # It may be no input at all.
                 self.sample = shapes_of(batch)
-            self.keep_columns(layout.columns)
+            self.keep_columns(spec.columns)
 
     def build(self, batch: Batch) -> None:
         """Make the state, unless there is one. One that was loaded without a sample must fit."""
         if self.sample is not None:
             return
-        batch, key = batches.first_row(batch, self.peers), seed_key(self.seed)
+        batch, key = batches.first_row(batch, self.processes), seed_key(self.seed)
         if not self.built:
             require_values(self.start.adapter)
             state, new = self._computed(self.steps.init, key, batch)
             self.adopt(state)
             self.state.claim(new)
-        elif not self.is_lent(batch):
+        elif not self.losses_call_module(batch):
             loaded, needed = self.abstract_state(batch), jax.eval_shape(self.steps.init, key, batch)
             for field in ("params", "states"):
                 require_fit(field, *(by_path(getattr(one, field)) for one in (loaded, needed)))
@@ -324,15 +326,17 @@ class Engine:
     def unbuild(self) -> None:
         self._state = self.sample = None
 
-    def is_lent(self, batch: Batch) -> bool:
+    def losses_call_module(self, batch: Batch) -> bool:
         """Whether the losses call the module themselves, so this batch need not be its input."""
-        return losses_call_module(self.recipe.objective, batch)
+        return losses_call_module(self.step_config.objective, batch)
 
     def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
         """Make this the live state. With the first state, keep the shapes of its `sample`."""
         with self.lock:
             if self._state is None:
-                self._state = StateStore(state, self.placement, self.recipe.freeze, self._access)
+                self._state = StateStore(
+                    state, self.placement, self.step_config.freeze, self._access
+                )
                 self.sample, self._by_method = sample, {}  # Those have built states of their own.
             elif self._state.set(state):
                 self._forget()
@@ -353,7 +357,7 @@ class Engine:
                 self.config, self._state, self.sample = config, None, None
                 self.configure(start)
                 if pinned is not None:
-                    self.adopt(pinned.lend(), sample)
+                    self.adopt(pinned.share(), sample)
             raise
 
     def flush(self) -> None:
@@ -372,7 +376,7 @@ class Engine:
     @functools.cached_property
     def rate_paths(self) -> dict[str, str]:
         """Where the state holds each exposed learning rate, by log key."""
-        optimizers = self.recipe.optimizers
+        optimizers = self.step_config.optimizers
         return find_rates(self.state.paths, optimizers.patterns if optimizers else [])
 
     def loaded(self, step: int) -> frozenset[str]:
@@ -383,13 +387,13 @@ class Engine:
     def mean_weights(self) -> dict[str, np.ndarray]:
         if not any(path.startswith("mean_weights/") for path in self.state.paths):
             return {}  # To read the state would cut it from an ensemble's stack.
-        with self.state.borrowed() as state:
+        with self.state.locked() as state:
             return jax.tree.map(np.array, state.mean_weights)
 
     def set_mean_weights(self, entries: Mapping[str, np.ndarray]) -> None:
         old = self.mean_weights() if entries else {}
         if any(not np.array_equal(old.get(key, ()), entry) for key, entry in entries.items()):
-            with self.state.borrowed() as state:
+            with self.state.locked() as state:
                 self.adopt(state.replace(mean_weights=self.placement.replicate({**old, **entries})))
 
     def has_lost_members(self) -> bool:
@@ -411,17 +415,17 @@ class Engine:
         """Fit the accumulators to this batch's loss terms, unless they hold gradients already."""
         if "pending/batches" not in self.state.paths or self.waiting():
             return
-        with self.state.borrowed() as state:
-            names = list(jax.eval_shape(self.steps.fitted, state, batch).pending.groups)
+        with self.state.locked() as state:
+            names = list(jax.eval_shape(self.steps.with_accumulators, state, batch).pending.groups)
             if state.pending.groups.keys() != set(names):
-                fitted = functools.partial(self.steps.fitted, to=names)
+                fitted = functools.partial(self.steps.with_accumulators, to=names)
                 self.adopt(self.compute(fitted, state.replace(pending=update.empty())))
 
     # Data
 
-    def layout(self, batch_size: int | None = None, predicting: bool = False) -> DataSpec:
+    def data_spec(self, batch_size: int | None = None, predicting: bool = False) -> DataSpec:
         """How to read data for this model. New columns are kept only if `prepare` succeeds."""
-        objective, preprocessed = self.recipe.objective, self.preprocess is not None
+        objective, preprocessed = self.step_config.objective, self.preprocess is not None
         inputs, required = ([], []) if preprocessed else self._input_names
         # A batch that only the losses read says nothing of the module's own input.
         sample = None if predicting and objective.calls_module else self.sample
@@ -435,20 +439,20 @@ class Engine:
             label_input=self._label_input,
             wants_labels=objective.reads_labels or self._label_input is not None,
             preprocessed=preprocessed,
-            lent=objective.calls_module and not predicting,
+            losses_call_module=objective.calls_module and not predicting,
             predicting=predicting,
             batch_size=batch_size,
         )
 
-    def open(self, data: Any, layout: DataSpec, class_weight: Any = None, **given: Any) -> Source:
+    def open(self, data: Any, spec: DataSpec, class_weight: Any = None, **given: Any) -> Source:
         """A source that suits the devices. `given` are fields of its `Options`."""
         self._follow_x64()
-        known = self._output_shape, self.recipe.objective.wants_classes, self._check_classes
+        known = self._output_shape, self.step_config.objective.wants_classes, self._check_classes
         by_class = None if class_weight is None else ClassWeights(class_weight, *known)
-        options = Options(processes=self.peers.count, class_weight=by_class)._replace(**given)
+        options = Options(processes=self.processes.count, class_weight=by_class)._replace(**given)
         if not isinstance(self.placement, OneDevice):
             options = options._replace(may_reside=False)
-        return open_source(data, layout, options)
+        return open_source(data, spec, options)
 
     def keep_columns(self, columns: Columns) -> None:
         """Read data frames in this order of columns from now on."""
@@ -465,7 +469,7 @@ class Engine:
     @functools.cached_property
     def rows(self) -> Rows:
         """Where the rows of a batch go."""
-        with self.state.borrowed() as state:
+        with self.state.locked() as state:
             return self.placement.rows(state.params, state.states)
 
     def _reads_features(self, batch: Batch) -> bool:
@@ -496,7 +500,9 @@ class Engine:
 
     def _check_classes(self, shape: tuple[int, ...] | None, batch: Batch, keys: list[int]) -> None:
         if keys and "y" in self._kept(_first_rows(batch), True):
-            data_checks.require_classes(self.recipe.objective, shape, np.asarray(batch.y), keys)
+            data_checks.require_classes(
+                self.step_config.objective, shape, np.asarray(batch.y), keys
+            )
 
     def _kept(self, batch: Batch, training: bool) -> Collection[str]:
         """The fields of such a batch that reach the step as they are."""
@@ -506,10 +512,10 @@ class Engine:
 
     def _weigh(self, source: Source, training: bool) -> None:
         """Check that some of the data counts, and tell training what is known of its weights."""
-        batch, ignored = source.sample, self.recipe.objective.ignore_label
+        batch, ignored = source.sample, self.step_config.objective.ignore_label
         is_plain = batch.sample_weight is None and ignored is None
         kept = Batch._fields if is_plain else self._kept(batch, training)
-        means = data_checks.mean_weights(source, ignored if "y" in kept else None, self.peers)
+        means = data_checks.mean_weights(source, ignored if "y" in kept else None, self.processes)
         if not training:
             return
         entries = self.mean_weights()
@@ -522,7 +528,7 @@ class Engine:
 
     # Programs
 
-    def prepare(self, kind: type[P], source: Source, layout: DataSpec, samples: bool = False) -> P:
+    def prepare(self, kind: type[P], source: Source, spec: DataSpec, samples: bool = False) -> P:
         """Build if need be, trace the step, and check the data, all before anything changes.
 
         `samples` says that the caller wants random predictions, so dropout is not refused.
@@ -539,7 +545,7 @@ class Engine:
                 self._check_scoring(program, source)
             self._precision_checks.check(program, self.state, batch)
             self._mode_checks.check(program, self.steps, self.state, samples)
-            self.keep_columns(layout.columns)
+            self.keep_columns(spec.columns)
         return program
 
     def get_ready(self, kind: type[P], batch: Batch) -> None:
@@ -548,12 +554,12 @@ class Engine:
         self.build(batch)
         if (released := self.start.released()) is not self.start:
             self.configure(released)
-        if kind is TrainProgram and self.peers.count == 1:
+        if kind is TrainProgram and self.processes.count == 1:
             self._make_room(shapes_of(batch))
 
     def first_program(self, kind: type[P], source: Source) -> P:
         """The program for the first batch of a source."""
-        batch, processes = source.sample, self.peers.count
+        batch, processes = source.sample, self.processes.count
         rows = count_rows(batch) * processes if processes > 1 else None
         return self._program(kind, batch, 0, rows, lambda: batch)
 
@@ -569,8 +575,8 @@ class Engine:
         """The training program for a batch of these shapes, with nothing built or changed."""
         state = self.abstract_state(batch)
         if state.pending is not None:
-            state = jax.eval_shape(self.steps.fitted, state, batch)
-        inputs = Inputs(state, batch, fixed=fixed_in_new_state(self.recipe.freeze, state))
+            state = jax.eval_shape(self.steps.with_accumulators, state, batch)
+        inputs = Inputs(state, batch, fixed=fixed_in_new_state(self.step_config.freeze, state))
         return TrainProgram(self.steps, self.settings._replace(eager=False), inputs)
 
     def label_checks(self, program: TrainProgram | TestProgram) -> LabelChecks:
@@ -614,7 +620,7 @@ class Engine:
         if skipped := self.start.adapter._info().skipped(kind.name):
             refuse(
                 "skipped_override",
-                self.recipe.allow,
+                self.step_config.allow,
                 f"Only Keras's own loop calls {listing(skipped)}, so the standard one would run "
                 "in its place. Move a loss into compute_loss, a metric into compute_metrics, and "
                 "anything else into a subclass of adapters.Trainer.",
@@ -634,24 +640,24 @@ class Engine:
     def _check_scoring(self, program: TrainProgram | TestProgram, source: Source) -> None:
         """Check that the labels and the predictions suit the losses and metrics."""
         if isinstance(program, TrainProgram):
-            data_checks.require_weights_read(program, self.recipe.allow)
+            data_checks.require_weights_read(program, self.step_config.allow)
         self.label_checks(program).before(source)
-        if self.peers.count == 1 and not self._predictions_checked:
+        if self.processes.count == 1 and not self._predictions_checked:
             data_checks.check_predictions(program, self.settings, self.state, source.sample)
             self._predictions_checked = True
         for key, index, _ in program.report.keys:
-            self.directions[key] = program.report.readings[index].direction(key)
+            self.directions[key] = program.report.sums[index].direction(key)
 
     def _require_other_input(self, batch: Batch) -> None:
         """Refuse to skip `preprocess` for inputs that the forward pass would send through it."""
-        if self._forward is None or "other_preprocess" in self.recipe.allow:
+        if self._forward is None or "other_preprocess" in self.step_config.allow:
             return
         (steps, preprocess), inputs = self._forward, Batch(batch.x)
         if self._traces(steps, batch, inputs) and preprocess.fingerprint(inputs) is not None:
             name = self.start.adapter._get_calling().method
             refuse(
                 "other_preprocess",
-                self.recipe.allow,
+                self.step_config.allow,
                 f"predict(method={name!r}) skips preprocess, but x could be an input of the model, "
                 "which needs it. If it is, apply preprocess to x yourself, and then allow this.",
             )

@@ -199,7 +199,7 @@ class Restart(NamedTuple):
 
     def state_after(self, state: TrainState) -> TrainState:
         # Without `ema=`, those weights were the old optimizer's own.
-        if "optimizer" in self.changes and self.steps.recipe.ema is None:
+        if "optimizer" in self.changes and self.steps.step_config.ema is None:
             state = state.replace(ema_params=None)
         new = self.steps.restart(state if self.regroup is None else _regrouped(self.regroup, state))
         if self._was_asked_for:

@@ -104,7 +104,7 @@ class Link:
         """
         with engine.lock:
             if changed and reader.version is engine.version:
-                with engine.state.borrowed() as state:
+                with engine.state.locked() as state:
                     leaves, structure = jax.tree.flatten(state)
                     engine.adopt(jax.tree.unflatten(structure, overlaid(leaves, changed)))
 
@@ -140,7 +140,7 @@ class Link:
         if self._follows_seed and (seed := self.linked.seed) not in (None, engine.seed):
             engine.config = engine.config.replace(seed=seed)
             if engine.built:
-                with engine.state.borrowed() as state:
+                with engine.state.locked() as state:
                     engine.adopt(state.replace(rng=seed_key(seed)))
                 self._written = _version(engine)
         if training and self._unconfirmed and self._unconfirmed is engine.config.optimizer:
@@ -155,7 +155,7 @@ class Link:
         assigned = self.linked.assigned()
         if not (assigned and engine.built):
             return assigned
-        with engine.state.borrowed() as state:
+        with engine.state.locked() as state:
             ours, new = by_path(state), {p: np.array(one) for p, one in assigned.items()}
             # The framework's own `predict` gives each variable a new array of the same values.
             new = {
@@ -174,10 +174,10 @@ class Link:
         return assigned
 
     def _write_state(self, engine: Engine) -> None:
-        state, optimizers = engine.state, engine.recipe.optimizers
+        state, optimizers = engine.state, engine.step_config.optimizers
         optimizer = optimizers.sole_foreign if optimizers else None
         has_stepped = ITERATIONS in state.paths and state.number(ITERATIONS) > 0
-        watched = state.paths, state.fixed, optimizer, has_stepped, engine.recipe.use_ema
+        watched = state.paths, state.fixed, optimizer, has_stepped, engine.step_config.use_ema
         if not _are_same(self._watched, watched):
             is_unchanged = self.linked.changed(with_trainable=True) is None
             engine.start.adapter._info().build(self.linked.module)
@@ -209,7 +209,7 @@ class Link:
                     engine.sample or Batch(None)
                 )
                 like = shapes.params, shapes.states
-            with engine.state.borrowed() as state:
+            with engine.state.locked() as state:
                 ours, theirs = _shapes(state.params, state.states), _shapes(*like)
             if ours[0] | ours[1] != theirs[0] | theirs[1]:  # It has gained or lost layers.
                 engine.another(start, **options)  # An error must change nothing.
@@ -236,7 +236,7 @@ def _version(engine: Engine) -> tuple[Any, ...]:
     if not engine.built:
         return engine.start.params, engine.start.states
     state = engine.state
-    return state, engine.recipe.use_ema, state.version - state.updates, state.updates
+    return state, engine.step_config.use_ema, state.version - state.updates, state.updates
 
 
 def _are_same(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
@@ -253,7 +253,7 @@ def _only_steps(since: tuple[Any, ...], engine: Engine) -> bool:
 
 def _source(engine: Engine, path: str) -> str:
     average = f"ema_{path}"
-    return average if engine.recipe.use_ema and average in engine.state.paths else path
+    return average if engine.step_config.use_ema and average in engine.state.paths else path
 
 
 def _local(array: jax.Array) -> jax.Array:

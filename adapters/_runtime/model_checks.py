@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from adapters._core import module_for_loss, trees
+from adapters._core import trees
 from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import LIKE_A_MODE
 from adapters._core.errors import listing, refuse
@@ -27,6 +27,7 @@ from adapters._jaxpr.rewrite import RewriteRule, Values, bind, evaluate
 from adapters._runtime.programs import PredictProgram, Program, TrainProgram
 from adapters._runtime.state_store import Leaves, StateStore, changes
 from adapters._runtime.traced_step import Traced
+from adapters._scoring import module_for_loss
 from adapters._step import preprocess
 from adapters._step.forward import Forward
 from adapters._step.report import Report
@@ -48,7 +49,7 @@ class ModeChecks:
         kind, traced, passed = type(program), program.traced, self._passed.setdefault(steps, set())
         if (kind, samples) in passed:
             return
-        with store.borrowed() as present:
+        with store.locked() as present:
             modes = _Modes(steps, shapes_of(present))
         seen, batch = modes.calling.seen, traced.batch_shapes
         if seen.unlogged and kind is not PredictProgram:
@@ -61,7 +62,7 @@ class ModeChecks:
         if not trace and (modes.state.states is not None or seen.has_dropout or seen.takes_key):
             trace = _try_trace(traced.flat_step, jax.tree.leaves(modes.state), batch)
         if trace and kind is TrainProgram:
-            with store.borrowed() as present:
+            with store.locked() as present:
                 _Modes(steps, present).check_statistics(trace)
             modes.check_dropout_is_on(trace, batch, self._preprocess)
         elif trace:
@@ -74,7 +75,7 @@ def check_prediction(steps: Steps, state: TrainState, batch: Batch) -> None:
 
     def step(state: TrainState, batch: Batch, number: jax.Array) -> PyTree:
         preds, states = steps.predict(state, Batch(batch.x))
-        return changes(state, states, steps.recipe.allow), preds
+        return changes(state, states, steps.step_config.allow), preds
 
     if trace := _try_trace(step, state := shapes_of(state), batch):
         _Modes(steps, state).check_inference(trace, False)
@@ -233,7 +234,7 @@ class _Modes:
     """The checks that training mode and inference mode reach the module of these steps."""
 
     def __init__(self, steps: Steps, state: TrainState) -> None:
-        self.adapter, self.config, self.state = steps.adapter, steps.recipe, state
+        self.adapter, self.config, self.state = steps.adapter, steps.step_config, state
         self.calling, self.layer_path = steps.adapter._get_calling(), steps.adapter.layer_path
         self.statistics = trees.statistics_by_layer(state.states, self.layer_path)
 

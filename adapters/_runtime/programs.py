@@ -86,14 +86,16 @@ class TrainProgram:
                 guard.checked_later.reset(token)
             return jax.tree.leaves(state), report
 
-        recipe, paths = steps.recipe, inputs.fixed.partition(list(by_path(inputs.state)))[0]
+        config, paths = steps.step_config, inputs.fixed.partition(list(by_path(inputs.state)))[0]
         rolls_back = _rolls_back(steps, settings, inputs)
-        watched = guard.Watched.of(recipe, inputs.state, paths) if rolls_back else None
+        watched = guard.Watched.of(config, inputs.state, paths) if rolls_back else None
         self.traced = traced = Traced(step, settings, inputs, trains=True)
         self.report = traced.shapes[1]
-        self.tally = self.report.accumulator()
+        self.accumulator = self.report.accumulator()
         self._fixed = inputs.fixed
-        self.start: Carry = settings.placement.replicate(Carry(self.tally.empty, np.int32(-1)))
+        self.start: Carry = settings.placement.replicate(
+            Carry(self.accumulator.empty, np.int32(-1))
+        )
         self._before: Callable[..., Leaves] | None = None
         rest = traced.call
         if inputs.is_large and traced.calls_python:
@@ -101,9 +103,9 @@ class TrainProgram:
             self._before = settings.compile(before, None)
         # To undo a step that was sent off after a failed one, a CPU would copy the state.
         self._looks_first = inputs.is_large and (on_cpu() or traced.calls_python)
-        skips = steps.recipe.skips
+        skips = steps.step_config.skips
         watches = not (skips or self._looks_first)
-        loop = _loop(traced, rest, inputs.fixed, self.tally, skips, watches, watched)
+        loop = _loop(traced, rest, inputs.fixed, self.accumulator, skips, watches, watched)
         self._loop, self._proven = (
             Donating(loop, settings, inputs, donates=not rolls_back),
             set[int | None](),
@@ -154,7 +156,7 @@ class TrainProgram:
         def train(moving: Leaves, still: Leaves, batch: Batch) -> tuple[Leaves, list[BatchSums]]:
             leaves = fixed.combine(moving, still)
             leaves, report = traced.call(leaves, traced.arrived(batch), np.int32(0))
-            return fixed.partition(traced.in_place(leaves))[0], report.readings
+            return fixed.partition(traced.in_place(leaves))[0], report.sums
 
         batch = traced.split.travelling(traced.batch_shapes)
         return jax.jit(train, donate_argnums=0).lower(*fixed.partition(traced.leaves), batch)
@@ -162,7 +164,7 @@ class TrainProgram:
 
 def _rolls_back(steps: Steps, settings: Settings, inputs: Inputs) -> bool:
     """Whether to check the state after a call. An ensemble's members each need their own check."""
-    checks_itself = steps.recipe.checks_gradients or inputs.has_members
+    checks_itself = steps.step_config.checks_gradients or inputs.has_members
     is_cheap = nbytes(inputs.fixed.partition(jax.tree.leaves(inputs.state))[0]) <= _CHEAP_TO_COPY
     return on_cpu() and is_cheap and not (settings.eager or inputs.is_large or checks_itself)
 
@@ -182,7 +184,7 @@ def _loop(
     traced: Traced[tuple[Leaves, Report]],
     step: Callable[..., PyTree],
     fixed: FrozenLeaves,
-    tally: Accumulator,
+    accumulator: Accumulator,
     skips: bool,
     watches: bool,
     watched: guard.Watched | None,
@@ -205,7 +207,9 @@ def _loop(
             moving, (totals, failed, _, recent) = loop
             batch = traced.batch(data, picks, i)
             leaves, report = step(fixed.combine(moving, still), batch, i, *known)
-            totals, *recent = (tally.add(own, report, report.finite) for own in (totals, *recent))
+            totals, *recent = (
+                accumulator.add(own, report, report.finite) for own in (totals, *recent)
+            )
             fault = FAULTS.index("step") if report.fault is None else report.fault
             if not skips:
                 failed = jnp.where(report.finite, failed, len(FAULTS) * span.in_pass(i) + fault)
@@ -269,20 +273,20 @@ class TestProgram:
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Report]:
             report = steps.test(_with_own_key(state, number), batch)
-            changed = changes(state, report.states, steps.recipe.allow)
+            changed = changes(state, report.states, steps.step_config.allow)
             return changed, dataclasses.replace(report, states=None)
 
         self.traced = traced = Traced(step, settings, inputs)
         places, self.report = traced.shapes
-        self.tally = tally = self.report.accumulator()
+        self.accumulator = accumulator = self.report.accumulator()
         self.pace = settings.pace(traced.plan.steps)
-        self.start: Carry = settings.placement.replicate(Carry(tally.empty, changed={}))
+        self.start: Carry = settings.placement.replicate(Carry(accumulator.empty, changed={}))
 
         def test(leaves: Leaves, totals: PyTree, data: Batch, picks: Array, span: Span) -> PyTree:
             def one(i: Array, loop: tuple[Changes, PyTree]) -> tuple[tuple[Changes, PyTree], None]:
                 batch = traced.batch(data, picks, i)
                 changed, report = traced.call(overlaid(leaves, loop[0]), batch, span.in_pass(i))
-                return (changed, tally.add(loop[1], report)), None
+                return (changed, accumulator.add(loop[1], report)), None
 
             unchanged: Changes = {place: leaves[place] for place in places}
             return through(span, one, (unchanged, totals))[0]
@@ -313,7 +317,7 @@ class PredictProgram:
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Preds]:
             preds, states = steps.predict(_with_own_key(state, number), Batch(batch.x))
-            return changes(state, states, steps.recipe.allow), preds
+            return changes(state, states, steps.step_config.allow), preds
 
         self.traced = traced = Traced(step, settings, inputs)
         places, self._shapes = traced.shapes

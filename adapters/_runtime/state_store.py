@@ -163,7 +163,7 @@ class StateStore:
         paths: The place of each leaf, by path.
         frozen: The paths of the frozen params, and of the states of their layers.
         fixed: The places of the frozen arrays, and of the averages that equal them.
-        born_infinite: Weights that were not finite as they were given, such as an attention mask.
+        initially_nonfinite: Weights that were not finite as they were given, such as a mask.
         donating: Whether a step has taken the arrays and not yet given new ones.
         updates: How many calls of `run` have replaced the arrays.
         version: How often the arrays were replaced, in any way that may change their values.
@@ -185,7 +185,7 @@ class StateStore:
         is_wide = any(isinstance(a, jax.Array) and a.dtype in _WIDE for a in jax.tree.leaves(state))
         with enable_x64(has_x64() or is_wide):
             self.set(state)
-        self.born_infinite = self._nonfinite("params") | self._nonfinite("states")
+        self.initially_nonfinite = self._nonfinite("params") | self._nonfinite("states")
 
     def set(self, state: TrainState, freeze: Freeze | None = None) -> bool:
         """Replace the state, placing each array where it belongs. Say if programs no longer fit."""
@@ -258,12 +258,12 @@ class StateStore:
         self._shared -= {i for i, a in enumerate(self._leaves) if id(a) in own and uses[id(a)] == 1}
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[TrainState]:
+    def locked(self) -> Iterator[TrainState]:
         """The state, for use in this block alone. No step runs meanwhile."""
         with self.access.lock:
             yield jax.tree.unflatten(self._structure, self._leaves)
 
-    def lend(self, field: str | None = None) -> PyTree:
+    def share(self, field: str | None = None) -> PyTree:
         """The state or one field of it, whose arrays no later step will donate."""
         with self.access.lock:
             part = self._places if field is None else getattr(self._places, field)
@@ -306,7 +306,7 @@ class StateStore:
 
     def assigned(self, **fields: PyTree) -> TrainState:
         """The state with other params, states or average. New params restart the average."""
-        with self.borrowed() as state:
+        with self.locked() as state:
             new = {name: conform(name, tree, getattr(state, name)) for name, tree in fields.items()}
             for name in new.keys() - {"ema_params"}:  # `set` gives the average its dtypes.
                 new[name] = cast_like(new[name], getattr(state, name))
@@ -352,13 +352,13 @@ class StateStore:
 
     def spoiled(self, field: str) -> list[str]:
         """The "params" or "states" that training has put a NaN or an infinity in."""
-        return sorted(self._nonfinite(field) - self.born_infinite)
+        return sorted(self._nonfinite(field) - self.initially_nonfinite)
 
     def accept_infinities(self, before: TrainState) -> None:
-        """Count as `born_infinite` the weights that a user's assignment has made infinite."""
+        """Count as `initially_nonfinite` the weights that a user's assignment has made infinite."""
         for path in self.spoiled("params") + self.spoiled("states"):
             if all_finite(by_path(before)[path]) and not jnp.isnan(self.copies([path])[0]).any():
-                self.born_infinite |= {path}
+                self.initially_nonfinite |= {path}
 
     @functools.cached_property
     def _leaves(self) -> Leaves:
@@ -367,7 +367,7 @@ class StateStore:
         return leaves
 
     def _refill(self) -> None:
-        with self.borrowed() as state:
+        with self.locked() as state:
             pairs = zip(self._leaves, self._placement.of_state(state), strict=True)
         self._leaves = [jnp.zeros_like(a, device=to) if is_abstract(a) else a for a, to in pairs]
 

@@ -52,7 +52,7 @@ class Settings(NamedTuple):
 
     def pace(self, most: int) -> steps_per_call.Pace:
         # Processes must cut their calls alike, so they cannot each watch a clock.
-        alone = self.placement.peers.count == 1
+        alone = self.placement.processes.count == 1
         return steps_per_call.Pace(most, timed=alone and self.steps_per_execution == "auto")
 
 

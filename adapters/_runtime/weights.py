@@ -16,14 +16,14 @@ from adapters._wrappers.lora.adapter import merged_as
 
 def read(engine: Engine, field: str) -> PyTree:
     """One field of the state, safe from later steps. Before building, any starting weights."""
-    tree = engine.state.lend(field) if engine.built else engine.start.read(field)
+    tree = engine.state.share(field) if engine.built else engine.start.read(field)
     return engine.placement.for_user(tree)
 
 
 def read_all(engine: Engine) -> dict[str, PyTree]:
     """Params, states and average, from the state or from a module that has its own."""
     known = not engine.built and engine.start.adapter.initial_weights() is not None
-    own = engine.start.read if known else engine.state.lend
+    own = engine.start.read if known else engine.state.share
     return {field: own(field) for field in ("params", "states", "ema_params")}
 
 
@@ -33,7 +33,7 @@ def assign(engine: Engine, **fields: PyTree) -> None:
         if not engine.built:
             engine.configure(engine.start.assigned(**fields))
         else:
-            with engine.state.borrowed() as before:
+            with engine.state.locked() as before:
                 engine.adopt(engine.state.assigned(**fields))
                 engine.state.accept_infinities(before)
             if "params" in fields and not engine.state.number("step"):
@@ -44,7 +44,7 @@ def assign(engine: Engine, **fields: PyTree) -> None:
 
 def set_learning_rate(engine: Engine, value: float | dict[str, float]) -> None:
     changes = rate_changes(engine.rate_paths, engine.state.paths, value)
-    with engine.state.borrowed() as state:
+    with engine.state.locked() as state:
         old = by_path(state)
         for path, rate in changes.items():
             if not (is_inexact(old[path]) or rate.is_integer()):
@@ -58,7 +58,7 @@ def set_learning_rate(engine: Engine, value: float | dict[str, float]) -> None:
 
 def follow_learning_rates(engine: Engine) -> None:
     """Take any rate that the user has assigned on another library's optimizer."""
-    optimizers = engine.recipe.optimizers
+    optimizers = engine.step_config.optimizers
     for pattern, optimizer in optimizers.foreign.items() if optimizers else ():
         if (rate := optimizer.assigned_rate()) is not None:
             set_learning_rate(
@@ -68,10 +68,10 @@ def follow_learning_rates(engine: Engine) -> None:
 
 def finish_fit(engine: Engine) -> None:
     """Take the weights that the optimizers mean a fit to end with."""
-    optimizers = engine.recipe.optimizers
+    optimizers = engine.step_config.optimizers
     if optimizers and any(one.finishes for one in optimizers.foreign.values()):
-        finished = functools.partial(optimizers.finished, freeze=engine.recipe.freeze)
-        with engine.state.borrowed() as state:
+        finished = functools.partial(optimizers.finished, freeze=engine.step_config.freeze)
+        with engine.state.locked() as state:
             engine.adopt(engine.compute(finished, state))
 
 
@@ -81,13 +81,13 @@ def to_module(engine: Engine, dtype: Any = None) -> Any:
         start = read_all(engine)
         require_values(engine.start.adapter)
         return _module_with(engine, start["params"], start["states"], dtype)
-    with engine.state.borrowed() as state:
-        live, recipe = engine.state, engine.recipe
-        averaged = recipe.use_ema and state.ema_params is not None
-        params = cast_like(live.lend("ema_params" if averaged else "params"), state.params)
-        module = _module_with(engine, params, live.lend("states"), dtype)
-        if recipe.optimizers and recipe.optimizers.sole_foreign:
-            recipe.optimizers.sole_foreign.hand_to(module, state.opt_state)
+    with engine.state.locked() as state:
+        live, config = engine.state, engine.step_config
+        averaged = config.use_ema and state.ema_params is not None
+        params = cast_like(live.share("ema_params" if averaged else "params"), state.params)
+        module = _module_with(engine, params, live.share("states"), dtype)
+        if config.optimizers and config.optimizers.sole_foreign:
+            config.optimizers.sole_foreign.hand_to(module, state.opt_state)
         return module
 
 
@@ -100,7 +100,9 @@ def _module_with(engine: Engine, params: Params, states: States, dtype: Any) -> 
 
 def _anchor(engine: Engine) -> None:
     """Give the new params to the optimizers that keep a copy of their starting weights."""
-    if (optimizers := engine.recipe.optimizers) is not None:
-        with engine.state.borrowed() as state:
-            anchors = optimizers.anchors(state.params, engine.recipe.freeze.trainable(state.params))
+    if (optimizers := engine.step_config.optimizers) is not None:
+        with engine.state.locked() as state:
+            anchors = optimizers.anchors(
+                state.params, engine.step_config.freeze.trainable(state.params)
+            )
             engine.adopt(state.replace(opt_state=replace_by_path(state.opt_state, anchors)))

@@ -25,7 +25,7 @@ def export(engine: Engine, path: atomic.PathLike) -> None:
     """Write the prediction function, with the weights inside it."""
     engine = engine.snapshot()
     steps, placement = engine.steps, engine.placement
-    with engine.state.borrowed() as state:
+    with engine.state.locked() as state:
         state = state.replace(opt_state=None, loss_scale=None, remainders=None)
     if isinstance(placement, OnMesh):  # The exported function runs on one device.
         whole = jax.jit(lambda same: same, out_shardings=placement.replicated)

@@ -46,12 +46,12 @@ def assigned(engine: Engine) -> Values:
 
 def initial(engine: Engine) -> Values:
     """Those that the optimizer was made with. Nothing else of its first state is computed."""
-    optimizers = engine.recipe.optimizers
+    optimizers = engine.step_config.optimizers
     if optimizers is None or engine.member_labels or not _unscheduled(engine.state.paths):
         return {}
 
     def start(params: Params) -> dict[str, jax.Array]:
-        state = optimizers.init(params, engine.recipe.freeze.trainable(params))
+        state = optimizers.init(params, engine.step_config.freeze.trainable(params))
         named = by_path(state, "opt_state")
         return {path: named[path] for path in _unscheduled(named)}
 
@@ -82,7 +82,7 @@ def unlike(own: Values, *saved: Mapping[str, str]) -> Values:
 
 def keep(engine: Engine, own: Values, new: Values) -> None:
     """Once a saved state is restored, put the `new` ones of the user's `own` back into it."""
-    with engine.state.borrowed() as state:
+    with engine.state.locked() as state:
         old = by_path(state)
         if arrays := {p: np.asarray(new[p], old[p].dtype) for p in new.keys() & old.keys()}:
             engine.adopt(replace_by_path(state, arrays))

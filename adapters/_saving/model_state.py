@@ -44,7 +44,7 @@ def save(
             f"Nothing was written: {listing(spoiled, 3)} is not finite, and would replace "
             f"'{target}'. To keep these weights all the same, pass a new path."
         )
-    with engine.state.borrowed() as state:
+    with engine.state.locked() as state:
         arrays, meta = snapshot(engine, state.replace(mean_weights=None), weights_only)
         frozen = engine.state.frozen if trainable_only else ()
         rest, more = archive.omit(arrays, {n: archive.describe(n, arrays[n]) for n in frozen})
@@ -56,10 +56,10 @@ def snapshot(
     engine: Engine, state: TrainState, weights_only: bool = False
 ) -> tuple[dict[str, jax.Array], dict[str, Any]]:
     """The arrays of a state by name, and `meta`, whose keys are the saved format."""
-    recipe, preprocess = engine.recipe, engine.preprocess
-    trains = recipe.optimizers is not None and not weights_only
+    config, preprocess = engine.step_config, engine.preprocess
+    trains = config.optimizers is not None and not weights_only
     state = state if trains else _without_training(state)
-    is_for_losses = engine.sample is not None and engine.is_lent(engine.sample)
+    is_for_losses = engine.sample is not None and engine.losses_call_module(engine.sample)
     meta = {
         **input_shapes.meta(engine.sample, is_for_losses, shapes_of((state.params, state.states))),
         "hyperparams": {
@@ -68,9 +68,9 @@ def snapshot(
         },
         "columns": engine.columns,
         "preprocess": preprocess and preprocess.fingerprint(engine.sample),
-        "use_ema": recipe.use_ema,
+        "use_ema": config.use_ema,
         "has_optimizer": trains,
-        "frozen": sorted(recipe.freeze.frozen(state.params)),
+        "frozen": sorted(config.freeze.frozen(state.params)),
         "accumulating": None if state.pending is None else list(state.pending.groups),
     }
     if lora := engine.start.adapter._info().added_settings(state.params):
@@ -103,8 +103,8 @@ def load(engine: Engine, path: atomic.PathLike) -> None:
 
 def restore(engine: Engine, saved: Saved, with_optimizer: bool = True) -> bool:
     """Take a saved state, and say if the optimizer's came too. An error changes nothing."""
-    recipe, adapter = engine.recipe, engine.start.adapter
-    trains = recipe.optimizers is not None
+    config, adapter = engine.step_config, engine.start.adapter
+    trains = config.optimizers is not None
     resumes = trains and with_optimizer and _has_own_optimizer(engine, saved)
     fields = _WEIGHTS + (_TRAINING if resumes else ())
     held = saved.shapes | {name: entry.struct() for name, entry in saved.omitted.items()}
@@ -119,12 +119,14 @@ def restore(engine: Engine, saved: Saved, with_optimizer: bool = True) -> bool:
         if not (trains and has_average and needed.ema_params is None):
             needed = needed.replace(ema_params=needed.params if has_average else None)
     elif needed.pending is not None:
-        fitted = functools.partial(engine.steps.fitted, to=saved.meta["accumulating"] or [])
+        fitted = functools.partial(
+            engine.steps.with_accumulators, to=saved.meta["accumulating"] or []
+        )
         needed = jax.eval_shape(fitted, needed.replace(pending=update.empty()))
     needed = _with_average_as_saved(needed, held)
     shapes = version1.as_saved(engine, needed, saved) if resumes else needed
     if resumes and by_path(shapes.params, "params").keys() <= held.keys():
-        _require_same_frozen(saved, recipe.freeze.frozen(shapes.params))
+        _require_same_frozen(saved, config.freeze.frozen(shapes.params))
 
     wanted = by_path(shapes_in_place(shapes, engine.placement))
     to_read, known = _plan_reading(engine, saved, template, wanted, held)
@@ -133,7 +135,7 @@ def restore(engine: Engine, saved: Saved, with_optimizer: bool = True) -> bool:
         state = replace_by_path(shapes, known | {name: read[at] for name, at in to_read.items()})
         if shapes is not needed:
             state = version1.upgraded(engine, state, needed)
-        if recipe.ema is not None and not has_average:
+        if config.ema is not None and not has_average:
             state = state.replace(ema_params=state.params)
         if trains and not resumes:
             state = engine.compute(engine.steps.restart, state)
@@ -221,7 +223,7 @@ def _plan_reading(
     for name in unsaved:
         known[name] = _zeros(wanted[name]) if name.startswith("pending/") else initial[name]
     if saved.omitted:
-        frozen = saved.omitted_among(by_path(engine.state.lend()) if engine.built else initial)
+        frozen = saved.omitted_among(by_path(engine.state.share()) if engine.built else initial)
         known |= {name: frozen[at] for name, at in names.items() if at in frozen}
     return {name: at for name, at in names.items() if name not in known}, known
 
@@ -251,7 +253,7 @@ def _initial_arrays(engine: Engine, template: Template) -> dict[str, PyTree]:
     """What each array is before any training."""
     state = engine.compute(template.init, seed_key(engine.seed))
     if engine.built:  # It has let go of the weights that it was given.
-        present = by_path(engine.state.lend("params"))
+        present = by_path(engine.state.share("params"))
         gone = {path: present[path] for path in unfilled(engine.start.adapter) if path in present}
         state = state.replace(params=replace_by_path(state.params, gone))
     return by_path(state.replace(ema_params=state.params))
@@ -260,7 +262,7 @@ def _initial_arrays(engine: Engine, template: Template) -> dict[str, PyTree]:
 def _has_own_optimizer(engine: Engine, saved: Saved) -> bool:
     """The optimizer that a Keras model was compiled with must not keep other saves from loading."""
     is_compiled = "optimizer" in engine.config.inherited
-    if is_compiled and engine.recipe.require_optimizers().sole_foreign is not None:
+    if is_compiled and engine.step_config.require_optimizers().sole_foreign is not None:
         return any(name.startswith("opt_state/variables/") for name in saved.shapes)
     return bool(saved.meta["has_optimizer"])
 
@@ -302,7 +304,7 @@ def require_same_preprocess(engine: Engine, saved: Saved) -> None:
         return
     refuse(
         "other_preprocess",
-        engine.recipe.allow,
+        engine.step_config.allow,
         f"'{saved.path}' was trained {found}, so its predictions would be wrong. Give this Model "
         "the same preprocess as the saved one.",
     )
@@ -352,7 +354,7 @@ def _require_same_frozen(saved: Saved, frozen: set[str]) -> None:
         )
 
 
-def built_aside(engine: Engine, **changes: Any) -> Engine:
+def built_copy(engine: Engine, **changes: Any) -> Engine:
     """A built copy of the engine; or the engine itself, if it is built or cannot be without data.
 
     The model stays unbuilt, so that its first data still decides what its inputs are.
@@ -378,7 +380,7 @@ def built_aside(engine: Engine, **changes: Any) -> Engine:
 
 def known_batch(engine: Engine) -> Batch:
     """The sample, or no inputs for a model that has weights or makes them without any."""
-    if not (engine.built or engine.is_lent(Batch(None)) or engine.preprocess):
+    if not (engine.built or engine.losses_call_module(Batch(None)) or engine.preprocess):
         raise RuntimeError(
             "The module makes its weights from its inputs, and has seen none. Pass them, as in "
             "model.summary(x), or call model.init(x) first."

@@ -36,7 +36,11 @@ def as_saved(engine: Engine, template: TrainState, saved: Saved) -> TrainState:
 
         opt_state = map_by_path(narrowed, template.opt_state, "opt_state")
         template = template.replace(opt_state=opt_state, remainders=None)
-    if template.ema_params is not None and engine.recipe.ema is None and "ema_params" not in fields:
+    if (
+        template.ema_params is not None
+        and engine.step_config.ema is None
+        and "ema_params" not in fields
+    ):
         template = template.replace(ema_params=None)
     return template
 
@@ -50,7 +54,7 @@ def upgraded(engine: Engine, state: TrainState, needed: TrainState) -> TrainStat
         if state.ema_params is not None or needed.ema_params is None:
             return state
         state = state.replace(ema_params=widen(state.params))
-        return update.average(engine.steps.adapter, engine.recipe, state, state.step)
+        return update.average(engine.steps.adapter, engine.step_config, state, state.step)
 
     return engine.compute(new, state)
 
@@ -66,7 +70,7 @@ def all_totals(
     if (room := own.shape[1] - plain.shape[1]) < 0:
         return keys, sums
     warn(
-        f"The checkpoint has no figures for {listing(missing)}, so in this epoch those cover only "
+        f"The checkpoint has no totals for {listing(missing)}, so in this epoch those cover only "
         "the batches from here on."
     )
     rest = map(np.asarray, own_folded[len(folded) :])

@@ -15,11 +15,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from adapters._core.added import add_metric
 from adapters._core.errors import listing, refuse
-from adapters._core.module_for_loss import ModuleForLoss
 from adapters._core.trees import PyTree, as_float, is_array
 from adapters._jaxpr.analysis import flow, interpret, programs_in, shape_of, union
 from adapters._scoring import weighting
 from adapters._scoring.labels import ALLOW
+from adapters._scoring.module_for_loss import ModuleForLoss
 from adapters._scoring.scorer import LossArguments, Scorer, masked_weights, rows_of
 from adapters._scoring.sums import ratio
 from adapters._scoring.weighting import OWN, Masked, Weighted, spread, takes_weights

@@ -18,10 +18,10 @@ from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import SCORER_NAMES, CallConfig
 from adapters._core.contract import OutputStates
 from adapters._core.injection import Injector, without_partial
-from adapters._core.module_for_loss import FirstCall, ModuleForLoss
 from adapters._core.trees import PyTree, is_array, is_float
 from adapters._jaxpr.analysis import equations, shape_of
 from adapters._scoring.labels import MASK, Binary, Classes, LabelKind, Signs
+from adapters._scoring.module_for_loss import FirstCall, ModuleForLoss
 from adapters._scoring.weighting import count_dtype, spread, weights_fit
 
 LossArguments = Mapping[str, Any]
@@ -127,7 +127,7 @@ class Scorer:
             return OrderedDict(result) if own and type(result) is dict else result
 
         module = offer.get("module") if self.takes_module else None
-        return module.lend(call) if isinstance(module, ModuleForLoss | FirstCall) else call({})
+        return module.pass_to(call) if isinstance(module, ModuleForLoss | FirstCall) else call({})
 
     def dry_run(self, offer: LossArguments) -> PyTree:
         """Run all that the function does with the labels, with no side effects, for a trace."""

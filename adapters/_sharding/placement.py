@@ -147,7 +147,7 @@ _LIKE_PARAMS = ("params", "ema_params", "opt_state", "pending", "remainders")
 class OneDevice:
     """JAX's default device, with the methods of `OnMesh`. Each sharding is None."""
 
-    peers: Processes = SingleProcess()
+    processes: Processes = SingleProcess()
     replicated = None
 
     def for_module(self, adapter: Adapter) -> Self:
@@ -201,11 +201,11 @@ class OnMesh:
         self.mesh = automatic(self.given)
         self.partitions = Partitions(self.mesh, rules, ModuleInfo())
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.peers = devices.all_processes()
+        self.processes = devices.all_processes()
         self._is_host = devices.is_host(list(self.mesh.devices.flat))
         config = jax.config.values
         cached = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
-        if cached and self.peers.count > 1 and self._is_host:
+        if cached and self.processes.count > 1 and self._is_host:
             warn(
                 "Several CPU processes with JAX's compilation cache can hang, as they do on JAX "
                 "0.12.1 when one loads a program and another compiles it. Start the script with "

@@ -13,12 +13,12 @@ from adapters._core.added import Added, collect
 from adapters._core.batch import Batch, count_rows
 from adapters._core.contract import Adapter, Call, OutputStates, Weights
 from adapters._core.errors import listing
-from adapters._core.module_for_loss import Called, FirstCall, ModuleForLoss
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, Preds, PyTree, States, with_zeros
 from adapters._core.wrapper import has_forward, with_calling
 from adapters._jaxpr.analysis import are_probabilities, flow, part
 from adapters._scoring.labels import OUTPUTS, OutputInfo
+from adapters._scoring.module_for_loss import Called, FirstCall, ModuleForLoss
 from adapters._step.objective import Losses, Objective, Terms, for_gradient, total
 from adapters._step.report import Report, log_values
 from adapters._step.state import TrainState

@@ -41,7 +41,7 @@ class Watched(NamedTuple):
     states: list[int]
 
     @classmethod
-    def of(cls, recipe: StepConfig, state: TrainState, paths: Iterable[str]) -> "Watched":
+    def of(cls, config: StepConfig, state: TrainState, paths: Iterable[str]) -> "Watched":
         """An optimizer's scalars may rightly be infinite, and all its arrays if it screens NaNs."""
         leaves, gathers = by_path(state), not has(_SCREENS, state.opt_state)
         learned, states = [], []
@@ -51,7 +51,7 @@ class Watched(NamedTuple):
             if is_inexact(leaves[path]) and (field == "params" or (gathers and is_gathered)):
                 learned.append(place)
             elif is_inexact(leaves[path]) and field == "states":
-                states += [] if "nonfinite_state" in recipe.allow else [place]
+                states += [] if "nonfinite_state" in config.allow else [place]
         return cls(learned, states)
 
     def fault(self, new: Leaves, old: Leaves) -> jax.Array:
@@ -61,7 +61,7 @@ class Watched(NamedTuple):
 
 
 def learn_if_finite(
-    recipe: StepConfig, learn: Learn, state: TrainState, grads: Any, states: States, report: Report
+    config: StepConfig, learn: Learn, state: TrainState, grads: Any, states: States, report: Report
 ) -> tuple[TrainState, Report]:
     """`learn(state, grads)`, unless the loss, the new `states` or a gradient is not finite.
 
@@ -72,18 +72,18 @@ def learn_if_finite(
     if checked_later.get():
         state = selected(finite, lambda state: learn(state, grads), state)
         return state, dataclasses.replace(report, finite=finite, fault=jnp.int32(0))
-    kept = _stay_finite(() if "nonfinite_state" in recipe.allow else states, state.states)
-    state, sound = _if_sound(recipe, finite & kept, learn, state, grads)
+    kept = _stay_finite(() if "nonfinite_state" in config.allow else states, state.states)
+    state, sound = _if_sound(config, finite & kept, learn, state, grads)
     fault, loss = _fault(finite, kept, sound), jnp.where(~finite | (kept & sound), loss, jnp.nan)
     return state, dataclasses.replace(report, values=[loss, *others], finite=fault < 0, fault=fault)
 
 
 def learn_unless(
-    skip: jax.Array, recipe: StepConfig, learn: Learn, state: TrainState, grads: Any, report: Report
+    skip: jax.Array, config: StepConfig, learn: Learn, state: TrainState, grads: Any, report: Report
 ) -> tuple[TrainState, Report]:
     """`learn(state, grads)` for a run that goes on after a batch that it must `skip`."""
     finite = jnp.isfinite(report.values[0])
-    if state.loss_scale is not None and not recipe.skips:  # No scale can mend this.
+    if state.loss_scale is not None and not config.skips:  # No scale can mend this.
         finite &= ~skip | (state.loss_scale.factor > LOWEST_SCALE)
     state = selected(applied := finite & ~skip, lambda state: learn(state, grads), state)
     return state, dataclasses.replace(report, finite=finite, applied=applied)
@@ -94,11 +94,11 @@ def overflowed(grads: Params, states: States, old: TrainState) -> jax.Array:
     return ~(all_finite(jax.tree.map(jnp.square, widen(grads))) & _stay_finite(states, old.states))
 
 
-def result_is_finite(recipe: StepConfig, new: TrainState, old: TrainState) -> jax.Array:
+def result_is_finite(config: StepConfig, new: TrainState, old: TrainState) -> jax.Array:
     """For a step whose gradients we do not see: whether all that was finite still is."""
     if checked_later.get():
         return jnp.array(True)
-    return Watched.of(recipe, old, by_path(old)).fault(*map(jax.tree.leaves, (new, old))) < 0
+    return Watched.of(config, old, by_path(old)).fault(*map(jax.tree.leaves, (new, old))) < 0
 
 
 def _is_sound(grad: jax.Array, of_large_state: bool) -> jax.Array:
@@ -109,7 +109,7 @@ def _is_sound(grad: jax.Array, of_large_state: bool) -> jax.Array:
 
 
 def _if_sound(
-    recipe: StepConfig, allowed: jax.Array, learn: Learn, state: TrainState, grads: Params
+    config: StepConfig, allowed: jax.Array, learn: Learn, state: TrainState, grads: Params
 ) -> tuple[TrainState, jax.Array]:
     """The state after `learn` if that is `allowed` and sound, and whether it is sound."""
     structure: Any = jax.tree.structure(state)
@@ -118,7 +118,7 @@ def _if_sound(
     else:
         program, given = trace_change(learn, state, grads), jax.tree.leaves((state, grads))
         if not (has(_SCREENS, state.opt_state) or _looks_for_nans(program)):
-            trainable = only(state.params, recipe.freeze.trainable(state.params))
+            trainable = only(state.params, config.freeze.trainable(state.params))
             large = is_large((trainable, state.opt_state))
             each = [_is_sound(grad, large) for grad in jax.tree.leaves(widen(grads))]
             if large:
@@ -128,7 +128,7 @@ def _if_sound(
                 leaves = run_selected(program, given, keeps)
             return structure.unflatten(leaves), _all(each)
         new = structure.unflatten(jax.core.eval_jaxpr(program.jaxpr, program.consts, *given))
-    sound = result_is_finite(recipe, new, state)
+    sound = result_is_finite(config, new, state)
     return select(allowed & sound, new, state), sound
 
 

@@ -140,7 +140,7 @@ class Preprocessed(StepsWrapper):
         if batch.sample_weight is not None and result.sample_weight is None:
             refuse(
                 "unweighted",
-                self.recipe.allow,
+                self.step_config.allow,
                 "preprocess returned a Batch without the sample_weight that it was given, so the "
                 "weights would be ignored. Pass them on, in the order of the rows that it returns: "
                 "batch._replace(x=..., y=...).",

@@ -45,7 +45,7 @@ class Report:
 
     Attributes:
         states: The module's states as its call left them, if they are known.
-        keys: For each of `values`: its log key, which of `readings` it comes from, and its place.
+        keys: For each of `values`: its log key, which of `sums` it comes from, and its place.
         finite: In training, whether the step was finite.
         fault: If it was not, the place in `FAULTS` of what was not.
         applied: Whether the batch was learned from, if skipped steps are counted.
@@ -53,7 +53,7 @@ class Report:
     """
 
     values: list[jax.Array]
-    readings: list[BatchSums]
+    sums: list[BatchSums]
     preds: Preds
     states: States
     keys: tuple[tuple[str, int, int], ...] = static()
@@ -73,9 +73,9 @@ class Report:
         values = [log.value for log in logs.values()]
         return cls(values, sums, preds, states, keys, scored, weight_sources=sources)
 
-    def figures(self) -> dict[str, LogValue]:
+    def log_values(self) -> dict[str, LogValue]:
         return {
-            key: LogValue(value, self.readings[index], place)
+            key: LogValue(value, self.sums[index], place)
             for value, (key, index, place) in zip(self.values, self.keys, strict=True)
         }
 
@@ -100,7 +100,7 @@ class Accumulator:
 
     def __init__(self, like: Report) -> None:
         for key, index, _ in like.keys:
-            if isinstance((sums := like.readings[index]).fold, Summed):
+            if isinstance((sums := like.sums[index]).fold, Summed):
                 require_room(f"The log {key!r}", size(sums.measured))
         self._like, self._plain = like, _plain_sums(like)
         self.keys = [key for key, _, _ in like.keys]
@@ -128,7 +128,7 @@ class Accumulator:
             r.fold.result(next(summed))
             if isinstance(r.fold, Summed)
             else r.fold.finish(jax.tree.map(np.array, next(folded)), r.measured)
-            for r in self._like.readings
+            for r in self._like.sums
         ]
         logs = {key: _on_host(results[index], place) for key, index, place in self._like.keys}
         if counts is not None:
@@ -141,13 +141,13 @@ class Accumulator:
 
 def _plain_sums(report: Report) -> PyTree:
     counts = None if report.applied is None else (np.float32(1), report.applied)
-    return [counts, [r.measured for r in report.readings if isinstance(r.fold, Summed)]]
+    return [counts, [r.measured for r in report.sums if isinstance(r.fold, Summed)]]
 
 
 def _voided(vector: jax.Array, report: Report) -> jax.Array:
     """The plain sums, with NaN in those of each metric that is void. Counts cannot hold one."""
     stop, places = vector.shape[1], jax.lax.broadcasted_iota(int, vector.shape, 1)
-    for sums in reversed(report.readings):
+    for sums in reversed(report.sums):
         if isinstance(sums.fold, Summed):
             start = stop - size(sums.measured)
             if sums.void is not None:
@@ -157,7 +157,7 @@ def _voided(vector: jax.Array, report: Report) -> jax.Array:
 
 
 def _folded(report: Report) -> list[BatchSums]:
-    return [sums for sums in report.readings if not isinstance(sums.fold, Summed)]
+    return [sums for sums in report.sums if not isinstance(sums.fold, Summed)]
 
 
 def _on_host(result: PyTree, place: int) -> float | np.ndarray:

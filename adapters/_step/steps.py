@@ -25,7 +25,7 @@ class Steps(Protocol):
     """Pure functions of a state and a batch."""
 
     adapter: Adapter
-    recipe: StepConfig
+    step_config: StepConfig
 
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
         """The first state."""
@@ -36,7 +36,7 @@ class Steps(Protocol):
     def restart(self, state: TrainState) -> TrainState:
         """The state with a new optimizer state, for the weights that now train."""
 
-    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
+    def with_accumulators(self, state: TrainState, to: Batch | list[str]) -> TrainState:
         """The state with room to accumulate such a batch, or these groups of loss terms."""
 
     def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
@@ -56,7 +56,7 @@ class StepsWrapper:
     """Forwards each method of `Steps` through `_call`, for a subclass to override."""
 
     def __init__(self, inner: Steps) -> None:
-        self._inner, self.adapter, self.recipe = inner, inner.adapter, inner.recipe
+        self._inner, self.adapter, self.step_config = inner, inner.adapter, inner.step_config
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Steps, name):
@@ -70,16 +70,16 @@ class StepsWrapper:
 class StandardSteps:
     """The `Steps` of a plain `Trainer`."""
 
-    def __init__(self, adapter: Adapter, recipe: StepConfig) -> None:
-        self.adapter, self.recipe = adapter, recipe
-        self._forward = functools.partial(Forward, adapter, recipe.objective)
+    def __init__(self, adapter: Adapter, config: StepConfig) -> None:
+        self.adapter, self.step_config = adapter, config
+        self._forward = functools.partial(Forward, adapter, config.objective)
 
     def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
-        recipe, forward = self.recipe, self._forward(state, batch, training=True)
-        grads, outcome = update.gradients(recipe, forward)
-        states = recipe.freeze.hold_states(state.params, outcome.states, state.states)
-        overflowed = guard.overflowed(grads, states, state) if recipe.checks_gradients else None
-        for_metrics = update.whole_gradient(self.adapter, recipe, state.params, grads)
+        config, forward = self.step_config, self._forward(state, batch, training=True)
+        grads, outcome = update.gradients(config, forward)
+        states = config.freeze.hold_states(state.params, outcome.states, state.states)
+        overflowed = guard.overflowed(grads, states, state) if config.checks_gradients else None
+        for_metrics = update.whole_gradient(self.adapter, config, state.params, grads)
         report = forward.report(state.params, outcome, for_metrics, overflowed)
 
         def learn(state: TrainState, grads: dict[str, Params]) -> TrainState:
@@ -91,18 +91,18 @@ class StandardSteps:
             return self._update(state, grads["loss"], loss)
 
         if overflowed is None:
-            state, report = guard.learn_if_finite(recipe, learn, state, grads, states, report)
+            state, report = guard.learn_if_finite(config, learn, state, grads, states, report)
         else:
-            state, report = guard.learn_unless(overflowed, recipe, learn, state, grads, report)
+            state, report = guard.learn_unless(overflowed, config, learn, state, grads, report)
         return self._close_batch(state, report.finite, report.applied, grads), report
 
     def test(self, state: TrainState, batch: Batch) -> Report:
-        params = update.for_inference(state, self.recipe.use_ema)
+        params = update.for_inference(state, self.step_config.use_ema)
         forward = self._forward(state, batch, training=False)
         return forward.report(params, forward(params))
 
     def predict(self, state: TrainState, batch: Batch) -> tuple[Preds, States]:
-        params = update.for_inference(state, self.recipe.use_ema)
+        params = update.for_inference(state, self.step_config.use_ema)
         apply = self.adapter.apply(params, state.states, False, state.key())
         out, _ = call(self.adapter, apply, batch.x, batch.y)
         return out.preds, out.states
@@ -114,49 +114,49 @@ class StandardSteps:
 
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
         key = named_key(rng, "init")
-        return self.start(rng, *first_weights(self.adapter, self.recipe.objective, key, batch))
+        return self.start(rng, *first_weights(self.adapter, self.step_config.objective, key, batch))
 
     def start(self, rng: jax.Array, params: Params, states: States) -> TrainState:
         params, states = jax.tree.map(strong, (params, states))
-        average = None if self.recipe.ema is None else params
+        average = None if self.step_config.ema is None else params
         return self.restart(TrainState(params, states, None, jnp.int32(0), rng, average))
 
     def restart(self, state: TrainState) -> TrainState:
-        recipe, params, average = self.recipe, state.params, state.ema_params
-        recipe.freeze.check(params, state.states)
-        if recipe.optimizers is None:
+        config, params, average = self.step_config, state.params, state.ema_params
+        config.freeze.check(params, state.states)
+        if config.optimizers is None:
             return state.replace(opt_state=None, pending=None, loss_scale=None, remainders=None)
-        trainable = recipe.freeze.trainable(params)
-        opt_state = recipe.optimizers.init(params, trainable)
-        if recipe.ema is not None and special.looks_ahead(opt_state, params):
+        trainable = config.freeze.trainable(params)
+        opt_state = config.optimizers.init(params, trainable)
+        if config.ema is not None and special.looks_ahead(opt_state, params):
             raise ValueError("lookahead's slow weights are already an average. Leave ema out.")
         if average is None and special.evaluates_elsewhere(opt_state, params):
             average = params
-        scale = LossScale(jnp.float32(FIRST_SCALE), jnp.int32(0)) if recipe.scales_loss else None
+        scale = LossScale(jnp.float32(FIRST_SCALE), jnp.int32(0)) if config.scales_loss else None
         return state.replace(
             ema_params=merge(average, widen(only(average, trainable))),
             opt_state=opt_state,
-            pending=update.empty() if recipe.accumulate_steps > 1 else None,
+            pending=update.empty() if config.accumulate_steps > 1 else None,
             loss_scale=scale,
             remainders=start_remainders(params, trainable),
         )
 
-    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
+    def with_accumulators(self, state: TrainState, to: Batch | list[str]) -> TrainState:
         def groups(state: TrainState, batch: Batch) -> object:
             return update.grouped(self._forward(state, batch, training=True)(state.params).terms)
 
         names = list(jax.eval_shape(groups, state, to)) if isinstance(to, Batch) else to
-        trainable = only(state.params, self.recipe.freeze.trainable(state.params))
+        trainable = only(state.params, self.step_config.freeze.trainable(state.params))
         return state.replace(pending=update.empty(names, trainable))
 
     def _optimize(self, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
         special.require_batch_gradient(state.opt_state)
-        return update.optimize(self.adapter, self.recipe, state, grads, loss)
+        return update.optimize(self.adapter, self.step_config, state, grads, loss)
 
     def _update(self, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
         new = self._optimize(state, grads, loss)
         new = new.replace(mean_weights=objective.after_update(new.mean_weights))
-        return update.average(self.adapter, self.recipe, new, state.step)
+        return update.average(self.adapter, self.step_config, new, state.step)
 
     def _update_from_pending(self, state: TrainState) -> TrainState:
         new = self._update(state, *state.pending.mean())
@@ -168,9 +168,9 @@ class StandardSteps:
         """Count the batch, unless `fit` is about to raise. The last to accumulate is an update."""
         if (scale := state.loss_scale) is not None:
             state = state.replace(loss_scale=select(finite, scale.adjust(~applied, grads), scale))
-        one = 1 if self.recipe.skips else finite.astype(jnp.int32)
+        one = 1 if self.step_config.skips else finite.astype(jnp.int32)
         if state.pending is None:
             return state.replace(step=state.step + one)
         batches = state.pending.batches + one
         state = state.replace(pending=state.pending._replace(batches=batches))
-        return when(batches >= self.recipe.accumulate_steps, self._update_from_pending, state)
+        return when(batches >= self.step_config.accumulate_steps, self._update_from_pending, state)

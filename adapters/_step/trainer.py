@@ -128,7 +128,7 @@ class Trainer:
         # A batch that is only fit for predicting cannot show the loss terms to accumulate.
         if state.pending is None or (batch.y is None and self._recipe.objective.needs_labels):
             return state
-        return steps.fitted(state, batch)
+        return steps.with_accumulators(state, batch)
 
     def train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Logs]:
         """Learn from one batch, and return the new state and this batch's logs.
@@ -218,7 +218,7 @@ class _TrainerSteps(StandardSteps):
 
     def _accepted(self, method: str, old: TrainState, new: object) -> TrainState:
         """The state that a subclass's method gave, with frozen weights as they were."""
-        method, freeze = f"{type(self._trainer).__name__}.{method}", self.recipe.freeze
+        method, freeze = f"{type(self._trainer).__name__}.{method}", self.step_config.freeze
         if not isinstance(new, TrainState):
             raise TypeError(f"{method} must return a TrainState, got {type(new).__name__}.")
         if new.mean_weights is None:  # It has made a TrainState from the fields that it knows.
@@ -242,10 +242,10 @@ class _CustomSteps(_TrainerSteps):
     def init(self, rng: jax.Array, batch: Batch) -> TrainState:
         return (self._trainer.init if self._overrides("init") else super().init)(rng, batch)
 
-    def fitted(self, state: TrainState, to: Batch | list[str]) -> TrainState:
+    def with_accumulators(self, state: TrainState, to: Batch | list[str]) -> TrainState:
         # With an init and a loss of its own, it may never give the module a batch as it comes.
-        is_apart = self._overrides("init") and not self.recipe.objective.loss_names
-        return state if is_apart and isinstance(to, Batch) else super().fitted(state, to)
+        is_apart = self._overrides("init") and not self.step_config.objective.loss_names
+        return state if is_apart and isinstance(to, Batch) else super().with_accumulators(state, to)
 
     def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
         if not self._overrides("train_step"):
@@ -260,12 +260,12 @@ class _CustomSteps(_TrainerSteps):
         finite = all_finite(losses) & jnp.array([one.finite for one in trained], bool).all()
         is_guarded = set(map(id, losses)) <= {id(value) for one in trained for value in one.values}
         if not is_guarded:
-            finite &= guard.result_is_finite(self.recipe, new, state)
+            finite &= guard.result_is_finite(self.step_config, new, state)
         if state.pending is None:  # Accumulating is left to the standard step, which counts.
             new = self._count_and_average(state, new, finite)
         if not is_guarded:
             new = select(finite, new, self._close_batch(state, finite, finite, None))
-        applied = finite & (skipped == 0) if self.recipe.checks_gradients else None
+        applied = finite & (skipped == 0) if self.step_config.checks_gradients else None
         return new, dataclasses.replace(record.report(logs, batch), finite=finite, applied=applied)
 
     def test(self, state: TrainState, batch: Batch) -> Report:
@@ -303,7 +303,7 @@ class _CustomSteps(_TrainerSteps):
         if new.ema_params is not None:
             # The standard step leaves the average alone on purpose when it skips a batch.
             averaged = _differ(new.ema_params, old.ema_params) | (counted & self._calls_standard)
-            moved = update.average(self.adapter, self.recipe, new, old.step)
+            moved = update.average(self.adapter, self.step_config, new, old.step)
             new = select(finite & ~averaged, moved, new)
         return new.replace(step=new.step + (finite & ~counted).astype(new.step.dtype))
 
@@ -325,7 +325,7 @@ class _Record:
 
     def report(self, logs: Logs, batch: Batch) -> Report:
         """An array from a standard step keeps its exact sums. Others are averaged over the rows."""
-        known = {id(log.value): log for one in self.reports for log in one.figures().values()}
+        known = {id(log.value): log for one in self.reports for log in one.log_values().values()}
 
         def averaged(key: str, value: jax.Array) -> LogValue:
             term = weigh_unlabelled(value, count_rows(batch), batch.sample_weight, False)
@@ -345,7 +345,7 @@ def _logs(report: Report) -> Logs:
         record.trained |= report.finite is not None
         if record.trace == get_opaque_trace_state():
             record.reports, record.states = [*record.reports, report], report.states
-    logs = {key: log.value for key, log in report.figures().items()}
+    logs = {key: log.value for key, log in report.log_values().items()}
     if report.applied is not None:
         logs[SKIPPED] = (~report.applied).astype(jnp.float32)
     return logs

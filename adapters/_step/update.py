@@ -50,11 +50,11 @@ class StepConfig:
         return self.optimizers
 
 
-def gradients(recipe: StepConfig, forward: Forward) -> tuple[dict[str, Params], Outcome]:
+def gradients(config: StepConfig, forward: Forward) -> tuple[dict[str, Params], Outcome]:
     """The gradient of "loss", or of each group of its terms when they are accumulated."""
-    recipe.require_optimizers()
+    config.require_optimizers()
     adapter, state = forward.adapter, forward.state
-    trainable = recipe.freeze.trainable(state.params)
+    trainable = config.freeze.trainable(state.params)
     fp8_params = _overwritten(adapter, state.params) & trainable
     fp8 = only(state.params, fp8_params), only(state.states, _overwritten(adapter, state.states))
 
@@ -82,7 +82,7 @@ def gradients(recipe: StepConfig, forward: Forward) -> tuple[dict[str, Params], 
         )
     scale = 1 if state.loss_scale is None else state.loss_scale.factor
     pull_back = jax.jit(lambda seeds: vjp(seeds)[0])  # Traced once, for both its uses.
-    constants = recipe.constants.find(forward, pull_back, seeds(PROBE))
+    constants = config.constants.find(forward, pull_back, seeds(PROBE))
     grads = conjugate({k: _zeroed(pull_back(seeds(k)), constants) for k in values if k != PROBE})
     grads = grads if state.loss_scale is None else jax.tree.map(lambda g: g / scale, grads)
     if not jax.tree.leaves(fp8):
@@ -91,7 +91,7 @@ def gradients(recipe: StepConfig, forward: Forward) -> tuple[dict[str, Params], 
     if fp8_params and state.pending is not None:
         refuse(
             "lost_state",
-            recipe.allow,
+            config.allow,
             f"The fp8 scales {listing(sorted(fp8_params), 2)} need the largest value of all the "
             "batches of an update, but accumulate_steps takes the mean. Use a larger batch_size.",
         )
@@ -102,12 +102,12 @@ def gradients(recipe: StepConfig, forward: Forward) -> tuple[dict[str, Params], 
     return grads, outcome._replace(states=merge(outcome.states, new[1]))
 
 
-def whole_gradient(adapter: Adapter, recipe: StepConfig, params: Params, grads: PyTree) -> Params:
+def whole_gradient(adapter: Adapter, config: StepConfig, params: Params, grads: PyTree) -> Params:
     """For a metric that asks, the gradient of the batch's loss as an optimizer would get it."""
-    if not recipe.objective.reads_gradients:
+    if not config.objective.reads_gradients:
         return None
     whole = jax.tree.map(lambda *parts: sum(parts), *grads.values())
-    moving = recipe.freeze.trainable(params) - recipe.constants.stopped
+    moving = config.freeze.trainable(params) - config.constants.stopped
     return Ties(moving, adapter, params).summed(_zeroed(whole, _overwritten(adapter, whole)))
 
 
@@ -186,17 +186,17 @@ def _no_value_fn(params: Params) -> Any:
 
 
 def optimize(
-    adapter: Adapter, recipe: StepConfig, state: TrainState, grads: Params, loss: LossAt
+    adapter: Adapter, config: StepConfig, state: TrainState, grads: Params, loss: LossAt
 ) -> TrainState:
     """The optimizers' update, which moves tied weights together, and constants not at all."""
-    trainable, optimizers = recipe.freeze.trainable(state.params), recipe.require_optimizers()
-    moving = (trainable & by_path(grads).keys()) - recipe.constants.stopped
+    trainable, optimizers = config.freeze.trainable(state.params), config.require_optimizers()
+    moving = (trainable & by_path(grads).keys()) - config.constants.stopped
     ties, fp8 = Ties(moving, adapter, state.params), _overwritten(adapter, grads) & moving
     grads = ties.summed(grads)
     new = optimizers.update(state, trainable, _zeroed(grads, fp8), loss.after(ties.followed))
-    params = recipe.constants.held(_constrained(adapter, new.params, moving), state.params, grads)
+    params = config.constants.held(_constrained(adapter, new.params, moving), state.params, grads)
     new = new.replace(params=ties.followed(merge(params, only(grads, fp8)) if fp8 else params))
-    return average(adapter, recipe, new, state.step) if recipe.ema is None else new
+    return average(adapter, config, new, state.step) if config.ema is None else new
 
 
 def _constrained(adapter: Adapter, params: Params, paths: set[str]) -> Params:
@@ -217,13 +217,13 @@ def check_decay(decay: Decay) -> None:
         )
 
 
-def average(adapter: Adapter, recipe: StepConfig, state: TrainState, step: jax.Array) -> TrainState:
+def average(adapter: Adapter, config: StepConfig, state: TrainState, step: jax.Array) -> TrainState:
     """Bring `ema_params` up to date with update number `step`."""
-    point, optimizers, decay = state.params, recipe.optimizers, recipe.ema
+    point, optimizers, decay = state.params, config.optimizers, config.ema
     if state.ema_params is None:
         return state
     if optimizers and evaluates_elsewhere(state.opt_state, state.params):
-        trainable, constants = recipe.freeze.trainable(point), recipe.constants
+        trainable, constants = config.freeze.trainable(point), config.constants
         point = optimizers.evaluation_point(state, trainable)
         point = merge(point, only(widen(state.params), constants.stopped | constants.unused))
         point = Ties(trainable, adapter, state.params).followed(point)

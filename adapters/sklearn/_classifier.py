@@ -18,7 +18,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from adapters import Model
 from adapters.losses import BinaryCrossentropy, Crossentropy
 from adapters.sklearn._estimator import Estimator, row_shape
-from adapters.sklearn._tables import Rows
+from adapters.sklearn._tables import Table
 
 # A float32 output may round to 0 or 1, and the logarithm should stay finite.
 _LEAST = float(np.finfo(np.float32).tiny)
@@ -133,7 +133,7 @@ class Classifier(ClassifierMixin, Estimator):
             loss = BinaryCrossentropy if is_yes_or_no else Crossentropy
             model.loss = loss(from_logits=not self._gives_probabilities)
 
-        rows = Rows(x, targets.reshape(-1, *shape) if is_yes_or_no else targets, weights)
+        rows = Table(x, targets.reshape(-1, *shape) if is_yes_or_no else targets, weights)
         self._train(model, rows, seed, strata=None if self._is_multilabel else labels.ravel())
         return self
 

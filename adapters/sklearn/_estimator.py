@@ -17,7 +17,7 @@ from adapters._data.convert import require_one_order
 from adapters._model.pickling import Picklable
 from adapters.callbacks import EarlyStopping
 from adapters.sklearn import _builders, _tables, _version2
-from adapters.sklearn._tables import Rows
+from adapters.sklearn._tables import Table
 
 DEFAULT_RATE = 0.003
 
@@ -105,7 +105,7 @@ class Estimator(Picklable, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def _begin(self, X: Any, y: Any, sample_weight: Any, *, numeric: bool) -> Rows:
+    def _begin(self, X: Any, y: Any, sample_weight: Any, *, numeric: bool) -> Table:
         """Forget the last fit, and check the parameters and the data of this one."""
         self.__dict__.pop("model_", None)
         self._check_params()
@@ -114,7 +114,7 @@ class Estimator(Picklable, BaseEstimator):
         y = _tables.read_targets(self, y, numeric=numeric)
         check_consistent_length(x, y)
         self._x_dtype, self._y_row_shape = x.dtype, y.shape[1:]
-        return Rows(x, y, _tables.read_weights(sample_weight, len(x)))
+        return Table(x, y, _tables.read_weights(sample_weight, len(x)))
 
     def _check_params(self) -> None:
         _builders.check_names(self.module, self._module_params, super().get_params(deep=False))
@@ -166,7 +166,7 @@ class Estimator(Picklable, BaseEstimator):
         return model
 
     def _train(
-        self, model: Model, rows: Rows, seed: int, strata: np.ndarray | None = None
+        self, model: Model, rows: Table, seed: int, strata: np.ndarray | None = None
     ) -> History:
         """Fit the model and keep it. The held-out rows have each of the `strata` in proportion."""
         used = np.arange(len(rows.x))

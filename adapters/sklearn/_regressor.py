@@ -9,7 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 
 from adapters.sklearn._estimator import Estimator, row_shape
-from adapters.sklearn._tables import Rows
+from adapters.sklearn._tables import Table
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -63,7 +63,7 @@ class Regressor(RegressorMixin, Estimator):
             )
         if has_default_loss := model.loss is None:
             model.loss = "mse"
-        history = self._train(model, Rows(x, y.reshape(-1, *shape), weights), seed)
+        history = self._train(model, Table(x, y.reshape(-1, *shape), weights), seed)
         if has_default_loss:
             _warn_if_out_of_reach(y, weights, history.history["loss"])
         return self

@@ -18,16 +18,16 @@ _IMPUTE = "Fill such cells first, as sklearn.impute.SimpleImputer does, or drop 
 _DROP = "Drop the rows that have no target."
 
 
-class Rows(NamedTuple):
+class Table(NamedTuple):
     """Data for `Model.fit`, in the order of its `validation_data`."""
 
     x: np.ndarray
     y: np.ndarray
     weights: np.ndarray | None
 
-    def take(self, rows: np.ndarray) -> "Rows":
+    def take(self, rows: np.ndarray) -> "Table":
         weights = None if self.weights is None else self.weights[rows]
-        return Rows(self.x[rows], self.y[rows], weights)
+        return Table(self.x[rows], self.y[rows], weights)
 
 
 def read_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> np.ndarray:

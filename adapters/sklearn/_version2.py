@@ -192,4 +192,4 @@ def _fill(arrays: dict[str, Any], sample: Batch, infinite: frozenset[str], engin
         return np.zeros(like.shape, like.dtype) if path.startswith("pending/") else arrays[path]
 
     engine.adopt(map_by_path(leaf, engine.abstract_state(sample)), sample)
-    engine.state.born_infinite = infinite
+    engine.state.initially_nonfinite = infinite

@@ -175,7 +175,7 @@ def test_a_run_of_the_first_release_resumes_with_the_compiled_metrics(tmp_path):
     resumed, whole = (
         adapters.Model(dense(metrics=["mae"]), "mse", optimizer=optax.adam(0.1)) for _ in range(2)
     )
-    with pytest.warns(UserWarning, match="no figures for 'mae'"):
+    with pytest.warns(UserWarning, match="no totals for 'mae'"):
         history = resumed.fit(X, AMOUNTS, epochs=2, checkpoint_dir=tmp_path / "run", **PLAIN)
     assert_close(history.history["loss"], whole.fit(X, AMOUNTS, epochs=2, **PLAIN).history["loss"])
     assert_close(resumed.params, whole.params)

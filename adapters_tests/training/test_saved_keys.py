@@ -14,7 +14,7 @@ from adapters_tests.released.programs import FIXTURES
 from adapters_tests.tools import ROOT, Crash, CrashAt, batches, points
 
 X, _ = points(24)
-PAGE = (ROOT / "docs" / "file-format.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "reference" / "file-format.md").read_text(encoding="utf-8")
 
 
 def table(header):

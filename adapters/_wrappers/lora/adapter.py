@@ -26,7 +26,7 @@ from adapters._core.registry import adapt_with
 from adapters._core.trees import Params, Preds, PyTree, States
 from adapters._core.wrapper import Wrapper, starting_from, with_calling
 from adapters._jaxpr.rewrite import substituted
-from adapters._wrappers.lora.low_rank import LowRankSum, Use, uses
+from adapters._wrappers.lora.low_rank import LowRankSum, WeightUse, uses
 from adapters._wrappers.precision import call_under
 
 NAMES = ("lora_a", "lora_b")
@@ -337,7 +337,9 @@ def scales(params: Params) -> dict[str, dict[str, float]]:
     return {place: {"rank": part.rank, "alpha": part.alpha} for place, part in tuned.items()}
 
 
-def _new_factors(key: jax.Array, weight: jax.Array, rank: int, use: Use | None) -> list[jax.Array]:
+def _new_factors(
+    key: jax.Array, weight: jax.Array, rank: int, use: WeightUse | None
+) -> list[jax.Array]:
     """`A` and `B`: matrices, or stacks of them, whose product is 0.
 
     In the stack's shape, an axis of the weight that belongs to the matrices has length 1.

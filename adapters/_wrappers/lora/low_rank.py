@@ -169,7 +169,7 @@ def _overlaps(old: Sequence[int], new: Sequence[int]) -> list[list[int]] | None:
     ]
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     """The axes that a matmul sums over, and those that it keeps. The others index a stack."""
 
     summed: frozenset[int]
@@ -186,9 +186,9 @@ class _View(NamedTuple):
         return frozenset().union(*(self.axes[axis] for axis in axes))
 
 
-def uses(closed: ClosedJaxpr) -> dict[int, Use]:
+def uses(closed: ClosedJaxpr) -> dict[int, WeightUse]:
     """The first use of each of a program's inputs that reaches a matmul, by its place."""
-    found: dict[int, Use] = {}
+    found: dict[int, WeightUse] = {}
 
     def follow(program: AnyJaxpr, given: Sequence[_View | None]) -> list[_View | None]:
         """Inputs line up from the end, as a `cond`'s do. Within a scan, the first axis is gone."""
@@ -245,13 +245,13 @@ def _moved(view: _View, equation: JaxprEqn, old: Sequence[int], new: Sequence[in
     return None if sources is None else view._replace(axes=tuple(map(view.along, sources)))
 
 
-def _use(matmul: JaxprEqn, side: int, view: _View) -> Use:
+def _use(matmul: JaxprEqn, side: int, view: _View) -> WeightUse:
     axes, params = set(range(len(view.axes))), matmul.params
     if matmul.primitive.name == "conv_general_dilated":
         kept = {params["dimension_numbers"][side][0]}
-        return Use(view.along(axes - kept), view.along(kept))
+        return WeightUse(view.along(axes - kept), view.along(kept))
     ragged = params.get("ragged_dot_dimension_numbers")
     summed, batched = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
     groups = ragged.rhs_group_dimensions if ragged and side else ()
     kept = axes - {*summed[side], *batched[side], *groups}
-    return Use(view.along(summed[side]), view.along(kept))
+    return WeightUse(view.along(summed[side]), view.along(kept))

@@ -329,7 +329,7 @@ class ComputeMetrics(Metric):
             return [weight.value for weight in given["module"].weights]
 
         with added.collect():  # The forward pass has added the regularizers already.
-            weights = offer["module"].lend(weights_of)
+            weights = offer["module"].pass_to(weights_of)
         tracked = {name: term.mean() for name, term in losses.logged.items()} | losses.added.metrics
         tracked["loss"] = sum(term.mean() for term in losses.terms.values())
         floats = jax.tree.map(lambda one: keras.ops.cast(one, "float32"), (tracked, rows_of(offer)))

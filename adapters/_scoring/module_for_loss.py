@@ -29,7 +29,7 @@ class ModuleForLoss:
     rng: jax.Array
     keeps: bool = True
 
-    def lend(self, loss_fn: LossFn[T]) -> T:
+    def pass_to(self, loss_fn: LossFn[T]) -> T:
         if self.adapter._info().losses_get_module:
             # As the module's forward pass, the loss gets its mode, keys, precision and remat.
             adapter = with_calling(self.adapter, loss_fn=loss_fn, args=(), keywords={})
@@ -98,7 +98,7 @@ class FirstCall:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, self._trace = adapter, get_opaque_trace_state()
 
-    def lend(self, loss_fn: LossFn[T]) -> T:
+    def pass_to(self, loss_fn: LossFn[T]) -> T:
         return loss_fn({"module": _StandIn(self._adapter, self.make)})
 
     def make(self, adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:

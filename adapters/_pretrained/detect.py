@@ -1,3 +1,0 @@
-"""This name has moved to `readers`."""
-
-from adapters._pretrained.readers import Weights  # noqa: F401

@@ -7,6 +7,7 @@ takes that framework's module or object as an argument.
 import contextlib
 import dataclasses
 import enum
+import functools
 import importlib
 import re
 import warnings
@@ -24,6 +25,14 @@ T = TypeVar("T")
 Context = contextlib.AbstractContextManager[Any]
 VariableKind = Literal["hijax", "ref"]
 """The kinds of NNX variable that are changed in place."""
+
+
+class cached_property(functools.cached_property[T]):  # noqa: TID251
+    """Python's holds one lock for all instances, which can deadlock. Needless from Python 3.12."""
+
+    def __init__(self, func: Callable[[Any], T]) -> None:
+        super().__init__(func)
+        self.lock = contextlib.nullcontext()
 
 
 class JaxError(enum.Enum):
@@ -59,6 +68,10 @@ _CORE = "jax.extend.core", "jax.core"
 get_opaque_trace_state: Callable[[], object] = _moved("get_opaque_trace_state", *_CORE)
 set_current_trace: Callable[[Any], Context] = _moved("set_current_trace", *_CORE)
 take_current_trace: Callable[[], Context] = _moved("take_current_trace", *_CORE)
+
+
+def has_x64() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
 def bind_primitive(primitive: Primitive, operands: Sequence[Any], params: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.compat import enable_x64
+from adapters._core.compat import enable_x64, has_x64
 from adapters._core.errors import listing
 from adapters._core.paths import PyTree, by_path, replace_by_path
 
@@ -43,7 +43,7 @@ def named_key(rng: Any, name: str) -> jax.Array:
 
 def seed_key(seed: int) -> np.ndarray:
     """The raw key of a seed. In its 32-bit mode, JAX would drop the seed's upper half."""
-    with enable_x64(seed >= 2**32 or jax.config.read("jax_enable_x64")):
+    with enable_x64(seed >= 2**32 or has_x64()):
         return np.asarray(jax.random.PRNGKey(seed))
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, PerMemberBatch, count_rows
+from adapters._core.compat import cached_property
 from adapters._core.devices import on_cpu
 from adapters._core.trees import PyTree, nbytes
 from adapters._data import source
@@ -139,7 +140,7 @@ class ArraySource(Source):
             found = dict(nonfinite_cells(part, self._origin.part(rows))) | found
         return found
 
-    @functools.cached_property
+    @cached_property
     def fingerprint(self) -> int:  # type: ignore[override]
         return checksum(take(self._data, slice(None, None, 1 + self.rows // SAMPLED_ROWS)))
 

@@ -1,7 +1,6 @@
 """What the loops ask of data: a `Source`, which gives `Block`s of batches."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, Keys, count_rows
+from adapters._core.compat import cached_property
 from adapters._core.trees import Array, PyTree
 from adapters._data.cell_errors import RowOrigin
 from adapters._data.weights import ClassWeights
@@ -157,7 +157,7 @@ class Source:
 
     # Reading.
 
-    @functools.cached_property
+    @cached_property
     def sample(self) -> Batch:
         """The first batch, kept because a process whose data has run out still needs its shapes."""
         return self.first()

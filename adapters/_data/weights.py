@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from adapters._core.batch import Batch
+from adapters._core.compat import has_x64
 from adapters._core.devices import Processes
 from adapters._core.errors import check_number
 from adapters._core.paths import by_path
@@ -41,7 +41,7 @@ def check_weights(sample_weight: PyTree, origin: RowOrigin, are_typical: bool = 
 
 def require_summable(name: str, largest: float) -> None:
     """Raise if the largest weight is too large or too small for sums in float32."""
-    if largest and not 1 / _RANGE <= largest <= _RANGE and not jax.config.read("jax_enable_x64"):
+    if largest and not 1 / _RANGE <= largest <= _RANGE and not has_x64():
         raise ValueError(
             f"The weights in {name} reach {largest:.3g}. In float32, sums with such weights come "
             "out as 0 or infinite. Divide them by the largest, which changes no mean."

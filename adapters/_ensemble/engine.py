@@ -1,7 +1,7 @@
 """The engine of an `Ensemble`: its members' engines build and check, and it runs them as one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -241,6 +241,14 @@ class EnsembleEngine(Engine):
         batches, steps, until, diverged = (np.array(self.state.number(name)) for name in names)
         return int(batches.max(where=~diverged & (held_too | (steps < until)), initial=0))
 
+    def expect(self, shapes: Mapping[str, Shapes]) -> None:
+        """Weights that are frozen and equal now may have differed by the time they were frozen."""
+        with self.state.locked() as state:
+            own = by_path(state)
+            apart = {p for p in self.state.frozen if p in shapes and shapes[p].ndim > own[p].ndim}
+            if apart:
+                self._stack(apart)
+
     def has_lost_members(self) -> bool:
         return any(self.state.number("diverged"))
 
@@ -282,7 +290,7 @@ class EnsembleEngine(Engine):
         return [Shuffle(key, own - step) for key, own in zip(keys, steps, strict=True)]
 
     def _follow_members(self) -> None:
-        with self.lock:
+        with self.following():
             if self._versions != self._present_versions():
                 self._stack()
             elif any(member.state.is_at_hand for member in self._members):
@@ -291,12 +299,12 @@ class EnsembleEngine(Engine):
     def _present_versions(self) -> list[tuple[object, int]]:
         return [(member.version, member.state.version) for member in self._members]
 
-    def _stack(self) -> None:
+    def _stack(self, apart: Collection[str] = ()) -> None:
         """Stack the members' states. The programs last, unless a member was reconfigured."""
         states = [member.state for member in self._members]
         likes = [shapes_in_place(m.abstract_state(Batch(None)), m.placement) for m in self._members]
         self.names.require_alike("states", likes)
-        shared = shared_paths(states)
+        shared = frozenset(p for p in shared_paths(states) if p.removeprefix("ema_") not in apart)
         members = stacked(states, shared)
         standing = members.step.min(), np.full_like(members.step, FOR_EVER), members.step < 0
         if self._state is not None:

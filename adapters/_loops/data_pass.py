@@ -162,11 +162,12 @@ class Pass:
         if self._hooked:
             self._callbacks.call(f"on_{collector.kind}_batch_begin", collector.done, {})
             self._engine.refresh()
-        if self._version is not self._engine.version:  # A callback has assigned an optimizer, say.
-            program = self._program_for(block)
-        count = min(block.steps - self._used, most, self._most, program.pace.steps)
-        began = time.perf_counter()
-        collector.run(program, block, range(self._used, self._used + count))
+        with self._engine.lock:  # The program and the state must stay those of one moment.
+            if self._version is not self._engine.version:  # A callback assigned an optimizer, say.
+                program = self._program_for(block)
+            count = min(block.steps - self._used, most, self._most, program.pace.steps)
+            began = time.perf_counter()
+            collector.run(program, block, range(self._used, self._used + count))
         # One call stays in flight, so that the device works while Python prepares the next.
         collector.settle(
             keep=self._engine.processes.count == 1 and not program.pace.is_trial(count)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from adapters._loops import resume_diff
 from adapters._loops.collectors import Totals
 from adapters._loops.data_pass import NO_LIMIT, Pass
 from adapters._loops.fit_data import FitArguments, FitData
@@ -76,6 +77,7 @@ class Fit:
         self._totals = Totals(engine, "train", self._log.windows)
         self._setup = RunSetup(engine, data)
         self._save = Save(checkpoints, schedule, self._setup, self._totals, hooks, model)
+        self.has_begun = False
         self._skipped = 0  # The batches of the latest epochs that had all their steps skipped.
         self._has_all_batches = False  # Whether a resumed epoch had them all, from other data.
 
@@ -134,13 +136,13 @@ class Fit:
                 save.fire(run)
 
     def _begin_epoch(self) -> None:
-        run, engine, data = self._run, self._engine, self._data
+        run, engine, data, hooks = self._run, self._engine, self._data, self._callbacks
         if not run.done:
             run.first_step = engine.state.number("step")
         # In an epoch that is resumed, what the hook does to the model was already done.
-        with self._setup.changes_undone() if run.begun else self._save.as_before(run):
-            self._callbacks.call("on_epoch_begin", run.epoch, {})
-        self._callbacks.call("_before_steps")
+        with self._setup.effects_undone(hooks) if run.begun else self._save.as_before(run):
+            hooks.call("on_epoch_begin", run.epoch, {})
+        hooks.call("_before_steps")
         data.follow_changes()
         for member in engine.members:
             weights.follow_learning_rates(member)
@@ -208,11 +210,11 @@ class Fit:
     @contextlib.contextmanager
     def _saved_at_the_end(self) -> Iterator[None]:
         """However this block ends, save the run from where it last was consistent."""
-        run, save, interrupted = self._run, self._save, None
+        run, save, interrupted = self._run, self._save, False
         try:
             yield
-        except Interrupted as error:
-            interrupted = error
+        except Interrupted:
+            interrupted = True
         except BaseException as error:
             # Saving takes all processes, and only an error of the data reaches them all.
             met_by_all = self._engine.processes.count == 1 or Pass.is_of_data(error)
@@ -229,18 +231,25 @@ class Fit:
         """Resume from the newest checkpoint, if there is one, and call `on_train_begin`."""
         stack.callback(self._progress.close)
         stack.callback(self._callbacks.close)
-        checkpoints, saved = self._checkpoints, None
-        if checkpoints is not None:
-            self._setup.describe()
-            saved = stack.enter_context(checkpoints.folder).latest()
-        if checkpoints is not None and saved is not None:
-            self._resume(Resume(self._engine, checkpoints, saved, self._setup, self._data), stack)
+        checkpoints = self._checkpoints
+        if checkpoints and (saved := stack.enter_context(checkpoints.folder).latest()):
+            with resume_diff.as_saved(self._engine, checkpoints.folder.directory) as has_changed:
+                if has_changed:
+                    self._data.prepare_training()
+                self._setup.describe()
+                self._resume(
+                    Resume(self._engine, checkpoints, saved, self._setup, self._data), stack
+                )
+            self._save.options = self._setup.options()
         else:
+            if checkpoints:
+                self._setup.describe()
             self._schedule.require_steps_left(min(step for _, step in member_steps(self._engine)))
             stack.enter_context(hyperparams.during_fit(self._engine))
             self._begin_training()
-        if checkpoints is not None:
-            stack.callback(self._mark_origin, checkpoints)
+        self.has_begun = True
+        if checkpoints:
+            stack.callback(self._mark_as_left, checkpoints)
 
     def _resume(self, resume: Resume, stack: contextlib.ExitStack) -> None:
         self._run = run = resume.run
@@ -260,11 +269,10 @@ class Fit:
         self._callbacks.call("on_train_begin", {})
         self._callbacks.set_state(self._run.callbacks)
 
-    def _mark_origin(self, checkpoints: Checkpoints) -> None:
-        """Let the model remember that what it now has is this folder's run."""
+    def _mark_as_left(self, checkpoints: Checkpoints) -> None:
+        options = self._save.options or self._setup.options()
         with contextlib.suppress(RuntimeError):  # A step that failed may have taken the state.
-            for member, step in member_steps(self._engine):
-                member.origin = step, checkpoints.folder.directory
+            resume_diff.mark_as_left(self._engine, checkpoints.folder.directory, options)
 
 
 def _progress_of(model: Any, schedule: Schedule, verbose: str | int, by_member: bool) -> Progress:

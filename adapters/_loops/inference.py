@@ -65,10 +65,8 @@ class Inference(NamedTuple):
         spec: DataSpec,
         samples: bool = False,
     ) -> C:
-        engine, steps = (
-            self.engine,
-            None if self.steps is None else check_count("steps", self.steps),
-        )
+        engine = self.engine
+        steps = None if self.steps is None else check_count("steps", self.steps)
         expected = source.steps if steps is None else min(steps, source.steps or steps)
         progress = Progress(self.verbose, kind.name, by_member=bool(engine.member_labels))
         params = {"epochs": 1, "steps": expected, "verbose": self.verbose}
@@ -80,7 +78,7 @@ class Inference(NamedTuple):
         with contextlib.closing(hooks), contextlib.closing(progress):
             hooks.begin(kind.name)
             progress.start(None, expected)
-            snapshot = engine.snapshot(self.method)
+            snapshot = engine.snapshot(self.method, source.sample)
             collector = collect(snapshot)
             Pass(snapshot, source, collector, hooks, progress, limit=steps).run_through()
             logs = collector.logs()

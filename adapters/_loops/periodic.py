@@ -12,7 +12,7 @@ from adapters._core.errors import NonFiniteError
 from adapters._loops.collectors import Totals, Window
 from adapters._loops.data_pass import NO_LIMIT
 from adapters._loops.fit_data import FitData
-from adapters._loops.resume_diff import RunSetup
+from adapters._loops.resume_diff import Options, RunSetup
 from adapters._loops.run_state import Checkpoints, PendingCheckpoint, RunState
 from adapters._loops.schedule import Schedule
 from adapters._loops.signals import Interrupted, Interrupts
@@ -165,6 +165,9 @@ class Save:
     """Writes checkpoints every `checkpoint_every` batches, after epochs, and after an error.
 
     Without `checkpoints`, it does nothing.
+
+    Attributes:
+        options: Those of the newest checkpoint, or None before there is one.
     """
 
     def __init__(
@@ -178,7 +181,8 @@ class Save:
     ) -> None:
         self._checkpoints, self._schedule, self._setup = checkpoints, schedule, setup
         self._totals, self._callbacks, self._model = totals, callbacks, model
-        self._before_hooks: PendingCheckpoint | None = None
+        self._before_hooks: tuple[PendingCheckpoint, Options] | None = None
+        self.options: Options | None = None
         self._saved = schedule.initial_epoch, 0  # The epoch and batches of the newest checkpoint.
 
     def batches_until_due(self, run: RunState) -> int:
@@ -186,8 +190,9 @@ class Save:
 
     def fire(self, run: RunState, prunes: bool = True) -> None:
         if self._checkpoints is not None:
-            pending = self._before_hooks or self._prepare(self._checkpoints, run)
+            pending, options = self._before_hooks or self._prepare(self._checkpoints, run)
             self._checkpoints.write(pending, prunes)
+            self.options = options
             self.count_as_saved(run)
 
     def count_as_saved(self, run: RunState) -> None:
@@ -234,7 +239,9 @@ class Save:
         yield
         self._before_hooks = None
 
-    def _prepare(self, checkpoints: Checkpoints, run: RunState) -> PendingCheckpoint:
+    def _prepare(
+        self, checkpoints: Checkpoints, run: RunState
+    ) -> tuple[PendingCheckpoint, Options]:
         keys, totals = self._totals.saved()
         whole = dataclasses.replace(
             run,
@@ -245,4 +252,4 @@ class Save:
             callbacks=self._callbacks.get_state(live=True),
             stopped_within=self._schedule.length if self._model.stop_training else None,
         )
-        return checkpoints.prepare(whole, self._setup.to_save())
+        return checkpoints.prepare(whole, self._setup.to_save()), self._setup.options()

@@ -51,8 +51,7 @@ class Resume:
         self.run, self._processes = checkpoints.read(saved)
         self._theirs: Setup = saved.meta.get("setup") or {}
         self._require_not_ahead()
-        steps = resume_diff.member_steps(engine)
-        self._is_as_left = all(one.origin == (step, self._directory) for one, step in steps)
+        self._is_as_left = resume_diff.is_as_left(engine, self._directory)
         self._new_hyperparams = self._compare()
         self.run.fingerprint = data.train.fingerprint
 
@@ -107,7 +106,7 @@ class Resume:
             lost = self._setup.redo(changes, self._is_as_left)
             self._data.prepare_training()
             self._require_changes(changes["traced"], lost)
-            self._restore(with_optimizer=True)
+        self._restore(with_optimizer=True)  # Only now, so that the old state can be freed.
 
     def restore_totals(self, totals: Totals) -> bool:
         """Go on with the run's sums. Say if the epoch is to end with no further batch."""
@@ -169,7 +168,7 @@ class Resume:
         other_settings = list(resume_diff.differences(old, new)) if old else []
         if changes and not list(resume_diff.differences(old | changes["traced"], new)):
             # This model has the callbacks' changes already. A later one may come without them.
-            new |= {name: old[name] for name in ("parts", "traced_with")}
+            new |= {name: old[name] for name in old.keys() & changes["traced"].keys() - {"logs"}}
         else:
             found += other_settings
 
@@ -208,7 +207,8 @@ class Resume:
     def _require_changes(self, traced: Setup, lost: list[str]) -> None:
         """Refuse unless the model now trains as the callbacks had left it."""
         found, now = self._other_losses(), self._setup.traced()
-        is_same = now == traced and now["parts"] and not found  # An eager step shows no parts.
+        # An eager step shows no parts, and no step shows all that a loss or metric computes.
+        is_same = now == traced and now["parts"] and not (found or {"loss", "metrics"} & {*lost})
         if self._engine.processes.gather(bool(lost and not is_same))[0]:
             refuse(
                 "changed_run",
@@ -263,6 +263,7 @@ class Resume:
     def _restore(self, with_optimizer: bool) -> None:
         engine = self._engine
         with engine.lock:
+            engine.expect(self._saved.shapes)
             paths, own = engine.state.paths, hyperparams.chosen(engine)
             try:
                 resumes = self._take_state(with_optimizer)

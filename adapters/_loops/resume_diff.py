@@ -4,8 +4,9 @@ import contextlib
 import functools
 import glob
 import importlib.metadata
+import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import optax
 
 from adapters._core.batch import Batch
+from adapters._core.compat import cached_property
 from adapters._core.devices import platform
 from adapters._core.paths import by_path
 from adapters._core.trees import shapes_of
@@ -25,9 +27,12 @@ from adapters._runtime.link import ITERATIONS
 from adapters._runtime.programs import TrainProgram
 from adapters._saving import archive, hyperparams
 from adapters._saving.manifest import Entry, OrNull, Predicate, Schema
+from adapters.callbacks._list import CallbackList
 
 Setup = dict[str, Any]
 """Plain values, in the groups that docs/reference/file-format.md lists."""
+Options = list[tuple[Engine, ModelConfig, Setup]]
+"""Each member, with its configuration and its `_marks` at one moment."""
 
 
 def _is_number(text: Any) -> bool:
@@ -39,6 +44,7 @@ def _is_number(text: Any) -> bool:
 _TRACED: dict[str, Schema] = {
     "parts": {"*": {"numbers": [Predicate("a number", _is_number)], "checksum": int}},
     "traced_with": str,
+    "loss_weights?": str,
 }
 SCHEMA: Schema = _TRACED | {
     "options": {"*": str},
@@ -56,11 +62,13 @@ class RunSetup:
 
     def __init__(self, engine: Engine, data: FitData) -> None:
         self._engine, self._data = engine, data
-        self._first: list[tuple[ModelConfig, Setup]] = []
-        self._changed: list[set[str]] = [set() for _ in engine.members]
+        self._first: Options = []
+        # By member, the changes from before a resume that the marks do not show.
+        self._earlier: list[set[str]] = [set() for _ in engine.members]
+        self._lost: set[str] = set()
         self._latest: tuple[list[object], Setup] = [], {}
 
-    @functools.cached_property
+    @cached_property
     def at_start(self) -> Setup:
         """A resume replaces the groups that it knows better."""
         engine, data = self._engine, self._data
@@ -78,8 +86,11 @@ class RunSetup:
 
     def describe(self) -> None:
         """Note the setup, before a checkpoint or a callback changes anything."""
-        self._first = [(member.config, _marks(member)) for member in self._engine.members]
+        self._first = self.options()
         self._latest = self._versions(), self.at_start
+
+    def options(self) -> Options:
+        return [(member, member.config, _marks(member)) for member in self._engine.members]
 
     def traced(self) -> Setup:
         """What the training step now computes, and the circumstances that change its trace."""
@@ -95,14 +106,15 @@ class RunSetup:
         return {
             "parts": {name: part._asdict() for name, part in parts.items()},
             "traced_with": str((*versions, *devices, sorted(specs), *modes, batch)),
+            "loss_weights": "; ".join(_loss_weights(member) for member in engine.members),
             "logs": list(program.accumulator.keys),
         }
 
     def to_save(self) -> Setup:
         """A checkpoint's `setup`."""
         if self._latest[0] != self._versions():
-            members, changes = list(map(self._changes, range(len(self._changed)))), {}
-            if any(self._changed):
+            members, changes = list(map(self._changes, range(len(self._first)))), {}
+            if any(own["values"] or own["code"] for own in members):
                 traced = {"parts": {}, "traced_with": ""}
                 # A step that no longer traces will say so itself, and must not cost the checkpoint.
                 with contextlib.suppress(Exception):
@@ -113,30 +125,28 @@ class RunSetup:
 
     def redo(self, changes: Setup, is_as_left: bool) -> list[str]:
         """Assign the saved values again. Return the changed options that nobody has assigned."""
-        lost = set()
-        each = zip(
-            self._engine.members, changes["members"], self._first, self._changed, strict=False
-        )
-        for member, own, (config, marks), changed in each:
+        each = zip(self._first, changes["members"], self._earlier, strict=False)
+        for (member, config, marks), own, earlier in each:
             first = config.having(Use.RESTORED)
             # A model that is as the run left it has the changes, or else the user's later ones.
             values = first if is_as_left else own["values"]
             if names := own["values"].keys() & first.keys():
                 member.recompile(**{name: values[name] for name in names})
-            changed |= {*own["code"]} & marks.keys()
-            lost |= set() if is_as_left else {*own["code"]} - _changed_since(marks, member)
+            earlier |= ({*own["code"]} & marks.keys()) - _changed_since(marks, member)
+            self._lost |= set() if is_as_left else earlier
         self._latest = [], {}
-        return sorted(lost)
+        return sorted(self._lost)
 
     @contextlib.contextmanager
-    def changes_undone(self) -> Iterator[None]:
-        """After this block, go back to the present state and to the options that are no code."""
-        before = [(one, one.config, _marks(one)) for one in self._engine.members]
-        pinned = self._engine.state.pin()
+    def effects_undone(self, callbacks: CallbackList) -> Iterator[None]:
+        """After this block, go back to the present options, state and states of the callbacks."""
+        before, pinned = self.options(), self._engine.state.pin()
+        states = callbacks.copy_state()
         yield
         for member, config, marks in before:
-            if names := _changed_since(marks, member) & {"freeze", "loss_weights", "use_ema"}:
-                member.recompile(**{name: getattr(config, name) for name in names})
+            if values := _values_since(config, marks, member, but=self._lost):
+                member.recompile(**values)
+        callbacks.set_state(states)
         if pinned.paths == self._engine.state.paths:
             self._engine.adopt(pinned.share())
 
@@ -145,8 +155,8 @@ class RunSetup:
 
     def _changes(self, number: int) -> Setup:
         """A member's changed options: the `values` that JSON holds, and the names of the rest."""
-        member, changed, values = self._engine.members[number], self._changed[number], {}
-        changed |= _changed_since(self._first[number][1], member)
+        (member, _, marks), values = self._first[number], {}
+        changed = self._earlier[number] | _changed_since(marks, member)
         options = member.config.having(Use.RESTORED)
         if callable(selects := options["freeze"]) and "freeze" in changed:
             options["freeze"] = [glob.escape(path) for path in _freezable(member) if selects(path)]
@@ -170,6 +180,52 @@ def _changed_since(marks: Setup, engine: Engine) -> set[str]:
     return {name for name, mark in _marks(engine).items() if mark != marks[name]}
 
 
+def _values_since(config: ModelConfig, marks: Setup, engine: Engine, but: Set[str]) -> Setup:
+    """The earlier values of the options that have been assigned since."""
+    names = _changed_since(marks, engine) - but
+    return {name: value for name, value in config.having(Use.RESTORED).items() if name in names}
+
+
+def mark_as_left(engine: Engine, directory: Path, saved: Options) -> None:
+    """Let a model remember that what it now has is this folder's run, which `saved` these."""
+    for (member, step), (_, config, marks) in zip(member_steps(engine), saved, strict=True):
+        values = _values_since(config, marks, member, but=set())
+        member.unsaved = {name: (values[name], member.assignments[name]) for name in values}
+        member.origin = step, directory
+
+
+def is_as_left(engine: Engine, directory: Path) -> bool:
+    return all(member.origin == (step, directory) for member, step in member_steps(engine))
+
+
+@contextlib.contextmanager
+def as_saved(engine: Engine, directory: Path) -> Iterator[bool]:
+    """Undo what callbacks changed after the last checkpoint, since they will do it again.
+
+    Yields whether there was any such change. An error in the block brings them back.
+    """
+    undone, left = False, engine.left_hyperparams
+    is_own = is_as_left(engine, directory) and not hyperparams.assigned(engine)
+    with contextlib.ExitStack() as stack:
+        for member in engine.members if is_own else ():
+            saved = member.unsaved.items()
+            if values := {n: old for n, (old, count) in saved if member.assignments[n] == count}:
+                stack.enter_context(member.undone_on_error())
+                member.recompile(**values)
+                undone = True
+        if undone:
+            engine.left_hyperparams = hyperparams.present(engine)
+        try:
+            yield undone
+        except BaseException:
+            engine.left_hyperparams = left
+            raise
+
+
+def _loss_weights(engine: Engine) -> str:
+    return json.dumps(engine.step_config.objective.factors or None, sort_keys=True)
+
+
 def _freezable(engine: Engine) -> list[str]:
     """The paths that a `freeze` predicate is asked about."""
     state = engine.abstract_state(Batch(None))
@@ -182,6 +238,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         return _plain(value.tolist())
+    if type(value) in (set, frozenset):
+        return sorted(map(_plain, value))
     if type(value) in (list, tuple):
         return list(map(_plain, value))
     if type(value) is dict and all(type(key) is str for key in value):
@@ -223,6 +281,8 @@ def differences(old: Setup, new: Setup) -> Iterator[str]:
     """A clause for each setting that both setups have, with different values."""
     options = [f"{key} was {a}, and is now {b}" for key, a, b in _changed(old, new, "options")]
     yield from options
+    if (before := old.get("loss_weights", new["loss_weights"])) != new["loss_weights"]:
+        yield f"loss_weights was {before}, and is now {new['loss_weights']}"
     # In other circumstances, only an optimizer's numbers stay, and others may join them.
     alike = not options and old["traced_with"] == new["traced_with"]
     if alike and ("preprocess" in old["parts"]) != ("preprocess" in new["parts"]):

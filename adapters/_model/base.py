@@ -244,11 +244,11 @@ class BaseModel(Picklable):
             log_every=log_every,
         )
         fit = Fit(self._engine, self, data, schedule, callbacks, verbose)
+        earlier = self._history
         try:
             fit.run()
         finally:
-            if self._history is fit.history:  # A refused call leaves the earlier one.
-                self._history = Finished(fit.history)
+            self._history = Finished(fit.history) if fit.has_begun else earlier
         return fit.history
 
     @entry_point

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows, input_names, is_regular, label_input
+from adapters._core.compat import cached_property, has_x64
 from adapters._core.devices import free_bytes
 from adapters._core.errors import listing, refuse, warn
 from adapters._core.paths import by_path
@@ -42,7 +42,7 @@ from adapters._runtime.programs import (
     TrainProgram,
     flush_program,
 )
-from adapters._runtime.state_store import Access, StateStore, fixed_in_new_state, has_x64
+from adapters._runtime.state_store import Access, StateStore, fixed_in_new_state
 from adapters._runtime.traced_step import Inputs, Settings
 from adapters._sharding import batches
 from adapters._sharding.batches import Rows
@@ -81,6 +81,8 @@ class Engine:
         passes: How many passes over a stream earlier fits have begun.
         origin: A step, and where the params came from at that step: the paths that were loaded,
             or the checkpoint folder of the `fit` that ended there. None once they are assigned.
+        unsaved: For each option that callbacks changed after that fit's last checkpoint: its
+            value there, and the count of its `assignments` when the fit ended.
         chosen_hyperparams: The user's values for those that the optimizer's state holds.
         left_hyperparams: Their values after the last `fit` or `load`. None during a `fit`.
         link: What keeps the user's own module up to date, if that trains in place.
@@ -89,11 +91,13 @@ class Engine:
     """
 
     origin: tuple[int, frozenset[str] | Path] | None = None
+    unsaved: Mapping[str, tuple[Any, int]] = {}
     link: "Link | None" = None
     member_labels: tuple[str, ...] = ()
     member_values: Mapping[str, str] = {}
     _forward: "tuple[Steps, Preprocess] | None" = None  # For an engine of another method.
-    _take_snapshot: "Callable[[], Engine] | None" = None  # For a snapshot.
+    _take_snapshot: "Callable[[], Engine] | None" = None  # For a snapshot, as is the next.
+    _writes = 0
 
     def __init__(self, config: ModelConfig, start: StartingWeights, placement: Placement) -> None:
         self.config, self._access = config, Access()
@@ -131,10 +135,8 @@ class Engine:
         """
         with self.lock:
             config = self.config.replace(**changes)
-            start, optimized = (
-                (start or self.start).with_automatic_axes(),
-                config.optimizer is not None,
-            )
+            start = (start or self.start).with_automatic_axes()
+            optimized = config.optimizer is not None
             if start.adapter._get_calling().optimized != optimized:
                 start = start._replace(adapter=with_calling(start.adapter, optimized=optimized))
             steps = self._make_steps(config, start, self.placement)
@@ -191,9 +193,7 @@ class Engine:
                 other.share_lock(self)
                 if self.preprocess is not None:
                     other._forward = self.steps, self.preprocess  # noqa: SLF001
-                if (
-                    self.built
-                ):  # Its inputs are not those of the sample, and cannot test the weights.
+                if self.built:  # Its inputs are not the sample's, and cannot test the weights.
                     other._state, other.sample = self._state, Batch(None)  # noqa: SLF001
                 self._by_method[name] = other
             other.columns = self.columns
@@ -228,7 +228,8 @@ class Engine:
 
     def _forget(self) -> None:
         """Drop all that was derived from the steps or from the shapes of the state."""
-        self.version, self._access.writer = object(), threading.get_ident()
+        self.version = object()
+        self._access.own.writes += 1
         self._programs: dict[tuple[Hashable, ...], Any] = {}  # A snapshot keeps the old ones.
         self._by_method: dict[str, Engine] = {}
         for cached in ("rate_paths", "rows", "_flush"):
@@ -246,23 +247,31 @@ class Engine:
         if self._state is not None:
             self._state.access = self._access
 
-    def snapshot(self, method: str | None = None) -> "Engine":
+    def following(self) -> contextlib.AbstractContextManager[None]:
+        """A block that only catches up, so that no snapshot takes its changes for its own."""
+        return self._access.following()
+
+    def snapshot(self, method: str | None = None, sample: Batch | None = None) -> "Engine":
         """An engine for reading, with the present steps and weights whatever happens to this one.
 
-        While it lives, a training step must first copy the state.
+        While it lives, a training step must first copy the state. The `sample` serves to build
+        again, if a change since `prepare` has dropped the state.
         """
         with self.lock:
             source = self.for_method(method)
+            if sample is not None:
+                for member in source.members:
+                    member.build(sample)
             pinned, copy = source.state.pin(), object.__new__(type(source))
-            again = functools.partial(self.snapshot, method)
+            again = functools.partial(self.snapshot, method, sample)
             vars(copy).update(vars(source), _state=pinned, _take_snapshot=again)
+            vars(copy).update(_writes=self._access.own.writes)
         return copy
 
     def refresh(self) -> None:
         """For a snapshot, take up what its own thread has changed, as a batch hook may."""
-        with self.lock:
-            if self._take_snapshot and self._access.writer == threading.get_ident():
-                self.__dict__ = vars(self._take_snapshot())
+        if self._take_snapshot and self._writes != self._access.own.writes:
+            self.__dict__ = vars(self._take_snapshot())
 
     # The state
 
@@ -349,6 +358,7 @@ class Engine:
     def undone_on_error(self) -> Iterator[None]:
         """After an error in this block, go back to the present configuration and state."""
         config, start, sample = self.config, self.start, self.sample
+        assignments = self.assignments.copy()
         pinned = self.state.pin() if self.built else None
         try:
             yield
@@ -356,6 +366,7 @@ class Engine:
             with self.lock:
                 self.config, self._state, self.sample = config, None, None
                 self.configure(start)
+                self.assignments = assignments
                 if pinned is not None:
                     self.adopt(pinned.share(), sample)
             raise
@@ -373,7 +384,7 @@ class Engine:
         """The exposed learning rates, by log key."""
         return {key: self.state.number(path) for key, path in self.rate_paths.items()}
 
-    @functools.cached_property
+    @cached_property
     def rate_paths(self) -> dict[str, str]:
         """Where the state holds each exposed learning rate, by log key."""
         optimizers = self.step_config.optimizers
@@ -395,6 +406,9 @@ class Engine:
         if any(not np.array_equal(old.get(key, ()), entry) for key, entry in entries.items()):
             with self.state.locked() as state:
                 self.adopt(state.replace(mean_weights=self.placement.replicate({**old, **entries})))
+
+    def expect(self, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+        """Get ready for a saved state, where the state has more than one possible form."""
 
     def has_lost_members(self) -> bool:
         """Whether any member of an ensemble has diverged while the others went on."""
@@ -466,7 +480,7 @@ class Engine:
                 room = max(room - max(needs, default=0), 0) // 2
             source.reside(room)
 
-    @functools.cached_property
+    @cached_property
     def rows(self) -> Rows:
         """Where the rows of a batch go."""
         with self.state.locked() as state:
@@ -584,7 +598,7 @@ class Engine:
             self._label_checks[program] = LabelChecks(program, self.preprocess, self.settings)
         return self._label_checks[program]
 
-    @functools.cached_property
+    @cached_property
     def _flush(self) -> Donating:
         inputs = Inputs(self.abstract_state(Batch(None)), Batch(None), fixed=self.state.fixed)
         return flush_program(self.steps, self.settings, inputs)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -41,7 +42,7 @@ class Link:
         self, module: LinkedModule, adapt: Callable[[], Adapter], follows_seed: bool
     ) -> None:
         self.linked, self._adapt, self._follows_seed = module, adapt, follows_seed
-        self._calls = 0
+        self._calls: list[tuple[int, str]] = []  # The thread and method of each open call.
         self._is_eager = module.is_eager
         self._written: tuple[Any, ...] = ()
         self._watched: tuple[Any, ...] = ()
@@ -54,19 +55,20 @@ class Link:
 
         A call from a batch hook leaves it behind, as it found it: copying would slow each step.
         """
-        with engine.lock:
-            if not self._calls:
+        call = threading.get_ident(), method
+        with engine.following():
+            if not self._is_within_call():
                 self._follow(engine, method)
             elif self._is_current(engine):
                 self._read(engine)
             was_current = self._is_current(engine)
-            self._calls += 1
+            self._calls.append(call)
         try:
             yield
         finally:
             with engine.lock:
-                self._calls -= 1
-                if was_current or not self._calls:
+                self._calls.remove(call)
+                if was_current or not self._is_within_call():
                     self.write(engine)
 
     def module(self, engine: Engine) -> Any:
@@ -76,7 +78,7 @@ class Link:
 
     def read(self, engine: Engine) -> None:
         """Take the weights that a callback has assigned."""
-        with engine.lock:
+        with engine.following():
             if self._is_current(engine):
                 self._read(engine)
 
@@ -121,6 +123,10 @@ class Link:
                 self._adapt_again(engine, taken, _without(given, taken))
             if is_unsaid:
                 self._unconfirmed = engine.config.optimizer
+
+    def _is_within_call(self) -> bool:
+        """Whether this thread is in a call, or any is in a `fit`, whose loaders may call too."""
+        return any(at == threading.get_ident() or method == "fit" for at, method in self._calls)
 
     def _is_current(self, engine: Engine) -> bool:
         return _are_same(self._written, _version(engine))

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import dataclasses
 import functools
 import threading
 import weakref
@@ -14,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.compat import enable_x64
+from adapters._core.compat import cached_property, enable_x64, has_x64
 from adapters._core.devices import on_cpu
 from adapters._core.errors import listing, refuse
 from adapters._core.paths import by_path, join
@@ -122,10 +121,6 @@ _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 _each_finite = jax.jit(lambda arrays: [all_finite(array) for array in arrays])
 
 
-def has_x64() -> bool:
-    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-
 def overlaid(leaves: Leaves, changed: Mapping[int, Array]) -> Leaves:
     return [changed.get(place, leaf) for place, leaf in enumerate(leaves)]  # type: ignore[misc]
 
@@ -145,12 +140,23 @@ def changes(state: TrainState, states: States, allow: Collection[str]) -> Change
     return {i: cast_like(other[path], old[path]) for i, path in enumerate(old) if path in kept}
 
 
-@dataclasses.dataclass(eq=False)
-class Access:
-    """The one lock of an engine and its state, and the thread that last changed either."""
+class _PerThread(threading.local):
+    writes = 0
 
-    lock: "threading.RLock" = dataclasses.field(default_factory=threading.RLock)
-    writer: int | None = None
+
+class Access:
+    """The one lock of an engine and its state, and how often the calling thread changed either."""
+
+    def __init__(self) -> None:
+        self.lock, self.own = threading.RLock(), _PerThread()
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Hold the lock, to catch up with changes that any thread may have made."""
+        with self.lock:
+            writes = self.own.writes
+            yield
+            self.own.writes = writes
 
 
 class StateStore:
@@ -360,11 +366,12 @@ class StateStore:
             if all_finite(by_path(before)[path]) and not jnp.isnan(self.copies([path])[0]).any():
                 self.initially_nonfinite |= {path}
 
-    @functools.cached_property
+    @cached_property
     def _leaves(self) -> Leaves:
-        with enable_x64(has_x64() or bool(self.wide)):
-            leaves, self._fetch = self._fetch(), list
-        return leaves
+        with self.access.lock, enable_x64(has_x64() or bool(self.wide)):
+            if not self.is_at_hand:  # Another thread may have fetched them meanwhile.
+                self._leaves, self._fetch = self._fetch(), list
+            return self._leaves
 
     def _refill(self) -> None:
         with self.locked() as state:
@@ -372,7 +379,8 @@ class StateStore:
         self._leaves = [jnp.zeros_like(a, device=to) if is_abstract(a) else a for a, to in pairs]
 
     def _note_change(self) -> None:
-        self.version, self.access.writer = self.version + 1, threading.get_ident()
+        self.version += 1
+        self.access.own.writes += 1
 
     def _own(self) -> tuple[Leaves, Leaves]:
         """The leaves that move, none of which anyone else can see, and those that are fixed."""

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from adapters._core.batch import Batch, count_rows
+from adapters._core.compat import cached_property
 from adapters._core.devices import is_large, on_cpu, platform
 from adapters._core.trees import Array, PyTree, select, shapes_of, static
 from adapters._jaxpr.analysis import calls_python, equations
@@ -131,7 +132,7 @@ class Traced(Generic[T]):
             self.plan = steps_per_call.choose(traced.jaxpr, platform(), requested, large)
             self.calls_python = calls_python(traced.jaxpr)
 
-    @functools.cached_property
+    @cached_property
     def working_bytes(self) -> int:
         """Roughly the most memory that a step needs beside its arguments."""
         return 0 if self.jaxpr is None else peak_bytes(self.jaxpr.jaxpr)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from adapters._core.compat import enable_x64
+from adapters._core.compat import enable_x64, has_x64
 from adapters._core.devices import all_processes, is_host
 from adapters._core.errors import listing, quoted, suggestion, warn
 from adapters._core.trees import is_inexact, is_key
@@ -291,7 +291,7 @@ class Saved:
         for name, alias in aliases.items():
             if loaded[alias].shape != wanted[alias].shape:
                 raise damaged(self.path, f"the array {quoted(name)} is not of the shape it claims")
-            with enable_x64(jax.config.read("jax_enable_x64") or not fits_jax(wanted[alias].dtype)):
+            with enable_x64(has_x64() or not fits_jax(wanted[alias].dtype)):
                 self._compare(name, orbax_io.checksum(orbax_io.survey(loaded[alias])))
         return {name: loaded[alias] for name, alias in aliases.items()}
 

@@ -12,12 +12,11 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch
-from adapters._core.compat import enable_x64
+from adapters._core.compat import enable_x64, has_x64
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params, with_zeros
 from adapters._jaxpr.analysis import without_dead_code
 from adapters._runtime.engine import Engine
-from adapters._runtime.state_store import has_x64
 from adapters._step.optimizers import Optimizers
 
 Values = dict[str, Any]

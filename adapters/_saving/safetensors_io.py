@@ -4,7 +4,6 @@ The library's own writer needs every array on the host at once, and its NumPy re
 8-bit floats.
 """
 
-import functools
 import json
 import math
 import os
@@ -17,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adapters._core.compat import cached_property
 from adapters._core.errors import quoted
 from adapters._saving import manifest
 from adapters._saving.manifest import COUNT, MAX_JSON, SHAPE, OrNull, Predicate, Schema, damaged
@@ -154,7 +154,7 @@ class SafetensorsFile:
     def shapes(self) -> dict[str, Claim]:
         return {name: Claim(tuple(s.shape), _READ_AS[s.dtype]) for name, s in self.slots.items()}
 
-    @functools.cached_property
+    @cached_property
     def slots(self) -> dict[str, Slot]:
         """The arrays' entries, checked to cover exactly the bytes that the file holds."""
         with manifest.blamed_on(self.path):

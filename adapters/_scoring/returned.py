@@ -4,7 +4,6 @@ A user's function may have applied the weights itself, or divided by them. A tra
 """
 
 import dataclasses
-import functools
 import numbers
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from adapters._core.added import add_metric
+from adapters._core.compat import cached_property
 from adapters._core.errors import listing, refuse
 from adapters._core.trees import PyTree, as_float, is_array
 from adapters._jaxpr.analysis import flow, interpret, programs_in, shape_of, union
@@ -161,7 +161,7 @@ class Returned:
         addends = self._sums[0]
         return frozenset() < addends[id(part)] < addends[id(whole)]
 
-    @functools.cached_property
+    @cached_property
     def _trace(self) -> Any:
         """The function's program and the bits of its inputs, or None."""
         # The labels and the weights are in `batch` too, so each array gets its last role.
@@ -189,12 +189,12 @@ class Returned:
             return None
         return jaxpr, [mark for _, mark in inputs.values()]
 
-    @functools.cached_property
+    @cached_property
     def _sources(self) -> dict[int, int]:
         jaxpr, marks = self._trace
         return self._by_leaf(flow(jaxpr, marks, _source_rule))
 
-    @functools.cached_property
+    @cached_property
     def _sums(self) -> tuple[dict[int, Addends], set[Addends]]:
         addends, divisors = _addends(self._trace[0])
         return self._by_leaf(addends), divisors

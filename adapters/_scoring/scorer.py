@@ -1,7 +1,6 @@
 """The function of a loss or metric: called by injection, on labels that fit it."""
 
 import copy
-import functools
 import inspect
 import itertools
 import math
@@ -16,6 +15,7 @@ import numpy as np
 from adapters._core.added import suspended
 from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import SCORER_NAMES, CallConfig
+from adapters._core.compat import cached_property
 from adapters._core.contract import OutputStates
 from adapters._core.injection import Injector, without_partial
 from adapters._core.trees import PyTree, is_array, is_float
@@ -80,7 +80,7 @@ class Scorer:
         is_familiar = per_output or is_optax or self.label_kind is not None
         self.wants_arrays = is_familiar and injector.asks("y_pred")
 
-    @functools.cached_property
+    @cached_property
     def for_masked(self) -> "Scorer":
         """A copy that checks no labels, for an output whose mask the host cannot see."""
         other = copy.copy(self)

@@ -59,6 +59,7 @@ class Objective:
 
     Attributes:
         calls_module: Whether the losses take the module, and none asks for its predictions.
+        factors: The `loss_weights`, as floats.
         ignore_label: The label that all the losses ignore, or without a loss all the metrics.
         minds_scale: Whether it matters to any that an output holds probabilities.
         probabilities: For each mode that has been traced, the outputs that hold them.
@@ -66,7 +67,7 @@ class Objective:
 
     def __init__(self, loss: Any, metrics: Any, allow: tuple[str, ...] = ()) -> None:
         given = loss if isinstance(loss, WeightedLosses) else WeightedLosses(loss)
-        self._factors, self._inherited = _checked_factors(given.weights), given.inherited
+        self.factors, self._inherited = _checked_factors(given.weights), given.inherited
         self._losses = Measures("loss", given.loss, as_loss)
         self._metrics, self._allow = Measures("metric", metrics, as_metric), allow
         entries = self._losses.entries + self._metrics.entries
@@ -106,7 +107,7 @@ class Objective:
                 name = _unused(part or key, terms)
                 terms[name] = _with_source(name, term, share["sample_weight"], offer, is_masked)
         plain = terms.copy()
-        for name, factor in _factors_by_term(self._factors, list(terms)).items():
+        for name, factor in _factors_by_term(self.factors, list(terms)).items():
             terms[name] = terms[name].replace(total=terms[name].total * factor)
         absorbed = {entry.measure.absorbs for entry in self._losses.entries}
         for name, value in added.losses.items():
@@ -179,7 +180,7 @@ class Objective:
         """The names of the layers behind the outputs, if some key uses one."""
         names = offer[OUTPUTS].names
         data = (offer["y_true"], offer["sample_weight"]) if self._array_keys else ()
-        keys = [key for part in (*data, self._factors) if isinstance(part, Mapping) for key in part]
+        keys = [key for part in (*data, self.factors) if isinstance(part, Mapping) for key in part]
         return names if self._inherited or {*keys, *self._array_keys} & {*names.values()} else {}
 
     def _shares(self, measures: Measures, offer: LossArguments) -> Iterator[tuple[str, Any, Any]]:

@@ -15,7 +15,7 @@ from adapters._core import contract, trees
 from adapters._core.added import collect, pass_on, unless_it_fails, with_added
 from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import MODULE_NAMES, CallConfig, Modes, from_framework
-from adapters._core.compat import JaxError
+from adapters._core.compat import JaxError, cached_property
 from adapters._core.contract import Adapter, Call, LayerOutputs, ModuleInfo, OutputStates, Weights
 from adapters._core.errors import listing, not_among, refuse
 from adapters._core.injection import Injector, Request
@@ -49,8 +49,8 @@ class Backend(Adapter):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves out each cached property, which may hold local functions."""
-        cls, cached = type(self), functools.cached_property
-        return {n: v for n, v in vars(self).items() if not isinstance(getattr(cls, n, 0), cached)}
+        cls, own = type(self), vars(self)
+        return {n: v for n, v in own.items() if not isinstance(getattr(cls, n, 0), cached_property)}
 
     def __repr__(self) -> str:
         return self._label
@@ -97,7 +97,7 @@ class Backend(Adapter):
         method: Any = self._method_of(self._module)
         return method if inspect.isroutine(method) else method.__call__
 
-    @functools.cached_property
+    @cached_property
     def _injector(self) -> Injector:
         return Injector(self._forward(), self._label, self._calling)
 
@@ -161,19 +161,18 @@ class Backend(Adapter):
     def _of_inputs(self, run: Callable[[Request], T], request: Request) -> Callable[..., T]:
         """`run` as a function of the inputs. If it meets an unbound axis name, that is bound."""
 
-        def call(*args: PyTree, **kwargs: PyTree) -> T:
-            f: Callable[[], T] = functools.partial(run, request._replace(args=args, kwargs=kwargs))
-            for name in sorted(self._axis_names) if self._takes_whole_batch() else ():
-                f = f if is_bound(name) else functools.partial(_on_one_replica, name, f)
-            try:
-                with unless_it_fails():
-                    return f()
-            except NameError as error:  # JAX tells of an axis name in no other way.
-                found = set(JaxError.UNBOUND_AXIS.found_in(error))
-                if found <= self._axis_names:
-                    raise
-            self._axis_names |= found
-            return call(*args, **kwargs)
+        def call(*a: PyTree, **kw: PyTree) -> T:
+            while True:
+                f: Callable[[], T] = functools.partial(run, request._replace(args=a, kwargs=kw))
+                for name in sorted(self._axis_names) if self._takes_whole_batch() else ():
+                    f = f if is_bound(name) else functools.partial(_on_one_replica, name, f)
+                try:
+                    with unless_it_fails():
+                        return f()
+                except NameError as error:  # JAX tells of an axis name in no other way.
+                    if (found := set(JaxError.UNBOUND_AXIS.found_in(error))) <= self._axis_names:
+                        raise
+                    self._axis_names |= found
 
         return call
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from adapters._core.added import collect
 from adapters._core.call_config import Flags, Modes, parts
+from adapters._core.compat import cached_property
 from adapters._core.contract import OutputStates
 from adapters._core.errors import listing, not_among
 from adapters._core.injection import Args, Injector, Kwargs, Record, Request, name_of
@@ -53,11 +54,11 @@ class HaikuAdapter(Backend):
         self._f = f
         super().__init__(f"Haiku function {name_of((self._template or self._function(None))[0])!r}")
 
-    @functools.cached_property
+    @cached_property
     def _function(self) -> Callable[[str | None], _Function]:
         return functools.cache(functools.partial(_function_of, self._f))
 
-    @functools.cached_property
+    @cached_property
     def _template(self) -> _Function | None:
         """The function of a `multi_transform` that makes all the weights."""
         return _in_multi(self._f, None) if isinstance(self._f, _MULTI) else None

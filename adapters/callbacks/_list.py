@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from adapters._core import devices
 from adapters._core.errors import NonFiniteError
@@ -90,6 +91,10 @@ class CallbackList:
         """
         groups = self._by_class().items()
         return {name: [_state_of(each, live) for each in group] for name, group in groups}
+
+    def copy_state(self) -> dict[str, Any]:
+        """Like `get_state`, with containers and NumPy arrays that later hooks do not change."""
+        return jax.tree.map(lambda a: a.copy() if type(a) is np.ndarray else a, self.get_state())
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         for name, group in self._by_class().items():

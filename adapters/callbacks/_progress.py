@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from adapters._core.compat import cached_property
 from adapters._core.devices import is_first_process
 from adapters._core.errors import check_choice, printable, width
 from adapters.callbacks._base import Logs, scalars
@@ -120,7 +121,7 @@ class Progress:
             bar.total = None  # A notebook would keep, in red, a bar that is short of its total.
             bar.close()
 
-    @functools.cached_property
+    @cached_property
     def _has_bar(self) -> bool:
         """Found out late, since asking the terminal would slow a prediction of one row."""
         return self._verbose in ("auto", 1) and _can_redraw() and is_first_process()

@@ -1,4 +1,4 @@
-"""A checkpoint holds exactly the names that docs/file-format.md lists."""
+"""A checkpoint holds exactly the names that docs/reference/file-format.md lists."""
 
 import json
 import re

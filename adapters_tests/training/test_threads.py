@@ -146,3 +146,121 @@ def test_predictions_beside_a_stream_of_loads_are_of_one_save_each(rows, tmp_pat
             done.set()
     for answer in (answer for one in serving for answer in one.result()):
         assert any(np.allclose(answer, one, atol=1e-5) for one in expected)
+
+
+def in_another_thread(f):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(f).result()
+
+
+def test_a_slow_first_batch_holds_up_no_other_model():
+    reading, served = threading.Event(), threading.Event()
+
+    def slow():
+        reading.set()
+        assert served.wait(20)
+        yield X
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(served_model().predict, slow, verbose=0)
+        reading.wait()
+        assert_close(served_model().predict(X, batch_size=8), X @ X[0])
+        served.set()
+        assert_close(waiting.result(), X @ X[0])
+
+
+class Halving(adapters.Module):
+    def __call__(self, x):
+        return adapters.nn.Linear(1)(x)
+
+    def half(self, x):
+        return x / 2
+
+
+def sweep():
+    def build(seed):
+        return adapters.Model(Halving(), "mse", optimizer="sgd", seed=seed)
+
+    many = adapters.Ensemble(build, seed=[0, 1])
+    many.predict(X)
+    return many
+
+
+def test_a_pass_of_an_ensemble_keeps_its_weights_though_a_hook_reads_the_new_ones():
+    def meanwhile(batch, logs):
+        in_another_thread(lambda: setattr(many[0], "params", many[1].params))
+        assert many.step == 0
+
+    many = sweep()
+    expected = many.predict(X)
+    hook = LambdaCallback(on_predict_batch_end=meanwhile)
+    assert_close(many.predict(X, batch_size=16, callbacks=[hook]), expected)
+
+
+def test_an_ensemble_loses_no_step_to_predictions_by_another_method():
+    def serve():
+        while not done.is_set():
+            many.predict(X[:4], method="half")
+
+    many, alone, done = sweep(), sweep(), threading.Event()
+    fit = {"batch_size": 2, "epochs": 5, "verbose": 0}
+    alone.fit(X, X[:, :1], **fit)
+    many.predict(X[:4], method="half")
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(serve)
+        try:
+            pause = LambdaCallback(on_train_batch_end=lambda *_: done.wait(0.001))
+            many.fit(X, X[:, :1], callbacks=[pause], **fit)
+        finally:
+            done.set()
+    serving.result()
+    assert_close([one.params for one in many], [one.params for one in alone])
+
+
+def test_a_first_prediction_by_another_method_outlasts_a_compile():
+    class Projection:
+        def __call__(self, params, x):
+            return project(params, x)
+
+        def twice(self, params, x):
+            return 2 * project(params, x)
+
+    model = adapters.Model(Projection(), params={"w": X[0]})
+    hook = LambdaCallback(
+        on_predict_begin=lambda logs: in_another_thread(lambda: model.compile(loss="mse"))
+    )
+    assert_close(model.predict(X, method="twice", callbacks=[hook]), 2 * X @ X[0])
+
+
+def compiled_keras_model():
+    import keras
+
+    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), keras.layers.Dense(1)])
+    net.compile("sgd", "mse")
+    return net, adapters.Model(net)
+
+
+@pytest.mark.backend("keras")
+def test_a_pass_keeps_its_weights_while_another_thread_sets_those_of_the_keras_model():
+    net, model = compiled_keras_model()
+    expected, doubled = model.predict(X), [2 * one for one in net.get_weights()]
+    hook = LambdaCallback(
+        on_predict_batch_end=lambda *_: in_another_thread(lambda: model.set_weights(doubled))
+    )
+    assert_close(model.predict(X, batch_size=16, callbacks=[hook]), expected)
+    assert_close(model.predict(X), 4 * expected)
+
+
+@pytest.mark.backend("keras")
+def test_a_fit_follows_the_keras_model_while_another_thread_predicts():
+    def freeze_and_fit():
+        net.layers[0].trainable = False
+        model.fit(X, X[:, 0], verbose=0)
+
+    net, model = compiled_keras_model()
+    frozen, _, trained, _ = net.get_weights()
+    model.predict(
+        X, callbacks=[LambdaCallback(on_predict_end=lambda _: in_another_thread(freeze_and_fit))]
+    )
+    assert np.array_equal(net.get_weights()[0], frozen)
+    assert not np.array_equal(net.get_weights()[2], trained)

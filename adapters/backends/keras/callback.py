@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras.callbacks import EarlyStopping, LearningRateScheduler, ModelCheckpoint, ReduceLROnPlateau
 
+from adapters._core.compat import cached_property
 from adapters._core.devices import is_first_process
 from adapters._core.monitored import Monitored
 from adapters._core.paths import by_path, join, replace_by_path
@@ -86,7 +87,7 @@ class ModelView:
         own = self._model.optimizer
         return own if isinstance(own, ModelsOptimizer) else OptimizerView(self._model)
 
-    @functools.cached_property
+    @cached_property
     def keras_model(self) -> keras.Layer | None:
         if not isinstance(module := self._module(), keras.Layer):
             return None
@@ -115,7 +116,7 @@ class ModelView:
         if changed := {join("states", p): v.value for p, v, old in given if v.value is not old}:
             self._assign(changed)
 
-    @functools.cached_property
+    @cached_property
     def order(self) -> list[str]:
         """The paths of the weights. They are in Keras's order if the model has exactly those."""
         ours, module = self._weights(), self._module()

@@ -50,10 +50,6 @@ EXTRA_OF = {
     "keras": "keras",
 }
 EVERY_BACKEND = [f"--backend={name}" for name in ("core", *EXTRA_OF)]
-ESSENTIALS = [
-    "adapters_tests/backends/test_contract.py",
-    "adapters_tests/training/test_every_family.py::test_fit_equals_a_hand_written_loop",
-]
 # These read or rewrite JAX's traced programs, which is what a new JAX is likeliest to break.
 NEAR_JAX = [
     "adapters_tests/calling/test_modes.py",
@@ -175,7 +171,7 @@ def newest(session: nox.Session) -> None:
     """Each backend's contract and hand-written loop, and the code nearest JAX, on the newest."""
     install(session, EVERY_EXTRA, "--upgrade", *CORE_TEST_NEEDS, *PYTEST, treex=True)
     pytest(session, "--backend=core", *NEAR_JAX, quick=True)
-    pytest(session, *EVERY_BACKEND, *ESSENTIALS, quick=True)
+    pytest(session, *EVERY_BACKEND, "-m", "essential", quick=True)
 
 
 @nox.session

@@ -4,6 +4,9 @@
 that need no framework. A chosen backend that does not import fails the run. With no option, the
 run covers whatever is installed. A test marked `costly` runs on NNX alone, or with `--full` on
 all of them. If it takes no family, it runs only with `--full`.
+
+`--quick` runs the tests marked `essential` on every family. Of the others, it leaves out those that
+are costly or belong to one backend, and runs the rest on NNX alone.
 """
 
 import gc
@@ -31,6 +34,7 @@ COSTLY_FAMILY = "nnx"
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=list(zoo.PACKAGES))
     parser.addoption("--full", action="store_true", help="run the costly tests on every family")
+    parser.addoption("--quick", action="store_true", help="run a part, for use while working")
 
 
 def chosen(config):
@@ -82,7 +86,17 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     backends = set(chosen(config))
 
+    def is_quick(item):
+        if item.get_closest_marker("essential"):
+            return True
+        is_own = item.get_closest_marker("backend") or owner(item.path) != "core"
+        if is_own or item.get_closest_marker("costly"):
+            return False
+        return "family" not in item.fixturenames or item.callspec.params["family"] == COSTLY_FAMILY
+
     def wanted(item):
+        if config.getoption("--quick") and not is_quick(item):
+            return False
         if "family" in item.fixturenames:
             few = item.get_closest_marker("costly") and not config.getoption("--full")
             return not few or item.callspec.params["family"] == COSTLY_FAMILY

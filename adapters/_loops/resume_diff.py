@@ -147,7 +147,10 @@ class RunSetup:
             if values := _values_since(config, marks, member, but=self._lost):
                 member.recompile(**values)
         callbacks.set_state(states)
-        if pinned.paths == self._engine.state.paths:
+        # A change of options also ends the update that was being accumulated.
+        if all(
+            path.startswith("pending/") for path in pinned.paths.keys() ^ self._engine.state.paths
+        ):
             self._engine.adopt(pinned.share())
 
     def _versions(self) -> list[object]:

@@ -16,7 +16,6 @@ import io
 import pickle
 import pkgutil
 import sys
-import tempfile
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -238,10 +237,7 @@ def _saved(engine: Engine) -> functools.partial[None]:
     frozen = map_by_path(lambda n, a: a if n in entries else shapes_of(a), state.params, "params")
     rest, omitted = archive.omit(arrays, entries)
     rest = {n: a if a.is_fully_replicated else jax.device_get(a) for n, a in rest.items()}
-    snapshot = archive.Snapshot(rest, {**meta, **omitted})
-    with tempfile.TemporaryDirectory() as folder:
-        snapshot._write_file(path := Path(folder, "model.safetensors"), snapshot._entries)
-        saved = path.read_bytes()
+    saved = archive.Snapshot(rest, {**meta, **omitted}).to_bytes()
     others = engine.mean_weights(), engine.state.initially_nonfinite
     return functools.partial(_load, saved, frozen if entries else None, *others)
 
@@ -284,9 +280,7 @@ def _engine_from(parts: Fields) -> Engine:
 def _load(saved: bytes, frozen: Params, means: Fields, infinite: Any, engine: Engine) -> None:
     start = engine.start
     engine.configure(start.given(with_zeros(frozen), None))
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "model.safetensors")).write_bytes(saved)
-        model_state.load(engine, path)
+    model_state.take(engine, archive.Saved(Path("<pickle>"), model_state.MODEL_META, saved))
     engine.configure(start)
     engine.set_mean_weights(means)
     engine.state.initially_nonfinite = infinite

@@ -3,10 +3,11 @@
 import contextlib
 import errno
 import hashlib
+import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -81,13 +82,20 @@ class Snapshot:
 
         def finish() -> None:
             with stack:
-                self._write_file(new / atomic.INDEX if self.is_folder else new, entries)
+                path = new / atomic.INDEX if self.is_folder else new
+                with atomic.doing("writing a file, its header last"), path.open("xb") as file:
+                    self._write_file(file, entries)
                 atomic.commit(new, target, like)
 
         with stack:
             new = Path(all_processes().on_first(lambda: str(stack.enter_context(stage))))
             entries = self._entries | (self._write_shards(new) if self._surveys else {})
             all_processes().on_first(finish)
+
+    def to_bytes(self) -> bytes:
+        """The file of a save that has no split arrays."""
+        self._write_file(file := io.BytesIO(), self._entries)
+        return file.getvalue()
 
     def _write_shards(self, folder: Path) -> dict[str, Entry]:
         def check_shared() -> None:
@@ -101,23 +109,22 @@ class Snapshot:
         sums = {name: orbax_io.checksum(survey) for name, survey in self._surveys.items()}
         return {n: self._entries[n]._replace(orbax=aliases[n], checksum=sums[n]) for n in aliases}
 
-    def _write_file(self, path: Path, entries: dict[str, Entry]) -> None:
+    def _write_file(self, file: BinaryIO, entries: dict[str, Entry]) -> None:
         whole = {name: array for name, array in self._data.items() if name not in self._surveys}
         slots = safetensors_io.lay_out(whole)
 
         def header() -> bytes:
             return safetensors_io.header(slots, manifest.encode(entries.values(), self._meta))
 
-        with atomic.doing("writing a file, its header last"), path.open("xb") as file:
-            # Checksums have a fixed width, so the header can come last and each array pass once.
-            file.seek(len(header()))
-            for name in slots:
-                data = raw_bytes(orbax_io.to_host(self._data[name]))
-                entries[name] = entries[name]._replace(checksum=manifest.crc(data))
-                file.write(data.data)
-                del data
-            file.seek(0)
-            file.write(header())
+        # Checksums have a fixed width, so the header can come last and each array pass once.
+        file.seek(len(header()))
+        for name in slots:
+            data = raw_bytes(orbax_io.to_host(self._data[name]))
+            entries[name] = entries[name]._replace(checksum=manifest.crc(data))
+            file.write(data.data)
+            del data
+        file.seek(0)
+        file.write(header())
 
 
 def _numbers(array: Any) -> Any:
@@ -171,8 +178,9 @@ class Saved:
         omitted: The frozen arrays that it leaves out. A checkpoint's can be read from its folder.
     """
 
-    def __init__(self, path: Path, schema: Schema = dict) -> None:
-        self.path, self._file = path, _open_index(path)
+    def __init__(self, path: Path, schema: Schema = dict, content: bytes | None = None) -> None:
+        self.path = path
+        self._file = _open_index(path) if content is None else SafetensorsFile(path, content)
         with manifest.blamed_on(path):
             self.version, self._entries, self.meta = manifest.decode(self._file.metadata, path)
             self._check_header()

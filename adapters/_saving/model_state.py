@@ -79,9 +79,12 @@ def snapshot(
 
 
 def load(engine: Engine, path: atomic.PathLike) -> None:
-    """Take a saved state, and its choice of weights to predict with."""
     file_kinds.refuse(file := archive.locate(path))
-    saved = Saved(file, MODEL_META)
+    take(engine, Saved(file, MODEL_META))
+
+
+def take(engine: Engine, saved: Saved) -> None:
+    """Take a saved state, and its choice of weights to predict with."""
     if {"rest/step", "diverged"} <= saved.shapes.keys():
         raise ValueError(
             f"'{saved.path}' is the checkpoint of a whole Ensemble. Resume that with "

@@ -4,9 +4,9 @@ The library's own writer needs every array on the host at once, and its NumPy re
 8-bit floats.
 """
 
+import io
 import json
 import math
-import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -133,12 +133,16 @@ def header(slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> bytes:
 
 
 class SafetensorsFile:
-    """A safetensors file with a checked header. It stays open, so a later save cannot swap it."""
+    """A safetensors file with a checked header. It stays open, so a later save cannot swap it.
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._file = path, path.open("rb")
+    If its `content` is given, the path only names it.
+    """
+
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
+        self.path, self._file = path, path.open("rb") if content is None else io.BytesIO(content)
         weakref.finalize(self, self._file.close)
-        size = os.fstat(self._file.fileno()).st_size
+        size = self._file.seek(0, io.SEEK_END)
+        self._file.seek(0)
         length = int.from_bytes(self._file.read(8), "little")
         self._start = 8 + length
         self._held = size - self._start

@@ -36,11 +36,19 @@ class Callback:
     """Every so many batches, their metrics go to `_on_period`, whatever `log_every` is."""
 
     def set_model(self, model: Any) -> None:
-        """Keep the model as `self.model`, before any hook."""
+        """Keep the model as `self.model`, before any hook.
+
+        Args:
+            model: The `Model` or `Ensemble` that is being called.
+        """
         self.model = model
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Keep the call's settings as `self.params`, before any hook."""
+        """Keep the call's settings as `self.params`, before any hook.
+
+        Args:
+            params: The settings, by name.
+        """
         self.params = params
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
@@ -108,7 +116,13 @@ class Callback:
         return {}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Carry on from what `get_state` gave. A resumed `fit` calls it after `on_train_begin`."""
+        """Carry on from a checkpoint. A resumed `fit` calls it after `on_train_begin`.
+
+        Within an epoch, it does so again after `on_epoch_begin`, so that hook counts once.
+
+        Args:
+            state: What `get_state` gave.
+        """
 
     def _before_steps(self) -> None:
         """Run after `on_epoch_begin`, once what that did in a resumed epoch has been undone."""

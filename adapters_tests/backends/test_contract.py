@@ -11,6 +11,8 @@ from adapters.testing import check_adapter
 from adapters_tests.backends.calls import KEY, OTHER_KEY, X, assert_close, jit, start
 from adapters_tests.tools import by_path, cast_floats, equations, matches
 
+pytestmark = pytest.mark.essential
+
 
 def is_float(leaf):
     return jnp.issubdtype(leaf.dtype, jnp.floating)

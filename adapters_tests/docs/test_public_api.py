@@ -53,8 +53,7 @@ def test_every_name_documents_its_arguments():
     for name, value in everything():
         text = inspect.getdoc(value)
         assert text, name
-        # The class explains `epoch`, `batch` and `logs` once, and a setter's summary its argument.
-        is_hook = ".Callback.on_" in name or ".Callback.set_" in name
+        is_hook = ".Callback.on_" in name  # The class explains `epoch`, `batch` and `logs` once.
         if not isinstance(value, property) and not is_hook:
             missing += [
                 (name, p) for p in make_api.signature(value).parameters if f"{p}:" not in text

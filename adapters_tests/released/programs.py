@@ -62,6 +62,18 @@ def steps_run(*hooks, **options):
     return [model], model.history
 
 
+def unfreezing_run(*hooks, **options):
+    def change(epoch, logs):
+        if epoch == 0:
+            model.freeze = None
+            model.compile(loss_weights=[0.5, 2.0])
+
+    frozen = {"params": PARAMS, "freeze": next(iter(PARAMS))}
+    model = adapters.Model(two_layers, ["mse", "mae"], None, optax.adam(0.02), **frozen)
+    hooks = [callbacks.LambdaCallback(on_epoch_end=change), *hooks]
+    return [model], model.fit(X, Y, epochs=4, callbacks=hooks, **PLAIN, **options)
+
+
 def stopping_run(*hooks, **options):
     """The first epoch is the best, and only the checkpoint has its weights."""
     model = adapters.Model(two_layers, "mse", None, optax.sgd(0.02), params=PARAMS, ema=0.5)
@@ -189,6 +201,7 @@ def loaded_run(*hooks, **options):
 
 
 RUNS = {
+    "unfreezing-run": (unfreezing_run, (2, 1)),
     "loaded-run": (loaded_run, (2, 1)),
     "two-outputs-run": (two_outputs_run, (0, 2)),
     "weighted-run": (weighted_run, (0, 1)),

@@ -22,6 +22,10 @@ def test_best_weights_by_path_are_resumed(tmp_path):
     programs.assert_resumes(3, "stopping-run", tmp_path)
 
 
+def test_what_a_callback_changed_is_resumed(tmp_path):
+    programs.assert_resumes(3, "unfreezing-run", tmp_path)
+
+
 def test_a_best_file_knows_its_value(tmp_path):
     best = (FIXTURES / "v3-best.safetensors").read_bytes()
     (path := tmp_path / "best.safetensors").write_bytes(best)

@@ -375,3 +375,10 @@ def test_a_module_that_is_chained_twice_stays_one():
     model = adapters.Model(adapters.chain(a=layer, b=layer), "crossentropy", None, MOMENTUM)
     fit(other := pickled(model))
     assert same_bits(other.params["a"], other.params["b"])
+
+
+def test_a_pickle_is_written_and_read_where_no_folder_is_writable(tmp_path, monkeypatch):
+    model = adapters.Model(adapters.nn.Linear(1), "mse", optimizer="sgd")
+    model.fit(x := np.eye(3), x[:, :1], verbose=0)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    assert_close(pickle.loads(pickle.dumps(model)).predict(x), model.predict(x))

@@ -29,6 +29,7 @@ from adapters_tests.zoo import by_batch
 X, Y = points(40)
 
 
+@pytest.mark.essential
 def test_fit_equals_a_hand_written_loop(family):
     model = classifier(family)
     model.init(X)

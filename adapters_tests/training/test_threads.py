@@ -169,17 +169,17 @@ def test_a_slow_first_batch_holds_up_no_other_model():
         assert_close(waiting.result(), X @ X[0])
 
 
-class Halving(adapters.Module):
-    def __call__(self, x):
-        return adapters.nn.Linear(1)(x)
+class Projection:
+    def __call__(self, params, x):
+        return project(params, x)
 
-    def half(self, x):
-        return x / 2
+    def twice(self, params, x):
+        return 2 * project(params, x)
 
 
 def sweep():
     def build(seed):
-        return adapters.Model(Halving(), "mse", optimizer="sgd", seed=seed)
+        return adapters.Model(Projection(), "mse", optimizer="sgd", params={"w": X[seed]})
 
     many = adapters.Ensemble(build, seed=[0, 1])
     many.predict(X)
@@ -200,17 +200,17 @@ def test_a_pass_of_an_ensemble_keeps_its_weights_though_a_hook_reads_the_new_one
 def test_an_ensemble_loses_no_step_to_predictions_by_another_method():
     def serve():
         while not done.is_set():
-            many.predict(X[:4], method="half")
+            many.predict(X[:4], method="twice")
 
     many, alone, done = sweep(), sweep(), threading.Event()
     fit = {"batch_size": 2, "epochs": 5, "verbose": 0}
-    alone.fit(X, X[:, :1], **fit)
-    many.predict(X[:4], method="half")
+    alone.fit(X, X[:, 0], **fit)
+    many.predict(X[:4], method="twice")
     with ThreadPoolExecutor(1) as pool:
         serving = pool.submit(serve)
         try:
             pause = LambdaCallback(on_train_batch_end=lambda *_: done.wait(0.001))
-            many.fit(X, X[:, :1], callbacks=[pause], **fit)
+            many.fit(X, X[:, 0], callbacks=[pause], **fit)
         finally:
             done.set()
     serving.result()
@@ -218,13 +218,6 @@ def test_an_ensemble_loses_no_step_to_predictions_by_another_method():
 
 
 def test_a_first_prediction_by_another_method_outlasts_a_compile():
-    class Projection:
-        def __call__(self, params, x):
-            return project(params, x)
-
-        def twice(self, params, x):
-            return 2 * project(params, x)
-
     model = adapters.Model(Projection(), params={"w": X[0]})
     hook = LambdaCallback(
         on_predict_begin=lambda logs: in_another_thread(lambda: model.compile(loss="mse"))

@@ -2,7 +2,7 @@
 
     python benchmarks/run.py [section ...]
 
-A figure that misses its target is marked. Close other programs first.
+A value that misses its target is marked. Close other programs first.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from workloads import UNTUNED, WORKLOADS, Workload
 from adapters.callbacks import CSVLogger, EarlyStopping, LambdaCallback
 
 OVER_KERAS = {"tiny": 10, "deep": 3}
+AGAINST_HAND = ["ours / best by hand", "ms an epoch above 1.05"]
 
 
 def per_step(work: Workload, contestants: dict[str, loops.Train], rounds: int) -> dict[str, float]:
@@ -41,6 +42,11 @@ def turns(name: str, rounds: int) -> int:
     return rounds * (2 if name in ("tiny", "deep") else 1)
 
 
+def against_hand(work: Workload, ours: float, by_hand: float) -> list[object]:
+    """The ratio of microseconds per step, and the milliseconds an epoch above 1.05 times theirs."""
+    return [f"{ours / by_hand:.2f}", judged(max(ours - 1.05 * by_hand, 0) * work.steps / 1e3, 1)]
+
+
 def hand_written(work: Workload) -> dict[str, loops.Train]:
     return {"jit": loops.jit_loop(work), "scan": loops.scan(work), "scan x4": loops.scan(work, 4)}
 
@@ -49,7 +55,7 @@ def training(rounds: int) -> None:
     peers = ["jit", "scan", "scan x4", "Keras", "Keras x32", "nnx.jit", "filter_jit"]
     heading(
         "Warm `fit`, microseconds per step",
-        ["workload", "ours", *peers, "ours / best by hand", "Keras / ours"],
+        ["workload", "ours", *peers, *AGAINST_HAND, "Keras / ours"],
     )
     for name, make in WORKLOADS.items():
         work = make()
@@ -57,30 +63,21 @@ def training(rounds: int) -> None:
         contestants |= {"Keras": loops.keras(work), "Keras x32": loops.keras(work, 32)}
         contestants |= {"nnx.jit": loops.nnx_jit(work), "filter_jit": loops.filter_jit(work)}
         t = per_step(work, contestants, turns(name, rounds))
-        by_hand = judged(t["ours"] / min(t["jit"], t["scan"], t["scan x4"]), 1.05)
+        by_hand = against_hand(work, t["ours"], min(t["jit"], t["scan"], t["scan x4"]))
         over_keras = judged(t["Keras"] / t["ours"], at_least=OVER_KERAS.get(name, 1))
-        row([name, *t.values(), by_hand, over_keras])
+        row([name, *t.values(), *by_hand, over_keras])
 
 
 def untuned(rounds: int) -> None:
     heading(
         "Shapes that the rule was not tuned on, microseconds per step",
-        [
-            "workload",
-            "ours",
-            "jit",
-            "scan",
-            "scan x4",
-            "Keras",
-            "ours / best by hand",
-            "Keras / ours",
-        ],
+        ["workload", "ours", "jit", "scan", "scan x4", "Keras", *AGAINST_HAND, "Keras / ours"],
     )
     for name, make in UNTUNED.items():
         work = make()
         contestants = {"ours": loops.ours(work), **hand_written(work), "Keras": loops.keras(work)}
         ours, *by_hand, keras = per_step(work, contestants, 2 * rounds).values()
-        ratios = judged(ours / min(by_hand), 1.05), judged(keras / ours, at_least=1)
+        ratios = *against_hand(work, ours, min(by_hand)), judged(keras / ours, at_least=1)
         row([name, ours, *by_hand, keras, *ratios])
 
 

@@ -141,7 +141,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Mypy on the source."""
-    install(session, ".", "mypy")
+    install(session, ".", "mypy", "types-tqdm")
     session.run("mypy")
 
 

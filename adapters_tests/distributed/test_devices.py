@@ -29,7 +29,7 @@ RULES = {"hidden/kernel": jax.P(None, "model"), "out/kernel": jax.P("model")}
 
 def whole_state(model):
     """No public name shows where the optimizer's arrays lie."""
-    return model._engine.state.lend()  # noqa: SLF001
+    return model._engine.state.share()  # noqa: SLF001
 
 
 def outcome(model):

@@ -16,7 +16,7 @@ _QUICK_SECONDS = 1e-3  # Python keeps ahead of an accelerator whose steps take l
 _TRIPS = 16
 _ASSUMED_WHILE_TRIPS = 10
 # Rough rates: FLOPs per second, bytes per second, and seconds to start one operation.
-_RATES = {"cpu": (5e10, 2e10, 1e-7)}
+_RATES = {"cpu": (2e11, 2e10, 1e-7)}
 _ACCELERATOR_RATES = (2e13, 1e12, 2e-6)
 
 

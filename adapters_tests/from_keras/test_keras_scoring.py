@@ -238,7 +238,8 @@ def test_a_compiled_loss_is_weighted_as_in_keras(reduction):
     for one in (net, twin):
         one.compile("sgd", losses.MeanSquaredError(reduction=reduction), metrics=["mae"])
     data = {"x": TOKENS, "y": TOKENS[..., None] / 9, "sample_weight": TOKENS % 3 * 2.0}
-    expected = twin.test_on_batch(**data)  # In training, Keras's metrics can lose the mask.
+    # In training, Keras's metrics can lose the mask.
+    expected = list(map(float, twin.test_on_batch(**data)))
     twin.train_on_batch(**data)
     assert list(adapters.Model(net).train_on_batch(**data)) == pytest.approx(expected, rel=1e-5)
     assert_close(net.get_weights(), twin.get_weights())

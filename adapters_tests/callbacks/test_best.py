@@ -184,8 +184,9 @@ def test_members_follow_a_new_patience(package):
     many, stop = adapters.Ensemble(tunable, rate=[0.0, 0.0]), package.EarlyStopping(patience=1)
     assert len(many.fit(X, Y, epochs=9, callbacks=[stop], **FIT).epoch) == 2
     stop.patience = 3
-    easier = FIT | {"validation_data": (X, X.sum(1))}  # Keras 3.13 remembers the last fit's best.
-    assert len(many.fit(X, Y, epochs=9, callbacks=[stop], **easier).epoch) == 4
+    # Ours starts afresh. Keras 3.13 remembers the last fit's best, so it gets data that beats that.
+    again = FIT if package is callbacks else FIT | {"validation_data": (X, X.sum(1))}
+    assert len(many.fit(X, Y, epochs=9, callbacks=[stop], **again).epoch) == 4
 
 
 def test_members_follow_a_new_filepath_and_keep_their_best(tmp_path):

@@ -310,9 +310,8 @@ class Engine:
         batch = source.sample
         with self.lock:
             self.build(batch)
-            if self.sample is not None and self.losses_call_module(
-                self.sample
-            ):  # It may be no input at all.
+            # A sample that only the losses read may be no input of the module at all.
+            if self.sample is not None and self.losses_call_module(self.sample):
                 self.sample = shapes_of(batch)
             self.keep_columns(spec.columns)
 

@@ -35,6 +35,7 @@ BESIDE_FLOORS = [
     *("rich==13.9.4", "scipy==1.16.3", "pandas==2.2.3", "polars==1.35.2"),
     *("protobuf==5.29.6", "tensorboard==2.20.0"),
 ]
+TORCH = "torch==2.13.0"  # Installed by pip, which can be configured to take the CPU build.
 WILD = [
     *("jraph", "flowjax", "paramax", "diffrax", "distrax", "e3nn-jax", "equimo", "penzai"),
     *("jax-resnet", "haiku-geometric"),
@@ -200,11 +201,20 @@ def examples(session: nox.Session) -> None:
 
 
 @nox.session
+def torch(session: nox.Session) -> None:
+    """PyTorch modules and Transformers models, against PyTorch itself."""
+    install(session, ".[export,sklearn,orbax]", *PYTEST, "transformers", "datasets", "pip")
+    session.run("python", "-m", "pip", "install", "-q", TORCH)
+    pytest(session, "--backend=torch", "--full", quick=True)
+    pytest(session, "--backend=torch", "adapters_tests/distributed", quick=True)
+
+
+@nox.session
 def loaders(session: nox.Session) -> None:
     """Grain, PyTorch, Hugging Face and Arrow data; PyTorch, GGUF and ONNX weights; and MLflow."""
     mlflow = "mlflow-skinny", "sqlalchemy", "alembic"
     install(session, ".", *PYTEST, "grain", "datasets", "pillow", "gguf", "onnx", *mlflow, "pip")
-    session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0", "torchdata")
+    session.run("python", "-m", "pip", "install", "-q", TORCH, "torchdata")
     session.run("pytest", "-q", "--backend=core", "adapters_tests/loaders")
 
 
@@ -212,7 +222,7 @@ def loaders(session: nox.Session) -> None:
 def pretrained(session: nox.Session) -> None:
     """The examples that fine-tune GPT-2 and a ResNet from Hugging Face, and PyTorch's logits."""
     install(session, ".[flax]", *PYTEST, "scikit-learn", "pillow", "transformers", "pip")
-    session.run("python", "-m", "pip", "install", "-q", "torch==2.13.0")
+    session.run("python", "-m", "pip", "install", "-q", TORCH)
     session.run("pytest", "-q", "--backend=core", "adapters_tests/pretrained")
 
 

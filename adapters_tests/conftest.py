@@ -97,6 +97,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if config.getoption("--quick") and not is_quick(item):
             return False
+        if item.get_closest_marker("jax_only") and item.callspec.params["family"] == "torch":
+            return False
         if "family" in item.fixturenames:
             few = item.get_closest_marker("costly") and not config.getoption("--full")
             return not few or item.callspec.params["family"] == COSTLY_FAMILY

@@ -28,20 +28,23 @@ class Added(NamedTuple):
 
 # What is being gathered, and the JAX trace in which that began.
 _open: ContextVar[tuple[Added | None, object]] = ContextVar("added", default=(None, None))
+_convert: ContextVar[Callable[[Any], Any]] = ContextVar("convert", default=jnp.asarray)
 # Part of JAX's cache key. A jitted function that was traced outside a model, where add_loss
 # does nothing, is traced again inside one, so that its loss cannot vanish unnoticed.
 _collecting = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
-def collect() -> Iterator[Added]:
+def collect(convert: Callable[[Any], Any] = jnp.asarray) -> Iterator[Added]:
     """Gather what is added in this block. Open it inside any transform that wraps the module."""
     token = _open.set((added := Added.nothing(), get_opaque_trace_state()))
+    converting = _convert.set(convert)
     try:
         with _collecting(True):
             yield added
     finally:
         _open.reset(token)
+        _convert.reset(converting)
 
 
 @contextlib.contextmanager
@@ -123,4 +126,4 @@ def _add(call: str, name: str, value: Any) -> None:
             f"Return the value from the transformed function and call {call} outside it."
         )
     values = added.losses if call == "add_loss" else added.metrics
-    values[unused_name(name, values)] = jnp.asarray(value)
+    values[unused_name(name, values)] = _convert.get()(value)

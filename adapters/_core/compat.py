@@ -187,3 +187,20 @@ def ordinary_variables(nnx: ModuleType) -> Context:
     if hasattr(nnx, "var_defaults"):
         return nnx.var_defaults(hijax=False, ref=False)
     return nnx.use_hijax(False) if hasattr(nnx, "use_hijax") else nnx.use_refs(False)
+
+
+@functools.cache
+def cpu_convolution_options() -> dict[str, str]:
+    """Compiler options that leave convolutions to Eigen. Needless from JAX 0.12.
+
+    YNNPACK's take twice as long for up to 64 channels, as most first layers have.
+    """
+    kinds = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    options = {"xla_cpu_experimental_ynn_fusion_type": kinds}
+    if jax.__version_info__[:2] != (0, 10):
+        return {}
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options

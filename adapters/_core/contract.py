@@ -28,6 +28,12 @@ class ModuleInfo:
         known_weights: Gives the params and states that it has without data, as arrays or shapes.
         origins: Gives the origin of each param that has one. A shared weight has several paths.
         frozen: Gives the paths of the params and states that the module itself has frozen.
+        frozen_alone: Those of the params whose layers go on changing their states.
+        needs_init: Whether to call it on a batch to build it, even if it has its weights.
+        unsaved: The paths of the states that its framework's files leave out.
+        ignore_label: The label that its own loss leaves out.
+        index_limits: For inputs that number the rows of a table, how many rows that has. Their
+            paths are those in the `(args, kwargs)` of a call, and traces fill them in.
         losses_get_module: Whether a loss that asks for `module` gets the framework's own object.
         missing_in_version1: The paths of the weights that saves of format version 1 left out.
         added_names: The names under which a wrapper adds params to a weight.
@@ -53,6 +59,11 @@ class ModuleInfo:
     known_weights: Callable[[], "Weights"] = lambda: (None, None)
     origins: Callable[[Params], dict[str, "WeightOrigin"]] = lambda params: {}
     frozen: Callable[[Params], set[str]] = lambda params: set()
+    frozen_alone: frozenset[str] = frozenset()
+    needs_init: bool = True
+    unsaved: frozenset[str] = frozenset()
+    ignore_label: int | None = None
+    index_limits: Mapping[str, int] = field(default_factory=dict)
     losses_get_module: bool = False
     missing_in_version1: tuple[str, ...] = ()
     added_names: tuple[str, ...] = ()

@@ -118,6 +118,7 @@ def unknown_module(obj: Any, detail: str = "") -> TypeError:
     kind = type(obj)
     return TypeError(
         f"No adapter knows objects of type {kind.__module__}.{kind.__qualname__}{detail}. "
-        "Pass a Flax, Haiku, Equinox, Treex or Keras model, an adapters.Module, a function or an "
-        f"(init, apply) pair, or write an adapter with @adapters.register_adapter({kind.__name__})."
+        "Pass a Flax, Haiku, Equinox, Treex, Keras or PyTorch model, an adapters.Module, a "
+        "function or an (init, apply) pair, or write an adapter with "
+        f"@adapters.register_adapter({kind.__name__})."
     )

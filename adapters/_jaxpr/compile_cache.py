@@ -17,8 +17,10 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
+from adapters._core.compat import cpu_convolution_options
+from adapters._core.devices import on_cpu
 from adapters._core.trees import PyTree, is_key
-from adapters._jaxpr.analysis import AnyJaxpr, Atom, calls_python, interpret, opened
+from adapters._jaxpr.analysis import AnyJaxpr, Atom, calls_python, equations, interpret, opened
 
 T = TypeVar("T")
 
@@ -231,4 +233,7 @@ def _compiled(program: _CacheEntry) -> jax.stages.Wrapped:
         return jax.tree.unflatten(program.results, results)
 
     run.__name__ = program.name
+    names = (equation.primitive.name for equation, _ in equations(program.jaxpr))
+    if on_cpu() and "conv_general_dilated" in names and "compiler_options" not in program.options:
+        return jax.jit(run, **program.options, compiler_options=cpu_convolution_options())
     return jax.jit(run, **program.options)

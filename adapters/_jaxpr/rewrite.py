@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import math
 import operator
 import os
 from abc import ABC, abstractmethod
@@ -345,11 +346,22 @@ def _one_by_one(f: Callable[[], T], rule: RewriteRule) -> T:
 
 
 def has_other_layout(equation: JaxprEqn) -> bool:
-    """Whether this is a convolution whose channels do not come last."""
+    """Whether this is a convolution whose channels do not come last, or would not stay there."""
     if equation.primitive.name != "conv_general_dilated":
         return False
     numbers = equation.params["dimension_numbers"]
-    return tuple(map(tuple, numbers)) != _channels_last(len(numbers.lhs_spec))
+    is_last = tuple(map(tuple, numbers)) == _channels_last(len(numbers.lhs_spec))
+    return not is_last or _has_larger_kernel(equation)
+
+
+def _has_larger_kernel(convolution: JaxprEqn) -> bool:
+    """If so, the compiler swaps the kernel and the image, and runs a hundred times as slowly."""
+    params, shapes = convolution.params, map(analysis.shape_of, convolution.invars)
+    image, kernel = (
+        math.prod(s[a] for a in spec[2:])
+        for s, spec in zip(shapes, params["dimension_numbers"], strict=False)
+    )
+    return kernel > image and params["feature_group_count"] == params["batch_group_count"] == 1
 
 
 def with_channels_last(f: Callable[[], T]) -> T:
@@ -368,8 +380,28 @@ def _rearranged(equation: JaxprEqn, operands: Values) -> Values:
 
     own = equation.params["dimension_numbers"]
     fast = _channels_last(len(own.lhs_spec))
-    [result] = bind(equation, list(map(moved, operands, own, fast)), dimension_numbers=fast)
+    image, kernel = map(moved, operands, own, fast)
+    if _has_larger_kernel(equation):
+        result = _as_matmul(equation, image, kernel)
+    else:
+        [result] = bind(equation, [image, kernel], dimension_numbers=fast)
     return [moved(result, fast.out_spec, own.out_spec)]
+
+
+def _as_matmul(convolution: JaxprEqn, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The product of the image's patches and the kernel, both with their channels last."""
+    params, rank = convolution.params, image.ndim - 2
+    margins = [
+        (*two, n - 1) for two, n in zip(params["padding"], params["lhs_dilation"], strict=True)
+    ]
+    image = jax.lax.pad(image, image.dtype.type(0), [(0, 0, 0), *margins, (0, 0, 0)])
+    for axis in reversed(range(rank)):
+        taps = params["rhs_dilation"][axis] * np.arange(kernel.shape[axis])
+        starts = np.arange(0, image.shape[axis + 1] - taps[-1], params["window_strides"][axis])
+        image = image.take(starts[:, None] + taps, axis + 1, mode="clip")
+    summed = [*range(2, 2 * rank + 1, 2), image.ndim - 1], range(rank + 1)
+    options = {name: params[name] for name in ("precision", "preferred_element_type")}
+    return jax.lax.dot_general(image, kernel, (summed, ([], [])), **options)
 
 
 # Undoing a change without a branch.

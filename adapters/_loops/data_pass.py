@@ -142,8 +142,10 @@ class Pass:
     def _take(self, block: Block) -> None:
         """Find a block's program, check its labels, and move it to the devices."""
         program = self._program_for(block)
-        if block.unchecked is not None and not isinstance(program, PredictProgram):
-            self._engine.label_checks(program).on_arrival(block)
+        if block.unchecked is not None:
+            self._engine.check_indices(block.data.x, type(program))
+            if not isinstance(program, PredictProgram):
+                self._engine.label_checks(program).on_arrival(block)
         plan, most = program.traced.plan, min(self._most, program.pace.steps)
         is_one_call = plan.fused and plan.trips is None and block.steps <= most
         # A single call moves its arrays itself, and faster.

@@ -119,6 +119,7 @@ def predict(own: Engine, x: Any, method: str | None = None, need_rows: bool = Fa
         program = engine.known_program(x) if is_plain else None
         if program is None or not program.is_checked:
             program, x = _prepare(engine, x)
+        engine.check_indices(x, PredictProgram)
         changed, outputs = program.direct(engine.state, x)
         if engine.link:
             engine.link.keep(engine, engine, changed)

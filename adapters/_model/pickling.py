@@ -25,7 +25,7 @@ import jax
 
 from adapters._core import devices
 from adapters._core.call_config import CallConfig, MatchedNames
-from adapters._core.contract import Adapter, BoundModule
+from adapters._core.contract import Adapter, BoundModule, WeightOrigin
 from adapters._core.foreign import is_foreign
 from adapters._core.paths import map_by_path
 from adapters._core.registry import adapt_with
@@ -166,6 +166,9 @@ class Pickler(BasePickler):
             case "KerasAdapter":
                 chosen, ties = own.__getstate__()["chosen"], own._original.__getstate__()
                 return keras_adapter, own._model, chosen, ties, call
+            case "TorchAdapter":
+                ties = {path: origin.weight for path, origin in own._weight_origins.items()}
+                return torch_adapter, own._module, own._weights, own._frozen, ties, call
             case "KerasOptimizer" | "ModelsOptimizer":
                 weights = own._keras_paths, own._undecayed, own._undecayed_names, own._overwritten
                 return keras_optimizer, own.unbuilt, own.scales_loss, *weights, own._trained
@@ -333,6 +336,14 @@ def keras_adapter(model: Any, chosen: set[str], ties: Mapping[str, str], call: F
     return adapter
 
 
+def torch_adapter(module: Any, weights: Any, frozen: Any, ties: Fields, call: Fields) -> Adapter:
+    """The module's own weights are on the meta device. `ties` has an object for each weight."""
+    adapter: Any = adapt_with(module)
+    adapter._weights, adapter._frozen, adapter._originals = weights, frozen, {}
+    adapter._weight_origins = {path: WeightOrigin(weight) for path, weight in ties.items()}
+    return with_calling(adapter, **call)
+
+
 def keras_optimizer(unbuilt: Any, scales_loss: bool, *of_weights: Any) -> Any:
     own = pkgutil.resolve_name("adapters.backends.keras.optimizer:KerasOptimizer")(unbuilt, {})
     own._keras_paths, own._undecayed, own._undecayed_names, own._overwritten = of_weights[:4]
@@ -364,6 +375,7 @@ FORMAT: dict[str, Any] = {
     "flax": flax_adapter,
     "equinox": equinox_adapter,
     "keras": keras_adapter,
+    "torch": torch_adapter,
     "keras_optimizer": keras_optimizer,
     "lora": lora_of,
     "chain": chain_of,

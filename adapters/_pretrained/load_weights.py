@@ -54,7 +54,8 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
     # A copy that the save had frozen is no longer tied.
     origins = info.origins(weights.params)
     tied, _ = copies({p: origin for p, origin in origins.items() if f"params/{p}" not in omitted})
-    matcher = Matcher(reader, targets, tied, {*added, *frozen}, exact=bool(saved))
+    optional = {*added, *frozen, *(f"states/{path}" for path in info.unsaved)}
+    matcher = Matcher(reader, targets, tied, optional, exact=bool(saved))
     arrays, report = _read(reader, targets, matcher, Renaming(rename, reader.shapes), strict)
     if template:  # Drawn again by another program, frozen weights might differ in their last bits.
         arrays = frozen | arrays

@@ -76,9 +76,10 @@ class Matcher:
 
     def match(self, old: str, new: str) -> Match:
         name = new if self._exact and new == old else self._resolve(old, new)
-        if name not in self._known and new.endswith(BOX):
-            unboxed = self._resolve(old, new.removesuffix(BOX))
-            name = unboxed if unboxed in self._known else name
+        # The other spellings: without a variable's box, and with PyTorch's dots.
+        for other in {new.removesuffix(BOX), new.replace(".", "/")} - {new}:
+            if name not in self._known and (found := self._resolve(old, other)) in self._known:
+                name = found
         target = name if name in self._targets else self._ties.get(name, [""])[0]
         return Match(old, name, target)
 

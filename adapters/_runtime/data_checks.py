@@ -4,18 +4,19 @@ import bisect
 import collections
 import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from inspect import Signature
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adapters._core.batch import Batch
+from adapters._core.batch import Batch, call_with
 from adapters._core.devices import Processes
 from adapters._core.errors import NonFiniteError, listing, quoted, refuse
 from adapters._core.paths import by_path
-from adapters._core.trees import Array, Preds, is_array
+from adapters._core.trees import Array, Preds, PyTree, is_array
 from adapters._data.cell_errors import Index, RowOrigin, first_of, nonfinite_cells
 from adapters._data.convert import require_digits
 from adapters._data.source import Block, Source
@@ -84,6 +85,21 @@ def _first_fault(scored: Scored, labels: np.ndarray) -> Index:
     row = bisect.bisect(rows, False, key=lambda n: bool(_fault(scored, labels[: n + 1])))
     bad = ~np.isfinite(labels[row])
     return (row, *first_of(bad)) if bad.any() or bad.size == 1 else (row,)
+
+
+def check_indices(limits: Mapping[str, int], signature: Signature | None, x: PyTree) -> None:
+    """Raise for an id that the module's table has no row for. See `ModuleInfo.index_limits`."""
+    names = {id(leaf): path for path, leaf in by_path(x, "x").items()}
+    inputs = by_path(call_with(lambda *args, **kwargs: (args, kwargs), signature, x))
+    for path in limits.keys() & inputs.keys():
+        if getattr(inputs[path], "is_fully_addressable", True) and inputs[path].size:
+            low, high = (ids := np.asarray(inputs[path])).min(), ids.max()
+            if low < 0 or high >= limits[path]:
+                raise ValueError(
+                    f"{names[id(inputs[path])]} holds the id {low if low < 0 else high}, but the "
+                    f"module looks it up among {limits[path]}, from 0 to {limits[path] - 1}. Use "
+                    "the model's own tokenizer and padding id, or enlarge the embedding."
+                )
 
 
 def check_predictions(

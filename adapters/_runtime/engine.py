@@ -15,6 +15,7 @@ from adapters._core.batch import Batch, count_rows, input_names, is_regular, lab
 from adapters._core.compat import cached_property, has_x64
 from adapters._core.devices import free_bytes
 from adapters._core.errors import listing, refuse, warn
+from adapters._core.outputs import LOGITS, has_logits
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, PyTree, require_fit, seed_key, shapes_of
 from adapters._core.wrapper import with_calling
@@ -148,7 +149,7 @@ class Engine:
             self.config, self.steps, self.step_config = config, steps, steps.step_config
             self.settings = Settings(self.placement, config.steps_per_execution, config.run_eagerly)
             self.assignments.update(changes.keys())
-            signature = steps.adapter.input_signature()
+            self._info, signature = steps.adapter._info(), steps.adapter.input_signature()
             self._input_names, self._label_input = input_names(signature), label_input(signature)
             self._forget()
 
@@ -509,7 +510,7 @@ class Engine:
     def _output_shape(self, batch: Batch) -> tuple[int, ...] | None:
         inputs = _first_rows(batch)
         preds, _ = jax.eval_shape(self.steps.predict, self.abstract_state(inputs), inputs)
-        return getattr(preds, "shape", None)
+        return getattr(preds[LOGITS] if has_logits(preds) else preds, "shape", None)
 
     def _check_classes(self, shape: tuple[int, ...] | None, batch: Batch, keys: list[int]) -> None:
         if keys and "y" in self._kept(_first_rows(batch), True):
@@ -526,6 +527,7 @@ class Engine:
     def _weigh(self, source: Source, training: bool) -> None:
         """Check that some of the data counts, and tell training what is known of its weights."""
         batch, ignored = source.sample, self.step_config.objective.ignore_label
+        ignored = self._info.ignore_label if ignored is None else ignored
         is_plain = batch.sample_weight is None and ignored is None
         kept = Batch._fields if is_plain else self._kept(batch, training)
         means = data_checks.mean_weights(source, ignored if "y" in kept else None, self.processes)
@@ -554,6 +556,9 @@ class Engine:
             if kind is not PredictProgram:
                 self._weigh(source, training=kind is TrainProgram)
             program = self.first_program(kind, source)
+            for block in source.at_hand() if self._info.index_limits else ():
+                self.check_indices(block.data.x, kind)
+            self.check_indices(batch.x, kind)
             if not isinstance(program, PredictProgram):
                 self._check_scoring(program, source)
             self._precision_checks.check(program, self.state, batch)
@@ -591,6 +596,12 @@ class Engine:
             state = jax.eval_shape(self.steps.with_accumulators, state, batch)
         inputs = Inputs(state, batch, fixed=fixed_in_new_state(self.step_config.freeze, state))
         return TrainProgram(self.steps, self.settings._replace(eager=False), inputs)
+
+    def check_indices(self, x: PyTree, kind: type) -> None:
+        """Raise if an input, of one batch or of a block, points past the end of an embedding."""
+        is_input = kind is PredictProgram or not self.step_config.objective.calls_module
+        if (limits := self._info.index_limits) and is_input and self.preprocess is None:
+            data_checks.check_indices(limits, self.steps.adapter.input_signature(), x)
 
     def label_checks(self, program: TrainProgram | TestProgram) -> LabelChecks:
         if program not in self._label_checks:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import DictKey, GetAttrKey
 
-from adapters._core.batch import Batch, count_rows, is_regular
+from adapters._core.batch import Batch, count_rows, is_regular, label_input
 from adapters._core.devices import is_first_process
 from adapters._core.errors import import_extra
 from adapters._core.trees import Preds, PyTree, Shapes
@@ -17,6 +17,8 @@ from adapters._runtime.model_checks import check_prediction
 from adapters._runtime.output_axes import growing_axes
 from adapters._saving import atomic, file_kinds
 from adapters._sharding.placement import OnMesh
+from adapters._step.state import TrainState
+from adapters._step.steps import Steps
 
 _CONFIG_LOCK = threading.Lock()  # JAX's public switches are those of the whole process.
 
@@ -38,9 +40,21 @@ def export(engine: Engine, path: atomic.PathLike) -> None:
         )
     if engine.sample.x is None:
         raise RuntimeError("The model has trained without inputs. Show it some: model.init(x).")
-    check_prediction(steps, state, Batch(engine.sample.x))
+    x = _served_inputs(steps, state, engine.sample.x)
+    check_prediction(steps, state, Batch(x))
     if is_first_process():
-        _write(path, lambda x: steps.predict(state, Batch(x))[0], engine.sample.x)
+        _write(path, lambda x: steps.predict(state, Batch(x))[0], x)
+
+
+def _served_inputs(steps: Steps, state: TrainState, x: Shapes) -> Shapes:
+    """Leave out labels that only the module's own loss reads. A decoder also needs them."""
+    name = label_input(steps.adapter.input_signature())
+    if steps.adapter._info().ignore_label is not None and isinstance(x, dict) and name in x:
+        with contextlib.suppress(ValueError, TypeError, AttributeError):
+            others = {key: part for key, part in x.items() if key != name}
+            jax.eval_shape(steps.predict, state, Batch(others))
+            return others
+    return x
 
 
 def _write(path: atomic.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from adapters._core.errors import listing
+from adapters._core.outputs import OwnLoss
 from adapters._core.trees import PyTree, as_float, is_array
 from adapters._scoring.weighting import spread, weights_fit
 
@@ -30,11 +31,13 @@ class OutputInfo(NamedTuple):
         names: For an output that has only a position, the name of the layer that gives it.
         masks: Which positions of an output count.
         probabilities: The outputs that lie between 0 and 1, as after a softmax or a sigmoid.
+        own_loss: The loss that the module has worked out for itself, if any.
     """
 
     names: Mapping[str, str] = {}
     masks: Mapping[str, jax.Array | None] = {}
     probabilities: Collection[str] = ()
+    own_loss: OwnLoss | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from adapters._core.added import Added, collect
 from adapters._core.batch import Batch, count_rows
 from adapters._core.contract import Adapter, Call, OutputStates, Weights
 from adapters._core.errors import listing
+from adapters._core.outputs import LOGITS, OwnLoss, own_loss_of, without_own_loss
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, Preds, PyTree, States, with_zeros
 from adapters._core.wrapper import has_forward, with_calling
@@ -77,7 +78,7 @@ class Forward(NamedTuple):
             raise ValueError("There is nothing to evaluate. Pass loss= or metrics= to Model.")
         sources = tuple(term.source for term in outcome.terms.values() if term.source and training)
         scored = tuple(objective.scored(offer))
-        return Report.of(log_values(sums), preds, outcome.states, scored, sources)
+        return Report.of(log_values(sums), without_own_loss(preds), outcome.states, scored, sources)
 
     def _run(self, params: Params) -> tuple[OutputStates, Added]:
         adapter, _, state, batch, training = self
@@ -105,12 +106,13 @@ class Forward(NamedTuple):
                 return f(*inputs, **named).preds
 
         offer = _offer_without_weights(batch, training, state.key(), state.step)
-        offer |= {"y_pred": trees.widen(preds), "params": params, "states": state.states}
+        offer |= {"y_pred": trees.widen(without_own_loss(preds))}
+        offer |= {"params": params, "states": state.states}
         offer |= {} if state.ema_params is None else {"ema_params": state.ema_params}
-        offer |= {} if preds is None else {OUTPUTS: self._outputs(added)}
+        offer |= {} if preds is None else {OUTPUTS: self._outputs(added, own_loss_of(preds))}
         return offer | {"apply": apply, "module": module}
 
-    def _outputs(self, added: Added) -> OutputInfo:
+    def _outputs(self, added: Added, own: OwnLoss | None) -> OutputInfo:
         info, known = self.adapter._info(), self.objective.probabilities
         if self.objective.minds_scale and self.training not in known:
             trace = jax.make_jaxpr(lambda params: self._run(params)[0].preds, return_shape=True)
@@ -121,7 +123,9 @@ class Forward(NamedTuple):
                 found = []
             known[self.training] = found
         masks = added.masks if info.describes_outputs else {}
-        return OutputInfo(info.output_names, masks, known.get(self.training, ()))
+        if own is not None and own.ignore_label is not None:
+            masks = {LOGITS: jnp.asarray(own.y_true != own.ignore_label)}
+        return OutputInfo(info.output_names, masks, known.get(self.training, ()), own)
 
 
 def losses_call_module(objective: Objective, batch: Batch) -> bool:
@@ -184,9 +188,16 @@ def require_values(adapter: Adapter, apart_from: Collection[str] = ()) -> None:
 
 def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch: Batch) -> Weights:
     """The params and states that the module's first call makes: on the batch, or from a loss."""
-    if not losses_call_module(objective, batch):
-        return _from_batch(adapter, objective, key, batch)
     weights, module = adapter.initial_weights(), FirstCall(adapter)
+    if not losses_call_module(objective, batch):
+        if weights is None or adapter._info().needs_init:
+            return _from_batch(adapter, objective, key, batch)
+        params, states = with_zeros(weights)
+
+        def forward(params: Params) -> object:
+            return call(adapter, adapter.apply(params, states, True, key), batch.x, batch.y)
+
+        return adapter._with_added_params(params, key, forward), states
 
     def apply(params: Params, *inputs: Any, **named: Any) -> Preds:
         return module.make(_by_method(adapter, named), *inputs, **named)

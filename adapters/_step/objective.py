@@ -1,6 +1,7 @@
 """The losses and metrics of a model, applied to one batch."""
 
 import dataclasses
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ import numpy as np
 
 from adapters._core.added import Added, collect
 from adapters._core.errors import check_number, listing, refuse, suggestion
+from adapters._core.outputs import LOGITS, OwnLoss
 from adapters._core.paths import by_path, unused_name
 from adapters._core.trees import Array, PyTree, is_array, shapes_of
 from adapters._jaxpr import analysis
@@ -19,10 +21,20 @@ from adapters._scoring.labels import ADDED, ALLOW, IGNORED, LOSSES, MASK, OUTPUT
 from adapters._scoring.scorer import DATA_ARGUMENTS, LossArguments, Scorer, masked_weights, rows_of
 from adapters._scoring.sums import Summed, ratio
 from adapters._scoring.terms import Measure
-from adapters._scoring.weighting import OWN, BatchSums, Weighted, weigh_unlabelled
+from adapters._scoring.weighting import (
+    OWN,
+    BatchSums,
+    Masked,
+    Weighted,
+    spread,
+    weigh,
+    weigh_mean,
+    weigh_unlabelled,
+)
 from adapters._step.pairing import Measures, Paired, check_weights, pick
 from adapters._step.report import SKIPPED, Scored
 from adapters.losses._base import as_loss
+from adapters.losses._builtin import Crossentropy
 from adapters.metrics._resolve import as_metric
 
 Terms = OrderedDict[str, Weighted]  # JAX would sort a plain dict, and the logs keep their order.
@@ -30,6 +42,7 @@ MeanWeights = dict[str, Array] | None
 """By the `source` of some weights: the mean in use, the mean so far, and the count behind that."""
 
 _RESERVED = ("loss", "learning_rate", SKIPPED)
+_ALIGNED = "<aligned>"
 _ALL = 1e30  # A count that no batch can add to.
 _SURPRISE = 10  # How much a batch may outweigh all before it, while those say little of the mean.
 
@@ -80,6 +93,10 @@ class Objective:
         self.loss_kinds = [loss.label_kind for loss in losses]
         self.wants_classes = any(isinstance(kind, Classes) for kind in self.loss_kinds)
         self.needs_labels = any(loss.injector.requires("y_true") for loss in losses)
+        # Penalties on the params add to a module's own loss. Any other loss takes its place.
+        self._replaces_own = any(
+            s.sees_data or s.reads_predictions or s.takes_module for s in losses
+        )
 
         scorers = [entry.scorer for entry in entries]
         self.reads_labels = any(scorer.injector.asks("y_true") for scorer in scorers)
@@ -98,14 +115,23 @@ class Objective:
         terms, keys, weights = Terms(), set(), offer["sample_weight"]
         added = by_module._replace(losses=dict(by_module.losses), metrics=dict(by_module.metrics))
         ignored = self.ignore_label if is_array(offer["y_true"]) else None
+        own = offer[OUTPUTS].own_loss
+        for name, term in (
+            {} if own is None or self._replaces_own else _own_terms(own, offer).items()
+        ):
+            terms[name] = _with_source(name, term, weights, offer)
+            keys.add(name)
         for key, loss, share in self._shares(self._losses, offer):
             named = _take(loss, share | {ADDED: by_module.losses.get(loss.absorbs or "")}, added)
             # The data's own mean weight would include what such a mask leaves out.
             is_masked = share.get(MASK) is not None or loss.scorer.ignore_label != ignored
+            given = share["sample_weight"]
+            if share.get(_ALIGNED):  # The data's mean weight leaves the module's ignored label out.
+                given, is_masked = weights, False
             keys.add(unused_name(key, _RESERVED))
             for part, term in named.items():
                 name = _unused(part or key, terms)
-                terms[name] = _with_source(name, term, share["sample_weight"], offer, is_masked)
+                terms[name] = _with_source(name, term, given, offer, is_masked)
         plain = terms.copy()
         for name, factor in _factors_by_term(self.factors, list(terms)).items():
             terms[name] = terms[name].replace(total=terms[name].total * factor)
@@ -159,6 +185,8 @@ class Objective:
     def scored(self, offer: LossArguments) -> Iterator[Scored]:
         """Each loss and metric that reads one array of predictions."""
         known = offer[OUTPUTS]
+        if (own := known.own_loss) and own.ignore_label is not None and not self._replaces_own:
+            yield Scored(_judge_of_labels(own.ignore_label), None, shapes_of(own.y_pred), False)
         for measures, ignoring in ((self._losses, {}), (self._metrics, self._ignoring(offer))):
             for _, (scorer, *_), output in self._pair(measures, offer):
                 if is_array(y_pred := pick(offer["y_pred"], output)):
@@ -191,9 +219,11 @@ class Objective:
             path, scorer, known = output or "", measure.scorer, offer[OUTPUTS]
             share = {**offer, ALLOW: self._allow, "rng": jax.random.fold_in(offer["rng"], index)}
             share |= {key: pick(offer[key], output) for key in DATA_ARGUMENTS}
+            if known.own_loss and path == LOGITS and scorer.wants_arrays:
+                share |= _as_own_loss_reads(known.own_loss, share, scorer)
             if scorer.label_kind and path in known.probabilities:
                 share["y_pred"] = scorer.label_kind.of_probabilities(share["y_pred"])
-            if scorer.reads_predictions:
+            if scorer.reads_predictions and (scorer.wants_arrays or not known.own_loss):
                 share[MASK] = known.masks.get(path)
                 if loss := ignoring.get(path):
                     kept: Any = loss.prepare(share)[1]
@@ -201,6 +231,51 @@ class Objective:
                     share |= {MASK: mask, IGNORED: loss.ignore_label}
             _check_share(scorer, share, offer["y_true"], output)
             yield name, measure, share
+
+
+def _own_terms(own: OwnLoss, offer: LossArguments) -> dict[str, Weighted]:
+    """The terms of a module's own loss, under the weighting rule."""
+    given, terms = own.aligned(offer["sample_weight"]), {}
+    for name, (values, weights) in own.terms.items():
+        if not values.ndim:
+            term = (
+                weigh_mean(values, rows_of(offer))
+                if weights is None
+                else Weighted(values * weights, weights)
+            )
+            terms[name] = term.replace(is_penalty=True)
+        elif weights is None or weights.dtype == bool:
+            terms[name] = weigh(
+                "The module's loss", Masked(values, weights), given, offer["training"]
+            )
+        else:
+            weights = weights * spread("The module's loss", given, values.shape)
+            terms[name] = weigh("", values, weights, offer["training"])
+    return terms
+
+
+def _as_own_loss_reads(own: OwnLoss, share: LossArguments, scorer: Scorer) -> dict[str, Any]:
+    """The labels, logits and weights, shifted or cut as they are for the module's own loss."""
+    if own.y_true is not None:
+        weights = own.aligned(share["sample_weight"])
+        return {
+            "y_true": own.y_true,
+            "y_pred": own.y_pred,
+            "sample_weight": weights,
+            _ALIGNED: True,
+        }
+    if getattr(share["y_pred"], "ndim", 0) > 2 and scorer.injector.asks("y_true"):
+        raise ValueError(
+            f"{scorer.label} cannot tell how the module's own loss lines the labels up with the "
+            "logits, which it may shift. Pass a function of (y_true, y_pred) that reads "
+            "y_pred.logits."
+        )
+    return {}
+
+
+@functools.cache
+def _judge_of_labels(ignore_label: int) -> Scorer:
+    return as_loss(Crossentropy(ignore_label=ignore_label)).scorer
 
 
 def total(terms: Mapping[str, Weighted]) -> jax.Array:

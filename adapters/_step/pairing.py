@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from adapters._core.errors import listing, suggestion
+from adapters._core.outputs import LOGITS, has_logits
 from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, is_array
 from adapters._scoring.scorer import Scorer
@@ -47,15 +48,16 @@ class Measures:
     def pair(self, y_true: PyTree, y_pred: PyTree, layers: Mapping[str, str]) -> Iterator[Paired]:
         """Each log key with its measure and its output, or None if it reads them all."""
         names, paths = _top_level(y_pred), {name: path for path, name in layers.items()}
+        reads_logits = has_logits(y_pred) and (y_true is None or is_array(y_true))
         for measure, scorer, key, alone in self._placed(y_true, y_pred):
             named = key if key in names or key is None else key.removeprefix("output_")
             if (named := paths.get(key or "", named)) in names:
                 outputs = [str(named)]
-            elif scorer.wants_arrays and not is_array(y_pred):
+            elif scorer.wants_arrays and not (is_array(y_pred) or reads_logits):
                 outputs = _labelled_outputs(scorer, key, y_true, y_pred, paths)
             else:
                 name = scorer.name if key is None else key if alone else f"{key}_{scorer.name}"
-                only = _Output("", layers[""]) if "" in layers else None
+                only = _Output("", layers[""]) if "" in layers else LOGITS if reads_logits else None
                 yield name, measure, only if scorer.wants_arrays else None
                 continue
             for output in outputs:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from adapters._core.batch import Batch
 from adapters._core.contract import Adapter
+from adapters._core.outputs import LOSS, without_own_loss
 from adapters._core.trees import Params, Preds, States, named_key, select, strong, widen
 from adapters._jaxpr.rewrite import when
 from adapters._step import guard, objective, update
@@ -105,7 +106,7 @@ class StandardSteps:
         params = update.for_inference(state, self.step_config.use_ema)
         apply = self.adapter.apply(params, state.states, False, state.key())
         out, _ = call(self.adapter, apply, batch.x, batch.y)
-        return out.preds, out.states
+        return without_own_loss(out.preds, LOSS), out.states
 
     def flush(self, state: TrainState) -> TrainState:
         if state.pending is None or not state.pending.groups:

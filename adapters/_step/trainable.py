@@ -64,7 +64,7 @@ class Freeze:
 
     def held(self, params: Params, states: States) -> set[str]:
         """The paths of the states of frozen layers."""
-        own = self._adapter._info().frozen(params)
+        own = (info := self._adapter._info()).frozen(params) - info.frozen_alone
         if not (own or self._patterns or self._predicate):
             return set()
         among_frozen = all_nearby({p: p in own or self.selects(p) for p in by_path(params)})

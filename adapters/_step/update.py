@@ -64,7 +64,8 @@ def gradients(config: StepConfig, forward: Forward) -> tuple[dict[str, Params], 
         if not outcome.terms:
             raise ValueError(
                 "Training needs a loss. Pass Model(..., loss='mse'), another name or a function, "
-                "or call adapters.add_loss in the module."
+                "or call adapters.add_loss in the module. A Transformers model brings its own, if "
+                "the data has labels."
             )
         if state.pending is None:
             return {"loss": total(outcome.terms)} | probe(outcome), outcome

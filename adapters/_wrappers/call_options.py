@@ -7,7 +7,7 @@ import jax
 
 from adapters._core.added import collect
 from adapters._core.call_config import SYNONYMS, MatchedNames, selects_layer
-from adapters._core.contract import Adapter, Call, OutputStates
+from adapters._core.contract import Adapter, Call, ModuleInfo, OutputStates
 from adapters._core.errors import check_choice, not_among
 from adapters._core.paths import globs
 from adapters._core.registry import adapt_with
@@ -75,6 +75,9 @@ class Checked(Wrapper):
             return out
 
         return call
+
+    def _info(self) -> ModuleInfo:
+        return self.inner._info().replace(needs_init=True)
 
     def _mismatch(self) -> ValueError | None:
         calling = self._get_calling()

@@ -12,13 +12,14 @@ for _type, _adapter in {
     "equinox.Module": "equinox:EquinoxAdapter",
     "treex.Module": "treex.adapter:TreexAdapter",
     "keras.Layer": "keras.adapter:KerasAdapter",
+    "torch.nn.Module": "torch.adapter:TorchAdapter",
     "adapters.nn.Module": "module:ModuleAdapter",
     "builtins.tuple": "function:adapt_pair",
     "builtins.object": "function:adapt_function",
 }.items():
     registry.DEFERRED[_type] = f"{__name__}.{_adapter}"
 
-call_config.FRAMEWORKS.update(("flax", "haiku", "equinox", "keras", "treex", "treeo"))
+call_config.FRAMEWORKS.update(("flax", "haiku", "equinox", "keras", "treex", "treeo", "torch"))
 
 for _kind in ("loss", "metric", "optimizer", "callback"):
     _file = f"{__name__}.keras.{'scoring' if _kind in ('loss', 'metric') else _kind}"

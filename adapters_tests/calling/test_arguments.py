@@ -31,8 +31,8 @@ def test_another_method_predicts_with_the_same_weights(family):
     for _ in range(2):
         model.train_on_batch(X, Y)
         assert_close(model.predict(wide, method="doubled"), 2 * dense(model, X))
-    with pytest.raises(ValueError, match=r"no (method|function) 'double'. Did you mean 'doubled'"):
-        model.predict(X, method="double")
+    with pytest.raises(ValueError, match=r"no (method|function) 'doubld'. Did you mean 'doubled'"):
+        model.predict(X, method="doubld")
 
 
 def test_a_method_is_the_forward_pass_by_name_or_bound(family):
@@ -62,6 +62,7 @@ def test_partial_binds_constants_and_shared_arrays(family):
 
 
 @pytest.mark.costly
+@pytest.mark.jax_only
 def test_each_key_argument_gets_noise_of_its_own(family):
     def call(self, x, z_rng, *, noise_key, z):
         draws = (jax.random.normal(key, x.shape) for key in (z_rng, noise_key, z))

@@ -103,6 +103,7 @@ def test_a_resting_stage_neither_drops_nor_moves_its_statistics(family):
 
 
 @pytest.mark.costly
+@pytest.mark.jax_only
 def test_an_axis_name_for_pmap_means_the_whole_batch(family):
     def call(self, x, initializing):
         mean = jnp.atleast_2d(x).mean(0)
@@ -215,6 +216,7 @@ def test_sampling_is_not_taken_for_dropout(f):
     assert adapters.Model(f).predict(X).shape == X.shape
 
 
+@pytest.mark.jax_only
 def test_the_error_names_the_flags_that_could_be_the_mode(family):
     def call(self, x, rng, loud=False):
         keep = jax.random.bernoulli(rng, 0.5, x.shape) if self.noisy else 1

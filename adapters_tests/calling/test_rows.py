@@ -100,6 +100,7 @@ def test_a_function_of_a_single_example_is_pointed_to_vmap(f, rows):
 
 
 @pytest.mark.costly
+@pytest.mark.jax_only
 def test_a_module_of_a_single_example_is_pointed_to_vmap(family):
     module = family.custom(lambda self, x: self.dense(x.reshape(1, 4))[0])
     if not family.__name__.endswith("equinox"):

@@ -149,6 +149,7 @@ def test_a_gradient_penalty_keeps_the_statistics_of_the_plain_call():
     assert same_bits(model.states["batch_norm"]["mean"], np.zeros(4, "f"))
 
 
+@pytest.mark.jax_only
 def test_a_loss_may_draw_masks_but_its_module_may_not_in_evaluation(family):
     def call(self, x, noise):
         return function.drop(self.dense(x), self.rate, jax.random.wrap_key_data(noise))
@@ -164,6 +165,7 @@ def test_a_loss_may_draw_masks_but_its_module_may_not_in_evaluation(family):
         model_of(family.custom(call, rate=0.5), hides).test_on_batch(X)
 
 
+@pytest.mark.jax_only
 def test_an_argument_that_keeps_dropout_off_in_training_is_refused(family):
     def call(self, x, rng, noisy=False):
         return function.drop(self.dense(x), 0.5, rng) if noisy else self.dense(x)

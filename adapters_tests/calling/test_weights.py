@@ -27,6 +27,7 @@ def inner_of(params):
 
 
 @pytest.mark.costly
+@pytest.mark.jax_only
 def test_weight_decay_leaves_a_part_behind_stop_gradient_alone(family):
     module = family.custom(lambda self, x: self.dense(x) * stop(self.inner(x)), {"call": plain})
     model = model_of(module, "mse", DECAY)

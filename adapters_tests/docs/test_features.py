@@ -12,7 +12,7 @@ from adapters_tests.zoo import function
 
 X, _ = points(4)
 PAGE = (ROOT / "docs" / "reference" / "features.md").read_text(encoding="utf-8")
-COLUMNS = ["linen", "nnx", "haiku", "equinox", "keras", "treex", "module", "function"]
+COLUMNS = ["linen", "nnx", "haiku", "equinox", "keras", "treex", "torch", "module", "function"]
 
 HELD_BY = {
     "Dropout and BatchNorm follow the mode": "test_dropout_follows_the_mode_the_key_and_the_row",
@@ -36,7 +36,7 @@ HELD_BY = {
     "scikit-learn estimators": "test_a_clone_fits_the_same_and_joblib_keeps_the_fit",
     "deepcopy, pickling": "test_a_copy_trains_on_as_the_original_does",
     "Predicting from threads": "test_threads_that_all_begin_with_a_first_call_get_their_own_rows",
-    "export": "test_the_files_of_the_first_format_open_whole",
+    "export": "test_every_family_is_served_at_any_batch_size",
     "ONNX, through jax2onnx": "test_onnx_runtime_predicts_as_the_model_does",
 }
 
@@ -45,7 +45,7 @@ def table(title):
     """For each row's first cell without its markup, the other cells by family."""
     [(header, body)] = re.findall(rf"^\| {title} \|(.*)\n.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE)
     assert [cell.strip(" `").lower()[:3] for cell in header.split("|")[:-1]] == [
-        name[:3] for name in COLUMNS
+        name.replace("torch", "pytorch")[:3] for name in COLUMNS
     ]
     rows = [re.sub(r"\]\(.*?\)|[\[`]", "", row).strip("| ") for row in body.splitlines()]
     cells = (row.split(" | ") for row in rows)
@@ -58,7 +58,9 @@ def names_of_tests_for_every_family():
         text = path.read_text(encoding="utf-8")
         for node in ast.parse(text).body if "(family" in text else ():
             code = ast.unparse(node)
-            if re.search(r"def test_\w+\(family", code) and not re.search(r"skip\(|xfail", code):
+            if re.search(r"def test_\w+\(family", code) and not re.search(
+                r"skip\(|xfail|jax_only", code
+            ):
                 yield node.name
 
 

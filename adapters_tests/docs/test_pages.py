@@ -35,6 +35,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 def test_the_examples_in_docstrings_run():
     names = [info.name for info in pkgutil.walk_packages(adapters.__path__, "adapters.")]
+    names = [name for name in names if ".backends.torch." not in name]  # They have no examples.
     adapters.enable_treex()
     modules = map(importlib.import_module, names)
     results = [doctest.testmod(module, extraglobs={"adapters": adapters}) for module in modules]

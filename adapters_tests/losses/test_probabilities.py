@@ -23,6 +23,7 @@ def loss_of(module, loss, labels):
 
 
 @pytest.mark.parametrize("ending", [softmax, sigmoid])
+@pytest.mark.jax_only
 def test_each_family_trains_and_scores_as_on_its_logits(family, ending):
     def trained(last):
         loss, labels = ("crossentropy", Y) if ending is softmax else ("bce", YES)

@@ -9,6 +9,7 @@ import pytest
 
 import adapters
 from adapters_tests.storage.helpers import run_python
+from adapters_tests.tools import assert_close, classifier, points
 
 W = np.arange(6, dtype=np.float32).reshape(3, 2)
 X = np.arange(15, dtype=np.float32).reshape(5, 3)
@@ -30,6 +31,14 @@ def export(path, predict, x):
 
 def load(path):
     return jax.export.deserialize(bytearray(path.read_bytes()))
+
+
+def test_every_family_is_served_at_any_batch_size(family, tmp_path):
+    model, (x, y) = classifier(family, 0.3), points(9)
+    model.train_on_batch(x, y)
+    model.export(tmp_path / "f")
+    for rows in (x[:1], x):
+        assert_close(load(tmp_path / "f").call(rows), model.predict(rows))
 
 
 @pytest.mark.costly

@@ -207,8 +207,9 @@ def test_states_that_pass_through_are_not_copied():
 
 def test_every_kind_of_module_is_cut(family):
     def call(self, x):
+        own = getattr(family, "torch", jnp)
         for _ in range(DEPTH):
-            x = jnp.tanh(self.dense(x)[..., None] * np.arange(8)).mean(-1)
+            x = own.tanh(self.dense(x)[..., None] * own.arange(8)).mean(-1)
         return x
 
     adapter = adapters.Trainer(family.custom(call), remat=True).adapter

@@ -52,6 +52,7 @@ def test_a_loaded_model_has_the_same_bits_and_trains_on_alike(family, tmp_path):
     assert same_bits(weights(loaded), weights(model))
 
 
+@pytest.mark.jax_only
 def test_the_files_of_the_first_format_open_whole(family, tmp_path):
     name = family.__name__.rpartition(".")[2]
     path, expected = FIXTURES / f"v1-{name}.safetensors", np.load(FIXTURES / "v1-predictions.npz")

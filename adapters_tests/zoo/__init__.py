@@ -29,6 +29,7 @@ PACKAGES = {
     "equinox": "equinox",
     "treex": "treex",
     "keras": "keras",
+    "torch": "torch",
 }
 
 

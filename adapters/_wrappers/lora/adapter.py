@@ -233,7 +233,11 @@ class Lora(Wrapper):
 
     def _info(self) -> ModuleInfo:
         return self.inner._info().replace(
-            origins=self._origins, frozen=self._frozen, added_names=NAMES, added_settings=scales
+            frozen_alone=frozenset(),
+            origins=self._origins,
+            frozen=self._frozen,
+            added_names=NAMES,
+            added_settings=scales,
         )
 
     def _frozen(self, params: Tuned) -> set[str]:

@@ -262,14 +262,16 @@ def wild(session: nox.Session) -> None:
 @nox.session
 def onnx(session: nox.Session) -> None:
     """A module from each backend, through jax2onnx into ONNX Runtime."""
-    install(session, ".[examples,export]", *PYTEST, "jax2onnx", "onnxruntime", treex=True)
-    session.run("pytest", "-q", *EVERY_BACKEND, "adapters_tests/onnx", env=ENV)
+    install(session, ".[examples,export]", *PYTEST, "jax2onnx", "onnxruntime", "pip", treex=True)
+    session.run("python", "-m", "pip", "install", "-q", TORCH, "onnxscript")
+    session.run("pytest", "-q", *EVERY_BACKEND, "--backend=torch", "adapters_tests/onnx", env=ENV)
 
 
 @nox.session(reuse_venv=False)
 def floors(session: nox.Session) -> None:
     """The tests, with the lowest versions that pyproject.toml allows."""
     project = nox.project.load_toml("pyproject.toml")["project"]
+    del project["optional-dependencies"]["torch"]  # `nox -s torch` runs on its floor.
     needs = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
     lowest = [need.replace(">=", "==") for need in needs if ">=" in need]
     install(session, EVERY_EXTRA, *lowest, *BESIDE_FLOORS, *CORE_TEST_NEEDS, *PYTEST, treex=True)
@@ -282,6 +284,7 @@ def package(session: nox.Session) -> None:
     """Install from a wheel and from git, with no extra and with each alone, and train."""
     root, uv = Path.cwd(), nox.virtualenv.UV
     extras = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]
+    del extras["torch"]  # uv would download its build for CUDA.
     with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
         session.run(uv, "build", "-q", "--out-dir", outside, str(root), external=True)
         [wheel] = Path(outside).glob("*.whl")
@@ -302,6 +305,14 @@ def bench(session: nox.Session) -> None:
         scripts = "save_memory", "fit_memory", "guard", "tuning", "remat", "precision"
         for script in (*scripts, "accelerator"):
             session.run("python", f"benchmarks/{script}.py")
+
+
+@nox.session(allow_parallel=False)
+def bench_torch(session: nox.Session) -> None:
+    """PyTorch modules, beside PyTorch's own loop and Hugging Face's Trainer."""
+    install(session, ".", "transformers", "pip")
+    session.run("python", "-m", "pip", "install", "-q", TORCH, "accelerate")
+    session.run("python", "benchmarks/pytorch.py", *session.posargs, env=ENV)
 
 
 @nox.session

@@ -5,7 +5,7 @@ The networks are in examples/backends/. The data are scikit-learn's handwritten 
 Run: python examples/compare_backends.py
 """
 
-import importlib
+import importlib.util
 import time
 
 import optax
@@ -24,6 +24,7 @@ SCRIPTS = {
     "Plain functions": "with_function",
     "linen + Equinox": "with_chain",
     "Treex": "with_treex",
+    "PyTorch": "with_torch",
 }
 TARGET = 0.95
 
@@ -36,12 +37,15 @@ def main() -> None:
 
     short = []
     for name, script in SCRIPTS.items():
-        if name == "Treex":  # The one framework that the `examples` extra cannot install.
+        if name == "Treex":  # The `examples` extra cannot install it.
             try:
                 adapters.enable_treex()
             except ImportError as error:
                 print(f"{name:<17} {error}")
                 continue
+        if name == "PyTorch" and not importlib.util.find_spec("torch"):  # It is a large download.
+            print(f'{name:<17} To train it too: pip install ".[torch]"')
+            continue
         network = importlib.import_module(f"backends.{script}").network()
 
         start = time.perf_counter()

@@ -81,3 +81,7 @@ def without_own_loss(preds: Preds, *names: str) -> Preds:
 def has_logits(preds: Preds) -> bool:
     """Whether a loss or metric that scores one array, and names no output, reads `LOGITS`."""
     return isinstance(preds, Outputs) and LOGITS in preds
+
+
+def logits_or_all(preds: Preds) -> Preds:
+    return preds[LOGITS] if has_logits(preds) else preds

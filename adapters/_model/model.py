@@ -90,10 +90,11 @@ class Model(BaseModel):
     lacks is read from it. It brings its loss, metrics and optimizer, for those that you leave out.
 
     Args:
-        module: A Flax, Haiku, Equinox, Treex or Keras model, an `adapters.Module`, a callable
-            pytree, or a bound method or `functools.partial` of one. Or a function, an
+        module: A Flax, Haiku, Equinox, Treex, Keras or PyTorch model, an `adapters.Module`, a
+            callable pytree, or a bound method or `functools.partial` of one. Or a function, an
             `(init, apply)` pair or an `Adapter`. A `Model` alone gives a second handle on it.
-        loss: A name, a function or a `Loss`, or a list or dict of them.
+        loss: A name, a function or a `Loss`, or a list or dict of them. By default, a Transformers
+            model's own.
         metrics: A name, a function or a `Metric`, or a list or dict of them.
         optimizer: An Optax or Keras optimizer, a name such as "adam", or a dict of them by path
             pattern; the first match wins.

@@ -15,7 +15,7 @@ from adapters._core.batch import Batch, count_rows, input_names, is_regular, lab
 from adapters._core.compat import cached_property, has_x64
 from adapters._core.devices import free_bytes
 from adapters._core.errors import listing, refuse, warn
-from adapters._core.outputs import LOGITS, has_logits
+from adapters._core.outputs import logits_or_all
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, PyTree, require_fit, seed_key, shapes_of
 from adapters._core.wrapper import with_calling
@@ -510,7 +510,7 @@ class Engine:
     def _output_shape(self, batch: Batch) -> tuple[int, ...] | None:
         inputs = _first_rows(batch)
         preds, _ = jax.eval_shape(self.steps.predict, self.abstract_state(inputs), inputs)
-        return getattr(preds[LOGITS] if has_logits(preds) else preds, "shape", None)
+        return getattr(logits_or_all(preds), "shape", None)
 
     def _check_classes(self, shape: tuple[int, ...] | None, batch: Batch, keys: list[int]) -> None:
         if keys and "y" in self._kept(_first_rows(batch), True):

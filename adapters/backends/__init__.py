@@ -24,5 +24,6 @@ call_config.FRAMEWORKS.update(("flax", "haiku", "equinox", "keras", "treex", "tr
 for _kind in ("loss", "metric", "optimizer", "callback"):
     _file = f"{__name__}.keras.{'scoring' if _kind in ('loss', 'metric') else _kind}"
     foreign.TRANSLATORS.setdefault("keras", {})[_kind] = f"{_file}:translate_{_kind}"
+    foreign.TRANSLATORS.setdefault("torch", {})[_kind] = f"{__name__}.torch.refusals:untranslated"
 
 __all__: list[str] = []

@@ -17,7 +17,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from adapters import Model
 from adapters.losses import BinaryCrossentropy, Crossentropy
-from adapters.sklearn._estimator import Estimator, row_shape
+from adapters.sklearn._estimator import Estimator, outputs_of, row_shape
 from adapters.sklearn._tables import Table
 
 # A float32 output may round to 0 or 1, and the logarithm should stay finite.
@@ -296,7 +296,7 @@ def _scale_of(model: Model, x: np.ndarray) -> Scale:
     start, low, high, sums_to_one = model.params, np.inf, -np.inf, True
     for strength in _SHAKES:
         model.params = jax.tree.map(functools.partial(_shaken, strength), start)
-        outputs = model.predict(x, batch_size=len(x), verbose=0).astype(float).reshape(len(x), -1)
+        outputs = outputs_of(model, x, len(x)).astype(float).reshape(len(x), -1)
         known = outputs[~np.isnan(outputs)]
         low, high = known.min(initial=low), known.max(initial=high)
         if is_unbounded := high > 1 + _ROUNDING or low < 0 < high - _ROUNDING:

@@ -13,6 +13,7 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state, che
 from sklearn.utils.validation import check_is_fitted
 
 from adapters import History, Model
+from adapters._core.outputs import logits_or_all
 from adapters._data.convert import require_one_order
 from adapters._model.pickling import Picklable
 from adapters.callbacks import EarlyStopping
@@ -202,13 +203,16 @@ class Estimator(Picklable, BaseEstimator):
         """The module's outputs, with two axes."""
         check_is_fitted(self)
         x = _tables.as_fitted(_tables.read_features(self, X, reset=False), self._x_dtype)
-        outputs = self.model_.predict(x, batch_size=self.batch_size, verbose=0)
-        return np.asarray(outputs, float).reshape(len(x), -1)
+        return np.asarray(outputs_of(self.model_, x, self.batch_size), float).reshape(len(x), -1)
+
+
+def outputs_of(model: Model, x: np.ndarray, batch_size: int) -> Any:
+    return logits_or_all(model.predict(x, batch_size=batch_size, verbose=0))
 
 
 def row_shape(model: Model, x: np.ndarray) -> tuple[int, ...]:
     """The shape of the module's output for one row: `()` or `(outputs,)`."""
-    outputs = model.predict(x, batch_size=len(x), verbose=0)
+    outputs = outputs_of(model, x, len(x))
     if not isinstance(outputs, np.ndarray):
         raise TypeError(
             f"The module returns a {type(outputs).__name__}, but an estimator needs one array. "

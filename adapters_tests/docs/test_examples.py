@@ -1,5 +1,6 @@
 """Each example runs, and itself exits with an error if its model did not learn."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -37,7 +38,8 @@ def test_the_main_example_trains_every_backend_to_95_percent():
     accuracies = [
         float(value) for value in re.findall(r"  [01]\.\d{3}\b", run("compare_backends.py"))
     ]
-    assert len(accuracies) == len(list((ROOT / "examples" / "backends").glob("with_*.py")))
+    scripts = list((ROOT / "examples" / "backends").glob("with_*.py"))
+    assert len(accuracies) == len(scripts) - (importlib.util.find_spec("torch") is None)
     assert min(accuracies) >= 0.95
 
 

@@ -22,8 +22,8 @@ def name_of(page):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "page",  # MLflow is not installed here: loaders/test_trackers.py runs that page.
-    [page for page in PAGES if code_of(page) and page.name != "trackers.md"],
+    "page",  # loaders/test_trackers.py and pytorch/test_torch_examples.py run the other two.
+    [page for page in PAGES if code_of(page) and page.name not in ("trackers.md", "pytorch.md")],
     ids=name_of,
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):

@@ -16,7 +16,10 @@ def test_onnx_runtime_predicts_as_the_model_does(family):
     module, expected = model.to_module(), model.predict(X[:5])
     if family.__name__.endswith("treex"):  # As the page says.
         module = module.map(float, lambda field: field.name == "momentum")
-    converted = to_onnx(lambda x: family.call_native(module, x), [("rows", 4)])
+    if torch := getattr(family, "torch", None):
+        converted = torch.onnx.export(module, (torch.tensor(X[:5]),)).model_proto
+    else:
+        converted = to_onnx(lambda x: family.call_native(module, x), [("rows", 4)])
     session = onnxruntime.InferenceSession(converted.SerializeToString())
     assert_close(session.run(None, {session.get_inputs()[0].name: X[:5]}), [expected])
 

@@ -79,6 +79,17 @@ class Binarize(torch.autograd.Function):
 reverse = Reverse.apply
 
 
+def made_in_the_call(self, h):
+    class Doubles(Reverse):
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad, None
+
+    with torch.no_grad():
+        constant = reverse(h, 1)
+    return Doubles.apply(h, 1) * constant * reverse(h, 1)
+
+
 def without_gradient(self, h):
     with torch.no_grad():
         other = self.last(h)
@@ -153,10 +164,12 @@ def hooked(self, h):
 RIGHT = {
     "no_grad": Net(without_gradient),
     "a decorator": Net(lambda self, h: h * torch.no_grad()(torch.tanh)(h)),
+    "inference_mode": Net(lambda self, h: h * torch.inference_mode()(torch.tanh)(h).clone()),
     "a copy": Net(lambda self, h: h * h.new_tensor(h)),
     "a function that was bound early": Net(lambda self, h: reverse(h, 0.5)),
     "a function with saved tensors": Net(lambda self, h: Binarize.apply(h, self.last.bias)[0]),
     "functions in a row": Net(lambda self, h: reverse(Binarize.apply(reverse(h, 2), h)[0], 3)),
+    "a function that the call defines": Net(made_in_the_call),
     "an assigned buffer": Net(assigned),
     "a buffer in place": Net(in_place),
     "a cache": Net(cached, table=None),
@@ -225,7 +238,13 @@ def test_all_missing_operations_are_listed_with_their_lines():
     ("make", "words"),
     [
         (lambda: nn.LazyLinear(3), "Call it once"),
-        (lambda: torch.jit.script(nn.Linear(4, 3)), "TorchScript"),
+        pytest.param(
+            lambda: torch.jit.script(nn.Linear(4, 3)),
+            "TorchScript",
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "script"), reason="PyTorch dropped it."
+            ),
+        ),
         (lambda: (net := nn.Linear(4, 3), net.register_full_backward_hook(print))[0], "hooks"),
     ],
 )
@@ -433,3 +452,11 @@ def test_a_custom_function_works_under_every_wrapper():
         model.train_on_batch(X, Y)
     assert_close(cut.params, plain.params)
     assert jax.numpy.any(tuned.params["first/weight/lora_b"])
+
+
+def test_pytorchs_losses_and_optimizers_are_refused_by_name():
+    net = classifier()
+    with pytest.raises(TypeError, match=r"CrossEntropyLoss is PyTorch's.*'crossentropy'"):
+        adapters.Model(net, nn.CrossEntropyLoss())
+    with pytest.raises(TypeError, match=r"SGD is PyTorch's.*Optax"):
+        adapters.Model(net, optimizer=torch.optim.SGD(net.parameters()))

@@ -2,6 +2,7 @@
 
 # ruff: noqa: SLF001
 
+import itertools
 import math
 
 import jax
@@ -517,3 +518,13 @@ def test_an_argument_that_is_not_honoured_is_an_error(f, words):
 def test_an_index_that_pytorch_refuses_gives_nan(f, place):
     call = adapters.adapt(Calls(f)).apply(None, None, False, jax.random.key(0))
     assert np.isnan(call(np.ones((4, 4), "float32"), np.array([0, 1, 2, place])).preds[0]).any()
+
+
+def test_dropout_masks_are_independent_across_places_layers_and_keys():
+    adapter = adapters.adapt(Calls(lambda x: [F.dropout(x, 0.5) for _ in range(2)]))
+    draw = jax.jit(lambda key: adapter.apply(None, None, True, key)(np.ones((512, 512))).preds)
+    masks = [np.array(mask) - 1 for seed in (0, 1) for mask in draw(jax.random.key(seed))]
+    for first, second in itertools.combinations_with_replacement(masks, 2):
+        # The correlation at every shift, in standard deviations.
+        found = np.fft.ifft2(np.fft.fft2(first) * np.fft.fft2(second).conj()).real.ravel() / 512
+        assert np.abs(found[first is second :]).max() < 6

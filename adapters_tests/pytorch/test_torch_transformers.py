@@ -229,3 +229,24 @@ def test_an_encoder_is_a_stage_of_a_chain_and_has_a_summary():
     wanted = F.cross_entropy(head(encoder(**batch).last_hidden_state[:, 0]), labels).item()
     assert_close(model.evaluate(arrays(batch), labels.numpy(), verbose=0)["loss"], wanted)
     assert "body/encoder/layer/0/output" in model.summary().partition("(model)")[0]
+
+
+def test_an_estimator_reads_the_logits():
+    net, batch = tiny.sentences("bert")
+    ids, labels = batch["input_ids"], batch["labels"].numpy()
+    estimator = adapters.sklearn.Classifier(net, epochs=2).fit(ids.numpy(), labels)
+    wanted = estimator.model_.to_module()(ids).logits.softmax(-1).detach().numpy()
+    assert_close(estimator.predict_proba(ids.numpy()), wanted)
+
+
+def test_a_loader_that_pads_each_batch_needs_one_export_for_each_mode():
+    net, batch = tiny.causal("llama")
+    shapes = (4, 8), (3, 5), (2, 7)
+    batches = [{name: t[:rows, :length] for name, t in batch.items()} for rows, length in shapes]
+    model, theirs = adapters.Model(net, optimizer=optax.sgd(RATE)), net
+    with exports() as made:
+        model.fit(batches, validation_data=batches, shuffle=False, verbose=0)
+    assert made.call_count == 2
+    for one in batches:
+        theirs, _ = stepped(theirs, lambda net, one=one: net(**one).loss)
+    assert_same_change(model.to_module(), theirs, net)

@@ -128,6 +128,15 @@ def treex(n_outputs):
     return treex.Linear(n_outputs, kernel_init=start, bias_init=start)
 
 
+def torch(n_outputs):
+    from torch import manual_seed, nn
+
+    manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, n_outputs))
+    net[0].bias.requires_grad_(False)
+    return net
+
+
 def keras(n_outputs):
     import keras
 
@@ -153,6 +162,7 @@ ESTIMATORS = {
     "equinox": lambda: Classifier(equinox, **QUICK),
     "treex": lambda: Classifier(treex, **QUICK),
     "keras": lambda: Classifier(keras, **QUICK),
+    "torch": lambda: Classifier(torch, **QUICK),
     "estimator": with_everything,
 }
 

@@ -28,6 +28,7 @@ FRAMEWORKS = ["linen", "nnx", "haiku", "equinox", "treex", "keras"]
         *((2, name) for name in OWN),
         *(pytest.param(2, name, marks=pytest.mark.backend(name)) for name in FRAMEWORKS),
         (3, "estimator"),
+        pytest.param(3, "torch", marks=pytest.mark.backend("torch")),
     ],
 )
 def test_it_predicts_and_trains_on_as_it_did(version, name):

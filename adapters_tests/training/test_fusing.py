@@ -13,11 +13,17 @@ from adapters_tests.tools import assert_close, linear, points, same_bits, weight
     [
         (("NCH", "OIH", "NCH"), {"window_strides": (2,), "feature_group_count": 2}),
         (("HNC", "IHO", "CHN"), {"window_strides": (1,), "rhs_dilation": (2,)}),
+        (("NHC", "HIO", "NHC"), {"window_strides": (3,), "rhs_dilation": (2,)}),
+        (
+            ("NCH", "OIH", "NCH"),
+            {"window_strides": (1,), "lhs_dilation": (2,), "padding": [(3, 1)]},
+        ),
     ],
 )
-def test_a_model_loops_its_convolutions_and_learns_the_same(layout, options):
+@pytest.mark.parametrize("length", [9, 2])  # The kernel has 3.
+def test_a_model_loops_its_convolutions_and_learns_the_same(layout, options, length):
     random = np.random.default_rng(0)
-    sizes = {"N": 4, "C": 6, "H": 9, "O": 2, "I": 6 // options.get("feature_group_count", 1)}
+    sizes = {"N": 4, "C": 6, "H": length, "O": 2, "I": 6 // options.get("feature_group_count", 1)}
     image = random.normal(size=[sizes[axis] for axis in layout[0]]).astype("f4")
     kernel = random.normal(size=[(sizes | {"H": 3})[axis] for axis in layout[1]]).astype("f4")
 

@@ -249,7 +249,10 @@ class TorchAdapter(Backend):
 
     def _require_plain(self, module: torch.nn.Module) -> None:
         weights = [*module.parameters(), *module.buffers()]
-        if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        if any(
+            isinstance(layer, loaded_type("torch.jit.ScriptModule") or ())
+            for layer in module.modules()
+        ):
             problem = "is or holds TorchScript. Pass the module that it was made from."
         elif any(map(torch.nn.parameter.is_lazy, weights)):
             problem = "has lazy layers with no weights yet. Call it once in PyTorch first."

@@ -1,9 +1,7 @@
 """Each private name of PyTorch and Transformers that we use."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._decomp import get_decompositions
@@ -19,7 +17,7 @@ NEEDS_VALUES = (
 )
 sizes_from_values = symbolic_shapes.free_unbacked_symbols
 LOGGERS = symbolic_shapes.__name__, fake_tensor.__name__, "torch.fx.experimental.recording"
-PACK = torch._pack_padded_sequence
+PACK, SET_GRAD = torch._pack_padded_sequence, torch._C._set_grad_enabled
 
 
 def fake_tensors(layouts: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[torch.Tensor]:
@@ -78,21 +76,6 @@ def has_backward_hooks(holder: torch.nn.Module | torch.Tensor) -> bool:
 def reset_buffers(model: Any, layer: torch.nn.Module) -> None:
     """Let a Transformers model compute the buffers of one of its layers."""
     model._init_weights(layer)
-
-
-@contextlib.contextmanager
-def applying_functions(apply: Callable[..., Any]) -> Iterator[None]:
-    """Run each custom `autograd.Function` as `apply(cls, usual, *args)`, in all threads.
-
-    `Function.apply` may have been bound long ago, but it looks its base's up at each call.
-    """
-    owner = torch.autograd.function._SingleLevelFunction
-
-    def patched(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return apply(cls, super(owner, cls).apply, *args, **kwargs)
-
-    with mock.patch.object(owner, "apply", classmethod(patched)):
-        yield
 
 
 def function_of(operation: Any) -> Callable[..., Any]:

@@ -6,11 +6,12 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
 from adapters._core.errors import listing
+from adapters._core.injection import name_of
 from adapters.backends.torch import private_api
 
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
@@ -22,7 +23,7 @@ _WAYS_ROUND = {
     "pack_padded_sequence": (
         "Run the layer on the padded batch, and take each row's output at its length."
     ),
-    "expert": "For a Transformers model, load it with experts_implementation='grouped_mm'.",
+    "expert_hit": "Load it with experts_implementation='grouped_mm'.",
     "modeling_deberta": "Load it with problem_type='single_label_classification'.",
     "num_batches_tracked": "Give its BatchNorm layers a momentum.",
     "_compute_mask_indices": "Load it with apply_spec_augment=False.",
@@ -90,3 +91,10 @@ def explained(label: str, error: Exception, shapes: Sequence[Sequence[int]]) -> 
         if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
             own = TracebackType(own, frame, frame.f_lasti, number)
     return error.with_traceback(own)
+
+
+def untranslated(given: object) -> NoReturn:
+    raise TypeError(
+        f"{name_of(given)} is PyTorch's, and only the module is translated to JAX. Pass a name, as "
+        "in loss='crossentropy', or use adapters.losses, adapters.metrics and Optax's optimizers."
+    )

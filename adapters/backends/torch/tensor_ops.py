@@ -16,10 +16,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 from jax.scipy import special
 
-from adapters._core.trees import is_inexact, widen
+from adapters._core.trees import is_array, is_inexact, widen
 
 F = TypeVar("F", bound=Callable[..., Any])
 X = jax.Array
@@ -101,8 +102,27 @@ def _pow(x: Any, power: Any, *, dtype: Any) -> X:
 
 @operation("clamp")
 def _clamp(x: X, low: Any = None, high: Any = None) -> X:
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+    for limit, is_beyond, nearer in (
+        (low, operator.lt, jnp.maximum),
+        (high, operator.gt, jnp.minimum),
+    ):
+        if _clamp_passes_at_limit() and limit is not None:
+            x = jnp.where(is_beyond(x, limit), limit, x)
+        elif limit is not None:
+            x = (
+                nearer(x, limit)
+                if is_array(limit)
+                else jnp.where(x == limit, limit, nearer(x, limit))
+            )
+    return x
+
+
+@functools.cache
+def _clamp_passes_at_limit() -> bool:
+    """Whether a value at the limit gets its gradient, which depends on PyTorch's version."""
+    with torch.inference_mode(False), torch.enable_grad():
+        zero = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(*torch.autograd.grad(zero.clamp(min=0), zero))
 
 
 # Making arrays

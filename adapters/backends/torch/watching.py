@@ -6,7 +6,7 @@ import numbers
 import pickle
 import random
 import threading
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
 from unittest import mock
 
@@ -15,13 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
-from adapters.backends.torch import private_api
+from adapters.backends.torch import custom_functions, private_api
 from adapters.backends.torch.refusals import Unsupported
 from adapters.backends.torch.tensors import attributes
-
-# Operations of our own, which are only ever traced.
 
 
 @torch.library.custom_op("adapters::recurrent", mutates_args=())
@@ -37,27 +34,12 @@ def recurrent(
     bidirectional: bool,
     batch_first: bool,
 ) -> list[Tensor]:
-    """PyTorch finds the shapes of its own by running each step, which fixes the length."""
+    """This is only ever traced. PyTorch finds the shapes of its own by running each step."""
     width = first[0].shape[-1] * (1 + bidirectional)
     return [x.new_empty(*x.shape[:2], width), *(x.new_empty(part.shape) for part in first)]
 
 
-@torch.library.custom_op("adapters::cotangent", mutates_args=())
-def cotangent(output: Tensor) -> Tensor:
-    """Stands for the gradient that a custom function's `backward` is given."""
-    return output.new_empty(output.shape)
-
-
-@torch.library.custom_op("adapters::with_gradients", mutates_args=())
-def with_gradients(
-    outputs: list[Tensor], cotangents: list[Tensor], inputs: list[Tensor], gradients: list[Tensor]
-) -> list[Tensor]:
-    """The `outputs`, whose `cotangents` give these `gradients` of the `inputs`."""
-    return [one.new_empty(one.shape) for one in outputs]
-
-
-for _operation in (recurrent, cotangent, with_gradients):
-    _operation.register_fake(private_api.function_of(_operation))
+recurrent.register_fake(private_api.function_of(recurrent))
 
 _RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 _COPIES = torch.tensor, Tensor.new_tensor
@@ -93,6 +75,7 @@ class Watch(TorchFunctionMode):
         self._constants = {id(tensor) for tensor in constants}
         self._detached: dict[int, Tensor] = {}
         self._uniform: Tensor | None = None
+        self._has_gradient = True  # As Python has last set it.
 
     @contextlib.contextmanager
     def on(self) -> Iterator[None]:
@@ -104,12 +87,14 @@ class Watch(TorchFunctionMode):
             return usual(seed)
 
         patched = mock.patch.object(np.random, "default_rng", default_rng)
-        with patched, private_api.applying_functions(self._apply), torch.enable_grad(), self:
+        with patched, custom_functions.intercepted(self._run_function), torch.enable_grad(), self:
             yield
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.calls.append(f)
         name, kwargs = getattr(f, "__name__", ""), kwargs or {}
+        if f is private_api.SET_GRAD:
+            self._has_gradient = args[0]
         if f == Tensor.data.__set__:
             f, name, args = Tensor.copy_, "copy_", (self._detach(args[0]), self._detach(args[1]))
         is_write = name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
@@ -167,34 +152,16 @@ class Watch(TorchFunctionMode):
                 if id(base) in self._constants:
                     raise Unsupported("writes to a tensor that is no buffer", _AS_BUFFER)
 
-    def _apply(self, function: Any, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Trace a custom `autograd.Function`'s backward pass too, into the same graph."""
-        if threading.get_ident() != self._thread or function.__module__.startswith("torch._"):
-            return usual(*args, **kwargs)
-        if function is CheckpointFunction:
-            return args[0](*args[2:])
-        context = _Context([torch.is_grad_enabled() and _is_learnt(one) for one in args])
-        with torch.no_grad():
-            if function.setup_context is torch.autograd.Function.setup_context:
-                result = function.forward(context, *args)
-            else:
-                function.setup_context(context, args, result := function.forward(*args))
-            results = [*map(self._detach, result if isinstance(result, tuple) else [result])]
-            places = [place for place, one in enumerate(results) if context.has_gradient(one)]
-            given = [torch.zeros_like(one) if torch.is_tensor(one) else None for one in results]
-            for place in places:
-                given[place] = cotangent(results[place])
-            back = function.backward(context, *given) if places else ()
-            pairs = zip(args, back if isinstance(back, tuple) else [back], strict=False)
-            inputs = [(one, own) for one, own in pairs if _is_learnt(one) and own is not None]
-            gradients = [own.sum_to_size(one.shape).to(one.dtype) for one, own in inputs]
-        if inputs:
-            outputs, cotangents = ([some[at] for at in places] for some in (results, given))
-            new = with_gradients(outputs, cotangents, [one for one, _ in inputs], gradients)
-            results = [
-                new[places.index(at)] if at in places else one for at, one in enumerate(results)
-            ]
-        return tuple(results) if isinstance(result, tuple) else results[0]
+    def _run_function(self, function: Any, forward: Callable[..., Any], *args: Any) -> Any:
+        """Stands in for a custom function's `forward`, which PyTorch calls with no gradient."""
+        has_gradient = self._has_gradient and not torch.is_inference_mode_enabled()
+        if threading.get_ident() != self._thread or not has_gradient:
+            return forward(*args)
+        try:
+            with torch.enable_grad():
+                return custom_functions.with_backward(function, forward, args, self._detach)
+        finally:
+            self._has_gradient = True
 
 
 def _is_fact(getter: Any) -> bool:
@@ -203,34 +170,6 @@ def _is_fact(getter: Any) -> bool:
 
 def _is_zero(value: Any) -> bool:
     return isinstance(value, numbers.Real) and value == 0
-
-
-def _is_learnt(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-class _Context:
-    """The `ctx` of a custom `autograd.Function`."""
-
-    def __init__(self, needs_input_grad: Sequence[bool]) -> None:
-        self.needs_input_grad = tuple(needs_input_grad)
-        self._without: Sequence[Tensor] = ()
-        self.saved_tensors: Sequence[Tensor] = ()
-
-    def save_for_backward(self, *tensors: Tensor) -> None:
-        self.saved_tensors = tensors
-
-    def mark_non_differentiable(self, *tensors: Any) -> None:
-        self._without = tensors
-
-    def set_materialize_grads(self, value: bool) -> None:
-        pass
-
-    def has_gradient(self, output: Any) -> bool:
-        is_float = isinstance(output, Tensor) and output.is_floating_point()
-        return (
-            is_float and any(self.needs_input_grad) and all(output is not t for t in self._without)
-        )
 
 
 RANDOMNESS = "<randomness>"

@@ -112,7 +112,7 @@ def steps(names: list[str]) -> None:
                 f.__name__: f(copy.deepcopy(net), data, rows) for f in (by_hand, with_trainer)
             }
             fit, loop, trainer = race({"fit": ours, **others}, ROUNDS).values()
-            ratios = judged(fit / loop, target), target, judged(fit / trainer)
+            ratios = judged(fit / loop, target), str(target), judged(fit / trainer)
             row([f"{name}, {rows} by {size}", 1e3 * fit / STEPS, *ratios, first - fit])
 
 

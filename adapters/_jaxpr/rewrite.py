@@ -28,6 +28,7 @@ Values = Sequence[Any]
 Stretch = Callable[[], Values]
 Run = Callable[..., Values]
 
+_MANY_VALUES = 2**17  # With fewer, an array stays in the processor's cache.
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 
@@ -376,7 +377,7 @@ def _channels_last(rank: int) -> ConvDimensionNumbers:
 
 def _rearranged(equation: JaxprEqn, operands: Values) -> Values:
     def moved(array: jax.Array, places: Sequence[int], to: Sequence[int]) -> jax.Array:
-        return jax.lax.transpose(array, np.take(places, np.argsort(to)).tolist())
+        return _transposed(array, np.take(places, np.argsort(to)).tolist())
 
     own = equation.params["dimension_numbers"]
     fast = _channels_last(len(own.lhs_spec))
@@ -386,6 +387,21 @@ def _rearranged(equation: JaxprEqn, operands: Values) -> Values:
     else:
         [result] = bind(equation, [image, kernel], dimension_numbers=fast)
     return [moved(result, fast.out_spec, own.out_spec)]
+
+
+def _transposed(array: jax.Array, order: list[int]) -> jax.Array:
+    """The compiler would fuse the operations around a transpose into it, and so run them against
+    the order of memory, several times as slowly. It fuses nothing across a branch.
+    """
+    is_whole = jax.typeof(array).sharding.mesh.empty
+    if order[-1] == array.ndim - 1 or array.size < _MANY_VALUES or not is_whole:
+        return jax.lax.transpose(array, order)
+
+    def flat(same: jax.Array) -> jax.Array:
+        return jax.lax.transpose(same, order).ravel()
+
+    result = jax.lax.cond(jax.lax.optimization_barrier(True), flat, flat, array)
+    return result.reshape([array.shape[axis] for axis in order])
 
 
 def _as_matmul(convolution: JaxprEqn, image: jax.Array, kernel: jax.Array) -> jax.Array:

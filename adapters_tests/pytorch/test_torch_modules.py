@@ -200,6 +200,7 @@ def test_training_equals_pytorchs(name):
         (Net(lambda self, h: h * self.own.random(), own=np.random.default_rng(0)), "changes 'own'"),
         (Net(clipped), r"writes to a parameter.*clamp_"),
         (Net(signed), r"writes to a parameter or an activation.*h\.data = "),
+        (Net(lambda self, h: F.relu(h.detach(), inplace=True) + h), "writes to a parameter or an"),
         (Net(grown), "reshapes its buffer 'total'"),
         (Net(hooked), r"calls register_hook.*autograd\.Function"),
         (Net(lambda self, h: self.more[0](h), more=[nn.Linear(4, 4)]), "ModuleList"),
@@ -460,3 +461,23 @@ def test_pytorchs_losses_and_optimizers_are_refused_by_name():
         adapters.Model(net, nn.CrossEntropyLoss())
     with pytest.raises(TypeError, match=r"SGD is PyTorch's.*Optax"):
         adapters.Model(net, optimizer=torch.optim.SGD(net.parameters()))
+
+
+def test_batchnorm_on_a_last_batch_of_one_row_names_the_way_round():
+    with pytest.raises(ValueError, match="drop_remainder=True"):
+        model_of(classifier()).fit(X, Y, batch_size=7, verbose=0)
+
+
+def test_a_distribution_samples_by_our_keys_and_gives_its_divergence():
+    def middle(self, h):
+        posterior = torch.distributions.Normal(h, self.last(h).exp())
+        prior = torch.distributions.Normal(0.0, 1.0)
+        adapters.add_loss("kl", torch.distributions.kl_divergence(posterior, prior).sum(-1))
+        return posterior.rsample()
+
+    model = adapters.Model(net := Net(middle))
+    mean = net.first(TX)
+    variance = (2 * net.last(mean)).exp()
+    wanted = (variance + mean**2 - 1 - variance.log()).sum(-1).mean() / 2
+    assert_close(model.test_on_batch(X)["kl"], wanted.item())
+    assert (model.predict(X, seed=0) != model.predict(X, seed=1)).all()

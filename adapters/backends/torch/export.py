@@ -140,10 +140,8 @@ class Call(NamedTuple):
         own = [id(tensor) for part in weights_of(self.module) for tensor in part.values()]
         tensors = dict(zip(own, [*params, *(buffer.clone() for buffer in buffers)], strict=True))
         module, _ = copy_with(self.module, {id(t): t for t in self.constants} | tensors)
-        watch, versions = (
-            watching.Watch(self.constants, self.originals),
-            [*map(private_api.version, params)],
-        )
+        watch = watching.Watch(self.constants, self.originals)
+        versions = list(map(private_api.version, params))
         layers: dict[str, Any] = {}
 
         def call(inputs: Tensors) -> Results:

@@ -157,7 +157,7 @@ class Graph:
         self.inputs = [node for node in nodes[: len(specs)] if node not in held]
         self.outputs = list(nodes[-1].args[0])
         self.live = ancestors(self.outputs)
-        self._constants = {n: program.constants[held[n]] for n in held.keys() & self.live}
+        self._constants = {n: program.constants[held[n]] for n in held if n in self.live}
         calls = [node for node in nodes if node in self.live and node.op == "call_function"]
         self.steps = {node: _step(node) for node in calls}
         self._conditions = private_api.conditions([node.meta["val"] for node in self.inputs])

@@ -1,7 +1,9 @@
 """Each private name of PyTorch and Transformers that we use."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import get_decompositions
@@ -81,3 +83,8 @@ def reset_buffers(model: Any, layer: torch.nn.Module) -> None:
 def function_of(operation: Any) -> Callable[..., Any]:
     """What a custom operation was made from."""
     return operation._init_fn
+
+
+def unvalidated_distributions() -> AbstractContextManager[object]:
+    """A distribution checks its arguments by a branch on their values."""
+    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)

@@ -86,6 +86,8 @@ def explained(label: str, error: Exception, shapes: Sequence[Sequence[int]]) -> 
         return unsupported(label, what, line, context=context)
     shown = listing(map(tuple, shapes))
     error.add_note(f"{label} was traced with tensors that have only shapes. Its inputs: {shown}.")
+    if "more than 1 value per channel" in str(error):
+        error.add_note("If that is an epoch's last batch, pass fit(..., drop_remainder=True).")
     own = None
     for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
         if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):

@@ -306,7 +306,7 @@ def _index_put(x: X, indices: Sequence[X | None], new: X, accumulate: bool) -> X
     given, new = {a: one for a, one in enumerate(indices) if one is not None}, new.astype(x.dtype)
     if not any(one.dtype == bool for one in given.values()):
         at = tuple(slice(None) if one is None else one for one in indices)
-        fits = [((-x.shape[a] <= one) & (one < x.shape[a])).all() for a, one in given.items()]
+        fits = [((one >= -x.shape[a]) & (one < x.shape[a])).all() for a, one in given.items()]
         return _spoiled_unless(
             jnp.stack(fits), _written("add" if accumulate else "set", x, at, new)
         )

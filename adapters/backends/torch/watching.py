@@ -87,7 +87,8 @@ class Watch(TorchFunctionMode):
             return usual(seed)
 
         patched = mock.patch.object(np.random, "default_rng", default_rng)
-        with patched, custom_functions.intercepted(self._run_function), torch.enable_grad(), self:
+        functions = custom_functions.intercepted(self._run_function)
+        with patched, functions, private_api.unvalidated_distributions(), torch.enable_grad(), self:
             yield
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -99,6 +100,7 @@ class Watch(TorchFunctionMode):
             f, name, args = Tensor.copy_, "copy_", (self._detach(args[0]), self._detach(args[1]))
         is_write = name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
         is_write |= name.endswith("_") and name[0] != "_" and name != "requires_grad_"
+        is_write |= kwargs.get("inplace", False)
         self._check(f, args, kwargs, args[0] if is_write and args else kwargs.get("out"))
         if f in _SETS_GRAD and args[0].requires_grad:
             if not [True, *args[1:], *kwargs.values()][-1]:
@@ -136,8 +138,8 @@ class Watch(TorchFunctionMode):
         for one in jax.tree.leaves((args, kwargs)):
             self.read.add(id(one))
             is_learnt = type(one) is torch.nn.Parameter and torch.is_grad_enabled()
-            if isinstance(one, Tensor) and (
-                one in self._originals or (is_learnt and one.requires_grad)
+            if (is_learnt and one.requires_grad) or (
+                torch.is_tensor(one) and one in self._originals
             ):
                 raise Unsupported(
                     "reads a weight that it does not hold as its own, which would never change",
@@ -173,6 +175,7 @@ def _is_zero(value: Any) -> bool:
 
 
 RANDOMNESS = "<randomness>"
+_CHANGED_IN_PLACE = np.ndarray, np.random.Generator, np.random.RandomState, random.Random
 
 
 def python_state(module: torch.nn.Module) -> dict[str, Any]:
@@ -181,9 +184,7 @@ def python_state(module: torch.nn.Module) -> dict[str, Any]:
     for path, value in attributes(module):
         if isinstance(value, numbers.Number):
             found[path] = value if value == value else None
-        elif isinstance(
-            value, np.ndarray | np.random.Generator | np.random.RandomState | random.Random
-        ):
+        elif isinstance(value, _CHANGED_IN_PLACE):
             found[path] = pickle.dumps(value)
         elif isinstance(value, Tensor):
             found[path] = Held(id(value), value)

@@ -206,7 +206,8 @@ def torch(session: nox.Session) -> None:
     install(session, ".[export,sklearn,orbax]", *PYTEST, "transformers", "datasets", "pip")
     session.run("python", "-m", "pip", "install", "-q", TORCH)
     pytest(session, "--backend=torch", "--full", quick=True)
-    pytest(session, "--backend=torch", "adapters_tests/distributed", quick=True)
+    for tests in ("adapters_tests/distributed", "adapters_tests/docs/test_features.py"):
+        pytest(session, "--backend=torch", "--full", tests, quick=True)
 
 
 @nox.session

@@ -20,7 +20,8 @@ from adapters_tests.tools import assert_close, linear, points, same_bits, weight
         ),
     ],
 )
-@pytest.mark.parametrize("length", [9, 2])  # The kernel has 3.
+# Shorter than the kernel of 3, and long enough to be transposed in a branch of its own.
+@pytest.mark.parametrize("length", [9, 2, 6000])
 def test_a_model_loops_its_convolutions_and_learns_the_same(layout, options, length):
     random = np.random.default_rng(0)
     sizes = {"N": 4, "C": 6, "H": length, "O": 2, "I": 6 // options.get("feature_group_count", 1)}
@@ -31,7 +32,8 @@ def test_a_model_loops_its_convolutions_and_learns_the_same(layout, options, len
     def net(params, x):
         settings = {"padding": "SAME", "dimension_numbers": layout} | options
         out = jax.lax.conv_general_dilated(image * params["gain"], params["kernel"], **settings)
-        return x * jnp.sin(out * jnp.arange(out.size).reshape(out.shape) / 99).sum()
+        terms = jnp.sin(out * (jnp.arange(out.size) % 101).reshape(out.shape) / 99)
+        return x * terms.sum() / max(out.size / 100, 1)
 
     params, x = {"gain": np.float32(0.5), "kernel": kernel}, np.ones(2, "f4")
     model = adapters.Model(net, "mae", None, optax.sgd(0.1), params=params)

@@ -203,7 +203,8 @@ def examples(session: nox.Session) -> None:
 @nox.session
 def torch(session: nox.Session) -> None:
     """PyTorch modules and Transformers models, against PyTorch itself."""
-    install(session, ".[export,sklearn,orbax]", *PYTEST, "transformers", "datasets", "pip")
+    # The files of the distributed tests import the other frameworks.
+    install(session, EVERY_EXTRA, *PYTEST, "transformers", "datasets", "pip")
     session.run("python", "-m", "pip", "install", "-q", TORCH)
     pytest(session, "--backend=torch", "--full", quick=True)
     for tests in ("adapters_tests/distributed", "adapters_tests/docs/test_features.py"):

@@ -115,12 +115,10 @@ class Objective:
         terms, keys, weights = Terms(), set(), offer["sample_weight"]
         added = by_module._replace(losses=dict(by_module.losses), metrics=dict(by_module.metrics))
         ignored = self.ignore_label if is_array(offer["y_true"]) else None
-        own = offer[OUTPUTS].own_loss
-        for name, term in (
-            {} if own is None or self._replaces_own else _own_terms(own, offer).items()
-        ):
-            terms[name] = _with_source(name, term, weights, offer)
-            keys.add(name)
+        if (own := offer[OUTPUTS].own_loss) and not self._replaces_own:
+            for name, term in _own_terms(own, offer).items():
+                terms[name] = _with_source(name, term, weights, offer)
+                keys.add(name)
         for key, loss, share in self._shares(self._losses, offer):
             named = _take(loss, share | {ADDED: by_module.losses.get(loss.absorbs or "")}, added)
             # The data's own mean weight would include what such a mask leaves out.

@@ -17,8 +17,12 @@ INTERNALS = frozenset(vars(torch.nn.Module()))
 _DEPTH = 3
 
 
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return jnp.dtype(str(dtype).removeprefix("torch."))
+
+
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(jnp.dtype(str(dtype).removeprefix("torch.")))
+    return jax.dtypes.canonicalize_dtype(_numpy_dtype(dtype))
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -28,8 +32,7 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """The values of a tensor, which may share its memory. NumPy lacks bfloat16, so bytes travel."""
     flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
-    dtype = jnp.dtype(str(tensor.dtype).removeprefix("torch."))
-    return flat.view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
+    return flat.view(torch.uint8).numpy().view(_numpy_dtype(tensor.dtype)).reshape(tensor.shape)
 
 
 def to_jax(tensor: torch.Tensor) -> Any:

@@ -22,6 +22,7 @@ class OwnLoss:
         y_true: The labels as the loss reads them, if that is known; `y_pred`, the logits.
         ignore_label: If the labels are class numbers, the one that does not count.
         shift: How many of the first labels of each row it leaves out, as a causal model does.
+        crossentropy: The name, label smoothing and factor of a term that is just that, on `y_pred`.
     """
 
     terms: dict[str, tuple[jax.Array, jax.Array | None]]
@@ -29,6 +30,7 @@ class OwnLoss:
     y_pred: jax.Array | None = None
     ignore_label: int | None = static(default=None)
     shift: int = static(default=0)
+    crossentropy: tuple[str, float, float] | None = static(default=None)
 
     def aligned(self, sample_weight: PyTree) -> PyTree:
         """Weights for the user's labels, moved to where the loss reads those labels."""

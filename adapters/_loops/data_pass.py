@@ -93,7 +93,7 @@ class Pass:
         if not isinstance(error, jax.errors.JaxRuntimeError) or self._program is None:
             return
         if JaxError.OUT_OF_MEMORY.found_in(error):
-            explained = type(error)(out_of_memory(error, self._program.traced.jaxpr))
+            explained = type(error)(out_of_memory(error, self._program.traced.used))
             explained.__notes__ = getattr(error, "__notes__", [])
             raise explained from error
 

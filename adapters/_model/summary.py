@@ -120,7 +120,7 @@ def print_summary(own: Engine, x: Any, y: Any) -> str:
 def print_inspection(engine: Engine, x: Any, y: Any) -> memory.Inspection:
     program = engine.abstract_program(_shapes(engine, x, y))
     traced = program.traced
-    return _printed(memory.inspect(traced.jaxpr, program.lowered(), str(traced.plan)))
+    return _printed(memory.inspect(traced.used, program.lowered(), str(traced.plan)))
 
 
 def _shapes(engine: Engine, x: Any, y: Any) -> Batch:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from adapters._core.batch import Batch, count_rows
 from adapters._core.compat import cached_property
@@ -21,6 +22,7 @@ from adapters._runtime import steps_per_call
 from adapters._runtime.state_store import FrozenLeaves, Leaves
 from adapters._runtime.steps_per_call import CallPlan
 from adapters._sharding.placement import Function, Placement, shapes_in_place
+from adapters._step.report import Report
 from adapters._step.state import TrainState
 
 T = TypeVar("T")
@@ -84,6 +86,7 @@ class Traced(Generic[T]):
         leaves: The shapes and shardings of the state's leaves.
         batch_shapes: The shapes of the batch, whose `rows` lie as `split` says.
         shapes: The shapes of what the step returns.
+        used: Its `jaxpr`, less what only the predictions in a report need. No loop reads those.
     """
 
     def __init__(
@@ -105,6 +108,7 @@ class Traced(Generic[T]):
         self.call: Callable[..., PyTree]
         self.shapes: T
         self.jaxpr: ClosedJaxpr | None = None
+        self.used: ClosedJaxpr | None = None
         if settings.eager and inputs.rehearse:
             self.call, self.plan, self.calls_python = flat_step, steps_per_call.EAGER, False
             self.shapes = shapes_of(inputs.rehearse(settings.uncompiled(flat_step)))
@@ -129,13 +133,14 @@ class Traced(Generic[T]):
                 call = jax.jit(lambda *given: with_channels_last(lambda: jitted(*given)))
                 traced = call.trace(*arguments)
             self.call = lambda *given: results[0].unflatten(call(*given))
-            self.plan = steps_per_call.choose(traced.jaxpr, platform(), requested, large)
+            self.used = _without_preds(traced.jaxpr, self.shapes)
+            self.plan = steps_per_call.choose(self.used, platform(), requested, large)
             self.calls_python = calls_python(traced.jaxpr)
 
     @cached_property
     def working_bytes(self) -> int:
         """Roughly the most memory that a step needs beside its arguments."""
-        return 0 if self.jaxpr is None else peak_bytes(self.jaxpr.jaxpr)
+        return 0 if self.used is None else peak_bytes(self.used)
 
     def again(self, batch: Batch) -> jax.stages.Traced:
         """A new trace, for a batch of these shapes. An eager step may not allow one."""
@@ -160,6 +165,14 @@ class Traced(Generic[T]):
     def in_place(self, leaves: Leaves) -> Leaves:
         """Inside a program, new leaves that lie like the old ones."""
         return self._placement.constrain(leaves, [leaf.sharding for leaf in self.leaves])
+
+
+def _without_preds(program: ClosedJaxpr, shapes: PyTree) -> ClosedJaxpr:
+    unread = set(map(id, jax.tree.leaves(shapes[1].preds if isinstance(shapes[1], Report) else ())))
+    is_used = [id(leaf) not in unread for leaf in jax.tree.leaves(shapes)]
+    if program.effects:
+        return program
+    return ClosedJaxpr(dce_jaxpr(program.jaxpr, is_used, instantiate=True)[0], program.consts)
 
 
 C = TypeVar("C")

@@ -20,7 +20,7 @@ from adapters._core.contract import OutputStates
 from adapters._core.injection import Injector, without_partial
 from adapters._core.trees import PyTree, is_array, is_float
 from adapters._jaxpr.analysis import equations, shape_of
-from adapters._scoring.labels import MASK, Binary, Classes, LabelKind, Signs
+from adapters._scoring.labels import MASK, Binary, Classes, Decisions, LabelKind, Signs
 from adapters._scoring.module_for_loss import FirstCall, ModuleForLoss
 from adapters._scoring.weighting import count_dtype, spread, weights_fit
 
@@ -29,6 +29,7 @@ LossArguments = Mapping[str, Any]
 
 DATA_ARGUMENTS = ("y_true", "y_pred", "sample_weight")
 _TRIAL_ROWS = 1013  # No other axis is likely to be this long, so n by n is not rows by classes.
+_BUILT_IN = ("adapters.losses._builtin", "adapters.metrics._builtin")
 _OPTAX_KINDS = {
     "softmax_cross_entropy_with_integer_labels": Classes(from_logits=True, form="numbers_only"),
     "multiclass_hinge_loss multiclass_perceptron_loss": Classes(form="numbers_only"),
@@ -53,6 +54,7 @@ class Scorer:
         sees_weights: Whether it is given `sample_weight`, on its own or in `batch`.
         sees_data: Likewise for the inputs or the labels.
         reads_gradients: Whether it asks for `grads`, which only a training step has.
+        is_by_position: Whether it is known to score each row of class scores on its own.
     """
 
     def __init__(
@@ -76,7 +78,11 @@ class Scorer:
         self.reads_predictions = injector.receives("y_pred")
         self.sees_weights = "batch" in asked or injector.receives("sample_weight")
         self.sees_data = "batch" in asked or injector.receives("x") or injector.receives("y_true")
-        is_optax = str(getattr(without_partial(f), "__module__", "")).startswith("optax")
+        home = str(getattr(without_partial(f), "__module__", ""))
+        is_optax = home.startswith("optax")
+        is_mean = home in _BUILT_IN and f.__name__ in ("call", "_values")
+        has_classes = isinstance(self.label_kind, Classes | Decisions)
+        self.is_by_position = has_classes and (is_optax or is_mean)
         is_familiar = per_output or is_optax or self.label_kind is not None
         self.wants_arrays = is_familiar and injector.asks("y_pred")
 

@@ -1,5 +1,6 @@
 """The forward pass: call the module and score its predictions. Its first call makes the weights."""
 
+import functools
 import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from adapters._core.paths import by_path
 from adapters._core.trees import Params, Preds, PyTree, States, with_zeros
 from adapters._core.wrapper import has_forward, with_calling
 from adapters._jaxpr.analysis import are_probabilities, flow, part
+from adapters._jaxpr.head import Head, with_heads
+from adapters._scoring import chunked
 from adapters._scoring.labels import OUTPUTS, OutputInfo
 from adapters._scoring.module_for_loss import Called, FirstCall, ModuleForLoss
 from adapters._step.objective import Losses, Objective, Terms, for_gradient, total
@@ -52,10 +55,22 @@ class Forward(NamedTuple):
 
     def __call__(self, params: Params) -> Outcome:
         state, preds, states, added = self.state, None, self.state.states, Added.nothing()
+        heads: dict[int, Head] = {}
         if not losses_call_module(self.objective, self.batch):
-            (preds, _, states), added = self._run(params)
+            self._look_at_outputs()
+            run = functools.partial(self._run, params)
+            classes = self.objective.class_counts.get(self.training)
+            ((preds, _, states), added), heads = (
+                with_heads(run, classes) if classes else (run(), {})
+            )
         module = ModuleForLoss(self.adapter, params, states, self.training, state.key())
-        losses = self.objective.losses(self._offer(params, preds, added, module), added)
+        offer = self._offer(params, preds, added, module)
+        widened = zip(
+            *map(jax.tree.leaves, (without_own_loss(preds), offer["y_pred"])), strict=True
+        )
+        heads |= {id(new): heads[id(old)] for old, new in widened if id(old) in heads}
+        scale = 1 if state.loss_scale is None else state.loss_scale.factor
+        losses = self.objective.losses(offer, added, chunked.Heads(heads, scale))
         terms = Terms((k, for_gradient(t, state.mean_weights)) for k, t in losses.terms.items())
         return Outcome(preds, trees.cast_like(module.states, state.states), losses, terms)
 
@@ -112,16 +127,23 @@ class Forward(NamedTuple):
         offer |= {} if preds is None else {OUTPUTS: self._outputs(added, own_loss_of(preds))}
         return offer | {"apply": apply, "module": module}
 
-    def _outputs(self, added: Added, own: OwnLoss | None) -> OutputInfo:
-        info, known = self.adapter._info(), self.objective.probabilities
-        if self.objective.minds_scale and self.training not in known:
+    def _look_at_outputs(self) -> None:
+        """Once for each mode, find the outputs that are probabilities or have many classes."""
+        objective, training = self.objective, self.training
+        has_own_loss = self.adapter._info().ignore_label is not None
+        if (objective.minds_scale or has_own_loss) and training not in objective.probabilities:
             trace = jax.make_jaxpr(lambda params: self._run(params)[0].preds, return_shape=True)
             try:
                 jaxpr, preds = trace(self.state.params)
                 found = list(itertools.compress(by_path(preds), are_probabilities(jaxpr)))
             except jax.errors.JAXTypeError:  # It works only when run eagerly.
-                found = []
-            known[self.training] = found
+                found, preds = [], None
+            objective.class_counts[training] = chunked.class_counts(preds)
+            objective.probabilities[training] = found
+
+    def _outputs(self, added: Added, own: OwnLoss | None) -> OutputInfo:
+        self._look_at_outputs()
+        info, known = self.adapter._info(), self.objective.probabilities
         masks = added.masks if info.describes_outputs else {}
         if own is not None and own.ignore_label is not None:
             masks = {LOGITS: jnp.asarray(own.y_true != own.ignore_label)}

@@ -15,8 +15,10 @@ from adapters._core.added import Added, collect
 from adapters._core.errors import check_number, listing, refuse, suggestion
 from adapters._core.outputs import LOGITS, OwnLoss
 from adapters._core.paths import by_path, unused_name
-from adapters._core.trees import Array, PyTree, is_array, shapes_of
+from adapters._core.trees import Array, PyTree, cast_like, is_array, shapes_of
 from adapters._jaxpr import analysis
+from adapters._scoring import chunked
+from adapters._scoring.chunked import Heads, Reader
 from adapters._scoring.labels import ADDED, ALLOW, IGNORED, LOSSES, MASK, OUTPUTS, Classes
 from adapters._scoring.scorer import DATA_ARGUMENTS, LossArguments, Scorer, masked_weights, rows_of
 from adapters._scoring.sums import Summed, ratio
@@ -40,6 +42,8 @@ from adapters.metrics._resolve import as_metric
 Terms = OrderedDict[str, Weighted]  # JAX would sort a plain dict, and the logs keep their order.
 MeanWeights = dict[str, Array] | None
 """By the `source` of some weights: the mean in use, the mean so far, and the count behind that."""
+Chunked = dict[tuple[str, int | str], PyTree]
+"""Sums by "loss" or "metric" and place, or by "own" and the name of a term of the module's loss."""
 
 _RESERVED = ("loss", "learning_rate", SKIPPED)
 _ALIGNED = "<aligned>"
@@ -60,11 +64,15 @@ class WeightedLosses(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """One batch's `terms`, those that are `logged`, and what the module and the losses `added`."""
+    """One batch's `terms`, those that are `logged`, and what the module and the losses `added`.
+
+    Metrics that run `in_chunks` share the loop of the loss, so their sums are here too.
+    """
 
     terms: Terms
     logged: Terms
     added: Added
+    in_chunks: Chunked
 
 
 class Objective:
@@ -76,6 +84,7 @@ class Objective:
         ignore_label: The label that all the losses ignore, or without a loss all the metrics.
         minds_scale: Whether it matters to any that an output holds probabilities.
         probabilities: For each mode that has been traced, the outputs that hold them.
+        class_counts: Likewise, what `chunked.class_counts` gives for the outputs.
     """
 
     def __init__(self, loss: Any, metrics: Any, allow: tuple[str, ...] = ()) -> None:
@@ -109,18 +118,23 @@ class Objective:
         kinds = [scorer.label_kind for scorer in scorers if scorer.label_kind]
         self.minds_scale = any(kind.from_logits is not None for kind in kinds)
         self.probabilities: dict[bool, list[str]] = {}
+        self.class_counts: dict[bool, set[int]] = {}
 
-    def losses(self, offer: LossArguments, by_module: Added) -> Losses:
+    def losses(self, offer: LossArguments, by_module: Added, heads: Heads) -> Losses:
         """The terms of the loss, with those that the call of the module has added."""
         terms, keys, weights = Terms(), set(), offer["sample_weight"]
         added = by_module._replace(losses=dict(by_module.losses), metrics=dict(by_module.metrics))
         ignored = self.ignore_label if is_array(offer["y_true"]) else None
-        if (own := offer[OUTPUTS].own_loss) and not self._replaces_own:
-            for name, term in _own_terms(own, offer).items():
-                terms[name] = _with_source(name, term, weights, offer)
-                keys.add(name)
-        for key, loss, share in self._shares(self._losses, offer):
+        own = None if self._replaces_own else offer[OUTPUTS].own_loss
+        in_chunks = self._in_chunks(offer, own, heads)
+        for name, term in _own_terms(own, offer).items() if own else ():
+            term = term.replace(total=in_chunks.get(("own", name), term.total))
+            terms[name] = _with_source(name, term, weights, offer)
+            keys.add(name)
+        for place, (key, loss, share) in enumerate(self._shares(self._losses, offer)):
             named = _take(loss, share | {ADDED: by_module.losses.get(loss.absorbs or "")}, added)
+            if ("loss", place) in in_chunks:
+                named = {"": named[""].replace(total=in_chunks["loss", place])}
             # The data's own mean weight would include what such a mask leaves out.
             is_masked = share.get(MASK) is not None or loss.scorer.ignore_label != ignored
             given = share["sample_weight"]
@@ -146,10 +160,10 @@ class Objective:
                 "would ignore sample_weight and class_weight. Return the values, not their mean.",
             )
         if self._inherited:
-            return Losses(terms, plain if len(plain) > 1 else Terms(), added)
+            return Losses(terms, plain if len(plain) > 1 else Terms(), added, in_chunks)
         # A lone term that has no name of its own says no more than the whole loss.
         has_names = added.losses or terms.keys() - keys or any(e.key for e in self._losses.entries)
-        return Losses(terms, terms if len(terms) > 1 or has_names else Terms(), added)
+        return Losses(terms, terms if len(terms) > 1 or has_names else Terms(), added, in_chunks)
 
     def sums(self, losses: Losses, offer: LossArguments, overflowed: Any) -> dict[str, BatchSums]:
         """All that goes in the logs. Gradients that `overflowed` and were skipped do not."""
@@ -157,12 +171,15 @@ class Objective:
         found |= {name: [term] for name, term in losses.logged.items()}
         logs = {name: BatchSums.of(*terms, higher_is_better=False) for name, terms in found.items()}
         added = Added.nothing()
-        for name, metric, share in self._shares(self._metrics, offer):
+        for place, (name, metric, share) in enumerate(self._shares(self._metrics, offer)):
             if metric.scorer.reads_gradients and "grads" not in offer:
                 continue
             # What the module adds is logged from the loss's call.
             into = Added.nothing() if metric.scorer.takes_module else added
             sums = _take(metric, share | {LOSSES: losses}, into)
+            if ("metric", place) in losses.in_chunks:
+                leaves = jax.tree.leaves(losses.in_chunks["metric", place])
+                sums = cast_like(jax.tree.unflatten(jax.tree.structure(sums), leaves), sums)
             if metric.scorer.reads_gradients and overflowed is not None:
                 sums = _unless(overflowed, sums)
             logs[_unused(name, logs)] = sums
@@ -184,13 +201,33 @@ class Objective:
         """Each loss and metric that reads one array of predictions."""
         known = offer[OUTPUTS]
         if (own := known.own_loss) and own.ignore_label is not None and not self._replaces_own:
-            yield Scored(_judge_of_labels(own.ignore_label), None, shapes_of(own.y_pred), False)
+            yield Scored(_crossentropy(own.ignore_label).scorer, None, shapes_of(own.y_pred), False)
         for measures, ignoring in ((self._losses, {}), (self._metrics, self._ignoring(offer))):
             for _, (scorer, *_), output in self._pair(measures, offer):
                 if is_array(y_pred := pick(offer["y_pred"], output)):
                     if (path := output or "") in ignoring or known.masks.get(path) is not None:
                         scorer = scorer.for_masked
                     yield Scored(scorer, output, shapes_of(y_pred), path in known.probabilities)
+
+    def _in_chunks(self, offer: LossArguments, own: OwnLoss | None, heads: Heads) -> Chunked:
+        """The sums that need no array of all logits.
+
+        They replace those that are traced in the usual way, which the compiler then drops.
+        """
+        if not heads.by_id or (own and not own.crossentropy):
+            return {}
+        readers: dict[tuple[str, int | str], Reader] = {
+            (kind, place): Reader(measure, share, kind == "loss")
+            for kind, measures in (("loss", self._losses), ("metric", self._metrics))
+            for place, (_, measure, share) in enumerate(self._shares(measures, offer))
+        }
+        if own and own.crossentropy:
+            name, smoothing, factor = own.crossentropy
+            loss = _crossentropy(own.ignore_label, smoothing, factor)
+            share = {**offer, ALLOW: self._allow} | _as_own_loss_reads(own, offer, loss.scorer)
+            readers["own", name] = Reader(loss, share, True)
+        with analysis.part("chunks"):
+            return chunked.sums(heads, readers)
 
     def _ignoring(self, offer: LossArguments) -> dict[str, Scorer]:
         """By output, the loss whose `ignore_label` holds for the metrics too."""
@@ -272,8 +309,8 @@ def _as_own_loss_reads(own: OwnLoss, share: LossArguments, scorer: Scorer) -> di
 
 
 @functools.cache
-def _judge_of_labels(ignore_label: int) -> Scorer:
-    return as_loss(Crossentropy(ignore_label=ignore_label)).scorer
+def _crossentropy(ignored: int | None, smoothing: float = 0, factor: float = 1) -> Measure[Any]:
+    return as_loss(Crossentropy(ignore_label=ignored, label_smoothing=smoothing, weight=factor))
 
 
 def total(terms: Mapping[str, Weighted]) -> jax.Array:

@@ -8,6 +8,8 @@ Each module here is a "family", and has:
 - `dropper()`: dropout at rate 0.5 and nothing else.
 - `reporter()`: dense 3 on 4 features, which adds the loss "activity" and the metric "size":
   per row, the mean of its squared outputs and of its absolute outputs.
+- `tagger(classes)`: tokens below 50 -> embedding 8 -> `running_mean` -> dense with `classes` outputs,
+  for each token. It needs no mask, since no position reads a later one.
 - `hand_written(params, states, batches, optimizer)`: trains `classifier()` on integer-label
   cross-entropy in the framework's own way, from the given start, without this library. It
   returns a function that predicts with the result.
@@ -20,6 +22,8 @@ Each module here is a "family", and has:
 
 import importlib
 import inspect
+
+import jax.numpy as jnp
 
 PACKAGES = {
     "core": "jax",
@@ -36,6 +40,11 @@ PACKAGES = {
 def methods_and_attributes(members):
     methods = {name: member for name, member in members.items() if inspect.isfunction(member)}
     return methods, {name: member for name, member in members.items() if name not in methods}
+
+
+def running_mean(x):
+    """Of the positions so far, which are on the axis before the last."""
+    return jnp.cumsum(x, -2) / jnp.arange(1, x.shape[-2] + 1)[:, None]
 
 
 def frozen_body(family):

@@ -5,7 +5,7 @@ import optax
 
 import adapters
 from adapters import EquinoxAdapter
-from adapters_tests.zoo import methods_and_attributes
+from adapters_tests.zoo import methods_and_attributes, running_mean
 
 BODY = ["hidden", "norm"]
 
@@ -64,6 +64,19 @@ def classifier(dropout=0.0):
 
 def dropper():
     return eqx.nn.Dropout(0.5)
+
+
+class Tagger(eqx.Module):
+    table: eqx.nn.Embedding
+    head: eqx.nn.Linear
+
+    def __call__(self, tokens):
+        return jax.vmap(self.head)(running_mean(jax.vmap(self.table)(tokens)))
+
+
+def tagger(classes):
+    first, second = jax.random.split(jax.random.key(0))
+    return Tagger(eqx.nn.Embedding(50, 8, key=first), eqx.nn.Linear(8, classes, key=second))
 
 
 def reporter():

@@ -10,7 +10,7 @@ from jax.example_libraries import stax
 import adapters
 from adapters import OutputStates, chain
 from adapters.metrics import Mean
-from adapters_tests.zoo import methods_and_attributes
+from adapters_tests.zoo import methods_and_attributes, running_mean
 
 BODY = ["hidden", "norm"]
 SERIALS = itertools.count()
@@ -56,6 +56,18 @@ def classifier(dropout=0.0):
 
 def dropper():
     return lambda x, training, rng: drop(x, 0.5, rng) if training else x
+
+
+def tagger(classes):
+    def init(rng, tokens):
+        first, second = jax.random.split(rng)
+        table, kernel = jax.random.normal(first, (50, 8)), jax.random.normal(second, (8, classes))
+        return {"table": table, "kernel": kernel / 3, "bias": jnp.zeros(classes)}
+
+    def apply(params, tokens):
+        return running_mean(params["table"][tokens]) @ params["kernel"] + params["bias"]
+
+    return init, apply
 
 
 def reporter():

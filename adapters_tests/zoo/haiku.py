@@ -5,7 +5,7 @@ import optax
 
 import adapters
 from adapters import HaikuAdapter
-from adapters_tests.zoo import methods_and_attributes
+from adapters_tests.zoo import methods_and_attributes, running_mean
 
 BODY = ["linear", "batch_norm"]
 
@@ -23,6 +23,10 @@ def classifier(dropout=0.0):
 
 def dropper():
     return hk.transform(lambda x, train: hk.dropout(hk.next_rng_key(), 0.5, x) if train else x)
+
+
+def tagger(classes):
+    return hk.transform(lambda tokens: hk.Linear(classes)(running_mean(hk.Embed(50, 8)(tokens))))
 
 
 def reporter():

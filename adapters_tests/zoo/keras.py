@@ -5,7 +5,7 @@ import optax
 from keras import layers
 
 import adapters
-from adapters_tests.zoo import methods_and_attributes
+from adapters_tests.zoo import methods_and_attributes, running_mean
 
 BODY = ["dense", "batch_normalization"]
 
@@ -46,6 +46,12 @@ def classifier(dropout=0.0):
 
 def dropper():
     return layers.Dropout(0.5)
+
+
+def tagger(classes):
+    keras.utils.set_random_seed(0)
+    mean = layers.Lambda(running_mean, output_shape=lambda shape: shape)
+    return keras.Sequential([layers.Embedding(50, 8), mean, layers.Dense(classes)])
 
 
 def reporter():

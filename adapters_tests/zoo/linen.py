@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import optax
 
 import adapters
-from adapters_tests.zoo import methods_and_attributes
+from adapters_tests.zoo import methods_and_attributes, running_mean
 
 BODY = ["Dense_0", "BatchNorm_0"]
 
@@ -41,6 +41,10 @@ def classifier(dropout=0.0):
 
 def dropper():
     return nn.Dropout(0.5)
+
+
+def tagger(classes):
+    return nn.Sequential([nn.Embed(50, 8), running_mean, nn.Dense(classes)])
 
 
 def reporter():

@@ -3,7 +3,7 @@ import optax
 from flax import nnx
 
 import adapters
-from adapters_tests.zoo import methods_and_attributes
+from adapters_tests.zoo import methods_and_attributes, running_mean
 
 BODY = ["hidden", "norm"]
 
@@ -48,6 +48,13 @@ def classifier(dropout=0.0):
 
 def dropper():
     return nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+
+def tagger(classes):
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(
+        nnx.Embed(50, 8, rngs=rngs), running_mean, nnx.Linear(8, classes, rngs=rngs)
+    )
 
 
 def reporter():

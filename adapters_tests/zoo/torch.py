@@ -55,6 +55,15 @@ def dropper():
     return nn.Dropout(0.5)
 
 
+class RunningMean(nn.Module):
+    def forward(self, x):
+        return x.cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None]
+
+
+def tagger(classes):
+    return seeded(lambda: nn.Sequential(nn.Embedding(50, 8), RunningMean(), nn.Linear(8, classes)))
+
+
 def reporter():
     return seeded(lambda: Reporter(4, 3))
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import optax
 
 import adapters
-from adapters_tests.zoo import methods_and_attributes
+from adapters_tests.zoo import methods_and_attributes, running_mean
 
 adapters.enable_treex()
 
@@ -45,6 +45,10 @@ def classifier(dropout=0.0):
 
 def dropper():
     return tx.Dropout(0.5)
+
+
+def tagger(classes):
+    return tx.Sequential(tx.Embed(50, 8), running_mean, tx.Linear(classes))
 
 
 def reporter():

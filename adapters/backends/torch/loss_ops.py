@@ -128,7 +128,10 @@ def own_loss(graph: Graph, values: Values, loss: Node, labels: Node | None, rows
             y_pred, y_true = (a.reshape(shape + a.shape[each.ndim :]) for a in (y_pred, y_true))
             cuts = (graph.steps[one].args for one in sources if name_of(one) == "slice")
             shift = sum(start for _, axis, start, *_ in cuts if axis and isinstance(start, int))
-            of_labels.append((y_true, y_pred, None if weights is None else given[4], shift))
+            ignored = None if weights is None else given[4]
+            is_plain = name_of(node) == "cross_entropy_loss" and given[2] is None
+            plain = (name, given[5], factor) if is_plain and ignored is not None else None
+            of_labels.append((y_true, y_pred, ignored, shift, plain))
     return OwnLoss(terms, *of_labels[0] if len(of_labels) == 1 else ())
 
 

@@ -32,6 +32,7 @@ class ModuleInfo:
         needs_init: Whether to call it on a batch to build it, even if it has its weights.
         unsaved: The paths of the states that its framework's files leave out.
         ignore_label: The label that its own loss leaves out.
+        pad_token: The token with which its `input_ids` are padded.
         index_limits: For inputs that number the rows of a table, how many rows that has. Their
             paths are those in the `(args, kwargs)` of a call, and traces fill them in.
         losses_get_module: Whether a loss that asks for `module` gets the framework's own object.
@@ -63,6 +64,7 @@ class ModuleInfo:
     needs_init: bool = True
     unsaved: frozenset[str] = frozenset()
     ignore_label: int | None = None
+    pad_token: int | None = None
     index_limits: Mapping[str, int] = field(default_factory=dict)
     losses_get_module: bool = False
     missing_in_version1: tuple[str, ...] = ()

@@ -159,6 +159,7 @@ Name: TypeAlias = Literal[
     "lost_state",
     "nonfinite_state",
     "other_preprocess",
+    "padding",
     "skipped_override",
     "unweighted",
 ]

@@ -10,15 +10,17 @@ import numpy as np
 from adapters._core.batch import Batch, PerMemberBatch, count_rows
 from adapters._core.compat import cached_property
 from adapters._core.devices import on_cpu
+from adapters._core.paths import by_path
 from adapters._core.trees import PyTree, nbytes
-from adapters._data import source
+from adapters._data import padding, source
 from adapters._data.cell_errors import RowOrigin, nonfinite_cells
 from adapters._data.convert import check_digits, narrow
+from adapters._data.padding import Lengths, Padded, Ragged
 from adapters._data.source import Block, Blocks, Check, Options, Position, Source
 from adapters._data.weights import check_weights, with_class_weight
 
 SAMPLED_ROWS = 64
-_SLICE_ROWS = 2**16
+_SLICE_ROWS, _RAGGED_ROWS = 2**16, 256
 _MANY_BATCHES_BYTES = 2**21  # Small, since the first block travels while the device is idle.
 _CPU_ROOM = 2**30  # A CPU does not say how much memory it has left.
 
@@ -196,6 +198,74 @@ class ArraySource(Source):
             numbers = np.arange(start, places.stop) if isinstance(rows, slice) else rows
             data, picks = self._resident, by_step(numbers.astype(np.int32))
         return Block(kind(*data), picks, steps, self.position(), origin=self._origin.part(rows))
+
+
+class RaggedSource(ArraySource):
+    """Examples of different lengths. It batches their numbers, and pads to the longest."""
+
+    prefetched = False  # type: ignore[assignment]
+
+    def __init__(self, data: Batch, batch_size: int, options: Options, origin: RowOrigin) -> None:
+        plain = options._replace(may_reside=False, class_weight=None, kept=None)
+        super().__init__(Batch(np.arange(count_rows(data))), batch_size, plain, origin)
+        self._examples = jax.tree.map(lambda a: a if isinstance(a, Ragged) else np.asarray(a), data)
+        self._capacity, self._by_class, self.origin = 1, options.class_weight, origin
+        if options.kept is not None and not padding.is_ragged(data.y):
+            self.split = options.kept._replace(x=None), data._replace(x=None)
+        check_digits(jax.tree.map(lambda a: getattr(a, "values", a), self._examples), origin)
+        for rows in self._slices(_RAGGED_ROWS) if data.sample_weight is not None else ():
+            weights = padding.pad(take(self._examples._replace(x=None), rows), origin.part(rows))
+            check_weights(weights.batch.sample_weight, origin.part(rows), are_typical=False)
+
+    def sort(self) -> None:
+        """Read the longest examples first."""
+        self.order = np.argsort(-sum(self.lengths().values()), kind="stable")
+        self._data = Batch(self.order)
+
+    def lengths(self) -> Lengths:
+        leaves = by_path(self._examples).items()
+        return {path: leaf.lengths for path, leaf in leaves if isinstance(leaf, Ragged)}
+
+    def examples(self, rows: np.ndarray | slice) -> Padded:
+        origin = self.origin.part(rows)
+        padded = padding.pad(take(self._examples, rows), origin, self._by_class is not None)
+        batch = with_class_weight(padded.batch, self._by_class)
+        return padded._replace(batch=narrow(batch, origin))
+
+    def first(self) -> Batch:
+        return self.examples(slice(self._batch_size)).batch
+
+    def check_with(self, check: Check) -> None:
+        for rows, labels in zip(self._slices(_RAGGED_ROWS), self.all_labels(), strict=True):
+            check(labels, self.origin.part(rows))
+
+    def all_labels(self) -> Iterator[Batch]:
+        return (self.examples(rows).batch._replace(x=None) for rows in self._slices(_RAGGED_ROWS))
+
+    def nonfinite_cells(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for rows in self._slices(_RAGGED_ROWS):
+            found = dict(nonfinite_cells(self.examples(rows).batch, self.origin.part(rows))) | found
+        return found
+
+    @cached_property
+    def fingerprint(self) -> int:  # type: ignore[override]
+        return checksum(self.examples(slice(None, None, 1 + self.rows // SAMPLED_ROWS)).batch)
+
+    def identity(self) -> dict[str, int]:
+        def sampled(leaf: Ragged | np.ndarray) -> list[np.ndarray]:
+            parts = [leaf.values, leaf.lengths] if isinstance(leaf, Ragged) else [leaf]
+            return [part[:: 1 + part.nbytes // source.CHECKED_BYTES] for part in parts]
+
+        parts = narrow(jax.tree.map(sampled, self._examples))._asdict()
+        return {name: checksum(part) for name, part in parts.items()}
+
+    def _block(self, offset: int, orders: list[Order], most: int) -> Block:
+        block = super()._block(offset, orders, most)
+        padded = self.examples(rows := block.data.x[0])
+        padded = padded._replace(batch=type(block.data)(*padded.batch))
+        data = jax.tree.map(lambda array: array[None], padded.batch)
+        return block._replace(data=data, padded=padded, origin=self.origin.part(rows))
 
 
 def _copied(batch: Batch) -> Batch:

@@ -4,7 +4,7 @@ import decimal
 import functools
 import itertools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import jax
@@ -16,8 +16,12 @@ from adapters._core.errors import listing, suggestion
 from adapters._core.paths import by_path, join, map_by_path, names_of
 from adapters._core.registry import loaded_type
 from adapters._core.trees import Array, is_array, is_key
+from adapters._data import padding
 from adapters._data.cell_errors import RowOrigin, first_of, not_numbers
-from adapters._data.source import NOT_INPUTS, DataSpec
+from adapters._data.padding import Ragged
+from adapters._data.source import LENGTH_OF, NOT_INPUTS, DataSpec
+
+TO_PAD = "To have sequences padded, pass Model(..., pad=0) with the value that the module ignores."
 
 
 def is_instance(value: Any, *class_names: str) -> bool:
@@ -68,6 +72,9 @@ def convert(batch: Batch, spec: DataSpec, whole: bool = False) -> Batch:
     """
     if batch.x is not None and all(part is None or _is_plain(part, batch.x) for part in batch):
         return batch
+    batch = Batch(*map(_as_dict, batch))
+    if pads := spec.fills.apply_to(batch.x):
+        batch = _with_columns(batch, spec)
 
     def one(keys: Any, leaf: Any) -> Any:
         path = join(*names_of(keys))
@@ -75,15 +82,50 @@ def convert(batch: Batch, spec: DataSpec, whole: bool = False) -> Batch:
             return read_frame(path, leaf, spec)
         if is_series(leaf) and leaf.name not in (None, ""):
             spec.origin.columns[path] = [str(leaf.name)]
-        return as_array(path, leaf.to_numpy() if is_series(leaf) else leaf, spec.origin)
+        leaf = leaf.to_numpy() if is_series(leaf) else leaf
+        if pads and padding.holds_sequences(leaf):
+            lengths = padding.lengths_of(path, leaf, spec.origin)
+            if np.ptp(lengths) or LENGTH_OF.format(path) in spec.columns:
+                return padding.joined(path, list(map(_example, leaf)), spec.fills, spec.origin)
+        return leaf if isinstance(leaf, Ragged) else as_array(path, leaf, spec.origin)
 
-    converted = jax.tree.map_with_path(one, Batch(*map(_as_dict, batch)), is_leaf=is_one_part)
+    converted = jax.tree.map_with_path(one, batch, is_leaf=is_one_part)
     if not jax.tree.leaves(converted.x):
         raise ValueError(f"x is empty: it holds no array. Got {batch.x!r}.")
     require_one_order(batch._asdict())
-    if not whole:
+    if has_sequences := pads and padding.is_ragged(converted):
+        spec.fills.require_known(by_path(converted))
+        note_lengths(converted, spec)
+    if has_sequences or not whole:
         _require_same_rows(converted)
     return converted
+
+
+def _with_columns(batch: Batch, spec: DataSpec) -> Batch:
+    """The batch, where a list with an array for each example is no longer a list of inputs."""
+    x = batch.x
+    if isinstance(x, list) and 1 < len(spec.required_inputs) <= len(x) <= len(spec.inputs):
+        x = tuple(x)
+    x = padding.as_column(x)
+    first: Any = next(iter(jax.tree.leaves(x, is_one_part)), None)
+    rows = len(first) if isinstance(first, Sized) and getattr(first, "ndim", 1) != 0 else 0
+    return Batch(x, *padding.as_column(batch[1:], rows))
+
+
+def _example(cell: Any) -> np.ndarray:
+    try:
+        return from_tensor(cell) if hasattr(cell, "detach") else _stacked(cell)
+    except ValueError:  # Its own items differ in length.
+        return np.fromiter(cell, object)
+
+
+def note_lengths(batch: Batch, spec: DataSpec) -> None:
+    """Keep which arrays hold sequences, for later data whose examples happen to be equally long."""
+    lengths = {path: a.lengths for path, a in by_path(batch).items() if isinstance(a, Ragged)}
+    for paths in padding.groups_of(lengths):
+        for key in map(LENGTH_OF.format, paths):
+            if spec.columns.get(key, [None])[0] not in paths:
+                spec.columns[key] = paths[:1]
 
 
 def _is_plain(part: Any, x: Any) -> bool:
@@ -119,6 +161,8 @@ def _require_same_rows(batch: Batch) -> None:
             "If each item is one example, such as a graph, join and pad them into batches, and "
             "pass a list of (x, y, sample_weight)."
         )
+    if len(leaves) > 8:
+        fix += f" {TO_PAD}"
     raise ValueError(
         f"The data has parts of different lengths: {', '.join(shown)}. "
         f"Each needs the same number of rows on its first axis. {fix}"
@@ -138,10 +182,8 @@ def as_array(path: str, value: Any, origin: RowOrigin) -> Any:
     try:
         array = value if isinstance(value, np.memmap) else _stacked(value)
     except ValueError as error:
-        raise ValueError(
-            f"{origin.subject(path)} has rows of different lengths. Pad them to one length, "
-            "or pass a function that yields batches."
-        ) from error
+        message = f"{origin.subject(path)} has rows of different lengths. {TO_PAD}"
+        raise ValueError(message) from error
     if array.dtype == object and set(map(type, array.flat)) - {int, float} == {decimal.Decimal}:
         return array.astype(float)
     if array.dtype.kind in "OUSTMm" or array.dtype.names:

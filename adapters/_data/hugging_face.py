@@ -14,7 +14,7 @@ import numpy as np
 
 from adapters._core.batch import LABEL_KEYS, Batch, PerMemberBatch
 from adapters._core.errors import listing
-from adapters._data import source
+from adapters._data import padding, source, streams
 from adapters._data.arrays import SAMPLED_ROWS, ArraySource, checksum
 from adapters._data.cell_errors import RowOrigin
 from adapters._data.convert import convert, index_columns, is_instance, take_labels
@@ -142,7 +142,7 @@ class Reader:
         is_sized = (isinstance(cell, list) or getattr(cell, "ndim", 0) for cell in item.values())
         if not all(is_sized) or len(lengths := set(map(len, item.values()))) != 1:
             return False
-        if _depth(item.get("input_ids")) == 1:
+        if _depth(item.get("input_ids")) == 1 or streams.are_examples([item], spec):
             return False
         inputs, size, [length] = self._inputs(item), spec.batch_size, lengths
         depths = {_depth(item[k]) for k in self._path[:1] or inputs if not _is_text(item[k])}
@@ -240,6 +240,12 @@ def _from_arrow(column: Any, dtype: np.dtype | None) -> Any:
             break
         lengths = pc.list_value_length(values).to_numpy()
         if values.null_count or (lengths != lengths[:1]).any():
+            items = pc.list_flatten(values)
+            is_numeric = pa.types.is_integer(items.type) or pa.types.is_floating(items.type)
+            if len(shape) == 1 and is_numeric and not (values.null_count or items.null_count):
+                return (
+                    values.to_numpy()
+                )  # An array in each row, and no Python object for each item.
             return np.fromiter(column.to_pylist(), object)
         values, shape = pc.list_flatten(values), [*shape, lengths.max(initial=0)]
     takes_nan = pa.types.is_floating(values.type) if dtype is None else dtype.kind == "f"
@@ -349,7 +355,8 @@ class Transformed:
         """The labels and weights in parts. Only the transform can tell them."""
         size = self.spec.batch_size or source.DEFAULT_BATCH_SIZE
         for start in range(0, len(self.rows), size):
-            yield self.batch(slice(start, start + size))._replace(x=None)
+            labels = self.batch(slice(start, start + size))._replace(x=None)
+            yield padding.pad(labels, self.spec.origin).batch
 
     def joined_labels(self) -> Batch:
         """All labels and weights, or none if their shapes differ from batch to batch."""
@@ -357,6 +364,7 @@ class Transformed:
         if len({tuple(a.shape[1:] for a in jax.tree.leaves(part)) for part in parts}) != 1:
             return Batch(None)
         first = self.batch(slice(1)).x  # It stands in for all rows, where only shapes count.
+        first = padding.pad(Batch(first), self.spec.origin).batch.x
         x = jax.tree.map(lambda a: np.broadcast_to(a[:1], (rows, *a.shape[1:])), first)
         return _joined(parts)._replace(x=x)
 
@@ -390,9 +398,15 @@ class TransformedSource(ArraySource):
 
     def first(self) -> Batch:
         twice = (self._transformed.batch(slice(self._batch_size)) for _ in range(2))
-        once, again = (self._stream([batch]).first() for batch in twice)
-        self._is_random = checksum(once) != checksum(again)
-        return once
+        self._first, again = (self._stream([batch]) for batch in twice)
+        self._is_random = checksum(self._first.sample) != checksum(again.sample)
+        return self._first.sample
+
+    def lengths(self) -> padding.Lengths:
+        return self._first.lengths()
+
+    def examples(self, rows: np.ndarray) -> padding.Padded:
+        return self._first.examples(rows)
 
     def blocks(self, limit: int | None, step: int, most_ahead: int) -> Blocks:
         for block in super().blocks(limit, step, most_ahead):
@@ -439,7 +453,8 @@ class TransformedSource(ArraySource):
 
     def _for_members(self, rows: np.ndarray) -> Batch:
         lanes = [self._transformed.batch(lane) for lane in np.split(rows, self.lanes)]
-        if len({tuple(a.shape for a in jax.tree.leaves(lane)) for lane in lanes}) > 1:
+        shapes = {tuple(a.shape for a in jax.tree.leaves(lane)) for lane in lanes}
+        if len(shapes) > 1 or padding.is_ragged(lanes):
             raise ValueError(
                 "The members of this ensemble shuffle differently, and the data set's transform "
                 "gives their batches different shapes. Pad to one length, or pass shuffle=False."

@@ -11,9 +11,10 @@ import numpy as np
 from adapters._core.batch import LABEL_KEYS, Batch, Keys, Names, as_batch, count_rows
 from adapters._core.errors import check_count
 from adapters._core.paths import require_shallow
-from adapters._data import convert, hugging_face
-from adapters._data.arrays import ArraySource, take
-from adapters._data.convert import holds_values, is_array_like, is_frame
+from adapters._data import convert, hugging_face, padding, streams
+from adapters._data.arrays import ArraySource, RaggedSource, take
+from adapters._data.cell_errors import RowOrigin
+from adapters._data.convert import TO_PAD, holds_values, is_array_like, is_frame
 from adapters._data.hugging_face import Transformed, TransformedSource
 from adapters._data.loaders import LoaderSource, PyDatasetSource
 from adapters._data.source import DEFAULT_BATCH_SIZE, DataSpec, NoData, Options, Source
@@ -40,10 +41,17 @@ def read(x: Any, y: Any, sample_weight: Any, spec: DataSpec, whole: bool = False
         x = Stream(x, spec)
     elif data := hugging_face.transformed(Batch(x, y, sample_weight), spec):
         return data.batch(slice(None)) if whole else data
-    elif isinstance(x, list) and not holds_values(x):
+    elif isinstance(x, list) and streams.are_examples(x, spec, has_labels):
+        x = padding.collated(x, spec.keys.names())
+        if isinstance(x, tuple) and not has_labels and len(x) != len(spec.required_inputs):
+            x, y, sample_weight = as_batch(x)
+        return convert.convert(convert.take_labels(Batch(x, y, sample_weight), spec), spec, whole)
+    elif isinstance(x, list) and (not holds_values(x) or _holds_batches(x, spec)):
         x = _read_frames(x, y, spec) if all(map(is_frame, x)) else _read_list(x, y, spec)
     if not isinstance(x, Stream):
-        rows = [np.stack(part) if _lists_rows_of(part, x) else part for part in (y, sample_weight)]
+        rows = [y, sample_weight]
+        if not spec.fills.apply_to(x):
+            rows = [np.stack(part) if _lists_rows_of(part, x) else part for part in rows]
         return convert.convert(convert.take_labels(Batch(x, *rows), spec), spec, whole)
     if has_labels:
         raise ValueError(
@@ -77,6 +85,14 @@ def read_validation(data: Any, spec: DataSpec, inherited: Keys) -> Data:
 def with_labels(data: Batch | Transformed) -> Batch:
     """The data with its labels at hand, which a transform takes a pass to make."""
     return data if isinstance(data, Batch) else data.joined_labels()
+
+
+def with_padded_labels(data: Batch | Transformed) -> Batch:
+    """The same as arrays. Inputs of different lengths become stand-ins, of which shapes count."""
+    if not padding.is_ragged(data := with_labels(data)):
+        return data
+    x = jax.tree.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), data.x)
+    return padding.pad(data._replace(x=x), RowOrigin({})).batch
 
 
 def split(data: Data, fraction: float) -> tuple[Any, Any]:
@@ -116,7 +132,8 @@ def open_source(data: Any, spec: DataSpec, options: Options) -> Source:
         )
     if isinstance(data, Transformed):
         return TransformedSource(data, size // processes, spec, options)
-    return ArraySource(data, size // processes, options, spec.origin)
+    kind = RaggedSource if padding.is_ragged(data) else ArraySource
+    return kind(data, size // processes, options, spec.origin)
 
 
 def _is_stream(x: Any) -> bool:
@@ -124,6 +141,12 @@ def _is_stream(x: Any) -> bool:
         return False
     can_be_read = callable(x) or hasattr(x, "__iter__") or hasattr(x, "__getitem__")
     return can_be_read and jax.tree_util.all_leaves([x])
+
+
+def _holds_batches(x: list[Any], spec: DataSpec) -> bool:
+    """Whether the items are `(x, y)` with a list of sequences for each, to be padded."""
+    first = x[0][0] if x and type(x[0]) is tuple and x[0] else None
+    return spec.fills.apply_to(first) and padding.holds_sequences(first)
 
 
 def _lists_rows_of(part: Any, x: Any) -> bool:
@@ -180,7 +203,8 @@ def _read_list(x: list[Any], y: Any, spec: DataSpec) -> Any:
             raise ValueError(
                 f"x is a list of {len(x)} dicts, one for each label, but rows must lie in arrays. "
                 "Pass {key: np.stack([row[key] for row in x]) for key in x[0]}. If they differ in "
-                "size, as graphs do, pad them into batches, and pass a list of (x, y)."
+                "size, as graphs do, pad them into batches, and pass a list of (x, y). "
+                f"{TO_PAD}"
             )
         return Stream([*x], spec) if y is None else x
     if 1 < len(spec.required_inputs) <= len(x) <= len(spec.inputs):
@@ -196,7 +220,9 @@ def _read_list(x: list[Any], y: Any, spec: DataSpec) -> Any:
         raise ValueError(
             f"x is a list of {len(x)} arrays, which could be rows, inputs or batches. "
             "Pass np.stack(x) for rows, tuple(x) for inputs, or lambda: iter(x) for batches."
+            + f" {TO_PAD}"
+            * (len(shapes) > 1)
         )
     if len(shapes) > 1:
-        raise ValueError("x has rows of different lengths. Pad them, or pass a stream of batches.")
+        raise ValueError(f"x has rows of different lengths. {TO_PAD}")
     return np.stack(x)

@@ -21,10 +21,17 @@ import numpy as np
 from adapters._core.batch import Batch, as_batch
 from adapters._core.paths import require_shallow
 from adapters._core.trees import nbytes
-from adapters._data import hugging_face, streams
+from adapters._data import hugging_face, padding, streams
 from adapters._data.arrays import checksum
 from adapters._data.convert import from_tensor, is_frame, is_instance
-from adapters._data.source import CHECKED_BYTES, Blocks, Options, Position, Source
+from adapters._data.source import (
+    CHECKED_BYTES,
+    DEFAULT_BATCH_SIZE,
+    Blocks,
+    Options,
+    Position,
+    Source,
+)
 from adapters._data.streams import END, FlatBatch, Stream, StreamSource
 from adapters._data.weights import with_class_weight
 
@@ -171,7 +178,9 @@ class LoaderSource(StreamSource):
             length = len(self._data)
         except (TypeError, OverflowError, NotImplementedError):
             return None
-        return length if length < 2**40 else None  # An endless Grain data set claims sys.maxsize.
+        if length >= 2**40:  # An endless Grain data set claims sys.maxsize.
+            return None
+        return -(-length // (self._examples_per_batch or 1))
 
     def _is_before(self, until: Position | None) -> bool:
         here = self._passes, self._offset
@@ -252,7 +261,11 @@ class LoaderSource(StreamSource):
 
     def _first_with_rows(self) -> Batch:
         self._open()
-        require_shallow(batch=self._peek())
+        require_shallow(batch=(item := self._peek()))
+        is_new = not (self._examples_per_batch or item is END or _makes_batches(self.loader))
+        if is_new and streams.are_examples([item], self._spec):
+            self._examples_per_batch = self._spec.batch_size or DEFAULT_BATCH_SIZE
+            self._ahead, self.steps = [self._whole_batch(item)], self._length()
         batch, loader = super()._first_with_rows(), self.loader
         fix = "Join each part of the rows with np.stack and pass those arrays, or yield batches."
         if is_instance(loader, "torch.utils.data.Dataset"):
@@ -261,7 +274,8 @@ class LoaderSource(StreamSource):
             fix = "Pass the data set itself, with batch_size=32."
         elif hasattr(loader, "batch"):
             fix = "Pass data.batch(32)."
-        is_batched = is_frame(as_batch(self._ahead[0]).x) or _makes_batches(loader)
+        is_batched = padding.is_ragged(batch) or self._examples_per_batch or _makes_batches(loader)
+        is_batched = bool(is_batched) or is_frame(as_batch(self._ahead[0]).x)
         streams.require_batches(self._data, batch, self._spec, is_batched, fix)
         return batch
 

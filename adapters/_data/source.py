@@ -11,6 +11,7 @@ from adapters._core.batch import Batch, Keys, count_rows
 from adapters._core.compat import cached_property
 from adapters._core.trees import Array, PyTree
 from adapters._data.cell_errors import RowOrigin
+from adapters._data.padding import Fills, Lengths, Padded
 from adapters._data.weights import ClassWeights
 
 DEFAULT_BATCH_SIZE = 32
@@ -27,8 +28,9 @@ Columns = dict[str, list[str]]
 
 Under `NOT_INPUTS` stand the keys of dicts that have been labels or weights, and under
 "(classes of <column>)" the names of a Hugging Face `ClassLabel`, in the order first trained on.
+Under "(length of <path>)" stands the first path whose sequences are as long as those at this one.
 """
-NOT_INPUTS = "(not inputs)"
+NOT_INPUTS, LENGTH_OF = "(not inputs)", "(length of {})"
 
 
 @dataclasses.dataclass
@@ -51,6 +53,7 @@ class DataSpec:
     batch_size: int | None = None  # The one that the user gave, if any.
     keys: Keys = dataclasses.field(default_factory=Keys)  # Named by `y=` and `sample_weight=`.
     inherits_keys: bool = False  # Whether they were named for the training data, and not for this.
+    fills: Fills = dataclasses.field(default_factory=Fills)
     origin: RowOrigin = dataclasses.field(default_factory=lambda: RowOrigin({}))
 
     @property
@@ -96,6 +99,8 @@ class Block(NamedTuple):
     own_rows: slice | None = None  # The rows of each batch that this process gave, of several.
     origin: RowOrigin | None = None  # Where its rows came from, with the batches end to end.
     sent: tuple[Batch, Array | None] | None = None  # `data` and `picks`, on the devices.
+    padded: Padded | None = None  # Its one batch, if the examples differ in length.
+    parts: Sequence[Batch] = ()  # That batch, cut into parts of similar length to train on.
 
     @property
     def operands(self) -> tuple[Batch, Array | None]:
@@ -154,6 +159,9 @@ class Source:
     one_shot = False  # Whether the data can be read only once.
     fingerprint: int | None = None  # A checksum of a few rows. Older checkpoints lack `identity`.
     split: tuple[Batch, Batch] | None = None  # A `validation_split`'s training and held-out rows.
+    origin = RowOrigin({}, batches=1)  # That of the `examples`.
+    padder: Any = None  # Once prepared: what gives padded blocks their final shapes.
+    order: np.ndarray | None = None  # If it has been sorted, the number of each row's example.
 
     # Reading.
 
@@ -182,6 +190,16 @@ class Source:
 
     def rewind(self) -> None:
         """Make the next read start a new pass, if the data can be read again."""
+
+    # Examples of different lengths.
+
+    def lengths(self) -> Lengths:
+        """After `first`: those of the examples at hand, which are all or else the first batch's."""
+        return {}
+
+    def examples(self, rows: np.ndarray) -> Padded:
+        """Some of those examples, padded."""
+        raise NotImplementedError
 
     # Checking.
 

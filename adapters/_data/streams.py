@@ -1,6 +1,7 @@
 """Data that arrives a batch at a time: stacking it into blocks, and reading it on a thread."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import math
@@ -8,7 +9,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,10 +18,21 @@ import numpy as np
 from adapters._core import devices
 from adapters._core.batch import Batch, as_batch, count_rows, is_regular
 from adapters._core.compat import enable_x64
+from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import is_array, nbytes
-from adapters._data import source
+from adapters._data import padding, source
 from adapters._data.cell_errors import RowOrigin, nonfinite_cells
-from adapters._data.convert import convert, is_instance, narrow, take_labels
+from adapters._data.convert import (
+    convert,
+    holds_values,
+    is_array_like,
+    is_frame,
+    is_instance,
+    narrow,
+    note_lengths,
+    take_labels,
+)
+from adapters._data.padding import Lengths, Padded
 from adapters._data.source import Block, Blocks, Check, DataSpec, Options, Position, Source
 from adapters._data.weights import check_weights, with_class_weight
 
@@ -45,6 +57,7 @@ class FlatBatch:
 
     leaves: list[Any]
     kind: Any = None  # Its pytree structure, and the shape and dtype of each leaf.
+    padded: Padded | None = None
 
     def batch(self) -> Batch:
         return jax.tree.unflatten(self.kind[0], self.leaves)
@@ -68,11 +81,23 @@ class StreamSource(Source):
         # A kind of item that needs no converting, its kind as a batch, and its leaves' order there.
         self._shortcut: tuple[Any, Any, list[int]] = (), None, []
         self._nonfinite: dict[str, str] = {}
+        self.origin = self._spec.origin
+        self._first: Padded | None = None  # It has no lengths if the batch came as arrays.
+        self._examples_per_batch = 0  # If the items are single examples.
 
     def first(self) -> Batch:
-        batch = self._first_with_rows()
-        check_weights(batch.sample_weight, self._spec.origin)
-        return self._prepare(jax.tree.map(np.array, batch), self._spec.origin)
+        padded = self._padded(self._first_with_rows())
+        check_weights(padded.batch.sample_weight, self.origin)
+        batch = self._prepare(jax.tree.map(np.array, padded.batch), self.origin)
+        self._first = padded._replace(batch=batch)
+        return batch
+
+    def lengths(self) -> Lengths:
+        return self._first.lengths if self._first else {}
+
+    def examples(self, rows: np.ndarray) -> Padded:
+        assert self._first is not None
+        return self._first.take(rows)
 
     def blocks(self, limit: int | None, step: int, most_ahead: int) -> Blocks:
         left = sys.maxsize if limit is None else limit
@@ -86,9 +111,11 @@ class StreamSource(Source):
             elif not batch.leaves:  # A batch without rows is no step.
                 self._use(batch)
             else:
-                length = source.capacity(nbytes(batch.leaves), most=most_ahead)
+                length = source.capacity(
+                    nbytes(batch.leaves), most=1 if batch.padded else most_ahead
+                )
                 buffers = [np.zeros((length, *leaf.shape), leaf.dtype) for leaf in batch.leaves]
-                stack, self._had_rows = FlatBatch(buffers, batch.kind), True
+                stack, self._had_rows = FlatBatch(buffers, batch.kind, batch.padded), True
                 try:
                     self._fill(stack, min(length, left))
                 except Exception:  # The batches before a failure still count.
@@ -118,11 +145,22 @@ class StreamSource(Source):
     def _peek(self) -> Any:
         """The next item or `END`, made under the user's mesh on whichever thread."""
         if not self._ahead and self._mesh is None:
-            self._ahead.append(next(self._iterator, END))
+            self._ahead.append(self._whole_batch(next(self._iterator, END)))
         elif not self._ahead:
             with jax.set_mesh(self._mesh):
-                self._ahead.append(next(self._iterator, END))
+                self._ahead.append(self._whole_batch(next(self._iterator, END)))
         return self._ahead[0]
+
+    def _whole_batch(self, item: Any) -> Any:
+        """The item; or if that is one example, a batch of it and those after it."""
+        if item is END or not self._examples_per_batch:
+            return item
+        rest = itertools.islice(self._iterator, self._examples_per_batch - 1)
+        return self._collated([copy.deepcopy(one) for one in itertools.chain([item], rest)])
+
+    def _collated(self, examples: list[Any]) -> Batch:
+        batch = padding.collated(examples, self._spec.keys.names())
+        return as_batch(batch) if isinstance(batch, tuple) else Batch(batch)
 
     def _peek_flat(self) -> FlatBatch:
         if type(item := self._peek()) is not FlatBatch:
@@ -158,6 +196,8 @@ class StreamSource(Source):
         self._passes, self._offset, self._had_rows = self._passes + 1, 0, False
 
     def _convert(self, item: Any) -> Batch:
+        if isinstance(item, list) and are_examples(item, self._spec):
+            item = self._collated(item)
         batch = take_labels(as_batch(item), self._spec)
         if not self._spec.predicting:
             return convert(batch, self._spec, whole=True)
@@ -167,16 +207,35 @@ class StreamSource(Source):
         counter = None if rows == count_rows(inputs) else np.zeros((rows, 0), np.float32)
         return inputs._replace(sample_weight=counter)
 
+    def _padded(self, batch: Batch) -> Padded:
+        """Arrays count as sequences too, if they differ from the first batch's in length alone."""
+        has_weights, fills = self._options.class_weight is not None, self._spec.fills
+        if not fills.apply_to(batch.x):
+            return Padded(batch, {}, {})
+        came_padded = not padding.is_ragged(batch)
+        if self._first and not (came_padded and (has_weights or batch.sample_weight is not None)):
+            old, new = by_path(self._first.batch), by_path(batch)
+            kept = (p for p, a in new.items() if a.ndim > 1 and p in old and is_array(a))
+            other = [
+                p for p in kept if p in self._first.lengths or new[p].shape[1] != old[p].shape[1]
+            ]
+            if is_regular(batch) and all(new[p].shape[2:] == old[p].shape[2:] for p in other):
+                ragged = {p: padding.from_array(new[p], fills.of(p, new[p].dtype)) for p in other}
+                note_lengths(batch := replace_by_path(batch, ragged), self._spec)
+        return padding.pad(batch, self.origin, has_weights)._replace(came_padded=came_padded)
+
     def _flatten(self, item: Any) -> FlatBatch:
         given, structure = jax.tree.flatten(item)
         seen = structure, [(leaf.shape, leaf.dtype) for leaf in given if type(leaf) is np.ndarray]
         known, kind, order = self._shortcut
         if seen == known:
             return FlatBatch([given[place] for place in order], kind)
-        leaves, structure = jax.tree.flatten(batch := self._convert(item))
-        if not count_rows(batch):
+        if not count_rows(batch := self._convert(item)):
             return FlatBatch([])
+        leaves, structure = jax.tree.flatten((padded := self._padded(batch)).batch)
         kind = (structure, [(leaf.shape, leaf.dtype) for leaf in leaves])
+        if padded.lengths:
+            return FlatBatch(leaves, kind, padded)
         places = {id(leaf): place for place, leaf in enumerate(given) if type(leaf) is np.ndarray}
         if len(places) == len(given) and all(id(leaf) in places for leaf in leaves):
             self._shortcut = seen, kind, [places[id(leaf)] for leaf in leaves]
@@ -186,7 +245,7 @@ class StreamSource(Source):
         """Copy in the next batches of this kind, each at once: a loader may reuse its arrays."""
         deadline = time.monotonic() + _FILL_SECONDS
         for step in range(most):
-            if (batch := self._peek_flat()).kind != stack.kind:
+            if (batch := self._peek_flat()).kind != stack.kind or batch.padded is not stack.padded:
                 return
             for buffer, leaf in zip(stack.leaves, batch.leaves, strict=True):
                 buffer[step] = leaf
@@ -211,7 +270,8 @@ class StreamSource(Source):
             for new, old in itertools.zip_longest(leaves, stack.leaves)
         ]
         data, origin = jax.tree.unflatten(structure, leaves), origin._replace(batches=steps)
-        return Block(data, None, steps, position, unchecked, origin=origin)
+        padded = stack.padded and stack.padded._replace(batch=rows)
+        return Block(data, None, steps, position, unchecked, origin=origin, padded=padded)
 
     def _prepare(self, batch: Batch, origin: RowOrigin) -> Batch:
         check_weights(batch.sample_weight, origin, are_typical=False)
@@ -227,6 +287,42 @@ _EMPTY = (
 def merge_rows(stacked: np.ndarray) -> np.ndarray:
     """The rows of all batches on one axis. A scalar counts as a batch of one row."""
     return stacked.reshape(math.prod(stacked.shape[:2]), *stacked.shape[2:])
+
+
+def are_examples(items: Sequence[Any], spec: DataSpec, has_labels: bool = False) -> bool:
+    """Whether these are single examples, for a model that pads. Else they are batches or inputs."""
+    first = items[0] if items else None
+    x, y, _ = as_batch(first) if type(first) is tuple and 0 < len(first) <= 3 else Batch(first)
+    is_part = is_array_like(x) or isinstance(x, Mapping | tuple) or holds_values(x)
+    if not (spec.fills.apply_to(x) and is_part) or is_frame(x) or isinstance(first, list):
+        return False
+    if is_array_like(first) and 1 < len(spec.required_inputs) <= len(items) <= len(spec.inputs):
+        return False
+    if any(isinstance(item, Mapping) != isinstance(first, Mapping) for item in items[:3]):
+        return False
+    ranks = [_rank(leaf) for leaf in _parts_of(x)]
+    is_scalar = any(_rank(leaf) == 0 for leaf in _parts_of((x, y)))
+    if has_labels or max(ranks, default=0) < 2 or (is_scalar and y is not None):
+        return bool(max(ranks, default=0))
+    if spec.input_ranks:
+        return max(ranks) < max(spec.input_ranks)
+    # Batches differ in their rows only at the end, and `batch_size` would say nothing of them.
+    inputs = (one[0] if type(one) is tuple else one for one in items)
+    lengths = {max(len(a) for a in _parts_of(one) if _rank(a)) for one in inputs}
+    return is_scalar or len(lengths) > 2 or spec.batch_size not in (None, *lengths)
+
+
+def _parts_of(item: Any) -> list[Any]:
+    """The arrays, lists and numbers in an example or a batch."""
+    if isinstance(item, Mapping | tuple):
+        parts = item.values() if isinstance(item, Mapping) else item
+        return [leaf for part in parts for leaf in _parts_of(part)]
+    return [] if item is None or isinstance(item, str) else [item]
+
+
+def _rank(part: Any) -> int:
+    is_listed = isinstance(part, list | tuple) or getattr(part, "dtype", None) == np.dtype(object)
+    return 1 + _rank(next(iter(part), 0)) if is_listed else getattr(part, "ndim", 0)
 
 
 def require_batches(data: Any, first: Batch, spec: DataSpec, is_batched: bool, fix: str) -> None:

@@ -21,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from adapters._core.added import collect
 from adapters._core.contract import OutputStates
 from adapters._core.paths import by_path
-from adapters._core.trees import PyTree, States, is_inexact
+from adapters._core.trees import PyTree, States, is_inexact, is_key
 
 MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 REFS = ("new_ref", "get", "swap", "addupdate", "freeze")
@@ -111,6 +111,16 @@ def has_effects(equation: JaxprEqn) -> bool:
 
 def is_callback(equation: JaxprEqn) -> bool:
     return equation.primitive.name in ("pure_callback", "io_callback", "debug_callback")
+
+
+def is_sampler(equation: JaxprEqn) -> bool:
+    """Whether this is the call of a function of `jax.random`, such as `_normal`."""
+    is_private = equation.primitive.name == "jit" and equation.params["name"].startswith("_")
+    return (
+        is_private
+        and len(equation.outvars) == 1
+        and any(is_key(v.aval) for v in equation.invars[:1])
+    )
 
 
 def calls_python(jaxpr: ClosedJaxpr) -> bool:
@@ -451,6 +461,11 @@ def part(name: str) -> contextlib.AbstractContextManager[None]:
 def within(jaxpr: ClosedJaxpr, name: str) -> set[int]:
     """The `id` of each operation in the part of this name."""
     return {id(e) for e, outers in equations(jaxpr) if name in _marks((*outers, e))}
+
+
+def parts(jaxpr: AnyJaxpr) -> list[str]:
+    """The names of the marked parts, in the order of their first operations."""
+    return list(dict.fromkeys(name for e, _ in equations(jaxpr) for name in _marks([e])))
 
 
 def _marks(nesting: Iterable[JaxprEqn]) -> list[str]:

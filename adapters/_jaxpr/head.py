@@ -1,4 +1,4 @@
-"""The head of a module: the last matmul and what follows it, taken out so that it can run in chunks.
+"""The head of a module: its last matmul and what follows, taken out to run in chunks.
 
 The module's program runs as it is, and a recipe for the logits of any few positions travels beside
 the logits of all. If only the recipe is used, the compiler drops the rest.
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -136,7 +136,8 @@ class _Logits(StandIn):
         return moved(lambda a: a.reshape(*new[:-1], -1)), len(new) - 1
 
 
-class _Matmul(NamedTuple):
+@dataclasses.dataclass
+class _Matmul:
     """Which operand is the matrix with the classes, and whether a transpose made it."""
 
     side: int
@@ -170,7 +171,7 @@ def _spread_bias(equation: JaxprEqn, operands: Values) -> Values:
 
 def _starts(jaxpr: ClosedJaxpr, classes: Container[int]) -> dict[int, Callable[..., Values]]:
     """By `id`, the operations that bring in the classes, outside loops and branches."""
-    transposed = set()
+    transposed = set[tuple[int, int]]()
 
     def rule(equation: JaxprEqn, marks: list[int]) -> int | None:
         name = equation.primitive.name

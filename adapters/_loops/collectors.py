@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,12 @@ import numpy as np
 from adapters._core.errors import listing
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, Preds, PyTree, Shapes, is_inexact, named_key
-from adapters._data.source import Block, Position
+from adapters._data.padding import Lengths
+from adapters._data.source import Block, Position, Source
 from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
 from adapters._runtime.output_axes import Axes
+from adapters._runtime.output_lengths import LengthAxis
 from adapters._runtime.programs import (
     PredictProgram,
     StackedOutputs,
@@ -33,21 +36,49 @@ from adapters.callbacks._base import Logs
 class Part(NamedTuple):
     """The outputs of some batches of one shape, stacked, and the `axes` of each output.
 
-    Of a batch's `rows`, those in `own` came from this process, if there are several.
+    Of a batch's `rows`, those in `own` came from this process, if there are several. If its
+    examples were padded, it has their `lengths`, and the `length_axes` of each output.
     """
 
     outputs: Preds
     axes: list[Axes]
     rows: int
     own: slice | None = None
+    lengths: Lengths | None = None
+    length_axes: Sequence[list[LengthAxis]] = ()
 
 
-def join_batches(parts: list[Part]) -> Preds:
-    """Each output along its batch axis; without one, once if shared, else once for each batch."""
+def join_batches(parts: list[Part], order: np.ndarray | None = None) -> Preds:
+    """Each output along its batch axis; without one, once if shared, else once for each batch.
+
+    One that follows the examples' lengths is a list. `order` has the number of each row's example.
+    """
     names = enumerate(by_path(parts[0].outputs, "output"))
-    return jax.tree.map(
-        lambda *arrays: _output(*next(names), arrays, parts), *(part.outputs for part in parts)
-    )
+    places = None if order is None else np.argsort(order)
+
+    def one(*arrays: np.ndarray) -> Any:
+        number, name = next(names)
+        along = parts[0].axes[number].along
+        if along and any(part.length_axes and part.length_axes[number] for part in parts):
+            each = (_examples(number, name, *pair) for pair in zip(arrays, parts, strict=True))
+            examples = list(itertools.chain(*each))
+            return examples if places is None else [examples[place] for place in places]
+        whole = _output(number, name, arrays, parts)
+        return whole if places is None or not along else whole.take(places, along[0])
+
+    return jax.tree.map(one, *(part.outputs for part in parts))
+
+
+def _examples(number: int, name: str, array: np.ndarray, part: Part) -> Iterator[np.ndarray]:
+    """Each row of an output, without its padding."""
+    whole, [axis] = _output(number, name, (array,), [part]), part.axes[number].along
+    cuts = part.length_axes[number] if part.length_axes else []
+    sizes = {one.axis: one.sizes(part.lengths or {}) for one in cuts if whole.shape[axis]}
+    for row in range(whole.shape[axis]):
+        index: Any = [
+            slice(sizes[a][row]) if a in sizes else slice(None) for a in range(whole.ndim)
+        ]
+        yield whole[(*index[:axis], row, *index[axis + 1 :])].copy()
 
 
 def require_one_axis(shapes: Shapes, axes: list[Axes]) -> None:
@@ -195,7 +226,8 @@ class Totals:
         undo = program.undoing(state, carry, block, part, self.done) if is_training else None
         try:
             self._keep(program.run(state, carry, block, part, self.done), program.accumulator)
-            self._in_flight.append((self._carry, block, self.done - part.start, undo))
+            kept = block._replace(sent=None) if block.parts else block  # That is a whole gradient.
+            self._in_flight.append((self._carry, kept, self.done - part.start, undo))
             self.done, self.position = self.done + len(part), block.position_after(part.stop)
         except BaseException:
             self._is_whole = state.updates == updates
@@ -272,12 +304,15 @@ def _require_same_logs(first: Accumulator | None, other: Accumulator) -> None:
 
 
 class Predictions:
-    """The predictions of a pass, with the methods of `Totals`. A `seed` gives it other noise."""
+    """The predictions of a pass, with the methods of `Totals`. A `seed` gives it other noise.
+
+    With a source that is read in another `order`, they are put back in the user's.
+    """
 
     kind, program_type = "predict", PredictProgram
 
-    def __init__(self, engine: Engine, seed: int | None = None) -> None:
-        self._engine, self._seed, self.done = engine, seed, 0
+    def __init__(self, engine: Engine, source: Source, seed: int | None = None) -> None:
+        self._engine, self._source, self._seed, self.done = engine, source, seed, 0
         self.changed: Changes = {}
         self._in_flight: collections.deque[tuple[list[StackedOutputs], Part]] = collections.deque()
         self._parts: list[Part] = []
@@ -295,7 +330,12 @@ class Predictions:
         if self.done + len(part) > 1 or block.own_rows:
             require_one_axis(program.traced.shapes[1], axes)
         self.changed, outputs = program.run(state, self.changed, block, part, self.done)
-        self._in_flight.append((outputs, Part(None, axes, block.rows, block.own_rows)))
+        known = Part(None, axes, block.rows, block.own_rows)
+        if own := block.padded:
+            known = known._replace(
+                lengths=own.lengths, length_axes=self._source.padder.length_axes(own)
+            )
+        self._in_flight.append((outputs, known))
         self.done += len(part)
 
     def settle(self, keep: int = 0) -> None:
@@ -312,11 +352,11 @@ class Predictions:
 
     def joined(self) -> Preds:
         """All the predictions, in order."""
-        return self._joined(self._parts)
+        return self._joined(self._parts, self._source.order)
 
-    def _joined(self, parts: list[Part]) -> Preds:
+    def _joined(self, parts: list[Part], order: np.ndarray | None = None) -> Preds:
         """An ensemble's outputs arrive with the members last, and leave with them first."""
-        joined = join_batches(parts)
+        joined = join_batches(parts, order)
         if not self._engine.member_labels:
             return joined
         return jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0).copy(), joined)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self, TypeAlias
 
 import jax
+import numpy as np
 
 from adapters._core.compat import JaxError
 from adapters._core.devices import on_cpu
@@ -17,6 +18,7 @@ from adapters._jaxpr.memory import out_of_memory
 from adapters._loops.collectors import Predictions, Totals
 from adapters._loops.signals import Interrupted
 from adapters._runtime.engine import Engine
+from adapters._runtime.parts import PartsProgram
 from adapters._runtime.programs import PredictProgram, Program
 from adapters._sharding.batches import Rows, Split, global_blocks, send
 from adapters.callbacks._list import CallbackList
@@ -73,10 +75,11 @@ class Pass:
         if threaded and engine.processes.count == 1 and not on_cpu():
             blocks = _sent(blocks, self._rows, jax.default_device.value)
         self._own_blocks = prefetch(blocks, self._hurried.is_set) if threaded else blocks
-        self._blocks: Iterator[Block | None] = self._own_blocks
+        self._blocks: Iterator[Block | None] = map(self._padded, self._own_blocks)
         if isinstance(self._rows, Split) and engine.processes.count > 1 and source.has_data:
-            own = self._own_blocks
-            self._blocks = global_blocks(own, engine.processes, self._rows, source.sample, start)
+            fills = source.examples(np.arange(1)).fills if source.lengths() else {}
+            how = engine.processes, self._rows, source.sample, start, fills
+            self._blocks = global_blocks(self._blocks, *how)
 
     def __enter__(self) -> Self:
         return self
@@ -139,6 +142,11 @@ class Pass:
     def _used(self) -> int:
         return self._collector.done - self._block_start
 
+    def _padded(self, block: Block | None) -> Block | None:
+        if block is None or block.padded is None:
+            return block
+        return self._source.padder.padded(block, may_split=not self._engine.member_labels)
+
     def _take(self, block: Block) -> None:
         """Find a block's program, check its labels, and move it to the devices."""
         program = self._program_for(block)
@@ -149,7 +157,8 @@ class Pass:
         plan, most = program.traced.plan, min(self._most, program.pace.steps)
         is_one_call = plan.fused and plan.trips is None and block.steps <= most
         # A single call moves its arrays itself, and faster.
-        if block.sent is None and (isinstance(self._rows, Split) or not is_one_call):
+        is_to_send = isinstance(self._rows, Split) or not (is_one_call or block.parts)
+        if block.sent is None and is_to_send:
             block = send(block, self._rows)
         self._block, self._block_start = block, self._collector.done
 
@@ -169,6 +178,8 @@ class Pass:
                 program = self._program_for(block)
             count = min(block.steps - self._used, most, self._most, program.pace.steps)
             began = time.perf_counter()
+            if isinstance(program, PartsProgram):
+                block = program.gathered(self._engine.state, block)
             collector.run(program, block, range(self._used, self._used + count))
         # One call stays in flight, so that the device works while Python prepares the next.
         collector.settle(
@@ -187,5 +198,5 @@ def _sent(blocks: Blocks, rows: Rows, device: Any) -> Blocks:
     with contextlib.closing(blocks):
         for block in blocks:
             with jax.default_device(device):
-                block = send(block, rows)
+                block = block if block.padded else send(block, rows)
             yield block

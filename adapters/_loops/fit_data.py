@@ -151,7 +151,7 @@ class FitData:
         # A stream's classes cannot be counted, which `ClassWeights` explains.
         by_class: Any = given.class_weight
         if is_balanced(by_class) and not isinstance(data, Stream):
-            by_class = Balanced(inputs.with_labels(data), engine.processes)
+            by_class = Balanced(inputs.with_padded_labels(data), engine.processes)
         train = engine.open(
             data,
             spec,
@@ -251,6 +251,8 @@ class Validation:
                         f"{owner}. Give one of them another name."
                     )
                 owners[logged] = owner
+            if source.padder and self._limit is None:
+                source.padder.sort()
             if self._nonfinite_cells(source):  # Only a pass shows whether they do any harm.
                 totals = Totals(self._engine, "test")
                 Pass(self._engine, source, totals, limit=self._limit).run_through()

@@ -13,6 +13,7 @@ from adapters._core.errors import check_count
 from adapters._core.trees import Preds, PyTree
 from adapters._data import inputs
 from adapters._data.convert import narrow_array
+from adapters._data.padding import is_ragged
 from adapters._data.source import DEFAULT_BATCH_SIZE, DataSpec, Source
 from adapters._loops.collectors import Part, Predictions, Totals, join_batches
 from adapters._loops.data_pass import Pass
@@ -54,7 +55,7 @@ class Inference(NamedTuple):
         spec = engine.data_spec(self.batch_size, predicting=True)
         data = inputs.read(x, None, None, spec)
         source = engine.open(data, spec, batch_size=self.batch_size, may_reside=False)
-        collect = partial(Predictions, seed=seed)
+        collect = partial(Predictions, source=source, seed=seed)
         return self._run(PredictProgram, collect, source, spec, seed is not None).joined()
 
     def _run(
@@ -75,6 +76,8 @@ class Inference(NamedTuple):
         with engine.lock:
             engine.for_method(self.method).prepare(kind, source, spec, samples)
         engine.keep_on_device(source)
+        if source.padder and steps is None and not hooks.wants_batches(kind.name):
+            source.padder.sort()
         with contextlib.closing(hooks), contextlib.closing(progress):
             hooks.begin(kind.name)
             progress.start(None, expected)
@@ -114,6 +117,8 @@ def predict(own: Engine, x: Any, method: str | None = None, need_rows: bool = Fa
     is_plain = _is_plain(own, x)
     if is_plain and isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
         x = narrow_array("x", x)
+    if not is_plain and is_ragged(batch := read(own, Batch(x), True)[0]):
+        return Inference(own, batch_size=count_rows(batch), method=method).predict(x)
     with own.lock:
         engine = own.for_method(method)
         program = engine.known_program(x) if is_plain else None

@@ -119,6 +119,8 @@ class Model(BaseModel):
         inference: Globs of layers that stay in inference mode while the rest trains.
         preprocess: A function that turns each `batch` into the `Batch` that the module gets, on
             the device. It may also ask for `rng`, `training` and `step`.
+        pad: The value with which to pad examples of different lengths, or a dict of them by key.
+            Data with an `attention_mask` needs none. Padded labels are never scored.
         allow: The name of a refusal to lift, or several. Its message gives the name.
 
     Attributes:
@@ -244,7 +246,8 @@ class Model(BaseModel):
         """Print and return a report on the training step's memory. Allocates and runs nothing.
 
         Args:
-            x: The inputs of one batch, as arrays or `jax.ShapeDtypeStruct`s.
+            x: The inputs of one batch, as arrays or `jax.ShapeDtypeStruct`s. Examples of different
+                lengths are tried on a copy of the model, to show how they would be padded.
             y: Its labels.
         """
         return summary.print_inspection(self._engine, x, y)
@@ -313,8 +316,9 @@ class Model(BaseModel):
         """Write the prediction function and its weights, for `jax.export.deserialize`.
 
         Args:
-            path: The file to write. The function in it takes any number of rows. Another
-                format's suffix is refused, and so is a file of another kind at this path.
+            path: The file to write. The function in it takes any number of rows, and sequences
+                of any length if the model pads. Another format's suffix is refused, and so is a
+                file of another kind at this path.
         """
         export(built_copy(self._engine), path)
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 from jax.dtypes import canonicalize_dtype
+from jax.extend.core import ClosedJaxpr
 
 from adapters._core.batch import Batch, call_with
 from adapters._core.contract import Adapter
@@ -17,10 +18,13 @@ from adapters._core.injection import name_of
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, States, nbytes, shapes_of
 from adapters._core.wrapper import has_forward
+from adapters._data.padding import is_ragged
 from adapters._jaxpr import memory
 from adapters._loops import inference
 from adapters._runtime.engine import Engine
+from adapters._runtime.programs import TrainProgram
 from adapters._saving.model_state import built_copy, known_batch
+from adapters._scoring import chunked
 from adapters._sharding.mesh_tracing import adapter_for, under
 
 T = TypeVar("T")
@@ -118,15 +122,30 @@ def print_summary(own: Engine, x: Any, y: Any) -> str:
 
 
 def print_inspection(engine: Engine, x: Any, y: Any) -> memory.Inspection:
-    program = engine.abstract_program(_shapes(engine, x, y))
+    batch, spec = inference.read(engine, Batch(x, y))
+    notes = []
+    if is_ragged(batch):  # Only a trial shows how it would run. That needs weights.
+        own, engine = engine, engine.another()
+        if own.built:
+            engine.adopt(own.state.share(), own.sample)
+        engine.prepare(TrainProgram, source := engine.open([batch], spec), spec)
+        batch, how = source.padder.described()
+        notes.append(f"Lengths: {how}")
+    program = engine.abstract_program(_narrow_shapes(batch))
     traced = program.traced
-    return _printed(memory.inspect(traced.used, program.lowered(), str(traced.plan)))
+    if engine.step_config.objective.class_counts.get(True):
+        notes.append(f"Logits: {chunked.described(cast(ClosedJaxpr, traced.used))}")
+    plan = "\n".join([str(traced.plan), *notes])
+    return _printed(memory.inspect(traced.used, program.lowered(), plan))
 
 
 def _shapes(engine: Engine, x: Any, y: Any) -> Batch:
     """The shapes of a batch, parts of which may be given as shapes already."""
-    shapes = shapes_of(inference.read(engine, Batch(x, y))[0])
-    return jax.tree.map(lambda s: s.update(dtype=canonicalize_dtype(s.dtype)), shapes)
+    return _narrow_shapes(inference.read(engine, Batch(x, y))[0])
+
+
+def _narrow_shapes(batch: Batch) -> Batch:
+    return jax.tree.map(lambda s: s.update(dtype=canonicalize_dtype(s.dtype)), shapes_of(batch))
 
 
 def _printed(report: T) -> T:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from adapters._core.batch import Batch
 from adapters._core.errors import Allow, allowed, check_choice, check_count
 from adapters._core.trees import Params, States
+from adapters._data.padding import Pad, checked_pad
 from adapters._step.trainable import FreezeSpec
 from adapters._step.trainer import Trainer
 from adapters._step.update import Decay
@@ -59,6 +60,7 @@ class ModelConfig:
     inject: Mapping[str, str] | None = _option(None, Use.FIXED)
     inference: str | Iterable[str] | None = _option(None, Use.FIXED)
     preprocess: Callable[..., Batch] | None = _option(None, Use.FIXED)
+    pad: Pad = _option(None, Use.FIXED)
     allow: Allow = _option((), Use.TRAINER)
 
     use_ema: bool = _option(True, Use.TRAINER | Use.RESTORED, is_argument=False)
@@ -90,7 +92,9 @@ class ModelConfig:
             raise TypeError(
                 f"trainer must be a Trainer class, not an instance. Got {new.trainer!r}."
             )
-        values.update(allow=allowed(new.allow), run_eagerly=bool(new.run_eagerly))
+        values.update(
+            allow=allowed(new.allow), pad=checked_pad(new.pad), run_eagerly=bool(new.run_eagerly)
+        )
         return new
 
 

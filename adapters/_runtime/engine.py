@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from adapters._core.wrapper import with_calling
 from adapters._data.arrays import take
 from adapters._data.convert import narrow
 from adapters._data.inputs import open_source, read
+from adapters._data.padding import Fills
 from adapters._data.source import Block, Columns, DataSpec, Options, Source
 from adapters._data.weights import ClassWeights
 from adapters._runtime import data_checks
@@ -35,6 +36,9 @@ from adapters._runtime.initialize import (
     compute_in_place,
 )
 from adapters._runtime.model_checks import ModeChecks, PrecisionChecks
+from adapters._runtime.padder import Padder
+from adapters._runtime.padding_checks import Findings
+from adapters._runtime.parts import PartsProgram
 from adapters._runtime.programs import (
     Donating,
     PredictProgram,
@@ -145,6 +149,8 @@ class Engine:
                 self._carry_over(Restart(steps, changes.keys(), regroup, self.rate_paths.values()))
             if changes.keys() & {"loss", "metrics"}:
                 self._predictions_checked = False
+            if not self.built or changes.keys() - {"optimizer", "use_ema"}:
+                self._findings = collections.defaultdict[type, Findings](Findings)
             self.start: StartingWeights = start
             self.config, self.steps, self.step_config = config, steps, steps.step_config
             self.settings = Settings(self.placement, config.steps_per_execution, config.run_eagerly)
@@ -456,6 +462,7 @@ class Engine:
             losses_call_module=objective.calls_module and not predicting,
             predicting=predicting,
             batch_size=batch_size,
+            fills=Fills(self.config.pad, self._info.pad_token, self._ignore_label),
         )
 
     def open(self, data: Any, spec: DataSpec, class_weight: Any = None, **given: Any) -> Source:
@@ -524,10 +531,14 @@ class Engine:
             return Batch._fields
         return under(self.placement, self.preprocess.keeps, batch, training)
 
+    @property
+    def _ignore_label(self) -> int | None:
+        ignored = self.step_config.objective.ignore_label
+        return self._info.ignore_label if ignored is None else ignored
+
     def _weigh(self, source: Source, training: bool) -> None:
         """Check that some of the data counts, and tell training what is known of its weights."""
-        batch, ignored = source.sample, self.step_config.objective.ignore_label
-        ignored = self._info.ignore_label if ignored is None else ignored
+        batch, ignored = source.sample, self._ignore_label
         is_plain = batch.sample_weight is None and ignored is None
         kept = Batch._fields if is_plain else self._kept(batch, training)
         means = data_checks.mean_weights(source, ignored if "y" in kept else None, self.processes)
@@ -552,7 +563,11 @@ class Engine:
         # Bad data must not decide the shapes of the weights.
         with self.lock, contextlib.nullcontext() if self.built else self.undone_on_error():
             self._require_other_input(batch)
-            self.get_ready(kind, batch)
+            if spec.fills.apply_to(batch.x) or source.lengths():
+                source.padder = Padder(self, kind, source)
+                self.build(source.sample)
+                source.padder.check()
+            self.get_ready(kind, batch := source.sample)
             if kind is not PredictProgram:
                 self._weigh(source, training=kind is TrainProgram)
             program = self.first_program(kind, source)
@@ -582,8 +597,24 @@ class Engine:
         return self._program(kind, batch, 0, rows, lambda: batch)
 
     def program(self, kind: type[P], block: Block) -> P:
+        if block.parts:
+            return cast(P, self.parts_program(block.parts[0]))
         stacked, rows = (1, None) if block.picks is None else (0, block.rows)
         return self._program(kind, block.data, stacked, rows, lambda: block.batch(0))
+
+    def parts_program(self, part: Batch) -> PartsProgram:
+        """The program that trains on parts like this one, of any rows and lengths."""
+        leaves, structure = jax.tree.flatten(part)
+        key = PartsProgram, has_x64(), structure, *((a.ndim, a.dtype) for a in leaves)
+        with self.lock:
+            if (program := self._programs.get(key)) is None:
+                program = self._new_program(PartsProgram, shapes_of(part), lambda: part)
+                self._programs[key] = program
+        return program
+
+    def findings(self, kind: type) -> Findings:
+        """What trying examples of different lengths has shown of this kind of step."""
+        return self._findings[kind]
 
     def known_program(self, x: Array) -> PredictProgram | None:
         """The program that predicts for one array like this, if it has been traced."""
@@ -649,7 +680,7 @@ class Engine:
                 "in its place. Move a loss into compute_loss, a metric into compute_metrics, and "
                 "anything else into a subclass of adapters.Trainer.",
             )
-        if kind is TrainProgram:
+        if issubclass(kind, TrainProgram):
             self._make_room(batch)
         state, has_members = self.abstract_state(batch), bool(self.member_labels)
         inputs = Inputs(state, batch, rehearse, self.state.fixed, has_members)
@@ -688,13 +719,14 @@ class Engine:
 
     def _warn_of_many_shapes(self, kind: type[P], batch: Batch) -> None:
         count = sum(key[0] is kind for key in self._programs)
-        if count > _MANY_SHAPES and "shapes" not in self._warned_of:
+        is_padded = self.findings(kind).tried and not self.findings(kind).reads_padding
+        if count > _MANY_SHAPES and not is_padded and "shapes" not in self._warned_of:
             self._warned_of.add("shapes")
             warn(
                 f"This model has compiled {count} versions of one step, because JAX compiles anew "
                 f"for each batch shape; the latest is {jax.tree.map(np.shape, batch.x)}. Rows add "
-                "at most batch_size shapes, but other axes have no bound. To compile less, pad "
-                "sequences to a few fixed lengths, and keep batch_size small and fixed."
+                "at most batch_size shapes, but other axes have no bound. To compile less, pass "
+                "Model(..., pad=0) or pad sequences to a few lengths, and keep batch_size fixed."
             )
 
 

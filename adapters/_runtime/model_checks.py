@@ -19,10 +19,18 @@ from adapters._core.batch import Batch, count_rows
 from adapters._core.call_config import LIKE_A_MODE
 from adapters._core.errors import listing, refuse
 from adapters._core.paths import above, by_path
-from adapters._core.trees import PyTree, is_float, is_key, layer_of, shapes_of
+from adapters._core.trees import PyTree, is_float, layer_of, shapes_of
 from adapters._core.wrapper import with_calling
 from adapters._jaxpr import analysis
-from adapters._jaxpr.analysis import MATMULS, equations, flow, shape_of, source_of, union
+from adapters._jaxpr.analysis import (
+    MATMULS,
+    equations,
+    flow,
+    is_sampler,
+    shape_of,
+    source_of,
+    union,
+)
 from adapters._jaxpr.rewrite import RewriteRule, Values, bind, evaluate
 from adapters._runtime.programs import PredictProgram, Program, TrainProgram
 from adapters._runtime.state_store import Leaves, StateStore, changes
@@ -140,7 +148,7 @@ class Evidence:
         if name in _THRESHOLDS and is_float(equation.invars[0].aval):
             is_coin = sorted(marks) in ([_UNIFORM], [0, _UNIFORM])
             return self._coin(equation) if is_coin else mark & ~self._direct_others
-        if _is_sampler(equation):
+        if is_sampler(equation):
             return self._draw(equation, marks)
         if name in _SUMS:
             mark &= ~(self._direct_coins | self._direct_others)
@@ -175,12 +183,6 @@ class Evidence:
             return 0
         self._sums[id(equation)] = math.prod(shape_of(equation.outvars[0]))
         return self.follow(id(equation))
-
-
-def _is_sampler(equation: JaxprEqn) -> bool:
-    """Whether this is the call of a function of `jax.random`, such as `_normal`."""
-    is_private = equation.primitive.name == "jit" and equation.params["name"].startswith("_")
-    return is_private and is_key(equation.invars[0].aval) and len(equation.outvars) == 1
 
 
 class _Trace(NamedTuple):

@@ -31,6 +31,7 @@ class CallPlan(NamedTuple):
     steps: int
     reason: str
     trips: int | None = None
+    seconds: float = 0  # An estimate for one step.
 
     def __str__(self) -> str:
         if not self.fused:
@@ -76,7 +77,13 @@ def choose(
 
     `large` is whether the step changes a state that is too large to copy.
     """
-    is_cpu, seconds = platform == "cpu", _estimate(jaxpr, platform)
+    seconds = _estimate(jaxpr, platform)
+    return _plan(jaxpr, platform == "cpu", seconds, requested, large)._replace(seconds=seconds)
+
+
+def _plan(
+    jaxpr: ClosedJaxpr, is_cpu: bool, seconds: float, requested: int | str, large: bool
+) -> CallPlan:
     steps = max(1, min(_MOST_STEPS, int(CALL_SECONDS / seconds)))
     reason = f"a step is estimated at {seconds * 1e6:,.0f} microseconds"
     if isinstance(requested, int):

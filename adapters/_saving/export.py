@@ -1,8 +1,9 @@
 """A prediction function as bytes that JAX alone can run."""
 
+import bisect
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +12,9 @@ from jax.tree_util import DictKey, GetAttrKey
 from adapters._core.batch import Batch, count_rows, is_regular, label_input
 from adapters._core.devices import is_first_process
 from adapters._core.errors import import_extra
+from adapters._core.paths import by_path
 from adapters._core.trees import Preds, PyTree, Shapes
+from adapters._data.source import LENGTH_OF
 from adapters._runtime.engine import Engine
 from adapters._runtime.model_checks import check_prediction
 from adapters._runtime.output_axes import growing_axes
@@ -21,6 +24,7 @@ from adapters._step.state import TrainState
 from adapters._step.steps import Steps
 
 _CONFIG_LOCK = threading.Lock()  # JAX's public switches are those of the whole process.
+_LONGEST = 2**17
 
 
 def export(engine: Engine, path: atomic.PathLike) -> None:
@@ -43,7 +47,17 @@ def export(engine: Engine, path: atomic.PathLike) -> None:
     x = _served_inputs(steps, state, engine.sample.x)
     check_prediction(steps, state, Batch(x))
     if is_first_process():
-        _write(path, lambda x: steps.predict(state, Batch(x))[0], x)
+        _write(path, lambda x: steps.predict(state, Batch(x))[0], x, _sequences(engine, x))
+
+
+def _sequences(engine: Engine, x: Shapes) -> dict[int, int]:
+    """By its place among the inputs, for each that holds sequences: the number of its length."""
+    paths = by_path(x, "x")
+    known = {p: engine.columns.get(LENGTH_OF.format(p), [None])[0] for p in paths}
+    if engine.config.pad is not None and not any(known.values()):  # Its data had one length.
+        known = {p: str(a.shape[1]) for p, a in paths.items() if a.ndim > 1}
+    names = list(dict.fromkeys(filter(None, known.values())))
+    return {place: names.index(name) for place, p in enumerate(paths) if (name := known.get(p))}
 
 
 def _served_inputs(steps: Steps, state: TrainState, x: Shapes) -> Shapes:
@@ -57,8 +71,10 @@ def _served_inputs(steps: Steps, state: TrainState, x: Shapes) -> Shapes:
     return x
 
 
-def _write(path: atomic.PathLike, predict: Callable[[PyTree], Preds], x: Shapes) -> None:
-    """Write `predict`, for any batch size, as the bytes that `jax.export.deserialize` reads.
+def _write(
+    path: atomic.PathLike, predict: Callable[[PyTree], Preds], x: Shapes, sequences: dict[int, int]
+) -> None:
+    """Write `predict`, for any rows and lengths, as the bytes that `jax.export.deserialize` reads.
 
     Custom pytree nodes among its inputs and outputs become plain dicts and tuples, and the items
     of a tuple `x` become positional arguments. Inputs that differ in length keep their shapes.
@@ -73,10 +89,14 @@ def _write(path: atomic.PathLike, predict: Callable[[PyTree], Preds], x: Shapes)
         given = dict(zip(jax.tree.leaves(positions), jax.tree.leaves(args), strict=True))
         return _plain(predict(jax.tree.unflatten(structure, [given[i] for i in sorted(given)])))
 
-    def shapes(size: Any, growing: Collection[tuple[int, int]]) -> Shapes:
+    def shapes(
+        size: Any, growing: Collection[tuple[int, int]], lengths: Mapping[int, Any] = {}
+    ) -> Shapes:
         def one(index: int) -> jax.ShapeDtypeStruct:
             sizes = enumerate(leaves[index].shape)
             shape = [size if (index, axis) in growing else own for axis, own in sizes]
+            if sequences.get(index) in lengths:
+                shape[1] = lengths[sequences[index]]
             return jax.ShapeDtypeStruct(shape, leaves[index].dtype)
 
         return jax.tree.map(one, positions)
@@ -97,12 +117,52 @@ def _write(path: atomic.PathLike, predict: Callable[[PyTree], Preds], x: Shapes)
             "without Python loops, branches or fixed sizes on axis 0, as in "
             f"x.reshape(x.shape[0], -1). It raised {type(errors[0]).__name__}: {errors[0]}"
         ) from errors[0]
+    if sequences:
+        known = {number: leaves[place].shape[1] for place, number in sequences.items()}
+        symbolic = _of_any_length(function, lambda rows, own: shapes(rows, growing, own), known)
     with _without_source_locations():
         data = _lower(function, symbolic).serialize()
     file_kinds.check_export(path)
     with atomic.explained(target), atomic.staged(target) as new:
         new.write_bytes(data)
         atomic.commit(new, target)
+
+
+def _of_any_length(
+    function: Callable[..., Any], shapes: Callable[[Any, Any], Shapes], known: dict[int, int]
+) -> Shapes:
+    """Symbolic `shapes(rows, lengths)`, within the module's limits. It takes the `known` lengths."""
+
+    def failure(rows: Any, lengths: dict[int, Any]) -> Exception | None:
+        try:
+            jax.eval_shape(function, *shapes(rows, lengths))
+        except Exception as error:
+            return error
+        return None
+
+    def limits(number: int) -> Iterator[str]:
+        """A slice of a table of positions has a known shape only up to the table's length."""
+
+        def fails(length: int) -> bool:
+            return failure(2, {number: length}) is not None
+
+        if fails(_LONGEST):
+            first = bisect.bisect(range(_LONGEST), False, lo=known[number], key=fails)
+            yield f"length{number} <= {first - 1}"
+        if fails(1):
+            yield f"length{number} >= {bisect.bisect(range(known[number]), False, key=lambda n: not fails(n))}"
+
+    names = ", ".join(["batch", *(f"length{number}" for number in known)])
+    for find in (lambda number: (), limits):
+        constraints = [limit for number in known for limit in find(number)]
+        rows, *lengths = jax.export.symbolic_shape(names, constraints=constraints)
+        if (error := failure(rows, own := dict(zip(known, lengths, strict=True)))) is None:
+            return shapes(rows, own)
+    raise ValueError(
+        "Cannot export: the module does not work with a symbolic length. Write it without Python "
+        "loops or branches on that axis. To export it for one length, load its weights into a "
+        f"Model without pad=, and call init(x). It raised {type(error).__name__}: {error}"
+    ) from error
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from adapters._core.devices import on_cpu
 from adapters._core.trees import PyTree, Shapes, is_array, widen
+from adapters._jaxpr import analysis
+from adapters._jaxpr.analysis import AnyJaxpr
 from adapters._jaxpr.head import Head
 from adapters._scoring.labels import ALLOW
 from adapters._scoring.scorer import LossArguments
@@ -27,6 +29,7 @@ Leaves = list[jax.Array]
 _MANY_CLASSES, _MANY_LOGITS = 2048, 2**20
 _PADDED_CLASSES = 1024  # A vocabulary may be rounded up by so many, which the module cuts off.
 _FEWEST_POSITIONS = 32
+_CHUNKS = "chunks"
 
 
 class Heads(NamedTuple):
@@ -71,6 +74,16 @@ def sums(heads: Heads, readers: Mapping[K, Reader]) -> dict[K, PyTree]:
     return found
 
 
+def described(step: AnyJaxpr) -> str:
+    """How a traced step treats its logits of many classes, and why."""
+    if names := [name for name in analysis.parts(step) if name.startswith(_CHUNKS)]:
+        return f"in {names[0]}, as far as any is scored"
+    return (
+        "all at once. Chunks need over a million logits that come straight from a matmul, class "
+        "numbers as labels, and no reader but cross-entropy, accuracy and perplexity"
+    )
+
+
 def _is_by_position(measure: Measure[Any], share: LossArguments) -> bool:
     logits, labels = share["y_pred"], share["y_true"]
     if not (measure.scorer.is_by_position and is_array(logits) and is_array(labels)):
@@ -113,7 +126,8 @@ def _of_head(head: Head, readers: list[Reader], loss_scale: Any) -> list[PyTree]
     # The cotangent that the loss is about to get, which keeps 16-bit gradients in their range.
     weight = sum(w.sum() for (_, w), is_loss in zip(data, are_losses, strict=True) if is_loss)
     seed = loss_scale / jnp.where(weight > 0, weight, 1.0)
-    loss, others = _summed(score, size, sliced, list(head.weights), count, seed)
+    with analysis.part(f"{_CHUNKS} of {size * groups} positions"):
+        loss, others = _summed(score, size, sliced, list(head.weights), count, seed)
     return [loss if is_loss else other for is_loss, other in zip(are_losses, others, strict=True)]
 
 
@@ -130,7 +144,7 @@ Score = Callable[[Leaves, Leaves], tuple[jax.Array, PyTree]]
 def _summed(
     score: Score, size: int, sliced: Leaves, shared: Leaves, count: jax.Array, seed: jax.Array
 ) -> tuple[jax.Array, PyTree]:
-    """The sums of `score(chunk, shared)` over `count` chunks of axis 1. Only the first has a slope."""
+    """The sums of `score(chunk, shared)` over `count` chunks of axis 1. The first has a slope."""
     return _loop(score, size, sliced, shared, count, seed, [])[0]
 
 
@@ -138,9 +152,10 @@ def _summed(
 def _summed_jvp(score: Score, size: int, primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
     given = enumerate([*tangents[0], *tangents[1]])
     moving = {place: t for place, t in given if not isinstance(t, SymbolicZero)}
-    (loss, others), grads = _loop(score, size, *primals, list(moving))
+    sliced, shared, count, seed = primals
+    (loss, others), grads = _loop(score, size, sliced, shared, count, seed, list(moving))
     slope = sum((grads[place] * widen(t)).sum() for place, t in moving.items())
-    return (loss, others), (ratio(slope, primals[-1]), jax.tree.map(jnp.zeros_like, others))
+    return (loss, others), (ratio(slope, seed), jax.tree.map(jnp.zeros_like, others))
 
 
 def _loop(

@@ -12,7 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from adapters._core.batch import Batch, count_rows, is_regular
 from adapters._core.devices import Processes
+from adapters._core.paths import by_path
 from adapters._core.trees import Array, Preds, PyTree, Shapes, nbytes
+from adapters._data.padding import Padded
 from adapters._data.source import Block, Position, capacity, pad
 
 
@@ -141,11 +143,13 @@ def global_blocks(
     split: Split,
     sample: Batch,
     position: Position,
+    fills: dict[str, float],
 ) -> Iterator[Block]:
     """Join the batches of all processes, step by step, until none has any left.
 
     Equal batches are joined in place. Where they differ in size, or a process has run out, the
     rows are exchanged instead, so that each counts exactly once and nobody waits for ever.
+    The arrays at the paths of `fills` are padded with those, to the longest in any process.
     """
     ready = (block for block in blocks if block is not None)
     block, used = processes.on_all(lambda: next(ready, None)), 0
@@ -165,6 +169,18 @@ def global_blocks(
         in_place = bool(rows) and _holds_own_rows(split, rows)
         own = [steps, rows, _fingerprint(data, 2), in_place]
         all_steps, all_rows, shapes, all_in_place = np.array(processes.gather(own)).T
+        padded = block and block.padded
+        if all_steps.any() and fills:
+            sizes = {
+                path: a.shape[2] * bool(block) for path, a in by_path(data).items() if path in fills
+            }
+            sizes = jax.tree.map(lambda *each: max(each), *processes.gather(sizes))
+            batch = Padded(jax.tree.map(lambda a: a[0], data), {}, fills).resized(sizes).batch
+            data = jax.tree.map(lambda a: a[None], batch)
+            padded = (
+                padded or Padded(batch, dict.fromkeys(sizes, np.zeros(0, int)), fills)
+            )._replace(batch=batch)
+            shapes = processes.gather(_fingerprint(data, 2))
         if not all_steps.any():
             return
         _require_alike(shapes)
@@ -175,13 +191,13 @@ def global_blocks(
             length = capacity(nbytes(data) // len(jax.tree.leaves(data)[0]))
             count = min(int(all_steps.min()), length)
             joined = _join(data, slice(used, used + count), length, split)
-            yield Block(joined, None, count, position, unchecked, own_rows)
+            yield Block(joined, None, count, position, unchecked, own_rows, padded=padded)
         else:
             count = 1
             joined = _exchange(data, used if block else 0, all_rows)
             # A process that has run out stays where it is, though the step counts.
             stays = position | {"offset": position["offset"] - (block is None)}
-            yield Block(joined, None, 1, stays, unchecked, own_rows)
+            yield Block(joined, None, 1, stays, unchecked, own_rows, padded=padded)
         used += count
 
 

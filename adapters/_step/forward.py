@@ -45,13 +45,17 @@ class Outcome(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """The module on one batch, in one mode, as a function of its params."""
+    """The module on one batch, in one mode, as a function of its params.
+
+    If the batch is part of another, `whole` has that one's weight and count for each loss term.
+    """
 
     adapter: Adapter
     objective: Objective
     state: TrainState
     batch: Batch
     training: bool
+    whole: jax.Array | None = None
 
     def __call__(self, params: Params) -> Outcome:
         state, preds, states, added = self.state, None, self.state.states, Added.nothing()
@@ -71,7 +75,7 @@ class Forward(NamedTuple):
         heads |= {id(new): heads[id(old)] for old, new in widened if id(old) in heads}
         scale = 1 if state.loss_scale is None else state.loss_scale.factor
         losses = self.objective.losses(offer, added, chunked.Heads(heads, scale))
-        terms = Terms((k, for_gradient(t, state.mean_weights)) for k, t in losses.terms.items())
+        terms = for_gradient(losses.terms, state.mean_weights, self.whole)
         return Outcome(preds, trees.cast_like(module.states, state.states), losses, terms)
 
     def loss(self, params: Params) -> jax.Array:
@@ -82,7 +86,7 @@ class Forward(NamedTuple):
         self, params: Params, outcome: Outcome, grads: Params = None, overflowed: Any = None
     ) -> Report:
         """The loss terms and the metrics of an outcome, and of its gradient if there is one."""
-        adapter, objective, state, batch, training = self
+        adapter, objective, state, batch, training, _ = self
         preds, added = outcome.preds, outcome.losses.added
         if objective.reads_predictions and losses_call_module(objective, batch):
             (preds, _, _), added = self._run(params)  # For the metrics alone: it changes no state.
@@ -96,7 +100,7 @@ class Forward(NamedTuple):
         return Report.of(log_values(sums), without_own_loss(preds), outcome.states, scored, sources)
 
     def _run(self, params: Params) -> tuple[OutputStates, Added]:
-        adapter, _, state, batch, training = self
+        adapter, _, state, batch, training, _ = self
         if batch.x is None:
             raise ValueError(
                 "x is None, so there are no predictions for a loss or metric to read. Pass data, "

@@ -226,8 +226,7 @@ class Objective:
             loss = _crossentropy(own.ignore_label, smoothing, factor)
             share = {**offer, ALLOW: self._allow} | _as_own_loss_reads(own, offer, loss.scorer)
             readers["own", name] = Reader(loss, share, True)
-        with analysis.part("chunks"):
-            return chunked.sums(heads, readers)
+        return chunked.sums(heads, readers)
 
     def _ignoring(self, offer: LossArguments) -> dict[str, Scorer]:
         """By output, the loss whose `ignore_label` holds for the metrics too."""
@@ -415,7 +414,15 @@ def _with_source(
     return term.replace(source=paths[id(given)])
 
 
-def for_gradient(term: Weighted, means: MeanWeights) -> Weighted:
+def for_gradient(terms: Terms, means: MeanWeights, whole: jax.Array | None = None) -> Terms:
+    """The terms as the gradient divides them: by their own weights, or those of a `whole` batch."""
+    if whole is not None:
+        pairs = zip(terms.items(), whole, strict=False)
+        terms = Terms((name, t.replace(weight=w, count=n)) for (name, t), (w, n) in pairs)
+    return Terms((name, _with_divisor(term, means)) for name, term in terms.items())
+
+
+def _with_divisor(term: Weighted, means: MeanWeights) -> Weighted:
     """The term with the divisor of its gradient in place of its weight.
 
     The logs give `sum(w * value) / sum(w)` over all the data. A gradient that divided by its own

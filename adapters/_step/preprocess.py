@@ -145,4 +145,4 @@ class Preprocessed(StepsWrapper):
                 "weights would be ignored. Pass them on, in the order of the rows that it returns: "
                 "batch._replace(x=..., y=...).",
             )
-        return super()._call(name, state, result)
+        return super()._call(name, state, *args[1:-1], result)

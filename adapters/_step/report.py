@@ -73,6 +73,12 @@ class Report:
         values = [log.value for log in logs.values()]
         return cls(values, sums, preds, states, keys, scored, weight_sources=sources)
 
+    def with_values(self) -> Self:
+        """With the values that the sums give, once those of several reports have been added."""
+        results = [jax.tree.leaves(sums.value()) for sums in self.sums]
+        values = [jnp.array(results[index][place]) for _, index, place in self.keys]
+        return dataclasses.replace(self, values=values)
+
     def log_values(self) -> dict[str, LogValue]:
         return {
             key: LogValue(value, self.sums[index], place)

@@ -1,5 +1,6 @@
 """The steps that the runtime compiles, and the standard ones."""
 
+import dataclasses
 import functools
 from typing import Any, Protocol
 
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 from adapters._core.batch import Batch
 from adapters._core.contract import Adapter
 from adapters._core.outputs import LOSS, without_own_loss
+from adapters._core.paths import by_path
 from adapters._core.trees import Params, Preds, States, named_key, select, strong, widen
 from adapters._jaxpr.rewrite import when
+from adapters._scoring.sums import Summed
 from adapters._step import guard, objective, update
 from adapters._step import optax_special_cases as special
 from adapters._step.forward import Forward, call, first_weights
@@ -19,7 +22,7 @@ from adapters._step.optimizers import start_remainders
 from adapters._step.report import Report
 from adapters._step.state import FIRST_SCALE, LossScale, TrainState
 from adapters._step.trainable import merge, only
-from adapters._step.update import StepConfig
+from adapters._step.update import Share, StepConfig
 
 
 class Steps(Protocol):
@@ -42,6 +45,15 @@ class Steps(Protocol):
 
     def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
         """Learn from one batch."""
+
+    def rehearse(self, state: TrainState, batch: Batch) -> Report:
+        """Score one batch as `train` would, and learn nothing."""
+
+    def share(self, state: TrainState, whole: jax.Array, batch: Batch) -> Share:
+        """What a part adds to a batch. `whole` is as for `Forward`. Raises if none can."""
+
+    def learn(self, state: TrainState, total: Share) -> tuple[TrainState, Report]:
+        """Learn from the summed shares of a batch's parts."""
 
     def test(self, state: TrainState, batch: Batch) -> Report:
         """Score one batch, in inference mode."""
@@ -82,20 +94,30 @@ class StandardSteps:
         overflowed = guard.overflowed(grads, states, state) if config.checks_gradients else None
         for_metrics = update.whole_gradient(self.adapter, config, state.params, grads)
         report = forward.report(state.params, outcome, for_metrics, overflowed)
+        share = Share(grads, outcome.losses.terms, report)
+        return self._learn(state, share, states, overflowed, forward.loss)
 
-        def learn(state: TrainState, grads: dict[str, Params]) -> TrainState:
-            means = objective.observed(state.mean_weights, outcome.losses.terms)
-            state = state.replace(states=states, mean_weights=means)
-            if state.pending is not None:
-                return state.replace(pending=state.pending.add(outcome.terms, grads))
-            loss = LossAt(objective.total(outcome.terms), forward.loss)
-            return self._update(state, grads["loss"], loss)
+    def rehearse(self, state: TrainState, batch: Batch) -> Report:
+        forward = self._forward(state, batch, training=True)
+        return forward.report(state.params, forward(state.params))
 
-        if overflowed is None:
-            state, report = guard.learn_if_finite(config, learn, state, grads, states, report)
-        else:
-            state, report = guard.learn_unless(overflowed, config, learn, state, grads, report)
-        return self._close_batch(state, report.finite, report.applied, grads), report
+    def share(self, state: TrainState, whole: jax.Array, batch: Batch) -> Share:
+        config, forward = self.step_config, self._forward(state, batch, True, whole)
+        grads, outcome = update.gradients(config, forward)
+        report = forward.report(state.params, outcome)
+        are_sums = all(isinstance(one.fold, Summed) for one in report.sums)
+        if config.objective.reads_gradients or not are_sums:
+            raise ValueError("A metric needs the whole batch.")
+        if any(map(self.adapter._info().is_overwritten, by_path(state.params))):
+            raise ValueError("The fp8 scales need the whole batch.")
+        report = dataclasses.replace(report, preds=None, states=None)
+        return Share(widen(grads), outcome.losses.terms, report)
+
+    def learn(self, state: TrainState, total: Share) -> tuple[TrainState, Report]:
+        checks, states = self.step_config.checks_gradients, state.states
+        overflowed = guard.overflowed(total.grads, states, state) if checks else None
+        total = total._replace(report=total.report.with_values())
+        return self._learn(state, total, states, overflowed, update.no_value_fn)
 
     def test(self, state: TrainState, batch: Batch) -> Report:
         params = update.for_inference(state, self.step_config.use_ema)
@@ -149,6 +171,26 @@ class StandardSteps:
         names = list(jax.eval_shape(groups, state, to)) if isinstance(to, Batch) else to
         trainable = only(state.params, self.step_config.freeze.trainable(state.params))
         return state.replace(pending=update.empty(names, trainable))
+
+    def _learn(
+        self, state: TrainState, share: Share, states: States, overflowed: Any, loss_fn: Any
+    ) -> tuple[TrainState, Report]:
+        """Update or accumulate, if all is finite. `loss_fn` is the loss at other params."""
+        config, (grads, given, report) = self.step_config, share
+        terms = objective.for_gradient(given, state.mean_weights)
+
+        def learn(state: TrainState, grads: dict[str, Params]) -> TrainState:
+            means = objective.observed(state.mean_weights, given)
+            state = state.replace(states=states, mean_weights=means)
+            if state.pending is not None:
+                return state.replace(pending=state.pending.add(terms, grads))
+            return self._update(state, grads["loss"], LossAt(objective.total(terms), loss_fn))
+
+        if overflowed is None:
+            state, report = guard.learn_if_finite(config, learn, state, grads, states, report)
+        else:
+            state, report = guard.learn_unless(overflowed, config, learn, state, grads, report)
+        return self._close_batch(state, report.finite, report.applied, grads), report
 
     def _optimize(self, state: TrainState, grads: Params, loss: LossAt) -> TrainState:
         special.require_batch_gradient(state.opt_state)

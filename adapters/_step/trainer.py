@@ -268,6 +268,15 @@ class _CustomSteps(_TrainerSteps):
         applied = finite & (skipped == 0) if self.step_config.checks_gradients else None
         return new, dataclasses.replace(record.report(logs, batch), finite=finite, applied=applied)
 
+    def rehearse(self, state: TrainState, batch: Batch) -> Report:
+        is_own = self._overrides("train_step")
+        return self.train(state, batch)[1] if is_own else super().rehearse(state, batch)
+
+    def share(self, state: TrainState, whole: jax.Array, batch: Batch) -> update.Share:
+        if self._overrides("train_step"):
+            raise ValueError("The trainer has a train_step of its own.")
+        return super().share(state, whole, batch)
+
     def test(self, state: TrainState, batch: Batch) -> Report:
         with _setting(_record, _Record()) as record:
             logs = self._trainer.test_step(state, batch)

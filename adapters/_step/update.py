@@ -15,9 +15,10 @@ from adapters._core.trees import Params, PyTree, cast_like, conjugate, is_inexac
 from adapters._scoring.sums import ratio
 from adapters._scoring.weighting import Weighted
 from adapters._step.forward import Forward, Outcome
-from adapters._step.objective import Objective, total
+from adapters._step.objective import Objective, Terms, total
 from adapters._step.optax_special_cases import LossAt, evaluates_elsewhere
 from adapters._step.optimizers import Optimizers
+from adapters._step.report import Report
 from adapters._step.state import TrainState
 from adapters._step.trainable import PROBE, Constants, Freeze, Ties, merge, only, probe
 
@@ -121,6 +122,14 @@ def _zeroed(grads: Params, paths: set[str]) -> Params:
     return merge(grads, jax.tree.map(jnp.zeros_like, only(grads, paths))) if paths else grads
 
 
+class Share(NamedTuple):
+    """What a part of a batch gives. Summed leaf by leaf, those of all parts are the batch's."""
+
+    grads: dict[str, Params]
+    terms: Terms
+    report: Report
+
+
 class Group(NamedTuple):
     """Sums for the terms that share one weight."""
 
@@ -159,7 +168,7 @@ class Pending(NamedTuple):
         groups = list(self.groups.values())
         scaled = [jax.tree.map(lambda g, w=one.weight: ratio(g, w), one.grads) for one in groups]
         loss = jnp.asarray(sum(ratio(one.total, one.weight) for one in groups))
-        return jax.tree.map(lambda *parts: sum(parts), *scaled), LossAt(loss, _no_value_fn)
+        return jax.tree.map(lambda *parts: sum(parts), *scaled), LossAt(loss, no_value_fn)
 
 
 def empty(names: Iterable[str] = (), trainable: Params = None) -> Pending:
@@ -179,7 +188,7 @@ def grouped(terms: Mapping[str, Weighted]) -> dict[str, Weighted]:
     }
 
 
-def _no_value_fn(params: Params) -> Any:
+def no_value_fn(params: Params) -> Any:
     raise ValueError(
         "This optimizer evaluates the loss again, which needs all the rows at once. "
         "Use accumulate_steps=1 with a larger batch_size."

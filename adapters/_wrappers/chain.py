@@ -186,6 +186,7 @@ class Chain(Adapter):
             frozen_alone=frozenset(merged(lambda i, _: dict.fromkeys(i.frozen_alone))),
             unsaved=frozenset(merged(lambda i, _: dict.fromkeys(i.unsaved))),
             ignore_label=last.ignore_label,
+            pad_token=first.pad_token,
             index_limits=first.index_limits,
             missing_in_version1=tuple(merged(lambda i, _: dict.fromkeys(i.missing_in_version1))),
             added_names=tuple(name for info in each.values() for name in info.added_names),

@@ -1,4 +1,4 @@
-"""Cross-entropy over many classes makes no array of all logits, and gives what the plain one does."""
+"""Cross-entropy over many classes makes no array of all logits, and changes no result."""
 
 import jax
 import jax.numpy as jnp

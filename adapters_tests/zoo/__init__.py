@@ -8,8 +8,8 @@ Each module here is a "family", and has:
 - `dropper()`: dropout at rate 0.5 and nothing else.
 - `reporter()`: dense 3 on 4 features, which adds the loss "activity" and the metric "size":
   per row, the mean of its squared outputs and of its absolute outputs.
-- `tagger(classes)`: tokens below 50 -> embedding 8 -> `running_mean` -> dense with `classes` outputs,
-  for each token. It needs no mask, since no position reads a later one.
+- `tagger(classes)`: tokens below 50 -> embedding 8 -> `running_mean` -> dense with `classes`
+  outputs, for each token. It needs no mask, since no position reads a later one.
 - `hand_written(params, states, batches, optimizer)`: trains `classifier()` on integer-label
   cross-entropy in the framework's own way, from the given start, without this library. It
   returns a function that predicts with the result.

@@ -100,6 +100,12 @@ class TorchAdapter(Backend):
         return any(map(_is_transformer, self._module.modules()))
 
     @cached_property
+    def _pad_token(self) -> int | None:
+        configs: Any = (layer.config for layer in filter(_is_transformer, self._module.modules()))
+        token = getattr(next(configs, None), "pad_token_id", None)
+        return token if isinstance(token, int) and token >= 0 else None
+
+    @cached_property
     def _unsaved(self) -> frozenset[str]:
         """A file need not have these, unless we lack their values."""
         states = by_path((self.initial_weights() or (None, None))[1])
@@ -116,6 +122,7 @@ class TorchAdapter(Backend):
             needs_init=False,
             unsaved=self._unsaved,
             ignore_label=_IGNORED if self._takes_labels else None,
+            pad_token=self._pad_token,
             index_limits=self._index_limits[self._calling.method],
         )
 

@@ -1,6 +1,6 @@
 """How far the batches of one source are padded, and whether each trains as parts."""
 
-import math
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from adapters._core.compat import cached_property
 from adapters._core.devices import on_cpu
 from adapters._core.errors import listing
 from adapters._core.paths import by_path
-from adapters._core.trees import Shapes
+from adapters._core.trees import Shapes, nbytes
 from adapters._data import padding
 from adapters._data.arrays import RaggedSource
 from adapters._data.padding import Lengths, Padded, Sizes
@@ -21,15 +21,15 @@ from adapters._runtime.output_lengths import LengthAxis, length_axes
 from adapters._runtime.padding_checks import Examples, PaddingChecks
 from adapters._runtime.programs import TrainProgram
 from adapters._sharding.placement import OneDevice
+from adapters._step.trainable import only
 
 if TYPE_CHECKING:
     from adapters._runtime.engine import Engine
 
 _MOST_LENGTHS = 4
 _SIMULATED_BATCHES = 64
-# A part reads all the weights and adds to all the gradients, and is one call from Python.
-_PART_ITEMS, _PART_ITEMS_ON_ACCELERATOR, _PART_SECONDS = 256, 4096, 0.02
-_COST_OF_A_PART = 0.25  # As a share of the time of one that is just large enough.
+_PART_ITEMS, _PART_ITEMS_ON_ACCELERATOR, _PART_SECONDS = 64, 1024, 0.005
+_WORTH_PARTS = 0.9  # The most of a whole batch's time that its parts may take.
 
 
 class Padder:
@@ -45,7 +45,7 @@ class Padder:
         self._examples = Examples(source.lengths(), source.examples, source.origin)
         self._rows = count_rows(source.sample)
         self._groups = padding.groups_of(self._examples.lengths)
-        self._choices: dict[int, dict[str, list[int]]] = {}  # By the rows of a batch or a part.
+        self._choices = functools.cache(self._best_choices)
         self._is_whole = isinstance(source, RaggedSource)
         self._has_choice = self._is_whole and engine.processes.count == 1
         self._has_choice &= (source.steps or 0) > _MOST_LENGTHS
@@ -99,22 +99,20 @@ class Padder:
             return 0, self.findings.dependence or ""
         if not isinstance(engine.placement, OneDevice) or engine.settings.eager:
             return 0, "it runs eagerly" if engine.settings.eager else "its rows lie on a mesh"
-        seconds = engine.first_program(TrainProgram, self._source).traced.plan.seconds
-        of_item = seconds / (self._rows * self._items(self._rounded(self._longest)))
-        enough = max(
-            _PART_ITEMS if on_cpu() else _PART_ITEMS_ON_ACCELERATOR, _PART_SECONDS / of_item
-        )
-        rows = 2 ** max(round(math.log2(enough / np.mean(self._items(self._examples.lengths)))), 0)
-        if 2 * rows > self._rows:
-            return 0, "parts of it would be too small to keep the device busy"
-        whole, split = (np.mean(self._items(self._maxima(n))) for n in (self._rows, rows))
-        if split + _COST_OF_A_PART * enough / rows > whole:
-            return 0, "its examples differ too little in length"
+        choices = [self._rows, *(2**n for n in range(self._rows.bit_length() - 1))]
+        items = {rows: np.mean(self._items(self._maxima(rows))) for rows in choices}
+        cost = self._cost_of_a_part()
+        rows = min(choices, key=lambda rows: items[rows] + cost / rows)
+        whole, split = items[self._rows], items[rows]
+        if split + cost / rows > _WORTH_PARTS * whole:
+            return 0, f"parts would cost more than they save, each as much as {cost:,.0f} items"
         part = self._first().take(np.arange(rows))
         try:
-            engine.parts_program(self._sized(part, self._sizes(self._longest, rows)))
+            program = engine.parts_program(self._sized(part, self._sizes(self._longest, rows)))
         except ValueError as error:
-            return 0, str(error).partition(".")[0].replace("T", "t", 1)
+            return 0, str(error)[:1].lower() + str(error)[1:].partition(".")[0]
+        if self._has_choice:
+            program.compile_for(engine.state, (self._sized(part, s) for s in self._choices(rows)))
         return rows, f"a padded example then has about {split:.0f} items, and not {whole:.0f}"
 
     def described(self) -> tuple[Batch, str]:
@@ -137,6 +135,16 @@ class Padder:
         if (key := str(padding.groups_of(own.lengths))) not in known:
             known[key] = length_axes(predict, own)
         return known[key]
+
+    def _cost_of_a_part(self) -> float:
+        """In items of a sequence: it reads all weights, adds to all gradients, and is a call."""
+        program = self._engine.first_program(TrainProgram, self._source)
+        items = self._rows * self._items(self._rounded(self._longest))
+        params = self._engine.abstract_state(Batch(None)).params
+        trained = only(params, self._engine.step_config.freeze.trainable(params))
+        of_weights = _PART_ITEMS if on_cpu() else _PART_ITEMS_ON_ACCELERATOR
+        of_weights *= 1 + nbytes(trained) / nbytes(params)
+        return of_weights + _PART_SECONDS * items / program.traced.plan.seconds
 
     def _accepts(self, own: Padded, block: Block) -> bool:
         """Check a batch of a stream. One that came padded runs as it is, if more would show."""
@@ -164,27 +172,26 @@ class Padder:
         return sum(lengths[paths[0]] for paths in self._groups)
 
     def _rounded(self, longest: Sizes) -> Sizes:
+        """Rounded up, but not beyond what the module takes."""
         sizes = {path: padding.rounded_up(n, self._per_doubling) for path, n in longest.items()}
-        return self._limited(sizes, longest)
-
-    def _limited(self, sizes: Sizes, longest: Sizes) -> Sizes:
-        limits = self.findings.limits
-        return {p: max(min(sizes[p], limits.get(p, sizes[p])), n) for p, n in longest.items()}
+        limits = sizes | self.findings.limits
+        return {path: max(min(sizes[path], limits[path]), n) for path, n in longest.items()}
 
     def _sizes(self, longest: Sizes, rows: int) -> Sizes:
-        """Several lengths of one example go up together, or their shapes would multiply."""
+        """What to pad to, in a batch or a part of so many rows."""
         if not self._has_choice:
             return self._rounded(longest)
-        if rows not in self._choices:
-            each = self._maxima(rows).items()
-            with_longest = {path: np.append(own, self._longest[path]) for path, own in each}
-            self._choices[rows] = {
-                path: padding.best_lengths(own, self._per_doubling, _MOST_LENGTHS)
-                for path, own in with_longest.items()
-            }
-        choices = self._choices[rows]
-        place = max(int(np.searchsorted(choices[path], n)) for path, n in longest.items())
-        return self._limited({path: choices[path][place] for path in longest}, longest)
+        return next(one for one in self._choices(rows) if all(longest[p] <= one[p] for p in one))
+
+    def _best_choices(self, rows: int) -> list[Sizes]:
+        """Several lengths of one example go up together, or their shapes would multiply."""
+        each = (np.append(own, self._longest[path]) for path, own in self._maxima(rows).items())
+        best = [padding.best_lengths(own, self._per_doubling, _MOST_LENGTHS) for own in each]
+        top = self._rounded(self._longest)
+        return [
+            {p: min(own[n], top[p]) for p, own in zip(top, best, strict=True)}
+            for n in range(_MOST_LENGTHS)
+        ]
 
     def _maxima(self, rows: int) -> Lengths:
         """The longest lengths in typical batches, or in parts of so many rows."""

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 _FEW_ITEMS = 4  # A shorter example shows little, and an axis of 1 may be squeezed away.
 _LARGE_OUTPUT = 2**28  # So many bytes of logits are judged by their loss alone.
 _ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 3e-2
+_SPARE_POSITIONS = 8  # A table may have so many rows more than the positions that it serves.
 _UNTRIED = "it is not known whether examples affect each other"
 
 _TO_MASK = (
@@ -83,12 +84,16 @@ class Findings:
 
 
 class _Result(NamedTuple):
-    """The outputs and changed states of one run, and the `totals` behind its logs."""
+    """The outputs and changed states of one run, and the `totals` behind its logs.
+
+    `axes` has the length of every axis in its program.
+    """
 
     arrays: dict[str, np.ndarray]
     totals: PyTree
     accumulator: Accumulator | None
     rounding: float
+    axes: set[int]
 
 
 class _Differs(NamedTuple):
@@ -111,6 +116,7 @@ class PaddingChecks:
                 continue
             row = int((differs * np.minimum(lengths[a], lengths[b]).clip(max=2)).argmax())
             own = examples.take(np.array([row, row])).without_weights()
+            own = own.resized(own.longest)
             alike = own.resized(dict.fromkeys(own.lengths, max(own.longest.values())))
             is_mask = {a, b} == {f"x/{MASK_KEY}", "x/input_ids"}
             if is_mask or (not self._traces(own.batch) and self._traces(alike.batch)):
@@ -180,6 +186,9 @@ class PaddingChecks:
 
         def is_too_long(other: Sizes) -> bool:
             """A position past the end of a table is an error or a NaN."""
+            near = (n for p in own for n in range(longest[p], other[p] + _SPARE_POSITIONS))
+            if own.keys() <= findings.tried.keys() and alone.axes.isdisjoint(near):
+                return not self._traces(short.resized(other).batch)  # No table ends here.
             try:
                 found = difference(other)
             except Exception:
@@ -260,12 +269,11 @@ class PaddingChecks:
         with jax.default_matmul_precision("highest"):  # An accelerator would round to fewer bits.
             traced = Traced(self._step, settings, inputs)
         accumulator = traced.shapes[1] and traced.shapes[1].accumulator()
-        results = (
-            (v.aval for e, _ in equations(traced.jaxpr) for v in e.outvars) if traced.jaxpr else ()
-        )
-        is_rough = engine.config.precision in ("bfloat16", "float16") or any(
-            map(is_narrow, results)
-        )
+        each = equations(traced.jaxpr) if traced.jaxpr else ()
+        used = [*jax.tree.leaves(inputs.state.params), *(v.aval for e, _ in each for v in e.invars)]
+        axes = {size for array in used for size in getattr(array, "shape", ())}
+        is_rough = engine.config.precision in ("bfloat16", "float16") or any(map(is_narrow, used))
+        rounding = _ROUNDING_IN_16_BITS if is_rough else _ROUNDING
 
         def try_padding(leaves: Leaves, batch: Batch) -> PyTree:
             with jax.default_matmul_precision("highest"):
@@ -278,9 +286,7 @@ class PaddingChecks:
         def run(batch: Batch) -> _Result:
             found = engine.state.call(compiled, settings.placement.replicate(batch))
             arrays, totals = jax.device_get(found)
-            return _Result(
-                arrays, totals, accumulator, _ROUNDING_IN_16_BITS if is_rough else _ROUNDING
-            )
+            return _Result(arrays, totals, accumulator, rounding, axes)
 
         return run
 

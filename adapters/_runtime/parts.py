@@ -4,7 +4,8 @@ Each part is one call, of a program for its shape. A loss is a mean over the who
 weights of all parts are added up first, by programs from which the compiler drops the module.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from adapters._data.source import Block
 from adapters._jaxpr.analysis import flow
 from adapters._runtime.programs import TrainProgram
 from adapters._runtime.state_store import Leaves, StateStore
-from adapters._runtime.traced_step import Inputs, Settings, Traced
+from adapters._runtime.traced_step import Inputs, Settings, Traced, Unstacked
 from adapters._step.report import Report
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps, StepsWrapper
@@ -43,9 +44,17 @@ class PartsProgram(TrainProgram):
         self._by_shape: dict[Hashable, _PartPrograms] = {}
         self._no_weights = np.zeros((_MOST_TERMS, 2), jnp.result_type(float))
         shapes, structure = jax.tree.flatten(self._programs_for(inputs.batch).share)
-        self._zeros = settings.compile(lambda: [jnp.zeros_like(s)[None] for s in shapes], None)
+        self._zeros = settings.compile(lambda: [jnp.zeros_like(s) for s in shapes], None)
         learning: Any = _Learning(steps, structure)
         super().__init__(learning, settings, inputs._replace(batch=Batch(shapes)))
+
+    def compile_for(self, state: StateStore, parts: Iterable[Batch]) -> None:
+        """Trace for each of these shapes while the last ones compile. JAX keeps the results."""
+        others = self._zeros(), self._no_weights
+        with ThreadPoolExecutor(2, "adapters-compile") as pool:
+            for part in parts:
+                add: Any = self._programs_for(part).add
+                pool.submit(state.call(add.lower, *others, part, np.int32(0)).compile)
 
     def gathered(self, state: StateStore, block: Block) -> Block:
         """Start on the parts of a block's one batch."""
@@ -56,7 +65,7 @@ class PartsProgram(TrainProgram):
         total = self._zeros()
         for programs, part, number in each:
             total = state.call(programs.add, total, weights, part, number)
-        return block._replace(sent=(Batch(total), None))
+        return block._replace(sent=(Unstacked(total), None))
 
     def _programs_for(self, part: Batch) -> _PartPrograms:
         if (key := tuple(leaf.shape for leaf in jax.tree.leaves(part))) not in self._by_shape:
@@ -88,7 +97,7 @@ class PartsProgram(TrainProgram):
             leaves: Leaves, total: Leaves, weights: Array, part: Batch, number: Array
         ) -> Leaves:
             new = jax.tree.leaves(call(leaves, Batch((weights, part)), number)[1])
-            return [old + one.astype(old.dtype)[None] for old, one in zip(total, new, strict=True)]
+            return [old + one.astype(old.dtype) for old, one in zip(total, new, strict=True)]
 
         compile = self._settings.compile
         return _PartPrograms(compile(weigh, None), compile(add, None, [1]), traced.shapes[1])

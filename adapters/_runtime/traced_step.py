@@ -77,6 +77,10 @@ class Inputs(NamedTuple):
         return is_large(self.fixed.partition(jax.tree.leaves(self.state))[0])
 
 
+class Unstacked(Batch):
+    """The data of a block of one step, without an axis for the steps."""
+
+
 class Traced(Generic[T]):
     """`step(state, batch, number)`, where `number` counts the batches of a pass.
 
@@ -153,6 +157,8 @@ class Traced(Generic[T]):
 
     def batch(self, data: Batch, picks: Array | None, i: Array) -> Batch:
         """Inside a program, batch `i` of a block that was sent."""
+        if isinstance(data, Unstacked):
+            return Batch(*data)
         if picks is None:
             return self.arrived(jax.tree.map(lambda leaf: jnp.asarray(leaf)[i], data))
         rows = jnp.asarray(picks)[i]

@@ -7,7 +7,17 @@ import socket
 
 import pytest
 
-from adapters_tests.distributed.worker import BY_CLASS, PARTS, X, Y, as_one_process, make, outputs
+from adapters_tests.distributed.worker import (
+    BY_CLASS,
+    PARTS,
+    TEXTS,
+    X,
+    Y,
+    as_one_process,
+    make,
+    outputs,
+)
+from adapters_tests.text.sequences import model_of, one_at_a_time, start, tag
 from adapters_tests.tools import assert_close, leaves, start_child, weights
 
 
@@ -55,6 +65,22 @@ def test_two_processes_end_like_one(tmp_path):
         for code, output in map(finish, children):
             assert code == 0, output
     assert_they_ended_like_one(tmp_path)
+
+
+def test_examples_of_different_lengths_in_each_process(tmp_path):
+    with pair(tmp_path, "text") as children:
+        for code, output in map(finish, children):
+            assert code == 0, output
+    params, together = start(), [a + b for a, b in zip(*TEXTS, strict=True)]
+    for first in (0, 8, 16) * 2:
+        x, y = (a[first : first + 8] + b[first : first + 8] for a, b in zip(*TEXTS, strict=True))
+        params = one_at_a_time(tag, params, x, y, 16)[0]
+    one = model_of(params=params)
+    for index, (x, _) in enumerate(TEXTS):
+        result = json.loads((tmp_path / f"result-{index}.json").read_text())
+        assert_close(result["params"], {name: weight.tolist() for name, weight in params.items()})
+        assert result["evaluate"] == pytest.approx(one.evaluate(*together, verbose=0), abs=1e-5)
+        assert_close(result["predict"], [outputs.tolist() for outputs in one.predict(x)])
 
 
 @pytest.mark.costly

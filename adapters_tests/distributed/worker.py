@@ -17,11 +17,13 @@ from jax.experimental import multihost_utils
 
 import adapters
 from adapters_tests import zoo
+from adapters_tests.text import sequences
 from adapters_tests.tools import batches, classifier, leaves, points, weights
 
 X, Y = points(59)
 # The second process runs out first, and with a short batch.
 PARTS = slice(0, 40), slice(40, 59)
+TEXTS = sequences.texts(24, lengths=(3, 9, 20)), sequences.texts(11, 1, lengths=(4, 40))
 BY_CLASS = {0: 0.5, 2: 6}
 
 
@@ -70,6 +72,17 @@ def split_error(labels):
         return str(error)
 
 
+def of_different_lengths(index, folder):
+    (x, y), model = TEXTS[index], sequences.model_of(sharding="data")
+    model.fit(x, y, batch_size=16, epochs=2, shuffle=False, verbose=0)
+    result = {
+        "params": jax.tree.map(lambda weight: np.asarray(weight).tolist(), model.params),
+        "evaluate": model.evaluate(x, y, batch_size=16, verbose=0),
+        "predict": [one.tolist() for one in model.predict(x, batch_size=16)],
+    }
+    (folder / f"result-{index}.json").write_text(json.dumps(result))
+
+
 def main(address, index, folder, job):
     faulthandler.dump_traceback_later(240, exit=True)  # A hang fails with every thread's stack.
     tempfile.tempdir = tempfile.mkdtemp(dir=folder)  # As on hosts of their own.
@@ -89,6 +102,8 @@ def main(address, index, folder, job):
         **({"shutdown_timeout_seconds": 10} if "shutdown_timeout_seconds" in options else {}),
     )
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if job == "text":
+        return of_different_lengths(index, folder)
     x, y = X[PARTS[index]], Y[PARTS[index]]
     model = make(sharding="fsdp", freeze="half")
     if job == "fail":

@@ -1,5 +1,8 @@
 """Examples of different lengths, small modules for them, and a loop that pads nothing."""
 
+import os
+import signal
+import sys
 from unittest import mock
 
 import jax
@@ -42,9 +45,9 @@ def model_of(f=tag, loss="crossentropy", metrics=None, optimizer=None, **options
     return adapters.Model(f, loss, metrics, optimizer or optax.sgd(0.5), **options)
 
 
-def in_parts(items=32):
-    """In this block, even a tiny module trains in parts, of about so many items."""
-    return mock.patch.multiple(padder, _PART_ITEMS=items, _PART_SECONDS=0)
+def in_parts():
+    """In this block, a part costs so little that even a tiny module trains in parts."""
+    return mock.patch.multiple(padder, _PART_ITEMS=2, _PART_SECONDS=0)
 
 
 def lengths_line(model, x, y):
@@ -75,3 +78,27 @@ def one_at_a_time(f, params, x, y, batch_size, weights=None, epochs=1, rate=0.5)
                 params = optax.tree.add_scale(params, -step * weights[row], grads)
         losses.append(total / (weights * counts).sum())
     return params, losses
+
+
+def noisy_run(form, folder=None, *callbacks):
+    """Three epochs of six batches, in parts and with dropout."""
+
+    def noisy(params, tokens, rng):
+        return tag(params, tokens) * jax.random.bernoulli(rng, 0.8, (*tokens.shape, 1))
+
+    (x, y), model = texts(44), model_of(noisy, optimizer=optax.adam(0.1))
+    data = (x, y) if form == "lists" else (lambda: zip(x, y, strict=True),)
+    saving = {"checkpoint_dir": folder, "checkpoint_every": 2} if folder else {}
+    with in_parts():
+        model.fit(*data, batch_size=8, epochs=3, callbacks=callbacks, verbose=0, **saving)
+    return model
+
+
+class Kill(adapters.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        if self.model.step == 11:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    noisy_run(*sys.argv[1:], Kill())

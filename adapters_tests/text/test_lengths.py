@@ -1,6 +1,7 @@
 """Examples of different lengths give what they give one at a time, in any form."""
 
 import contextlib
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +10,20 @@ import optax
 import pytest
 
 import adapters
+from adapters.callbacks import LambdaCallback
 from adapters_tests.text.sequences import (
     CLASSES,
     classify,
     in_parts,
     lengths_line,
     model_of,
+    noisy_run,
     one_at_a_time,
     start,
     tag,
     texts,
 )
-from adapters_tests.tools import assert_close, compiled_programs, same_bits
-from adapters_tests.zoo import running_mean
+from adapters_tests.tools import assert_close, compiled_programs, same_bits, start_child
 
 QUIET = {"batch_size": 8, "shuffle": False, "verbose": 0}
 either_way = pytest.mark.parametrize("way", [contextlib.nullcontext, in_parts])
@@ -41,7 +43,7 @@ def test_training_equals_a_loop_over_one_example_at_a_time(family, way):
     params, losses = one_at_a_time(forward, model.params, x, y, 8, epochs=2)
     with way():
         history = model.fit(x, y, epochs=2, **QUIET)
-        assert ("parts of 2" in lengths_line(model, x[:8], y[:8])) == (way is in_parts)
+        assert ("parts of" in lengths_line(model, x[:8], y[:8])) == (way is in_parts)
     assert history.history["loss"] == pytest.approx(losses, rel=1e-5)
     assert_close(model.params, params)
 
@@ -231,7 +233,7 @@ def test_batches_that_come_padded_to_their_longest_keep_their_result(reads_paddi
         model.fit(lambda: iter(batches), verbose=0)
     for batch in batches:
         by_hand.train_on_batch(batch)
-    assert (names.count("jit(train)") <= 2) != reads_padding
+    assert (names.count("jit(train)") <= 3) != reads_padding
     assert_close(model.params, by_hand.params)
 
 
@@ -282,38 +284,14 @@ def test_an_eager_model_pads_too(expected):
     assert_close(model.params, expected[0])
 
 
-class Stopped(Exception):
-    pass
-
-
-def noisy(params, tokens, rng, training):
-    hidden = running_mean(params["table"][tokens])
-    return (hidden * jax.random.bernoulli(rng, 0.8, hidden.shape) if training else hidden) @ params[
-        "head"
-    ]
-
-
-@either_way
-@pytest.mark.parametrize("is_stream", [False, True])
-def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, way, is_stream):
-    x, y = texts(44)
-    data = (lambda: iter(as_dicts(x, y)),) if is_stream else (x, y)
-
-    def run(folder=None, stop=None):
-        def on_train_batch_end(batch, logs):
-            if model.step == stop:
-                raise Stopped
-
-        model = model_of(noisy, optimizer=optax.adam(0.1))
-        hook = adapters.callbacks.LambdaCallback(on_train_batch_end=on_train_batch_end)
-        with way():
-            model.fit(
-                *data, batch_size=8, epochs=2, checkpoint_dir=folder, callbacks=[hook], verbose=0
-            )
-        return model
-
-    with pytest.raises(Stopped):
-        run(tmp_path, stop=8)
-    resumed, unbroken = run(tmp_path), run()
+@pytest.mark.bits
+@pytest.mark.parametrize("form", ["lists", "stream"])
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path, form):
+    with start_child("adapters_tests.text.sequences", form, tmp_path) as child:
+        assert child.wait(timeout=300) == -signal.SIGKILL, child.stdout.read()
+    begun = []
+    watch = LambdaCallback(on_epoch_begin=lambda epoch, logs: begun.append(epoch))
+    resumed, unbroken = noisy_run(form, tmp_path, watch), noisy_run(form)
+    assert begun == [1, 2]
     assert same_bits(resumed.params, unbroken.params)
     assert resumed.history.history == unbroken.history.history

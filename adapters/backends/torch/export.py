@@ -176,7 +176,8 @@ class Call(NamedTuple):
         for tensor in (*arguments[0], *arguments[2]):
             tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
         # The sides of an image seldom vary, and would make tracing slow.
-        axes = [range(t.ndim if t.ndim < 4 else 1) for t in arguments[2]]
+        shapes = (t.shape if t.ndim < 4 else t.shape[:1] for t in arguments[2])
+        axes = [[axis for axis, size in enumerate(shape) if size > 1] for shape in shapes]
         sizes = [dict.fromkeys(own if symbolic else (), torch.export.Dim.AUTO) for own in axes]
         dynamic = [None] * len(params), [None] * len(buffers), sizes
         root = _Root(forward)

@@ -1,5 +1,7 @@
 """An exported graph, checked against our tables of operations and run as a JAX function."""
 
+import bisect
+import contextlib
 import functools
 import inspect
 import itertools
@@ -50,6 +52,19 @@ def _line(node: Node) -> Line | None:
         r'File "(.*)", line (\d+), in .*\n +(.*)', node.meta.get("stack_trace") or ""
     )
     return Line.last_of([Line(file, int(number), code) for file, number, code in frames])
+
+
+def _any_size(size: Any, least: int, from_below: bool) -> Any:
+    if isinstance(size, int):
+        return sympy.Integer(size)
+
+    def is_bound(number: int) -> bool:
+        with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+            return bool(size <= number)
+        return False
+
+    more = sympy.Symbol(str(size), integer=True, nonnegative=True)
+    return least + more if from_below else bisect.bisect(range(2**31), False, key=is_bound) - more
 
 
 def _counts_from_0(*limits: Any) -> bool:
@@ -201,21 +216,27 @@ class Graph:
     def fits(self, shapes: Sequence[Sequence[Any]]) -> bool:
         """Whether the export holds for inputs of these shapes.
 
-        A size that is symbolic in JAX stands for any from 2 on. So does one in PyTorch.
+        A size that is symbolic in JAX stands for any from 2 on, up to its constraint. So does one
+        in PyTorch, or from 3 on if the module cuts an item off.
         """
-        given = [
-            size
-            if isinstance(size, int)
-            else 2 + sympy.Symbol(str(size), integer=True, nonnegative=True)
-            for size in itertools.chain(*shapes)
-        ]
+        given = list(itertools.chain(*shapes))
         own = [private_api.expression(n) for node in self.inputs for n in node.meta["val"].shape]
-        pairs = list(zip(own, given, strict=True))
-        sizes = {one: sympy.sympify(size) for one, size in pairs if isinstance(one, sympy.Symbol)}
-        needs = [
-            sympy.Eq(one, size) for one, size in pairs if one != size and sizes.get(one) != size
-        ]
-        return all(one.xreplace(sizes) == sympy.true for one in (*needs, *self._conditions))
+        least = 2 + any(
+            isinstance(c, sympy.Ne) and c.rhs == 1 and c.lhs.is_Add for c in self._conditions
+        )
+
+        def shown(from_below: bool) -> list[bool]:
+            """Which conditions hold for all sizes from the least up, or from the most down."""
+            pairs = [
+                (one, _any_size(n, least, from_below)) for one, n in zip(own, given, strict=True)
+            ]
+            sizes = {one: size for one, size in pairs if isinstance(one, sympy.Symbol)}
+            needs = [
+                one == size or sympy.sympify(one).xreplace(sizes) == size for one, size in pairs
+            ]
+            return needs + [one.xreplace(sizes) == sympy.true for one in self._conditions]
+
+        return all(below := shown(True)) or all(map(max, below, shown(False)))
 
     def run(self, arrays: Sequence[jax.Array], rng: jax.Array) -> Values:
         """The value of each node."""

@@ -65,7 +65,8 @@ def sentences(name: str, count: int) -> Examples:
 
 def spread(examples: Examples) -> str:
     lengths = [len(one["input_ids"]) for one in examples]
-    return f"{len(lengths)} examples of {min(lengths)} to {max(lengths)}, median {np.median(lengths):.0f}"
+    least, median, most = np.percentile(lengths, [0, 50, 100]).astype(int)
+    return f"{len(lengths)} examples of {least} to {most} tokens, median {median}"
 
 
 def padded(examples: Examples, key: str, length: int = 0) -> np.ndarray:

@@ -6,32 +6,18 @@ Run: pip install torch transformers && python examples/finetune_minilm.py
 """
 
 import argparse
-import ast
-import sysconfig
 from pathlib import Path
 
 import numpy as np
 import optax
 import torch
+from docstrings import PACKAGES, by_package
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import adapters
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-PACKAGES = "asyncio", "email", "importlib", "logging", "unittest"
 HELD_OUT = 256
-
-
-def read_docstrings() -> tuple[list[str], np.ndarray]:
-    """The first paragraph of each function's docstring, shuffled, and its package's number."""
-    found = {}
-    for label, package in enumerate(PACKAGES):
-        for file in sorted(Path(sysconfig.get_path("stdlib"), package).glob("*.py")):
-            for node in ast.walk(ast.parse(file.read_bytes())):
-                if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
-                    found[" ".join(text.partition("\n\n")[0].split())] = label
-    texts = np.random.default_rng(0).permutation(list(found)).tolist()
-    return texts, np.array([found[text] for text in texts])
 
 
 def main() -> None:
@@ -39,9 +25,9 @@ def main() -> None:
     parser.add_argument("--save", type=Path, default=Path("minilm-tuned"), help="a folder")
     folder = parser.parse_args().save
 
-    texts, labels = read_docstrings()
+    texts, labels = by_package()
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    tokens = tokenizer(texts, padding=True, truncation=True, max_length=32, return_tensors="np")
+    tokens = tokenizer(texts, truncation=True, max_length=32)
     data = {**tokens, "labels": labels}
     test = {name: column[:HELD_OUT] for name, column in data.items()}
     train = {name: column[HELD_OUT:] for name, column in data.items()}
@@ -56,7 +42,7 @@ def main() -> None:
     logits = model.predict(test).logits
     reloaded = AutoModelForSequenceClassification.from_pretrained(folder)
     with torch.no_grad():
-        theirs = reloaded(**{name: torch.tensor(column) for name, column in test.items()}).logits
+        theirs = reloaded(**tokenizer.pad(test, return_tensors="pt")).logits
     difference = np.abs(logits - theirs.numpy()).max()
     accuracy = (logits.argmax(-1) == test["labels"]).mean()
     baseline = np.bincount(test["labels"]).max() / HELD_OUT

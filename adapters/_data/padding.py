@@ -149,9 +149,21 @@ def joined(path: str, rows: list[np.ndarray], fills: Fills, origin: RowOrigin) -
                 "axis. Put that axis first, fill any gaps, or leave this part of the data out."
             )
     values = np.concatenate(rows)
-    fill = fills.of(path, values.dtype)
-    if values.dtype.kind in "iu":
-        values = values.astype(np.result_type(values, np.min_scalar_type(int(fill))), copy=False)
+    return _ragged(values, lengths, fills.of(path, values.dtype))
+
+
+def from_array(array: Any, fill: float) -> Ragged:
+    """The rows of an array, as sequences of one length."""
+    rows, length, *rest = array.shape
+    return _ragged(np.asarray(array).reshape(rows * length, *rest), np.full(rows, length), fill)
+
+
+def _ragged(values: np.ndarray, lengths: np.ndarray, fill: float) -> Ragged:
+    if (
+        values.dtype.kind in "iu"
+        and not np.iinfo(values.dtype).min <= fill <= np.iinfo(values.dtype).max
+    ):
+        values = values.astype(np.int64)
     return Ragged(values, np.cumsum(lengths) - lengths, lengths, fill)
 
 
@@ -253,7 +265,7 @@ def pad(batch: Batch, origin: RowOrigin, has_class_weight: bool = False) -> Padd
             labels = jax.tree.leaves(labels)[0]  # One array of weights serves all outputs.
         each = jax.tree.map(lambda _: given, labels) if is_one else given
         with noted("Give sample_weight the structure of y.", ValueError, when=not is_one):
-            weights = jax.tree.map(lambda *two: _weights(*two, origin), labels, each)
+            weights = jax.tree.map(lambda one, own: _weights(one, own, origin), labels, each)
         batch = batch._replace(sample_weight=weights)
     ragged = {path: a for path, a in by_path(batch).items() if isinstance(a, Ragged)}
     pairs = zip(by_path(batch.sample_weight, "sample_weight"), paths, strict=False)
@@ -272,26 +284,15 @@ def _lengths(leaf: Any) -> np.ndarray:
 
 
 def _weights(labels: Any, given: Any, origin: RowOrigin) -> Any:
-    """One for each label of a sequence, from none, or from one for each example."""
-    if isinstance(given, Ragged) and isinstance(labels, Ragged):
-        require_same_lengths({"y": labels.lengths, "sample_weight": given.lengths}, origin)
-    if not isinstance(labels, Ragged) or (getattr(given, "ndim", 1) > 1 and given.shape[1] > 1):
-        if is_array(given) and isinstance(labels, Ragged):
-            each = np.full(len(given), given.shape[1])
-            require_same_lengths({"y": labels.lengths, "sample_weight": each}, origin)
-            return from_array(given, 0)
-        return np.ones(len(labels), np.float32) if given is None else given
-    by_row = np.ones(len(labels), np.float32) if given is None else np.ravel(np.asarray(given))
-    lengths = labels.lengths
-    return Ragged(np.repeat(by_row, lengths), np.cumsum(lengths) - lengths, lengths, 0)
-
-
-def from_array(array: Any, fill: float) -> Ragged:
-    """The rows of an array, as sequences of one length."""
-    rows, length, *rest = array.shape
-    values = np.asarray(array).reshape(rows * length, *rest)
-    values = values.astype(np.int64) if fill < 0 and values.dtype.kind == "u" else values
-    return Ragged(values, length * np.arange(rows), np.full(rows, length), fill)
+    """For labels in sequences one for each, also from none or from one for each example."""
+    given = np.ones(len(labels), np.float32) if given is None else given
+    if not isinstance(labels, Ragged):
+        return given
+    if is_array(given) and given.size == len(labels):
+        return _ragged(np.repeat(np.asarray(given), labels.lengths), labels.lengths, 0)
+    given = from_array(given, 0) if is_array(given) else given
+    require_same_lengths({"y": labels.lengths, "sample_weight": given.lengths}, origin)
+    return given
 
 
 def require_same_lengths(two: Lengths, origin: RowOrigin, row: int | None = None) -> None:

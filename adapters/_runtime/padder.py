@@ -142,8 +142,8 @@ class Padder:
         items = self._rows * self._items(self._rounded(self._longest))
         params = self._engine.abstract_state(Batch(None)).params
         trained = only(params, self._engine.step_config.freeze.trainable(params))
-        of_weights = _PART_ITEMS if on_cpu() else _PART_ITEMS_ON_ACCELERATOR
-        of_weights *= 1 + nbytes(trained) / nbytes(params)
+        least = _PART_ITEMS if on_cpu() else _PART_ITEMS_ON_ACCELERATOR
+        of_weights = least * (1 + nbytes(trained) / nbytes(params))
         return of_weights + _PART_SECONDS * items / program.traced.plan.seconds
 
     def _accepts(self, own: Padded, block: Block) -> bool:

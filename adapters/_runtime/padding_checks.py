@@ -268,7 +268,7 @@ class PaddingChecks:
         )
         with jax.default_matmul_precision("highest"):  # An accelerator would round to fewer bits.
             traced = Traced(self._step, settings, inputs)
-        accumulator = traced.shapes[1] and traced.shapes[1].accumulator()
+        accumulator = None if traced.shapes[1] is None else traced.shapes[1].accumulator()
         each = equations(traced.jaxpr) if traced.jaxpr else ()
         used = [*jax.tree.leaves(inputs.state.params), *(v.aval for e, _ in each for v in e.invars)]
         axes = {size for array in used for size in getattr(array, "shape", ())}
@@ -317,7 +317,7 @@ def _difference(alone: _Result, padded: _Result) -> _Differs | None:
 def _limit(fails: Callable[[Sizes], bool], paths: list[str], longest: Sizes, sizes: Sizes) -> Sizes:
     """The most that these sequences can be padded to, if that is less than their size."""
     more = range(longest[paths[0]] + 1, sizes[paths[0]] + 1)
-    count = bisect.bisect(more, False, key=lambda n: fails(longest | Sizes.fromkeys(paths, n)))
+    count = bisect.bisect(more, False, key=lambda n: fails({**longest, **dict.fromkeys(paths, n)}))
     return dict.fromkeys(paths, more[count] - 1) if count < len(more) else {}
 
 

@@ -131,7 +131,7 @@ def _write(
 def _of_any_length(
     function: Callable[..., Any], shapes: Callable[[Any, Any], Shapes], known: dict[int, int]
 ) -> Shapes:
-    """Symbolic `shapes(rows, lengths)`, within the module's limits. It takes the `known` lengths."""
+    """Symbolic `shapes(rows, lengths)`, within the module's limits. It takes the `known` ones."""
 
     def failure(rows: Any, lengths: dict[int, Any]) -> Exception | None:
         try:
@@ -150,7 +150,8 @@ def _of_any_length(
             first = bisect.bisect(range(_LONGEST), False, lo=known[number], key=fails)
             yield f"length{number} <= {first - 1}"
         if fails(1):
-            yield f"length{number} >= {bisect.bisect(range(known[number]), False, key=lambda n: not fails(n))}"
+            least = bisect.bisect(range(known[number]), False, lo=1, key=lambda n: not fails(n))
+            yield f"length{number} >= {least}"
 
     names = ", ".join(["batch", *(f"length{number}" for number in known)])
     for find in (lambda number: (), limits):

@@ -4,21 +4,28 @@ import re
 
 import numpy as np
 import torch
+from flax import nnx
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import adapters
 from adapters_tests.docs.test_examples import run
 from adapters_tests.tools import ROOT
 
+NAME = "distilbert/distilgpt2"
 
-def test_gpt2_gives_the_logits_of_pytorch_before_tuning(monkeypatch):
+
+def test_gpt2_in_nnx_gives_the_logits_of_pytorch(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    from finetune_gpt2 import NAME, pretrained
+    from gpt2 import GPT2, from_pytorch
 
+    model = adapters.Model(nnx.eval_shape(lambda: GPT2(nnx.Rngs(0))))
+    model.load_weights(hf_hub_download(NAME, "model.safetensors"), rename=from_pytorch)
     text = "Objects are Python's abstraction for data. Every object has an identity and a type."
     tokens = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(NAME)(tokens).logits.numpy()
-    np.testing.assert_allclose(pretrained().predict(tokens.numpy()), expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(model.predict(tokens.numpy()), expected, atol=1e-3, rtol=0)
 
 
 def test_gpt2_learns_and_saves_little(tmp_path):

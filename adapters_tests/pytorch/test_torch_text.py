@@ -71,7 +71,7 @@ def test_a_data_set_trains_as_pytorch_does_on_each_example(name):
         plan = model.inspect(data).plan
     theirs, loss = stepped(net, mean_loss(data))
     assert "parts of" in plan
-    assert ("in chunks" in plan) == (net.config.vocab_size == WORDS and name != "t5")
+    assert ("in chunks" in plan) == (net.config.vocab_size == WORDS)
     assert history.history["loss"] == pytest.approx([loss], rel=1e-5)
     assert_same_change(model.to_module(), theirs, net)
 
@@ -110,8 +110,8 @@ def test_each_form_gives_the_loss_and_the_logits_of_each_example(tagger, form):
 
 
 def test_an_export_takes_any_length(tagger, tmp_path):
-    net, data, model = tagger
-    model.predict(data)
+    net, data, _ = tagger
+    (model := adapters.Model(net)).predict(data)
     model.export(tmp_path / "model.jax")
     served = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes()))
     for example in data[:2]:

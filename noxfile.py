@@ -318,6 +318,14 @@ def bench_torch(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_text(session: nox.Session) -> None:
+    """Text of different lengths, beside PyTorch with PEFT, the Trainer and a loop in JAX."""
+    install(session, ".[flax]", "transformers", "pip")
+    session.run("python", "-m", "pip", "install", "-q", TORCH, "accelerate", "peft")
+    session.run("python", "benchmarks/text.py", *session.posargs, env=ENV)
+
+
+@nox.session
 def docs(session: nox.Session) -> None:
     """Rewrite docs/reference/api.md from the docstrings."""
     install(session, ".[haiku,equinox,sklearn]")

@@ -226,9 +226,10 @@ class RaggedSource(ArraySource):
         leaves = by_path(self._examples).items()
         return {path: leaf.lengths for path, leaf in leaves if isinstance(leaf, Ragged)}
 
-    def examples(self, rows: np.ndarray | slice) -> Padded:
-        origin = self.origin.part(rows)
-        padded = padding.pad(take(self._examples, rows), origin, self._by_class is not None)
+    def examples(self, rows: np.ndarray | slice, with_inputs: bool = True) -> Padded:
+        origin, data = self.origin.part(rows), self._examples
+        data = take(data if with_inputs else data._replace(x=None), rows)
+        padded = padding.pad(data, origin, self._by_class is not None)
         batch = with_class_weight(padded.batch, self._by_class)
         return padded._replace(batch=narrow(batch, origin))
 
@@ -240,7 +241,7 @@ class RaggedSource(ArraySource):
             check(labels, self.origin.part(rows))
 
     def all_labels(self) -> Iterator[Batch]:
-        return (self.examples(rows).batch._replace(x=None) for rows in self._slices(_RAGGED_ROWS))
+        return (self.examples(rows, with_inputs=False).batch for rows in self._slices(_RAGGED_ROWS))
 
     def nonfinite_cells(self) -> dict[str, str]:
         found: dict[str, str] = {}

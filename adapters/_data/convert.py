@@ -18,7 +18,7 @@ from adapters._core.registry import loaded_type
 from adapters._core.trees import Array, is_array, is_key
 from adapters._data import padding
 from adapters._data.cell_errors import RowOrigin, first_of, not_numbers
-from adapters._data.padding import Ragged
+from adapters._data.padding import MASK_KEY, Ragged
 from adapters._data.source import LENGTH_OF, NOT_INPUTS, DataSpec
 
 TO_PAD = "To have sequences padded, pass Model(..., pad=0) with the value that the module ignores."
@@ -106,7 +106,8 @@ def _with_columns(batch: Batch, spec: DataSpec) -> Batch:
     x = batch.x
     if isinstance(x, list) and 1 < len(spec.required_inputs) <= len(x) <= len(spec.inputs):
         x = tuple(x)
-    x = padding.as_column(x)
+    mask = x.get(MASK_KEY) if isinstance(x, dict) else None
+    x = padding.as_column(x, len(mask) if isinstance(mask, Sized) else None)
     first: Any = next(iter(jax.tree.leaves(x, is_one_part)), None)
     rows = len(first) if isinstance(first, Sized) and getattr(first, "ndim", 1) != 0 else 0
     return Batch(x, *padding.as_column(batch[1:], rows))

@@ -32,7 +32,7 @@ from adapters._data.convert import (
     note_lengths,
     take_labels,
 )
-from adapters._data.padding import Lengths, Padded
+from adapters._data.padding import MASK_KEY, Lengths, Padded
 from adapters._data.source import Block, Blocks, Check, DataSpec, Options, Position, Source
 from adapters._data.weights import check_weights, with_class_weight
 
@@ -196,7 +196,8 @@ class StreamSource(Source):
         self._passes, self._offset, self._had_rows = self._passes + 1, 0, False
 
     def _convert(self, item: Any) -> Batch:
-        if isinstance(item, list) and are_examples(item, self._spec):
+        is_pair = isinstance(item, list) and len(item) in (2, 3) and _rank(item[0]) > 1
+        if isinstance(item, list) and not is_pair and are_examples(item, self._spec):
             item = self._collated(item)
         batch = take_labels(as_batch(item), self._spec)
         if not self._spec.predicting:
@@ -293,23 +294,26 @@ def are_examples(items: Sequence[Any], spec: DataSpec, has_labels: bool = False)
     """Whether these are single examples, for a model that pads. Else they are batches or inputs."""
     first = items[0] if items else None
     x, y, _ = as_batch(first) if type(first) is tuple and 0 < len(first) <= 3 else Batch(first)
-    is_part = is_array_like(x) or isinstance(x, Mapping | tuple) or holds_values(x)
-    if not (spec.fills.apply_to(x) and is_part) or is_frame(x) or isinstance(first, list):
-        return False
-    if is_array_like(first) and 1 < len(spec.required_inputs) <= len(items) <= len(spec.inputs):
+    is_data = is_array_like(x) or isinstance(x, Mapping | tuple) or holds_values(x)
+    if not (spec.fills.apply_to(x) and is_data) or is_frame(x):
         return False
     if any(isinstance(item, Mapping) != isinstance(first, Mapping) for item in items[:3]):
         return False
-    ranks = [_rank(leaf) for leaf in _parts_of(x)]
-    is_scalar = any(_rank(leaf) == 0 for leaf in _parts_of((x, y)))
-    if has_labels or max(ranks, default=0) < 2 or (is_scalar and y is not None):
-        return bool(max(ranks, default=0))
+    if isinstance(x, Mapping) and MASK_KEY in x:
+        return _rank(x[MASK_KEY]) == 1
+    are_inputs = 1 < len(spec.required_inputs) <= len(items) <= len(spec.inputs)
+    rank = max(map(_rank, _parts_of(x)), default=0)
+    if not rank or (are_inputs and x is first and not isinstance(x, Mapping)):
+        return False
+    if rank == 1 or has_labels or any(_rank(part) == 0 for part in _parts_of(y)):
+        return True
     if spec.input_ranks:
-        return max(ranks) < max(spec.input_ranks)
+        return rank < max(spec.input_ranks)
     # Batches differ in their rows only at the end, and `batch_size` would say nothing of them.
-    inputs = (one[0] if type(one) is tuple else one for one in items)
-    lengths = {max(len(a) for a in _parts_of(one) if _rank(a)) for one in inputs}
-    return is_scalar or len(lengths) > 2 or spec.batch_size not in (None, *lengths)
+    inputs = (item[0] if type(item) is tuple else item for item in items)
+    lengths = {max(len(part) for part in _parts_of(one) if _rank(part)) for one in inputs}
+    has_number = any(_rank(part) == 0 for part in _parts_of(x))
+    return has_number or len(lengths) > 2 or spec.batch_size not in (None, *lengths)
 
 
 def _parts_of(item: Any) -> list[Any]:

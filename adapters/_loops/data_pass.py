@@ -1,6 +1,7 @@
 """One pass over data: blocks go to the device, and Python looks in between calls."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -75,7 +76,10 @@ class Pass:
         if threaded and engine.processes.count == 1 and not on_cpu():
             blocks = _sent(blocks, self._rows, jax.default_device.value)
         self._own_blocks = prefetch(blocks, self._hurried.is_set) if threaded else blocks
-        self._blocks: Iterator[Block | None] = map(self._padded, self._own_blocks)
+        self._blocks: Iterator[Block | None] = self._own_blocks
+        if source.padder:
+            padded = functools.partial(source.padder.padded, may_split=not engine.member_labels)
+            self._blocks = (padded(b) if b and b.padded else b for b in self._own_blocks)
         if isinstance(self._rows, Split) and engine.processes.count > 1 and source.has_data:
             fills = source.examples(np.arange(1)).fills if source.lengths() else {}
             how = engine.processes, self._rows, source.sample, start, fills
@@ -141,11 +145,6 @@ class Pass:
     @property
     def _used(self) -> int:
         return self._collector.done - self._block_start
-
-    def _padded(self, block: Block | None) -> Block | None:
-        if block is None or block.padded is None:
-            return block
-        return self._source.padder.padded(block, may_split=not self._engine.member_labels)
 
     def _take(self, block: Block) -> None:
         """Find a block's program, check its labels, and move it to the devices."""

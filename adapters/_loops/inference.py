@@ -13,7 +13,7 @@ from adapters._core.errors import check_count
 from adapters._core.trees import Preds, PyTree
 from adapters._data import inputs
 from adapters._data.convert import narrow_array
-from adapters._data.padding import is_ragged
+from adapters._data.padding import Fills, is_ragged
 from adapters._data.source import DEFAULT_BATCH_SIZE, DataSpec, Source
 from adapters._loops.collectors import Part, Predictions, Totals, join_batches
 from adapters._loops.data_pass import Pass
@@ -117,7 +117,8 @@ def predict(own: Engine, x: Any, method: str | None = None, need_rows: bool = Fa
     is_plain = _is_plain(own, x)
     if is_plain and isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
         x = narrow_array("x", x)
-    if not is_plain and is_ragged(batch := read(own, Batch(x), True)[0]):
+    may_pad = not is_plain and (isinstance(x, list) or Fills(own.config.pad).apply_to(x))
+    if may_pad and is_ragged(batch := read(own, Batch(x), True)[0]):
         return Inference(own, batch_size=count_rows(batch), method=method).predict(x)
     with own.lock:
         engine = own.for_method(method)

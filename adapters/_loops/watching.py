@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from adapters._data.arrays import ArraySource, checksum
+from adapters._data.arrays import ArraySource, RaggedSource, checksum
 from adapters._data.cell_errors import RowOrigin
 from adapters._data.convert import as_array, holds_values, is_frame, is_series
 from adapters._data.source import DataSpec, Source
@@ -22,6 +22,7 @@ from adapters._runtime.programs import Program
 _LARGE_BYTES = 2**30
 """A larger array is neither copied nor summed. It is read where it lies, so its changes show."""
 _SAMPLED_BYTES = 2**20
+_WATCHED = ArraySource, RaggedSource
 
 
 class Watch:
@@ -29,7 +30,7 @@ class Watch:
 
     def __init__(self, given: tuple[Any, ...], sources: Mapping[str, Source]) -> None:
         self._given = given
-        self._names = [name for name, source in sources.items() if type(source) is ArraySource]
+        self._names = [name for name, source in sources.items() if type(source) in _WATCHED]
         self._sums = list(map(_sum, self._leaves()))
         for name in self._names:
             self._guarded(sources[name])

@@ -1,6 +1,6 @@
 """How far the batches of one source are padded, and whether each trains as parts."""
 
-import functools
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -39,13 +39,16 @@ class Padder:
     """
 
     def __init__(self, engine: "Engine", kind: type, source: Source) -> None:
-        self._engine, self._kind, self._source = engine, kind, source
+        own_source = weakref.proxy(source)  # That holds this, and a cycle would hold the weights.
+        self._engine, self._kind, self._source = engine, kind, own_source
         self.findings = engine.findings(kind)
         self._checks = PaddingChecks(engine, kind, self.findings)
-        self._examples = Examples(source.lengths(), source.examples, source.origin)
+        self._examples = Examples(
+            source.lengths(), lambda rows: own_source.examples(rows), source.origin
+        )
         self._rows = count_rows(source.sample)
         self._groups = padding.groups_of(self._examples.lengths)
-        self._choices = functools.cache(self._best_choices)
+        self._chosen: dict[int, list[Sizes]] = {}
         self._is_whole = isinstance(source, RaggedSource)
         self._has_choice = self._is_whole and engine.processes.count == 1
         self._has_choice &= (source.steps or 0) > _MOST_LENGTHS
@@ -183,15 +186,19 @@ class Padder:
             return self._rounded(longest)
         return next(one for one in self._choices(rows) if all(longest[p] <= one[p] for p in one))
 
-    def _best_choices(self, rows: int) -> list[Sizes]:
+    def _choices(self, rows: int) -> list[Sizes]:
         """Several lengths of one example go up together, or their shapes would multiply."""
-        each = (np.append(own, self._longest[path]) for path, own in self._maxima(rows).items())
-        best = [padding.best_lengths(own, self._per_doubling, _MOST_LENGTHS) for own in each]
-        top = self._rounded(self._longest)
-        return [
-            {p: min(own[n], top[p]) for p, own in zip(top, best, strict=True)}
-            for n in range(_MOST_LENGTHS)
-        ]
+        if rows not in self._chosen:
+            top, self._chosen[rows] = (
+                self._rounded(self._longest),
+                [{} for _ in range(_MOST_LENGTHS)],
+            )
+            for path, maxima in self._maxima(rows).items():
+                lengths = np.append(maxima, self._longest[path])
+                best = padding.best_lengths(lengths, self._per_doubling, _MOST_LENGTHS)
+                for sizes, size in zip(self._chosen[rows], best, strict=True):
+                    sizes[path] = min(size, top[path])
+        return self._chosen[rows]
 
     def _maxima(self, rows: int) -> Lengths:
         """The longest lengths in typical batches, or in parts of so many rows."""

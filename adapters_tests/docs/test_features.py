@@ -32,6 +32,8 @@ HELD_BY = {
     "load_weights": "test_weights_load_by_their_paths_from_other_tools",
     "Loading into shapes alone": "test_an_abstract_module_takes_weights_and_refuses_to_run_without",
     "LoRA": "test_a_step_follows_the_merged_form_and_moves_only_the_factors",
+    "Examples of different lengths": "test_training_equals_a_loop_over_one_example_at_a_time",
+    "Logits in chunks": "test_each_family_trains_as_on_all_logits",
     "Ensemble": "test_members_with_dropout_batchnorm_and_shuffling",
     "scikit-learn estimators": "test_a_clone_fits_the_same_and_joblib_keeps_the_fit",
     "deepcopy, pickling": "test_a_copy_trains_on_as_the_original_does",

@@ -1,6 +1,7 @@
 """Examples of different lengths give what they give one at a time, in any form."""
 
 import contextlib
+import gc
 import signal
 
 import jax
@@ -295,3 +296,25 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, form):
     assert begun == [1, 2]
     assert same_bits(resumed.params, unbroken.params)
     assert resumed.history.history == unbroken.history.history
+
+
+def test_a_model_that_has_padded_frees_its_weights_at_once():
+    def count():
+        return sum(array.shape == (50, 8) for array in jax.live_arrays())
+
+    gc.collect()
+    before, model = count(), model_of(params=jax.device_get(start()))
+    with in_parts():
+        model.fit(*texts(44), validation_split=0.2, **QUIET)
+    assert count() > before
+    del model
+    assert count() == before
+
+
+def test_labels_that_a_callback_changes_count_from_the_next_epoch():
+    x, y = texts()
+    zeros, model = [[0] * len(labels) for labels in y], model_of()
+    params, _ = one_at_a_time(tag, one_at_a_time(tag, start(), x, y, 8)[0], x, zeros, 8)
+    relabel = LambdaCallback(on_epoch_end=lambda *_: y.__setitem__(slice(None), zeros))
+    model.fit(x, y, epochs=2, callbacks=[relabel], **QUIET)
+    assert_close(model.params, params)

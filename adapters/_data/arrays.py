@@ -1,5 +1,6 @@
 """Data that is held whole (in memory, on a device or in a memory map), and its shuffle."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,11 @@ import numpy as np
 from adapters._core.batch import Batch, PerMemberBatch, count_rows
 from adapters._core.compat import cached_property
 from adapters._core.devices import on_cpu
-from adapters._core.paths import by_path
+from adapters._core.paths import by_path, map_by_path
 from adapters._core.trees import PyTree, nbytes
 from adapters._data import padding, source
 from adapters._data.cell_errors import RowOrigin, nonfinite_cells
-from adapters._data.convert import check_digits, narrow
+from adapters._data.convert import check_digits, narrow, narrow_array
 from adapters._data.padding import Lengths, Padded, Ragged
 from adapters._data.source import Block, Blocks, Check, Options, Position, Source
 from adapters._data.weights import check_weights, with_class_weight
@@ -213,6 +214,7 @@ class RaggedSource(ArraySource):
         if options.kept is not None and not padding.is_ragged(data.y):
             self.split = options.kept._replace(x=None), data._replace(x=None)
         check_digits(jax.tree.map(lambda a: getattr(a, "values", a), self._examples), origin)
+        self._examples = map_by_path(_narrow_values, self._examples)
         for rows in self._slices(_RAGGED_ROWS) if data.sample_weight is not None else ():
             weights = padding.pad(take(self._examples._replace(x=None), rows), origin.part(rows))
             check_weights(weights.batch.sample_weight, origin.part(rows), are_typical=False)
@@ -267,6 +269,12 @@ class RaggedSource(ArraySource):
         padded = padded._replace(batch=type(block.data)(*padded.batch))
         data = jax.tree.map(lambda array: array[None], padded.batch)
         return block._replace(data=data, padded=padded, origin=self.origin.part(rows))
+
+
+def _narrow_values(path: str, leaf: Ragged | np.ndarray) -> Ragged | np.ndarray:
+    if not isinstance(leaf, Ragged):
+        return leaf
+    return dataclasses.replace(leaf, values=narrow_array(path, leaf.values, RowOrigin({})))
 
 
 def _copied(batch: Batch) -> Batch:

@@ -85,10 +85,11 @@ def convert(batch: Batch, spec: DataSpec, whole: bool = False) -> Batch:
         leaf = leaf.to_numpy() if is_series(leaf) else leaf
         if pads and padding.holds_sequences(leaf):
             lengths = padding.lengths_of(path, leaf, spec.origin)
-            if np.ptp(lengths) or LENGTH_OF.format(path) in spec.columns:
+            if np.ptp(lengths) or _are_sequences(path, lengths, spec, unusual):
                 return padding.joined(path, list(map(_example, leaf)), spec.fills, spec.origin)
         return leaf if isinstance(leaf, Ragged) else as_array(path, leaf, spec.origin)
 
+    unusual: set[int] = set()
     converted = jax.tree.map_with_path(one, batch, is_leaf=is_one_part)
     if not jax.tree.leaves(converted.x):
         raise ValueError(f"x is empty: it holds no array. Got {batch.x!r}.")
@@ -111,6 +112,17 @@ def _with_columns(batch: Batch, spec: DataSpec) -> Batch:
     first: Any = next(iter(jax.tree.leaves(x, is_one_part)), None)
     rows = len(first) if isinstance(first, Sized) and getattr(first, "ndim", 1) != 0 else 0
     return Batch(x, *padding.as_column(batch[1:], rows))
+
+
+def _are_sequences(path: str, lengths: np.ndarray, spec: DataSpec, unusual: set[int]) -> bool:
+    """Whether to pad lists of one length: if they have been, or are `unusual` for the model.
+
+    That is a length of an input other than the one that the model was built on.
+    """
+    built, length = by_path(spec.built_on, "x").get(path), int(lengths[0])
+    if spec.fills.pad is not None and built is not None and built.shape[1:2] != (length,):
+        unusual.add(length)
+    return LENGTH_OF.format(path) in spec.columns or length in unusual
 
 
 def _example(cell: Any) -> np.ndarray:

@@ -216,6 +216,7 @@ class Engine:
 
     def _make_steps(self, config: ModelConfig, start: StartingWeights, on: Placement) -> Steps:
         options: dict[str, Any] = config.having(Use.TRAINER) | {"inherited": config.inherited}
+        options["pads"] = config.pad is not None
         make = functools.partial(make_steps, config.trainer, preprocess=self.preprocess, **options)
         return steps_for(on, make, start.adapter)
 

@@ -48,7 +48,7 @@ _TO_MASK = (
 )
 _TO_SCORE = (
     "Return one value for each position, or (values, mask), and not a mean or a sum over the "
-    "padded length. For a compiled Keras model, pass loss= and metrics= to Model."
+    "padded length."
 )
 
 
@@ -202,7 +202,9 @@ class PaddingChecks:
             dependence = self._dependence(
                 alone, short.resized(some), two.resized(some).take([1, 1])
             )
-            if (dependence or not findings.is_weighted) and (found := difference(some)):
+            # That has not compared the totals that are no sums, nor counts that no weight masks.
+            is_open = dependence or not findings.is_weighted or (alone.totals and alone.totals[1])
+            if is_open and (found := difference(some)):
                 refuse_for(found, some)
             findings.dependence = dependence
             findings.tried |= {path: size for path, size in some.items() if size > own[path]}
@@ -305,7 +307,11 @@ def _difference(alone: _Result, padded: _Result) -> _Differs | None:
         keys = [key for key in logs if is_exact or key == "loss"]
         pairs |= {f"the log {key!r}": (logs[key], others[key], _ROUNDING) for key in keys}
         if is_exact:  # An accuracy of 0 stays so, however many positions it counts.
-            pairs["the logs' counts"] = alone.totals[0].sum(0), padded.totals[0].sum(0), _ROUNDING
+            counts = (
+                jax.tree.leaves((one.totals[0].sum(0), one.totals[1])) for one in (alone, padded)
+            )
+            own, other = (np.concatenate(leaves, None) for leaves in counts)
+            pairs["the logs' counts"] = own, other, _ROUNDING
     for name, (*two, slack) in pairs.items():
         own, other = (np.asarray(a, complex if np.iscomplexobj(a) else np.float32) for a in two)
         own, other = own[is_finite := np.isfinite(own)], other[is_finite]
@@ -317,7 +323,7 @@ def _difference(alone: _Result, padded: _Result) -> _Differs | None:
 def _limit(fails: Callable[[Sizes], bool], paths: list[str], longest: Sizes, sizes: Sizes) -> Sizes:
     """The most that these sequences can be padded to, if that is less than their size."""
     more = range(longest[paths[0]] + 1, sizes[paths[0]] + 1)
-    count = bisect.bisect(more, False, key=lambda n: fails({**longest, **dict.fromkeys(paths, n)}))
+    count = bisect.bisect(more, False, key=lambda n: fails(longest | {p: int(n) for p in paths}))
     return dict.fromkeys(paths, more[count] - 1) if count < len(more) else {}
 
 

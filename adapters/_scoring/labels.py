@@ -21,7 +21,7 @@ _LEAST = 1e-30  # The least probability whose reciprocal, in the gradient, is su
 
 # What a step hands to losses and metrics, under names that no function can ask for.
 OUTPUTS, MASK, IGNORED, ADDED = "<outputs>", "<mask>", "<ignored>", "<added>"
-ALLOW, LOSSES = "<allow>", "<losses>"
+ALLOW, LOSSES, AS_COMPILED = "<allow>", "<losses>", "<as compiled>"
 
 
 class OutputInfo(NamedTuple):

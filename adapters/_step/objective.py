@@ -19,7 +19,16 @@ from adapters._core.trees import Array, PyTree, cast_like, is_array, shapes_of
 from adapters._jaxpr import analysis
 from adapters._scoring import chunked
 from adapters._scoring.chunked import Heads, Reader
-from adapters._scoring.labels import ADDED, ALLOW, IGNORED, LOSSES, MASK, OUTPUTS, Classes
+from adapters._scoring.labels import (
+    ADDED,
+    ALLOW,
+    AS_COMPILED,
+    IGNORED,
+    LOSSES,
+    MASK,
+    OUTPUTS,
+    Classes,
+)
 from adapters._scoring.scorer import DATA_ARGUMENTS, LossArguments, Scorer, masked_weights, rows_of
 from adapters._scoring.sums import Summed, ratio
 from adapters._scoring.terms import Measure
@@ -56,11 +65,13 @@ class WeightedLosses(NamedTuple):
 
     One that is `inherited` from a compiled module is logged with a term for each of several
     outputs, under its layer's name and without its factor, and with no other terms.
+    Its rule counts labels of weight 0, unless those are `padding`.
     """
 
     loss: Any
     weights: Any = None
     inherited: bool = False
+    padding: bool = False
 
 
 class Losses(NamedTuple):
@@ -90,6 +101,7 @@ class Objective:
     def __init__(self, loss: Any, metrics: Any, allow: tuple[str, ...] = ()) -> None:
         given = loss if isinstance(loss, WeightedLosses) else WeightedLosses(loss)
         self.factors, self._inherited = _checked_factors(given.weights), given.inherited
+        self._masks_by_weight = given.inherited and given.padding
         self._losses = Measures("loss", given.loss, as_loss)
         self._metrics, self._allow = Measures("metric", metrics, as_metric), allow
         entries = self._losses.entries + self._metrics.entries
@@ -252,13 +264,16 @@ class Objective:
         for index, (name, measure, output) in enumerate(self._pair(measures, offer)):
             path, scorer, known = output or "", measure.scorer, offer[OUTPUTS]
             share = {**offer, ALLOW: self._allow, "rng": jax.random.fold_in(offer["rng"], index)}
+            share[AS_COMPILED] = self._inherited and not self._masks_by_weight
             share |= {key: pick(offer[key], output) for key in DATA_ARGUMENTS}
             if known.own_loss and path == LOGITS and scorer.wants_arrays:
                 share |= _as_own_loss_reads(known.own_loss, share, scorer)
             if scorer.label_kind and path in known.probabilities:
                 share["y_pred"] = scorer.label_kind.of_probabilities(share["y_pred"])
             if scorer.reads_predictions and (scorer.wants_arrays or not known.own_loss):
-                share[MASK] = known.masks.get(path)
+                share[MASK], weights = known.masks.get(path), share["sample_weight"]
+                if self._masks_by_weight and getattr(weights, "ndim", 0) > 1:
+                    share[MASK] = masked_weights(share, weights.shape) != 0
                 if loss := ignoring.get(path):
                     kept: Any = loss.prepare(share)[1]
                     mask = masked_weights(share | {"sample_weight": kept}, jnp.shape(kept))

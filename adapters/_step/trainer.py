@@ -183,13 +183,18 @@ class Trainer:
 
 
 def make_steps(
-    kind: Any, adapter: Adapter, preprocess: Preprocess | None, inherited: Any, **options: Any
+    kind: Any,
+    adapter: Adapter,
+    preprocess: Preprocess | None,
+    inherited: Any,
+    pads: bool,
+    **options: Any,
 ) -> Steps:
     """The steps of this `kind` of trainer, whose constructor takes only the `options`."""
     options = adapter._info().read(options, inherited)
     weights = options.pop("loss_weights")
     if weights is not None or ("loss" in inherited and options["loss"] is not None):
-        options["loss"] = WeightedLosses(options["loss"], weights, "loss" in inherited)
+        options["loss"] = WeightedLosses(options["loss"], weights, "loss" in inherited, pads)
     if not options.get("allow"):  # A subclass may spell out its options, and not know this one.
         options.pop("allow", None)
     trainer = kind(adapter, **options)

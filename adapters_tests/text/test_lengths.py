@@ -208,10 +208,11 @@ def test_the_compilations_are_bounded():
     with compiled_programs() as names:
         model.fit(x, y, batch_size=2, epochs=2, verbose=0)
     assert 1 < names.count("jit(train)") <= 4
-    with compiled_programs() as names:
-        for text in x[:60]:
-            assert model.predict([text])[0].shape == (len(text), CLASSES)
-    assert 1 < names.count("jit(predict)") <= 10
+    for served in (model, model_of()):
+        with compiled_programs() as names:
+            for text in x[:60]:
+                assert served.predict([text])[0].shape == (len(text), CLASSES)
+        assert 1 < names.count("jit(predict)") <= 11
 
 
 def collated(x, y):

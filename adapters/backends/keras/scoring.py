@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +19,16 @@ from adapters._core.errors import warn
 from adapters._core.injection import name_of, without_partial
 from adapters._core.paths import snake_case
 from adapters._core.trees import PyTree, Shapes, cast_like, strong, with_zeros
-from adapters._scoring.labels import ADDED, LOSSES, OUTPUTS, Binary, Classes, LabelKind, has_classes
+from adapters._scoring.labels import (
+    ADDED,
+    AS_COMPILED,
+    LOSSES,
+    OUTPUTS,
+    Binary,
+    Classes,
+    LabelKind,
+    has_classes,
+)
 from adapters._scoring.scorer import LossArguments, Scorer, rows_of
 from adapters._scoring.sums import ratio
 from adapters._scoring.terms import Measurable, Measure, Named
@@ -167,6 +177,10 @@ class KerasMetric(Metric):
             is_sparse = getattr(metric, "sparse_y_true", True)
             shape = batch.y_true.shape if is_sparse else batch.y_true.shape[:-1]
             batch = batch._replace(sample_weight=spread(scorer.label, batch.sample_weight, shape))
+        weights, is_mean = batch.sample_weight, issubclass(base, keras.metrics.Mean)
+        if weights is not None and weights.ndim > 1 and is_mean and not offer.get(AS_COMPILED):
+            # Keras averages each row's weights, so a batch with more padding would count less.
+            batch = batch._replace(sample_weight=weights * float(math.prod(weights.shape[1:])))
         fold = _VariablesFold(functools.partial(_empty_metric, metric), _update_metric)
         return BatchSums(batch, fold, self.higher_is_better)
 

@@ -219,9 +219,8 @@ def _read_list(x: list[Any], y: Any, spec: DataSpec) -> Any:
     elif built_rank != rank + 1 and (rank > 1 or len(shapes) > 1):
         raise ValueError(
             f"x is a list of {len(x)} arrays, which could be rows, inputs or batches. "
-            "Pass np.stack(x) for rows, tuple(x) for inputs, or lambda: iter(x) for batches."
-            + f" {TO_PAD}"
-            * (len(shapes) > 1)
+            "Pass np.stack(x) for rows, tuple(x) for inputs, or lambda: iter(x) for batches. "
+            f"{TO_PAD}"
         )
     if len(shapes) > 1:
         raise ValueError(f"x has rows of different lengths. {TO_PAD}")

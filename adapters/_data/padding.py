@@ -1,6 +1,7 @@
 """Examples of different lengths: as they are held, and as a padded batch."""
 
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -227,6 +228,13 @@ class Padded(NamedTuple):
         return {path: array for path, array in by_path(self.batch).items() if path in self.lengths}
 
     @property
+    def groups(self) -> list[list[str]]:
+        """The paths of those that are padded alike."""
+        return groups_of(
+            {p: np.append(self.lengths[p], a.shape[1]) for p, a in self.arrays.items()}
+        )
+
+    @property
     def longest(self) -> Sizes:
         return {path: int(own.max()) for path, own in self.lengths.items()}
 
@@ -310,7 +318,7 @@ def require_same_lengths(two: Lengths, origin: RowOrigin, row: int | None = None
 
 # The lengths that batches are padded to.
 
-_SHORTEST = 16
+_SHORTEST, _MOST_CANDIDATES = 16, 1024
 
 
 def rounded_up(length: int, per_doubling: int) -> int:
@@ -319,13 +327,17 @@ def rounded_up(length: int, per_doubling: int) -> int:
     return max(-(-int(length) // step) * step, _SHORTEST)
 
 
-def best_lengths(lengths: np.ndarray, per_doubling: int, most: int) -> list[int]:
-    """The `most` rounded lengths that add the least padding to these. Some may repeat."""
-    own, counts = np.unique(lengths, return_counts=True)
-    sizes, places = np.unique([rounded_up(n, per_doubling) for n in own], return_inverse=True)
-    counts = np.bincount(places, counts)
-    while len(sizes) > most:  # Drop the one whose examples gain least by it.
-        place = (counts[:-1] * np.diff(sizes)).argmin()
-        counts[place + 1] += counts[place]
-        sizes, counts = np.delete(sizes, place), np.delete(counts, place)
-    return [int(sizes[0])] * (most - len(sizes)) + sizes.tolist()
+def best_shapes(lengths: np.ndarray, per_doubling: int, most: int) -> list[list[int]]:
+    """Up to `most` rows of rounded lengths that add little padding to these, smallest first."""
+    rounded = np.vectorize(rounded_up)(lengths, per_doubling)
+    needs, counts = np.unique(rounded, axis=0, return_counts=True)
+    each = int(_MOST_CANDIDATES ** (1 / needs.shape[1]))
+    # From the longest down, so that the first candidate holds every row.
+    columns = (np.unique(column)[::-1] for column in needs.T)
+    shapes = np.array([*itertools.product(*(own[:: -(-len(own) // each)] for own in columns))])
+    costs = np.where((shapes[:, None] >= needs).all(-1), shapes.sum(1, keepdims=True), np.inf)
+    chosen = [0] * most
+    for place in [*range(1, most)] * 3:  # Each in turn gives way to the best beside the others.
+        others = costs[chosen[:place] + chosen[place + 1 :]].min(0)
+        chosen[place] = (np.minimum(costs, others) @ counts).argmin()
+    return sorted(shapes[np.unique(chosen)].tolist(), key=sum)

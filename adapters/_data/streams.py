@@ -111,9 +111,8 @@ class StreamSource(Source):
             elif not batch.leaves:  # A batch without rows is no step.
                 self._use(batch)
             else:
-                length = source.capacity(
-                    nbytes(batch.leaves), most=1 if batch.padded else most_ahead
-                )
+                most = 1 if batch.padded else most_ahead
+                length = source.capacity(nbytes(batch.leaves), most=most)
                 buffers = [np.zeros((length, *leaf.shape), leaf.dtype) for leaf in batch.leaves]
                 stack, self._had_rows = FlatBatch(buffers, batch.kind, batch.padded), True
                 try:
@@ -216,10 +215,11 @@ class StreamSource(Source):
         came_padded = not padding.is_ragged(batch)
         if self._first and not (came_padded and (has_weights or batch.sample_weight is not None)):
             old, new = by_path(self._first.batch), by_path(batch)
-            kept = (p for p, a in new.items() if a.ndim > 1 and p in old and is_array(a))
-            other = [
-                p for p in kept if p in self._first.lengths or new[p].shape[1] != old[p].shape[1]
-            ]
+            kept = (
+                p for p, a in new.items() if p in old and is_array(a) and a.ndim == old[p].ndim > 1
+            )
+            known = self._first.lengths
+            other = [p for p in kept if p in known or new[p].shape[1] != old[p].shape[1]]
             if is_regular(batch) and all(new[p].shape[2:] == old[p].shape[2:] for p in other):
                 ragged = {p: padding.from_array(new[p], fills.of(p, new[p].dtype)) for p in other}
                 note_lengths(batch := replace_by_path(batch, ragged), self._spec)

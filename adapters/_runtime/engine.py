@@ -150,7 +150,7 @@ class Engine:
             if changes.keys() & {"loss", "metrics"}:
                 self._predictions_checked = False
             if not self.built or changes.keys() - {"optimizer", "use_ema"}:
-                self._findings = collections.defaultdict[type, Findings](Findings)
+                self._findings = collections.defaultdict[Hashable, Findings](Findings)
             self.start: StartingWeights = start
             self.config, self.steps, self.step_config = config, steps, steps.step_config
             self.settings = Settings(self.placement, config.steps_per_execution, config.run_eagerly)
@@ -613,9 +613,9 @@ class Engine:
                 self._programs[key] = program
         return program
 
-    def findings(self, kind: type) -> Findings:
-        """What trying examples of different lengths has shown of this kind of step."""
-        return self._findings[kind]
+    def findings(self, kind: type, batch: Batch) -> Findings:
+        """What trials of padding have shown of this kind of step, for batches with these parts."""
+        return self._findings[kind, *by_path(batch)]
 
     def known_program(self, x: Array) -> PredictProgram | None:
         """The program that predicts for one array like this, if it has been traced."""
@@ -720,7 +720,7 @@ class Engine:
 
     def _warn_of_many_shapes(self, kind: type[P], batch: Batch) -> None:
         count = sum(key[0] is kind for key in self._programs)
-        is_padded = self.findings(kind).tried and not self.findings(kind).reads_padding
+        is_padded = any(one.tried and not one.reads_padding for one in self._findings.values())
         if count > _MANY_SHAPES and not is_padded and "shapes" not in self._warned_of:
             self._warned_of.add("shapes")
             warn(

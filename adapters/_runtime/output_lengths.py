@@ -10,7 +10,7 @@ import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.trees import Shapes, shapes_of
-from adapters._data.padding import Lengths, Padded, groups_of
+from adapters._data.padding import Lengths, Padded
 
 Shape = tuple[int, ...]
 
@@ -45,7 +45,7 @@ def length_axes(predict: Callable[[Batch], Shapes], padded: Padded) -> list[list
 
     whole = shapes((), 0)
     found: list[list[LengthAxis]] = [[] for _ in whole]
-    for paths in (tuple(own) for own in groups_of(padded.lengths) if own[0].startswith("x")):
+    for paths in (tuple(own) for own in padded.groups if own[0].startswith("x")):
         long, short = sizes[paths[0]], max(sizes[paths[0]] // 2, 1)
         for number, pair in enumerate(zip(shapes(paths, short), whole, strict=True)):
             for axis, (low, high) in enumerate(zip(*pair, strict=False)):

@@ -1,5 +1,6 @@
 """How far the batches of one source are padded, and whether each trains as parts."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ from adapters._step.trainable import only
 if TYPE_CHECKING:
     from adapters._runtime.engine import Engine
 
-_MOST_LENGTHS = 4
+_SHAPES, _MANY_BATCHES = 4, 256  # With so many batches, twice the shapes repay their compiling.
 _SIMULATED_BATCHES = 64
 _PART_ITEMS, _PART_ITEMS_ON_ACCELERATOR, _PART_SECONDS = 64, 1024, 0.005
 _WORTH_PARTS = 0.9  # The most of a whole batch's time that its parts may take.
@@ -41,17 +42,16 @@ class Padder:
     def __init__(self, engine: "Engine", kind: type, source: Source) -> None:
         own_source = weakref.proxy(source)  # That holds this, and a cycle would hold the weights.
         self._engine, self._kind, self._source = engine, kind, own_source
-        self.findings = engine.findings(kind)
+        self.findings = engine.findings(kind, source.sample)
         self._checks = PaddingChecks(engine, kind, self.findings)
-        self._examples = Examples(
-            source.lengths(), lambda rows: own_source.examples(rows), source.origin
-        )
+        take = functools.partial(type(source).examples, own_source)
+        self._examples = Examples(source.lengths(), take, source.origin)
         self._rows = count_rows(source.sample)
         self._groups = padding.groups_of(self._examples.lengths)
         self._chosen: dict[int, list[Sizes]] = {}
         self._is_whole = isinstance(source, RaggedSource)
         self._has_choice = self._is_whole and engine.processes.count == 1
-        self._has_choice &= (source.steps or 0) > _MOST_LENGTHS
+        self._has_choice &= (source.steps or 0) > _SHAPES
         own = {path: int(lengths.max()) for path, lengths in self._examples.lengths.items()}
         everywhere = engine.processes.gather((own, len(self._groups)))
         if any(other.keys() != own.keys() for other, _ in everywhere):
@@ -135,7 +135,7 @@ class Padder:
         def predict(batch: Batch) -> Shapes:
             return jax.eval_shape(engine.steps.predict, engine.abstract_state(batch), batch)[0]
 
-        if (key := str(padding.groups_of(own.lengths))) not in known:
+        if (key := str(own.groups)) not in known:
             known[key] = length_axes(predict, own)
         return known[key]
 
@@ -187,17 +187,14 @@ class Padder:
         return next(one for one in self._choices(rows) if all(longest[p] <= one[p] for p in one))
 
     def _choices(self, rows: int) -> list[Sizes]:
-        """Several lengths of one example go up together, or their shapes would multiply."""
+        """Several lengths of one example are chosen together, or their shapes would multiply."""
         if rows not in self._chosen:
-            top, self._chosen[rows] = (
-                self._rounded(self._longest),
-                [{} for _ in range(_MOST_LENGTHS)],
-            )
-            for path, maxima in self._maxima(rows).items():
-                lengths = np.append(maxima, self._longest[path])
-                best = padding.best_lengths(lengths, self._per_doubling, _MOST_LENGTHS)
-                for sizes, size in zip(self._chosen[rows], best, strict=True):
-                    sizes[path] = min(size, top[path])
+            top, maxima = self._rounded(self._longest), self._maxima(rows)
+            needs = [np.append(maxima[path], self._longest[path]) for path, *_ in self._groups]
+            most = _SHAPES * (1 + (self._source.steps >= _MANY_BATCHES))
+            shapes = padding.best_shapes(np.transpose(needs), self._per_doubling, most)
+            group = {path: number for number, paths in enumerate(self._groups) for path in paths}
+            self._chosen[rows] = [{p: min(one[group[p]], top[p]) for p in top} for one in shapes]
         return self._chosen[rows]
 
     def _maxima(self, rows: int) -> Lengths:

@@ -134,9 +134,10 @@ class PaddingChecks:
         first = int(np.where(is_short, 2**31 - totals, totals).argmin())
         own = {path: int(lengths[first]) for path, lengths in examples.lengths.items()}
         is_untried = findings.dependence == _UNTRIED and bool(np.ptp(totals))
-        if not (
-            is_untried or self._are_new(own, longest, sizes) or self._engine.processes.count > 1
-        ):
+        is_alone = (
+            self._engine.processes.count == 1
+        )  # Else all must agree, on the first's examples.
+        if is_alone and not (is_untried or self._are_new(own, longest, sizes)):
             return
         second = int(np.where(totals > totals[first], totals, 2**31 - totals).argmin())
         two = _of_first_process(examples.take(np.array([first, second])), self._engine)
@@ -199,9 +200,8 @@ class PaddingChecks:
 
         if findings.dependence == _UNTRIED and not have_one_length:
             some = {p: max(two.longest[p], min(2 * n + 8, longest[p])) for p, n in own.items()}
-            dependence = self._dependence(
-                alone, short.resized(some), two.resized(some).take([1, 1])
-            )
+            others = two.resized(some).take([1, 1])
+            dependence = self._dependence(alone, short.resized(some), others)
             # That has not compared the totals that are no sums, nor counts that no weight masks.
             is_open = dependence or not findings.is_weighted or (alone.totals and alone.totals[1])
             if is_open and (found := difference(some)):
@@ -211,9 +211,8 @@ class PaddingChecks:
         if self._are_new(own, longest, sizes):
             for paths in groups if is_too_long(sizes) else ():
                 findings.limits |= _limit(is_too_long, paths, longest, sizes)
-            findings.tried |= {
-                p: findings.limits.get(p, sizes[p]) for p in own if sizes[p] > own[p]
-            }
+            taken = sizes | findings.limits
+            findings.tried |= {path: taken[path] for path in own if sizes[path] > own[path]}
 
     def _dependence(self, alone: _Result, short: Padded, other: Padded) -> str | None:
         """Why examples cannot be regrouped. None also shows that this padding does no harm."""
@@ -307,17 +306,18 @@ def _difference(alone: _Result, padded: _Result) -> _Differs | None:
         keys = [key for key in logs if is_exact or key == "loss"]
         pairs |= {f"the log {key!r}": (logs[key], others[key], _ROUNDING) for key in keys}
         if is_exact:  # An accuracy of 0 stays so, however many positions it counts.
-            counts = (
-                jax.tree.leaves((one.totals[0].sum(0), one.totals[1])) for one in (alone, padded)
-            )
-            own, other = (np.concatenate(leaves, None) for leaves in counts)
-            pairs["the logs' counts"] = own, other, _ROUNDING
+            pairs["the logs' counts"] = _flat(alone.totals), _flat(padded.totals), _ROUNDING
     for name, (*two, slack) in pairs.items():
         own, other = (np.asarray(a, complex if np.iscomplexobj(a) else np.float32) for a in two)
         own, other = own[is_finite := np.isfinite(own)], other[is_finite]
         if not np.linalg.norm(own - other) <= alone.rounding * np.linalg.norm(own) + slack:
             return _Differs(name, bool(np.isfinite(other).all()))
     return None
+
+
+def _flat(totals: PyTree) -> np.ndarray:
+    plain, folded = totals
+    return np.concatenate([plain.sum(0), *jax.tree.leaves(folded)], None)
 
 
 def _limit(fails: Callable[[Sizes], bool], paths: list[str], longest: Sizes, sizes: Sizes) -> Sizes:
@@ -342,9 +342,8 @@ def _first_twice(two: Padded) -> Padded:
     def one(path: str, array: np.ndarray) -> np.ndarray:
         if path not in two.lengths:
             return array
-        return np.stack(
-            [array[0], np.resize(arrays[path][1, : two.lengths[path][1]], array[0].shape)]
-        )
+        items = arrays[path][1, : two.lengths[path][1]]
+        return np.stack([array[0], np.resize(items, array[0].shape)])
 
     return twice._replace(batch=map_by_path(one, twice.batch))
 

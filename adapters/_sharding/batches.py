@@ -165,22 +165,12 @@ def global_blocks(
         if block is not None:
             data, position = block.data, block.position_after(used)
         _require_regular(data, 1)
+        if padded := _padded_alike(data, block, fills, processes):
+            data = jax.tree.map(lambda array: array[None], padded.batch)
         steps, rows = (block.steps - used, block.rows) if block else (0, 0)
         in_place = bool(rows) and _holds_own_rows(split, rows)
         own = [steps, rows, _fingerprint(data, 2), in_place]
         all_steps, all_rows, shapes, all_in_place = np.array(processes.gather(own)).T
-        padded = block and block.padded
-        if all_steps.any() and fills:
-            sizes = {
-                path: a.shape[2] * bool(block) for path, a in by_path(data).items() if path in fills
-            }
-            sizes = jax.tree.map(lambda *each: max(each), *processes.gather(sizes))
-            batch = Padded(jax.tree.map(lambda a: a[0], data), {}, fills).resized(sizes).batch
-            data = jax.tree.map(lambda a: a[None], batch)
-            padded = (
-                padded or Padded(batch, dict.fromkeys(sizes, np.zeros(0, int)), fills)
-            )._replace(batch=batch)
-            shapes = processes.gather(_fingerprint(data, 2))
         if not all_steps.any():
             return
         _require_alike(shapes)
@@ -199,6 +189,19 @@ def global_blocks(
             stays = position | {"offset": position["offset"] - (block is None)}
             yield Block(joined, None, 1, stays, unchecked, own_rows, padded=padded)
         used += count
+
+
+def _padded_alike(
+    data: Batch, block: Block | None, fills: dict[str, float], processes: Processes
+) -> Padded | None:
+    """The one batch in `data`, padded to the longest in any process that still has a `block`."""
+    if not fills:
+        return None
+    batch = jax.tree.map(lambda array: array[0], data)
+    sizes = {p: a.shape[1] * bool(block) for p, a in by_path(batch).items() if p in fills}
+    no_lengths = dict.fromkeys(sizes, np.zeros(0, int))
+    own = block.padded if block and block.padded else Padded(batch, no_lengths, fills)
+    return own.resized(jax.tree.map(lambda *each: max(each), *processes.gather(sizes)))
 
 
 def _fingerprint(data: Batch, leading: int) -> int:

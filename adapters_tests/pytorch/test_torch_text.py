@@ -119,6 +119,15 @@ def test_an_export_takes_any_length(tagger, tmp_path):
         assert_close(served.call(given)["logits"], alone(net, example).logits.detach().numpy())
 
 
+def test_token_types_from_the_tokenizer_of_a_model_that_has_none():
+    net, _ = architectures.sentences("distilbert")
+    data = [
+        one | {"token_type_ids": [0] * len(one["input_ids"])} for one in examples(lambda _: 0)[3:]
+    ]
+    expected = [alone(net.eval(), one).logits[0].detach().numpy() for one in data]
+    assert_close(adapters.Model(net).predict(data).logits, np.stack(expected))
+
+
 def test_an_encoder_without_its_mask_is_refused(tagger):
     net, data, _ = tagger
     with pytest.raises(ValueError, match=r"Padding changes.*attention_mask"):

@@ -47,7 +47,7 @@ def model_of(f=tag, loss="crossentropy", metrics=None, optimizer=None, **options
 
 def in_parts():
     """In this block, a part costs so little that even a tiny module trains in parts."""
-    return mock.patch.multiple(padder, _PART_ITEMS=2, _PART_SECONDS=0)
+    return mock.patch.multiple(padder, _PART_ITEMS=2, _PART_ITEMS_ON_ACCELERATOR=2, _PART_SECONDS=0)
 
 
 def lengths_line(model, x, y):

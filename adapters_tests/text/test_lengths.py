@@ -187,6 +187,12 @@ def test_two_lengths_in_one_example(way):
     assert [len(one) for one in model.predict((source, target))] == list(map(len, target))
 
 
+def test_two_lengths_that_happen_to_agree_in_one_batch():
+    source, target = [[1] * n for n in (60, 50, 40, 30, 9)], [[2] * n for n in (3, 4, 5, 6, 9)]
+    outputs = model_of(translate).predict((source, target), batch_size=1)
+    assert [len(one) for one in outputs] == [3, 4, 5, 6, 9]
+
+
 def test_frames_of_sound_with_an_output_for_every_third():
     def listen(params, frames, mask):
         windows = jax.lax.reduce_window(frames, 0.0, jax.lax.add, (1, 4, 1), (1, 3, 1), "VALID")
@@ -237,6 +243,17 @@ def test_batches_that_come_padded_to_their_longest_keep_their_result(reads_paddi
         by_hand.train_on_batch(batch)
     assert (names.count("jit(train)") <= 3) != reads_padding
     assert_close(model.params, by_hand.params)
+
+
+def test_a_run_on_such_batches_resumes(tmp_path):
+    def f(params, input_ids, attention_mask):
+        return tag(params, input_ids)
+
+    batches, models = list(collated(*texts(48, lengths=range(20, 48)))), []
+    for steps, folder in ((4, tmp_path), (9, tmp_path), (9, None)):
+        models.append(model_of(f, pad=None, accumulate_steps=2))
+        models[-1].fit(batches, max_steps=steps, checkpoint_dir=folder, verbose=0)
+    assert same_bits(models[1].params, models[2].params)
 
 
 @pytest.mark.parametrize("lookup", [lambda t, n: t[:n], lambda t, n: jnp.take(t, jnp.arange(n), 0)])

@@ -13,6 +13,7 @@ from adapters_tests.text.sequences import (
     in_parts,
     lengths_line,
     model_of,
+    one_at_a_time,
     start,
     tag,
     texts,
@@ -183,3 +184,14 @@ def test_parts_in_16_bits(precision):
             one.fit(x, y, **QUIET)
         assert PARTS in lengths_line(model, x[:8], y[:8])
     assert_close(model.params, wide.params, 3e-3)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_parts_in_the_loop_that_an_accelerator_runs(monkeypatch, is_stream):
+    (x, y), model = texts(44), model_of()
+    expected, _ = one_at_a_time(tag, start(), x, y, 8)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with in_parts():
+        model.fit(*([zip(x, y, strict=True)] if is_stream else [x, y]), **QUIET)
+        assert PARTS in lengths_line(model, x[:8], y[:8])
+    assert_close(model.params, expected)

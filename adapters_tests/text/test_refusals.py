@@ -62,6 +62,17 @@ def test_one_example_alone_is_refused_too():
         model.predict(iter([[np.array([1, 2, 3]), np.array([1, 2])]]))
 
 
+def test_data_without_the_mask_that_earlier_data_had_is_checked_anew():
+    def f(params, tokens, mask=None):
+        return jnp.average(tokens, 1, mask)
+
+    model, (x, _) = model_of(f), texts()
+    masks = [[1] * len(text) for text in x]
+    assert_close(model.predict({"tokens": x, "mask": masks}), np.array([*map(np.mean, x)]))
+    with pytest.raises(ValueError, match="Padding changes"):
+        model.predict({"tokens": x})
+
+
 def test_the_refusal_has_a_way_out():
     model = model_of(lambda params, tokens: params["table"][tokens].mean(1), allow="padding")
     expected = start()["table"][np.pad([1, 2, 3], (0, 13))].mean(0)

@@ -245,7 +245,8 @@ class TorchAdapter(Backend):
 
     def _require_read(self, request: Request, read: set[str]) -> None:
         """`**kwargs` takes any name, so a misspelt one would pass without a sign."""
-        for name in request.kwargs.keys() - {*self._injector.named, *LABEL_KEYS}:
+        # A tokenizer gives these also for a model that has no use for them.
+        for name in request.kwargs.keys() - {*self._injector.named, *LABEL_KEYS, "token_type_ids"}:
             if (paths := by_path(request.kwargs[name], f"1/{name}")) and read.isdisjoint(paths):
                 names = self._injector.named
                 raise ValueError(

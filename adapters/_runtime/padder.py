@@ -103,11 +103,11 @@ class Padder:
         if not isinstance(engine.placement, OneDevice) or engine.settings.eager:
             return 0, "it runs eagerly" if engine.settings.eager else "its rows lie on a mesh"
         choices = [self._rows, *(2**n for n in range(self._rows.bit_length() - 1))]
-        items = {rows: np.mean(self._items(self._maxima(rows))) for rows in choices}
+        items = {rows: self._mean_items(rows) for rows in choices}
         cost = self._cost_of_a_part()
         rows = min(choices, key=lambda rows: items[rows] + cost / rows)
         whole, split = items[self._rows], items[rows]
-        if split + cost / rows > _WORTH_PARTS * whole:
+        if split + cost / rows > _WORTH_PARTS * (whole + cost / self._rows):
             return 0, f"parts would cost more than they save, each as much as {cost:,.0f} items"
         part = self._first().take(np.arange(rows))
         try:
@@ -138,6 +138,12 @@ class Padder:
         if (key := str(own.groups)) not in known:
             known[key] = length_axes(predict, own)
         return known[key]
+
+    def _mean_items(self, rows: int) -> float:
+        """Those of a padded example, in batches or parts of so many rows."""
+        maxima = self._maxima(rows)
+        each = (dict(zip(maxima, one, strict=True)) for one in zip(*maxima.values(), strict=True))
+        return float(np.mean([self._items(self._sizes(longest, rows)) for longest in each]))
 
     def _cost_of_a_part(self) -> float:
         """In items of a sequence: it reads all weights, adds to all gradients, and is a call."""

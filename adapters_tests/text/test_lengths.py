@@ -33,7 +33,7 @@ either_way = pytest.mark.parametrize("way", [contextlib.nullcontext, in_parts])
 @pytest.mark.essential
 @either_way
 def test_training_equals_a_loop_over_one_example_at_a_time(family, way):
-    x, y = texts(16, lengths=(5, 20))
+    x, y = texts(16, lengths=(5, 40))
     model = adapters.Model(family.tagger(CLASSES), "crossentropy", optimizer=optax.sgd(0.5), pad=0)
     model.init(x)
     adapter, states, key = adapters.adapt(family.tagger(CLASSES)), model.states, jax.random.key(0)

@@ -142,14 +142,15 @@ class PaddingChecks:
         second = int(np.where(totals > totals[first], totals, 2**31 - totals).argmin())
         two = _of_first_process(examples.take(np.array([first, second])), self._engine)
         place = examples.origin.row(totals, (first,))
+        rows = 1 if is_alone and len(totals) == 1 else 2  # PyTorch exports anew for a single row.
         try:
-            self._try(two, longest, sizes, place)
+            self._try(two, rows, longest, sizes, place)
         except Exception as error:
             if not (two.is_unweighted and findings.is_weighted and not findings.tried):
                 raise
             findings.is_weighted = False
             try:
-                self._try(two, longest, sizes, place)
+                self._try(two, rows, longest, sizes, place)
             except Exception:
                 findings.is_weighted = True
                 raise error from None
@@ -162,13 +163,13 @@ class PaddingChecks:
         known = {p: max(tried[p], longest[p]) if p in tried else own[p] for p in own}
         return any(sizes[path] > known[path] for path in known.keys() - limits.keys())
 
-    def _try(self, two: Padded, longest: Sizes, sizes: Sizes, place: str) -> None:
+    def _try(self, two: Padded, rows: int, longest: Sizes, sizes: Sizes, place: str) -> None:
         """`two` holds a short example and another."""
         findings, two = self._findings, two if self._findings.is_weighted else two.without_weights()
         own, short = two.take([0]).longest, _first_twice(two)
         groups = padding.groups_of(two.lengths)
         have_one_length = own == two.longest == two.take([1]).longest
-        short = short.take([0]) if have_one_length else short
+        short = short.take(slice(rows))
         note = f"The examples differ in length. This came from running the one in {place} unpadded."
         with noted(note, Exception):
             alone = self._run(short.batch)

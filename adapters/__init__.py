@@ -12,6 +12,7 @@ from adapters._core.injection import inject_dependencies
 from adapters._core.registry import adapt, register_adapter
 from adapters._ensemble.ensemble import Ensemble
 from adapters._model.model import Model
+from adapters._pretrained.load_weights import describe
 from adapters._step.state import TrainState
 from adapters._step.trainer import Trainer
 from adapters._wrappers.chain import chain
@@ -37,6 +38,7 @@ __all__ = [
     "add_metric",
     "callbacks",
     "chain",
+    "describe",
     "enable_treex",
     "inject_dependencies",
     "lora",

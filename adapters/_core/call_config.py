@@ -31,7 +31,7 @@ SYNONYMS = {
 }
 SCORER_NAMES = {
     **{"module": "module", "model": "module", "batch": "batch", "grads": "grads"},
-    **{"y": "y_true", "ys": "y_true", "xs": "x"},
+    **{"reference": "reference", "y": "y_true", "ys": "y_true", "xs": "x"},
 }
 """Arguments of a loss or metric that are filled only if they have no default, and by what."""
 MODULE_NAMES = ("training", "rng", "initializing")

@@ -56,11 +56,13 @@ class NonFiniteError(FloatingPointError):
     Args:
         message: What was not finite, and where it came from.
         step: The value of `model.step` at which it happened; kept as the attribute `step`.
+        rows: The positions in the data of the examples that made the loss not finite; kept as the
+            list `rows`. In a stream they count the rows of this pass.
     """
 
-    def __init__(self, message: str, step: int | None = None) -> None:
+    def __init__(self, message: str, step: int | None = None, rows: Iterable[int] = ()) -> None:
         super().__init__(message)
-        self.step = step
+        self.step, self.rows = step, list(rows)
 
 
 class NonFiniteValueError(NonFiniteError, ValueError):

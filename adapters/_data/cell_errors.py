@@ -25,7 +25,7 @@ class RowOrigin(NamedTuple):
 
     columns: dict[str, list[str]]  # By path, the column names of each former frame or series.
     rows: range | np.ndarray = range(sys.maxsize)  # The number of each row in the user's data.
-    batches: int = 0  # In a stream, whose rows have no numbers: how many batches lie end to end.
+    batches: int = 0  # In a stream, whose `rows` count within a pass: the batches end to end.
     title: str = ""  # What to call the data, unless it is the `x` and `y` of the call.
 
     def part(self, rows: slice | np.ndarray) -> Self:

@@ -319,6 +319,8 @@ def take_labels(batch: Batch, spec: DataSpec) -> Batch:
     keys = _keys_for(batch, have, spec)
     not_inputs = spec.columns.get(NOT_INPUTS, [])
     gone = {*keys.names(), *(not_inputs if spec.predicting else ())}
+    if spec.by_batch and have:
+        gone |= _ids({name: (x if isinstance(x, dict) else table)[name] for name in have}, spec)
     if not ((gone or index) and have):
         return batch._replace(x=x)
 
@@ -338,6 +340,32 @@ def take_labels(batch: Batch, spec: DataSpec) -> Batch:
         return Batch(Rest({name: x[name] for name in have if name not in gone}, keys), y, weights)
     # Not `table[kept]`: pandas may number its columns, and a list of numbers selects rows.
     return Batch(table.drop(list(gone)), y, weights)
+
+
+def _ids(columns: Mapping[str, Any], spec: DataSpec) -> set[str]:
+    """The columns that are no input: text, or one number for each row beside known inputs."""
+    ranks = {name: _rank_of_numbers(column) for name, column in columns.items()}
+    built = spec.built_on if isinstance(spec.built_on, Mapping) else ()
+    known = ranks.keys() & {*spec.inputs, *built, *spec.columns.get("x", ())}
+    if not known and hasattr(spec.built_on, "ndim"):
+        known = {name for name, rank in ranks.items() if rank == spec.built_on.ndim > 1}
+    return {
+        k for k, rank in ranks.items() if k not in known and (not rank or (known and rank == 1))
+    }
+
+
+def _rank_of_numbers(column: Any) -> int:
+    """The axes of a column, judging by its first cell, or 0 if that is text or another object."""
+    column = column.to_numpy() if is_series(column) else column
+    if isinstance(column, list | tuple) or getattr(column, "dtype", None) == np.dtype(object):
+        first = next((cell for cell in column if cell is not None), None)
+        if isinstance(first, numbers.Number | np.bool_):
+            return 1
+        return (rank := _rank_of_numbers(first)) and rank + 1
+    if isinstance(column, Mapping):
+        return max(map(_rank_of_numbers, column.values()), default=0)
+    is_numeric = is_array_like(column) and getattr(column.dtype, "kind", "f") not in "USTMm"
+    return max(np.ndim(column), 1) if is_numeric else 0
 
 
 def _keys_for(batch: Batch, have: list[str], spec: DataSpec) -> Keys:

@@ -37,7 +37,7 @@ def readable(data: Any, spec: DataSpec, are_rows: bool = True) -> Any:
         return data
     if not are_rows and reader.holds_batches():
         return Batches(reader.dataset, None, False, reader)
-    if reader.is_iterable:
+    if reader.is_iterable or (spec.by_batch and not are_rows):
         return Batches(reader.dataset, spec.batch_size or source.DEFAULT_BATCH_SIZE, False, reader)
     return reader if reader.transforms else reader.of(reader.formatted()[:])
 
@@ -298,6 +298,7 @@ class Batches:
     reader: Reader = dataclasses.field(compare=False)
     _copy: Any = dataclasses.field(default=None, compare=False)  # The one that is being read.
     _start: Any = dataclasses.field(default=None, compare=False)
+    _rows: Any = dataclasses.field(default=None, compare=False)  # Those that were read last.
 
     def __iter__(self) -> Iterator[Batch]:
         dataset, start = self.reader.formatted(), self._start
@@ -315,9 +316,15 @@ class Batches:
     def load_state_dict(self, state: Any) -> None:
         self._start = state
 
+    def latest(self) -> Any:
+        """The rows that were read last, with every column."""
+        rows = self._rows.to_pydict() if hasattr(self._rows, "to_pydict") else self._rows
+        return rows if self.size else {name: column[0] for name, column in rows.items()}
+
     def _read(self, dataset: Any) -> Iterator[Batch]:
         self._copy = dataset
         for rows in dataset.iter(self.size or 1, self.drops_last):
+            self._rows = rows
             yield Batch(self.reader.of(rows, first_only=self.size is None))
 
 
@@ -415,7 +422,9 @@ class TransformedSource(ArraySource):
             batches = map(fetch, block.data.x[: block.steps])
             for part in self._stream(batches).blocks(None, step, most_ahead):
                 position = block.position_after(part.position["offset"])
-                yield part._replace(data=kind(*part.data), position=position)
+                rows = self._transformed.rows[block.data.x[part.position["offset"] :]].ravel()
+                origin = part.origin and part.origin._replace(rows=rows)
+                yield part._replace(data=kind(*part.data), position=position, origin=origin)
 
     def check_with(self, check: Check) -> None:
         check(self.sample, self._spec.origin._replace(batches=1))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -134,6 +134,26 @@ def open_source(data: Any, spec: DataSpec, options: Options) -> Source:
         return TransformedSource(data, size // processes, spec, options)
     kind = RaggedSource if padding.is_ragged(data) else ArraySource
     return kind(data, size // processes, options, spec.origin)
+
+
+def as_given(x: Any, source: Source, size: int) -> Iterator[Any]:
+    """Each batch of `x` in its own form. A stream's is the one that the source has just read."""
+    if isinstance(source, StreamSource):
+        while True:
+            yield source.latest_batch()
+    assert isinstance(source, ArraySource)
+
+    def cut(part: Any, rows: slice) -> Any:
+        if isinstance(part, Mapping):
+            return {key: cut(column, rows) for key, column in part.items()}
+        if isinstance(part, list) and len(part) == source.rows:
+            return padding.with_text(part[rows]) if isinstance(part[0], Mapping) else part[rows]
+        if is_frame(part) or jax.tree_util.all_leaves([part]):
+            return getattr(part, "iloc", part)[rows]
+        return jax.tree.map(lambda one: cut(one, rows), part, is_leaf=lambda one: one is not part)
+
+    for start in range(0, source.rows, size):
+        yield cut(x, slice(start, start + size))
 
 
 def _is_stream(x: Any) -> bool:

@@ -160,6 +160,10 @@ class LoaderSource(StreamSource):
         while self._offset < position["offset"] and self._skip():
             yield
 
+    def latest_batch(self) -> Any:
+        is_read = isinstance(self.loader, hugging_face.Batches) and not self._examples_per_batch
+        return self.loader.latest() if is_read else super().latest_batch()
+
     def how_it_resumed(self) -> str:
         if self._is_stateful:
             return "The stream was restored from its iterator's own state."

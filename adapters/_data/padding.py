@@ -195,6 +195,12 @@ def collated(examples: Sequence[Any], keeps: Collection[Any] = ()) -> Any:
     return parts if is_dict else tuple(parts.values())
 
 
+def with_text(examples: Sequence[Any]) -> Any:
+    """Examples as one batch, with all their parts."""
+    first = examples[0]
+    return collated(examples, first if isinstance(first, Mapping) else range(len(first)))
+
+
 def groups_of(lengths: Lengths) -> list[list[str]]:
     """The paths whose sequences are equally long in every example."""
     groups: dict[bytes, list[str]] = {}

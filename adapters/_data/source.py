@@ -49,6 +49,7 @@ class DataSpec:
     preprocessed: bool = False  # Whether `preprocess=` reads the batch, and not the module.
     losses_call_module: bool = False  # If so, the batch need not be the input of the module.
     predicting: bool = False
+    by_batch: bool = False  # Whether each batch goes back to the user, so that it may hold ids.
     training: bool = False  # Whether this is the data that a `fit` trains on.
     batch_size: int | None = None  # The one that the user gave, if any.
     keys: Keys = dataclasses.field(default_factory=Keys)  # Named by `y=` and `sample_weight=`.
@@ -118,9 +119,15 @@ class Block(NamedTuple):
 
     def origin_of(self, step: int) -> RowOrigin:
         origin = self.origin or RowOrigin({}, batches=1)
-        if origin.batches:
+        if origin.batches or self.own_rows:
             return origin._replace(batches=1)
         return origin.part(slice(step * self.rows, None))
+
+    def numbers(self, step: int, rows: Iterable[int]) -> list[int]:
+        """Where some rows of a batch stand in the user's data, if that is this process's."""
+        own = range(self.rows)[self.own_rows or slice(None)]
+        numbers = self.origin.rows[step * len(own) :] if self.origin else ()
+        return sorted({int(numbers[own.index(r)]) for r in rows if r in own and len(numbers)})
 
     def position_after(self, steps: int) -> Position:
         """Where the data stands once this many of the block's batches are used."""

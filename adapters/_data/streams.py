@@ -84,6 +84,8 @@ class StreamSource(Source):
         self.origin = self._spec.origin
         self._first: Padded | None = None  # It has no lengths if the batch came as arrays.
         self._examples_per_batch = 0  # If the items are single examples.
+        self._latest: Any = None  # The last item that was drawn, or the examples of the last batch.
+        self._counted = 0, 0  # An offset, and the rows of the pass before it.
 
     def first(self) -> Batch:
         padded = self._padded(self._first_with_rows())
@@ -136,6 +138,10 @@ class StreamSource(Source):
     def position(self) -> Position:
         return {"offset": self._offset, "passes": self._passes}
 
+    def latest_batch(self) -> Any:
+        """The batch that was drawn last, as the user's data gave it."""
+        return padding.with_text(self._latest) if self._examples_per_batch else self._latest
+
     def _open(self) -> None:
         """Begin a pass, unless one is under way."""
         if self._iterator is None:
@@ -152,10 +158,12 @@ class StreamSource(Source):
 
     def _whole_batch(self, item: Any) -> Any:
         """The item; or if that is one example, a batch of it and those after it."""
+        self._latest = item
         if item is END or not self._examples_per_batch:
             return item
         rest = itertools.islice(self._iterator, self._examples_per_batch - 1)
-        return self._collated([copy.deepcopy(one) for one in itertools.chain([item], rest)])
+        self._latest = [copy.deepcopy(one) for one in itertools.chain([item], rest)]
+        return self._collated(self._latest)
 
     def _collated(self, examples: list[Any]) -> Batch:
         batch = padding.collated(examples, self._spec.keys.names())
@@ -270,9 +278,18 @@ class StreamSource(Source):
             new if np.ndim(old) == 1 else new.reshape(length, len(new) // length, *new.shape[1:])
             for new, old in itertools.zip_longest(leaves, stack.leaves)
         ]
-        data, origin = jax.tree.unflatten(structure, leaves), origin._replace(batches=steps)
+        data = jax.tree.unflatten(structure, leaves)
+        origin = origin._replace(batches=steps, rows=self._numbers(position, steps, data))
         padded = stack.padded and stack.padded._replace(batch=rows)
         return Block(data, None, steps, position, unchecked, origin=origin, padded=padded)
+
+    def _numbers(self, position: Position, steps: int, data: Batch) -> range:
+        """The places of a block's rows in the pass, unless a resume has skipped some uncounted."""
+        offset, first = self._counted if position["offset"] else (0, 0)
+        if offset != position["offset"]:
+            return range(0)
+        self._counted = self._offset, first + steps * count_rows(data, 1)
+        return range(first, self._counted[1])
 
     def _prepare(self, batch: Batch, origin: RowOrigin) -> Batch:
         check_weights(batch.sample_weight, origin, are_typical=False)
@@ -435,7 +452,7 @@ def with_jax_settings(f: Callable[..., T]) -> Callable[..., T]:
 
 
 def prefetch(items: Iterator[T], hurried: Callable[[], bool]) -> Generator[T | None, None, None]:
-    """Yield the items, and None every so often while none is ready, so that Ctrl-C is noticed.
+    """Yield the items, and None at once if none is ready, then every so often for Ctrl-C.
 
     An exception arrives in its turn, with its traceback. Closing the generator ends the thread,
     and waits for the item in the making unless `hurried()`.
@@ -456,11 +473,11 @@ def prefetch(items: Iterator[T], hurried: Callable[[], bool]) -> Generator[T | N
     # A daemon, since a generator that is stuck in a read cannot be made to return.
     thread = threading.Thread(target=produce, name="adapters-prefetch", daemon=True)
     thread.start()
-    patience = _JOIN_SECONDS
+    patience, item = _JOIN_SECONDS, None
     try:
         while True:
             try:
-                item = ready.get(timeout=_POLL_SECONDS)
+                item = ready.get(timeout=_POLL_SECONDS if item is None else 0)
             except queue.Empty:
                 item = None
             if item is END:

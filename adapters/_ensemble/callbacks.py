@@ -107,8 +107,11 @@ class Members(Callback):
         alone = {name: value for name, value in params.items() if name != "members"}
         self._lists = list(map(CallbackList, self._own, self._models, itertools.repeat(alone)))
         self._monitored = self._lists[0].monitored()
-        if not wants_batches([*self._lists[0].callbacks, *self._others], "train"):
-            self._idle = Members.on_train_batch_begin, Members.on_train_batch_end
+        own, self._idle = self._lists[0].callbacks, ()
+        if not wants_batches([*own, *self._others], "train"):
+            self._idle += Members.on_train_batch_begin, Members.on_train_batch_end
+        if not wants_batches(own, "test"):
+            self._idle += Members.on_test_batch_begin, Members.on_test_batch_end
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         if not self.params["resumed"]:
@@ -128,6 +131,18 @@ class Members(Callback):
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self._call_training("on_train_batch_end", batch, logs=logs or {})
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        self._call_validating("on_test_begin", logs=logs)
+
+    def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        self._call_validating("on_test_batch_begin", batch, logs=logs)
+
+    def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self._call_validating("on_test_batch_end", batch, logs=logs)
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        self._call_validating("on_test_end", logs=logs)
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
         self._call_training("on_log", step, logs=logs or {})
@@ -184,6 +199,11 @@ class Members(Callback):
             if not best or best != self._best_values(number):
                 self._latest[number] |= scalars(own)
         self._hold()
+
+    def _call_validating(self, hook: str, *when: int, logs: Logs | None) -> None:
+        self._note_diverged()
+        for number in self._training():
+            self._call(number, hook, *when, of_member(logs or {}, number, len(self._models)))
 
     def _call(self, number: int, hook: str, *arguments: Any) -> None:
         if not self._own[number]:

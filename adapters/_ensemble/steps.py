@@ -14,6 +14,7 @@ from adapters._core.paths import by_path
 from adapters._core.trees import Preds, PyTree, States, select, shapes_of, static
 from adapters._ensemble.members import MemberNames
 from adapters._ensemble.vectorize import TracedGroup
+from adapters._scoring.sums import Observed
 from adapters._step.report import Accumulator, Report
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
@@ -74,6 +75,9 @@ class Reports(Report):
     kinds: tuple[int, ...] = static(default=())
     live: jax.Array | None = None
     failed: jax.Array | None = None
+
+    def gathered(self) -> dict[int, PyTree]:
+        return self.each[0].unflatten(self.values).gathered()
 
     def accumulator(self) -> Accumulator:
         return MemberAccumulators(self)
@@ -264,13 +268,19 @@ class MemberAccumulators(Accumulator):
             keep, (*sums, jnp.where(report.failed, _DIVERGED, counts + report.live)), totals
         )
 
-    def read(self, totals: PyTree, steps: int) -> dict[str, Any]:
-        plain, folded, counts = jax.tree.map(np.array, totals)
-        each = [
-            accumulator.read((plain[i], jax.tree.map(lambda leaf, i=i: leaf[i], folded)), counts[i])
-            for i, accumulator in enumerate(self._each)
-        ]
-        logs = {key: np.array([own[key] for own in each]) for key in each[0]}
+    def read(self, totals: PyTree, steps: int, observed: Observed | None = None) -> dict[str, Any]:
+        *sums, counts = jax.tree.map(np.array, totals)
+
+        def of_member(number: int) -> dict[str, Any]:
+            gathered = jax.tree.map(lambda leaf: leaf[:, number], observed and observed.gathered)
+            seen = observed and observed._replace(gathered=gathered)
+            own = jax.tree.map(lambda leaf: leaf[number], sums)
+            return self._each[number].read(own, counts[number], seen)
+
+        each = list(map(of_member, range(len(counts))))
+        # In place of the arrays or the dict of a metric, a member may have a single NaN.
+        values = {key: [own.get(key, np.nan) for own in each] for key in max(each, key=len)}
+        logs = {key: np.array(np.broadcast_arrays(*own)) for key, own in values.items()}
         if (counts > 0).all():
             return logs
         return {key: np.where(counts > 0, value.T, np.nan).T for key, value in logs.items()}

@@ -29,7 +29,8 @@ VIEWS = ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim", "conver
 """The operations that change only the shape or the dtype of their operand."""
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_OURS = (JAX_FOLDER, _PACKAGE + os.sep)
 _RUNTIME = os.path.join(_PACKAGE, "_runtime", "")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
@@ -138,10 +139,17 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr.replace(eqns=kept[::-1])
 
 
+def at_line(file: str, number: int) -> contextlib.AbstractContextManager[None]:
+    """For `source_of`: what is traced in this block stands for a line that is not running."""
+    return jax.named_scope(f"‹{file}:{number}›")  # noqa: RUF001
+
+
 def source_of(nesting: Sequence[JaxprEqn]) -> str | None:
     """The innermost line of the user's own code, or failing that of a library other than ours."""
     library = None
     for equation in nesting:
+        if lines := re.findall("‹(.*?)›", str(equation.source_info.name_stack)):  # noqa: RUF001
+            return lines[-1]
         traceback: Any = equation.source_info.traceback
         for frame in traceback.frames if traceback else ():
             name = frame.file_name
@@ -460,15 +468,15 @@ def part(name: str) -> contextlib.AbstractContextManager[None]:
 
 def within(jaxpr: ClosedJaxpr, name: str) -> set[int]:
     """The `id` of each operation in the part of this name."""
-    return {id(e) for e, outers in equations(jaxpr) if name in _marks((*outers, e))}
+    return {id(e) for e, outers in equations(jaxpr) if name in marks_of((*outers, e))}
 
 
 def parts(jaxpr: AnyJaxpr) -> list[str]:
     """The names of the marked parts, in the order of their first operations."""
-    return list(dict.fromkeys(name for e, _ in equations(jaxpr) for name in _marks([e])))
+    return list(dict.fromkeys(name for e, _ in equations(jaxpr) for name in marks_of([e])))
 
 
-def _marks(nesting: Iterable[JaxprEqn]) -> list[str]:
+def marks_of(nesting: Iterable[JaxprEqn]) -> list[str]:
     return _MARK.findall("/".join(str(equation.source_info.name_stack) for equation in nesting))
 
 
@@ -478,7 +486,7 @@ def outlines(jaxpr: ClosedJaxpr) -> dict[str, Outline]:
     found: dict[str, tuple[collections.Counter[str], set[str]]] = {}
     outer: set[str] = set()
     for equation, outers in equations(jaxpr):
-        marks = _marks((*outers, equation))
+        marks = marks_of((*outers, equation))
         if not marks or any(mark.startswith("metric") for mark in marks):
             continue
         if equation.primitive.name == "add_any":  # Which term's gradient is added to which other.

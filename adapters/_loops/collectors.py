@@ -1,6 +1,7 @@
 """What a pass keeps of the calls that it makes: totals, or outputs."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,11 +13,11 @@ import numpy as np
 
 from adapters._core.errors import listing
 from adapters._core.paths import by_path
-from adapters._core.trees import Array, Preds, PyTree, Shapes, is_inexact, named_key
+from adapters._core.trees import Array, Preds, PyTree, Shapes, is_inexact
 from adapters._data.padding import Lengths
 from adapters._data.source import Block, Position, Source
-from adapters._runtime import data_checks
 from adapters._runtime.engine import Engine
+from adapters._runtime.nonfinite import not_finite
 from adapters._runtime.output_axes import Axes
 from adapters._runtime.output_lengths import LengthAxis
 from adapters._runtime.programs import (
@@ -25,9 +26,11 @@ from adapters._runtime.programs import (
     TestProgram,
     TrainProgram,
     Undo,
+    seeded,
 )
 from adapters._runtime.state_store import Changes
 from adapters._runtime.traced_step import Carry
+from adapters._scoring.sums import Observed
 from adapters._sharding.placement import Placement
 from adapters._step.report import FAULTS, Accumulator
 from adapters.callbacks._base import Logs
@@ -147,6 +150,31 @@ def _all_equal(stacked: np.ndarray, first: np.ndarray) -> bool:
 
 
 @dataclasses.dataclass
+class Timing:
+    """How long some examples took, and for how much of that the device waited for them.
+
+    Calls that compile are kept apart, and count only where there are no others.
+    """
+
+    examples: float = 0
+    seconds: float = 0
+    waited: float = 0
+    compiling: tuple[float, float, float] = (0, 0, 0)
+
+    def add(self, examples: float, seconds: float, waited: float, compiles: bool) -> None:
+        if compiles:
+            self.compiling = tuple(np.add(self.compiling, (examples, seconds, waited)).tolist())
+        else:
+            self.examples += examples
+            self.seconds += seconds
+            self.waited += waited
+
+    def observed(self) -> Observed:
+        examples, seconds, waited = (0, 0, 0) if self.examples else self.compiling
+        return Observed(self.examples + examples, self.seconds + seconds, self.waited + waited)
+
+
+@dataclasses.dataclass
 class Window:
     """The sums of a run's batches after number `since`, for a log every so many batches."""
 
@@ -154,15 +182,13 @@ class Window:
     since: int = 0
     accumulator: Accumulator | None = None
     sums: PyTree = None
+    timing: Timing = dataclasses.field(default_factory=Timing)
 
     def close(self, batches: int) -> Logs:
         """Return the logs up to this batch of the run, and start again from there."""
-        logs = (
-            {}
-            if self.accumulator is None
-            else self.accumulator.read(self.sums, batches - self.since)
-        )
-        self.since, self.accumulator, self.sums = batches, None, None
+        steps, observed = batches - self.since, self.timing.observed()
+        logs = self.accumulator.read(self.sums, steps, observed) if self.accumulator else {}
+        self.since, self.accumulator, self.sums, self.timing = batches, None, None, Timing()
         return logs
 
     def saved(self) -> dict[str, Any]:
@@ -193,6 +219,7 @@ class Totals:
     Attributes:
         windows: It adds each batch to these too, and they outlast a pass.
         position: Where the data stands after those batches.
+        overall: The timing of all its passes.
     """
 
     def __init__(self, engine: Engine, kind: str, windows: Sequence[Window] = ()) -> None:
@@ -200,7 +227,7 @@ class Totals:
         self.program_type: type[Any] = TrainProgram if kind == "train" else TestProgram
         self.position: Position = {}
         self._in_flight = collections.deque[tuple[Carry, Block, int, Undo | None]]()
-        self._is_whole = True
+        self._is_whole, self.overall = True, Timing()
         self.reset()
 
     def reset(self) -> None:
@@ -208,6 +235,11 @@ class Totals:
         self._first: TrainProgram | TestProgram | None = None
         self._carry = Carry(None)
         self.done = self._unmeasured = 0
+        self._timing, self._gathered = Timing(), list[PyTree]()
+
+    @property
+    def timings(self) -> list[Timing]:
+        return [self.overall, self._timing, *(window.timing for window in self.windows)]
 
     def run(self, program: Any, block: Block, part: range) -> None:
         """Start the calls for a part of a block."""
@@ -225,7 +257,9 @@ class Totals:
         updates, is_training = state.updates, isinstance(program, TrainProgram)
         undo = program.undoing(state, carry, block, part, self.done) if is_training else None
         try:
-            self._keep(program.run(state, carry, block, part, self.done), program.accumulator)
+            # A NaN is the guard's to find. JAX would only point at the whole loop.
+            with jax.debug_nans(False) if is_training else contextlib.nullcontext():
+                self._keep(program.run(state, carry, block, part, self.done), program.accumulator)
             kept = block._replace(sent=None) if block.parts else block  # That is a whole gradient.
             self._in_flight.append((self._carry, kept, self.done - part.start, undo))
             self.done, self.position = self.done + len(part), block.position_after(part.stop)
@@ -245,29 +279,35 @@ class Totals:
     def settle(self, keep: int = 0) -> None:
         """Wait for all calls but the latest `keep`, and raise if a step was not finite."""
         while len(self._in_flight) > keep:
-            (totals, failed, *_), block, block_start, undo = self._in_flight.popleft()
-            if failed is None:
-                totals[0].block_until_ready()
-            elif (code := int(np.asarray(failed))) >= 0:
+            carry, block, block_start, undo = self._in_flight.popleft()
+            if carry.failed is None:
+                carry.totals[0].block_until_ready()
+                self._gathered += [call.on_host() for call in carry.gathered]
+            elif (code := int(np.asarray(carry.failed))) >= 0:
                 if undo and self._first and FAULTS[code % len(FAULTS)] in ("gradient", "state"):
-                    self._keep(undo(), self._first.accumulator)
+                    with jax.debug_nans(False):
+                        self._keep(undo(), self._first.accumulator)
                     code = self._carry.failed
                 number, fault = divmod(code, len(FAULTS))
                 self._in_flight.clear()
                 self.done, self.position = number, block.position_after(number - block_start)
-                causes = data_checks.nonfinite_values(block, number - block_start)
                 # Members that met the same bad rows earlier would stay lost in a resumed run.
                 self._is_whole = not self._engine.has_lost_members()
-                raise data_checks.not_finite(self._engine.state, causes, number, FAULTS[fault])
+                raise not_finite(self._engine, block, number - block_start, number, FAULTS[fault])
 
-    def logs(self) -> Logs:
+    def logs(self, **more: Any) -> Logs:
+        """The metrics so far. `more` are fields of `Observed`."""
         self.settle()
-        steps = self.done - self._unmeasured
-        return (
-            {} if self._first is None else self._first.accumulator.read(self._carry.totals, steps)
-        )
+        steps, observed = self.done - self._unmeasured, self._timing.observed()._replace(**more)
+        first = self._first
+        return first.accumulator.read(self._carry.totals, steps, observed) if first else {}
 
     batch_logs = logs
+
+    def last_logs(self) -> Logs:
+        """At the end of a pass: with the metrics that need all of it."""
+        self.settle()
+        return self.logs(gathered=self._gathered, fill=self._engine.fills.of)
 
     @property
     def changed(self) -> Changes:
@@ -310,6 +350,7 @@ class Predictions:
     """
 
     kind, program_type = "predict", PredictProgram
+    timings: Sequence[Timing] = ()
 
     def __init__(self, engine: Engine, source: Source, seed: int | None = None) -> None:
         self._engine, self._source, self._seed, self.done = engine, source, seed, 0
@@ -320,10 +361,8 @@ class Predictions:
 
     def run(self, program: Any, block: Block, part: range) -> None:
         state = self._engine.state
-        if self._seed is not None and not self.done:
-            key = named_key(np.array(state.number("rng"), np.uint32), f"seed {self._seed}")
-            rng = self._engine.placement.replicate(jax.random.key_data(key))
-            self.changed = {state.paths["rng"]: rng}
+        if not self.done:
+            self.changed = seeded(state, self._seed)
         if program.row_shapes not in self._axes:
             self._axes[program.row_shapes] = program.axes(state, lambda: block.batch(0))
         axes = self._axes[program.row_shapes]
@@ -345,6 +384,19 @@ class Predictions:
 
     def logs(self) -> Logs:
         return {}
+
+    last_logs = logs
+
+    def take_batches(self) -> Iterator[Preds]:
+        """The outputs of each batch since last time, which it then forgets."""
+        self.settle()
+        parts, self._parts = self._parts, []
+        for part in parts:
+            leaves, structure = jax.tree.flatten(part.outputs)
+            has_rows = part.own is None or part.own.stop > part.own.start
+            for arrays in zip(*leaves, strict=True) if has_rows else ():
+                outputs = jax.tree.unflatten(structure, [np.asarray(a)[None] for a in arrays])
+                yield self._joined([part._replace(outputs=outputs)])
 
     def batch_logs(self) -> Logs:
         self.settle()

@@ -76,10 +76,11 @@ class Pass:
         if threaded and engine.processes.count == 1 and not on_cpu():
             blocks = _sent(blocks, self._rows, jax.default_device.value)
         self._own_blocks = prefetch(blocks, self._hurried.is_set) if threaded else blocks
-        self._blocks: Iterator[Block | None] = self._own_blocks
+        self._waits: list[float] = []
+        self._blocks: Iterator[Block | None] = _timed(self._own_blocks, self._waits)
         if source.padder:
             padded = functools.partial(source.padder.padded, may_split=not engine.member_labels)
-            self._blocks = (padded(b) if b and b.padded else b for b in self._own_blocks)
+            self._blocks = (padded(b) if b and b.padded else b for b in self._blocks)
         if isinstance(self._rows, Split) and engine.processes.count > 1 and source.has_data:
             fills = source.examples(np.arange(1)).fills if source.lengths() else {}
             how = engine.processes, self._rows, source.sample, start, fills
@@ -93,7 +94,7 @@ class Pass:
             self._hurried.set()  # Do not wait for a stream that is stuck.
         self._own_blocks.close()
         if error is None or isinstance(error, Interrupted):
-            self._collector.settle()
+            self.settle()
         elif isinstance(error, Exception) and not isinstance(error, jax.errors.JaxRuntimeError):
             with contextlib.suppress(NonFiniteError):  # A call in flight may have to be undone.
                 self._collector.settle()
@@ -106,22 +107,33 @@ class Pass:
 
     def advance(self, most: int = NO_LIMIT) -> bool:
         """Take up to `most` steps, or wait a moment for data. Return False at the data's end."""
+        began = time.perf_counter()
         if not self.has_batch:
             try:
                 block = next(self._blocks)
             except StopIteration:
                 # The device is still at work on the last call.
                 self._source.anticipate(self._step_offset + self._collector.done)
+                self._spend(began)
                 return False
             except Exception as error:
                 vars(error)[_OF_DATA] = True
                 raise
             if block is None:
-                return True
-            self._take(block)
-        if most:
-            self._call(most)
+                self._collector.settle()  # From here on, the device is sure to be idle.
+            else:
+                self._take(block)
+        if most and self.has_batch:
+            self._call(most, began)
+        else:
+            self._spend(began)
         return True
+
+    def settle(self) -> None:
+        """Wait for the calls that are in flight."""
+        began = time.perf_counter()
+        self._collector.settle()
+        self._spend(began)
 
     @property
     def has_batch(self) -> bool:
@@ -146,6 +158,13 @@ class Pass:
     def _used(self) -> int:
         return self._collector.done - self._block_start
 
+    def _spend(self, since: float, examples: float = 0, compiles: bool = False) -> None:
+        """Add the time up to now to the collector's timings, with the waits in it."""
+        seconds, waited = time.perf_counter() - since, sum(self._waits)
+        self._waits.clear()
+        for timing in self._collector.timings:
+            timing.add(examples, seconds, waited, compiles)
+
     def _take(self, block: Block) -> None:
         """Find a block's program, check its labels, and move it to the devices."""
         program = self._program_for(block)
@@ -166,7 +185,7 @@ class Pass:
         self._version = self._engine.version
         return self._program
 
-    def _call(self, most: int) -> None:
+    def _call(self, most: int, since: float) -> None:
         block, program, collector = self._block, self._program, self._collector
         assert block is not None and program is not None
         if self._hooked:
@@ -176,20 +195,35 @@ class Pass:
             if self._version is not self._engine.version:  # A callback assigned an optimizer, say.
                 program = self._program_for(block)
             count = min(block.steps - self._used, most, self._most, program.pace.steps)
-            began = time.perf_counter()
-            if isinstance(program, PartsProgram):
-                block = program.gathered(self._engine.state, block)
-            collector.run(program, block, range(self._used, self._used + count))
+            began, step = time.perf_counter(), self._step_offset + collector.done
+            with jax.profiler.StepTraceAnnotation(collector.kind, step_num=step, steps=count):
+                if isinstance(program, PartsProgram):
+                    block = program.gathered(self._engine.state, block)
+                collector.run(program, block, range(self._used, self._used + count))
         # One call stays in flight, so that the device works while Python prepares the next.
-        collector.settle(
-            keep=self._engine.processes.count == 1 and not program.pace.is_trial(count)
-        )
+        compiles, is_alone = not program.pace.has_run, self._engine.processes.count == 1
+        collector.settle(keep=is_alone and not (compiles or program.pace.is_trial(count)))
         program.pace.adjust(count, time.perf_counter() - began)
         if self._hooked:
             logs = collector.batch_logs()
             self._callbacks.call(f"on_{collector.kind}_batch_end", collector.done - 1, logs)
         if self._progress and self._progress.due():
             self._progress.update(collector.done, collector.logs())
+        self._spend(since, count * block.rows / self._source.lanes, compiles=compiles)
+
+
+def _timed(blocks: Iterator[Block | None], waits: list[float]) -> Iterator[Block | None]:
+    """Note how long each block takes to come."""
+    while True:
+        began = time.perf_counter()
+        try:
+            with jax.profiler.TraceAnnotation("input_wait"):
+                block = next(blocks)
+        except StopIteration:
+            return
+        finally:
+            waits.append(time.perf_counter() - began)
+        yield block
 
 
 def _sent(blocks: Blocks, rows: Rows, device: Any) -> Blocks:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from adapters._core.errors import warn
 from adapters._loops import resume_diff
 from adapters._loops.collectors import Totals
 from adapters._loops.data_pass import NO_LIMIT, Pass
@@ -17,9 +18,10 @@ from adapters._loops.resume_diff import RunSetup, member_steps
 from adapters._loops.run_state import Checkpoints, RunState
 from adapters._loops.schedule import Schedule
 from adapters._loops.signals import Interrupted
-from adapters._runtime import data_checks, weights
+from adapters._runtime import nonfinite, weights
 from adapters._runtime.engine import Engine
 from adapters._saving import hyperparams
+from adapters._step.optimizers import takes_total_steps, with_total_steps
 from adapters._step.report import SKIPPED
 from adapters.callbacks import History
 from adapters.callbacks._base import Logs
@@ -27,6 +29,8 @@ from adapters.callbacks._list import CallbackList, as_list
 from adapters.callbacks._progress import Progress, StepProgress
 
 _SCALE_SEARCH_STEPS = 30  # Under float16, so many skipped steps may only be finding a loss scale.
+_EARLY_WARNING_SECONDS, _LAST_WARNING_SECONDS = 30.0, 0.5
+_OWN_SECONDS_PER_BATCH = 0.002  # A shorter wait may be for our own stacking of the batches.
 
 
 class Fit:
@@ -54,8 +58,9 @@ class Fit:
         self._checkpoints = checkpoints = (
             None if directory is None else Checkpoints(directory, engine)
         )
-        columns = checkpoints.folder.peek().get("columns", {}) if checkpoints else {}
-        self._data = data = FitData(engine, arguments, schedule, columns)
+        saved = checkpoints.folder.peek() if checkpoints else {}
+        self._data = data = FitData(engine, arguments, schedule, saved.get("columns", {}))
+        _make_optimizers(engine, data, (saved.get("setup", {}).get("start") or {}).get("steps", []))
 
         self.history, members = History(), list(engine.member_labels)
         self._params: Logs = schedule.for_callbacks() | {
@@ -77,7 +82,7 @@ class Fit:
         self._totals = Totals(engine, "train", self._log.windows)
         self._setup = RunSetup(engine, data)
         self._save = Save(checkpoints, schedule, self._setup, self._totals, hooks, model)
-        self.has_begun = False
+        self.has_begun = self._has_warned = False
         self._skipped = 0  # The batches of the latest epochs that had all their steps skipped.
         self._has_all_batches = False  # Whether a resumed epoch had them all, from other data.
 
@@ -90,14 +95,15 @@ class Fit:
                 with self._callbacks.restoring_best():
                     with self._saved_at_the_end():
                         logs = self._run_epochs()
+                    self._warn_of_waiting(_LAST_WARNING_SECONDS)
                     for member in self._engine.members:
                         weights.finish_fit(member)
                     self._callbacks.call("on_train_end", logs)
         except Interrupted:
             return
-        data_checks.check_weights_after_fit(self._engine.state)
+        nonfinite.check_weights_after_fit(self._engine.state)
         if 0 < self._skipped == self._run.batches:
-            raise data_checks.all_skipped(self._engine.state, self._skipped)
+            raise nonfinite.all_skipped(self._engine.state, self._skipped)
 
     def _run_epochs(self) -> Logs:
         run, stop, logs = self._run, self._stop, {}
@@ -109,7 +115,7 @@ class Fit:
                 self._train(data_pass)
             logs = self._end_epoch()
             if self._skipped > _SCALE_SEARCH_STEPS:
-                raise data_checks.all_skipped(self._engine.state, self._skipped)
+                raise nonfinite.all_skipped(self._engine.state, self._skipped)
             if self._has_run_dry() and not stop.is_requested(run):
                 raise self._data.ran_dry()
         return logs
@@ -126,14 +132,16 @@ class Fit:
             if due := [task for task in reports if task.batches_until_due(run) == 0]:
                 if not data_pass.has_batch:
                     continue  # Only read on: a report at the last batch waits for the epoch's end.
-                self._totals.settle()
+                data_pass.settle()
                 with save.as_before(run):
                     for task in due:
                         task.fire(run)
                 if stop.is_requested(run):
                     break
             if save.batches_until_due(run) == 0:
+                data_pass.settle()
                 save.fire(run)
+            self._warn_of_waiting(_EARLY_WARNING_SECONDS)
 
     def _begin_epoch(self) -> None:
         run, engine, data, hooks = self._run, self._engine, self._data, self._callbacks
@@ -189,8 +197,7 @@ class Fit:
             logs |= self._validate.logs(run)
             is_idle = SKIPPED in logs and np.all(logs[SKIPPED] == run.done)
             self._skipped = self._skipped + run.done if is_idle else 0
-            self._progress.finish(run.done, logs)
-            self._callbacks.call("on_epoch_end", run.epoch, logs)
+            self._log.end_epoch(run, logs)
         run.end_epoch()
         self._totals.reset()
         if is_cut:
@@ -201,6 +208,19 @@ class Fit:
         stop.is_requested(run)  # The processes must agree on what a callback just decided.
         save.after_epoch(run)
         return logs
+
+    def _warn_of_waiting(self, least: float) -> None:
+        """Once the data has cost `least` seconds and most of the time, say so once."""
+        timing, train = self._totals.overall, self._data.train
+        if timing.waited < least or self._has_warned or not train.prefetched:
+            return
+        if timing.waited > max(timing.seconds / 2, self._run.batches * _OWN_SECONDS_PER_BATCH):
+            self._has_warned = True
+            warn(
+                f"This run waits for its data {timing.waited / timing.seconds:.0%} of the time. "
+                "Give the loader more workers, move its work into preprocess=, or prepare the data "
+                'once. To follow that share, pass metrics=["input_wait"].'
+            )
 
     def _has_run_dry(self) -> bool:
         """After an epoch: whether it took all of an iterator, and more steps are to come."""
@@ -273,6 +293,20 @@ class Fit:
         options = self._save.options or self._setup.options()
         with contextlib.suppress(RuntimeError):  # A step that failed may have taken the state.
             resume_diff.mark_as_left(self._engine, checkpoints.folder.directory, options)
+
+
+def _make_optimizers(engine: Engine, data: FitData, first_steps: list[int]) -> None:
+    """Call each function of `total_steps`. A resumed run counts from its members' `first_steps`."""
+    for number, member in enumerate(engine.members):
+        if not takes_total_steps(make := member.config.optimizer):
+            continue
+        data.train.sample  # noqa: B018 - only that shows whether a stream's items are batches
+        each = engine.processes.gather(data.train.steps)
+        batches = None if None in each else max(filter(None, each), default=None)
+        first, *_ = *first_steps[number:], member.state.number("step") if member.built else 0
+        total = data.schedule.total_steps(batches, member.step_config.accumulate_steps, first)
+        member.configure(optimizer=make, fit_optimizer=with_total_steps(make, max(total, 1)))
+        member.left_hyperparams = {}
 
 
 def _progress_of(model: Any, schedule: Schedule, verbose: str | int, by_member: bool) -> Progress:

@@ -103,15 +103,15 @@ class FitData:
             source, totals = self._current_set(name), Totals(engine, "test")
             bar.start(None, min(filter(None, (source.steps, limit)), default=None))
             Pass(engine, source, totals, callbacks, bar, limit=limit).run_through(poll)
-            self.validation.require_finite(name, logs := totals.logs())
+            self.validation.require_finite(name, logs := totals.last_logs())
             if engine.link:
                 engine.link.keep(engine, engine, totals.changed)
-            bar.finish(totals.done, logs)
-            callbacks.call("on_test_end", logs)
+            with bar.finish(totals.done, logs):
+                callbacks.call("on_test_end", logs)
             found |= {_prefix(name) + key: value for key, value in logs.items()}
             if name:
                 engine.directions |= {
-                    _prefix(name) + key: engine.directions.get(key) for key in logs
+                    _prefix(name) + key: engine.higher_is_better(key) for key in logs
                 }
         return found
 

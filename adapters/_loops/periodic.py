@@ -157,8 +157,17 @@ class Log:
                 if window.every == self._every:
                     logs = own | self._engine.learning_rates()
         if self._every and (logs := logs | self._validate.take_new_logs()):
-            self._progress.log(step, logs)
-            self._callbacks.call("on_log", step, logs)
+            with self._progress.log(step, logs):
+                self._callbacks.call("on_log", step, logs)
+
+    def end_epoch(self, run: RunState, logs: Logs) -> None:
+        """Call `on_epoch_end`, and report what it adds to the logs as well."""
+        known = set(logs)
+        with self._progress.finish(run.done, logs):
+            self._callbacks.call("on_epoch_end", run.epoch, logs)
+        if self._every and (added := {k: v for k, v in logs.items() if k not in known}):
+            self._progress.added(step := self._engine.state.number("step"), added)
+            self._callbacks.call("_on_added", step, added)
 
 
 class Save:

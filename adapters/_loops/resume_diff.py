@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import glob
-import importlib.metadata
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Set
@@ -26,6 +25,7 @@ from adapters._runtime.engine import Engine
 from adapters._runtime.link import ITERATIONS
 from adapters._runtime.programs import TrainProgram
 from adapters._saving import archive, hyperparams
+from adapters._saving.description import version
 from adapters._saving.manifest import Entry, OrNull, Predicate, Schema
 from adapters.callbacks._list import CallbackList
 
@@ -99,7 +99,7 @@ class RunSetup:
         jaxpr, batch = program.traced.jaxpr, shapes_of(jax.tree.leaves(train.sample))
         with engine.state.locked() as state:
             specs = {str(getattr(leaf.sharding, "spec", "")) for leaf in jax.tree.leaves(state)}
-        versions = jax.__version__, optax.__version__, *map(_version, _PACKAGES), _own_code()
+        versions = jax.__version__, optax.__version__, *map(version, _PACKAGES), _own_code()
         devices = platform(), jax.devices()[0].device_kind, jax.device_count(), jax.process_count()
         modes = bool(config.remat), config.on_nonfinite, jaxpr is None
         parts = {} if jaxpr is None else outlines(jaxpr)
@@ -324,13 +324,6 @@ def _loaded(engine: Engine) -> str:
                 arrays = {p: a for p, a in by_path(state.params, "params").items() if p in paths}
                 entries |= {f"{number}/{p}": archive.describe(p, a) for p, a in arrays.items()}
     return archive.digest(entries) if entries else ""
-
-
-@functools.cache
-def _version(package: str) -> str | None:
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(package)
-    return None
 
 
 @functools.cache

@@ -88,6 +88,17 @@ class Schedule:
         if by_epochs and (count := sum(map(self.validates, epochs))) > 1:
             raise _one_shot("validation_data", f"{count} epochs", _IN_PARTS)
 
+    def total_steps(self, batches: int | None, accumulate_steps: int, first_step: int) -> int:
+        """The updates of a run that begins at `first_step`, on data with so many `batches`."""
+        if self.max_steps is not None:
+            return self.max_steps - first_step
+        if not (batches := self.steps_per_epoch or batches):
+            raise ValueError(
+                "The optimizer asks for total_steps, but the data does not say how many batches it "
+                "has. Pass max_steps or steps_per_epoch to fit."
+            )
+        return (self.epochs - self.initial_epoch) * -(-batches // accumulate_steps)
+
     def require_steps_left(self, step: int) -> None:
         """For a run that begins now. An ensemble goes by the member that is furthest behind."""
         if self.max_steps is not None and step >= self.max_steps:

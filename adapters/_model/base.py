@@ -312,3 +312,24 @@ class BaseModel(Picklable):
             return inference.predict(engine, x, method, need_rows=True)
         call = Inference(engine, self, batch_size, steps, callbacks, verbose, method)
         return call.predict(x, seed)
+
+    @entry_point
+    def predict_batches(
+        self, data: Any, *, batch_size: int | None = None, method: str | None = None
+    ) -> Iterator[tuple[Any, Preds]]:
+        """Yield `(batch, outputs)` for each batch, and keep none. All have the present weights.
+
+        Args:
+            data: Inputs or a stream, as for `predict`. Each `batch` has every key or column that
+                came in. The module is not given text, nor other ids beside the inputs that it has.
+            batch_size: Rows per step, 32 by default.
+            method: Another method of the module to call.
+        """
+        method = None if method is None else method_name(method)
+        pairs = Inference(self._engine, self, batch_size, method=method).predict_batches(data)
+
+        @entry_point
+        def predict(self: BaseModel) -> tuple[Any, Preds] | None:
+            return next(pairs, None)
+
+        return iter(functools.partial(predict, self), None)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
 
@@ -13,7 +13,7 @@ from adapters._core import devices
 from adapters._core.batch import Batch
 from adapters._core.devices import all_processes
 from adapters._core.errors import Allow, listing
-from adapters._core.paths import require_shallow
+from adapters._core.paths import globs, require_shallow
 from adapters._core.trees import Params, Preds, PyTree
 from adapters._core.wrapper import with_calling
 from adapters._jaxpr.memory import Inspection
@@ -30,6 +30,7 @@ from adapters._runtime.initialize import StartingWeights
 from adapters._runtime.link import Link, may_link
 from adapters._saving import best_files, file_kinds, model_state
 from adapters._saving.atomic import PathLike as Path
+from adapters._saving.description import checked_metadata
 from adapters._saving.export import export
 from adapters._saving.model_state import built_copy
 from adapters._sharding.placement import OnMesh, by_default
@@ -97,7 +98,8 @@ class Model(BaseModel):
             model's own.
         metrics: A name, a function or a `Metric`, or a list or dict of them.
         optimizer: An Optax or Keras optimizer, a name such as "adam", or a dict of them by path
-            pattern; the first match wins.
+            pattern; the first match wins. Or a function of `total_steps` that returns one: each
+            `fit` calls it with the number of updates that it will make.
         seed: Decides the starting weights, the shuffle and all other randomness. By default 0, or
             for a compiled Keras model that of `keras.utils.set_random_seed`.
         params: Weights to start from; those of a function `f(params, x)`.
@@ -105,6 +107,7 @@ class Model(BaseModel):
         freeze: Globs, or a predicate on paths, for weights that do not train.
         ema: The decay of a moving average of the params, or a function of the step.
         accumulate_steps: How many batches make one update.
+        clip_norm: The greatest length of an update's whole gradient. A longer one is scaled down.
         precision: "bfloat16" or "float16" to run matmuls in 16 bits; weights stay as they are.
         remat: True or a `jax.checkpoint_policies` policy, to recompute activations.
         on_nonfinite: "raise" or "skip": what follows a step that is not finite.
@@ -223,13 +226,14 @@ class Model(BaseModel):
         return as_asked(self._engine, logs, return_dict)
 
     @entry_point
-    def predict_on_batch(self, x: Any) -> Preds:
+    def predict_on_batch(self, x: Any, *, seed: int | None = None) -> Preds:
         """Return the outputs for these rows, from one step.
 
         Args:
             x: Inputs.
+            seed: A number that gives other noise. A policy that samples needs a new one each time.
         """
-        return predict(self._engine, x)
+        return predict(self._engine, x, seed=seed)
 
     @entry_point
     def summary(self, x: Any = None, *, y: Any = None) -> str:
@@ -263,7 +267,7 @@ class Model(BaseModel):
         return weights.to_module(self._engine, dtype)
 
     @entry_point
-    def save(self, path: Path, *, trainable_only: bool = False) -> None:
+    def save(self, path: Path, *, trainable_only: bool = False, metadata: Any = None) -> None:
         """Save the weights, optimizer state, step and randomness. An older file survives a crash.
 
         Args:
@@ -272,8 +276,9 @@ class Model(BaseModel):
                 Another format's suffix is refused, and so is a file of another kind at this path.
             trainable_only: Whether to keep only checksums of the frozen weights. The file then
                 loads into a model that already has them, and into no other.
+            metadata: Anything that JSON holds, such as class names. `adapters.describe` returns it.
         """
-        self._save(path, trainable_only=trainable_only)
+        self._save(path, trainable_only=trainable_only, metadata=metadata)
 
     @entry_point
     def load(self, path: Path) -> None:
@@ -292,7 +297,12 @@ class Model(BaseModel):
 
     @entry_point
     def load_weights(
-        self, path: Weights, *, strict: bool = True, rename: Rename = None
+        self,
+        path: Weights,
+        *,
+        strict: bool = True,
+        rename: Rename = None,
+        skip: str | Iterable[str] | None = None,
     ) -> LoadReport:
         """Take params and states by path, and return the paths `loaded`, `missing` and `unused`.
 
@@ -303,12 +313,15 @@ class Model(BaseModel):
             rename: A dict from the file's names to paths, or a function of `name` that returns a
                 path. A function of `(name, array)` may also return `(path, array)`, or a dict of
                 several arrays by path. None drops the entry.
+            skip: Globs of weights to leave as they are, such as a head of another size. Those, and
+                the file's entries for them, are in none of the three lists.
         """
         is_keras = pretrained.is_keras_file(self._engine, path)
         read = pretrained.load_keras_file if is_keras else pretrained.load_weights
+        skipped = () if skip is None else globs("skip", skip)
         with self._engine.lock:
-            report = read(self._engine, path, strict, rename)
-        self._best_files.loaded(path, is_whole=not report.missing)
+            report = read(self._engine, path, strict, rename, skipped)
+        self._best_files.loaded(path, is_whole=not (report.missing or skipped))
         return report
 
     @entry_point
@@ -507,18 +520,29 @@ class Model(BaseModel):
         return other
 
     def _higher_is_better(self, key: str) -> bool | None:
-        known = self._engine.directions
-        return known.get(key, known.get(key.removeprefix("val_")))
+        return self._engine.higher_is_better(key)
 
     @entry_point
     def _params_are_finite(self) -> bool:
         return self._engine.state.params_are_finite()
 
     @entry_point
-    def _save(self, path: Path, weights_only: bool = False, trainable_only: bool = False) -> None:
+    def _save(
+        self,
+        path: Path,
+        weights_only: bool = False,
+        trainable_only: bool = False,
+        metadata: Any = None,
+    ) -> None:
+        own = {} if metadata is None else {"metadata": checked_metadata(metadata)}
         if pretrained.can_save_keras_file(self._engine, path) and not trainable_only:
+            if own:
+                raise ValueError(
+                    "Nothing was written: Keras's files have no place for metadata. End the name "
+                    "with .safetensors, or leave metadata out."
+                )
             return pretrained.save_keras_file(self._engine, path)
-        engine, noted = built_copy(self._engine), self._best_files.meta
+        engine, noted = built_copy(self._engine), self._best_files.meta | own
         model_state.save(engine, path, weights_only, trainable_only, noted)
 
     def _require_writable(self, path: Path) -> None:

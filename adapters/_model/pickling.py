@@ -66,7 +66,7 @@ _CALL_FIELDS = (
 )
 _ARGUMENTS = {
     **{name: f"_{name}" for name in ("gamma", "alpha", "delta", "log_input", "k", "threshold")},
-    **{name: f"_{name}" for name in ("average", "multi_label", "curve")},
+    **{name: f"_{name}" for name in ("average", "multi_label", "curve", "reduce", "method")},
     **{"fn": "_f", "label_smoothing": "_smoothing", "paths": "_patterns"},
     **{"num_thresholds": "_bins", "class_aggregation": "_aggregation"},
 }

@@ -13,8 +13,6 @@ from adapters._core.batch import Batch, call_with
 from adapters._core.contract import Adapter
 from adapters._core.devices import is_first_process
 from adapters._core.errors import printable, width
-from adapters._core.foreign import ForeignOptimizer
-from adapters._core.injection import name_of
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, States, nbytes, shapes_of
 from adapters._core.wrapper import has_forward
@@ -23,6 +21,7 @@ from adapters._jaxpr import memory
 from adapters._loops import inference
 from adapters._runtime.engine import Engine
 from adapters._runtime.programs import TrainProgram
+from adapters._saving.description import named
 from adapters._saving.model_state import built_copy, known_batch
 from adapters._scoring import chunked
 from adapters._sharding.mesh_tracing import adapter_for, under
@@ -41,7 +40,7 @@ class Summary(str):
 
 
 def _summary(
-    adapter: Adapter, params: Params, states: States, batch: Batch, trainable: Collection[str]
+    adapter: Adapter, params: Params, states: States, trainable: Collection[str], batch: Batch
 ) -> Summary:
     """Tabulate each layer's output, each weight and the totals, from the shapes of them all."""
     kinds = dict.fromkeys(trainable, "trainable")
@@ -117,7 +116,13 @@ def print_summary(own: Engine, x: Any, y: Any) -> str:
         batch = jax.eval_shape(partial(under, placement, preprocess.sample), batch)
     adapter = adapter_for(placement, engine.start.adapter)
     trainable = engine.step_config.freeze.trainable(state.params)
-    text = under(placement, _summary, adapter, state.params, state.states, batch, trainable)
+    summarize = partial(under, placement, _summary, adapter, state.params, state.states, trainable)
+    try:
+        text = summarize(batch)
+    except Exception:
+        if not engine.losses_call_module(batch):
+            raise
+        text = summarize(Batch(None))  # The batch of such a loss need not be the module's input.
     return _printed(text)
 
 
@@ -159,19 +164,7 @@ def describe(kind: str, engine: Engine, params: Params, step: int) -> str:
     parts = [repr(engine.start.adapter)]
     for name in ("loss", "metrics", "optimizer"):
         if (given := getattr(engine.config, name)) is not None:
-            parts.append(f"{name}={_named(given)}")
+            parts.append(f"{name}={named(given)}")
     if params is not None:
         parts.append(f"{sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params)):,} params")
     return printable(f"<{kind} of {', '.join(parts)}, step {step:,}>")
-
-
-def _named(given: Any) -> str:
-    if isinstance(given, Mapping):
-        return "{" + ", ".join(f"{key!r}: {_named(item)}" for key, item in given.items()) + "}"
-    if type(given) is tuple or isinstance(given, list):
-        return "[" + ", ".join(map(_named, given)) + "]"
-    if given is None or isinstance(given, str | ForeignOptimizer):
-        return repr(given)
-    if type(given).__module__.startswith("optax"):  # Its optimizers do not know their names.
-        return "optax"
-    return name if isinstance(name := getattr(given, "name", None), str) else name_of(given)

@@ -10,16 +10,16 @@ import numpy as np
 
 from adapters._core.contract import copies
 from adapters._core.devices import is_first_process
-from adapters._core.errors import quoted, shortened
+from adapters._core.errors import noted, quoted, shortened
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Array, PyTree, is_abstract, is_float, is_key, seed_key
 from adapters._pretrained import readers
-from adapters._pretrained.matching import LoadReport, Match, Matcher, Rename, Renaming
+from adapters._pretrained.matching import Globs, LoadReport, Match, Matcher, Rename, Renaming, bare
 from adapters._pretrained.readers import FIELDS, Reader, Weights
 from adapters._runtime.engine import Engine
 from adapters._runtime.weights import assign, read_all, to_module
-from adapters._saving import atomic, best_files, file_kinds, manifest, model_state
-from adapters._saving.archive import Saved, Wanted
+from adapters._saving import atomic, best_files, description, file_kinds, manifest, model_state
+from adapters._saving.archive import Saved, Wanted, locate
 from adapters._saving.model_state import Template
 from adapters._saving.safetensors_io import copied, fits_jax, to_devices
 from adapters._sharding.placement import shapes_in_place
@@ -27,15 +27,36 @@ from adapters._step.forward import require_values, unfilled
 from adapters._step.state import TrainState
 
 _NAMELESS = np.dtype("V2")  # NumPy forgets the name of bfloat16 when it saves.
+_NO_SKIP = (
+    "Keras reads its own files, and skips nothing. Load this one into a model that fits it, and "
+    "save that as .safetensors."
+)
 
 
-def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) -> LoadReport:
+def describe(path: atomic.PathLike) -> dict[str, Any]:
+    """Return what a save says about itself. It needs no model, and reads no weights.
+
+    Args:
+        path: What `Model.save` wrote, or a `checkpoint_dir` for its newest checkpoint.
+
+    Returns:
+        A dict with the "step", the "metadata" that `save` was given, the "options" of the `Model`,
+        the "versions" of the packages and of the format, the "columns" of data frames in order,
+        and whether it "has_optimizer" state and is "trainable_only".
+    """
+    file_kinds.refuse(file := locate(readers.find_weights(path)))
+    return description.read(Saved(file, manifest.MODEL_META))
+
+
+def load_weights(
+    engine: Engine, source: Weights, strict: bool, rename: Rename, skip: Globs
+) -> LoadReport:
     path = readers.find_weights(source) if isinstance(source, str | os.PathLike) else None
     reader = readers.open_path(path) if path else readers.from_tree(source)
     saved, adapter = reader if isinstance(reader, Saved) else None, engine.start.adapter
     meta, omitted = (saved.meta, saved.omitted) if saved else ({}, {})
     # To take only some weights, or to bring a preprocess of one's own, is to start a new model.
-    if saved and strict and rename is None and engine.preprocess is None:
+    if saved and strict and rename is None and not skip and engine.preprocess is None:
         model_state.require_same_preprocess(engine, saved)
     weights, template = _weights_to_fill(engine, saved)
     wanted = by_path(shapes_in_place(weights, engine.placement))
@@ -55,15 +76,16 @@ def load_weights(engine: Engine, source: Weights, strict: bool, rename: Rename) 
     origins = info.origins(weights.params)
     tied, _ = copies({p: origin for p, origin in origins.items() if f"params/{p}" not in omitted})
     optional = {*added, *frozen, *(f"states/{path}" for path in info.unsaved)}
-    matcher = Matcher(reader, targets, tied, optional, exact=bool(saved))
+    matcher = Matcher(reader, targets, tied, optional, skip, exact=bool(saved))
     arrays, report = _read(reader, targets, matcher, Renaming(rename, reader.shapes), strict)
     if template:  # Drawn again by another program, frozen weights might differ in their last bits.
         arrays = frozen | arrays
     _fill(engine, weights, template, {n: arrays[at] for n, at in names.items() if at in arrays})
-    if saved and not report.missing:
+    is_whole = not (report.missing or skip)
+    if saved and is_whole:
         engine.keep_columns(meta.get("columns", engine.columns))
     if path:
-        best_files.of(engine).loaded(path, is_whole=not report.missing)
+        best_files.of(engine).loaded(path, is_whole)
     return report
 
 
@@ -167,7 +189,8 @@ def _check(label: str, held: Any, name: str, target: jax.ShapeDtypeStruct) -> No
         fix = "(name, array.T)" if held.shape[::-1] == shape else "a reshaped array, or None"
         raise ValueError(
             f"{label} has shape {held.shape}, but the model's {name!r} needs {shape}. "
-            f"Pass rename=f, where f(name, array) returns {fix} for it."
+            f"Pass rename=f, where f(name, array) returns {fix} for it. To leave the model's as it "
+            f"is, as for a new head, pass skip={bare(name).rpartition('/')[0] or bare(name)!r}."
         )
 
 
@@ -266,13 +289,18 @@ def is_keras_file(engine: Engine, path: Any) -> bool:
     return (file := atomic.resolve(path)).is_file() and not file_kinds.opens_like_safetensors(file)
 
 
-def load_keras_file(engine: Engine, path: Any, strict: bool, rename: Rename) -> LoadReport:
+def load_keras_file(
+    engine: Engine, path: Any, strict: bool, rename: Rename, skip: Globs
+) -> LoadReport:
     """Take the file's weights, by way of a copy, so that an error changes nothing."""
     own, file = engine.start.adapter._info().files, atomic.resolve(path)
     assert own is not None
-    params, states = own.read(to_module(engine), file)
-    report = load_weights(engine, {"params": params, "states": states}, strict, rename)
-    if engine.link and rename is None:  # Its optimizer takes the file's state, as in Keras.
+    with noted(_NO_SKIP, ValueError, when=bool(skip)):
+        params, states = own.read(to_module(engine), file)
+    report = load_weights(engine, {"params": params, "states": states}, strict, rename, skip)
+    if (
+        engine.link and rename is None and not skip
+    ):  # Its optimizer takes the file's state, as in Keras.
         own.read(engine.link.module(engine), file)
         engine.link.read(engine)
     return report

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.errors import listing, quoted, suggestion
+from adapters._core.paths import matches, require_match
 from adapters._core.trees import Array, is_array, is_key
 from adapters._pretrained.readers import Reader
 
 PARAMS, STATES, EMA = _GROUPS = ("params/", "states/", "ema_params/")
+Globs = tuple[str, ...]
 BOX = "/value"
 """How a path ends where the array is in an NNX variable, or in one of Linen's boxes."""
 # An NNX state holds its random streams. A model draws from its seed and step, and has none.
@@ -58,6 +60,7 @@ class Matcher:
         targets: The names "params/<path>", "states/<path>" and "ema_params/<path>".
         tied: Groups of paths that are one weight. Any one name of a group fills all its targets.
         optional: Targets that do not count as missing.
+        skip: Globs of the weights that stay as they are, with their tied copies.
         exact: Whether a name that `rename` left alone has its prefix already, as in our own saves.
     """
 
@@ -67,12 +70,16 @@ class Matcher:
         targets: Collection[str],
         tied: Collection[Sequence[str]],
         optional: Collection[str],
+        skip: Globs,
         exact: bool,
     ) -> None:
         self._label, self._aliases = source.label, source.aliases
         self._targets, self._optional, self._exact = targets, optional, exact
         self._ties = _ties(targets, tied)
-        self._known = {*targets, *self._ties}
+        self._known, self._skip = {*targets, *self._ties}, skip
+        paths = sorted(set(map(bare, self._known)))
+        skipped = {path for pattern in skip for path in require_match("skip", pattern, paths)}
+        self._skipped = skipped.union(*(group for group in tied if not skipped.isdisjoint(group)))
 
     def match(self, old: str, new: str) -> Match:
         name = new if self._exact and new == old else self._resolve(old, new)
@@ -81,11 +88,12 @@ class Matcher:
             if name not in self._known and (found := self._resolve(old, other)) in self._known:
                 name = found
         target = name if name in self._targets else self._ties.get(name, [""])[0]
-        return Match(old, name, target)
+        return Match(old, name, "" if self._is_skipped(name) else target)
 
     def report(self, matches: Sequence[Match], strict: bool) -> LoadReport:
         """What these matches fill and leave. Only tied weights may be given twice."""
         aliases = self._aliases
+        matches = [m for m in matches if not self._is_skipped(m.name)]
         matches = [m for m in matches if m.target or m.origin not in aliases]
         used = {aliases[m.origin] for m in matches if m.origin in aliases}
         matches = [m for m in matches if m.target or m.origin not in used]
@@ -100,13 +108,22 @@ class Matcher:
                 )
             origins[name] = old
         filled = {target for name in origins for target in self._ties.get(name, [name])}
-        weights = [name for name in self._targets if not _is_average(name)]
+        weights = [
+            name for name in self._targets if not (_is_average(name) or self._is_skipped(name))
+        ]
         missing = [bare(n) for n in weights if n not in filled and n not in self._optional]
         # A model loses nothing by having no place for an average or a random stream.
         unused = [m.name for m in matches if not m.target and not _is_average(m.name)]
         unused = [bare(name) for name in unused if not _NNX_STREAM.fullmatch(name)]
+        hint = suggestion(unused[0], missing) if unused else ""
+        if self._targets and filled.isdisjoint(self._targets) and not (strict and (missing or unused)):
+            raise ValueError(
+                f"Nothing in {self._label} would be loaded. The model wants {listing(missing)}, "
+                f"and the file offers {listing(unused)}.{hint} "
+                + ("Skip less, or pass" if self._skip else "Pass")
+                + " rename=... to map names."
+            )
         if strict and (missing or unused):
-            hint = suggestion(unused[0], missing) if unused else ""
             raise ValueError(
                 f"{self._label[0].upper()}{self._label[1:]} does not fit the model. Missing from "
                 f"the file: {listing(missing)}. Unused in the file: {listing(unused)}.{hint} "
@@ -133,6 +150,11 @@ class Matcher:
                 aliases = [entry for entry in kept if entry[0].name not in targets]
                 chosen[target] = self._agreed(target, own + aliases if own else kept)
         return chosen
+
+    def _is_skipped(self, name: str) -> bool:
+        path = bare(name)
+        spellings = (path,) if name in self._known else (path, path.replace(".", "/"))
+        return path in self._skipped or any(matches(p, s) for p in self._skip for s in spellings)
 
     def _agreed(self, target: str, entries: list[tuple[Match, Array]]) -> tuple[Match, Array]:
         (first, values), *others = entries

@@ -36,6 +36,7 @@ class ModelConfig:
 
     Attributes:
         inherited: The names of the options that a compiled module brought along.
+        fit_optimizer: If `optimizer` is a function of `total_steps`, what it gave the latest `fit`.
     """
 
     module: Any = _option(dataclasses.MISSING, Use.FIXED)
@@ -49,6 +50,7 @@ class ModelConfig:
     freeze: FreezeSpec = _option(None, Use.TRAINER | Use.RESTORED)
     ema: Decay = _option(None, Use.FIXED | Use.TRAINER | Use.COMPARED)
     accumulate_steps: int = _option(1, Use.FIXED | Use.TRAINER | Use.COMPARED)
+    clip_norm: float | None = _option(None, Use.FIXED | Use.TRAINER | Use.COMPARED)
     precision: str | None = _option(None, Use.FIXED | Use.TRAINER | Use.COMPARED)
     remat: Any = _option(False, Use.FIXED | Use.TRAINER)
     on_nonfinite: str = _option("raise", Use.FIXED | Use.TRAINER)
@@ -66,6 +68,7 @@ class ModelConfig:
     use_ema: bool = _option(True, Use.TRAINER | Use.RESTORED, is_argument=False)
     loss_weights: Any = _option(None, Use.TRAINER | Use.RESTORED, is_argument=False)
     inherited: frozenset[str] = dataclasses.field(default=frozenset(), init=False)
+    fit_optimizer: Any = dataclasses.field(default=None, init=False)
 
     def having(self, use: Use) -> dict[str, Any]:
         """The options of this use, by name."""
@@ -76,7 +79,7 @@ class ModelConfig:
         """A copy with these changes, checked. `Trainer` checks the options that it takes."""
         new = copy.copy(self)
         values = vars(new)
-        values.update(changes)
+        values.update({"fit_optimizer": None} if "optimizer" in changes else {}, **changes)
         for name in ("freeze", "inference"):  # These are read again at each change.
             if isinstance(values[name], Iterator):
                 values[name] = list(values[name])

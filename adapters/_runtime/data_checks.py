@@ -14,10 +14,10 @@ import numpy as np
 
 from adapters._core.batch import Batch, call_with
 from adapters._core.devices import Processes
-from adapters._core.errors import NonFiniteError, listing, quoted, refuse
+from adapters._core.errors import listing, quoted, refuse
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, Preds, PyTree, is_array
-from adapters._data.cell_errors import Index, RowOrigin, first_of, nonfinite_cells
+from adapters._data.cell_errors import Index, RowOrigin, first_of
 from adapters._data.convert import require_digits
 from adapters._data.source import Block, Source
 from adapters._data.weights import require_summable
@@ -31,20 +31,6 @@ from adapters._step.objective import Objective
 from adapters._step.pairing import pick
 from adapters._step.preprocess import Preprocess, are_same
 from adapters._step.report import Scored
-
-_DIVERGED = "Lower the learning rate, clip the gradients, look for a logarithm or division at 0"
-_FAULTS = {
-    "loss": ("The loss", _DIVERGED),
-    "gradient": (
-        "A gradient or its update",
-        "The loss is finite, so look for a square root or norm at 0, check the learning rate",
-    ),
-    "state": (
-        "A state of the module",
-        "Look for a huge value in the data, pass allow='nonfinite_state' if the module means it",
-    ),
-    "step": ("The loss, a gradient or a state", _DIVERGED),
-}
 
 
 def check_labels(scored: Iterable[Scored], batch: Batch, origin: RowOrigin | None = None) -> None:
@@ -129,59 +115,6 @@ def check_predictions(
     for scorer, output, _, is_probability in () if shapes is None else program.report.scored:
         if scorer.label_kind and not is_probability:
             scorer.label_kind.check_predictions(scorer.label, functools.partial(y_pred, output))
-
-
-def not_finite(state: StateStore, causes: list[str], number: int, fault: str) -> NonFiniteError:
-    """The error for one of the `FAULTS`. `causes` are the batch's `nonfinite_values`."""
-    subject, fix = _FAULTS[fault]
-    if causes:
-        cause = f"{'; '.join(causes)}. The weights are still finite. Fix the data"
-    elif spoiled := state.spoiled("params"):
-        cause = f"{listing(spoiled, 3)} was not finite before it. Reload the weights"
-    else:
-        cause = f"its inputs are finite, and so are the weights still. {fix}"
-    step = state.number("step")
-    return NonFiniteError(
-        f"{subject} is not finite at step {step} (batch {number} of the epoch, from 0): "
-        f"{cause}, or pass on_nonfinite='skip' to leave such steps out.",
-        step,
-    )
-
-
-def all_skipped(state: StateStore, count: int) -> NonFiniteError:
-    fix = "Pass on_nonfinite='raise' to learn why."
-    if "loss_scale/factor" in state.paths:
-        fix = (
-            f"The loss scale of float16 has fallen to {state.number('loss_scale/factor'):g}. "
-            "Train for more steps, so that it finds its level, or use bfloat16."
-        )
-    return NonFiniteError(
-        f"{count} steps in a row were skipped as not finite, so fit has learned nothing in that "
-        f"time. {fix}",
-        state.number("step"),
-    )
-
-
-def check_weights_after_fit(state: StateStore) -> None:
-    """Raise if the optimizer has spoiled the weights by itself, and no loss has shown it."""
-    if spoiled := state.spoiled("params"):
-        step = state.number("step") - 1
-        raise NonFiniteError(
-            f"The optimizer has left {listing(spoiled, 3)} not finite after step {step}, though "
-            "the loss and the gradients were. Check its learning rate and epsilon.",
-            step,
-        )
-
-
-def nonfinite_values(block: Block, place: int) -> list[str]:
-    """Where each array of a batch first holds a NaN or an infinity."""
-
-    def own_shards(leaf: jax.Array) -> np.ndarray:
-        return np.concatenate([np.asarray(shard.data)[place] for shard in leaf.addressable_shards])
-
-    is_joined = block.own_rows and isinstance(jax.tree.leaves(block.data)[0], jax.Array)
-    batch = jax.tree.map(own_shards, block.data) if is_joined else block.batch(place)
-    return [cell for _, cell in nonfinite_cells(batch, block.origin_of(place))]
 
 
 _UNLIKELY = math.log(1e-3)  # Of a split so lopsided, if the rows were in random order.

@@ -56,7 +56,7 @@ from adapters._sharding.placement import OneDevice, Placement, by_default
 from adapters._step import update
 from adapters._step.forward import losses_call_module, require_values
 from adapters._step.objective import is_known, start_mean_weights
-from adapters._step.optimizers import find_rates
+from adapters._step.optimizers import find_rates, takes_total_steps
 from adapters._step.preprocess import Preprocess
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
@@ -217,6 +217,8 @@ class Engine:
     def _make_steps(self, config: ModelConfig, start: StartingWeights, on: Placement) -> Steps:
         options: dict[str, Any] = config.having(Use.TRAINER) | {"inherited": config.inherited}
         options["pads"] = config.pad is not None
+        if takes_total_steps(config.optimizer):
+            options["optimizer"] = config.fit_optimizer
         make = functools.partial(make_steps, config.trainer, preprocess=self.preprocess, **options)
         return steps_for(on, make, start.adapter)
 
@@ -397,6 +399,12 @@ class Engine:
         optimizers = self.step_config.optimizers
         return find_rates(self.state.paths, optimizers.patterns if optimizers else [])
 
+    def higher_is_better(self, key: str) -> bool | None:
+        """For a log key. The entries of a dict that the host works out share its direction."""
+        names = [key, key.removeprefix("val_")]
+        names += [name.partition("/")[0] for name in names]
+        return next((self.directions[name] for name in names if name in self.directions), None)
+
     def loaded(self, step: int) -> frozenset[str]:
         """The paths of the params that were loaded at this step."""
         at, paths = self.origin or (None, None)
@@ -463,8 +471,12 @@ class Engine:
             losses_call_module=objective.calls_module and not predicting,
             predicting=predicting,
             batch_size=batch_size,
-            fills=Fills(self.config.pad, self._info.pad_token, self._ignore_label),
+            fills=self.fills,
         )
+
+    @property
+    def fills(self) -> Fills:
+        return Fills(self.config.pad, self._info.pad_token, self._ignore_label)
 
     def open(self, data: Any, spec: DataSpec, class_weight: Any = None, **given: Any) -> Source:
         """A source that suits the devices. `given` are fields of its `Options`."""

@@ -233,7 +233,7 @@ class PaddingChecks:
         return found and f"{found.what} depends on which examples share a batch"
 
     def _step(self, state: TrainState, batch: Batch, _: Array) -> tuple[PyTree, Report | None]:
-        steps, report = self._engine.steps, None
+        steps, report, extra = self._engine.steps, None, dict[str, Array]()
         if steps.step_config.optimizers is not None:
             paths = steps.step_config.freeze.trainable(state.params)
             state = state.replace(params=_without_zeros(state.params, paths))
@@ -244,10 +244,13 @@ class PaddingChecks:
             trains = self._kind is TrainProgram and not self._engine.settings.eager
             report = (steps.rehearse if trains else steps.test)(state, batch)
             preds = jax.tree.map(lambda a: a if _is_telling(a) else None, report.preds)
+            for key, index, _place in report.keys:
+                if getattr((sums := report.sums[index]).fold, "calls_module", False):
+                    extra |= by_path(sums.gathered.y_pred, f"output for {key!r}")
             states, report = report.states, dataclasses.replace(report, preds=None, states=None)
         old = by_path(state.states, "state")
         changed = {p: new for p, new in by_path(states, "state").items() if new is not old.get(p)}
-        return by_path(preds, "output") | changed, report
+        return by_path(preds, "output") | extra | changed, report
 
     def _traces(self, batch: Batch) -> bool:
         try:

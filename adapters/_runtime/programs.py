@@ -11,6 +11,7 @@ and is checked once for each call. If it is spoiled, the steps before the one at
 import bisect
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,7 +36,16 @@ from adapters._runtime.state_store import (
     changes,
     overlaid,
 )
-from adapters._runtime.traced_step import Carry, Inputs, Settings, Span, Traced, spans, through
+from adapters._runtime.traced_step import (
+    Carry,
+    Inputs,
+    Settings,
+    Span,
+    Traced,
+    spans,
+    stacking,
+    through,
+)
 from adapters._scoring.weighting import BatchSums
 from adapters._sharding.batches import Rows
 from adapters._step import guard
@@ -204,7 +214,7 @@ def _loop(
         span: Span,
     ) -> tuple[Leaves, Carry]:
         def one(i: Array, loop: PyTree) -> tuple[tuple[Leaves, Carry], None]:
-            moving, (totals, failed, _, recent) = loop
+            moving, (totals, failed, _, recent, _) = loop
             batch = traced.batch(data, picks, i)
             leaves, report = step(fixed.combine(moving, still), batch, i, *known)
             totals, *recent = (
@@ -279,35 +289,44 @@ class TestProgram:
         self.traced = traced = Traced(step, settings, inputs)
         places, self.report = traced.shapes
         self.accumulator = accumulator = self.report.accumulator()
-        self.pace = settings.pace(traced.plan.steps)
+        like, most = self.report.gathered(), traced.plan.steps
+        most = capacity(nbytes(like), _OUTPUT_BYTES, most) if like else most
+        self.pace = settings.pace(most)
         self.start: Carry = settings.placement.replicate(Carry(accumulator.empty, changed={}))
 
         def test(leaves: Leaves, totals: PyTree, data: Batch, picks: Array, span: Span) -> PyTree:
-            def one(i: Array, loop: tuple[Changes, PyTree]) -> tuple[tuple[Changes, PyTree], None]:
+            def one(i: Array, loop: tuple[Changes, PyTree]) -> tuple[PyTree, PyTree]:
                 batch = traced.batch(data, picks, i)
                 changed, report = traced.call(overlaid(leaves, loop[0]), batch, span.in_pass(i))
-                return (changed, accumulator.add(loop[1], report)), None
+                return (changed, accumulator.add(loop[1], report)), report.gathered()
 
             unchanged: Changes = {place: leaves[place] for place in places}
-            return through(span, one, (unchanged, totals))[0]
+            if not like:
+                return through(span, one, (unchanged, totals), room={})
+            length = min(most, len(jax.tree.leaves((picks, data))[0]))
+            return stacking(span, one, (unchanged, totals), like, length)
 
         of_changes = {place: traced.leaves[place].sharding for place in places}
-        self._loop = settings.compile(test, (of_changes, settings.placement.replicated))
+        whole = settings.placement.replicated  # So each process gathers the rows of all.
+        self._loop = settings.compile(test, ((of_changes, whole), whole))
 
     def run(self, state: StateStore, carry: Carry, block: Block, part: range, done: int) -> Carry:
         """Score a part of the block, whose first batch is number `done` of the pass."""
+        calls = []
         for span in spans(self.traced.plan, part, done):
             arguments = carry.totals, *block.operands, span
-            changed, totals = state.call(self._loop, *arguments, changed=carry.changed)
+            (changed, totals), gathered = state.call(self._loop, *arguments, changed=carry.changed)
             carry = Carry(totals, changed=carry.changed | changed)
-        return carry
+            calls += [StackedOutputs(gathered, len(span), None, Rows())] if gathered else []
+        return carry._replace(gathered=tuple(calls))
 
 
 class PredictProgram:
     """Gives the module's outputs.
 
     Attributes:
-        is_checked: Whether a batch has passed the engine's checks on its way to `direct`.
+        checked: Whether a batch has passed the engine's checks on its way to `direct`: False is in
+            it for one without a seed, and True for one with.
         is_as_given: Whether `axes` has shown that joining a lone batch changes no output.
         row_shapes: Equal for programs that differ only in their rows, and so share `axes`.
     """
@@ -324,7 +343,7 @@ class PredictProgram:
         shapes, split, rows, inputs_shapes = self._shapes, traced.split, traced.rows, inputs.batch.x
         most = capacity(nbytes(shapes), _OUTPUT_BYTES, traced.plan.steps)
         self.pace = settings.pace(most)
-        self.is_checked = self.is_as_given = False
+        self.checked, self.is_as_given = set[bool](), False
         self._settings = settings
         self._axes: list[Axes] | None = None
         ranks = (leaf.ndim for leaf in jax.tree.leaves(shapes))
@@ -342,12 +361,8 @@ class PredictProgram:
                 return changed, split.leaving(preds, rows)
 
             first: Changes = {place: leaves[place] for place in places}
-            length = min(most, len(jax.tree.leaves(data)[0]))
-            if span.trips or length == 1:
-                return through(dataclasses.replace(span, trips=span.trips or 1), one, first)
             padded = jax.eval_shape(lambda preds: split.leaving(preds, rows), shapes)
-            room = jax.tree.map(lambda s: jnp.zeros((length, *s.shape), s.dtype), padded)
-            return through(span, one, first, room=room)
+            return stacking(span, one, first, padded, min(most, len(jax.tree.leaves(data)[0])))
 
         of_changes = {place: traced.leaves[place].sharding for place in places}
         self._direct = settings.compile(direct, (of_changes, split.of_outputs(shapes, rows)))
@@ -364,9 +379,9 @@ class PredictProgram:
         self.is_as_given = all(own.is_as_given for own in self._axes)
         return self._axes
 
-    def direct(self, state: StateStore, x: PyTree) -> tuple[Changes, Preds]:
+    def direct(self, state: StateStore, x: PyTree, seed: int | None) -> tuple[Changes, Preds]:
         """Start on one batch, with no loop. `on_host` waits for the outputs."""
-        return state.call(self._direct, x)
+        return state.call(self._direct, x, changed=seeded(state, seed))
 
     def on_host(self, outputs: Preds) -> Preds:
         if isinstance(outputs, jax.Array) and outputs.shape == self._shapes.shape:
@@ -386,6 +401,17 @@ class PredictProgram:
 
 
 Program: TypeAlias = TrainProgram | TestProgram | PredictProgram
+
+
+_fold_raw = jax.jit(lambda rng, number: jax.random.key_data(fold(rng, number)))
+
+
+def seeded(state: StateStore, seed: int | None) -> Changes:
+    """The change to a state that gives a prediction other noise."""
+    if seed is None:
+        return {}
+    place, number = state.paths["rng"], np.uint32(zlib.crc32(f"seed {seed}".encode()))
+    return {place: state.call(lambda leaves: _fold_raw(leaves[place], number))}
 
 
 def _with_own_key(state: TrainState, number: Array) -> TrainState:

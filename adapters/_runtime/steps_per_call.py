@@ -52,14 +52,14 @@ class Pace:
     def __init__(self, most: int, timed: bool) -> None:
         self.steps = 1 if timed else most
         self._most, self._timed = most, timed
-        self._rising, self._compiled = timed, False
+        self._rising, self.has_run = timed, False
 
     def is_trial(self, steps: int) -> bool:
         """Whether a call of this length must be waited for, to show how long it takes."""
         return self._rising and steps == self.steps < self._most
 
     def adjust(self, steps: int, seconds: float) -> None:
-        compiled, self._compiled = self._compiled, True  # The first call was mostly compilation.
+        compiled, self.has_run = self.has_run, True  # The first call was mostly compilation.
         if not (self._timed and compiled and steps == self.steps):
             return
         if self._rising:

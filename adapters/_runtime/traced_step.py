@@ -192,13 +192,14 @@ class Carry(NamedTuple):
 
     In training, `failed` is -1, or `len(FAULTS) * batch + fault` for the step that was not finite.
     `recent` holds the totals of each window of batches since a log. In testing, `changed` holds
-    what the module has done to its states.
+    what the module has done to its states, and `gathered` what each call has left for the host.
     """
 
     totals: PyTree
     failed: PyTree = None
     changed: PyTree = None
     recent: tuple[PyTree, ...] = ()
+    gathered: tuple[PyTree, ...] = ()
 
 
 @jax.tree_util.register_dataclass
@@ -267,6 +268,16 @@ def through(
         return jax.lax.scan(known_trip, first, start + jnp.arange(span.trips, dtype=start.dtype))
     last, output = one(start, first) if goes_on is None else known_trip(first, start)
     return last, jax.tree.map(lambda leaf: leaf[None], output)
+
+
+def stacking(
+    span: Span, one: Callable[[Array, C], tuple[C, PyTree]], first: C, like: PyTree, length: int
+) -> tuple[C, PyTree]:
+    """`through`, for up to `length` batches whose outputs have the shapes `like`."""
+    if span.trips or length == 1:
+        return through(dataclasses.replace(span, trips=span.trips or 1), one, first)
+    room = jax.tree.map(lambda shape: jnp.zeros((length, *shape.shape), shape.dtype), like)
+    return through(span, one, first, room=room)
 
 
 def _stored(place: Array, room: jax.Array, output: jax.Array) -> jax.Array:

@@ -6,13 +6,16 @@ import fnmatch
 import os
 import string
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from adapters._core.devices import all_processes
 from adapters._runtime.engine import Engine
 from adapters._saving import atomic
 from adapters._saving.archive import Saved
+
+Best = tuple[str, float] | tuple[None, None]
 
 
 @dataclasses.dataclass
@@ -53,28 +56,33 @@ class BestFiles:
         self.saved(path, monitor, value)
 
     def saved(self, path: str, monitor: str, value: float) -> None:
+        self.records.pop(_real(path), None)
         self.records[_real(path)] = self._measure(monitor) | {"value": value}
 
-    def to_beat(self, template: str, monitor: str, resumed: bool) -> float | None:
-        """The value in the latest file that the model goes on from and the template may name."""
-        parts = list(string.Formatter().parse(template))
-        name = _real("".join(text + "*" * (field is not None) for text, field, _, _ in parts))
-        found = fnmatch.filter(self.records, name.replace("[", "[[]"))
-        if not (found := list(filter(os.path.exists, found))):
-            return None
+    def to_beat(self, template: str, monitor: str, resumed: bool) -> Best:
+        """The latest file that the model goes on from and the template may name, and its value."""
+        if not (found := _named_by(template, self.records)):
+            return None, None
         record = self.records[path := found[-1]]
         with contextlib.suppress(ValueError):
             record = Saved(Path(path)).meta.get("best", {})
         if record.items() >= self._measure(monitor).items():
-            return record["value"]
-        if resumed or path != name:
-            return None
+            return path, record["value"]
+        if resumed or path != _as_glob(template):
+            return None, None
         raise ValueError(
             f"This model goes on from '{path}', which does not record its {monitor!r} on this "
             "data, so ModelCheckpoint(save_best_only=True) could replace it with a worse model. "
             "Pass another filepath, or initial_value_threshold= with the value to beat, such as "
             "the one that model.evaluate gives."
         )
+
+    def existing(self, template: str, paths: list[str]) -> list[str]:
+        """Those paths from a checkpoint that the template may name, and that are still there."""
+        return all_processes().on_first(lambda: _named_by(template, paths))
+
+    def remove(self, path: str) -> None:
+        all_processes().on_first(lambda: atomic.remove(Path(path)))
 
     def _measure(self, monitor: str) -> dict[str, Any]:
         return {"monitor": monitor, "validation": self.validation * monitor.startswith("val_")}
@@ -86,6 +94,18 @@ _known = weakref.WeakKeyDictionary[Engine, BestFiles]()
 
 def of(engine: Engine) -> BestFiles:
     return _known.setdefault(engine, BestFiles())
+
+
+def _named_by(template: str, paths: Iterable[str]) -> list[str]:
+    pattern = _as_glob(template).replace("[", "[[]")
+    return [
+        path for path in paths if fnmatch.fnmatch(_real(path), pattern) and os.path.exists(path)
+    ]
+
+
+def _as_glob(template: str) -> str:
+    parts = string.Formatter().parse(template)
+    return _real("".join(text + "*" * (field is not None) for text, field, _, _ in parts))
 
 
 def _real(path: atomic.PathLike) -> str:

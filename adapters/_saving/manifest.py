@@ -193,6 +193,7 @@ MODEL_META: Schema = {
     "accumulating": OrNull([str]),
     "preprocess?": OrNull([float]),
     "best?": {"monitor": str, "validation": [OrNull(int)], "value": float},
+    "description?": {"step": COUNT, "options": dict, "versions": {"*": str}},
     "hyperparams?": {"initial": {"*": str}, "chosen": {"*": str}},
     "lora?": {"*": {"rank": int, "alpha": float}},
 }

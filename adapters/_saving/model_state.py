@@ -16,7 +16,15 @@ from adapters._core.errors import NonFiniteError, listing, printable, refuse, sh
 from adapters._core.paths import by_path, map_by_path, replace_by_path
 from adapters._core.trees import Params, PyTree, Shapes, seed_key, shapes_of, wide_dtype, with_zeros
 from adapters._runtime.engine import Engine
-from adapters._saving import archive, atomic, file_kinds, hyperparams, input_shapes, version1
+from adapters._saving import (
+    archive,
+    atomic,
+    description,
+    file_kinds,
+    hyperparams,
+    input_shapes,
+    version1,
+)
 from adapters._saving.archive import Saved
 from adapters._saving.input_shapes import UnknownInputs, saved_batch, trying_inputs
 from adapters._saving.manifest import MODEL_META
@@ -66,6 +74,7 @@ def snapshot(
             "initial": hyperparams.as_text(hyperparams.initial(engine) if trains else {}),
             "chosen": hyperparams.as_text(hyperparams.chosen(engine) if trains else {}),
         },
+        "description": description.of(engine),
         "columns": engine.columns,
         "preprocess": preprocess and preprocess.fingerprint(engine.sample),
         "use_ema": config.use_ema,

@@ -6,9 +6,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
+from adapters._core.added import collect
 from adapters._core.compat import get_opaque_trace_state
 from adapters._core.contract import Adapter, OutputStates
+from adapters._core.errors import listing
+from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array, shapes_of
 from adapters._core.wrapper import with_calling
 from adapters._jaxpr.analysis import state_use
@@ -64,10 +68,36 @@ class ModuleForLoss:
                 adapter._get_calling().seen.lost.update((path, self.training) for path in written)
             return out.preds
 
-        return loss_fn({"module": _StandIn(self.adapter, make)}), latest
+        return loss_fn({"module": StandIn(self.adapter, make)}), latest
 
 
-class _StandIn:
+def reference(whole: Adapter, params: Params, states: States, rng: jax.Array) -> "StandIn":
+    """The module in inference mode, without the params that a wrapper such as `lora` has added."""
+
+    def make(adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:
+        weights, info, calling = by_path(params), whole._info(), whole._get_calling()
+        if not info.added_names:
+            raise ValueError(
+                "reference is the module without its LoRA factors, and this model has none. Pass "
+                "Model(adapters.lora(module, paths), ...), or let the loss call a copy of its own."
+            )
+        added = {p: jnp.zeros_like(a) for p, a in weights.items() if info.is_added(p, weights)}
+        trained = weights.keys() - added.keys() - info.frozen(params)
+        if moving := sorted(itertools.filterfalse(calling.is_frozen, trained)):
+            raise ValueError(
+                f"reference shares the module's own weights, so it would drift as "
+                f"{listing(moving, 3)} trains. Tune that with LoRA too, freeze it, or let the loss "
+                "call a copy of its own."
+            )
+        mode = kwargs.pop("training", False), kwargs.pop("rng", rng)
+        with collect():
+            call = adapter.apply(replace_by_path(params, added), states, *mode)
+            return call(*args, **kwargs).preds
+
+    return StandIn(whole, make)
+
+
+class StandIn:
     """Stands for a module and its methods. A call of it is `make(adapter, *args, **kwargs)`."""
 
     def __init__(self, adapter: Adapter, make: Callable[..., Preds]) -> None:
@@ -76,11 +106,11 @@ class _StandIn:
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> Preds:
         return self._make(self._adapter, *args, **kwargs)
 
-    def __getattr__(self, name: str) -> "_StandIn":
+    def __getattr__(self, name: str) -> "StandIn":
         if name.startswith("_"):
             raise AttributeError(name)
         try:
-            return _StandIn(with_calling(self._adapter, method=name, is_side_call=True), self._make)
+            return StandIn(with_calling(self._adapter, method=name, is_side_call=True), self._make)
         except (TypeError, ValueError) as error:
             raise AttributeError(str(error)) from None
 
@@ -99,7 +129,7 @@ class FirstCall:
         self._adapter, self._trace = adapter, get_opaque_trace_state()
 
     def pass_to(self, loss_fn: LossFn[T]) -> T:
-        return loss_fn({"module": _StandIn(self._adapter, self.make)})
+        return loss_fn({"module": StandIn(self._adapter, self.make)})
 
     def make(self, adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:
         inputs = args, {name: v for name, v in kwargs.items() if name not in ("training", "rng")}

@@ -16,7 +16,7 @@ from adapters._core.added import add_metric
 from adapters._core.compat import cached_property
 from adapters._core.errors import listing, refuse
 from adapters._core.trees import PyTree, as_float, is_array
-from adapters._jaxpr.analysis import flow, interpret, programs_in, shape_of, union
+from adapters._jaxpr.analysis import flow, interpret, is_callback, programs_in, shape_of, union
 from adapters._scoring import weighting
 from adapters._scoring.labels import ALLOW
 from adapters._scoring.module_for_loss import ModuleForLoss
@@ -30,6 +30,7 @@ WEIGHT_MASK = 16  # Whether a weight is 0, but not its size.
 LABEL_MASK = 32  # A comparison of the labels with a number, which is how padding is left out.
 NORMALIZED = 64  # A division by the weights.
 COUNTED = 128  # A division by a scalar that the data alone decides.
+OF_HOST = 256  # A callback that makes a value of several rows.
 DATA = INPUTS | LABELS
 
 _ARGUMENTS = {"batch": INPUTS, "x": INPUTS, "y_true": LABELS, "sample_weight": WEIGHTS}
@@ -150,6 +151,12 @@ class Returned:
     def sources(self, part: PyTree) -> int:
         """The bits of all that a part of the values is computed from."""
         return union([self._sources[id(leaf)] for leaf in jax.tree.leaves(part)])
+
+    def is_of_host(self, part: PyTree) -> bool:
+        """Whether Python works out this part of the values from several rows at once."""
+        if self.scorer.label_kind:
+            return False
+        return not self.is_traceable or bool(self.sources(part) & OF_HOST)
 
     def is_divisor(self, part: PyTree) -> bool:
         """Whether the function divides by this array, or by its sum."""
@@ -297,6 +304,9 @@ def _log(returned: Returned, aux: Any) -> None:
 
 def _source_rule(equation: JaxprEqn, marks: list[int]) -> int | None:
     name, mark = equation.primitive.name, union(marks)
+    if is_callback(equation):
+        rows = {shape_of(variable)[:1] for variable in equation.invars} - {()}
+        return mark | OF_HOST * any(shape_of(v)[:1] not in rows for v in equation.outvars if rows)
     if name in ("eq", "ne", "gt", "ge", "lt", "le"):
         # Indexing by the labels uses `lt`, to wrap negative numbers around.
         is_test = marks == [LABELS, 0] and not shape_of(equation.invars[1]) and name != "lt"

@@ -71,7 +71,7 @@ class Scorer:
         spelled = {own: SCORER_NAMES[own] for own in required if own in SCORER_NAMES}
         injector = Injector(self._f, self.label, CallConfig(inject=spelled), fill_kwargs=True)
         self.injector, asked = injector, set(spelled.values())
-        unasked = {"module", "batch", "grads"} - asked
+        unasked = {"module", "reference", "batch", "grads"} - asked
         self._withheld = unasked if injector.takes_kwargs else unasked & arguments.keys()
 
         self.takes_module, self.reads_gradients = "module" in asked, "grads" in asked
@@ -99,14 +99,17 @@ class Scorer:
         if kind and is_array(y_true) and y_true.size and hasattr(y_pred, "shape"):
             kind.given(y_pred).check(self.label, np.asarray(y_true), y_pred)
 
-    def prepare(self, offer: LossArguments) -> tuple[dict[str, Any], jax.Array | None]:
-        """The arguments as the function needs them, and a mask of the labels that count, if any."""
-        offer, mask = dict(offer), None
+    def require_labels(self, offer: LossArguments) -> None:
         if offer.get("y_true") is None and self.injector.requires("y_true"):
             raise ValueError(
                 f"{self.label} needs labels, but the data has none. "
                 "Pass y, batches of the form (x, y), or the labels' key in a dict, as y='target'."
             )
+
+    def prepare(self, offer: LossArguments) -> tuple[dict[str, Any], jax.Array | None]:
+        """The arguments as the function needs them, and a mask of the labels that count, if any."""
+        offer, mask = dict(offer), None
+        self.require_labels(offer)
         if offer.get(MASK) is not None:
             offer["sample_weight"] = masked_weights(offer)
         if offer.get("sample_weight") is None and self.injector.requires("sample_weight"):

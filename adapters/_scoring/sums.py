@@ -7,8 +7,8 @@ of a pytree share one vector, which keeps a step to a single small kernel.
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,33 @@ class Summed:
             start, stop = stop, stop + math.prod(leaf.shape)
             parts.append(flat[start:stop].reshape(leaf.shape) if leaf.shape else flat[start])
         return self.result(jax.tree.unflatten(structure, parts))
+
+
+class Observed(NamedTuple):
+    """What the host knows of some steps.
+
+    Attributes:
+        seconds: How long their `examples` took, of which the device `waited` some for data.
+        gathered: For each call, what its steps left for a metric, stacked. Empty until a pass ends.
+        fill: Gives the value that pads the arrays of a path and a dtype.
+    """
+
+    examples: float
+    seconds: float
+    waited: float
+    gathered: Sequence[PyTree] = ()
+    fill: Callable[[str, Any], float] = lambda path, dtype: 0
+
+
+class OnHost(Summed):
+    """The `Fold` of a metric that sums nothing. `read` gives its value, or None if it has none yet.
+
+    If it `calls_module`, what it gathers comes from a call of its own.
+    """
+
+    def __init__(self, read: Callable[[Observed], Any], calls_module: bool = False) -> None:
+        super().__init__(lambda _: math.nan)
+        self.read, self.calls_module = read, calls_module
 
 
 PLAIN_SUMS = Summed(lambda sums: sums)

@@ -41,11 +41,13 @@ class Measure(NamedTuple, Generic[T]):
     """A loss or metric as a step sees it. `take(offer)` gives its terms or its `BatchSums`.
 
     If it `absorbs` a loss that the module adds, it is handed that as `ADDED`, to count it itself.
+    One that never `trains` is left out of training steps.
     """
 
     scorer: Scorer
     take: Callable[..., T]
     absorbs: str | None = None
+    trains: bool = True
 
 
 class Measurable:

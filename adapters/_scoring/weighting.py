@@ -64,6 +64,7 @@ class BatchSums:
     """What one batch contributes to one loss or metric. If it is `void`, the value is NaN.
 
     With `keys`, the value is a dict of logs. Beside each key stands whether higher is better.
+    What is `gathered` goes to the host, for a fold that is `OnHost`.
     """
 
     measured: PyTree
@@ -71,6 +72,7 @@ class BatchSums:
     higher_is_better: bool | None = static(default=None)
     void: jax.Array | None = None
     keys: tuple[tuple[str, bool | None], ...] | None = static(default=None)
+    gathered: PyTree = None
 
     @classmethod
     def of(cls, *terms: Weighted, higher_is_better: bool | None = None) -> "BatchSums":

@@ -177,17 +177,18 @@ def global_blocks(
         start = int(all_rows[: jax.process_index()].sum())
         unchecked = block.unchecked if block and not used else None
         own_rows = slice(start, start + rows)
+        origin = block and block.origin and block.origin.part(slice(used * rows, None))
         if all_in_place.all() and len(set(all_rows)) == 1:
             length = capacity(nbytes(data) // len(jax.tree.leaves(data)[0]))
             count = min(int(all_steps.min()), length)
             joined = _join(data, slice(used, used + count), length, split)
-            yield Block(joined, None, count, position, unchecked, own_rows, padded=padded)
+            yield Block(joined, None, count, position, unchecked, own_rows, origin, padded=padded)
         else:
             count = 1
             joined = _exchange(data, used if block else 0, all_rows)
             # A process that has run out stays where it is, though the step counts.
             stays = position | {"offset": position["offset"] - (block is None)}
-            yield Block(joined, None, 1, stays, unchecked, own_rows, padded=padded)
+            yield Block(joined, None, 1, stays, unchecked, own_rows, origin, padded=padded)
         used += count
 
 

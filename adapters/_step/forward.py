@@ -22,7 +22,7 @@ from adapters._jaxpr.analysis import are_probabilities, flow, part
 from adapters._jaxpr.head import Head, with_heads
 from adapters._scoring import chunked
 from adapters._scoring.labels import OUTPUTS, OutputInfo
-from adapters._scoring.module_for_loss import Called, FirstCall, ModuleForLoss
+from adapters._scoring.module_for_loss import Called, FirstCall, ModuleForLoss, StandIn, reference
 from adapters._step.objective import Losses, Objective, Terms, for_gradient, total
 from adapters._step.report import Report, log_values
 from adapters._step.state import TrainState
@@ -129,6 +129,7 @@ class Forward(NamedTuple):
         offer |= {"params": params, "states": state.states}
         offer |= {} if state.ema_params is None else {"ema_params": state.ema_params}
         offer |= {} if preds is None else {OUTPUTS: self._outputs(added, own_loss_of(preds))}
+        offer |= {"reference": reference(self.adapter, params, state.states, state.key())}
         return offer | {"apply": apply, "module": module}
 
     def _look_at_outputs(self) -> None:
@@ -239,6 +240,7 @@ def first_weights(adapter: Adapter, objective: Objective, key: jax.Array, batch:
         if not (objective.reads_predictions or (batch.y is None and objective.needs_labels)):
             offer = _offer_without_weights(batch, True, key, jnp.int32(0))
             offer |= dict.fromkeys(("params", "states", "ema_params"))
+            offer |= {"reference": StandIn(adapter, module.make)}
             objective.dry_run(offer | {"apply": apply, "module": module})  # It raises `Called`.
     except Called as first:
         is_side_call = first.adapter._get_calling().is_side_call

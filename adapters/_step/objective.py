@@ -46,6 +46,7 @@ from adapters._step.pairing import Measures, Paired, check_weights, pick
 from adapters._step.report import SKIPPED, Scored
 from adapters.losses._base import as_loss
 from adapters.losses._builtin import Crossentropy
+from adapters.metrics._base import needs_whole
 from adapters.metrics._resolve import as_metric
 
 Terms = OrderedDict[str, Weighted]  # JAX would sort a plain dict, and the logs keep their order.
@@ -262,6 +263,8 @@ class Objective:
         check_weights(offer["sample_weight"], offer["y_pred"], self._layers(offer).values())
         ignoring = self._ignoring(offer) if measures is self._metrics else {}
         for index, (name, measure, output) in enumerate(self._pair(measures, offer)):
+            if offer["training"] and not measure.trains:
+                continue
             path, scorer, known = output or "", measure.scorer, offer[OUTPUTS]
             share = {**offer, ALLOW: self._allow, "rng": jax.random.fold_in(offer["rng"], index)}
             share[AS_COMPILED] = self._inherited and not self._masks_by_weight
@@ -391,6 +394,12 @@ def _take(measure: Measure[Any], share: LossArguments, added: Added) -> Any:
         with collect() as own, analysis.part(scorer.label):
             result = measure.take(share)
     except (TypeError, AttributeError) as error:
+        if (
+            scorer.kind == "metric"
+            and measure.trains
+            and isinstance(error, jax.errors.JAXTypeError)
+        ):
+            raise needs_whole(scorer.name, "reads values in Python or NumPy") from error
         if scorer.reads_predictions and not is_array(share["y_pred"]):
             error.add_note(
                 f"{scorer.label} was given all the outputs at once: "

@@ -1,5 +1,6 @@
 """Optimizers by name and by path, and their learning rates."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
@@ -195,12 +196,27 @@ def _with_params(state: TrainState, exact: Params) -> TrainState:
     return state.replace(params=replace_by_path(exact, held), remainders=left)
 
 
+def takes_total_steps(optimizer: Any) -> bool:
+    """Whether this is a function that makes an optimizer for a `fit`, or a dict with one."""
+    if isinstance(optimizer, Mapping):
+        return any(map(takes_total_steps, optimizer.values()))
+    return callable(optimizer) and "total_steps" in inspect.signature(optimizer).parameters
+
+
+def with_total_steps(optimizer: Any, total: int) -> Any:
+    if isinstance(optimizer, Mapping):
+        return {pattern: with_total_steps(one, total) for pattern, one in optimizer.items()}
+    made = optimizer(total_steps=total) if takes_total_steps(optimizer) else optimizer
+    return _checked(made) if made is None else made
+
+
 def _checked(given: Any) -> optax.GradientTransformation:
     optimizer = _named(given) if isinstance(given, str) else translated("optimizer", given)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "optimizer must be an Optax optimizer such as optax.adam(1e-3), a Keras optimizer, a "
-            f"name such as 'adam', or a dict of them by path pattern. Got {given!r}."
+            "name such as 'adam', or a dict of them by path pattern. Model also takes a function "
+            f"that makes one, whose argument is called total_steps. Got {given!r}."
         )
     return optimizer
 

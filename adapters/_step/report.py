@@ -14,7 +14,7 @@ import numpy as np
 from adapters._core.paths import by_path, unused_name
 from adapters._core.trees import Preds, PyTree, States, select, shapes_of, static
 from adapters._scoring.scorer import Scorer
-from adapters._scoring.sums import PLAIN_SUMS, Summed, require_room, size
+from adapters._scoring.sums import PLAIN_SUMS, Observed, OnHost, Summed, require_room, size
 from adapters._scoring.weighting import BatchSums
 
 SKIPPED = "skipped_steps"
@@ -85,6 +85,10 @@ class Report:
             for value, (key, index, place) in zip(self.values, self.keys, strict=True)
         }
 
+    def gathered(self) -> dict[int, PyTree]:
+        """What the host is to get for some of the `sums`, by their place."""
+        return {i: sums.gathered for i, sums in enumerate(self.sums) if sums.gathered is not None}
+
     def accumulator(self) -> "Accumulator":
         """What adds up reports of this one's shapes."""
         return Accumulator(self)
@@ -126,7 +130,7 @@ class Accumulator:
         merged = _voided(PLAIN_SUMS.merge(totals[0], _plain_sums(report)), report), folded
         return merged if keep is None else select(keep, merged, totals)
 
-    def read(self, totals: PyTree, steps: int) -> dict[str, Any]:
+    def read(self, totals: PyTree, steps: int, observed: Observed | None = None) -> dict[str, Any]:
         """The logs after this many steps, worked out on the host and in float64."""
         counts, summed = PLAIN_SUMS.finish(np.asarray(totals[0]), self._plain)
         summed, folded = iter(summed), iter(totals[1])
@@ -136,7 +140,14 @@ class Accumulator:
             else r.fold.finish(jax.tree.map(np.array, next(folded)), r.measured)
             for r in self._like.sums
         ]
-        logs = {key: _on_host(results[index], place) for key, index, place in self._like.keys}
+        logs = {}
+        for key, index, place in self._like.keys:
+            if not isinstance(fold := self._like.sums[index].fold, OnHost):
+                logs[key] = _on_host(results[index], place)
+            elif observed is not None:
+                own = [call[index] for call in observed.gathered if index in call]
+                values = by_path(fold.read(observed._replace(gathered=own)), key)
+                logs |= {name: _on_host(value, 0) for name, value in values.items()}
         if counts is not None:
             kept, applied = counts
             if not kept:  # With every step left out there is no value; 0 would look good.

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from adapters._core.batch import Batch, as_batch, count_rows
 from adapters._core.compat import get_opaque_trace_state
 from adapters._core.contract import Adapter
-from adapters._core.errors import Allow, allowed, check_choice, check_count, listing
+from adapters._core.errors import Allow, allowed, check_choice, check_count, check_number, listing
 from adapters._core.paths import by_path
 from adapters._core.registry import adapt, adapt_with
 from adapters._core.trees import Params, Preds, PyTree, States, all_finite, cast_like, select, widen
 from adapters._core.wrapper import with_calling
+from adapters._scoring.sums import OnHost
 from adapters._scoring.weighting import SUM_OF_MEANS, BatchSums, weigh_unlabelled
 from adapters._step import guard, update
 from adapters._step.forward import require_values
@@ -56,6 +57,7 @@ class Trainer:
         ema: The decay of a moving average of the params, or a function of the step.
         use_ema: Whether testing and prediction use that average.
         accumulate_steps: How many batches make one update.
+        clip_norm: The greatest length of an update's whole gradient. A longer one is scaled down.
         precision: "bfloat16" or "float16" to run matmuls in 16 bits; weights stay as they are.
         remat: True or a `jax.checkpoint_policies` policy, to recompute activations.
         on_nonfinite: "raise" or "skip". Either way, a step whose loss, gradient or new state is
@@ -77,6 +79,7 @@ class Trainer:
         ema: update.Decay = None,
         use_ema: bool = True,
         accumulate_steps: int = 1,
+        clip_norm: float | None = None,
         precision: str | None = None,
         remat: Any = False,
         on_nonfinite: str = "raise",
@@ -85,6 +88,8 @@ class Trainer:
         check_choice("precision", precision, CHOICES)
         check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
         update.check_decay(ema)
+        if clip_norm is not None and not (clip_norm := check_number("clip_norm", clip_norm)):
+            raise ValueError("clip_norm=0 would learn nothing. For no clipping, leave it out.")
         objective = Objective(loss, metrics, allow := allowed(allow))
         for_losses = objective.calls_module and not isinstance(adapter, Adapter)
         adapter = adapt_with(adapter, for_losses=True) if for_losses else adapt(adapter)
@@ -106,6 +111,7 @@ class Trainer:
             ema=ema,
             use_ema=use_ema,
             accumulate_steps=check_count("accumulate_steps", accumulate_steps),
+            clip_norm=clip_norm,
             scales_loss=precision == "float16" or any(one.scales_loss for one in foreign),
             skips=on_nonfinite == "skip",
             allow=allow,
@@ -195,8 +201,9 @@ def make_steps(
     weights = options.pop("loss_weights")
     if weights is not None or ("loss" in inherited and options["loss"] is not None):
         options["loss"] = WeightedLosses(options["loss"], weights, "loss" in inherited, pads)
-    if not options.get("allow"):  # A subclass may spell out its options, and not know this one.
-        options.pop("allow", None)
+    for name in ("allow", "clip_norm"):  # A subclass may spell out its options, and lack these.
+        if options[name] in (None, ()):
+            del options[name]
     trainer = kind(adapter, **options)
     steps = _TrainerSteps(trainer) if type(trainer) is Trainer else _CustomSteps(trainer)
     return steps if preprocess is None else Preprocessed(steps, preprocess)
@@ -359,6 +366,11 @@ def _logs(report: Report) -> Logs:
         record.trained |= report.finite is not None
         if record.trace == get_opaque_trace_state():
             record.reports, record.states = [*record.reports, report], report.states
+    elif late := [key for key, i, _ in report.keys if isinstance(report.sums[i].fold, OnHost)]:
+        raise ValueError(
+            f"One step has no value for {listing(late)}, which only fit and evaluate of a Model "
+            "work out. Leave such metrics out of a Trainer of your own."
+        )
     logs = {key: log.value for key, log in report.log_values().items()}
     if report.applied is not None:
         logs[SKIPPED] = (~report.applied).astype(jnp.float32)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from adapters._core.contract import Adapter
 from adapters._core.errors import listing, refuse
@@ -35,6 +36,7 @@ class StepConfig:
     ema: Decay
     use_ema: bool
     accumulate_steps: int
+    clip_norm: float | None
     scales_loss: bool
     skips: bool
     allow: tuple[str, ...]
@@ -203,10 +205,21 @@ def optimize(
     moving = (trainable & by_path(grads).keys()) - config.constants.stopped
     ties, fp8 = Ties(moving, adapter, state.params), _overwritten(adapter, grads) & moving
     grads = ties.summed(grads)
-    new = optimizers.update(state, trainable, _zeroed(grads, fp8), loss.after(ties.followed))
+    clipped = _clipped(_zeroed(grads, fp8), moving, config.clip_norm)
+    new = optimizers.update(state, trainable, clipped, loss.after(ties.followed))
     params = config.constants.held(_constrained(adapter, new.params, moving), state.params, grads)
     new = new.replace(params=ties.followed(merge(params, only(grads, fp8)) if fp8 else params))
     return average(adapter, config, new, state.step) if config.ema is None else new
+
+
+def _clipped(grads: Params, paths: set[str], most: float | None) -> Params:
+    """The gradient, scaled down until its length over these paths is at most `most`."""
+    if most is None:
+        return grads
+    part = widen(only(grads, paths))
+    norm = optax.tree.norm(part)
+    scale = most / jnp.maximum(norm, most) + 0 * norm  # An overflow gives NaN, and no idle step.
+    return merge(grads, jax.tree.map(lambda grad: grad * scale.astype(grad.dtype), part))
 
 
 def _constrained(adapter: Adapter, params: Params, paths: set[str]) -> Params:

@@ -129,6 +129,9 @@ class Callback:
 
     def _on_period(self, step: int, logs: Logs) -> None: ...
 
+    def _on_added(self, step: int, logs: Logs) -> None:
+        """In a run that logs by step, run with what `on_epoch_end` has added to the logs."""
+
     def _after_nonfinite(self, error: Exception) -> None:
         """Run in place of `on_train_end` after a `NonFiniteError`, once the run is saved."""
 

@@ -22,6 +22,7 @@ class CSVLogger(Callback):
     The columns are `epoch`, counted from 0, and the log keys in alphabetical order. A value
     that an epoch lacks is `NA`. A resumed `fit` carries the file on, with each epoch once.
     Under `log_every` or `validate_every` there is a row for each log, and `step` for `epoch`.
+    What callbacks add at the end of an epoch then has a row of its own.
 
     Args:
         filename: The file. Missing folders are made.
@@ -70,6 +71,8 @@ class CSVLogger(Callback):
 
     def on_log(self, step: int, logs: Logs | None = None) -> None:
         self._add_row(step, logs)
+
+    _on_added = on_log
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._close()

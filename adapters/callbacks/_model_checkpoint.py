@@ -2,6 +2,7 @@
 
 import os
 import string
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,7 +13,7 @@ from adapters.callbacks._progress import say
 
 
 class ModelCheckpoint(Monitoring):
-    """Save the model at each epoch, or only when it is at its best.
+    """Save the model at each epoch, only when it is at its best, or keep the best few.
 
     To resume an interrupted run, use `fit(checkpoint_dir=...)`, which also keeps the position
     in the data, the history and the callbacks' state.
@@ -31,9 +32,23 @@ class ModelCheckpoint(Monitoring):
         save_freq: "epoch", which in a run by steps means each validation, or a number of batches.
         initial_value_threshold: A value that the first save under `save_best_only` must beat,
             whatever the file holds.
+        keep: How many files to keep: the best by `monitor`, with or without `save_best_only`. The
+            others that this callback wrote are deleted. If `monitor` is "val_loss" and the saves
+            have no validation, it keeps the newest.
+        trainable_only: Whether to leave out the frozen weights, as in `Model.save`.
+
+    Attributes:
+        best_path: Under `save_best_only` or `keep`, the best file so far. Else None.
     """
 
     _saved = ("best", "_batches")
+    best_path: str | None = None
+    keep: int | None = None
+    trainable_only = False
+    _kept: Mapping[str, float | None] = {}
+    """The files that `keep` may delete, with their values. The best come first."""
+    _floor: float | None = None
+    """The value that each of those must beat."""
 
     def __init__(
         self,
@@ -45,18 +60,27 @@ class ModelCheckpoint(Monitoring):
         mode: str = "auto",
         save_freq: str | int = "epoch",
         initial_value_threshold: float | None = None,
+        *,
+        keep: int | None = None,
+        trainable_only: bool = False,
     ) -> None:
         super().__init__(monitor, mode)
         self.filepath = os.fspath(filepath)
         try:
-            list(string.Formatter().parse(self.filepath))
+            fields = [field for _, field, _, _ in string.Formatter().parse(self.filepath) if field]
         except ValueError as error:
             raise self._bad_template(error) from None
+        if keep is not None and check_count("keep", keep) > 1 and not fields:
+            raise ValueError(
+                f"keep={keep} needs a name for each file, but filepath {self.filepath!r} is always "
+                "the same. Put {epoch} or {step} in it."
+            )
+        self.keep, self.trainable_only = keep, trainable_only
         self.verbose, self.save_freq = verbose, save_freq
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
         if save_freq != "epoch":
             check_count('save_freq, unless it is "epoch",', save_freq)
-            if save_best_only and monitor.startswith("val_"):
+            if monitor.startswith("val_") and (save_best_only or (keep and monitor != "val_loss")):
                 raise ValueError(
                     f"save_freq={save_freq} saves between batches, where {monitor!r} is not "
                     "known. Leave save_freq out, and pass fit(..., validate_every=...) to "
@@ -70,13 +94,33 @@ class ModelCheckpoint(Monitoring):
         super().set_params(params)
         self.filepath = os.fspath(self.filepath)
         self._idle = (ModelCheckpoint.on_train_batch_end,) if self.save_freq == "epoch" else ()
-        self._monitored = self._monitored if self.save_best_only else None
+        validates = params.get("do_validation") and self.save_freq == "epoch"
+        ranks = self.save_best_only or (self.keep and (validates or self.monitor != "val_loss"))
+        self._monitored = self._monitored if ranks else None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.model._require_writable(self.filepath)  # noqa: SLF001
-        if self.save_best_only and self.best is None:
+        if self._monitored and self.best is None:
             files, resumed = self.model._best_files, bool(self.params.get("resumed"))  # noqa: SLF001
-            self.best = files.to_beat(self.filepath, self.monitor, resumed)
+            self.best_path, self.best = files.to_beat(self.filepath, self.monitor, resumed)
+        if not self._kept:
+            self._floor = self.best
+
+    def get_state(self) -> dict[str, Any]:
+        kept = [[path, value] for path, value in self._kept.items()]
+        return super().get_state() | {
+            "best_path": self.best_path,
+            "kept": kept,
+            "floor": self._floor,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if self._is_own(state) and "kept" in state:
+            kept, best = dict(state["kept"]), [state["best_path"]] * bool(state["best_path"])
+            paths = self.model._best_files.existing(self.filepath, [*kept, *best])  # noqa: SLF001
+            self._kept = {path: value for path, value in kept.items() if path in paths}
+            self.best_path, self._floor = paths[0] if paths else None, state["floor"]
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
@@ -94,14 +138,13 @@ class ModelCheckpoint(Monitoring):
             self._save(logs, epoch=(self._epoch if self._by_steps else turn) + 1)
 
     def _save(self, logs: Logs, **position: int) -> None:
-        best, reason = None, ""
-        if self.save_best_only:
-            best = self._read(logs)
-            if best is None or not self._improves(best, self.best):
-                return
-            reason = f": {self.monitor} is at its best, {best:.5g}"
+        value = self._read(logs) if self._monitored else None
+        if self._monitored and (value is None or not self._improves(value, self._to_beat())):
+            return
         step = {"step": self.model.step} if "{step" in self.filepath else {}
         path = self._path(step | logs | position)
+        if value is not None and not self._improves(value, self._kept.get(path)):
+            return  # A better one has this name.
         if not self.model._params_are_finite():  # noqa: SLF001
             raise NonFiniteError(
                 f"The weights are not finite, so they were not saved to {path!r}. Lower the "
@@ -109,15 +152,37 @@ class ModelCheckpoint(Monitoring):
                 self.model.step,
             )
         files = self.model._best_files  # noqa: SLF001
-        with nullcontext() if best is None else files.saving(path, self.monitor, best):
-            if self.save_weights_only:
-                self.model._save(path, weights_only=True)  # noqa: SLF001
+        with nullcontext() if value is None else files.saving(path, self.monitor, value):
+            if self.save_weights_only or self.trainable_only:
+                self.model._save(path, self.save_weights_only, self.trainable_only)  # noqa: SLF001
             else:
                 self.model.save(path)
-        if best is not None:
-            self.best = best  # Only now, so that a failed save does not raise the bar.
+        reason = ""  # Only now, so that a failed save neither raises the bar nor costs a file.
+        if value is not None and self._improves(value, self.best):
+            self.best, self.best_path = value, path
+            reason = f": {self.monitor} is at its best, {value:.5g}"
+        if self.keep:
+            self._rank(path, value)
         if self.verbose:
             say(f"Saved {path}{reason}.")
+
+    def _to_beat(self) -> float | None:
+        if not self.keep:
+            return self.best
+        values = list(self._kept.values())
+        return values[self.keep - 1] if len(values) >= self.keep else self._floor
+
+    def _rank(self, path: str, value: float | None) -> None:
+        """Put a new file among the kept ones, and delete those that no longer have a place."""
+        ranked = [(other, own) for other, own in self._kept.items() if other != path]
+        place = 0 if value is None else sum(not self._improves(value, own) for _, own in ranked)
+        ranked.insert(place, (path, value))
+        self._kept, self.best_path = dict(ranked[: self.keep]), ranked[0][0]
+        files, (best_path, best) = self.model._best_files, ranked[0]  # noqa: SLF001
+        if best is not None:  # A later fit goes on from the file that was noted last.
+            files.saved(best_path, self.monitor, best)
+        for other, _ in ranked[self.keep :]:
+            files.remove(other)
 
     def _path(self, fields: dict[str, Any]) -> str:
         try:

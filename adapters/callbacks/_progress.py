@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ _METER = "{desc}  {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
 _METER_CELLS = len("  100%|#####| /, ")
 
 _prefix = contextvars.ContextVar("prefix", default="")
+_held: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("held", default=None)
 _visible: Any = None
 """The bar on the last line. Bars take turns there, since a notebook cannot move the cursor up."""
 
@@ -79,8 +80,11 @@ class Progress:
                 parts.insert(0, f"{_duration(left)} left")
         self._draw(done, parts)
 
-    def finish(self, done: int, logs: Logs | None) -> None:
-        """End the pass, with a line that stays. A validation's metrics join those of training."""
+    def finish(self, done: int, logs: Logs) -> contextlib.AbstractContextManager[None]:
+        """End the pass, with a line that stays. A validation's metrics join those of training.
+
+        The line is printed after a block, in which hooks may add to the logs.
+        """
         now, was_quick = time.perf_counter(), self._only_if_slow and self._bar is None
         seconds = now - self._started
         self.close()
@@ -91,20 +95,20 @@ class Progress:
             self._epoch_seconds = seconds
         self._ended = now
         if not self._verbose or was_quick or self._kind == "validate":
-            return
+            return contextlib.nullcontext()
         parts = [self._title, f"{done} step{'s' * (done != 1)}", _duration(seconds)]
         if done > self._skipped:
             parts.append(_rate(seconds / (done - self._skipped)))
-        parts += self._metrics(logs)
-        if (left := self._epochs_left * self._epoch_seconds) >= 1:
-            parts.append(f"({_duration(left)} left)")
-        self._say(parts)
+        left = self._epochs_left * self._epoch_seconds
+        return self._line(parts, logs, [f"({_duration(left)} left)"] * (left >= 1))
 
-    def log(self, step: int, logs: Logs) -> None:
-        """Leave a line for a log by step."""
-        if self._verbose:
-            self._logged |= logs
-            self._say([*self._before_log(step), *self._metrics(logs)])
+    def log(self, step: int, logs: Logs) -> contextlib.AbstractContextManager[None]:
+        """Likewise, leave a line for a log by step."""
+        self._logged |= logs
+        return self._line(self._before_log(step), logs)
+
+    def added(self, step: int, logs: Logs) -> None:
+        """Show what hooks have added to an epoch's logs, unless its own line has."""
 
     def for_validation(self) -> "Progress":
         return Progress(self._verbose, "validate", by_member=self._by_member)
@@ -141,6 +145,19 @@ class Progress:
 
     def _before_log(self, step: int) -> list[str]:
         return [f"Step {step}"]
+
+    @contextlib.contextmanager
+    def _line(self, before: list[str], logs: Logs, after: Sequence[str] = ()) -> Iterator[None]:
+        """Print the logs as this block leaves them, and then what callbacks said in it."""
+        token = _held.set(said := list[str]())
+        try:
+            yield
+        finally:
+            _held.reset(token)
+            if self._verbose:
+                self._say([*before, *self._metrics(logs), *after])
+            for line in said:
+                say(line)
 
     def _metrics(self, logs: Logs | None) -> list[str]:
         """Each log that is one number, or one for each member, as "loss: 0.1234"."""
@@ -179,9 +196,14 @@ class StepProgress(Progress):
     def update(self, done: int, logs: Logs | None) -> None:
         super().update(self._step(), logs)
 
-    def finish(self, done: int, logs: Logs | None) -> None:
+    def finish(self, done: int, logs: Logs) -> contextlib.AbstractContextManager[None]:
         if self._verbose and not self._has_logs:
-            self._say([*self._before_log(self._step()), *self._metrics(logs)])
+            return self._line(self._before_log(self._step()), logs)
+        return contextlib.nullcontext()
+
+    def added(self, step: int, logs: Logs) -> None:
+        if self._verbose and self._has_logs and (metrics := self._metrics(logs)):
+            self._say([f"Step {_count(step, self._max_steps)}", *metrics])
 
     def _before_log(self, step: int) -> list[str]:
         now, (since, before) = time.perf_counter(), self._last_line or (self._started, step)
@@ -192,6 +214,8 @@ class StepProgress(Progress):
 
 def say(line: str) -> None:
     """Print a line, in place of any bar."""
+    if (held := _held.get()) is not None:
+        return held.append(_prefix.get() + line)
     if _visible is not None:
         _visible.clear()
     if is_first_process():  # A notebook's kernel flushes on a timer; doing it here would wait.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from adapters._core.devices import is_first_process
-from adapters._core.errors import check_count, import_extra
+from adapters._core.errors import check_count, import_extra, printable
 from adapters._core.paths import by_path
 from adapters._core.trees import is_float
 from adapters.callbacks._base import Callback, Logs, scalars, with_member_keys
@@ -133,7 +133,8 @@ class _Run:
 
 
 def _scalars(prefix: str, logs: Logs) -> list[Any]:
-    return [{"tag": f"{prefix}_{key}", "simple_value": one} for key, one in scalars(logs).items()]
+    tagged = {printable(f"{prefix}_{key}"): one for key, one in scalars(logs).items()}
+    return [{"tag": tag, "simple_value": one} for tag, one in tagged.items()]
 
 
 def _histograms(params: Any) -> list[Any]:
@@ -149,5 +150,7 @@ def _histograms(params: Any) -> list[Any]:
         numbers = np.asarray(leaf).astype(np.float64)
         numbers = numbers[np.isfinite(numbers)]
         if numbers.size:
-            values.append({"tag": path or "params", "histo": make_histogram(numbers, 30)})
+            values.append(
+                {"tag": printable(path or "params"), "histo": make_histogram(numbers, 30)}
+            )
     return values

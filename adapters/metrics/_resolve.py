@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from adapters._core.contract import OutputStates
+from adapters._core.injection import name_of, without_partial
 from adapters._core.paths import by_path
 from adapters._core.trees import Params, PyTree, Shapes, States, cast_like, strong, widen
 from adapters._jaxpr.rewrite import either
@@ -15,7 +16,14 @@ from adapters._scoring.returned import Returned
 from adapters._scoring.scorer import DATA_ARGUMENTS, LossArguments, Scorer, masked_weights
 from adapters._scoring.terms import Measure, resolve
 from adapters._scoring.weighting import BatchSums
-from adapters.metrics._base import BuiltInMean, Mean, Metric, require_weighting, weighted_sums
+from adapters.metrics._base import (
+    BuiltInMean,
+    Mean,
+    Metric,
+    needs_whole,
+    require_weighting,
+    weighted_sums,
+)
 
 _ARRAYS = (*DATA_ARGUMENTS, "x", "batch", "params", "ema_params", "grads", "rng", "step")
 _FIRST_CALL = {"states": None, "initializing": True}
@@ -23,6 +31,8 @@ _FIRST_CALL = {"states": None, "initializing": True}
 
 def as_metric(given: Any) -> Measure[BatchSums]:
     """The metric that one name, function, loss or instance stands for."""
+    if str(getattr(without_partial(given), "__module__", "")).startswith(("sklearn.", "scipy.")):
+        raise needs_whole(name_of(given), "needs NumPy arrays")
     found: Any = resolve("metric", given, _Function)
     measure = found._measure()  # noqa: SLF001
 

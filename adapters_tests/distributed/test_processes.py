@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 
+import numpy as np
 import pytest
 
 from adapters_tests.distributed.worker import (
@@ -19,6 +20,7 @@ from adapters_tests.distributed.worker import (
 )
 from adapters_tests.text.sequences import model_of, one_at_a_time, start, tag
 from adapters_tests.tools import assert_close, leaves, start_child, weights
+from adapters_tests.workflow.test_whole import macro_f1
 
 
 @contextlib.contextmanager
@@ -81,6 +83,11 @@ def test_examples_of_different_lengths_in_each_process(tmp_path):
         assert_close(result["params"], {name: weight.tolist() for name, weight in params.items()})
         assert result["evaluate"] == pytest.approx(one.evaluate(*together, verbose=0), abs=1e-5)
         assert_close(result["predict"], [outputs.tolist() for outputs in one.predict(x)])
+        guesses = np.concatenate(one.predict(together[0])).argmax(-1)
+        assert result["whole"] == pytest.approx(macro_f1(np.concatenate(together[1]), guesses))
+        ids = (list(range(len(x)))[first : first + 8] for first in range(0, len(x), 8))
+        assert result["batches"] == [[own, len(own)] for own in ids]
+        assert result["rows"] == [[], [19]][index]
 
 
 @pytest.mark.costly

@@ -19,6 +19,7 @@ import adapters
 from adapters_tests import zoo
 from adapters_tests.text import sequences
 from adapters_tests.tools import batches, classifier, leaves, points, weights
+from adapters_tests.workflow import test_whole
 
 X, Y = points(59)
 # The second process runs out first, and with a short batch.
@@ -80,7 +81,20 @@ def of_different_lengths(index, folder):
         "evaluate": model.evaluate(x, y, batch_size=16, verbose=0),
         "predict": [one.tolist() for one in model.predict(x, batch_size=16)],
     }
+    model.metrics = [test_whole.F1]
+    result["whole"] = model.evaluate(x, y, batch_size=16, verbose=0)["macro_f1"]
+    pairs = model.predict_batches({"tokens": x, "id": np.arange(len(x))}, batch_size=16)
+    result["batches"] = [[batch["id"].tolist(), len(outputs)] for batch, outputs in pairs]
+    failing = adapters.Model(logarithm, "mse", None, "sgd", params=np.ones(4), sharding="data")
+    try:
+        failing.fit(np.where(np.arange(24)[:, None] == 99 - 80 * index, -999, X[:24]), X[:24, 0])
+    except adapters.NonFiniteError as error:
+        result["rows"] = error.rows
     (folder / f"result-{index}.json").write_text(json.dumps(result))
+
+
+def logarithm(params, x):
+    return jnp.log(x + 10) @ params
 
 
 def main(address, index, folder, job):

@@ -425,3 +425,24 @@ def test_a_shuffled_iterable_gives_the_orders_of_a_hand_written_loop(way):
         data.set_epoch(epoch)
         expected.fit([(np.float32(b["x"]), np.float32(b["label"])) for b in data.iter(8)])
     assert same_bits(model.params, expected.params)
+
+
+@pytest.mark.parametrize("form", ["to_iterable_dataset", "flatten"])
+def test_predict_batches_keeps_every_column(form):
+    names = [f"row {n}" for n in range(40)]
+    data = datasets.Dataset.from_dict({"x": X, "name": names, "id": 2**40 + np.arange(40)})
+    pairs = linear().predict_batches(getattr(data, form)(), batch_size=16)
+    given, outputs = zip(*pairs, strict=True)
+    assert list(given) == [data[start : start + 16] for start in (0, 16, 32)]
+    assert_close(np.concatenate(outputs), X.sum(1))
+
+
+def test_a_nan_from_a_transform_has_its_row_in_the_data_set():
+    def spoiled(rows):
+        x = np.where(np.array(rows["id"])[:, None] == 27, np.nan, rows["x"])
+        return {"x": np.float32(x), "labels": np.float32(rows["id"])}
+
+    data = datasets.Dataset.from_dict({"x": X, "id": np.arange(40)}).with_transform(spoiled)
+    with pytest.raises(adapters.NonFiniteError) as caught:
+        linear().fit(data, batch_size=8, verbose=0)
+    assert caught.value.rows == [27]

@@ -133,7 +133,7 @@ def test_sequences_with_an_ignored_label():
 
 
 def test_every_exported_metric_runs_through_fit():
-    every = [getattr(metrics, n)() for n in metrics.__all__ if n not in ("Metric", "Mean")]
+    every = [getattr(metrics, n)() for n in metrics.__all__ if n not in ("Metric", "Mean", "Whole")]
     model = adapters.Model(
         lambda params, x: x * params, "crossentropy", every, optax.sgd(0.0), params=np.float32(1)
     )

@@ -35,5 +35,11 @@ def test_gpt2_learns_and_saves_little(tmp_path):
     assert (tmp_path / "tuned").stat().st_size < 0.02 * 81_912_576 * 4
 
 
+def test_dpo_starts_at_ln_2_and_improves():
+    found = re.search(r"loss: (\S+) \(before tuning: (\S+),", run("finetune_dpo.py"))
+    assert float(found[1]) < float(found[2]) - 0.02
+    assert found[2] == "0.6931"
+
+
 def test_resnet_learns_the_digits():
     assert float(re.search(r"Held-out accuracy: (\S+)", run("finetune_resnet.py"))[1]) > 0.9

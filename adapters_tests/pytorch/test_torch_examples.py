@@ -24,6 +24,7 @@ def test_the_small_network_learns_the_digits():
 
 
 def test_minilm_learns_and_pytorch_reloads_it(tmp_path):
-    printed = run("finetune_minilm.py", "--save", tmp_path / "tuned")
+    printed = run("finetune_minilm.py", "--save", tmp_path / "tuned", "--epochs", "4")
+    assert len(list((tmp_path / "tuned" / "checkpoints").glob("epoch-*"))) == 3
     assert float(re.search(r"differ by at most (\S+)\.\n", printed)[1]) < 1e-4
     assert float(re.search(r"Held-out accuracy: (\S+)", printed)[1]) > 0.7

@@ -481,3 +481,14 @@ def test_a_distribution_samples_by_our_keys_and_gives_its_divergence():
     wanted = (variance + mean**2 - 1 - variance.log()).sum(-1).mean() / 2
     assert_close(model.test_on_batch(X)["kl"], wanted.item())
     assert (model.predict(X, seed=0) != model.predict(X, seed=1)).all()
+
+
+def test_a_nan_names_the_line_of_forward():
+    class Logged(nn.Linear):
+        def forward(self, x):
+            return super().forward(torch.log(x + 10))
+
+    x = np.where(np.arange(12)[:, None] == 7, -999, np.ones((12, 4), np.float32))
+    with pytest.raises(adapters.NonFiniteError, match=r"`return super.*torch\.log") as caught:
+        adapters.Model(Logged(4, 1), "mse", None, "sgd").fit(x, x[:, 0], verbose=0)
+    assert caught.value.rows == [7]

@@ -82,6 +82,17 @@ def stopping_run(*hooks, **options):
     return [model], model.history
 
 
+def keeping_run(*hooks, **options):
+    """The first two epochs are the best. Their files lie beside the checkpoints."""
+    optimizer = lambda total_steps: optax.sgd(optax.linear_schedule(0.02, 0, total_steps))  # noqa: E731
+    model = adapters.Model(two_layers, "mse", None, optimizer, params=PARAMS, clip_norm=1.0)
+    keep = callbacks.ModelCheckpoint("kept-{epoch}.safetensors", "loss", mode="max", keep=2)
+    with contextlib.chdir(options.get("checkpoint_dir") or options.pop("folder")):
+        model.fit(X, Y, epochs=4, callbacks=[keep, *hooks], **PLAIN, **options)
+    assert keep.best_path == "kept-1.safetensors"
+    return [model], model.history
+
+
 def ensemble_run(*hooks, **options):
     """One member learns, one is stopped early, and one diverges."""
 
@@ -206,6 +217,7 @@ RUNS = {
     "two-outputs-run": (two_outputs_run, (0, 2)),
     "weighted-run": (weighted_run, (0, 1)),
     "loader-run": (loader_run, (1, 2)),
+    "keeping-run": (keeping_run, (2, 1)),
     "stopping-run": (stopping_run, (2, 1)),
     "steps-run": (steps_run, (34, 1)),
     "ensemble-run": (ensemble_run, (2, 2)),
@@ -273,6 +285,7 @@ def write(name):
         (model := make()).fit(X, Y, **PLAIN)
         return model.save(path, **options)
     run, (epoch, batch) = RUNS[name]
+    path.mkdir()
     with contextlib.suppress(Crash):
         run(CrashAt(epoch, batch), checkpoint_dir=path, checkpoint_every=3 * epoch + batch)
     (path / ".adapters.lock").unlink()

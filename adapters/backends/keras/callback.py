@@ -215,7 +215,9 @@ class KerasCallback:
             callback.mode = "max" if higher else "min"
         if self._saves_best and callback.best is None:
             files, resumed = model._best_files, bool(callback.params.get("resumed"))  # noqa: SLF001
-            callback.best = files.to_beat(os.fspath(callback.filepath), callback.monitor, resumed)
+            _, callback.best = files.to_beat(
+                os.fspath(callback.filepath), callback.monitor, resumed
+            )
         self._run(callback.on_train_begin, logs)
 
     def on_train_end(self, logs: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from adapters._core.trees import is_array, widen
+from adapters._jaxpr.analysis import at_line
 from adapters.backends.torch import private_api
 from adapters.backends.torch.layer_ops import OPERATIONS
 from adapters.backends.torch.refusals import Line, unsupported
@@ -175,6 +176,7 @@ class Graph:
         self._constants = {n: program.constants[held[n]] for n in held if n in self.live}
         calls = [node for node in nodes if node in self.live and node.op == "call_function"]
         self.steps = {node: _step(node) for node in calls}
+        self._lines = {node: _line(node) for node in calls}
         self._conditions = private_api.conditions([node.meta["val"] for node in self.inputs])
 
         draws = [node for node, step in self.steps.items() if "rng" in step.kwargs]
@@ -260,7 +262,9 @@ class Graph:
         try:
             if f is operator.getitem and args[1] >= len(args[0]):
                 raise NotImplementedError("with its indices")
-            return _typed(f(*args, **kwargs), node.meta.get("val"))
+            line = self._lines[node]
+            with at_line(*line[:2]) if line else contextlib.nullcontext():
+                return _typed(f(*args, **kwargs), node.meta.get("val"))
         except NotImplementedError as error:
             name = name_of(node.args[0] if f is operator.getitem else node)
             what = f"uses {name} {error}, which has no translation to JAX"

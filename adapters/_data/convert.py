@@ -343,10 +343,15 @@ def take_labels(batch: Batch, spec: DataSpec) -> Batch:
 
 
 def _ids(columns: Mapping[str, Any], spec: DataSpec) -> set[str]:
-    """The columns that are no input: text, or one number for each row beside known inputs."""
+    """The columns that are no input: text, or one number for each row beside known inputs.
+
+    One whose name is nearly that of an input stays, so that it is refused as misspelt.
+    """
     ranks = {name: _rank_of_numbers(column) for name, column in columns.items()}
     built = spec.built_on if isinstance(spec.built_on, Mapping) else ()
     known = ranks.keys() & {*spec.inputs, *built, *spec.columns.get("x", ())}
+    unfilled = {*spec.inputs} - known
+    known |= {name for name, rank in ranks.items() if rank and suggestion(name, unfilled)}
     if not known and hasattr(spec.built_on, "ndim"):
         known = {name for name, rank in ranks.items() if rank == spec.built_on.ndim > 1}
     return {

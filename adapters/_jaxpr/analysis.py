@@ -124,7 +124,7 @@ def is_sampler(equation: JaxprEqn) -> bool:
     )
 
 
-def calls_python(jaxpr: ClosedJaxpr) -> bool:
+def calls_python(jaxpr: AnyJaxpr) -> bool:
     """Whether the step runs Python code, which may raise at any time."""
     return any(is_callback(equation) for equation, _ in equations(jaxpr))
 

@@ -51,10 +51,13 @@ class Part(NamedTuple):
     length_axes: Sequence[list[LengthAxis]] = ()
 
 
-def join_batches(parts: list[Part], order: np.ndarray | None = None) -> Preds:
+def join_batches(
+    parts: list[Part], order: np.ndarray | None = None, is_lone: bool = False
+) -> Preds:
     """Each output along its batch axis; without one, once if shared, else once for each batch.
 
     One that follows the examples' lengths is a list. `order` has the number of each row's example.
+    If the one batch `is_lone`, an output that has no single batch axis stays as it is.
     """
     names = enumerate(by_path(parts[0].outputs, "output"))
     places = None if order is None else np.argsort(order)
@@ -62,6 +65,8 @@ def join_batches(parts: list[Part], order: np.ndarray | None = None) -> Preds:
     def one(*arrays: np.ndarray) -> Any:
         number, name = next(names)
         along = parts[0].axes[number].along
+        if is_lone and len(along) != 1:
+            return np.array(arrays[0][0])
         if along and any(part.length_axes and part.length_axes[number] for part in parts):
             each = (_examples(number, name, *pair) for pair in zip(arrays, parts, strict=True))
             examples = list(itertools.chain(*each))
@@ -346,13 +351,17 @@ def _require_same_logs(first: Accumulator | None, other: Accumulator) -> None:
 class Predictions:
     """The predictions of a pass, with the methods of `Totals`. A `seed` gives it other noise.
 
-    With a source that is read in another `order`, they are put back in the user's.
+    With a source that is read in another `order`, they are put back in the user's. Unless it
+    `joins` them, `take_batches` hands them over one batch at a time.
     """
 
     kind, program_type = "predict", PredictProgram
     timings: Sequence[Timing] = ()
 
-    def __init__(self, engine: Engine, source: Source, seed: int | None = None) -> None:
+    def __init__(
+        self, engine: Engine, source: Source, seed: int | None = None, joins: bool = True
+    ) -> None:
+        self._joins = joins
         self._engine, self._source, self._seed, self.done = engine, source, seed, 0
         self.changed: Changes = {}
         self._in_flight: collections.deque[tuple[list[StackedOutputs], Part]] = collections.deque()
@@ -366,7 +375,7 @@ class Predictions:
         if program.row_shapes not in self._axes:
             self._axes[program.row_shapes] = program.axes(state, lambda: block.batch(0))
         axes = self._axes[program.row_shapes]
-        if self.done + len(part) > 1 or block.own_rows:
+        if (self._joins and self.done + len(part) > 1) or block.own_rows:
             require_one_axis(program.traced.shapes[1], axes)
         self.changed, outputs = program.run(state, self.changed, block, part, self.done)
         known = Part(None, axes, block.rows, block.own_rows)
@@ -408,7 +417,7 @@ class Predictions:
 
     def _joined(self, parts: list[Part], order: np.ndarray | None = None) -> Preds:
         """An ensemble's outputs arrive with the members last, and leave with them first."""
-        joined = join_batches(parts, order)
+        joined = join_batches(parts, order, not self._joins)
         if not self._engine.member_labels:
             return joined
         return jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0).copy(), joined)

@@ -64,7 +64,8 @@ class Inference(NamedTuple):
         size = (self.batch_size or DEFAULT_BATCH_SIZE) // snapshot.processes.count
 
         def pairs() -> Iterator[tuple[Any, Preds]]:
-            collector, given = Predictions(snapshot, source), inputs.as_given(x, source, size)
+            collector = Predictions(snapshot, source, joins=False)
+            given = inputs.as_given(x, source, size)
             with Pass(snapshot, source, collector, read_ahead=False) as data_pass:
                 while data_pass.advance():
                     yield from ((next(given), outputs) for outputs in collector.take_batches())

@@ -25,8 +25,11 @@ from adapters._saving.description import named
 from adapters._saving.model_state import built_copy, known_batch
 from adapters._scoring import chunked
 from adapters._sharding.mesh_tracing import adapter_for, under
+from adapters._step.optimizers import takes_total_steps, with_total_steps
 
 T = TypeVar("T")
+
+_A_LONG_RUN = 10**6  # Longer than any warm-up. The memory of a step does not depend on it.
 
 
 class Summary(str):
@@ -128,11 +131,14 @@ def print_summary(own: Engine, x: Any, y: Any) -> str:
 
 def print_inspection(engine: Engine, x: Any, y: Any) -> memory.Inspection:
     batch, spec = inference.read(engine, Batch(x, y))
-    notes = []
-    if is_ragged(batch):  # Only a trial shows how it would run. That needs weights.
-        own, engine = engine, engine.another()
-        if own.built:
-            engine.adopt(own.state.share(), own.sample)
+    own, make, notes = engine, engine.config.optimizer, []
+    is_unmade = takes_total_steps(make) and engine.config.fit_optimizer is None
+    engine = own.another() if is_unmade or is_ragged(batch) else own
+    if is_ragged(batch) and own.built:  # Only a trial shows how it would run. That needs weights.
+        engine.adopt(own.state.share(), own.sample)
+    if is_unmade:
+        engine.configure(optimizer=make, fit_optimizer=with_total_steps(make, _A_LONG_RUN))
+    if is_ragged(batch):
         engine.prepare(TrainProgram, source := engine.open([batch], spec), spec)
         batch, how = source.padder.described()
         notes.append(f"Lengths: {how}")

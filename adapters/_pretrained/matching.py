@@ -116,7 +116,11 @@ class Matcher:
         unused = [m.name for m in matches if not m.target and not _is_average(m.name)]
         unused = [bare(name) for name in unused if not _NNX_STREAM.fullmatch(name)]
         hint = suggestion(unused[0], missing) if unused else ""
-        if self._targets and filled.isdisjoint(self._targets) and not (strict and (missing or unused)):
+        if (
+            self._targets
+            and filled.isdisjoint(self._targets)
+            and not (strict and (missing or unused))
+        ):
             raise ValueError(
                 f"Nothing in {self._label} would be loaded. The model wants {listing(missing)}, "
                 f"and the file offers {listing(unused)}.{hint} "

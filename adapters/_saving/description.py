@@ -17,17 +17,20 @@ from adapters._saving.archive import Saved
 
 _PACKAGES = {"jax": "jax", "optax": "optax", "adapters": "jax-adapters", "haiku": "dm-haiku"}
 _PACKAGES |= {name: name for name in ("equinox", "flax", "keras", "torch", "transformers", "treex")}
-_NAMED = ("loss", "metrics", "optimizer")
-_PLAIN = ("accumulate_steps", "clip_norm", "ema", "freeze", "method", "pad", "precision")
+_OPTIONS = (
+    *("loss", "metrics", "optimizer", "accumulate_steps", "clip_norm", "ema", "freeze"),
+    *("method", "pad", "precision", "preprocess"),
+)
 
 
 def of(engine: Engine) -> dict[str, Any]:
     """The `description` of the saved format."""
     given = vars(engine.config)
     options = {"module": repr(engine.start.adapter), "seed": engine.seed}
-    options |= {name: None if given[name] is None else named(given[name]) for name in _NAMED}
-    options |= {name: given[name] for name in (*_PLAIN, "preprocess")}
-    options = json.loads(json.dumps(options, default=_as_option))
+    options |= {name: given[name] for name in _OPTIONS}
+    if not isinstance(given["optimizer"], str | None):  # Optax's would pass for a list.
+        options["optimizer"] = named(given["optimizer"])
+    options = json.loads(json.dumps(options, default=_as_option, skipkeys=True))
     used = [package for module, package in _PACKAGES.items() if module in sys.modules]
     versions = {package: number for package in used if (number := version(package))}
     return {"step": engine.state.number("step"), "options": options, "versions": versions}
@@ -80,7 +83,7 @@ def version(package: str) -> str | None:
 def _as_option(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(value)
-    return value.tolist() if hasattr(value, "tolist") else name_of(value)
+    return value.tolist() if hasattr(value, "tolist") else named(value)
 
 
 def named(given: Any) -> str:

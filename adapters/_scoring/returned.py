@@ -16,7 +16,15 @@ from adapters._core.added import add_metric
 from adapters._core.compat import cached_property
 from adapters._core.errors import listing, refuse
 from adapters._core.trees import PyTree, as_float, is_array
-from adapters._jaxpr.analysis import flow, interpret, is_callback, programs_in, shape_of, union
+from adapters._jaxpr.analysis import (
+    calls_python,
+    flow,
+    interpret,
+    is_callback,
+    programs_in,
+    shape_of,
+    union,
+)
 from adapters._scoring import weighting
 from adapters._scoring.labels import ALLOW
 from adapters._scoring.module_for_loss import ModuleForLoss
@@ -154,9 +162,12 @@ class Returned:
 
     def is_of_host(self, part: PyTree) -> bool:
         """Whether Python works out this part of the values from several rows at once."""
-        if self.scorer.label_kind:
+        has_rows = jnp.shape(part)[:1] == (rows_of(self.offer),)
+        if self.scorer.label_kind or not self.scorer.sees_data:
             return False
-        return not self.is_traceable or bool(self.sources(part) & OF_HOST)
+        if has_rows and (jax.config.jax_disable_jit or self.scorer.takes_module):  # type: ignore[attr-defined]
+            return False  # Another call would mislead whoever debugs, or take long.
+        return bool(self.sources(part) & OF_HOST) if self.is_traceable else not has_rows
 
     def is_divisor(self, part: PyTree) -> bool:
         """Whether the function divides by this array, or by its sum."""
@@ -304,9 +315,11 @@ def _log(returned: Returned, aux: Any) -> None:
 
 def _source_rule(equation: JaxprEqn, marks: list[int]) -> int | None:
     name, mark = equation.primitive.name, union(marks)
-    if is_callback(equation):
+    if is_callback(equation) and mark & DATA:
         rows = {shape_of(variable)[:1] for variable in equation.invars} - {()}
         return mark | OF_HOST * any(shape_of(v)[:1] not in rows for v in equation.outvars if rows)
+    if name == "scan" and any(map(calls_python, programs_in(equation))):
+        return mark  # Under vmap, that is a callback for each row.
     if name in ("eq", "ne", "gt", "ge", "lt", "le"):
         # Indexing by the labels uses `lt`, to wrap negative numbers around.
         is_test = marks == [LABELS, 0] and not shape_of(equation.invars[1]) and name != "lt"

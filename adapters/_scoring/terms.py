@@ -41,13 +41,13 @@ class Measure(NamedTuple, Generic[T]):
     """A loss or metric as a step sees it. `take(offer)` gives its terms or its `BatchSums`.
 
     If it `absorbs` a loss that the module adds, it is handed that as `ADDED`, to count it itself.
-    One that never `trains` is left out of training steps.
+    One that `is_whole` is left out of training, and gets all outputs if the labels name none.
     """
 
     scorer: Scorer
     take: Callable[..., T]
     absorbs: str | None = None
-    trains: bool = True
+    is_whole: bool = False
 
 
 class Measurable:

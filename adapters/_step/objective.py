@@ -263,7 +263,7 @@ class Objective:
         check_weights(offer["sample_weight"], offer["y_pred"], self._layers(offer).values())
         ignoring = self._ignoring(offer) if measures is self._metrics else {}
         for index, (name, measure, output) in enumerate(self._pair(measures, offer)):
-            if offer["training"] and not measure.trains:
+            if offer["training"] and measure.is_whole:
                 continue
             path, scorer, known = output or "", measure.scorer, offer[OUTPUTS]
             share = {**offer, ALLOW: self._allow, "rng": jax.random.fold_in(offer["rng"], index)}
@@ -396,7 +396,7 @@ def _take(measure: Measure[Any], share: LossArguments, added: Added) -> Any:
     except (TypeError, AttributeError) as error:
         if (
             scorer.kind == "metric"
-            and measure.trains
+            and not measure.is_whole
             and isinstance(error, jax.errors.JAXTypeError)
         ):
             raise needs_whole(scorer.name, "reads values in Python or NumPy") from error

@@ -51,9 +51,10 @@ class Measures:
         reads_logits = has_logits(y_pred) and (y_true is None or is_array(y_true))
         for measure, scorer, key, alone in self._placed(y_true, y_pred):
             named = key if key in names or key is None else key.removeprefix("output_")
+            picks = measure.is_whole and key is None and is_array(y_true)
             if (named := paths.get(key or "", named)) in names:
                 outputs = [str(named)]
-            elif scorer.wants_arrays and not (is_array(y_pred) or reads_logits):
+            elif scorer.wants_arrays and not (is_array(y_pred) or reads_logits or picks):
                 outputs = _labelled_outputs(scorer, key, y_true, y_pred, paths)
             else:
                 name = scorer.name if key is None else key if alone else f"{key}_{scorer.name}"

@@ -10,7 +10,7 @@ from adapters._core.contract import Adapter, Call, OutputStates
 from adapters._core.trees import Params, PyTree, States, shapes_of
 from adapters._scoring.labels import MASK, LabelKind
 from adapters._scoring.returned import LABEL_MASK, LABELS, WEIGHT_MASK, WEIGHTS, Returned
-from adapters._scoring.scorer import LossArguments, Scorer, rows_of
+from adapters._scoring.scorer import LossArguments, Scorer
 from adapters._scoring.sums import Fold, Summed
 from adapters._scoring.terms import Measurable
 from adapters._scoring.weighting import BatchSums, Masked, Weighted
@@ -140,11 +140,7 @@ def weighted_sums(returned: Returned) -> PyTree:
         can_tell = misses_mask and not scorer.label_kind and returned.is_traceable
         if can_tell and returned.sources(leaf) & LABELS:
             _require_masking(returned, leaf)
-        if (
-            scorer.sees_data
-            and shape[:1] != (rows_of(returned.offer),)
-            and returned.is_of_host(leaf)
-        ):
+        if not isinstance(leaf, Masked) and returned.is_of_host(leaf):
             raise needs_whole(scorer.name, "scores each batch as a whole on the host")
         return returned.weigh(leaf).for_logs()
 
@@ -152,11 +148,12 @@ def weighted_sums(returned: Returned) -> PyTree:
 
 
 def needs_whole(name: str, fault: str) -> TypeError:
+    function = "fn" if name == "lambda" else name
     return TypeError(
         f"metric {name!r} {fault}, but a function in metrics= runs on the device, and its values "
         f"are averaged over the batches. To call it once, on NumPy arrays of all the data, pass "
-        f"adapters.metrics.Whole({name}), with reduce=lambda logits: logits.argmax(-1) if it takes "
-        "class numbers. Or return one value for each row, computed with jax.numpy."
+        f"adapters.metrics.Whole({function}), with reduce=lambda logits: logits.argmax(-1) if it "
+        "takes class numbers. Or return one value for each row, computed with jax.numpy."
     )
 
 

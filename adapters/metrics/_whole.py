@@ -70,7 +70,7 @@ class Whole(Metric):
 
         outputs = of_method if self._method else lambda y_true, y_pred: y_pred
         scorer = Scorer("metric", outputs, self.name, None, per_output=True)
-        return Measure(scorer, functools.partial(self._take, scorer), trains=False)
+        return Measure(scorer, functools.partial(self._take, scorer), is_whole=True)
 
     def _take_by_hand(self, offer: LossArguments) -> Any:
         raise TypeError(f"{self._label} needs all the data at once. Call its function instead.")

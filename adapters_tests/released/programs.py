@@ -87,7 +87,7 @@ def keeping_run(*hooks, **options):
     optimizer = lambda total_steps: optax.sgd(optax.linear_schedule(0.02, 0, total_steps))  # noqa: E731
     model = adapters.Model(two_layers, "mse", None, optimizer, params=PARAMS, clip_norm=1.0)
     keep = callbacks.ModelCheckpoint("kept-{epoch}.safetensors", "loss", mode="max", keep=2)
-    with contextlib.chdir(options.get("checkpoint_dir") or options.pop("folder")):
+    with contextlib.chdir(options.get("checkpoint_dir") or options.pop("within")):
         model.fit(X, Y, epochs=4, callbacks=[keep, *hooks], **PLAIN, **options)
     assert keep.best_path == "kept-1.safetensors"
     return [model], model.history

@@ -24,7 +24,7 @@ def test_best_weights_by_path_are_resumed(tmp_path):
 
 def test_a_run_knows_the_best_files_that_it_keeps(tmp_path):
     (unbroken := tmp_path / "unbroken").mkdir()
-    programs.assert_resumes(3, "keeping-run", resumed := tmp_path / "resumed", folder=unbroken)
+    programs.assert_resumes(3, "keeping-run", resumed := tmp_path / "resumed", within=unbroken)
     assert [adapters.describe(path)["step"] for path in sorted(resumed.glob("kept-*"))] == [3, 6]
     assert adapters.describe(resumed / "kept-1.safetensors")["options"]["clip_norm"] == 1
 

@@ -58,7 +58,12 @@ def loaded(path, like, method="load"):
 def entries(source):
     """All that `load_weights` finds in a source, by name."""
     found = {}
-    holding({"w": X}).load_weights(source, strict=False, rename=lambda n, a: found.update({n: a}))
+
+    def note(name, array):
+        found[name] = array
+        return ("w", X) if len(found) == 1 else None  # A call must load something.
+
+    holding({"w": X}).load_weights(source, rename=note)
     return found
 
 

@@ -70,7 +70,8 @@ def test_two_conversions_cannot_land_on_one_weight(source):
 
 
 def test_a_weight_that_no_name_places_is_unused_once(source):
-    assert blank("other").load_weights(source, strict=False) == ([], ["other"], ["embed"])
+    with pytest.raises(ValueError, match=r"wants 'other', and the file offers 'embed'\."):
+        blank("other").load_weights(source, strict=False)
 
 
 def test_other_metadata_is_no_alias(tmp_path):

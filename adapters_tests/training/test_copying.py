@@ -331,7 +331,9 @@ def test_our_losses_and_metrics_pickle():
         for cls in (getattr(package, name) for name in package.__all__):
             if cls.__name__ not in ("Loss", "Metric", "Mean"):
                 parameters = inspect.signature(cls).parameters.values()
-                one = cls(**{p.name: 1 for p in parameters if p.default is p.empty})
+                one = cls(
+                    **{p.name: UNUSUAL.get(p.name, 1) for p in parameters if p.default is p.empty}
+                )
                 assert repr(pickled(one)) == repr(one)
     assert pickled(adapters.losses.Huber(delta=2, weight=3))([0.0], [5.0]) == 24
 
@@ -341,6 +343,7 @@ UNUSUAL = {
     **{"delta": 2, "log_input": True, "paths": "w", "weight": 3, "name": "own", "k": 2},
     **{"threshold": 0.3, "average": "micro", "multi_label": True, "num_thresholds": 9},
     **{"curve": "PR", "class_aggregation": None},
+    **{"fn": max, "reduce": abs, "higher_is_better": False, "method": "generate"},
 }
 
 

@@ -25,7 +25,7 @@ def test_describe_gives_the_notes_the_options_and_the_versions_without_any_array
     described = adapters.describe(path)
     assert described == json.loads(json.dumps(described))
     assert (described["step"], described["metadata"]) == (2, NOTES | {"sizes": [1, 2]})
-    assert described["options"].items() >= {"loss": "'mse'", "clip_norm": 2, "seed": 3}.items()
+    assert described["options"].items() >= {"loss": "mse", "clip_norm": 2, "seed": 3}.items()
     assert described["versions"].items() >= {"jax": jax.__version__, "format": 3}.items()
 
 
@@ -54,7 +54,7 @@ def test_a_head_of_another_size_is_skipped(family, tmp_path):
     old.params = jax.tree.map(lambda weight: weight + 1, old.params)
     old.save(path := tmp_path / "old.safetensors")
     new.init(tokens)
-    head = {name: weight for name, weight in by_path(new.params).items() if weight.shape[-1] == 5}
+    head = {name: weight for name, weight in by_path(new.params).items() if 5 in weight.shape}
     with pytest.raises(ValueError, match="pass skip="):
         new.load_weights(path)
     report = new.load_weights(path, skip=list(head))

@@ -57,7 +57,13 @@ def test_examples_of_different_lengths_keep_their_order_and_their_ids(form):
 def test_a_misspelt_input_is_not_taken_for_an_id():
     model = adapters.Model(lambda x, mask=None: x if mask is None else x * mask)
     with pytest.raises(ValueError, match="Did you mean 'mask'"):
-        model.predict_batches({"x": X, "masks": X > 0, "name": NAMES})
+        model.predict_batches({"x": X, "masks": X[:, 0] > 0, "name": NAMES})
+
+
+def test_outputs_are_each_batchs_own_and_a_last_row_keeps_its_axis():
+    model = adapters.Model(lambda x: (x @ x.T, x.mean(), x[:, :1].squeeze()))
+    shapes = [tuple(map(np.shape, own)) for _, own in model.predict_batches(X, batch_size=20)]
+    assert shapes == [((20, 20), (), (20,)), ((1, 1), (), (1,))]
 
 
 def test_an_endless_stream_is_held_one_batch_at_a_time():

@@ -44,6 +44,7 @@ def test_total_steps_is_what_the_fit_makes(data, options, accumulated):
 def test_each_fit_has_a_whole_schedule_of_its_own():
     model, by_hand = linear(optimizer=decaying), linear()
     model.evaluate(X, T, **FIT)
+    assert model.inspect(X, T).plan
     for length, total in (({"epochs": 2}, 10), ({"max_steps": 13}, 3)):
         by_hand.optimizer = decaying(total)
         for one in (model, by_hand):

@@ -1,6 +1,7 @@
 """`metrics.Whole` gives what its function gives on all the data at once."""
 
 import functools
+import itertools
 import pickle
 
 import jax
@@ -92,6 +93,11 @@ def test_it_gets_the_scored_tokens_of_examples_of_different_lengths(ignored):
     assert model.evaluate(x, y, batch_size=8, **QUIET)["macro_f1"] == pytest.approx(expected)
 
 
+def test_reduce_may_pick_among_the_outputs():
+    model = adapters.Model(lambda x: (x, -x), metrics=[Whole(macro_f1, lambda out: argmax(out[0]))])
+    assert model.evaluate(LOGITS, Y, **QUIET) == {"macro_f1": macro_f1(Y, argmax(LOGITS))}
+
+
 def test_another_method_gives_whole_rows():
     def generate(self, x):
         return jnp.argsort(self.dense(x))[:, :3]
@@ -160,8 +166,13 @@ def by_callback(y_true, y_pred):
     return jax.pure_callback(lambda *a: np.float32(on_the_host(*a)), value, y_true, y_pred)
 
 
-@pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("metric", [on_the_host, by_callback])
+def repeated(y_true, y_pred):
+    return jnp.full(len(y_true), by_callback(y_true, y_pred))
+
+
+@pytest.mark.parametrize(
+    ("metric", "eager"), [*itertools.product([on_the_host, by_callback], [0, 1]), (repeated, 0)]
+)
 def test_a_metric_that_scores_each_batch_on_the_host_is_refused(metric, eager):
     with pytest.raises(TypeError, match=rf"adapters.metrics.Whole\({metric.__name__}\)"):
         identity(metrics=[metric], run_eagerly=eager).evaluate(LOGITS, Y, **QUIET)
@@ -176,5 +187,12 @@ def test_a_callback_with_a_value_for_each_row_is_a_sound_mean():
     def hits(y_true, y_pred):
         return jax.pure_callback(lambda y, p: np.int32(y == argmax(p)), y_true, y_true, y_pred)
 
-    logs = identity(metrics=[hits]).evaluate(LOGITS, Y, batch_size=8, **QUIET)
-    assert logs["hits"] == pytest.approx(np.mean(argmax(LOGITS) == Y))
+    def by_row(y_true, y_pred):
+        def one(*row):
+            hit = lambda y, p: np.int32(y == argmax(p))  # noqa: E731
+            return jax.pure_callback(hit, row[0], *row, vmap_method="sequential")
+
+        return jax.vmap(one)(y_true, y_pred).mean()
+
+    logs = identity(metrics=[hits, by_row]).evaluate(LOGITS, Y, batch_size=8, **QUIET)
+    assert list(logs.values()) == pytest.approx([np.mean(argmax(LOGITS) == Y)] * 2)

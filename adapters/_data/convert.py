@@ -350,13 +350,11 @@ def _ids(columns: Mapping[str, Any], spec: DataSpec) -> set[str]:
     ranks = {name: _rank_of_numbers(column) for name, column in columns.items()}
     built = spec.built_on if isinstance(spec.built_on, Mapping) else ()
     known = ranks.keys() & {*spec.inputs, *built, *spec.columns.get("x", ())}
-    unfilled = {*spec.inputs} - known
-    known |= {name for name, rank in ranks.items() if rank and suggestion(name, unfilled)}
     if not known and hasattr(spec.built_on, "ndim"):
         known = {name for name, rank in ranks.items() if rank == spec.built_on.ndim > 1}
-    return {
-        k for k, rank in ranks.items() if k not in known and (not rank or (known and rank == 1))
-    }
+    others, unfilled = ranks.keys() - known, {*spec.inputs} - known
+    flat = {name for name in others if ranks[name] == 1 and not suggestion(name, unfilled)}
+    return {name for name in others if not ranks[name]} | (flat if known else set())
 
 
 def _rank_of_numbers(column: Any) -> int:

@@ -22,7 +22,8 @@ class Ensemble(BaseModel, Sequence[Model]):
     """Many models that train side by side in one compiled program: seeds, or a sweep.
 
     Each member ends where it would have ended alone. `ensemble[i]` is an ordinary `Model`.
-    `evaluate` and `predict` are those of `Model`, with the members on each result's first axis.
+    `evaluate`, `predict` and `predict_batches` are those of `Model`, with the members on each
+    result's first axis.
 
     Args:
         build: A function that returns a new `Model`. The members may differ in seed, starting

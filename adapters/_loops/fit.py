@@ -83,6 +83,7 @@ class Fit:
         self._setup = RunSetup(engine, data)
         self._save = Save(checkpoints, schedule, self._setup, self._totals, hooks, model)
         self.has_begun = self._has_warned = False
+        self._first_batch = 0  # Of this call, in a run that it resumes.
         self._skipped = 0  # The batches of the latest epochs that had all their steps skipped.
         self._has_all_batches = False  # Whether a resumed epoch had them all, from other data.
 
@@ -107,6 +108,7 @@ class Fit:
 
     def _run_epochs(self) -> Logs:
         run, stop, logs = self._run, self._stop, {}
+        self._first_batch = run.batches
         while run.epoch < self._schedule.epochs and not stop.is_requested(run):
             if not (run.begun or stop.batches_left()):
                 break
@@ -214,7 +216,8 @@ class Fit:
         timing, train = self._totals.overall, self._data.train
         if timing.waited < least or self._has_warned or not train.prefetched:
             return
-        if timing.waited > max(timing.seconds / 2, self._run.batches * _OWN_SECONDS_PER_BATCH):
+        batches = self._run.batches - self._first_batch
+        if timing.waited > max(timing.seconds / 2, batches * _OWN_SECONDS_PER_BATCH):
             self._has_warned = True
             warn(
                 f"This run waits for its data {timing.waited / timing.seconds:.0%} of the time. "

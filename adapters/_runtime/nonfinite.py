@@ -114,6 +114,7 @@ def _described(source: analysis.Nesting) -> str:
     if (place := analysis.source_of(source)) is None:
         return f"with {name} in the {[*analysis.marks_of(source[::-1]), 'step'][0]}"
     file, _, line = place.rpartition(":")
+    linecache.checkcache(file)
     code = shortened(linecache.getline(file, int(line)).strip())
     return printable(f"with {name} at {place}" + f", `{code}`" * bool(code))
 

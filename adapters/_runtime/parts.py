@@ -14,10 +14,10 @@ import numpy as np
 
 from adapters._core.batch import Batch
 from adapters._core.paths import by_path
-from adapters._core.trees import Array, fold, shapes_of
+from adapters._core.trees import Array, shapes_of
 from adapters._data.source import Block
 from adapters._jaxpr.analysis import flow
-from adapters._runtime.programs import TrainProgram
+from adapters._runtime.programs import TrainProgram, with_own_key
 from adapters._runtime.state_store import Leaves, StateStore
 from adapters._runtime.traced_step import Inputs, Settings, Traced, Unstacked
 from adapters._step.report import Report
@@ -76,7 +76,7 @@ class PartsProgram(TrainProgram):
         steps, state, no_weights = self._steps, self._inputs.state, self._no_weights
 
         def step(state: TrainState, given: Batch, number: Array) -> tuple[jax.Array, Share]:
-            share = steps.share(state.replace(rng=fold(state.rng, number)), *given.x)
+            share = steps.share(with_own_key(state, number), *given.x)
             pairs = [(t.weight, 0 if t.count is None else t.count) for t in share.terms.values()]
             if len(pairs) > _MOST_TERMS:
                 raise ValueError(f"The loss has over {_MOST_TERMS} terms.")

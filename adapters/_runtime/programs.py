@@ -282,7 +282,7 @@ class TestProgram:
 
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Report]:
-            report = steps.test(_with_own_key(state, number), batch)
+            report = steps.test(with_own_key(state, number), batch)
             changed = changes(state, report.states, steps.step_config.allow)
             return changed, dataclasses.replace(report, states=None)
 
@@ -335,7 +335,7 @@ class PredictProgram:
 
     def __init__(self, steps: Steps, settings: Settings, inputs: Inputs) -> None:
         def step(state: TrainState, batch: Batch, number: Array) -> tuple[Changes, Preds]:
-            preds, states = steps.predict(_with_own_key(state, number), Batch(batch.x))
+            preds, states = steps.predict(with_own_key(state, number), Batch(batch.x))
             return changes(state, states, steps.step_config.allow), preds
 
         self.traced = traced = Traced(step, settings, inputs)
@@ -414,6 +414,6 @@ def seeded(state: StateStore, seed: int | None) -> Changes:
     return {place: state.call(lambda leaves: _fold_raw(leaves[place], number))}
 
 
-def _with_own_key(state: TrainState, number: Array) -> TrainState:
-    """Without training, the step never moves: its number gives each batch a key of its own."""
+def with_own_key(state: TrainState, number: Array) -> TrainState:
+    """Gives a batch or a part a key of its own by its number, where the step does not move."""
     return state.replace(rng=fold(state.rng, number))

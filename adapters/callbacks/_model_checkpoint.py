@@ -95,7 +95,8 @@ class ModelCheckpoint(Monitoring):
         self.filepath = os.fspath(self.filepath)
         self._idle = (ModelCheckpoint.on_train_batch_end,) if self.save_freq == "epoch" else ()
         validates = params.get("do_validation") and self.save_freq == "epoch"
-        ranks = self.save_best_only or (self.keep and (validates or self.monitor != "val_loss"))
+        has_measure = validates or self.monitor != "val_loss" or self.best is not None
+        ranks = self.save_best_only or (self.keep and has_measure)
         self._monitored = self._monitored if ranks else None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
@@ -108,11 +109,8 @@ class ModelCheckpoint(Monitoring):
 
     def get_state(self) -> dict[str, Any]:
         kept = [[path, value] for path, value in self._kept.items()]
-        return super().get_state() | {
-            "best_path": self.best_path,
-            "kept": kept,
-            "floor": self._floor,
-        }
+        own = {"best_path": self.best_path, "kept": kept, "floor": self._floor}
+        return super().get_state() | own
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)

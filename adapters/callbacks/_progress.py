@@ -105,7 +105,9 @@ class Progress:
     def log(self, step: int, logs: Logs) -> contextlib.AbstractContextManager[None]:
         """Likewise, leave a line for a log by step."""
         self._logged |= logs
-        return self._line(self._before_log(step), logs)
+        return (
+            self._line(self._before_log(step), logs) if self._verbose else contextlib.nullcontext()
+        )
 
     def added(self, step: int, logs: Logs) -> None:
         """Show what hooks have added to an epoch's logs, unless its own line has."""
@@ -154,8 +156,7 @@ class Progress:
             yield
         finally:
             _held.reset(token)
-            if self._verbose:
-                self._say([*before, *self._metrics(logs), *after])
+            self._say([*before, *self._metrics(logs), *after])
             for line in said:
                 say(line)
 

@@ -41,7 +41,8 @@ def test_attributes_and_inherited_methods_stay():
     many = adapters.Ensemble(lambda seed: linear(seed=seed), seed=[0])
     flags = {"stop_training", "stop_evaluating", "stop_predicting"}
     assert {name for name in dir(many) if name[0] != "_"} == flags | {
-        *("fit", "evaluate", "predict", "best", "history", "step", "index", "count")
+        *("fit", "evaluate", "predict", "predict_batches"),
+        *("best", "history", "step", "index", "count"),
     }
     pinned = re.findall(r"^adapters\.Model\.([a-z]\w+)", PINNED.read_text(), re.MULTILINE)
     assert {name for name in dir(many[0]) if name[0] != "_"} == flags | set(pinned)

@@ -66,6 +66,14 @@ def test_without_a_validation_the_newest_stay(tmp_path):
     assert epochs_in(tmp_path) == [7, 8]
 
 
+def test_newer_files_never_push_out_those_that_were_ranked(tmp_path):
+    saver = callbacks.ModelCheckpoint(tmp_path / "{step}.safetensors", keep=1)
+    (model := linear()).fit(X, X[:, 0], validation_data=(X, X[:, 0]), callbacks=[saver], verbose=0)
+    with pytest.raises(ValueError, match="needs a validation"):
+        model.fit(X, X[:, 0], callbacks=[saver], verbose=0)
+    assert epochs_in(tmp_path) == [1]
+
+
 def test_one_file_has_a_best_path_too(tmp_path):
     saver = run(tmp_path, name="best", keep=None, save_best_only=True)
     assert adapters.describe(saver.best_path)["step"] == 4

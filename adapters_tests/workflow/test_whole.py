@@ -13,9 +13,9 @@ import pytest
 import adapters
 from adapters import callbacks
 from adapters.metrics import Whole
+from adapters_tests import zoo
 from adapters_tests.text.sequences import model_of, start, tag, texts
 from adapters_tests.tools import batches, identity, linear, points
-from adapters_tests.zoo import function
 
 X, Y = points(45)
 LOGITS = X[:, 1:] + X[:, :1] * np.float32([-1, 0, 1])
@@ -58,6 +58,13 @@ def test_it_is_scikit_learns_value_at_any_batch_size_and_under_weights(size, opt
     assert logs == {"f1_score": score(Y, argmax(LOGITS))}
     logs = model.evaluate(batches(LOGITS, Y, weights, size=size), **QUIET)
     assert logs["f1_score"] == pytest.approx(score(Y, argmax(LOGITS), sample_weight=weights))
+
+
+def test_an_accelerators_loops_of_fixed_length_add_no_rows(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    calls, metric = spy()
+    identity(metrics=[metric]).evaluate(jnp.array(LOGITS), Y, batch_size=4, **QUIET)
+    np.testing.assert_array_equal(calls[0][1], LOGITS)
 
 
 def test_it_is_called_once_with_numpy_arrays_though_hooks_watch_each_batch():
@@ -103,7 +110,8 @@ def test_another_method_gives_whole_rows():
         return jnp.argsort(self.dense(x))[:, :3]
 
     calls, metric = spy(method="generate")
-    model = adapters.Model(function.custom(lambda self, x: x, generate=generate), "mse", [metric])
+    net = zoo.load("function").custom(lambda self, x: x, generate=generate)
+    model = adapters.Model(net, "mse", [metric])
     model.evaluate(X, -X, batch_size=8, **QUIET)
     np.testing.assert_array_equal(calls[0][0], -X)
     np.testing.assert_array_equal(calls[0][1], model.predict(X, method="generate"))

@@ -55,6 +55,7 @@ EVERY_BACKEND = [f"--backend={name}" for name in ("core", *EXTRA_OF)]
 NEAR_JAX = [
     "adapters_tests/calling/test_modes.py",
     "adapters_tests/reports",
+    "adapters_tests/workflow/test_nan_source.py",
     *(
         f"adapters_tests/training/test_{name}.py"
         for name in ("precision", "export", "initialize", "sharing", "jax_errors")

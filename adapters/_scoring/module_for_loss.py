@@ -1,6 +1,7 @@
 """Handing a loss the module itself, with the weights that are being differentiated."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,7 +14,16 @@ from adapters._core.compat import get_opaque_trace_state
 from adapters._core.contract import Adapter, OutputStates
 from adapters._core.errors import listing
 from adapters._core.paths import by_path, replace_by_path
-from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_array, shapes_of
+from adapters._core.trees import (
+    Params,
+    Preds,
+    PyTree,
+    States,
+    cast_like,
+    is_array,
+    is_inexact,
+    shapes_of,
+)
 from adapters._core.wrapper import with_calling
 from adapters._jaxpr.analysis import state_use
 
@@ -71,30 +81,42 @@ class ModuleForLoss:
         return loss_fn({"module": StandIn(self.adapter, make)}), latest
 
 
-def reference(whole: Adapter, params: Params, states: States, rng: jax.Array) -> "StandIn":
-    """The module in inference mode, without the params that a wrapper such as `lora` has added."""
+@dataclasses.dataclass
+class Reference:
+    """The module in inference mode, without the params that a wrapper such as `lora` has added.
 
-    def make(adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:
-        weights, info, calling = by_path(params), whole._info(), whole._get_calling()
+    It shares the other weights, so none of those may change. `moving` gives the paths of the params
+    that train, and of the states that are not frozen.
+    """
+
+    params: Params
+    states: States
+    rng: jax.Array
+    moving: Callable[[], tuple[set[str], set[str]]]
+
+    def make(self, adapter: Adapter, /, *args: PyTree, **kwargs: PyTree) -> Preds:
+        weights, info = by_path(self.params), adapter._info()
         if not info.added_names:
             raise ValueError(
                 "reference is the module without its LoRA factors, and this model has none. Pass "
                 "Model(adapters.lora(module, paths), ...), or let the loss call a copy of its own."
             )
         added = {p: jnp.zeros_like(a) for p, a in weights.items() if info.is_added(p, weights)}
-        trained = weights.keys() - added.keys() - info.frozen(params)
-        if moving := sorted(itertools.filterfalse(calling.is_frozen, trained)):
-            raise ValueError(
-                f"reference shares the module's own weights, so it would drift as "
-                f"{listing(moving, 3)} trains. Tune that with LoRA too, freeze it, or let the loss "
-                "call a copy of its own."
-            )
-        mode = kwargs.pop("training", False), kwargs.pop("rng", rng)
-        with collect():
-            call = adapter.apply(replace_by_path(params, added), states, *mode)
-            return call(*args, **kwargs).preds
+        params, (trained, free) = replace_by_path(self.params, added), self.moving()
+        training, rng = kwargs.pop("training", False), kwargs.pop("rng", self.rng)
 
-    return StandIn(whole, make)
+        def call(training: bool, states: States) -> OutputStates:
+            return adapter.apply(params, states, training, rng)(*args, **kwargs)
+
+        if free := {p for p, a in by_path(self.states).items() if p in free and is_inexact(a)}:
+            free &= state_use(functools.partial(call, True), self.states)[1]
+        if moving := sorted((trained - added.keys()) | free):
+            raise ValueError(
+                f"reference shares the module's own weights, so it would drift as training changes "
+                f"{listing(moving, 3)}. Freeze that, or let the loss call a copy of its own."
+            )
+        with collect():
+            return call(training, self.states).preds
 
 
 class StandIn:

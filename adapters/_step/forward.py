@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,14 @@ from adapters._jaxpr.analysis import are_probabilities, flow, part
 from adapters._jaxpr.head import Head, with_heads
 from adapters._scoring import chunked
 from adapters._scoring.labels import OUTPUTS, OutputInfo
-from adapters._scoring.module_for_loss import Called, FirstCall, ModuleForLoss, StandIn, reference
+from adapters._scoring.module_for_loss import Called, FirstCall, ModuleForLoss, Reference, StandIn
 from adapters._step.objective import Losses, Objective, Terms, for_gradient, total
 from adapters._step.report import Report, log_values
 from adapters._step.state import TrainState
 from adapters._wrappers.call_options import method_name
+
+if TYPE_CHECKING:
+    from adapters._step.trainable import Freeze
 
 _ONE_EXAMPLE = (
     "The module seems to be written for a single example, but it is given a batch. Map it over "
@@ -56,6 +59,7 @@ class Forward(NamedTuple):
     batch: Batch
     training: bool
     whole: jax.Array | None = None
+    freeze: "Freeze | None" = None
 
     def __call__(self, params: Params) -> Outcome:
         state, preds, states, added = self.state, None, self.state.states, Added.nothing()
@@ -86,7 +90,7 @@ class Forward(NamedTuple):
         self, params: Params, outcome: Outcome, grads: Params = None, overflowed: Any = None
     ) -> Report:
         """The loss terms and the metrics of an outcome, and of its gradient if there is one."""
-        adapter, objective, state, batch, training, _ = self
+        adapter, objective, state, batch, training, *_ = self
         preds, added = outcome.preds, outcome.losses.added
         if objective.reads_predictions and losses_call_module(objective, batch):
             (preds, _, _), added = self._run(params)  # For the metrics alone: it changes no state.
@@ -100,7 +104,7 @@ class Forward(NamedTuple):
         return Report.of(log_values(sums), without_own_loss(preds), outcome.states, scored, sources)
 
     def _run(self, params: Params) -> tuple[OutputStates, Added]:
-        adapter, _, state, batch, training, _ = self
+        adapter, _, state, batch, training, *_ = self
         if batch.x is None:
             raise ValueError(
                 "x is None, so there are no predictions for a loss or metric to read. Pass data, "
@@ -129,8 +133,17 @@ class Forward(NamedTuple):
         offer |= {"params": params, "states": state.states}
         offer |= {} if state.ema_params is None else {"ema_params": state.ema_params}
         offer |= {} if preds is None else {OUTPUTS: self._outputs(added, own_loss_of(preds))}
-        offer |= {"reference": reference(self.adapter, params, state.states, state.key())}
+        base = Reference(params, state.states, state.key(), self._moving)
+        offer |= {"reference": StandIn(self.adapter, base.make)}
         return offer | {"apply": apply, "module": module}
+
+    def _moving(self) -> tuple[set[str], set[str]]:
+        """The paths of the params that train, and in training of the states that are not frozen."""
+        params, states = self.state.params, self.state.states
+        if self.freeze is None:
+            return set(), set()
+        free = by_path(states).keys() - self.freeze.held(params, states) if self.training else set()
+        return self.freeze.trainable(params), free
 
     def _look_at_outputs(self) -> None:
         """Once for each mode, find the outputs that are probabilities or have many classes."""

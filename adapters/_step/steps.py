@@ -85,7 +85,7 @@ class StandardSteps:
 
     def __init__(self, adapter: Adapter, config: StepConfig) -> None:
         self.adapter, self.step_config = adapter, config
-        self._forward = functools.partial(Forward, adapter, config.objective)
+        self._forward = functools.partial(Forward, adapter, config.objective, freeze=config.freeze)
 
     def train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Report]:
         config, forward = self.step_config, self._forward(state, batch, training=True)

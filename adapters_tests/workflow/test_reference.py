@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import adapters
+from adapters_tests import zoo
 from adapters_tests.text.sequences import classify, in_parts, start, texts
 from adapters_tests.tools import assert_close, points
 from adapters_tests.zoo import frozen_body
@@ -34,25 +35,25 @@ def test_the_reference_stays_the_base_in_inference_mode(family):
     assert history["base"] == pytest.approx([expected] * 3, abs=1e-6)
 
 
-@pytest.mark.parametrize("options", [{}, {"remat": True, "precision": "bfloat16"}], ids=str)
-def test_preference_tuning_starts_at_ln_2_and_improves(family, options):
-    if options and not family.__name__.endswith(("nnx", "function")):
-        pytest.skip("One module that the loss gets itself, and one that it does not, will do.")
-
+def assert_improves_from_ln_2(net, by_row=False, tolerance=1e-6, **options):
     def loss(module, reference, batch):
-        is_by_row = family.__name__.endswith("equinox")
-        return dpo(jax.vmap(module) if is_by_row else module, reference, batch)
+        return dpo(jax.vmap(module) if by_row else module, reference, batch)
 
-    x, net = np.arange(16).reshape(4, 4), adapters.lora(family.tagger(1), "*")
-    model = adapters.Model(
-        net,
-        lambda module, reference, batch: loss(module, reference, batch)[:, 0],
-        optimizer=optax.sgd(1.0),
-        **options,
-    )
+    x = np.arange(16).reshape(4, 4)
+    model = adapters.Model(adapters.lora(net, "*"), loss, optimizer=optax.sgd(1.0), **options)
     losses = model.fit({"chosen": x, "rejected": x + 20}, epochs=3, verbose=0).history["loss"]
-    assert losses[0] == pytest.approx(np.log(2), abs=1e-2 if options else 1e-6)
+    assert losses[0] == pytest.approx(np.log(2), abs=tolerance)
     assert losses[2] < losses[0] - 0.05
+
+
+def test_preference_tuning_starts_at_ln_2_and_improves(family):
+    assert_improves_from_ln_2(family.tagger(1), family.__name__.endswith("equinox"))
+
+
+@pytest.mark.backend("nnx")
+def test_it_does_so_in_16_bits_and_with_remat():
+    options = {"precision": "bfloat16", "remat": True}
+    assert_improves_from_ln_2(zoo.load("nnx").tagger(1), tolerance=1e-2, **options)
 
 
 def test_pairs_of_different_lengths_train_as_with_a_copy_of_the_base():
@@ -81,10 +82,28 @@ def test_the_step_holds_no_second_copy_of_the_base():
     ("wrap", "message"),
     [
         (lambda net: net, "this model has none"),
-        (lambda net: adapters.lora(net, "kernel", train="bias"), "would drift as 'bias' trains"),
+        (
+            lambda net: adapters.lora(net, "kernel", train="bias"),
+            "drift as training changes 'bias'",
+        ),
     ],
 )
 def test_a_reference_that_would_move_is_refused(wrap, message):
     model = adapters.Model(wrap(adapters.nn.Linear(2)), dpo, optimizer=optax.sgd(0.1))
     with pytest.raises(ValueError, match=message):
         model.fit(PAIRS, verbose=0)
+
+
+def test_so_is_one_whose_statistics_training_would_change():
+    def centred(params, states, x, training):
+        mean = (states["mean"] + x.mean(0)) / 2 if training else states["mean"]
+        return adapters.OutputStates((x - mean) @ params["w"], params, {"mean": mean})
+
+    def fit(**options):
+        weights = {"params": {"w": X[:4]}, "states": {"mean": X[0]}}
+        model = adapters.Model(adapters.lora(centred, "w"), dpo, None, "sgd", **weights, **options)
+        return model.fit(PAIRS, verbose=0).history["loss"]
+
+    with pytest.raises(ValueError, match="drift as training changes 'mean'"):
+        fit()
+    assert fit(inference="*") == pytest.approx([np.log(2)])

@@ -90,7 +90,7 @@ def quick_compiler(session: nox.Session) -> dict[str, str]:
 
 
 def pytest(session: nox.Session, *arguments: str, quick: bool = False) -> None:
-    workers = [] if session.parallel else ["-n", "auto", "--maxprocesses=4"]
+    workers = [] if session.parallel else ["-n", "auto", "--maxprocesses=4", "--dist=worksteal"]
     env = ENV | (quick_compiler(session) if quick else {})
     session.run("pytest", "-q", *workers, *arguments, *session.posargs, env=env)
 

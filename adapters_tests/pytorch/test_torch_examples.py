@@ -23,7 +23,9 @@ def test_the_small_network_learns_the_digits():
     assert float(re.search(r"Held-out accuracy: (\S+)", run("backends/with_torch.py"))[1]) >= 0.95
 
 
-def test_minilm_learns_and_pytorch_reloads_it(tmp_path):
+def test_minilm_learns_and_pytorch_reloads_it(tmp_path, monkeypatch):
+    for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):  # Here the steps take the time.
+        monkeypatch.delenv(name, raising=False)
     printed = run("finetune_minilm.py", "--save", tmp_path / "tuned", "--epochs", "4")
     assert len(list((tmp_path / "tuned" / "checkpoints").glob("epoch-*"))) == 3
     assert float(re.search(r"differ by at most (\S+)\.\n", printed)[1]) < 1e-4

@@ -36,9 +36,14 @@ def fold(rng: Any, number: Any) -> jax.Array:
     return fold_in(key, number)
 
 
+def stream_number(name: str) -> np.uint32:
+    """What `named_key` folds into a key."""
+    return np.uint32(zlib.crc32(name.encode()))
+
+
 def named_key(rng: Any, name: str) -> jax.Array:
     """The key of one named stream, which does not depend on what other streams exist."""
-    return fold(rng, np.uint32(zlib.crc32(name.encode())))
+    return fold(rng, stream_number(name))
 
 
 def seed_key(seed: int) -> np.ndarray:

@@ -131,14 +131,14 @@ def print_summary(own: Engine, x: Any, y: Any) -> str:
 
 def print_inspection(engine: Engine, x: Any, y: Any) -> memory.Inspection:
     batch, spec = inference.read(engine, Batch(x, y))
-    own, make, notes = engine, engine.config.optimizer, []
+    own, make, notes, ragged = engine, engine.config.optimizer, [], is_ragged(batch)
     is_unmade = takes_total_steps(make) and engine.config.fit_optimizer is None
-    engine = own.another() if is_unmade or is_ragged(batch) else own
-    if is_ragged(batch) and own.built:  # Only a trial shows how it would run. That needs weights.
+    engine = own.another() if is_unmade or ragged else own
+    if ragged and own.built:  # Only a trial shows how it would run. That needs weights.
         engine.adopt(own.state.share(), own.sample)
     if is_unmade:
         engine.configure(optimizer=make, fit_optimizer=with_total_steps(make, _A_LONG_RUN))
-    if is_ragged(batch):
+    if ragged:
         engine.prepare(TrainProgram, source := engine.open([batch], spec), spec)
         batch, how = source.padder.described()
         notes.append(f"Lengths: {how}")

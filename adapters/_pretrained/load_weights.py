@@ -298,9 +298,8 @@ def load_keras_file(
     with noted(_NO_SKIP, ValueError, when=bool(skip)):
         params, states = own.read(to_module(engine), file)
     report = load_weights(engine, {"params": params, "states": states}, strict, rename, skip)
-    if (
-        engine.link and rename is None and not skip
-    ):  # Its optimizer takes the file's state, as in Keras.
+    if engine.link and rename is None and not skip:
+        # Its optimizer takes the file's state, as in Keras.
         own.read(engine.link.module(engine), file)
         engine.link.read(engine)
     return report

@@ -11,7 +11,6 @@ and is checked once for each call. If it is spoiled, the steps before the one at
 import bisect
 import dataclasses
 import functools
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,7 +21,7 @@ import numpy as np
 from adapters._core.batch import Batch
 from adapters._core.devices import on_cpu, require_room
 from adapters._core.paths import by_path
-from adapters._core.trees import Array, Preds, PyTree, Shapes, fold, nbytes
+from adapters._core.trees import Array, Preds, PyTree, Shapes, fold, nbytes, stream_number
 from adapters._data.source import Block, capacity
 from adapters._jaxpr.analysis import is_callback
 from adapters._jaxpr.memory import split_after
@@ -410,7 +409,7 @@ def seeded(state: StateStore, seed: int | None) -> Changes:
     """The change to a state that gives a prediction other noise."""
     if seed is None:
         return {}
-    place, number = state.paths["rng"], np.uint32(zlib.crc32(f"seed {seed}".encode()))
+    place, number = state.paths["rng"], stream_number(f"seed {seed}")
     return {place: state.call(lambda leaves: _fold_raw(leaves[place], number))}
 
 

@@ -23,9 +23,10 @@ nox.options.sessions = [
 
 # uv installs no bytecode, so without a cache of it every child process would import slowly.
 ENV = {"KERAS_BACKEND": "jax", "PYTHONDONTWRITEBYTECODE": None}
-EVERY_EXTRA = ".[examples,orbax,export,plot,tensorboard]"
+EVERY_EXTRA = ".[examples,cloud,orbax,export,plot,tensorboard]"
 PYTEST = ["pytest", "pytest-xdist", "safetensors"]
 CORE_TEST_NEEDS = ["scikit-learn", "pandas", "polars", "tensorboard"]
+S3_SERVER = ["moto[s3]", "flask", "flask-cors"]
 EXAMPLE_NEEDS = ["ott-jax", "pillow", "jraph"]
 # Treex caps Python at 3.10, but runs on today's through enable_treex().
 TREEX = ["--no-deps", "treex==0.6.12", "treeo==0.0.10"]
@@ -62,8 +63,8 @@ NEAR_JAX = [
     ),
 ]
 
+KILLS = [f"adapters_tests/distributed/test_{name}.py" for name in ("processes", "preemption")]
 COSTLY_IN_CI = [
-    "adapters_tests/distributed/test_processes.py",
     "adapters_tests/docs/test_examples.py",
     "adapters_tests/from_keras/test_keras_guides.py",
     "adapters_tests/ensembles",
@@ -125,9 +126,9 @@ def quick(session: nox.Session) -> None:
 
 @nox.session
 def costly(session: nox.Session) -> None:
-    """A kill of two processes, the examples, Keras's guides, and ensembles on each backend."""
-    install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, *EXAMPLE_NEEDS, treex=True)
-    for tests in (COSTLY_IN_CI[:1], COSTLY_IN_CI[1:]):  # `distributed` simulates four devices.
+    """Kills of two processes, the examples, Keras's guides, and ensembles on each backend."""
+    install(session, EVERY_EXTRA, *CORE_TEST_NEEDS, *PYTEST, *EXAMPLE_NEEDS, *S3_SERVER, treex=True)
+    for tests in (KILLS, COSTLY_IN_CI):  # `distributed` simulates four devices.
         pytest(session, *EVERY_BACKEND, "--full", "-m", "costly", *tests, quick=True)
 
 
@@ -180,7 +181,7 @@ def newest(session: nox.Session) -> None:
 @nox.parametrize("python", [sys.executable, newest_python()], ids=["this", "newest"])
 def full(session: nox.Session) -> None:
     """Every test on every family, and the examples, on this Python and on the newest."""
-    needs = [*CORE_TEST_NEEDS, *PYTEST, *EXAMPLE_NEEDS]
+    needs = [*CORE_TEST_NEEDS, *PYTEST, *EXAMPLE_NEEDS, *S3_SERVER]
     install(session, EVERY_EXTRA, "--upgrade", *needs, treex=True)
     for folder in ("adapters_tests", "adapters_tests/distributed", "adapters_tests/docs"):
         pytest(session, *EVERY_BACKEND, "--full", folder)
@@ -188,8 +189,8 @@ def full(session: nox.Session) -> None:
 
 @nox.session
 def distributed(session: nox.Session) -> None:
-    """Four simulated devices, and two real processes."""
-    install(session, ".[examples,orbax,export]", *PYTEST, treex=True)
+    """Four simulated devices, two real processes, and buckets on an S3 server."""
+    install(session, ".[examples,cloud,orbax,export]", *PYTEST, *S3_SERVER, treex=True)
     pytest(session, *EVERY_BACKEND, "adapters_tests/distributed", quick=True)
 
 
@@ -277,7 +278,8 @@ def floors(session: nox.Session) -> None:
     del project["optional-dependencies"]["torch"]  # `nox -s torch` runs on its floor.
     needs = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
     lowest = [need.replace(">=", "==") for need in needs if ">=" in need]
-    install(session, EVERY_EXTRA, *lowest, *BESIDE_FLOORS, *CORE_TEST_NEEDS, *PYTEST, treex=True)
+    others = *BESIDE_FLOORS, *CORE_TEST_NEEDS, *PYTEST, *S3_SERVER
+    install(session, EVERY_EXTRA, *lowest, *others, treex=True)
     pytest(session, *EVERY_BACKEND)
     pytest(session, *EVERY_BACKEND, "adapters_tests/distributed")
 
@@ -302,11 +304,11 @@ def package(session: nox.Session) -> None:
 @nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks. Name sections after `--`; add `-P 3.13` for the newest JAX."""
-    install(session, ".[examples,export,orbax]", "mlxtend", "safetensors", treex=True)
+    install(session, ".[examples,cloud,export]", "mlxtend", "safetensors", *S3_SERVER, treex=True)
     session.run("python", "benchmarks/run.py", *session.posargs, env=ENV)
     if not session.posargs:
         scripts = "save_memory", "fit_memory", "guard", "tuning", "remat", "precision"
-        for script in (*scripts, "accelerator"):
+        for script in (*scripts, "bucket", "accelerator"):
             session.run("python", f"benchmarks/{script}.py")
 
 

@@ -7,6 +7,8 @@ import inspect
 import itertools
 import math
 import numbers
+import os
+import re
 import reprlib
 import unicodedata
 import warnings
@@ -118,6 +120,28 @@ def check_number(
         limits = limits if low > -math.inf else ""
         raise ValueError(f"{argument} must be a {'finite ' * finite}number{limits}, got {value!r}.")
     return float(value)
+
+
+def address_of(path: str | os.PathLike[str]) -> tuple[str, str] | None:
+    """The bucket and the key in an address, or None for a path. No error repeats a credential."""
+    text = os.fsdecode(path)
+    # `pathlib` turns the two slashes into one, and that must not become a local folder "s3:".
+    if not (found := re.fullmatch(r"(?i)(s3|gs|az):[/\\]+([^/]*)/*(.*)", text, re.S)):
+        if "://" in text:
+            raise ValueError(
+                "Expected a path on a local or mounted file system, or an s3://, gs:// or az:// "
+                f"address, got one that starts with {quoted(text.partition('://')[0] + '://')}."
+            )
+        return None
+    scheme, bucket, key = found.groups()
+    if not re.fullmatch(r"[\w.-]+", bucket) or re.search(r"\?[\w-]+=", key):
+        raise ValueError(
+            f"Write the address as {scheme}://bucket/folder/name, with no credentials or query in "
+            "it. Those belong in the provider's environment variables."
+        )
+    if ".." in key.split("/") or not key.isprintable():
+        raise ValueError(f"A bucket takes no '..' or control character, as in {quoted(key)}.")
+    return f"{scheme.lower()}://{bucket}", key
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

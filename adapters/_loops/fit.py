@@ -255,8 +255,9 @@ class Fit:
         stack.callback(self._progress.close)
         stack.callback(self._callbacks.close)
         checkpoints = self._checkpoints
-        if checkpoints and (saved := stack.enter_context(checkpoints.folder).latest()):
-            with resume_diff.as_saved(self._engine, checkpoints.folder.directory) as has_changed:
+        folder = checkpoints and stack.enter_context(checkpoints.folder.held(self._progress.note))
+        if checkpoints and folder and (saved := folder.latest()):
+            with resume_diff.as_saved(self._engine, folder.directory) as has_changed:
                 if has_changed:
                     self._data.prepare_training()
                 self._setup.describe()

@@ -27,6 +27,7 @@ from adapters._runtime.programs import TrainProgram
 from adapters._saving import archive, hyperparams
 from adapters._saving.description import version
 from adapters._saving.manifest import Entry, OrNull, Predicate, Schema
+from adapters._saving.stores.base import Location
 from adapters.callbacks._list import CallbackList
 
 Setup = dict[str, Any]
@@ -189,20 +190,20 @@ def _values_since(config: ModelConfig, marks: Setup, engine: Engine, but: Set[st
     return {name: value for name, value in config.having(Use.RESTORED).items() if name in names}
 
 
-def mark_as_left(engine: Engine, directory: Path, saved: Options) -> None:
+def mark_as_left(engine: Engine, directory: Location, saved: Options) -> None:
     """Let a model remember that what it now has is this folder's run, which `saved` these."""
     for (member, step), (_, config, marks) in zip(member_steps(engine), saved, strict=True):
         values = _values_since(config, marks, member, but=set())
         member.unsaved = {name: (values[name], member.assignments[name]) for name in values}
-        member.origin = step, directory
+        member.origin = step, str(directory)
 
 
-def is_as_left(engine: Engine, directory: Path) -> bool:
-    return all(member.origin == (step, directory) for member, step in member_steps(engine))
+def is_as_left(engine: Engine, directory: Location) -> bool:
+    return all(member.origin == (step, str(directory)) for member, step in member_steps(engine))
 
 
 @contextlib.contextmanager
-def as_saved(engine: Engine, directory: Path) -> Iterator[bool]:
+def as_saved(engine: Engine, directory: Location) -> Iterator[bool]:
     """Undo what callbacks changed after the last checkpoint, since they will do it again.
 
     Yields whether there was any such change. An error in the block brings them back.

@@ -88,7 +88,7 @@ class PendingCheckpoint(NamedTuple):
 
 
 class Checkpoints:
-    """The checkpoints of one run. Enter `folder` to write or read them."""
+    """The checkpoints of one run. They are written and read while `folder` is held."""
 
     def __init__(self, directory: str | os.PathLike[str], engine: Engine) -> None:
         def is_split() -> bool:
@@ -148,7 +148,7 @@ class Checkpoints:
         }
         run = RunState(**{name: fields[name] for name in _FIELDS if name in fields})
         self._pages = {
-            (kind, which): Pages(self.folder.directory, kind, which, *span)
+            (kind, which): Pages(self.folder, kind, which, *span)
             for kind, spans in (("history", run.history_pages), ("step", run.step_pages))
             for which, *span in spans
         }
@@ -161,7 +161,7 @@ class Checkpoints:
         """The callbacks' states, with `change` applied to each history's epochs and logs."""
 
         def changed(kind: str, which: int, part: Part) -> Part:
-            pages = Pages(self.folder.directory, kind, which)
+            pages = Pages(self.folder, kind, which)
             return change(self._pages.setdefault((kind, which), pages), part)
 
         states = list(callbacks.get("History", ()))

@@ -19,7 +19,7 @@ from adapters._loops.inference import Inference
 from adapters._loops.schedule import Schedule
 from adapters._model.pickling import Picklable
 from adapters._runtime.engine import Engine
-from adapters._saving.atomic import PathLike as Path
+from adapters._saving.stores import PathLike as Path
 from adapters._step.report import SKIPPED
 from adapters._wrappers.call_options import method_name
 from adapters.callbacks._base import Logs

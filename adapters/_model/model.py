@@ -28,11 +28,11 @@ from adapters._runtime.config import ModelConfig, Use
 from adapters._runtime.engine import Engine
 from adapters._runtime.initialize import StartingWeights
 from adapters._runtime.link import Link, may_link
-from adapters._saving import best_files, file_kinds, model_state
-from adapters._saving.atomic import PathLike as Path
+from adapters._saving import best_files, file_kinds, model_state, stores
 from adapters._saving.description import checked_metadata
 from adapters._saving.export import export
 from adapters._saving.model_state import built_copy
+from adapters._saving.stores import PathLike as Path
 from adapters._sharding.placement import OnMesh, by_default
 from adapters._step.objective import Objective
 from adapters._step.trainable import FreezeSpec
@@ -552,6 +552,7 @@ class Model(BaseModel):
             )
         else:
             all_processes().on_first(lambda: file_kinds.check_save(path))
+        all_processes().on_first(lambda: stores.require_writable(stores.resolve(path)))
 
     @property
     def _best_files(self) -> best_files.BestFiles:

@@ -18,7 +18,7 @@ from adapters._pretrained.matching import Globs, LoadReport, Match, Matcher, Ren
 from adapters._pretrained.readers import FIELDS, Reader, Weights
 from adapters._runtime.engine import Engine
 from adapters._runtime.weights import assign, read_all, to_module
-from adapters._saving import atomic, best_files, description, file_kinds, manifest, model_state
+from adapters._saving import best_files, description, file_kinds, manifest, model_state, stores
 from adapters._saving.archive import Saved, Wanted, locate
 from adapters._saving.model_state import Template
 from adapters._saving.safetensors_io import copied, fits_jax, to_devices
@@ -33,7 +33,7 @@ _NO_SKIP = (
 )
 
 
-def describe(path: atomic.PathLike) -> dict[str, Any]:
+def describe(path: stores.PathLike) -> dict[str, Any]:
     """Return what a save says about itself. It needs no model, and reads no weights.
 
     Args:
@@ -85,7 +85,7 @@ def load_weights(
     if saved and is_whole:
         engine.keep_columns(meta.get("columns", engine.columns))
     if path:
-        best_files.of(engine).loaded(path, is_whole)
+        best_files.of(engine).loaded(str(path), is_whole)
     return report
 
 
@@ -266,35 +266,35 @@ def suffix_of(path: object) -> str:
     return next((suffix for suffix in file_kinds.KERAS_SUFFIXES if name.endswith(suffix)), "")
 
 
-def can_save_keras_file(engine: Engine, path: atomic.PathLike) -> bool:
+def can_save_keras_file(engine: Engine, path: stores.PathLike) -> bool:
     """Whether the name asks for a file of Keras's, and this model can give one."""
     return bool(suffix_of(path) and engine.start.adapter._info().files)
 
 
-def save_keras_file(engine: Engine, path: atomic.PathLike) -> None:
+def save_keras_file(engine: Engine, path: stores.PathLike) -> None:
     """Let Keras write the file. An older one survives a crash, as under `Model.save`."""
-    own, target = engine.start.adapter._info().files, atomic.resolve(path)
+    own, target = engine.start.adapter._info().files, stores.resolve(path)
     module = engine.link.module(engine) if engine.link else to_module(engine)
     if own and is_first_process():
         file_kinds.check_keras(path, suffix := suffix_of(path))
-        with atomic.explained(target), atomic.staged(target) as new:
-            own.write(module, written := new.with_name(f"new{suffix}"))
-            atomic.commit(written, target)
+        with stores.written_on_disk(target, suffix) as file:
+            own.write(module, file)
 
 
 def is_keras_file(engine: Engine, path: Any) -> bool:
     """Whether this is a file of Keras's for a Keras model. Ours may have such a name too."""
     if not can_save_keras_file(engine, path):
         return False
-    return (file := atomic.resolve(path)).is_file() and not file_kinds.opens_like_safetensors(file)
+    return (file := stores.resolve(path)).is_file() and not file_kinds.opens_like_safetensors(file)
 
 
 def load_keras_file(
     engine: Engine, path: Any, strict: bool, rename: Rename, skip: Globs
 ) -> LoadReport:
     """Take the file's weights, by way of a copy, so that an error changes nothing."""
-    own, file = engine.start.adapter._info().files, atomic.resolve(path)
+    own, source = engine.start.adapter._info().files, stores.resolve(path)
     assert own is not None
+    file = stores.on_disk(source)
     with noted(_NO_SKIP, ValueError, when=bool(skip)):
         params, states = own.read(to_module(engine), file)
     report = load_weights(engine, {"params": params, "states": states}, strict, rename, skip)

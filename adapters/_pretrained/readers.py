@@ -23,11 +23,12 @@ from adapters._core.errors import import_extra, listing, quoted
 from adapters._core.paths import by_path, join, map_by_path, names_of, require_shallow
 from adapters._core.registry import loaded_type
 from adapters._core.trees import Array, PyTree, is_array, is_key
-from adapters._saving import atomic, file_kinds, manifest, orbax_io
+from adapters._saving import file_kinds, manifest, orbax_io, stores
 from adapters._saving.archive import Saved, locate
 from adapters._saving.safetensors_io import Claim, SafetensorsFile, copied, opaque
+from adapters._saving.stores.base import Location, is_our_folder, is_unfinished
 
-Weights: TypeAlias = atomic.PathLike | PyTree
+Weights: TypeAlias = stores.PathLike | PyTree
 """The path of a file or folder, or a pytree of arrays."""
 Shardings: TypeAlias = Mapping[str, jax.sharding.Sharding | None]
 """Where each array is wanted, by name. None is the host."""
@@ -54,21 +55,21 @@ class Reader(NamedTuple):
     aliases: Mapping[str, str] = {}
 
 
-def open_path(path: Path) -> Saved | Reader:
+def open_path(path: Location) -> Saved | Reader:
     """Open what `find_weights` found: our own save, or another tool's weights."""
-    if atomic.is_our_folder(path):
-        return Saved(path.resolve())
+    if is_our_folder(path):
+        return Saved(stores.resolve(path))
     if path.is_dir():
-        return _from_orbax(path.resolve())
+        return _from_orbax(stores.resolve(path))
     if file_kinds.identify(path) is file_kinds.INDEX:
         return _from_index(path)
     file = _from_file(path)
     if manifest.is_in(file.metadata):
-        return Saved(path.resolve())
+        return Saved(stores.resolve(path))
     return _with_aliases(file.label, dict.fromkeys(file.shapes, file), file.metadata)
 
 
-def _from_file(path: Path) -> Reader:
+def _from_file(path: Location) -> Reader:
     kind = file_kinds.identify(path)
     if kind is file_kinds.NPZ:
         return _from_npz(path)
@@ -147,7 +148,7 @@ def _from_torch(tensor: Any) -> np.ndarray:
     return plain.numpy(force=True).view(_dtype_of(tensor))
 
 
-def _from_msgpack(path: Path) -> Reader:
+def _from_msgpack(path: Location) -> Reader:
     """What `flax.serialization.to_bytes` wrote.
 
     Flax's own reader sets no limits, so a tiny file can make it take gigabytes.
@@ -181,11 +182,12 @@ def _from_msgpack(path: Path) -> Reader:
         return from_tree(tree)._replace(label=f"'{path}'")
 
 
-def _from_npz(path: Path) -> Reader:
+def _from_npz(path: Location) -> Reader:
     """The arrays' headers are checked against the archive's size before any array is made."""
     reading = functools.partial(manifest.as_damage, path, "it cannot be read as an .npz file")
     with reading():
-        archive, size = zipfile.ZipFile(path), path.stat().st_size
+        source = path if isinstance(path, Path) else path.open("rb")
+        archive, size = zipfile.ZipFile(source), path.stat().st_size
         entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
         if sum(entry.compress_size for entry in entries.values()) > size:
             raise ValueError(f"its entries claim more than its {size:,} bytes")
@@ -228,7 +230,7 @@ def _npy_claim(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Claim | None
     return Claim(shape, dtype)
 
 
-def _from_orbax(path: Path) -> Reader:
+def _from_orbax(path: Location) -> Reader:
     """The folder of one pytree. It does not matter what devices wrote it."""
     ocp = import_extra("orbax.checkpoint", "orbax", "Reading Orbax checkpoints")
     # No barriers: the others would wait at one for a process that met damage.
@@ -277,7 +279,7 @@ def _in_portions(
         yield from map(read({name: wanted[name] for name in portion}).pop, portion)
 
 
-def _from_index(path: Path) -> Reader:
+def _from_index(path: Location) -> Reader:
     """Hugging Face's `*.index.json`, with all its shards open and checked against it."""
     fetch = "huggingface_hub.snapshot_download(repo_id)"
     with manifest.blamed_on(path):
@@ -294,7 +296,7 @@ def _from_index(path: Path) -> Reader:
             f"'{path}' names shards outside its folder, which are never read: "
             f"{listing(outside)}. Put them beside it, and give their bare names in its weight_map."
         )
-    if missing := [name for name in files if not os.path.isfile(path.parent / name)]:
+    if missing := [name for name in files if not _is_file(path.parent / name)]:
         raise FileNotFoundError(
             f"'{path}' needs shards that are not in its folder: {listing(missing)}. "
             f"Put them beside it, or fetch the whole model with {fetch}."
@@ -310,6 +312,11 @@ def _from_index(path: Path) -> Reader:
             f"lacks it. Fetch the index and its shards from one revision, as {fetch} does."
         )
     return reader
+
+
+def _is_file(path: Location) -> bool:
+    """A name from a file may be one that the system refuses."""
+    return os.path.isfile(path) if isinstance(path, Path) else path.is_file()
 
 
 def _with_aliases(label: str, files: Mapping[str, Reader], metadata: Mapping[str, Any]) -> Reader:
@@ -339,19 +346,20 @@ _PREFERENCES = [
 _UNREADABLE = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".h5", ".keras", ".eqx", ".gguf", ".onnx")
 
 
-def find_weights(given: atomic.PathLike) -> Path:
+def find_weights(given: "stores.PathLike | Location") -> Location:
     """The file, saved folder or Orbax pytree that holds the weights. Among steps, the latest."""
-    real, path = locate(given), Path(os.path.expanduser(given)).absolute()
+    path = real = locate(given)
     # Links are kept, since in Hugging Face's cache they alone have the files' names and folder.
-    path = path if path.exists() else real
+    if isinstance(real, Path) and (linked := Path(os.path.expanduser(str(given)))).exists():
+        path = linked.absolute()
+    if not path.is_dir() or is_our_folder(path):
+        return path
     if (path / _TREE_METADATA).is_file():
         _require_committed(real.parent, real)  # A step's trees are its subfolders.
         return path
-    if not path.is_dir() or atomic.is_our_folder(path):
-        return path
-    entries = sorted(p for p in path.iterdir() if not p.name.startswith("."))
-    files, folders = [p for p in entries if not p.is_dir()], list(filter(Path.is_dir, entries))
-    groups = ([p for p in files if any(map(p.match, patterns))] for patterns in _PREFERENCES)
+    entries = sorted((p for p in path.iterdir() if not p.name.startswith(".")), key=str)
+    files, folders = [p for p in entries if not p.is_dir()], [p for p in entries if p.is_dir()]
+    groups = ([p for p in files if any(map(PurePath(p.name).match, one))] for one in _PREFERENCES)
     found = [*next(filter(None, groups), []), *filter(_holds_a_checkpoint, folders)]
     if found and len(steps := _steps(found)) == len(found):
         return find_weights(max(steps, key=steps.__getitem__))
@@ -371,15 +379,27 @@ def find_weights(given: atomic.PathLike) -> Path:
     )
 
 
-def _holds_a_checkpoint(folder: Path) -> bool:
+def _holds_a_checkpoint(folder: Location) -> bool:
     """Whether this is a finished save of ours or of Orbax's, which may nest its trees once."""
-    if not os.access(folder, os.R_OK | os.X_OK):
+    if not _can_enter(folder):
         return False
-    trees = (p for p in (folder, *folder.iterdir()) if (p / _TREE_METADATA).is_file())
-    return atomic.is_our_folder(folder) or (any(trees) and not _is_uncommitted(folder))
+    if is_our_folder(folder):
+        return not is_unfinished(folder)
+    has_trees = (folder / _TREE_METADATA).is_file() or _having(folder, _TREE_METADATA)
+    return bool(has_trees) and not _is_uncommitted(folder)
 
 
-def _require_committed(*folders: Path) -> None:
+def _can_enter(folder: Location) -> bool:
+    return not isinstance(folder, Path) or os.access(folder, os.R_OK | os.X_OK)
+
+
+def _having(folder: Location, name: str) -> list[Location]:
+    """The subfolders that hold a file of this name."""
+    inner = folder.iterdir() if _can_enter(folder) else ()
+    return [p for p in inner if p.is_dir() and _can_enter(p) and (p / name).is_file()]
+
+
+def _require_committed(*folders: Location) -> None:
     for folder in filter(_is_uncommitted, folders):
         raise ValueError(
             f"'{folder}' is an Orbax checkpoint that was never committed, so its arrays may be "
@@ -388,7 +408,7 @@ def _require_committed(*folders: Path) -> None:
         )
 
 
-def _is_uncommitted(folder: Path) -> bool:
+def _is_uncommitted(folder: Location) -> bool:
     """Whether Orbax began this step and did not finish it.
 
     It writes under a temporary name, or in place and then adds a commit file. Older versions leave
@@ -396,12 +416,12 @@ def _is_uncommitted(folder: Path) -> bool:
     """
     if _TEMPORARY in folder.name:
         return True
-    if not os.access(folder, os.R_OK | os.X_OK) or (folder / _COMMIT_FILE).exists():
+    if not _can_enter(folder) or (folder / _COMMIT_FILE).exists():
         return False
     times = {}
     with contextlib.suppress(OSError, ValueError, TypeError):  # It may be absent, or half written.
         times = dict(manifest.read_json(folder / _STEP_METADATA, "it"))
-    within = [file.parent for file in folder.glob(f"*/{_COMMIT_FILE}")]
+    within = _having(folder, _COMMIT_FILE)
     if times.get("commit_timestamp_nsecs"):
         # A step's commit file follows its items'. A subfolder with metadata was saved by itself.
         return any(not (item / _STEP_METADATA).exists() for item in within)
@@ -411,9 +431,9 @@ def _is_uncommitted(folder: Path) -> bool:
     if within or not (own := _steps([folder])):
         return False
     # The oldest versions keep no times, which leaves the commit files of earlier steps.
-    committed = _steps(file.parent for file in folder.parent.glob(f"*/{_COMMIT_FILE}"))
+    committed = _steps(_having(folder.parent, _COMMIT_FILE))
     return any(step < own[folder] for step in committed.values())
 
 
-def _steps(paths: Iterable[Path]) -> dict[Path, int]:
+def _steps(paths: Iterable[Location]) -> dict[Location, int]:
     return {p: int(step[1] or step[2]) for p in paths if (step := _STEP.fullmatch(p.name))}

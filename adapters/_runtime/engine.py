@@ -5,7 +5,6 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
@@ -95,7 +94,7 @@ class Engine:
         member_values: The same by the name of the argument, with all its values as one text.
     """
 
-    origin: tuple[int, frozenset[str] | Path] | None = None
+    origin: tuple[int, frozenset[str] | str] | None = None
     unsaved: Mapping[str, tuple[Any, int]] = {}
     link: "Link | None" = None
     member_labels: tuple[str, ...] = ()

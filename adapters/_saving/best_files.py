@@ -7,12 +7,12 @@ import os
 import string
 import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 from adapters._core.devices import all_processes
 from adapters._runtime.engine import Engine
-from adapters._saving import atomic
+from adapters._saving import stores
 from adapters._saving.archive import Saved
 
 Best = tuple[str, float] | tuple[None, None]
@@ -39,9 +39,7 @@ class BestFiles:
         if isinstance(source, str | os.PathLike):
             path = _real(source)
             # Of a folder, `load_weights` has already noted the file that it took.
-            within = {
-                p: record for p, record in self.records.items() if Path(p).is_relative_to(path)
-            }
+            within = {p: one for p, one in self.records.items() if PurePath(p).is_relative_to(path)}
             kept |= within or {path: {}}
         self.records = kept
 
@@ -65,7 +63,7 @@ class BestFiles:
             return None, None
         record = self.records[path := found[-1]]
         with contextlib.suppress(ValueError):
-            record = Saved(Path(path)).meta.get("best", {})
+            record = Saved(stores.resolve(path)).meta.get("best", {})
         if record.items() >= self._measure(monitor).items():
             return path, record["value"]
         if resumed or path != _as_glob(template):
@@ -82,7 +80,9 @@ class BestFiles:
         return all_processes().on_first(lambda: _named_by(template, paths))
 
     def remove(self, path: str) -> None:
-        all_processes().on_first(lambda: atomic.remove(Path(path)))
+        # Only its folder is resolved: of a link, the link goes, and not what it points to.
+        file = stores.resolve(os.path.dirname(path) or ".") / os.path.basename(path)
+        all_processes().on_first(lambda: stores.store_of(file).remove(file))
 
     def _measure(self, monitor: str) -> dict[str, Any]:
         return {"monitor": monitor, "validation": self.validation * monitor.startswith("val_")}
@@ -98,9 +98,7 @@ def of(engine: Engine) -> BestFiles:
 
 def _named_by(template: str, paths: Iterable[str]) -> list[str]:
     pattern = _as_glob(template).replace("[", "[[]")
-    return [
-        path for path in paths if fnmatch.fnmatch(_real(path), pattern) and os.path.exists(path)
-    ]
+    return [p for p in paths if fnmatch.fnmatch(_real(p), pattern) and stores.resolve(p).exists()]
 
 
 def _as_glob(template: str) -> str:
@@ -108,5 +106,5 @@ def _as_glob(template: str) -> str:
     return _real("".join(text + "*" * (field is not None) for text, field, _, _ in parts))
 
 
-def _real(path: atomic.PathLike) -> str:
-    return os.path.realpath(os.path.expanduser(path))
+def _real(path: stores.PathLike) -> str:
+    return str(stores.resolve(path))

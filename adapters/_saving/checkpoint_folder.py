@@ -1,12 +1,8 @@
 """A folder that one run owns: its lock, its checkpoints, and the files that these share."""
 
 import contextlib
-import math
-import os
 import re
-import secrets
-import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -16,102 +12,23 @@ import numpy as np
 
 from adapters._core.devices import all_processes
 from adapters._core.errors import DamagedFileError, NonFiniteError, listing, warn
-from adapters._saving import archive, atomic, file_kinds, manifest, orbax_io
+from adapters._saving import archive, file_kinds, manifest, shards, stores
 from adapters._saving.archive import FROZEN_FOLDER, Named, Saved, Snapshot
 from adapters._saving.manifest import Schema, pack, unpack
 from adapters._saving.safetensors_io import SafetensorsFile, to_devices
-
-if sys.platform == "win32":
-    import msvcrt
-
-    def _set_lock(descriptor: int, locked: bool) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
-
-else:
-    import fcntl
-
-    def _set_lock(descriptor: int, locked: bool) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN)
-
-    def _close_in_child() -> None:
-        """A forked data loader would hold the locks of a dead parent, as under filelock 3.20."""
-        while _descriptors:
-            os.close(_descriptors.popitem()[1])
-
-    os.register_at_fork(after_in_child=_close_in_child)
+from adapters._saving.stores.base import Location, explained, is_our_folder, is_unfinished
 
 _KEEP, _ATTEMPTS = 3, 3
 _NAME = re.compile(r"checkpoint-([0-9]{6,})(\.safetensors)?")
 _HISTORY_FOLDER = "adapters.history"
 _NEEDS = (
-    "A checkpoint folder must be writable, have room, and allow writing out of order, fsync and "
-    "renaming, which some mounts of object stores do not. Pass a checkpoint_dir that does, such "
-    "as one on a local disk."
+    "A checkpoint folder must be writable, have room, and allow fsync and renaming, which some "
+    "mounts of buckets do not. Pass a checkpoint_dir that does, or the bucket's own address."
 )
-
-_descriptors: dict["FolderLock", int] = {}
-
-
-class FolderLock:
-    """The operating system's lock on a file in the folder, which ends with its process.
-
-    Where there are no locks, each write signs that file. A run that finds another's signature
-    there stops, before it can delete that run's checkpoints.
-    """
-
-    def __init__(self, directory: Path) -> None:
-        self._path = directory / ".adapters.lock"
-        self.signature: bytes | None = None
-
-    def acquire(self) -> None:
-        """Make the folder and lock it."""
-        self.release()
-        with atomic.explained(self._path.parent, _NEEDS):
-            atomic.make_folder(self._path.parent)
-            _descriptors[self] = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _set_lock(_descriptors[self], locked=True)
-        except (BlockingIOError, PermissionError):
-            self.release()
-            raise self._in_use() from None
-        except OSError:
-            self.signature = self._path.read_bytes()
-
-    def release(self) -> None:
-        if (descriptor := _descriptors.pop(self, None)) is not None:
-            # A network mount calls the descriptor of a deleted file stale.
-            with contextlib.suppress(OSError):
-                _set_lock(descriptor, locked=False)
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
-
-    def is_held(self) -> bool:
-        """Whether the file that was locked is still at its path, where others would look for it."""
-        try:
-            return os.path.samestat(os.fstat(_descriptors[self]), self._path.stat())
-        except (KeyError, OSError):
-            return False
-
-    def sign(self) -> None:
-        if self.signature is None:
-            return
-        with self._path.open("r+b") as file:
-            if file.read() != self.signature:
-                raise self._in_use()
-            file.seek(0)
-            file.write(signature := secrets.token_bytes(16))
-            file.truncate()
-        self.signature = signature
-
-    def _in_use(self) -> RuntimeError:
-        return RuntimeError(
-            f"The checkpoint folder '{self._path.parent}' is in use by a live run. "
-            "Stop that run, or pass another checkpoint_dir."
-        )
 
 
 class CheckpointFolder:
-    """Writes checkpoints in the background, inside a `with` block, and keeps the newest whole ones.
+    """Writes checkpoints in the background, while it is `held`, and keeps the newest whole ones.
 
     With several processes, all of them must make the same calls, and the first holds the lock.
 
@@ -123,32 +40,31 @@ class CheckpointFolder:
 
     def __init__(
         self,
-        directory: atomic.PathLike,
+        directory: stores.PathLike,
         *,
         meta: Schema,
         is_split: Callable[[], bool],
         only_finite: bool,
     ) -> None:
-        self.directory = atomic.resolve(directory)
+        self.directory = stores.resolve(directory)
         self._meta, self._is_split, self._only_finite = meta, is_split, only_finite
-        self._lock, self._processes = FolderLock(self.directory), all_processes()
+        self._store, self._processes = stores.store_of(self.directory), all_processes()
+        self._lock = self._store.lock(self.directory, ["", FROZEN_FOLDER, _HISTORY_FOLDER])
         self._pending: Future[str | None] | None = None
         self._whole: dict[str, bool] = {}  # For each checkpoint seen so far, whether it is whole.
         self._number, self._has_lost_lock, self._has_lost_some = 0, False, False
         self._frozen: FrozenFile | None = None
 
-    def __enter__(self) -> Self:
+    @contextlib.contextmanager
+    def held(self, note: Callable[[str], None]) -> Iterator[Self]:
+        """Lock the folder and try it out. A wait for the lock is announced through `note`."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._lock.release)
-            self._processes.on_first(self._take_over)
+            self._processes.on_first(lambda: self._acquire(note))
             self._probe()
             self._writer = stack.enter_context(ThreadPoolExecutor(1, "adapters-checkpoint"))
             stack.callback(self.wait)
-            self._entered, self._whole = stack.pop_all(), {}
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._entered.close()
+            yield self
 
     def latest(self) -> Saved | None:
         """Return the newest whole checkpoint, or None if the folder has no checkpoints."""
@@ -169,7 +85,7 @@ class CheckpointFolder:
     def peek(self) -> dict[str, Any]:
         """Return the newest readable `meta`, or nothing. Needs no lock, and reads no array."""
         for name in self._checkpoints():
-            with contextlib.suppress(ValueError, OSError):
+            with contextlib.suppress(ValueError, FileNotFoundError, PermissionError):
                 return self._open(name).meta
         return {}
 
@@ -203,7 +119,7 @@ class CheckpointFolder:
                 warn(warning)
             return
         if any((self.directory / n).is_dir() for n in self._checkpoints() if n not in self._whole):
-            # Verifying a folder computes on the devices, which only this thread may do.
+            # Verifying an older version's folder computes on the devices, as only this thread may.
             self._surplus(_KEEP - 1)
         snapshot.leave_devices()
         self._pending = self._writer.submit(self._write, snapshot, weights, prunes)
@@ -217,26 +133,30 @@ class CheckpointFolder:
         if warning := pending.result():
             warn(warning)
 
-    def _take_over(self) -> None:
-        """Lock the folder, and free the room that killed runs took for unfinished writes."""
-        self._lock.acquire()
-        for name in ("", FROZEN_FOLDER, _HISTORY_FOLDER):
-            # Without a real lock, the writes may be those of a live run.
-            if self._lock.signature is None and (self.directory / name).is_dir():
-                atomic.clear_stages(self.directory / name, older_than=-math.inf)
+    def put(self, snapshot: Snapshot, path: Location, like: "Location | None" = None) -> None:
+        """Write a file in this folder, unless another run takes the folder before that is done."""
+        with explained(path):
+            snapshot.write(path, like, self._lock.confirm)
+
+    def _acquire(self, note: Callable[[str], None]) -> None:
+        with self._explained():
+            self._lock.acquire(note)
 
     def _probe(self) -> None:
         """Raise if checkpoints cannot be written here, by writing a tiny one and deleting it."""
         path, ones = self.directory / ".adapters-probe", np.ones(jax.device_count(), np.float32)
-        array = to_devices(ones, orbax_io.spread(ones.shape)) if self._is_split() else ones
-        with atomic.explained(self.directory, _NEEDS):
+        array = to_devices(ones, shards.spread(ones.shape)) if self._is_split() else ones
+        with self._explained():
             Snapshot({"probe": array}, {}).write(path)
-            self._processes.on_first(lambda: atomic.remove(path))
+            self._processes.on_first(lambda: self._store.remove(path))
+
+    def _explained(self) -> contextlib.AbstractContextManager[None]:
+        return explained(self.directory, _NEEDS if isinstance(self.directory, Path) else "")
 
     def _write(self, snapshot: Snapshot, weights: list[str], prunes: bool) -> str | None:
         """Write and prune. Return a warning, if there is one to give."""
-        nonfinite = filter(snapshot.holds_nonfinite, weights)
-        if spoiled := self._processes.on_first(lambda: list(nonfinite)):
+        own = self._processes.on_all(lambda: list(filter(snapshot.holds_nonfinite, weights)))
+        if spoiled := dict.fromkeys(name for each in self._processes.gather(own) for name in each):
             raise NonFiniteError(
                 f"No checkpoint was written, because {listing(spoiled, 5)} held values that are "
                 f"not finite. The earlier checkpoints in '{self.directory}' are kept."
@@ -255,49 +175,44 @@ class CheckpointFolder:
         on_first, lock = self._processes.on_first, self._lock
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                if not on_first(lock.is_held):
+                if not on_first(lock.is_in_place):
                     self._has_lost_lock = True
-                    on_first(lock.acquire)
-                on_first(lock.sign)
+                    on_first(lambda: self._acquire(lambda note: None))
+                on_first(lock.confirm)
                 write()
             except (OSError, ValueError) as error:
                 # A deletion that is under way may reach the save before it reaches the lock.
                 is_missing = any(self._processes.gather(isinstance(error, FileNotFoundError)))
-                if not attempts_left or (not is_missing and on_first(lock.is_held)):
+                if not attempts_left or (not is_missing and on_first(lock.is_in_place)):
                     raise
             else:
-                if on_first(lock.is_held):
+                if on_first(lock.is_in_place):
                     return
 
     def _add(self, snapshot: Snapshot, prunes: bool) -> None:
         # Numbers go on after a deletion, so that no name stands for two checkpoints.
-        earlier = self._processes.on_first(self._numbered)
+        earlier = self._processes.on_first(lambda: {p.name: n for p, n in self._numbered().items()})
         number = 1 + max([self._number, *earlier.values()])
         name = f"checkpoint-{number:06d}" + ("" if snapshot.is_folder else ".safetensors")
         if self._frozen:
-            self._frozen.write()
+            self._frozen.write(self.put)
         latest = self.directory / max(earlier, key=earlier.__getitem__) if earlier else None
-        with atomic.explained(self.directory / name):
-            snapshot.write(self.directory / name, like=latest)
+        self.put(snapshot, self.directory / name, like=latest)
         if self._whole or self._has_lost_lock:
             self._has_lost_some |= self._processes.on_first(self._checkpoints) == [name]
         self._number, self._whole[name] = number, True
         surplus = self._surplus(_KEEP) if prunes else []
         self._processes.on_first(lambda: self._remove(surplus))
 
-    def _numbered(self) -> dict[str, int]:
-        try:
-            found = map(_NAME.fullmatch, os.listdir(self.directory))
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        return {match[0]: int(match[1]) for match in found if match}
+    def _numbered(self) -> dict[Location, int]:
+        found = {path: _NAME.fullmatch(path.name) for path in _entries(self.directory)}
+        return {path: int(match[1]) for path, match in found.items() if match}
 
     def _checkpoints(self) -> list[str]:
-        """The names of our checkpoints, whole or not, newest first."""
+        """The names of our checkpoints, whole or damaged, newest first."""
         numbers = self._numbered()
-        paths = (self.directory / name for name in numbers)
-        ours = [path.name for path in paths if path.is_file() or atomic.is_our_folder(path)]
-        return sorted(ours, key=numbers.__getitem__, reverse=True)
+        ours = (p for p in numbers if p.is_file() or (is_our_folder(p) and not is_unfinished(p)))
+        return [path.name for path in sorted(ours, key=numbers.__getitem__, reverse=True)]
 
     def _open(self, name: str) -> Saved:
         path = self.directory / name
@@ -326,8 +241,8 @@ class CheckpointFolder:
         """Delete these checkpoints and the frozen files that only they needed, and nothing else."""
         for path in (self.directory / name for name in names):
             if not path.is_symlink() and (path.is_dir() or file_kinds.opens_like_ours(path)):
-                atomic.remove(path)
-        if not (names and (frozen := list((self.directory / FROZEN_FOLDER).glob("*")))):
+                self._store.remove(path)
+        if not (names and (frozen := _entries(self.directory / FROZEN_FOLDER))):
             return
         # A checkpoint that does not open may need any frozen file, so then all of them stay.
         with contextlib.suppress(ValueError, OSError):
@@ -335,7 +250,14 @@ class CheckpointFolder:
             needed = {meta["omitted"]["file"] for meta in kept if "omitted" in meta}
             for path in (path for path in frozen if path.name not in needed):
                 if manifest.FROZEN_FILE.holds(path.name) and not path.is_symlink():
-                    atomic.remove(path)
+                    self._store.remove(path)
+
+
+def _entries(folder: Location) -> list[Location]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 class FrozenFile:
@@ -344,7 +266,7 @@ class FrozenFile:
     Make it on the thread that may compute on the devices. With several processes, all must.
     """
 
-    def __init__(self, directory: Path, arrays: Mapping[str, jax.Array]) -> None:
+    def __init__(self, directory: Location, arrays: Mapping[str, jax.Array]) -> None:
         self._arrays, self._snapshot = dict(arrays), Snapshot(arrays, {})
         self.entries = {n: archive.describe(n, a) for n, a in arrays.items()}
         self.name = archive.digest(self.entries) + ".safetensors" * (not self._snapshot.is_folder)
@@ -359,11 +281,10 @@ class FrozenFile:
         own = self._arrays
         return arrays.keys() == own.keys() and all(a is own[name] for name, a in arrays.items())
 
-    def write(self) -> None:
+    def write(self, put: Callable[[Snapshot, Location], None]) -> None:
         """Write the file, unless a sound one is there."""
         if not (self._is_sound and all_processes().on_first(self._path.exists)):
-            with atomic.explained(self._path):
-                self._snapshot.write(self._path)
+            put(self._snapshot, self._path)
             self._is_sound = True
 
 
@@ -383,9 +304,9 @@ class Pages:
     """
 
     def __init__(
-        self, directory: Path, kind: str, which: int, first: int = 0, stop: int = 0
+        self, folder: CheckpointFolder, kind: str, which: int, first: int = 0, stop: int = 0
     ) -> None:
-        self._folder = directory / _HISTORY_FOLDER
+        self._put, self._folder = folder.put, folder.directory / _HISTORY_FOLDER
         self._name = f"{which}-steps" if kind == "step" else str(which)
         self.first, self.stop = first, stop
         self._epochs = 0  # How many the pages hold, and how many values of each key.
@@ -403,7 +324,7 @@ class Pages:
             return rest
         packed, named = pack(rest, "history")
         try:
-            archive.save(self._path(self.stop), named, {"history": packed})
+            self._put(Snapshot(named, {"history": packed}), self._path(self.stop))
         except OSError:  # The checkpoint takes it all, and says if the folder is at fault.
             return rest
         self.stop += 1
@@ -418,6 +339,8 @@ class Pages:
                 saved = Saved(self._path(number), {"history": dict})
                 page = unpack(saved.meta["history"], saved.read(saved.shapes))
                 manifest.check(page, _PART, "its history")
+            except ConnectionError:  # The page is not lost.
+                raise
             except (OSError, ValueError) as error:
                 warn(f"The history lacks some earlier epochs; training is not affected. {error}")
                 self._start_again()
@@ -442,7 +365,7 @@ class Pages:
         ]
         return history | {"epoch": history["epoch"][self._epochs :], "series": series}
 
-    def _path(self, number: int) -> Path:
+    def _path(self, number: int) -> Location:
         return self._folder / f"{self._name}-{number:06d}.safetensors"
 
 

@@ -18,7 +18,7 @@ from adapters._data.source import LENGTH_OF
 from adapters._runtime.engine import Engine
 from adapters._runtime.model_checks import check_prediction
 from adapters._runtime.output_axes import growing_axes
-from adapters._saving import atomic, file_kinds
+from adapters._saving import file_kinds, stores
 from adapters._sharding.placement import OnMesh
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
@@ -27,7 +27,7 @@ _CONFIG_LOCK = threading.Lock()  # JAX's public switches are those of the whole 
 _LONGEST = 2**17
 
 
-def export(engine: Engine, path: atomic.PathLike) -> None:
+def export(engine: Engine, path: stores.PathLike) -> None:
     """Write the prediction function, with the weights inside it."""
     engine = engine.snapshot()
     steps, placement = engine.steps, engine.placement
@@ -72,7 +72,7 @@ def _served_inputs(steps: Steps, state: TrainState, x: Shapes) -> Shapes:
 
 
 def _write(
-    path: atomic.PathLike, predict: Callable[[PyTree], Preds], x: Shapes, sequences: dict[int, int]
+    path: stores.PathLike, predict: Callable[[PyTree], Preds], x: Shapes, sequences: dict[int, int]
 ) -> None:
     """Write `predict`, for any rows and lengths, as the bytes that `jax.export.deserialize` reads.
 
@@ -80,7 +80,7 @@ def _write(
     of a tuple `x` become positional arguments. Inputs that differ in length keep their shapes.
     """
     import_extra("flatbuffers", "export", "Exporting a model")
-    target = atomic.resolve(path)
+    target = stores.resolve(path)
     leaves, structure = jax.tree.flatten(x)
     positions = _plain(jax.tree.unflatten(structure, range(len(leaves))))
     positions = positions if type(x) is tuple else (positions,)
@@ -123,9 +123,7 @@ def _write(
     with _without_source_locations():
         data = _lower(function, symbolic).serialize()
     file_kinds.check_export(path)
-    with atomic.explained(target), atomic.staged(target) as new:
-        new.write_bytes(data)
-        atomic.commit(new, target)
+    stores.write_file(target, data)
 
 
 def _of_any_length(

@@ -4,14 +4,14 @@ import contextlib
 import os
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import NamedTuple
 
 from adapters._core.errors import DamagedFileError, listing, quoted
-from adapters._saving import atomic, manifest
+from adapters._saving import manifest, stores
 from adapters._saving.archive import Saved
-from adapters._saving.atomic import PathLike
 from adapters._saving.safetensors_io import SafetensorsFile
+from adapters._saving.stores import PathLike
+from adapters._saving.stores.base import Location, is_our_folder
 
 
 class Kind(NamedTuple):
@@ -73,7 +73,7 @@ _BY_SUFFIX = {
 }
 
 
-def identify(path: Path) -> Kind | None:
+def identify(path: Location) -> Kind | None:
     """The kind of a file, or None if it is safetensors, whole or not, or of no known kind."""
     if opens_like_safetensors(path):  # Its first bytes are a length, which can spell anything.
         return None
@@ -81,29 +81,29 @@ def identify(path: Path) -> Kind | None:
     return _by_first_bytes(path) or next(by_suffix, None)
 
 
-def refuse(path: Path) -> None:
+def refuse(path: Location) -> None:
     """Raise if the file is another tool's, saying what it is and how to get at its weights."""
     if path.is_file() and (kind := identify(path)):
-        code = kind.code.replace("{path}", repr(os.fspath(path)))
+        code = kind.code.replace("{path}", repr(str(path)))
         how = code and f"Read it with `{code}`, and call model.load_weights(weights)."
         raise ValueError(f"'{path}' is {kind.name}. {kind.advice}{how}")
 
 
-def opens_like_safetensors(path: Path) -> bool:
+def opens_like_safetensors(path: Location) -> bool:
     return _head(path)[4:9] == b"\0\0\0\0{" or opens_like_ours(path)
 
 
-def opens_like_ours(path: Path) -> bool:
+def opens_like_ours(path: Location) -> bool:
     """Whether this package wrote a file that may be too damaged to parse."""
     return _head(path)[8:].startswith(f'{{"__metadata__":{{"{manifest.TEXT_KEY}"'.encode())
 
 
-def _by_first_bytes(path: Path) -> Kind | None:
+def _by_first_bytes(path: Location) -> Kind | None:
     head = _head(path)
     return next((k for start, k in _BY_FIRST_BYTES.items() if re.match(start, head, re.S)), None)
 
 
-def _head(path: Path, size: int = 512) -> bytes:
+def _head(path: Location, size: int = 512) -> bytes:
     with path.open("rb") as file:
         return file.read(size)
 
@@ -119,7 +119,7 @@ _SAVE, _EXPORT = "a save of Model.save", "an export of Model.export"
 def check_save(path: PathLike, left_out: Collection[str] = ()) -> None:
     """Raise unless a save that lacks the arrays `left_out` may go to `path`."""
     _check(path, ".safetensors", _SAVE)
-    if not (left_out and (target := atomic.resolve(path)).exists()):
+    if not (left_out and (target := stores.resolve(path)).exists()):
         return
     try:
         old = Saved(target)
@@ -146,7 +146,7 @@ def check_keras(path: PathLike, suffix: str) -> None:
 
 def _check(path: PathLike, suffix: str, kind: str) -> None:
     """Raise if a file of this kind would get another format's suffix, or replace another kind."""
-    name, target = os.fsdecode(path), atomic.resolve(path)
+    name, target = os.fsdecode(path), stores.resolve(path)
     has_own_suffix = name.lower().endswith(suffix)
     if not has_own_suffix and name.lower().endswith(_RESERVED_SUFFIXES):
         keras = " Such a file holds a keras.Model with all its weights, and only save writes one."
@@ -155,7 +155,7 @@ def _check(path: PathLike, suffix: str, kind: str) -> None:
             f"its suffix names.{keras if name.lower().endswith(KERAS_SUFFIXES) else ''} "
             f"To keep this format, end the name with {suffix}."
         )
-    if not (atomic.is_our_folder(target) or (target.is_file() and target.stat().st_size)):
+    if not (is_our_folder(target) or (target.is_file() and target.stat().st_size)):
         return  # Writing itself refuses other folders and special files.
     # Bytes of no known kind, under the format's own suffix, are a damaged file of that format.
     unknown = kind if has_own_suffix else "a file of another kind"
@@ -166,7 +166,7 @@ def _check(path: PathLike, suffix: str, kind: str) -> None:
         )
 
 
-def _kind_of(path: Path) -> str | None:
+def _kind_of(path: Location) -> str | None:
     if path.is_dir() or opens_like_ours(path):
         return _SAVE
     # Only a few small tables come before the MLIR bytecode that `jax.export` writes.

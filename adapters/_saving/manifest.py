@@ -9,7 +9,6 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -19,6 +18,7 @@ import numpy as np
 from adapters._core.errors import DamagedFileError, printable, quoted, shortened
 from adapters._core.paths import join, unused_name
 from adapters._core.trees import is_key
+from adapters._saving.stores.base import Location
 
 VERSION = 3
 MAX_DEPTH, MAX_AXES = 256, 64
@@ -46,13 +46,13 @@ class Malformed(DamagedFileError):
     """What is wrong with a value, said by code that does not know its file."""
 
 
-def damaged(path: Path, reason: str) -> DamagedFileError:
+def damaged(path: Location, reason: str) -> DamagedFileError:
     reason = printable(shortened(reason, 500))
     return DamagedFileError(f"'{path}' is damaged: {reason}. Use another copy or an earlier save.")
 
 
 @contextlib.contextmanager
-def blamed_on(path: Path) -> Iterator[None]:
+def blamed_on(path: Location) -> Iterator[None]:
     """Name the file that a malformed value came from."""
     try:
         yield
@@ -61,11 +61,11 @@ def blamed_on(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_damage(path: Path, reason: str) -> Iterator[None]:
+def as_damage(path: Location, reason: str) -> Iterator[None]:
     """Blame the file for the errors of a library that reads it, which can be of almost any type."""
     try:
         yield
-    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+    except (MemoryError, PermissionError, ConnectionError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:
         raise damaged(path, f"{reason} ({str(error)[:200]})") from error
@@ -112,7 +112,7 @@ def parse_json(text: str | bytes, place: str) -> Any:
     return value
 
 
-def read_json(path: Path, place: str) -> Any:
+def read_json(path: Location, place: str) -> Any:
     """The JSON in a file, unless parsing it could take all the memory."""
     if (size := path.stat().st_size) > MAX_JSON:
         raise Malformed(f"{place} has {size:,} bytes, and at most {MAX_JSON:,} of JSON are read")
@@ -176,7 +176,13 @@ _ENTRY: Schema = {
 }
 _MANIFEST: Schema = {
     "arrays": [_ENTRY],
-    "meta": {"omitted?": {"file": OrNull(FROZEN_FILE), "arrays": {"*": _ENTRY}}},
+    "meta": {
+        "omitted?": {"file": OrNull(FROZEN_FILE), "arrays": {"*": _ENTRY}},
+        "shards?": {
+            "files": [_name_like(r"[0-9a-f]{16}-\d+\.safetensors")],
+            "shapes": {"*": SHAPE},
+        },
+    },
 }
 # A tree of `input_shapes`. No bytes in the file vouch for its shapes, so only the limit holds them.
 _NODE: dict[str, Schema] = {"shape?": _shape_within(38), "dtype?": str, "other?": str}
@@ -209,18 +215,18 @@ class Entry(NamedTuple):
     checksum: str
     key_impl: str | None = None
     orbax: str | None = None
-    """Its name in the Orbax checkpoint, if it is there and not in the file."""
+    """Before version 3, the name of a split array in the Orbax checkpoint."""
 
     @classmethod
     def of(cls, name: str, array: Any) -> "Entry":
-        """With a blank checksum of the final width."""
+        """Without its checksum."""
         impl = jax.random.key_impl(array) if is_key(array) else None
         if not (is_numeric(array.dtype) if impl is None else isinstance(impl, str)):
             raise TypeError(
                 f"Cannot save {name!r}, which has dtype {array.dtype}. "
                 "Only numbers, booleans and JAX's built-in kinds of key can be saved."
             )
-        return cls(name, list(array.shape), str(array.dtype), crc(b""), str(impl) if impl else None)
+        return cls(name, list(array.shape), str(array.dtype), "", str(impl) if impl else None)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
@@ -273,7 +279,9 @@ def is_in(metadata: Mapping[str, Any]) -> bool:
     return TEXT_KEY in metadata or _CHECKSUM_KEY in metadata
 
 
-def decode(metadata: dict[str, Any], path: Path) -> tuple[int, dict[str, Entry], dict[str, Any]]:
+def decode(
+    metadata: dict[str, Any], path: Location
+) -> tuple[int, dict[str, Entry], dict[str, Any]]:
     """The version, the entries and `meta`, if this release reads them and the checksum agrees."""
     check(metadata, {TEXT_KEY: str}, "its metadata")
     text, checksum = metadata[TEXT_KEY], metadata.get(_CHECKSUM_KEY)

@@ -18,11 +18,11 @@ from adapters._core.trees import Params, PyTree, Shapes, seed_key, shapes_of, wi
 from adapters._runtime.engine import Engine
 from adapters._saving import (
     archive,
-    atomic,
     description,
     file_kinds,
     hyperparams,
     input_shapes,
+    stores,
     version1,
 )
 from adapters._saving.archive import Saved
@@ -41,13 +41,13 @@ _RNN_STATE = re.compile(r"states/(.*/)?rnn_state(_\d+)?")
 
 def save(
     engine: Engine,
-    path: atomic.PathLike,
+    path: stores.PathLike,
     weights_only: bool = False,
     trainable_only: bool = False,
     noted: dict[str, Any] | None = None,
 ) -> None:
     """Write the state. The flags leave out the optimizer's state, and the frozen weights."""
-    if (target := atomic.resolve(path)).exists() and (spoiled := engine.state.spoiled("params")):
+    if (target := stores.resolve(path)).exists() and (spoiled := engine.state.spoiled("params")):
         raise NonFiniteError(
             f"Nothing was written: {listing(spoiled, 3)} is not finite, and would replace "
             f"'{target}'. To keep these weights all the same, pass a new path."
@@ -87,7 +87,7 @@ def snapshot(
     return by_path(state), meta
 
 
-def load(engine: Engine, path: atomic.PathLike) -> None:
+def load(engine: Engine, path: stores.PathLike) -> None:
     file_kinds.refuse(file := archive.locate(path))
     take(engine, Saved(file, MODEL_META))
 

@@ -9,7 +9,6 @@ import json
 import math
 import weakref
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +19,7 @@ from adapters._core.compat import cached_property
 from adapters._core.errors import quoted
 from adapters._saving import manifest
 from adapters._saving.manifest import COUNT, MAX_JSON, SHAPE, OrNull, Predicate, Schema, damaged
+from adapters._saving.stores.base import Location
 
 _ALIGNMENT = 64  # XLA copies a buffer that starts anywhere else, and keeps one that starts here.
 
@@ -138,7 +138,7 @@ class SafetensorsFile:
     If its `content` is given, the path only names it.
     """
 
-    def __init__(self, path: Path, content: bytes | None = None) -> None:
+    def __init__(self, path: Location, content: bytes | None = None) -> None:
         self.path, self._file = path, path.open("rb") if content is None else io.BytesIO(content)
         weakref.finalize(self, self._file.close)
         size = self._file.seek(0, io.SEEK_END)

@@ -9,7 +9,7 @@ import tempfile
 from typing import IO, Any
 
 from adapters._core.devices import is_first_process
-from adapters._core.errors import listing, printable
+from adapters._core.errors import address_of, listing, printable
 from adapters._core.paths import unused_name
 from adapters.callbacks._base import Callback, Logs, with_member_keys
 
@@ -38,6 +38,8 @@ class CSVLogger(Callback):
                 f"separator must be one character, such as ',' or '\\t', and not a quote or a "
                 f"line break; got {separator!r}."
             )
+        if address_of(filename):
+            raise ValueError("CSVLogger appends to its file, as no bucket can. Pass a local path.")
         self.filename, self.separator, self.append = os.fspath(filename), separator, append
         self._file: IO[str] | None = None
         self._rows, self._index = 0, "epoch"  # The file's row count, and its first column.

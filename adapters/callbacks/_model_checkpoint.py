@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from adapters._core.errors import NonFiniteError, check_count, not_among
+from adapters._core.errors import NonFiniteError, address_of, check_count, not_among
 from adapters.callbacks._base import Logs
 from adapters.callbacks._monitor import Monitoring, check_value
 from adapters.callbacks._progress import say
@@ -19,7 +19,7 @@ class ModelCheckpoint(Monitoring):
     in the data, the history and the callbacks' state.
 
     Args:
-        filepath: Where to save. It may hold fields for the epoch's number (from 1), the `step`
+        filepath: A path or a bucket's address. It may hold the epoch's number (from 1), the `step`
             and any log key: `"{epoch:03d}-{val_loss:.2f}.safetensors"`; also `batch` if
             `save_freq` is a number. Missing folders are made.
         monitor: The key of the logs that `save_best_only` follows.
@@ -65,6 +65,7 @@ class ModelCheckpoint(Monitoring):
         trainable_only: bool = False,
     ) -> None:
         super().__init__(monitor, mode)
+        address_of(filepath)  # Before any message can repeat a credential.
         self.filepath = os.fspath(filepath)
         try:
             fields = [field for _, field, _, _ in string.Formatter().parse(self.filepath) if field]

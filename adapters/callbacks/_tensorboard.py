@@ -108,6 +108,8 @@ class _Run:
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.record_writer import directory_check
 
+        if folder.startswith("az:"):  # It would become a local folder of that name.
+            raise ValueError("TensorBoard cannot write to Azure. Pass a local log_dir.")
         directory_check(folder)
         # A start mark hides earlier events from its step on, which is right for a resumed run.
         # Readers skip the first mark in a folder, so the first run there leaves one too.

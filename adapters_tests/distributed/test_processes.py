@@ -24,13 +24,13 @@ from adapters_tests.workflow.test_whole import macro_f1
 
 
 @contextlib.contextmanager
-def pair(folder, job):
+def pair(folder, job, module="adapters_tests.distributed.worker"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with contextlib.ExitStack() as stack:
         children = []
         for index in range(2):
-            child = start_child("adapters_tests.distributed.worker", address, index, folder, job)
+            child = start_child(module, address, index, folder, job)
             children.append(stack.enter_context(child))
             stack.callback(child.kill)
         yield children
@@ -92,7 +92,7 @@ def test_examples_of_different_lengths_in_each_process(tmp_path):
 
 @pytest.mark.costly
 def test_two_processes_survive_a_kill_and_a_sigterm_and_end_like_one(tmp_path):
-    tmp_path /= "lr=0.1 [é]"  # Orbax would read the brackets as a pattern.
+    tmp_path /= "lr=0.1 [é]"
     tmp_path.mkdir()
     with pair(tmp_path, "kill") as (first, second):
         code, output = finish(second)

@@ -2,18 +2,21 @@ import errno
 import os
 import resource
 import shutil
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import adapters
 from adapters import DamagedFileError
-from adapters._saving import atomic, orbax_io
+from adapters._saving import orbax_io, shards
 from adapters._saving.archive import Saved, locate, save
+from adapters._saving.stores.base import INDEX, SHARDS
 from adapters_tests.storage.helpers import (
     DTYPES,
     ODD_NAME,
@@ -61,7 +64,7 @@ def sharded_model():
 
 
 def largest_shard_file(folder):
-    paths = [path for path in (folder / atomic.SHARDS).rglob("*") if path.is_file()]
+    paths = [path for path in (folder / SHARDS).rglob("*") if path.is_file()]
     return max(paths, key=lambda path: path.stat().st_size)
 
 
@@ -84,6 +87,38 @@ def test_saved_on_four_devices_loads_on_any_number(tmp_path, monkeypatch):
             assert array.sharding.is_equivalent_to(sharding or over(1), array.ndim)
 
 
+def test_shards_of_any_grid_join_into_any_other(tmp_path):
+    array, devices = noise("int32", (12, 8, 2)), np.array(jax.devices())
+    square = Mesh(devices.reshape(2, 2), ("a", "b"))
+    specs = [("a", "b"), ("b",), (None, ("b", "a")), (None, "a", "b")]
+    grids = [over(3, "d"), *(NamedSharding(square, PartitionSpec(*spec)) for spec in specs)]
+    save(tmp_path / "model", {str(i): jax.device_put(array, s) for i, s in enumerate(grids)}, {})
+    saved = open_saved(tmp_path / "model")
+    for sharding in (*grids, over(4), None):
+        got = saved.read(dict.fromkeys(saved.shapes, like(array, sharding)))
+        assert_same(got, dict.fromkeys(saved.shapes, array))
+
+
+def test_another_tool_reads_the_shards_and_each_is_there_once(tmp_path):
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+    save(tmp_path / "model", {"w": jax.device_put(W, NamedSharding(mesh, PartitionSpec("b")))}, {})
+    found = safetensors.numpy.load_file(largest_shard_file(tmp_path / "model"))
+    assert_same(found, {"w@0,0": W[:32], "w@32,0": W[32:]})
+
+
+@pytest.mark.parametrize("sharding", [None, "fsdp"])
+def test_a_save_leaves_no_copy_on_the_host(tmp_path, sharding):
+    """JAX keeps a copy that it had to make: of any array on a GPU, and of int4 on a CPU."""
+    model = holding([jnp.full((2048, 2048), n, jnp.int4) for n in range(8)], sharding=sharding)
+    model.init(W)
+    tracemalloc.start()
+    model.save(tmp_path / "model")
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 5 * 2**20  # Of 32 MiB. The last transfer may not have let go yet.
+    assert peak < 13 * 2**20
+
+
 def test_64_bit_shards_come_back_unrounded(tmp_path):
     with enable_x64(True):
         save(tmp_path / "model", split(noise("float64")), {})
@@ -101,9 +136,9 @@ def test_replicated_arrays_make_a_file_that_loads_onto_any_sharding(tmp_path):
 def test_the_checksum_ignores_sharding_but_not_order_and_gathers_nothing():
     explicit = NamedSharding(jax.make_mesh((2, 2), ("a", "b")), PartitionSpec("a", "b"))
     placed = [jax.device_put(W, s) for s in (over(1), over(4, "d"), over(2, None, "d"), explicit)]
-    assert len({orbax_io.checksum(orbax_io.survey(array)) for array in placed}) == 1
-    assert len({orbax_io.checksum(orbax_io.survey(a)) for a in (W, W.T, W[::-1], -W)}) == 4
-    assert "all-gather" not in orbax_io.survey.lower(placed[1]).compile().as_text()
+    assert len(set(map(shards.checksum, placed))) == 1
+    assert len(set(map(shards.checksum, (W, W.T, W[::-1], -W)))) == 4
+    assert "all-gather" not in shards.sums_of_hashes.lower(placed[1]).compile().as_text()
 
 
 def test_files_and_folders_replace_each_other(tmp_path):
@@ -155,14 +190,14 @@ def test_what_is_not_ours_is_never_deleted(tmp_path):
     [
         lambda folder: flip(largest_shard_file(folder), 2000),
         lambda folder: os.truncate(largest_shard_file(folder), 100),
-        lambda folder: shutil.rmtree(folder / atomic.SHARDS),
-        lambda folder: (folder / atomic.INDEX).unlink(),
+        lambda folder: shutil.rmtree(folder / SHARDS),
+        lambda folder: (folder / INDEX).unlink(),
     ],
 )
 def test_damage_is_noticed(tmp_path, harm):
     save(tmp_path / "model", split(), {})
     harm(tmp_path / "model")
-    with pytest.raises(DamagedFileError, match="model' is damaged"):
+    with pytest.raises(DamagedFileError, match=r"model(/adapters.shards/.*)?' is damaged"):
         open_saved(tmp_path / "model").read({"params/w": like(W, over(4, "d"))})
 
 
@@ -241,8 +276,8 @@ def test_a_mount_that_cannot_rename_folders_is_refused_only_for_split_arrays(tmp
 @pytest.mark.parametrize("sharding", [None, 4])
 def test_a_split_array_must_have_the_shape_that_it_claims(tmp_path, sharding):
     save(tmp_path / "model", split(), {})
-    with editing(tmp_path / "model" / atomic.INDEX) as manifest:
+    with editing(tmp_path / "model" / INDEX) as manifest:
         manifest["arrays"][0]["shape"] = [2**20, 2**20]
-    saved = open_saved(tmp_path / "model")
     with pytest.raises(DamagedFileError):
+        saved = open_saved(tmp_path / "model")
         saved.read({"params/w": like(saved.shapes["params/w"], sharding and over(sharding, "d"))})

@@ -97,14 +97,7 @@ def logarithm(params, x):
     return jnp.log(x + 10) @ params
 
 
-def main(address, index, folder, job):
-    faulthandler.dump_traceback_later(240, exit=True)  # A hang fails with every thread's stack.
-    tempfile.tempdir = tempfile.mkdtemp(dir=folder)  # As on hosts of their own.
-    jax.config.update("jax_num_cpu_devices", 4)
-    # The cache can hang CPU processes. One job has it on, and empty, to be warned of that.
-    jax.config.update("jax_enable_compilation_cache", job == "kill")
-    jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", float("inf"))
+def join(address, index):
     options = inspect.signature(jax.distributed.initialize).parameters  # Fewer before JAX 0.8.1.
     jax.distributed.initialize(
         address,
@@ -115,6 +108,17 @@ def main(address, index, folder, job):
         heartbeat_timeout_seconds=10,
         **({"shutdown_timeout_seconds": 10} if "shutdown_timeout_seconds" in options else {}),
     )
+
+
+def main(address, index, folder, job):
+    faulthandler.dump_traceback_later(240, exit=True)  # A hang fails with every thread's stack.
+    tempfile.tempdir = tempfile.mkdtemp(dir=folder)  # As on hosts of their own.
+    jax.config.update("jax_num_cpu_devices", 4)
+    # The cache can hang CPU processes. One job has it on, and empty, to be warned of that.
+    jax.config.update("jax_enable_compilation_cache", job == "kill")
+    jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", float("inf"))
+    join(address, index)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if job == "text":
         return of_different_lengths(index, folder)

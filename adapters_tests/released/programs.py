@@ -289,8 +289,6 @@ def write(name):
     with contextlib.suppress(Crash):
         run(CrashAt(epoch, batch), checkpoint_dir=path, checkpoint_every=3 * epoch + batch)
     (path / ".adapters.lock").unlink()
-    for receipt in path.rglob("commit_success.txt"):  # Orbax notes the absolute path there.
-        receipt.write_text("")
     for older in sorted(path.glob("checkpoint-*"))[:-1]:
         shutil.rmtree(older) if older.is_dir() else older.unlink()
 

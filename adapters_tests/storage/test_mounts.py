@@ -35,7 +35,6 @@ def opens_with(**methods):
         (os, "replace", refusal(errno.ENOSYS), "not implemented, on renaming a file"),
         (os, "fsync", refusal(errno.EINVAL), "fsync"),
         (os, "mkdir", refusal(errno.EROFS), "Read-only"),
-        (Path, "open", opens_with(seek=refusal(errno.EINVAL)), "its header last"),
         (Path, "open", opens_with(write=refusal(errno.ENOSPC)), "No space"),
     ],
 )
@@ -49,6 +48,13 @@ def test_an_unfit_folder_fails_before_training(tmp_path, monkeypatch, owner, nam
     assert (model.step, os.listdir(tmp_path)) == (0, [LOCK])
     train(tmp_path, 1)
     assert sorted(os.listdir(tmp_path)) == [LOCK, "checkpoint-000001.safetensors"]
+
+
+def test_a_mount_that_writes_only_in_order_will_do(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", opens_with(seek=refusal(errno.EINVAL)))
+        train(tmp_path, 1)
+    assert train(tmp_path, 2) == [1]
 
 
 def test_a_deleted_folder_is_made_again_with_one_warning(tmp_path):

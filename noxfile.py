@@ -304,7 +304,9 @@ def package(session: nox.Session) -> None:
 @nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks. Name sections after `--`; add `-P 3.13` for the newest JAX."""
-    install(session, ".[examples,cloud,export]", "mlxtend", "safetensors", *S3_SERVER, treex=True)
+    install(
+        session, ".[examples,cloud,export,orbax]", "mlxtend", "safetensors", *S3_SERVER, treex=True
+    )
     session.run("python", "benchmarks/run.py", *session.posargs, env=ENV)
     if not session.posargs:
         scripts = "save_memory", "fit_memory", "guard", "tuning", "remat", "precision"

@@ -32,12 +32,14 @@ elif extra == "keras":
     module = keras.layers.Dense(2)
 
 x = np.random.default_rng(0).normal(size=(256, 4))
-sharding = "fsdp" if extra == "orbax" else None
+sharding = "fsdp" if extra == "none" else None
 model = adapters.Model(module, "crossentropy", "accuracy", optax.adam(0.1), sharding=sharding)
 callbacks = [adapters.callbacks.TensorBoard("logs")] if extra == "tensorboard" else []
 history = model.fit(x, x[:, 0] > 0, epochs=5, callbacks=callbacks, verbose=0)
 model.save("model")
 model.load("model")
+if extra == "cloud":
+    import obstore  # noqa: F401
 if extra == "export":
     model.export("exported")
 if extra == "sklearn":

@@ -15,7 +15,7 @@ KEY, SECRET, TOKEN = "AKIADUMMYKEY", "dummy-secret-key", "dummy-session-token"
 
 
 class Server:
-    """`gate(request)` runs before each request, and may return a response in the place of moto's."""
+    """`gate(request)` runs before each request, and may answer it in moto's place."""
 
     def __init__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)

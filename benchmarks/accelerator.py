@@ -3,13 +3,15 @@
     python benchmarks/accelerator.py
 
 Or paste this file into a notebook, as a cell of its own, before any cell has run JAX. It needs JAX,
-Flax, Optax and adapters, uses the first device, and ends within five minutes. It fails if a check
-fails or a contestant crashes. A figure that misses its target is only marked.
+Flax, Optax and adapters, and adds a PyTorch module if PyTorch is installed. It downloads nothing,
+uses the first device, and ends within eight minutes. It fails if a check fails or a contestant
+crashes. A ratio that misses its target is only marked.
 
 A peak of memory cannot be reset, so each contestant has a process of its own. They run one at a
 time, and this process never starts JAX: a TPU admits one process, and JAX takes most of a GPU.
 """
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -34,10 +36,13 @@ import optax
 
 import adapters
 
-BUDGET_SECONDS = 290
+BUDGET_SECONDS = 470
 TIME_TARGET, MEMORY_TARGET = 1.15, 1.2
 # A scan saves only the cost of a call, which a large step hides, and is one more long compilation.
 BY_HAND = {"dense": ("jit", "scan"), "transformer": ("jit",), "resnet": ("jit",)}
+BY_HAND |= {"text": ("jit",), "pytorch": ("torch",)}
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+IGNORED, LONGEST = -100, 256
 
 Variables = dict[str, Any]
 """Linen's collections: "params", and "batch_stats" if there are any."""
@@ -78,21 +83,57 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, training: bool) -> jax.Array:
-        places = self.param("places", nn.initializers.normal(), (tokens.shape[1], self.width))
-        x, mask = (
-            nn.Embed(self.vocabulary, self.width)(tokens) + places,
-            nn.make_causal_mask(tokens),
-        )
+        places = self.param("places", nn.initializers.normal(), (LONGEST, self.width))
+        x = nn.Embed(self.vocabulary, self.width)(tokens) + places[: tokens.shape[1]]
+        mask = nn.make_causal_mask(tokens)
         for _ in range(self.depth):
             x += nn.MultiHeadDotProductAttention(self.width // 64)(nn.LayerNorm()(x), mask=mask)
             x += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
         return nn.Dense(self.vocabulary)(nn.LayerNorm()(x))
 
 
+class Attention(nn.Module):
+    implementation: Any
+
+    @nn.compact
+    def __call__(self, x: jax.Array, training: bool) -> jax.Array:
+        x = x.reshape(len(x), 16, -1)
+        operands = (nn.DenseGeneral((2, 16))(x) for _ in range(3))
+        out = jax.nn.dot_product_attention(*operands, implementation=self.implementation)
+        return nn.Dense(10)(out.reshape(len(x), -1))
+
+
+def torch_transformer(vocabulary: int, width: int, depth: int) -> Any:
+    import torch
+
+    class Causal(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.words, self.head = (
+                torch.nn.Embedding(vocabulary, width),
+                torch.nn.Linear(width, vocabulary),
+            )
+            sizes = width, width // 64, 4 * width, 0.0
+            self.layers = torch.nn.ModuleList(
+                torch.nn.TransformerEncoderLayer(*sizes, batch_first=True, norm_first=True)
+                for _ in range(depth)
+            )
+
+        def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+            x, square = self.words(tokens), tokens.shape[1:] * 2
+            later = torch.ones(square, dtype=torch.bool, device=tokens.device).triu(1)
+            for layer in self.layers:
+                x = layer(x, later, is_causal=True)
+            return self.head(x)
+
+    torch.manual_seed(0)
+    return Causal()
+
+
 class Workload(NamedTuple):
-    net: nn.Module
-    x: np.ndarray
-    y: np.ndarray
+    net: Any
+    x: Any
+    y: Any
     batch_size: int
     optimizer: optax.GradientTransformation = optax.adam(1e-4)
 
@@ -108,8 +149,7 @@ def random_rows(count: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:
     return x, x.reshape(count, -1)[:, :10].argmax(-1).astype(np.int32)
 
 
-def workload(name: str) -> Workload:
-    small = jax.default_backend() == "cpu"
+def workload(name: str, small: bool) -> Workload:
     if name == "dense":
         return Workload(Dense(), *random_rows(128 * 256, 64), 128)
     if name == "resnet":
@@ -117,8 +157,20 @@ def workload(name: str) -> Workload:
         return Workload(ResNet(widths), *random_rows(batch * steps, 32, 32, 3), batch)
     # Few, wide blocks compile sooner than many narrow ones with as many weights.
     net, length = (Transformer(1024, 256, 2), 64) if small else (Transformer(12_288, 1024, 6), 256)
+    if name == "text":
+        return prompts_and_answers(net.clone(vocabulary=8192 if small else 50_257, depth=2))
     tokens = np.random.default_rng(0).integers(net.vocabulary, size=(80, length + 1), dtype="i4")
+    net = torch_transformer(net.vocabulary, net.width, net.depth) if name == "pytorch" else net
     return Workload(net, tokens[:, :-1].copy(), tokens[:, 1:].copy(), 8)
+
+
+def prompts_and_answers(net: Transformer) -> Workload:
+    """Random tokens, as long as the examples of benchmarks/text.py. The last third is scored."""
+    random = np.random.default_rng(0)
+    lengths = random.lognormal(np.log(78), 0.6, 96).clip(12, LONGEST).astype(int)
+    x = [random.integers(1, net.vocabulary, length, "i4") for length in lengths]
+    y = [np.where(np.arange(len(one)) < len(one) * 2 // 3, IGNORED, np.roll(one, -1)) for one in x]
+    return Workload(net, x, y, 8)
 
 
 class Carry(NamedTuple):
@@ -246,6 +298,41 @@ class Checks:
         error = distance(np.asarray(served.call(x)), expected) / np.linalg.norm(expected)
         return within(error, self.TOLERANCE, "`predict`")
 
+    def attention(self) -> Verdict:
+        if jax.default_backend() != "gpu":
+            return Verdict("skipped", "cuDNN needs a GPU")
+        plain, fused = (self.plain._replace(net=Attention(kind)) for kind in ("xla", "cudnn"))
+        start = first_variables(plain)["params"]
+        models = plain.model(params=start), fused.model(params=start, precision="bfloat16")
+        with jax.default_matmul_precision(None):
+            for model in models:
+                plain.fit(model, epochs=self.EPOCHS)
+        expected, got = (model.params for model in models)
+        return within(distance(got, expected) / distance(start, expected), 5e-2, "plain attention")
+
+    def pytorch(self) -> Verdict:
+        """A step in bfloat16, in which a GPU takes cuDNN's attention."""
+        if not HAS_TORCH:
+            return Verdict("skipped", "PyTorch is absent")
+        import torch
+
+        net, tokens = (
+            torch_transformer(64, 64, 1),
+            np.random.default_rng(0).integers(64, size=(8, 33)),
+        )
+        work = Workload(net, tokens[:, :-1], tokens[:, 1:], 8, optax.sgd(1))
+        with jax.default_matmul_precision(None):
+            work.fit(model := work.model(precision="bfloat16"))
+            with contextlib.redirect_stdout(None):
+                is_fused = "dot_product_attention" in str(model.inspect(work.x, work.y).jaxpr)
+        logits = net(torch.tensor(work.x)).flatten(0, 1)
+        torch.nn.functional.cross_entropy(logits, torch.tensor(work.y).flatten()).backward()
+        pairs = zip(net.parameters(), model.to_module().parameters(), strict=True)
+        got = [(old - new).detach().numpy() for old, new in pairs]
+        expected = [weight.grad.numpy() for weight in net.parameters()]
+        error = distance(got, expected) / math.hypot(*map(np.linalg.norm, expected))
+        return within(error, 5e-2, f"PyTorch, {'with' if is_fused else 'without'} cuDNN,")
+
     def spoiled(self, batch: int) -> Workload:
         x = self.plain.x.copy()
         x[batch * self.BATCH, 0, 0, 0] = np.nan
@@ -283,6 +370,8 @@ def check() -> None:
         "resuming": checks.resuming,
         "bfloat16": lambda: checks.precision("bfloat16"),
         "float16": lambda: checks.precision("float16"),
+        "attention": checks.attention,
+        "PyTorch": checks.pytorch,
         "remat": checks.remat,
         "export": checks.export,
         "NaN, raised": checks.nan_raises,
@@ -298,9 +387,70 @@ def check() -> None:
     sys.exit("FAILED" in statuses)
 
 
-def with_fit(work: Workload) -> Train:
-    model = work.model()
-    return lambda epochs: work.fit(model, epochs=epochs)
+def with_fit(name: str, work: Workload) -> Train:
+    if name == "text":
+        loss = adapters.losses.Crossentropy(ignore_label=IGNORED)
+        model = adapters.Model(work.net, loss, optimizer=work.optimizer, pad=0)
+    else:
+        model = work.model(precision="bfloat16" if name == "pytorch" and has_gpu() else None)
+    return lambda epochs: work.fit(model, epochs=epochs, shuffle=name != "text")
+
+
+def has_gpu() -> bool:
+    return os.environ["JAX_PLATFORMS"] == "cuda"
+
+
+def with_padding(work: Workload) -> Train:
+    """Each batch is padded to its longest example, in steps of 32."""
+
+    def padded(rows: list[np.ndarray], fill: int) -> jax.Array:
+        length = -(-max(map(len, rows)) // 32) * 32
+        return jnp.array([np.pad(r, (0, length - len(r)), constant_values=fill) for r in rows])
+
+    def loss(params: optax.Params, x: jax.Array, y: jax.Array) -> jax.Array:
+        logits = work.net.apply({"params": params}, x, True)
+        each = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(y, 0))
+        return each.mean(where=y != IGNORED)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def call(state: Any, x: jax.Array, y: jax.Array) -> Any:
+        updates, opt_state = work.optimizer.update(jax.grad(loss)(state[0], x, y), *state[::-1])
+        return optax.apply_updates(state[0], updates), opt_state
+
+    spans = [slice(at, at + work.batch_size) for at in range(0, len(work.x), work.batch_size)]
+    batches = [(padded(work.x[rows], 0), padded(work.y[rows], IGNORED)) for rows in spans]
+    carry = first_carry(work, first_variables(work._replace(x=batches[0][0])))
+    state = carry.variables["params"], carry.opt_state
+
+    def train(epochs: int) -> None:
+        nonlocal state
+        for x, y in batches * epochs:
+            state = call(state, x, y)
+        jax.block_until_ready(state)
+
+    return train
+
+
+def with_torch(work: Workload) -> Train:
+    """PyTorch's own loop, under autocast on a GPU."""
+    import torch
+
+    device = "cuda" if has_gpu() else "cpu"
+    net, (x, y) = work.net.to(device), (torch.tensor(a).long().to(device) for a in work[1:3])
+    optimizer = torch.optim.Adam(net.parameters(), 1e-4, fused=True)
+
+    def train(epochs: int) -> None:
+        for _ in range(epochs):
+            for rows in torch.randperm(len(x), device=device).split(work.batch_size):
+                with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                    logits = net(x[rows]).flatten(0, 1)
+                    loss = torch.nn.functional.cross_entropy(logits, y[rows].flatten())
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            loss.item()
+
+    return train
 
 
 def with_loop(work: Workload, scans: bool) -> Train:
@@ -325,10 +475,12 @@ def with_loop(work: Workload, scans: bool) -> Train:
     return train
 
 
-def peak_bytes() -> float:
+def peak_bytes(contestant: str) -> float:
     """The most memory that this process has held, or NaN where the system does not say."""
-    device = jax.local_devices()[0]
-    if device.platform != "cpu":
+    if contestant == "torch" and has_gpu():
+        return sys.modules["torch"].cuda.max_memory_allocated()
+    if os.environ["JAX_PLATFORMS"] != "cpu":
+        device = jax.local_devices()[0]
         stats = device.memory_stats() or {}
         # A TPU counts a program's temporaries as reserved, and not as in use.
         reserved = stats.get("peak_bytes_reserved", 0) if device.platform == "tpu" else 0
@@ -342,9 +494,11 @@ def measure(name: str, contestant: str) -> None:
     """Print milliseconds a step, MB at the peak, and seconds to the end of the first epoch."""
     # With a cache, one contestant could be spared the compiler's time and memory.
     jax.config.update("jax_enable_compilation_cache", False)
-    work = workload(name)
-    before, start = peak_bytes(), time.perf_counter()
-    train = with_fit(work) if contestant == "fit" else with_loop(work, contestant == "scan")
+    work = workload(name, small=os.environ["JAX_PLATFORMS"] == "cpu")
+    before, start = peak_bytes(contestant), time.perf_counter()
+    loop = functools.partial(with_loop, scans=contestant == "scan")
+    by_hand = {"text": with_padding, "pytorch": with_torch}.get(name, loop)
+    train = with_fit(name, work) if contestant == "fit" else by_hand(work)
     train(1)
     warm, epochs, times = time.perf_counter(), 1, []
     while len(times) < 2 or time.perf_counter() < warm + 3:
@@ -353,10 +507,14 @@ def measure(name: str, contestant: str) -> None:
         times.append((time.perf_counter() - began) / epochs)
         epochs = math.ceil(0.5 / min(times))
     steps = len(work.x) // work.batch_size
-    print(json.dumps([1e3 * min(times) / steps, (peak_bytes() - before) / 1e6, warm - start]))
+    print(
+        json.dumps(
+            [1e3 * min(times) / steps, (peak_bytes(contestant) - before) / 1e6, warm - start]
+        )
+    )
 
 
-def in_child(deadline: float, *job: str) -> subprocess.CompletedProcess[str]:
+def in_child(deadline: float, platform: str, *job: str) -> subprocess.CompletedProcess[str]:
     """Run a job in a new process, which is killed at the deadline with `TimeoutExpired`."""
     with tempfile.TemporaryDirectory() as folder:
         # A notebook's cell has no file, but `inspect` finds its lines all the same.
@@ -367,7 +525,7 @@ def in_child(deadline: float, *job: str) -> subprocess.CompletedProcess[str]:
             capture_output=True,  # A notebook does not show what a child process prints.
             text=True,
             timeout=max(0, deadline - time.monotonic()),
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": platform},
         )
 
 
@@ -375,11 +533,11 @@ def judged(ratio: float, target: float) -> str:
     return f"{ratio:.2f}" + (" **miss**" if ratio > target else "")
 
 
-def compare(name: str, deadline: float) -> bool:
+def compare(name: str, deadline: float, platform: str) -> bool:
     """Print a network's rows of the table, and return whether no contestant crashed."""
     results = []
     for contestant in (*BY_HAND[name], "fit"):
-        child = in_child(deadline, name, contestant)
+        child = in_child(deadline, platform, name, contestant)
         if child.returncode:
             print(f"\nFAILED: {name}, {contestant}, with code {child.returncode}\n{child.stderr}")
             return False
@@ -393,11 +551,23 @@ def compare(name: str, deadline: float) -> bool:
     return True
 
 
+def find_platform() -> None:
+    """Print the platform, and whether PyTorch can run on it too."""
+    name = jax.default_backend()
+    if name == "gpu":
+        name = "cuda" if "cuda" in jax.devices()[0].client.platform_version else "rocm"
+    has_cuda = HAS_TORCH and name == "cuda" and importlib.import_module("torch").cuda.is_available()
+    print(json.dumps([name, has_cuda or (HAS_TORCH and name == "cpu")]))
+
+
 def main() -> None:
     deadline = time.monotonic() + BUDGET_SECONDS
     print("Checking...", flush=True)
     try:
-        child = in_child(deadline, "check")
+        # All else runs with that platform alone, so that nothing can lean on a CPU backend.
+        found = in_child(deadline, os.environ.get("JAX_PLATFORMS", ""), "platform")
+        platform, torch_runs = json.loads(found.stdout or sys.exit(found.stderr))
+        child = in_child(deadline, platform, "check")
     except subprocess.TimeoutExpired as late:
         sys.exit(f"{(late.stdout or b'').decode()}The checks did not end in {BUDGET_SECONDS} s.")
     print(child.stdout + (child.stderr if child.returncode else ""))
@@ -410,8 +580,8 @@ def main() -> None:
     )
     passed = child.returncode == 0
     try:
-        for name in BY_HAND:
-            passed &= compare(name, deadline)
+        for name in (name for name in BY_HAND if name != "pytorch" or torch_runs):
+            passed &= compare(name, deadline, platform)
     except subprocess.TimeoutExpired:
         print(f"\nOut of time at {name}. To measure the rest, raise BUDGET_SECONDS.")
     if not passed:
@@ -420,6 +590,8 @@ def main() -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
+        case ["--job", "platform"]:
+            find_platform()
         case ["--job", "check"]:
             check()
         case ["--job", name, contestant]:

@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
 
 from adapters._core.compat import get_mesh
 from adapters._core.errors import DamagedFileError
 from adapters._core.trees import PyTree, nbytes
+
+T = TypeVar("T")
 
 _SMALL_STATE = 2**24
 _MIB = 2**20
@@ -25,6 +27,40 @@ def platform() -> str:
     """The kind of the default device, such as "cpu", "gpu" or "tpu"."""
     chosen: Any = jax.default_device.value
     return jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)
+
+
+def default_device() -> jax.Device:
+    chosen: Any = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def committed_to(tree: PyTree) -> jax.Device | None:
+    """The one device that `jax.device_put` has bound the first such array to, if there is any."""
+    for leaf in jax.tree.leaves(tree):
+        if _is_on_one_device(leaf) and leaf.committed:
+            return leaf.device
+    return None
+
+
+def moved(tree: T, device: jax.Device | None = None) -> T:
+    """Bind the arrays to this device, or else bring those of other devices to the default one.
+
+    Left there, they would be copied by every compiled call, or draw that to their own device.
+    """
+
+    def one(leaf: Any) -> Any:
+        if not _is_on_one_device(leaf):
+            return leaf
+        to = device or default_device()
+        stays = leaf.device == to and (device is None or leaf.committed)
+        return leaf if stays else jax.device_put(leaf, to)
+
+    return jax.tree.map(one, tree)
+
+
+def _is_on_one_device(leaf: Any) -> bool:
+    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return is_concrete and isinstance(leaf.sharding, SingleDeviceSharding) and not leaf.is_deleted()
 
 
 def on_cpu() -> bool:
@@ -46,8 +82,7 @@ def free_bytes() -> int | None:
     """The memory that the default accelerator has left, or None if it does not say."""
     if on_cpu():
         return None
-    [device] = jax.device_put(np.empty(0, np.float32)).devices()
-    stats = device.memory_stats() or {}
+    stats = default_device().memory_stats() or {}
     return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
 
 
@@ -135,8 +170,6 @@ def typed_for(mesh: Mesh, tree: PyTree) -> PyTree:
 
     return jax.tree.map(one, tree)
 
-
-T = TypeVar("T")
 
 _SHORT_MESSAGE = 256
 

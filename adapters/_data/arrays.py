@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, PerMemberBatch, count_rows
-from adapters._core.compat import cached_property
-from adapters._core.devices import on_cpu
+from adapters._core.compat import JaxError, cached_property
+from adapters._core.devices import moved, on_cpu
 from adapters._core.paths import by_path, map_by_path
 from adapters._core.trees import PyTree, nbytes
 from adapters._data import padding, source
@@ -72,7 +72,9 @@ class ArraySource(Source):
         size = nbytes(data) // self.rows * self._batch_size * self.lanes
         most = max(source.capacity(size), source.capacity(size, _MANY_BATCHES_BYTES, 1024))
         # Powers of four: few enough sizes to compile, however many lengths of data arrive.
-        self._capacity = min(most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2))
+        self._capacity = self._capacity_on_host = min(
+            most, 4 ** (((self._full_steps - 1).bit_length() + 1) // 2)
+        )
 
     @property
     def prefetched(self) -> bool:  # type: ignore[override]
@@ -89,12 +91,43 @@ class ArraySource(Source):
         # On a CPU, JAX shares the memory of an array that happens to be aligned.
         own = _copied if self._copies else lambda batch: batch
         on_host = [leaf for leaf in jax.tree.leaves(self._data) if isinstance(leaf, np.ndarray)]
-        if not self._may_reside or nbytes(on_host) > (_CPU_ROOM if room is None else room):
-            self._data = own(jax.tree.map(np.asarray, self._data))
-            return
-        self._data = narrow(with_class_weight(self._data, self._class_weight), self._origin)
-        self._class_weight, self._resident = None, jax.device_put(own(self._data))
-        self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
+        if self._may_reside and nbytes(on_host) <= (_CPU_ROOM if room is None else room):
+            self._data = narrow(with_class_weight(self._data, self._class_weight), self._origin)
+            self._class_weight = None
+            try:
+                self._resident = jax.block_until_ready(jax.device_put(moved(own(self._data))))
+                self._capacity = max(1, min(self._full_steps, _SLICE_ROWS // self._batch_size))
+                return
+            except jax.errors.JaxRuntimeError as error:  # On a shared GPU, `room` is only a hope.
+                if not JaxError.OUT_OF_MEMORY.found_in(error):
+                    raise
+        self._data = own(jax.tree.map(np.asarray, self._data))
+
+    def evict(self) -> bool:
+        if self._resident is None:
+            return False
+        pairs = zip(jax.tree.leaves(self._data), jax.tree.leaves(self._resident), strict=True)
+        if not (copies := [copy for leaf, copy in pairs if isinstance(leaf, np.ndarray)]):
+            return False
+        fetch, data = (np.array, self._resident) if self._copies else (np.asarray, self._data)
+        self._data, self._resident = jax.tree.map(fetch, data), None
+        self._capacity = self._capacity_on_host
+        for copy in copies:
+            copy.delete()  # Blocks still refer to it.
+        return True
+
+    def after_eviction(self, block: Block, used: int) -> Iterator[Block] | None:
+        if block.picks is None or self._resident is not None:
+            return None
+        first, orders = block.position["offset"], self._orders_from(block.position["pass_step"])
+
+        def rest(offset: int, stop: int) -> Iterator[Block]:
+            while offset < stop:
+                part = self._block(offset, orders, stop - offset)
+                yield part._replace(position=block.position_after(offset - first))
+                offset += part.steps
+
+        return rest(first + used, first + block.steps)
 
     def first(self) -> Batch:
         return self._read(slice(self._batch_size))

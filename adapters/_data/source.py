@@ -113,6 +113,11 @@ class Block(NamedTuple):
         """The size of each batch."""
         return count_rows(self.data, 1) if self.picks is None else self.picks.shape[1]
 
+    @property
+    def capacity(self) -> int:
+        """How many batches its arrays have room for."""
+        return len(jax.tree.leaves((self.picks, self.data))[0])
+
     def batch(self, step: int) -> Batch:
         where = step if self.picks is None else self.picks[step]
         return jax.tree.map(lambda leaf: leaf[where], self.data)
@@ -191,6 +196,13 @@ class Source:
 
     def reside(self, room: int | None) -> None:
         """Before any block is read, move to the device if that takes at most `room` bytes."""
+
+    def evict(self) -> bool:
+        """Undo `reside`, and say if that frees any memory."""
+        return False
+
+    def after_eviction(self, block: Block, used: int) -> Iterator[Block] | None:
+        """If a block's data has left the device, blocks from the host for its unused batches."""
 
     def anticipate(self, step: int) -> None:
         """Once `blocks` has run to its end, get ready for a pass that may start at this step."""

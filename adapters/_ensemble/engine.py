@@ -173,6 +173,10 @@ class EnsembleEngine(Engine):
         assert isinstance(self._state, StackedStore)
         return self._state
 
+    @property
+    def device(self) -> jax.Device | None:
+        return self._first.device
+
     def adopt(self, state: TrainState, sample: Batch | None = None) -> None:
         super().adopt(state, sample)
         self._release()
@@ -310,6 +314,7 @@ class EnsembleEngine(Engine):
         if self._state is not None:
             standing = jax.device_get([self._state.share(n) for n in ("step", "until", "diverged")])
         whole = Stacked.of(members, *standing)
+        whole = jax.device_put(whole, self.device) if self.device else whole
         made_for = [member.version for member in self._members], shared
         if made_for == self._made_for:
             return self.adopt(whole)

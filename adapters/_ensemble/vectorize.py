@@ -60,6 +60,8 @@ def _is_vectorized(program: ClosedJaxpr, spread: bool) -> bool:
         return False
     if any(is_key(v.aval) and "rbg" in v.aval.str_short() for e in operations for v in e.invars):
         return False  # Under `vmap`, keys of these kinds would all draw from the first member's.
+    if any(one.primitive.name.startswith("dot_product_attention") for one in operations):
+        return False  # cuDNN's rule for `vmap` takes no mask that the members share.
     has_convolution = any(one.primitive.name == "conv_general_dilated" for one in operations)
     return spread or not (has_convolution and on_cpu())
 

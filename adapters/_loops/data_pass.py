@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -40,6 +41,7 @@ class Pass:
         limit: How many batches to read, or None for the rest of the data.
         first_step: The number by which a new round of the data is shuffled.
         read_ahead: Whether a stream may be read before its batches are needed.
+        resident: Other sources that give up their place on the device if memory runs out.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Pass:
         limit: int | None = None,
         first_step: int = 0,
         read_ahead: bool = True,
+        resident: Sequence[Source] = (),
     ) -> None:
         self._engine, self._source, self._collector = engine, source, collector
         self._callbacks = callbacks = callbacks or CallbackList(None, None, {})
@@ -60,7 +63,7 @@ class Pass:
         self._block: Block | None = None
         self._block_start, self._hurried = collector.done, threading.Event()
         self._program: Program | None = None
-        self._version = engine.version
+        self._version, self._resident = engine.version, [source, *resident]
 
         requested, self._rows = engine.settings.steps_per_execution, engine.rows
         per_call = 1 if requested == "auto" else int(requested)
@@ -186,20 +189,19 @@ class Pass:
         return self._program
 
     def _call(self, most: int, since: float) -> None:
-        block, program, collector = self._block, self._program, self._collector
-        assert block is not None and program is not None
+        collector = self._collector
         if self._hooked:
             self._callbacks.call(f"on_{collector.kind}_batch_begin", collector.done, {})
             self._engine.refresh()
         with self._engine.lock:  # The program and the state must stay those of one moment.
-            if self._version is not self._engine.version:  # A callback assigned an optimizer, say.
-                program = self._program_for(block)
-            count = min(block.steps - self._used, most, self._most, program.pace.steps)
-            began, step = time.perf_counter(), self._step_offset + collector.done
-            with jax.profiler.StepTraceAnnotation(collector.kind, step_num=step, steps=count):
-                if isinstance(program, PartsProgram):
-                    block = program.gathered(self._engine.state, block)
-                collector.run(program, block, range(self._used, self._used + count))
+            began, version = time.perf_counter(), self._engine.state.version
+            try:
+                program, rows, count = self._start(most)
+            except jax.errors.JaxRuntimeError as error:
+                may_retry = self._engine.state.is_as_at(version)
+                if not (JaxError.OUT_OF_MEMORY.found_in(error) and may_retry and self._evict()):
+                    raise
+                program, rows, count = self._start(most)
         # One call stays in flight, so that the device works while Python prepares the next.
         compiles, is_alone = not program.pace.has_run, self._engine.processes.count == 1
         collector.settle(keep=is_alone and not (compiles or program.pace.is_trial(count)))
@@ -209,7 +211,30 @@ class Pass:
             self._callbacks.call(f"on_{collector.kind}_batch_end", collector.done - 1, logs)
         if self._progress and self._progress.due():
             self._progress.update(collector.done, collector.logs())
-        self._spend(since, count * block.rows / self._source.lanes, compiles=compiles)
+        self._spend(since, count * rows / self._source.lanes, compiles=compiles)
+
+    def _start(self, most: int) -> tuple[Program, int, int]:
+        """Start one call. Return its program, the rows of a batch, and the number of batches."""
+        assert self._block is not None
+        if rest := self._source.after_eviction(self._block, self._used):
+            self._take(next(rest))
+            self._blocks = itertools.chain(rest, self._blocks)
+        block, program, collector = self._block, self._program, self._collector
+        if program is None or self._version is not self._engine.version:
+            program = self._program_for(block)  # A callback assigned an optimizer, say.
+        program.pace.expect(min(block.capacity, self._most))
+        count = min(block.steps - self._used, most, self._most, program.pace.steps)
+        step = self._step_offset + collector.done
+        with jax.profiler.StepTraceAnnotation(collector.kind, step_num=step, steps=count):
+            if isinstance(program, PartsProgram):
+                block = program.gathered(self._engine.state, block)
+            collector.run(program, block, range(self._used, self._used + count))
+        return program, block.rows, count
+
+    def _evict(self) -> bool:
+        """Send resident data back to the host, and say if there was any."""
+        self._collector.settle()
+        return sum(source.evict() for source in self._resident) > 0
 
 
 def _timed(blocks: Iterator[Block | None], waits: list[float]) -> Iterator[Block | None]:

@@ -173,6 +173,7 @@ class Fit:
             self._progress,
             limit=None if limit == NO_LIMIT else limit,
             first_step=run.first_step + run.done,
+            resident=self._data.sources,
         )
 
     def _end_epoch(self) -> Logs:

@@ -80,7 +80,11 @@ class FitData:
             rows, own = self._given[:3], self._given.validation_data
             self._watches[TrainProgram] = Watch(rows, {"": self.train})
             self._watches[TestProgram] = Watch(rows if own is None else (own,), sets)
-        engine.keep_on_device(self.train, *sets.values())
+        engine.keep_on_device(*self.sources)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self.train, *(self.validation.sets.values() if self.validation else ())]
 
     def prepare_training(self) -> TrainProgram:
         return self._engine.prepare(TrainProgram, self.train, self._spec)
@@ -102,7 +106,10 @@ class FitData:
             callbacks.begin("test")
             source, totals = self._current_set(name), Totals(engine, "test")
             bar.start(None, min(filter(None, (source.steps, limit)), default=None))
-            Pass(engine, source, totals, callbacks, bar, limit=limit).run_through(poll)
+            data_pass = Pass(
+                engine, source, totals, callbacks, bar, limit=limit, resident=self.sources
+            )
+            data_pass.run_through(poll)
             self.validation.require_finite(name, logs := totals.last_logs())
             if engine.link:
                 engine.link.keep(engine, engine, totals.changed)

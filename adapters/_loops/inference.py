@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from adapters._core.batch import Batch, count_rows, is_regular
+from adapters._core.devices import moved
 from adapters._core.errors import check_count
 from adapters._core.trees import Preds, PyTree
 from adapters._data import inputs
@@ -153,6 +154,7 @@ def predict(
     is_plain = _is_plain(own, x)
     if is_plain and isinstance(x, np.ndarray) and x.itemsize > 4 and x.dtype.kind in "fiu":
         x = narrow_array("x", x)
+    x = moved(x) if isinstance(x, jax.Array) else x
     may_pad = not is_plain and (isinstance(x, list) or Fills(own.config.pad).apply_to(x))
     if may_pad and is_ragged(batch := read(own, Batch(x), True)[0]):
         return Inference(own, batch_size=count_rows(batch), method=method).predict(x, seed)

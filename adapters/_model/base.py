@@ -73,6 +73,7 @@ def _without_our_frames(whole: TracebackType | None) -> TracebackType | None:
 def entry_point(method: F) -> F:
     """Set the user's `jax.set_mesh` aside while the method runs, and shorten its tracebacks.
 
+    The device of the weights is the default meanwhile, so that data and new arrays go there.
     A module that trains in place is followed before, and brought up to date afterwards.
     """
 
@@ -84,6 +85,8 @@ def entry_point(method: F) -> F:
                 stack.enter_context(devices.set_aside())
                 if engine is not None:
                     engine.follow_mesh()
+            if (device := engine and engine.device) and device != devices.default_device():
+                stack.enter_context(jax.default_device(device))
             if engine is not None and engine.link is not None:
                 stack.enter_context(engine.link.during_call(engine, method.__name__))
             return method(self, *args, **kwargs)

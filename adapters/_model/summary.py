@@ -26,6 +26,7 @@ from adapters._saving.model_state import built_copy, known_batch
 from adapters._scoring import chunked
 from adapters._sharding.mesh_tracing import adapter_for, under
 from adapters._step.optimizers import takes_total_steps, with_total_steps
+from adapters._wrappers import attention
 
 T = TypeVar("T")
 
@@ -120,6 +121,8 @@ def print_summary(own: Engine, x: Any, y: Any) -> str:
     adapter = adapter_for(placement, engine.start.adapter)
     trainable = engine.step_config.freeze.trainable(state.params)
     summarize = partial(under, placement, _summary, adapter, state.params, state.states, trainable)
+    if (precision := engine.config.precision) in ("bfloat16", "float16"):
+        summarize = attention.under(precision, summarize)
     try:
         text = summarize(batch)
     except Exception:

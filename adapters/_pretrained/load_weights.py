@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.contract import copies
-from adapters._core.devices import is_first_process
+from adapters._core.devices import default_device, is_first_process
 from adapters._core.errors import noted, quoted, shortened
 from adapters._core.paths import by_path, replace_by_path
 from adapters._core.trees import Array, PyTree, is_abstract, is_float, is_key, seed_key
@@ -243,7 +243,7 @@ def _is_faithful(array: Array, cast: Array) -> bool:
 def _placed(array: Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
     """The array on these devices or on the default one, with no copy if it is there already."""
     if isinstance(array, jax.Array):
-        if sharding is None and array.devices() == jax.device_put(np.False_).devices():
+        if sharding is None and array.devices() == {default_device()}:
             return array
         if sharding and (sharding.is_fully_addressable or not array.is_fully_addressable):
             return jax.device_put(array, sharding)

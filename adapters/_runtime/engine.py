@@ -12,7 +12,7 @@ import numpy as np
 
 from adapters._core.batch import Batch, count_rows, input_names, is_regular, label_input
 from adapters._core.compat import cached_property, has_x64
-from adapters._core.devices import free_bytes
+from adapters._core.devices import committed_to, free_bytes
 from adapters._core.errors import listing, refuse, warn
 from adapters._core.outputs import logits_or_all
 from adapters._core.paths import by_path
@@ -296,6 +296,14 @@ class Engine:
                 "Call model.init(x), fit or load first."
             )
         return self._state
+
+    @property
+    def device(self) -> jax.Device | None:
+        """The one device that the user has put the weights on, if any."""
+        if self._state is not None:
+            return self._state.device
+        is_on_one = isinstance(self.placement, OneDevice)
+        return committed_to(self._info.known_weights()) if is_on_one else None
 
     def abstract_state(self, batch: Batch) -> TrainState:
         """The shapes of the state: of the live one, or of the one that this batch would build."""

@@ -449,21 +449,22 @@ def _check_inputs(traced: Traced[Any], state: StateStore, batch: Batch, dtype: n
             jaxpr = traced.again(traced.batch_shapes).jaxpr
     if not jaxpr or not (casts := _first_casts(jaxpr, [0] * len(state.paths) + marks + [0], dtype)):
         return
-    sizes, seen = np.unique(np.concatenate(list(at_risk.values()))), [np.float32(0)]
+    sizes = np.unique(np.concatenate(list(at_risk.values())))
 
-    def watched(equation: JaxprEqn, operands: Values) -> Values:
-        size = jnp.abs(jnp.asarray(operands[0], jnp.float32))
-        is_at_risk = jnp.isin(size, sizes, method="binary_search")
-        jax.debug.callback(seen.append, size.max(where=is_at_risk, initial=0))
-        return bind(equation, operands)
+    def run(leaves: Leaves, batch: Batch) -> jax.Array:
+        largest = jax.new_ref(jnp.float32(0))  # A callback would need JAX to have a CPU backend.
 
-    def run(leaves: Leaves, batch: Batch) -> None:
+        def watched(equation: JaxprEqn, operands: Values) -> Values:
+            size = jnp.abs(jnp.asarray(operands[0], jnp.float32))
+            is_at_risk = jnp.isin(size, sizes, method="binary_search")
+            largest[...] = jnp.maximum(largest[...], size.max(where=is_at_risk, initial=0))
+            return bind(equation, operands)
+
         rule = RewriteRule(lambda equation: id(equation) in casts, watched)
         evaluate(jaxpr, rule, *leaves, *jax.tree.leaves(traced.arrived(batch)), jnp.int32(0))
+        return largest[...]
 
-    state.call(jax.jit(run), traced.split.sent(batch))
-    jax.effects_barrier()
-    value = max(map(float, seen))
+    value = float(state.call(jax.jit(run), traced.split.sent(batch)))
     for path in (path for path, values in at_risk.items() if value in values):
         rounded = float(jnp.asarray(value).astype(dtype))
         other = f"If that does no harm, round them yourself: x.astype(jnp.{dtype}).astype(float)."

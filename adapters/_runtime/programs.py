@@ -120,11 +120,11 @@ class TrainProgram:
             set[int | None](),
         )
         self._rolls_back = rolls_back
-        self.pace = settings.pace(traced.plan.steps)
+        self.pace = settings.pace(traced.plan, traced.plan.steps)
 
     def run(self, state: StateStore, carry: Carry, block: Block, part: range, done: int) -> Carry:
         """Train on a part of the block, whose first batch is number `done` of the pass."""
-        for span in spans(self.traced.plan, part, done):
+        for span in spans(self.pace, part, done):
             if self._looks_first and np.asarray(carry.failed) >= 0:
                 break
             arguments = *block.operands, span
@@ -146,7 +146,7 @@ class TrainProgram:
 
         def run_to(stop: int) -> tuple[Leaves, Carry]:
             result = moving, carry
-            for span in spans(self.traced.plan, range(part.start, stop), done):
+            for span in spans(self.pace, range(part.start, stop), done):
                 result = self._loop.program(result[0], still, result[1], [], *block.operands, span)
             return result
 
@@ -290,7 +290,7 @@ class TestProgram:
         self.accumulator = accumulator = self.report.accumulator()
         like, most = self.report.gathered(), traced.plan.steps
         most = capacity(nbytes(like), _OUTPUT_BYTES, most) if like else most
-        self.pace = settings.pace(most)
+        self.pace = settings.pace(traced.plan, most)
         self.start: Carry = settings.placement.replicate(Carry(accumulator.empty, changed={}))
 
         def test(leaves: Leaves, totals: PyTree, data: Batch, picks: Array, span: Span) -> PyTree:
@@ -312,7 +312,7 @@ class TestProgram:
     def run(self, state: StateStore, carry: Carry, block: Block, part: range, done: int) -> Carry:
         """Score a part of the block, whose first batch is number `done` of the pass."""
         calls = []
-        for span in spans(self.traced.plan, part, done):
+        for span in spans(self.pace, part, done):
             arguments = carry.totals, *block.operands, span
             (changed, totals), gathered = state.call(self._loop, *arguments, changed=carry.changed)
             carry = Carry(totals, changed=carry.changed | changed)
@@ -341,7 +341,7 @@ class PredictProgram:
         places, self._shapes = traced.shapes
         shapes, split, rows, inputs_shapes = self._shapes, traced.split, traced.rows, inputs.batch.x
         most = capacity(nbytes(shapes), _OUTPUT_BYTES, traced.plan.steps)
-        self.pace = settings.pace(most)
+        self.pace = settings.pace(traced.plan, most)
         self.checked, self.is_as_given = set[bool](), False
         self._settings = settings
         self._axes: list[Axes] | None = None
@@ -392,7 +392,7 @@ class PredictProgram:
     ) -> tuple[Changes, list[StackedOutputs]]:
         """The outputs for a part of the block, whose first batch is number `done` of the pass."""
         outputs = []
-        for span in spans(self.traced.plan, part, done):
+        for span in spans(self.pace, part, done):
             new, stacked = state.call(self._loop, block.operands[0], span, changed=changed)
             changed = changed | new
             outputs.append(StackedOutputs(stacked, len(span), self._shapes, self.traced.split))

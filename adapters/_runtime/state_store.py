@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adapters._core.compat import cached_property, enable_x64, has_x64
-from adapters._core.devices import on_cpu
+from adapters._core.devices import committed_to, moved, on_cpu
 from adapters._core.errors import listing, refuse
 from adapters._core.paths import by_path, join
 from adapters._core.trees import (
@@ -173,9 +173,11 @@ class StateStore:
         donating: Whether a step has taken the arrays and not yet given new ones.
         updates: How many calls of `run` have replaced the arrays.
         version: How often the arrays were replaced, in any way that may change their values.
+        device: Without a mesh, the one that the user has put the weights on, if any.
         wide: The paths of the arrays that have 64 bits.
     """
 
+    device: jax.Device | None = None
     wide: Sequence[str] = ()
 
     def __init__(
@@ -197,7 +199,14 @@ class StateStore:
         """Replace the state, placing each array where it belongs. Say if programs no longer fit."""
         self._require_x64()
         leaves, structure = jax.tree.flatten(state)
-        placed = functools.cache(lambda first, sharding: put(leaves[first], sharding))
+        if is_on_one := isinstance(self._placement, OneDevice):
+            self.device = committed_to(leaves) or self.device
+
+        @functools.cache
+        def placed(first: int, sharding: jax.sharding.Sharding | None) -> jax.Array:
+            array = put(leaves[first], sharding)
+            return moved(array, self.device) if is_on_one else array
+
         firsts = {id(leaf): place for place, leaf in enumerate(leaves)}
         shardings = self._placement.of_state(state)
         leaves = [placed(firsts[id(a)], to) for a, to in zip(leaves, shardings, strict=True)]
@@ -257,6 +266,10 @@ class StateStore:
     @property
     def is_at_hand(self) -> bool:
         return "_leaves" in vars(self)
+
+    def is_as_at(self, version: int) -> bool:
+        """Whether a call that failed has neither changed the arrays nor taken them."""
+        return version == self.version and not any(leaf.is_deleted() for leaf in self._leaves)
 
     def claim(self, arrays: Iterable[Array]) -> None:
         """Say that nobody else holds these arrays of the state, so they need no copy."""

@@ -1,6 +1,7 @@
 """How many steps go in one compiled call: the rule behind `steps_per_execution="auto"`."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -14,17 +15,20 @@ CALL_SECONDS = 0.1
 _MOST_STEPS = 4096
 _QUICK_SECONDS = 1e-3  # Python keeps ahead of an accelerator whose steps take longer than this.
 _TRIPS = 16
+_DISPATCH_SECONDS, _COMPILING_SECONDS = 1e-4, 1.0
 _ASSUMED_WHILE_TRIPS = 10
 # Rough rates: FLOPs per second, bytes per second, and seconds to start one operation.
 _RATES = {"cpu": (2e11, 2e10, 1e-7)}
 _ACCELERATOR_RATES = (2e13, 1e12, 2e-6)
+# An accelerator starts a kernel for each of these, and for about one in ten other operations.
+_KERNELS = ("dot_general", "conv_", "reduce_", "arg", "cum", "gather", "scatter", "sort", "top_k")
 
 
 class CallPlan(NamedTuple):
     """`steps` run between two looks from Python: in compiled loops if `fused`, else singly.
 
-    With `trips`, a loop has that length compiled in. An accelerator would otherwise wait at each
-    step for the host to tell it whether to go on.
+    With `trips`, a loop has a length of at most that compiled in. An accelerator would otherwise
+    wait at each step for the host to tell it whether to go on.
     """
 
     fused: bool
@@ -46,13 +50,36 @@ EAGER = CallPlan(False, 1, "run_eagerly=True compiles nothing")
 class Pace:
     """The `steps` of the next call: fewer than `most` if timing shows that Ctrl-C would wait.
 
-    The program is the same for any length, so this changes no result.
+    On a CPU the program is the same for any length, so this changes no bit.
     """
 
-    def __init__(self, most: int, timed: bool) -> None:
+    def __init__(self, plan: CallPlan, most: int, timed: bool) -> None:
         self.steps = 1 if timed else most
-        self._most, self._timed = most, timed
+        self._plan, self._most, self._timed = plan, most, timed
         self._rising, self.has_run = timed, False
+        self._trips, self._wasted_seconds = 1, 0.0
+
+    def expect(self, longest: int) -> None:
+        """Choose the one length of loop that best fills calls of up to so many steps."""
+        if self._plan.trips:
+            self._trips = math.ceil(
+                longest / math.ceil(longest / min(self._plan.trips, self._most))
+            )
+            self.steps = math.ceil(min(self.steps, self._most) / self._trips) * self._trips
+
+    def loops(self, steps: int) -> Sequence[int | None]:
+        """The length that is compiled into each loop of a call, or None for a loop of any length.
+
+        The last may end in idle steps. Once those have cost as much as compiling another program
+        would, leftover steps run singly.
+        """
+        if not self._plan.trips:
+            return [None] if self._plan.fused else [1] * steps
+        whole, left = divmod(steps, self._trips)
+        waste = -steps % self._trips * self._plan.seconds - left * _DISPATCH_SECONDS
+        self._wasted_seconds += max(waste, 0)
+        runs_singly = waste > 0 and self._wasted_seconds > _COMPILING_SECONDS
+        return [self._trips] * whole + ([1] * left if runs_singly else [self._trips] * bool(left))
 
     def is_trial(self, steps: int) -> bool:
         """Whether a call of this length must be waited for, to show how long it takes."""
@@ -95,9 +122,9 @@ def _plan(
         return CallPlan(False, steps, "it calls Python")
     is_trapped = is_cpu and _slows_down_in_a_loop(jaxpr)
     gains = not is_trapped if is_cpu else seconds < _QUICK_SECONDS
-    # A loop of one step gives the same bits as the longer loops that "auto" would run.
+    # On a CPU, a loop of one step gives the same bits as the longer loops that "auto" would run.
     if gains or (isinstance(requested, int) and requested > 1):
-        return CallPlan(True, steps, reason, None if is_cpu else max(2, min(steps, _TRIPS)))
+        return CallPlan(True, steps, reason, None if is_cpu else min(steps, _TRIPS))
     if is_trapped and requested == "auto":
         reason = "on a CPU, its convolutions would be much slower in a loop"
     return CallPlan(False, steps, reason)
@@ -121,7 +148,8 @@ def _estimate(jaxpr: ClosedJaxpr, platform: str) -> float:
     for equation, outers in equations(jaxpr):
         written = sum(math.prod(shape_of(variable)) for variable in equation.outvars)
         # The compiler merges elementwise operations, so about one result in four is written.
-        cost = start + _flops(equation) / flop_rate + written / byte_rate
+        is_merged = platform != "cpu" and not equation.primitive.name.startswith(_KERNELS)
+        cost = start / (10 if is_merged else 1) + _flops(equation) / flop_rate + written / byte_rate
         seconds += cost * _trips(outers)
     return seconds
 

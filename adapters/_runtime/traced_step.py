@@ -53,10 +53,10 @@ class Settings(NamedTuple):
 
         return run
 
-    def pace(self, most: int) -> steps_per_call.Pace:
+    def pace(self, plan: CallPlan, most: int) -> steps_per_call.Pace:
         # Processes must cut their calls alike, so they cannot each watch a clock.
         alone = self.placement.processes.count == 1
-        return steps_per_call.Pace(most, timed=alone and self.steps_per_execution == "auto")
+        return steps_per_call.Pace(plan, most, timed=alone and self.steps_per_execution == "auto")
 
 
 class Inputs(NamedTuple):
@@ -183,9 +183,6 @@ def _without_preds(program: ClosedJaxpr, shapes: PyTree) -> ClosedJaxpr:
 
 C = TypeVar("C")
 
-# The compiler would take apart a loop of one trip, and its results might differ in the last bit.
-_FEWEST_TRIPS = 2
-
 
 class Carry(NamedTuple):
     """What goes from call to call.
@@ -223,13 +220,10 @@ class Span:
         return self.numbers[2] + place
 
 
-def spans(plan: CallPlan, part: range, done: int) -> list[Span]:
+def spans(pace: steps_per_call.Pace, part: range, done: int) -> list[Span]:
     """The calls for a part of a block, whose first batch is number `done` of the pass."""
     found, start = [], part.start
-    while start < part.stop:
-        trips = plan.trips if plan.fused else 1
-        if plan.fused and trips and part.stop - start < trips:
-            trips = _FEWEST_TRIPS
+    for trips in pace.loops(len(part)) if part else ():
         stop = min(start + (trips or len(part)), part.stop)
         found.append(Span(np.array([start, stop, done - part.start], np.int32), trips))
         start = stop

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from adapters._core.batch import Batch, count_rows, is_regular
-from adapters._core.devices import Processes
+from adapters._core.devices import Processes, moved
 from adapters._core.paths import by_path
 from adapters._core.trees import Array, Preds, PyTree, Shapes, nbytes
 from adapters._data.padding import Padded
@@ -29,7 +29,7 @@ class Rows:
 
     def sent(self, batch: Batch, axis: int = 0) -> Batch:
         """Put a batch on the devices. If it is on the host, all processes must hold it alike."""
-        return jax.device_put(batch)
+        return jax.device_put(moved(batch))
 
     def travelling(self, shapes: Batch) -> Batch:
         """The shapes and shardings of such a batch once it is `sent`."""

@@ -1,12 +1,15 @@
 """Where the state and the batches lie: on one device, or on a mesh."""
 
+import collections
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from adapters._core import devices
@@ -141,6 +144,8 @@ def _divides(parts: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., T]
 
+# By an axis's name, how much a step sends along it: gradients, also weights, or every activation.
+_TRAFFIC = {"data": 0, "batch": 0, "replica": 0, "fsdp": 1, "model": 3, "tensor": 3}
 _LIKE_PARAMS = ("params", "ema_params", "opt_state", "pending", "remainders")
 
 
@@ -197,7 +202,7 @@ class OnMesh:
                 f"sharding={sharding!r} is not a valid choice. Choose from: None, 'data', 'fsdp', "
                 "a mesh, or (mesh, {path pattern: PartitionSpec})."
             )
-        self.given = mesh if isinstance(mesh, Mesh) else _of_sizes(mesh)
+        self.given = mesh if isinstance(mesh, Mesh) else _of_sizes(mesh, rules)
         self.mesh = automatic(self.given)
         self.partitions = Partitions(self.mesh, rules, ModuleInfo())
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
@@ -332,7 +337,7 @@ def _on_same_devices(
     return OneDevice()
 
 
-def _of_sizes(mesh: Mapping[str, int]) -> Mesh:
+def _of_sizes(mesh: Mapping[str, int], rules: Mapping[str, Any]) -> Mesh:
     """A mesh of all devices; the one that the user has set, if it has these axes."""
     if any(isinstance(size, PartitionSpec | tuple) for size in mesh.values()):
         raise ValueError("Sharding rules need a mesh: pass sharding=(mesh, rules).")
@@ -344,4 +349,31 @@ def _of_sizes(mesh: Mapping[str, int]) -> Mesh:
         )
     if (ambient := devices.of_user()) is not None and dict(ambient.shape) == dict(mesh):
         return ambient
-    return jax.make_mesh(tuple(sizes), tuple(mesh), (AxisType.Auto,) * len(sizes))
+    specs = (spec for spec in rules.values() if isinstance(spec, PartitionSpec | tuple | list))
+    of_weights = {name for spec in specs for axes in spec for name in names_in(axes)}
+    return _arranged(dict(zip(mesh, sizes, strict=True)), of_weights)
+
+
+def _arranged(sizes: dict[str, int], of_weights: set[str]) -> Mesh:
+    """Lay the axes that exchange the least across the slow links, between slices or hosts."""
+    everyone, names, shape = jax.devices(), tuple(sizes), tuple(sizes.values())
+    has_slices = len({getattr(device, "slice_index", 0) for device in everyone}) > 1
+    by_host = not has_slices and everyone[0].platform != "tpu"  # A TPU's own links span its hosts.
+    group = operator.attrgetter("process_index" if by_host else "slice_index")
+    counts = collections.Counter(map(group, everyone) if has_slices or by_host else [0])
+    if len(counts) == 1:
+        return jax.make_mesh(shape, names, (AxisType.Auto,) * len(names))
+    if len(set(counts.values())) > 1:  # No axis can follow groups of different sizes.
+        return Mesh(np.reshape(np.array(sorted(everyone, key=group)), shape), names)
+    across, left = {}, len(counts)
+    for name in sorted(names, key=lambda name: _TRAFFIC.get(name, 3 if name in of_weights else 2)):
+        across[name] = math.gcd(sizes[name], left)
+        left //= across[name]
+    grid = mesh_utils.create_hybrid_device_mesh(
+        [sizes[name] // across[name] for name in names],
+        [across[name] for name in names],
+        everyone,
+        process_is_granule=by_host,
+        allow_split_physical_axes=True,
+    )
+    return Mesh(grid, names)

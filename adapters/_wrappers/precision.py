@@ -15,6 +15,7 @@ from adapters._core.trees import Params, Preds, PyTree, States, cast_like, is_fl
 from adapters._core.wrapper import Wrapper
 from adapters._jaxpr.analysis import MATMULS
 from adapters._jaxpr.rewrite import RewriteRule, Stretch, Values, bind, rewritten
+from adapters._wrappers import attention
 
 Results: TypeAlias = tuple[Preds, States, Added]
 Forward: TypeAlias = Callable[..., Results]
@@ -64,7 +65,11 @@ class HalfPrecision(Wrapper):
             preds, new_states, added = rewritten(forward, rule)
             return widen(preds), cast_like(new_states, states), added
 
-        return call_under(rounded, lambda p: self.inner.apply(p, states, training, rng), params)
+        call = call_under(rounded, lambda p: self.inner.apply(p, states, training, rng), params)
+        return attention.under(self._dtype, call)
+
+    def init(self, rng: jax.Array) -> Call:
+        return attention.under(self._dtype, self.inner.init(rng))
 
     @property
     def stages(self) -> dict[str, Adapter]:

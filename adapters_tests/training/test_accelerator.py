@@ -70,7 +70,7 @@ def test_no_program_asks_the_host_whether_to_go_on(accelerate, programs):
     for kind in ("train", "test", "predict"):
         used = {e.primitive.name for jaxpr in programs[kind] for e, _ in equations(jaxpr)}
         assert "scan" in used and not used & {"while", "cond"}
-    assert len(programs["train"]) == 2 * (1 + 2 + 1)  # 16 batches, 2 and 2, and the short one.
+    assert len(programs["train"]) == 2 * (2 + 1)  # 10 batches and 10, and the short one.
 
 
 @pytest.mark.bits
@@ -190,3 +190,100 @@ def test_a_convolution_with_channels_last_may_loop_until_it_is_differentiated():
     assert steps_per_call.choose(jax.make_jaxpr(forward)(KERNEL), "cpu", "auto").fused
     assert not steps_per_call.choose(jax.make_jaxpr(convolve)(KERNEL), "cpu", "auto").fused
     assert not choose(forward, KERNEL).fused
+
+
+def out_of_memory():
+    return jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+
+
+def weighted_run(*callbacks, **options):
+    model, validation = classifier(function, 0.3), (X[:21], Y[:21])
+    options |= {"class_weight": {0: 3}, "callbacks": list(callbacks), "validation_data": validation}
+    return model.fit(X, Y, batch_size=4, epochs=2, verbose=0, **options).history, weights(model)
+
+
+def test_data_that_does_not_fit_after_all_goes_by_blocks(accelerate, monkeypatch):
+    def put(tree, *args, put=jax.device_put, **kwargs):
+        if any(np.shape(leaf) == X.shape for leaf in jax.tree.leaves(tree)):
+            refused.append(tree)
+            raise out_of_memory()
+        return put(tree, *args, **kwargs)
+
+    expected, refused = weighted_run(), []
+    accelerate()
+    monkeypatch.setattr(jax, "device_put", put)
+    assert_close(weighted_run(), expected)
+    assert len(refused) == 1
+
+
+@pytest.mark.parametrize("kind", ["train", "test"])
+def test_a_step_that_lacks_memory_gets_that_of_the_data(accelerate, monkeypatch, kind):
+    """Validation comes midway through the block that training is reading."""
+
+    def call(shared, *arguments, call=compile_cache.CachedJit.__call__):
+        is_full = any(array.shape == X.shape for array in set_up_since(before))
+        if is_full and shared._own.__name__ == kind:  # noqa: SLF001
+            failed.append(kind)
+            raise out_of_memory()
+        return call(shared, *arguments)
+
+    def set_up_since(old):
+        return [array for array in jax.live_arrays() if not any(array is one for one in old)]
+
+    expected, failed, begun = weighted_run(validate_every=5), [], []
+    before = jax.live_arrays()
+    accelerate()
+    monkeypatch.setattr(compile_cache.CachedJit, "__call__", call)
+    assert_close(weighted_run(validate_every=5), expected)
+    hook = adapters.callbacks.LambdaCallback(on_train_batch_begin=lambda n, logs: begun.append(n))
+    assert_close(weighted_run(hook, validate_every=5), expected)
+    assert (failed, begun) == ([kind] * 2, [*range(21)] * 2)
+
+
+def loops(jaxprs):
+    """For each call, the length of its loop over batches."""
+    scans = ([e for e in jaxpr.eqns if e.primitive.name == "scan"] for jaxpr in jaxprs)
+    return [found[0].params["length"] if found else 1 for found in scans]
+
+
+def test_each_batch_shape_compiles_once(accelerate, programs):
+    accelerate()
+    linear().fit(X, T, batch_size=2, validation_data=(X[:41], T[:41]), epochs=2, verbose=0)
+    assert loops(programs["train"]) == [14, 14, 14, 1] * 2  # 41 batches, and the short one.
+    assert loops(programs["test"]) == [10, 10, 1] * 2
+
+
+def test_under_a_batch_hook_each_step_is_computed_once(accelerate, programs):
+    accelerate()
+    hook = adapters.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+    linear().fit(X, T, batch_size=8, callbacks=[hook], verbose=0)
+    assert loops(programs["train"]) == [1] * 11
+
+
+def test_leftover_steps_run_singly_once_idle_ones_have_cost_enough(
+    accelerate, programs, monkeypatch
+):
+    expected = linear().fit(X[:80], T[:80], batch_size=5, log_every=2, verbose=0).history
+    programs.clear()
+    accelerate()
+    monkeypatch.setattr(steps_per_call, "_estimate", lambda jaxpr, platform: 5e-4)
+    monkeypatch.setattr(steps_per_call, "_COMPILING_SECONDS", 0.015)
+    assert_close(
+        linear().fit(X[:80], T[:80], batch_size=5, log_every=2, verbose=0).history, expected
+    )
+    assert loops(programs["train"]) == [16, 16] + [1] * 12
+
+
+def test_six_narrow_layers_run_in_a_loop(accelerate):
+    accelerate()
+    layers = [part for _ in range(6) for part in (adapters.nn.Linear(64), jax.nn.relu)]
+    model = adapters.Model(adapters.nn.Sequential(*layers), "crossentropy", "accuracy", "adam")
+    assert "up to 16 steps per compiled call" in str(model.inspect(X, Y).plan)
+
+
+def test_the_checks_of_precision_need_no_cpu_backend(monkeypatch):
+    """Under JAX_PLATFORMS=cuda, a callback has nowhere to run."""
+    for owner, name in [(jax.debug, "callback"), (jax, "pure_callback")]:
+        monkeypatch.delattr(owner, name)
+    with pytest.raises(ValueError, match="reaches a matmul unscaled"):
+        linear(precision="bfloat16").fit(np.round(X + 2007), T, verbose=0)

@@ -22,6 +22,7 @@ from adapters._core.foreign import ForeignFiles
 from adapters._core.injection import Args, Kwargs, Record, Request
 from adapters._core.paths import by_path, join
 from adapters._core.trees import Params, PyTree, Shapes, States, cast_like, is_narrow, strong
+from adapters._wrappers.attention import half_dtype
 from adapters.backends._base import Backend
 from adapters.backends._layers import (
     Builds,
@@ -152,6 +153,8 @@ class KerasAdapter(Backend):
         return out._replace(states=states)
 
     def _apply(self, params: Params, states: States, request: Request) -> OutputStates:
+        if half_dtype.value:
+            private_api.cast_for_fused_attention()
         model = Copy(self._template(request)).root
         if dtype := half_precision(params, split(model)[0], request):
             for layer in layers_of(model):

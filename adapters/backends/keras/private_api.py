@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import keras
+from keras.src import backend
 from keras.src.backend.common import global_state, masking
 
 from adapters._core.paths import PyTree, by_path
+from adapters._wrappers.attention import in_half, suits_cudnn
 
 mask_of = masking.get_keras_mask
 layers_of = methodcaller("_flatten_layers")
@@ -21,6 +23,19 @@ trained_by = attrgetter("_trainable_variables")
 """The weights that an optimizer was built for, or a layer's own that train unless frozen."""
 value_of = attrgetter("_value")
 """A variable's array, whatever scope is open. One that was made in a scope has none yet."""
+
+
+@functools.cache
+def cast_for_fused_attention() -> None:
+    """Keras chooses cuDNN only for 16-bit operands, so give it those under `precision=`."""
+
+    def applies(given: dict[str, Any]) -> bool:
+        is_open = given.get("flash_attention") is not False and given.get("bias") is None
+        operands = given["query"], given["key"], given["value"]
+        return is_open and suits_cudnn(*operands, is_masked=given.get("mask") is not None)
+
+    nn = getattr(backend, "ops", backend).nn  # Older versions have no `ops` between the two.
+    nn.dot_product_attention = in_half(nn.dot_product_attention, applies)
 
 
 def set_masks(outputs: PyTree, masks: Mapping[str, jax.Array | None]) -> None:

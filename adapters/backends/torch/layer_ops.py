@@ -14,6 +14,7 @@ from jax import lax
 
 from adapters._core.devices import on_cpu
 from adapters._core.trees import widen
+from adapters._wrappers.attention import suits_cudnn
 from adapters.backends.torch.tensor_ops import OPERATIONS, F, X, operation, rows_at
 
 Sizes = Sequence[int]
@@ -202,6 +203,12 @@ def _attention(
 ) -> X:
     if enable_gqa:
         key, value = (a.repeat(query.shape[-3] // a.shape[-3], -3) for a in (key, value))
+    # cuDNN has no dropout here, and may give an added bias no gradient.
+    is_plain = not rate and query.ndim == key.ndim == 4 and (mask is None or mask.dtype == bool)
+    if is_plain and (not is_causal or query.shape == key.shape):
+        by_position = query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2)
+        if suits_cudnn(*by_position, is_masked=mask is not None):
+            return _fused_attention(by_position, mask, is_causal, scale)
     scores = widen(jnp.einsum("...qd,...kd->...qk", query, key))
     scores *= query.shape[-1] ** -0.5 if scale is None else scale
     if is_causal:
@@ -213,6 +220,18 @@ def _attention(
     [weights] = _dropout(jax.nn.softmax(scores), rate, True, rng=rng)
     out = weights.astype(value.dtype) @ value
     return out if mask is None else jnp.where(is_open, out, 0)
+
+
+def _fused_attention(operands: Sequence[X], mask: X | None, is_causal: bool, scale: Any) -> X:
+    options: Any = {"scale": scale, "is_causal": is_causal, "implementation": "cudnn"}
+    query, key, value = operands
+    if mask is None:
+        return jax.nn.dot_product_attention(query, key, value, **options).swapaxes(1, 2)
+    least = len(query), 1, query.shape[1], key.shape[1]
+    mask = jnp.broadcast_to(mask, np.broadcast_shapes(mask.shape, least))
+    is_open = mask.any(-1, keepdims=True)
+    out = jax.nn.dot_product_attention(query, key, value, mask=mask | ~is_open, **options)
+    return jnp.where(is_open, out.swapaxes(1, 2), 0)
 
 
 @operation("adapters::recurrent")

@@ -227,7 +227,7 @@ class BaseModel(Picklable):
             drop_remainder: Whether to leave out the short last batch of arrays.
             callbacks: A list of `Callback` objects.
             verbose: 0 for silence, 2 for a line an epoch, 1 or "auto" for a bar too if it can show.
-            checkpoint_dir: A folder to save to after each epoch, and to resume from.
+            checkpoint_dir: A folder or a bucket's address, to save to each epoch and resume from.
             checkpoint_every: Also save after every so many batches.
             max_steps: The `step` at which to end, in place of `epochs`. The data repeats.
             max_time: The seconds after which this call ends. With `checkpoint_dir` it saves first.

@@ -272,6 +272,7 @@ class Model(BaseModel):
 
         Args:
             path: The safetensors file to write; a folder if the state is split across devices.
+                It may be an s3://, gs:// or az:// address, as may any path to load or export.
                 A name that ends in .keras or .h5 gives Keras's own file, for a Keras model.
                 Another format's suffix is refused, and so is a file of another kind at this path.
             trainable_only: Whether to keep only checksums of the frozen weights. The file then

@@ -211,7 +211,8 @@ class CheckpointFolder:
     def _checkpoints(self) -> list[str]:
         """The names of our checkpoints, whole or damaged, newest first."""
         numbers = self._numbered()
-        ours = (p for p in numbers if p.is_file() or (is_our_folder(p) and not is_unfinished(p)))
+        ours = {path for path in numbers if path.name in self._whole or path.is_file()}
+        ours |= {p for p in numbers.keys() - ours if is_our_folder(p) and not is_unfinished(p)}
         return [path.name for path in sorted(ours, key=numbers.__getitem__, reverse=True)]
 
     def _open(self, name: str) -> Saved:

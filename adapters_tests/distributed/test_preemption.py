@@ -21,7 +21,7 @@ from adapters_tests.distributed.test_processes import finish, pair
 from adapters_tests.tools import leaves, points
 
 X, Y = points(64)
-EPOCHS = 6
+EPOCHS = 8
 
 
 def net(params, x, rng, training):

@@ -10,6 +10,7 @@ import dataclasses
 import errno
 import functools
 import io
+import math
 import os
 import re
 import secrets
@@ -308,7 +309,7 @@ class Lease:
     def __init__(self, directory: BucketPath, subfolders: Iterable[str]) -> None:
         self._path, self._owner = directory / base.LOCK, secrets.token_hex(16)
         self._folders = [directory / name for name in subfolders]
-        self._writing = threading.Lock()
+        self._writing, self._written = threading.Lock(), 0.0
         self._released: threading.Event | None = None
 
     def acquire(self, note: Callable[[str], None]) -> None:
@@ -316,7 +317,9 @@ class Lease:
         while not self._swap(self._wait_for_holder(note), self._new_text()):
             pass
         self._released = released = threading.Event()
-        threading.Thread(None, self._renew, "adapters-lease", [released], daemon=True).start()
+        threading.Thread(
+            None, self._keep_renewing, "adapters-lease", [released], daemon=True
+        ).start()
         # The user's own saves may lie here too, and another program may be writing one.
         paths = (path for folder in self._folders for path in folder.iterdir())
         for path in filter(base.is_unfinished, (p for p in paths if _OF_A_RUN.fullmatch(p.name))):
@@ -326,20 +329,29 @@ class Lease:
         if self._released is not None:
             self._released.set()
             self._released = None
-            with contextlib.suppress(OSError, RuntimeError):  # Then it lapses, or is another's.
-                self._rewrite(lambda: "")
+            # If this fails, the lease lapses, or is another's already.
+            with contextlib.suppress(OSError, RuntimeError), self._writing:
+                self._swap(self._own(), "")
 
     def is_in_place(self) -> bool:
         return self._path.is_file()
 
     def confirm(self) -> None:
         # On another thread, since this one may be inside an upload, where obstore takes no call.
-        _in_parallel(self._rewrite, [self._new_text])
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self._renew, older_than=LEASE_SECONDS / 2).result()
 
-    def _renew(self, released: threading.Event) -> None:
+    def _keep_renewing(self, released: threading.Event) -> None:
         while not released.wait(LEASE_SECONDS / 6):
             with contextlib.suppress(OSError, RuntimeError):  # The next checkpoint will raise it.
-                self._rewrite(lambda: "" if released.is_set() else self._new_text())
+                self._renew(older_than=-math.inf)
+
+    def _renew(self, older_than: float) -> None:
+        """Raise unless the lease is ours. Cloud Storage takes about one write a second to it."""
+        with self._writing:
+            while (own := self._own()) and time.time() - self._written > older_than:
+                if self._swap(own, self._new_text()):
+                    return
 
     def _wait_for_holder(self, note: Callable[[str], None]) -> _Holder | None:
         """Return the lease once it is free or has lapsed. Raise if it is renewed meanwhile."""
@@ -360,18 +372,16 @@ class Lease:
                 raise base.in_use(self._path.parent)
         return holder
 
-    def _rewrite(self, text: Callable[[], str]) -> None:
-        with self._writing:
-            while holder := self._read():
-                if not holder.text.startswith(self._owner):
-                    raise RuntimeError(
-                        f"Another run took over the checkpoint folder '{self._path.parent}' while "
-                        f"this one was paused or cut off for over {LEASE_SECONDS:.0f} seconds, so "
-                        "this one stops. To go on from that run's checkpoints, start a new one."
-                    )
-                if self._swap(holder, text()):
-                    return
-        raise OSError(errno.ENOENT, "its lock was deleted")
+    def _own(self) -> _Holder:
+        if (holder := self._read()) is None:
+            raise OSError(errno.ENOENT, "its lock was deleted")
+        if not holder.text.startswith(self._owner):
+            raise RuntimeError(
+                f"Another run took over the checkpoint folder '{self._path.parent}' while this one "
+                f"was paused or cut off for over {LEASE_SECONDS:.0f} seconds, so this one stops. "
+                "To go on from that run's checkpoints, start a new one."
+            )
+        return holder
 
     def _new_text(self) -> str:
         return f"{self._owner} {secrets.token_hex(8)}"
@@ -389,13 +399,14 @@ class Lease:
 
     def _swap(self, old: _Holder | None, text: str) -> bool:
         """Write the lease unless it has changed since it was read, and say if that worked."""
-        mode = old.version if old else "create"
+        mode, began = old.version if old else "create", time.time()
         try:
             self._path.request(lambda store: store.put(self._path.key, text.encode(), mode=mode))
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
             return False
+        self._written = began
         return True
 
 

@@ -13,12 +13,12 @@ from adapters._core.batch import Batch, count_rows, is_regular, label_input
 from adapters._core.devices import is_first_process
 from adapters._core.errors import import_extra
 from adapters._core.paths import by_path
-from adapters._core.trees import Preds, PyTree, Shapes
+from adapters._core.trees import Preds, PyTree, Shapes, is_key
 from adapters._data.source import LENGTH_OF
 from adapters._runtime.engine import Engine
 from adapters._runtime.model_checks import check_prediction
 from adapters._runtime.output_axes import growing_axes
-from adapters._saving import file_kinds, stores
+from adapters._saving import file_kinds, shards, stores
 from adapters._sharding.placement import OnMesh
 from adapters._step.state import TrainState
 from adapters._step.steps import Steps
@@ -37,6 +37,7 @@ def export(engine: Engine, path: stores.PathLike) -> None:
         whole = jax.jit(lambda same: same, out_shardings=placement.replicated)
         state = jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0)), whole(state))
         steps = engine.steps_on(placement.on_one_device())
+    state = jax.tree.map(lambda leaf: leaf if is_key(leaf) else shards.alias(leaf), state)
     state = state.replace(rng=jax.random.fold_in(state.rng, 0))  # As for predict's first batch.
     if engine.sample is None:
         raise RuntimeError(

@@ -21,15 +21,19 @@ def is_split(array: Any) -> bool:
     return isinstance(array, jax.Array) and bool(array.size) and not array.is_fully_replicated
 
 
+def alias(array: jax.Array) -> jax.Array:
+    """Another array with the same buffer. An array keeps its copy on the host while it lives."""
+    own = array.addressable_data(0)
+    return jax.make_array_from_single_device_arrays(own.shape, own.sharding, [own])
+
+
 def to_host(array: Any) -> np.ndarray:
     """The values of an array that is not split."""
     if array.size == 0:
         return np.empty(array.shape, array.dtype)
     if not isinstance(array, jax.Array):
         return np.asarray(array)
-    # An array keeps its copy on the host for as long as it lives, so a short-lived twin makes it.
-    own = array.addressable_data(0)
-    values = np.asarray(jax.make_array_from_single_device_arrays(own.shape, own.sharding, [own]))
+    values = np.asarray(alias(array))
     if values.nbytes >= _LARGE:
         gc.collect(0)  # The transfer's own reference to the copy is dropped only at a collection.
     return values

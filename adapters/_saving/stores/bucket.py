@@ -36,7 +36,7 @@ LEASE_SECONDS = 30.0  # A holder renews its lease six times in this span.
 PART_BYTES = 2**23
 _MOST_PARTS = 10_000  # S3's limit for one upload.
 _THREADS = 12
-_ENDPOINT = re.compile(r"(AWS|AZURE|AZURE_STORAGE)_ENDPOINT\w*|GOOGLE_BASE_URL")
+_ENDPOINTS = ("_ENDPOINT_URL", "_ENDPOINT_URL_S3", "_ENDPOINT", "_BASE_URL")
 _OF_A_RUN = re.compile(r"checkpoint-[0-9]+|[0-9a-f]{16}")
 # The library's default gives up after 2 seconds, which would end a run at any outage.
 _RETRIES = {"max_retries": 30, "backoff": {"init_backoff": timedelta(seconds=0.5), "base": 3}}
@@ -137,7 +137,7 @@ class BucketPath:
 
     def request(self, call: Callable[[Any], T]) -> T:
         """`call(store)`, with obstore's store for this bucket."""
-        settings = hash((os.getpid(), *os.environ.items()))  # A forked process needs its own.
+        settings = hash((os.getpid(), *_variables().items()))  # A forked process needs its own.
         store = _translated(self, lambda: _connect(self.bucket, settings))
         return _translated(self, lambda: call(store))
 
@@ -147,11 +147,15 @@ class BucketPath:
         return bool(self.request(lambda store: next(store.list(self.key, chunk_size=1), None)))
 
 
+def _variables() -> dict[str, str]:
+    return {n: os.environ[n] for n in os.environ if n.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
+
+
 @functools.lru_cache(8)
 def _connect(bucket: str, settings: int) -> Any:
     """A store as the environment configures it. It lasts while the `settings` stay the same."""
     from_url = import_extra("obstore.store", "cloud", "A bucket").from_url
-    endpoints = (url for name, url in os.environ.items() if _ENDPOINT.fullmatch(name))
+    endpoints = (url for name, url in _variables().items() if name.endswith(_ENDPOINTS))
     options = {"allow_http": True} if any(e.startswith("http://") for e in endpoints) else {}
     # Without our patience, so that a wrong setting shows in seconds. To list is a right of its own.
     with contextlib.suppress(PermissionError):
@@ -181,7 +185,7 @@ def _system_error(path: BucketPath, kind: type, text: str) -> OSError:
     codes = [status, *re.findall(r"<Code>([A-Za-z]+)</Code>", text)[:1]]
     answer = f" (HTTP {' '.join(codes)})" if status else ""
     check = f"Check {_VARIABLES[path.bucket[:2]]}"
-    if re.search("NoSuchBucket|ContainerNotFound", text):
+    if codes[-1] in ("NoSuchBucket", "ContainerNotFound"):
         code, reason = errno.ENXIO, f"The bucket '{path.bucket}' does not exist. Create it first"
     elif kind is FileNotFoundError:
         code, reason = errno.ENOENT, "No such object"

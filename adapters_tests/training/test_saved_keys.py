@@ -46,7 +46,8 @@ class Resumable:
 
 def newest(folder):
     """The array names and `meta` of the last checkpoint in a folder."""
-    with safe_open(max(folder.glob("checkpoint-*")), "numpy") as file:
+    last = max(folder.glob("checkpoint-*"))
+    with safe_open(last / "adapters.safetensors" if last.is_dir() else last, "numpy") as file:
         return file.keys(), json.loads(file.metadata()["adapters.manifest"])["meta"]
 
 
@@ -86,7 +87,10 @@ def test_the_page_lists_every_name_of_a_checkpoint(tmp_path):
     names, meta = checkpoint(tmp_path / "a", pd.DataFrame(X), X[:, 0], batch_size=4, **by_steps)
     _, streamed = checkpoint(tmp_path / "b", Resumable(), steps_per_epoch=6)
     run = meta["run"]["dict"]
-    assert meta.keys() == listed("Key") and meta["identity"].keys() == {"seed", "loss"}
+    _, sharded = newest(FIXTURES / "v3-sharded-run")  # Writing it needs several devices.
+    assert meta.keys() | sharded.keys() == listed("Key")
+    assert meta["identity"].keys() == {"seed", "loss"}
+    assert sharded["shards"].keys() == {"files", "shapes"}
     assert run.keys() == listed("Key of `run`")
     positions = [one["run"]["dict"]["position"][0]["dict"] for one in (meta, streamed)]
     positions.append(run["validation_position"][0]["dict"])

@@ -57,6 +57,7 @@ NEAR_JAX = [
     "adapters_tests/calling/test_modes.py",
     "adapters_tests/reports",
     "adapters_tests/workflow/test_nan_source.py",
+    "adapters_tests/training/test_fused_attention.py",
     *(
         f"adapters_tests/training/test_{name}.py"
         for name in ("precision", "export", "initialize", "sharing", "jax_errors")

@@ -58,6 +58,10 @@ def pytest_sessionstart(session):
         zoo.load(name)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # Each of the collections at exit would scan all that JAX has cached.
+
+
 def pytest_generate_tests(metafunc):
     if "family" in metafunc.fixturenames:
         metafunc.parametrize("family", zoo.families(chosen(metafunc.config)), indirect=True)
@@ -110,3 +114,4 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+    gc.freeze()  # No collection need scan the imported modules again.

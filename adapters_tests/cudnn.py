@@ -1,6 +1,7 @@
 """A CPU that passes for a GPU with cuDNN. JAX's own checks of dtypes and shapes stay in place."""
 
 import importlib
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,11 @@ def detected(monkeypatch):
 
 def simulated(monkeypatch, error=0):
     """Put plain attention in the place of the kernel. Returns the operands of each call."""
-    calls = []
+    calls, signature = [], inspect.signature(FUSED._dot_product_attention)
 
     def kernel(query, key, value, bias, *rest):
-        scale, mask_type = rest[6], rest[10]
+        given = signature.bind(query, key, value, bias, *rest).arguments
+        scale, mask_type = given["scale"], given["mask_type"]
         calls.append(jax.ShapeDtypeStruct(query.shape, query.dtype))
         scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type="f4") * scale
         scores += bias if bias.size else 0

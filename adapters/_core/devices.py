@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from adapters._core.compat import get_mesh
 from adapters._core.errors import DamagedFileError
@@ -59,8 +59,12 @@ def moved(tree: T, device: jax.Device | None = None) -> T:
 
 
 def _is_on_one_device(leaf: Any) -> bool:
-    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return is_concrete and isinstance(leaf.sharding, SingleDeviceSharding) and not leaf.is_deleted()
+    """An array on a mesh is not, even if the mesh has only one."""
+    if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer) or leaf.is_deleted():
+        return False
+    sharding = leaf.sharding
+    on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh.axis_names
+    return not on_mesh and len(sharding.device_set) == 1
 
 
 def on_cpu() -> bool:

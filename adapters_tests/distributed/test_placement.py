@@ -89,6 +89,13 @@ def test_weights_that_were_only_made_elsewhere_train_on_the_default_device():
     assert trained(make(weight)).device == jax.devices()[0]
 
 
+def test_weights_stay_on_a_mesh_of_one_device():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[1:2]), ("data",))
+    weight = trained(make(jax.device_put(W, jax.NamedSharding(mesh, jax.P()))))
+    assert weight.devices() == {jax.devices()[1]}
+    assert_close(weight, trained(make()))
+
+
 def test_an_ensemble_stays_on_the_device_of_its_members():
     device = jax.devices()[1]
     ensemble = adapters.Ensemble(

@@ -27,10 +27,12 @@ X, Y = points(40)
 T = X @ np.array([1, -2, 0.5, 3], "f4")
 
 
-def test_import_loads_no_framework():
+@pytest.mark.essential
+def test_import_loads_no_framework_and_uses_nothing_deprecated():
     names = "flax haiku equinox keras treex orbax matplotlib tensorboardX narwhals"
     code = f"import sys, adapters; print([n for n in {names.split()} if n in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+    command = sys.executable, "-W", "error", "-c", code
+    assert subprocess.check_output(command, text=True).strip() == "[]"
 
 
 @pytest.mark.bits

@@ -20,7 +20,7 @@ def detected(monkeypatch):
 
 def simulated(monkeypatch, error=0):
     """Put plain attention in the place of the kernel. Returns the operands of each call."""
-    calls, signature = [], inspect.signature(FUSED._dot_product_attention)
+    calls, signature = [], inspect.signature(FUSED._dot_product_attention)  # noqa: SLF001
 
     def kernel(query, key, value, bias, *rest):
         given = signature.bind(query, key, value, bias, *rest).arguments

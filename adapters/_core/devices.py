@@ -5,7 +5,7 @@ import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -60,11 +60,14 @@ def moved(tree: T, device: jax.Device | None = None) -> T:
 
 def _is_on_one_device(leaf: Any) -> bool:
     """An array on a mesh is not, even if the mesh has only one."""
-    if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer) or leaf.is_deleted():
+    if not _is_concrete(leaf) or leaf.is_deleted():
         return False
-    sharding = leaf.sharding
-    on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh.axis_names
-    return not on_mesh and len(sharding.device_set) == 1
+    mesh = mesh_of(leaf)
+    return (mesh is None or not mesh.axis_names) and len(leaf.sharding.device_set) == 1
+
+
+def _is_concrete(leaf: object) -> TypeGuard[jax.Array]:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
 def on_cpu() -> bool:
@@ -158,8 +161,7 @@ def automatic(mesh: Mesh) -> Mesh:
 
 
 def mesh_of(array: object) -> Mesh | None:
-    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    mesh = getattr(array.sharding, "mesh", None) if is_concrete else None  # type: ignore[attr-defined]
+    mesh = getattr(array.sharding, "mesh", None) if _is_concrete(array) else None
     return mesh if isinstance(mesh, Mesh) else None
 
 
